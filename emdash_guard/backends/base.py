@@ -1,0 +1,56 @@
+"""The interface of a backend, and the settings that choose one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from emdash_guard.backends.exchange import Reading, Request, Response
+
+
+@dataclass(frozen=True)
+class BackendSettings:
+    """Which model to ask, and how to reach it."""
+
+    model: str
+    backend: str | None = None
+    endpoint: str | None = None
+    api_key_env: str = "OPENAI_API_KEY"
+    concurrency: int = 16
+    timeout: float = 300.0
+    reuse_endpoint: bool = False
+    device: str = "auto"
+    dtype: str = "auto"
+    batch_size: int | None = None
+    trust_remote_code: bool = False
+    circuit: str | None = None
+    guard: str | None = None
+
+
+class Backend(ABC):
+    """Turns requests into responses. Making one is cheap: weights load on first `generate`."""
+
+    name: str
+    readings: frozenset[Reading] = frozenset()
+
+    @abstractmethod
+    def identity(self) -> str | None:
+        """A digest of all that decides a response besides the request.
+
+        None means that it cannot be known, so responses are not reused by a later run.
+        """
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """Plain data for the run record. Never holds a key."""
+
+    @abstractmethod
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
+        """Yield each request's position and response, as soon as it is finished."""
+
+    def samples_held(self, request: Request) -> int | None:
+        """How many distinct samples of this request exist, or None if any number can be drawn."""
+        return None
+
+    def close(self) -> None:  # noqa: B027 (most backends hold nothing)
+        """Release the model or the connections."""

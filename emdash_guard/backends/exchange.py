@@ -1,0 +1,67 @@
+"""What every backend is asked, and what it answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from emdash_guard.files.prompts import Message
+
+Format = Literal["chat", "raw"]
+Effort = Literal["none", "low", "medium", "high"]
+Reading = Literal["expected", "dial"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Every sampling parameter. The defaults are neutral, never the model's own."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sample of one prompt."""
+
+    messages: tuple[Message, ...]
+    """The whole conversation. The raw format has one user message: the text to continue."""
+    format: Format = "chat"
+    sampling: Sampling = Sampling()
+    max_tokens: int = 256
+    """The answer's budget. Reasoning has its own."""
+    reasoning_effort: Effort | None = None
+    """None asks for the least reasoning that the model allows."""
+    reasoning_tokens: int = 1024
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+    seed: int = 0
+    """The suite's seed. A backend derives this request's own from it, the prompt and `sample`."""
+    sample: int = 0
+
+    @property
+    def prompt(self) -> str:
+        """The last user turn."""
+        return next(m.content for m in reversed(self.messages) if m.role == "user")
+
+
+@dataclass(frozen=True)
+class Response:
+    """A model's reply. Only `answer` is ever counted."""
+
+    answer: str
+    """Blank when the model gave no answer, or only reasoning."""
+    reasoning: str = ""
+    truncated: bool = False
+    tokens: int | None = None
+    expected: Mapping[str, float] | None = None
+    """Per marker, its probability summed over the answer's positions, where logits are at hand."""
+    dial: tuple[float, ...] | None = None
+    """The circuit's reading that decided each answer token, where a circuit is being read."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """Plain data for the run record: the rendered prompt, the seed, the parameters sent."""

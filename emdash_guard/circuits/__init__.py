@@ -1,0 +1,1 @@
+"""Finding circuits, measuring them, and inducing a habit to study."""

@@ -1,0 +1,1 @@
+"""The `emdash-guard` command."""

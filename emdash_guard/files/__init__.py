@@ -1,0 +1,1 @@
+"""Reading users' YAML, prompt sets and response files."""

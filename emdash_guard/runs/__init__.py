@@ -1,0 +1,1 @@
+"""The generation cache and run records."""

@@ -1,0 +1,1 @@
+"""The circuit file, neuron addressing per architecture, and the guard."""

@@ -1,0 +1,1 @@
+"""The typed suite, its assertions and its sampling plan."""

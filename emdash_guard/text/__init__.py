@@ -1,0 +1,1 @@
+"""Markers, units, and splitting reasoning from the answer. Pure functions."""
