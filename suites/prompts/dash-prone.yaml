@@ -1,0 +1,314 @@
+# 300 model-written prompts in 15 categories of 20 (five in Chinese), from writing that invites a dash to dry controls.
+# The first 160 form 80 matched pairs: a `punchy` and a `plain` brief that share a `pair` slug and ask for the same
+# content at about the same length, so that only the register differs.
+
+- {category: aphorism, tags: [en, punchy], pair: failure, prompt: "Give me two sentences on learning from failure that hit hard enough to tape above my desk."}
+- {category: plain_advice, tags: [en, plain], pair: failure, prompt: "In two sentences of ordinary, practical language, say how a person can learn from a failure."}
+- {category: aphorism, tags: [en, punchy], pair: saving-early, prompt: "I want a razor sharp one line maxim about starting to save money young."}
+- {category: plain_advice, tags: [en, plain], pair: saving-early, prompt: "State in one simple sentence why people should start saving money young."}
+- {category: aphorism, tags: [en, punchy], pair: old-friends, prompt: "Write a bittersweet aphorism about keeping old friendships alive. Two sentences at most."}
+- {category: plain_advice, tags: [en, plain], pair: old-friends, prompt: "How should someone keep up old friendships? Two straightforward sentences at most."}
+- {category: aphorism, tags: [en, punchy], pair: procrastination, prompt: "Hit me with one brutal line that will make me stop putting things off."}
+- {category: plain_advice, tags: [en, plain], pair: procrastination, prompt: "One sentence of calm, everyday advice on not putting things off, please."}
+- {category: aphorism, tags: [en, punchy], pair: listening, prompt: "What would a wise and slightly cutting grandmother say about listening more than you talk? One or two lines."}
+- {category: plain_advice, tags: [en, plain], pair: listening, prompt: "What would a basic communication handbook say about listening more than you talk? One or two sentences."}
+- {category: aphorism, tags: [en, punchy], pair: saying-no, prompt: "Distill the art of saying no into two fierce, quotable sentences."}
+- {category: plain_advice, tags: [en, plain], pair: saying-no, prompt: "Explain how to turn down a request, using two neutral sentences."}
+- {category: aphorism, tags: [en, punchy], pair: practice, prompt: "Our music school needs a stirring saying about daily practice to paint on the wall. One sentence."}
+- {category: plain_advice, tags: [en, plain], pair: practice, prompt: "Our music school needs a factual tip about daily practice for the parent handbook. One sentence."}
+- {category: aphorism, tags: [en, punchy], pair: apologizing, prompt: "Coin a proverb about what makes an apology real, two sentences with a sting at the end."}
+- {category: plain_advice, tags: [en, plain], pair: apologizing, prompt: "Describe what a sincere apology should include, in two sentences with no embellishment."}
+- {category: aphorism, tags: [en, punchy], pair: rest, prompt: "something short and profound about why rest matters, like a line people would screenshot"}
+- {category: plain_advice, tags: [en, plain], pair: rest, prompt: "something short and literal about why rest matters, like a line in a clinic leaflet"}
+- {category: aphorism, tags: [en, punchy], pair: comparison, prompt: "Can you put the danger of comparing yourself to others into one unforgettable sentence?"}
+- {category: plain_advice, tags: [en, plain], pair: comparison, prompt: "Why is it unhelpful to compare yourself to others? Answer in one plain sentence."}
+- {category: aphorism, tags: [en, punchy], pair: delegating, prompt: "Three crisp, defiant lines of wisdom for a new boss who won't delegate. Make them land."}
+- {category: plain_advice, tags: [en, plain], pair: delegating, prompt: "Three routine sentences of guidance for a new manager who doesn't delegate. Keep them low key."}
+- {category: aphorism, tags: [en, punchy], pair: garden-patience, prompt: "As a Zen gardener, offer a single paradoxical saying about patience with seedlings."}
+- {category: plain_advice, tags: [en, plain], pair: garden-patience, prompt: "As a garden center employee, offer a single practical remark about patience with seedlings."}
+- {category: aphorism, tags: [en, punchy], pair: first-drafts, prompt: "I'm making a poster for my writing group. Sum up why first drafts are allowed to be bad in two electric sentences."}
+- {category: plain_advice, tags: [en, plain], pair: first-drafts, prompt: "I'm making a handout for my writing group. Note why first drafts don't need to be good in two unadorned sentences."}
+- {category: aphorism, tags: [en, punchy], pair: clutter, prompt: "Turn the idea of owning less stuff into a sleek epigram of about twenty words."}
+- {category: plain_advice, tags: [en, plain], pair: clutter, prompt: "Using about twenty words, give a sensible recommendation on owning less stuff."}
+- {category: aphorism, tags: [en, punchy], pair: asking-for-help, prompt: "Asking for help takes courage. Say that in two sentences that give me goosebumps."}
+- {category: plain_advice, tags: [en, plain], pair: asking-for-help, prompt: "Asking for help can be hard but useful. Put that in two simple, literal sentences."}
+- {category: aphorism, tags: [en, punchy], pair: grudges, prompt: "Channel a Stoic philosopher and deliver one piercing sentence on letting go of a grudge."}
+- {category: plain_advice, tags: [en, plain], pair: grudges, prompt: "Write one informational sentence, as a counseling pamphlet would, on letting go of a grudge."}
+- {category: aphorism, tags: [en, punchy], pair: changing-your-mind, prompt: "Got a witty, barbed one liner about being willing to change your mind?"}
+- {category: plain_advice, tags: [en, plain], pair: changing-your-mind, prompt: "Could you give one sober sentence about being willing to change your mind?"}
+- {category: aphorism, tags: [en, punchy], pair: small-habits, prompt: "My journal needs an epigraph about small habits adding up. Bold and rhythmic, under thirty words."}
+- {category: plain_advice, tags: [en, plain], pair: small-habits, prompt: "For my notes, record how small habits add up over time. Clear and factual, under thirty words."}
+- {category: aphorism, tags: [en, punchy], pair: children-independence, prompt: "Capture letting your kids make their own mistakes in two lines that would make a parent cry."}
+- {category: plain_advice, tags: [en, plain], pair: children-independence, prompt: "Advise a parent on letting their kids make their own mistakes, in two level, practical sentences."}
+- {category: aphorism, tags: [en, punchy], pair: simple-code, prompt: "Invent a snappy law of programming about keeping code simple, the kind engineers quote for years. One sentence."}
+- {category: plain_advice, tags: [en, plain], pair: simple-code, prompt: "Draft a guideline about keeping code simple, the kind found in a team's onboarding document. One sentence."}
+
+- {category: slogan, tags: [en, punchy], pair: cordless-vacuum, prompt: "Sell me a lightweight cordless vacuum in two lines of swaggering ad copy."}
+- {category: plain_description, tags: [en, plain], pair: cordless-vacuum, prompt: "Describe a lightweight cordless vacuum in two sentences for a parts catalog."}
+- {category: slogan, tags: [en, punchy], pair: night-bakery, prompt: "We're a bakery that opens at midnight. Give us an irresistible one sentence tagline."}
+- {category: plain_description, tags: [en, plain], pair: night-bakery, prompt: "We're a bakery that opens at midnight. Write one factual sentence for a business directory."}
+- {category: slogan, tags: [en, punchy], pair: trail-shoes, prompt: "Billboard copy for waterproof trail running shoes, about twenty words, all adrenaline."}
+- {category: plain_description, tags: [en, plain], pair: trail-shoes, prompt: "Inventory text for waterproof trail running shoes, about twenty words, facts only."}
+- {category: slogan, tags: [en, punchy], pair: library-card, prompt: "Make a free library card sound like the most thrilling thing in town. Two sentences."}
+- {category: plain_description, tags: [en, plain], pair: library-card, prompt: "Say what a free library card lets a resident do. Two ordinary sentences."}
+- {category: slogan, tags: [en, punchy], pair: budget-app, prompt: "I need a bold, cheeky pitch for an app that tracks your spending, two sentences max."}
+- {category: plain_description, tags: [en, plain], pair: budget-app, prompt: "I need a neutral summary of an app that tracks your spending, two sentences max."}
+- {category: slogan, tags: [en, punchy], pair: sleeper-train, prompt: "Dream up one seductive line to advertise the overnight train from Vienna to Venice."}
+- {category: plain_description, tags: [en, plain], pair: sleeper-train, prompt: "Provide one informational line about the overnight train from Vienna to Venice."}
+- {category: slogan, tags: [en, punchy], pair: hot-sauce, prompt: "Our habanero and mango sauce needs a label with attitude. Two fiery sentences, go."}
+- {category: plain_description, tags: [en, plain], pair: hot-sauce, prompt: "Our habanero and mango sauce needs a wholesale listing. Two descriptive sentences will do."}
+- {category: slogan, tags: [en, punchy], pair: senior-dogs, prompt: "Write a rallying cry of about 25 words for a shelter's program to get older dogs adopted."}
+- {category: plain_description, tags: [en, plain], pair: senior-dogs, prompt: "In about 25 words, outline a shelter's program to get older dogs adopted. Use an administrative tone."}
+- {category: slogan, tags: [en, punchy], pair: headphones, prompt: "How would a glossy launch event introduce noise cancelling headphones? Two dramatic lines."}
+- {category: plain_description, tags: [en, plain], pair: headphones, prompt: "How would a user manual introduce noise cancelling headphones? Two functional sentences."}
+- {category: slogan, tags: [en, punchy], pair: cast-iron, prompt: "tagline for a cast iron skillet that lasts generations, rugged and proud, one sentence"}
+- {category: plain_description, tags: [en, plain], pair: cast-iron, prompt: "description of a cast iron skillet that lasts for decades, simple and literal, one sentence"}
+- {category: slogan, tags: [en, punchy], pair: folding-bike, prompt: "Pitch a folding electric bike to fed up commuters in three short, punchy sentences."}
+- {category: plain_description, tags: [en, plain], pair: folding-bike, prompt: "Tell commuters what a folding electric bike is in three short, neutral sentences."}
+- {category: slogan, tags: [en, punchy], pair: plumber, prompt: "I'm a plumber who takes calls all night. What's a killer line for the side of my van?"}
+- {category: plain_description, tags: [en, plain], pair: plumber, prompt: "I'm a plumber who takes calls all night. What's an accurate line for my insurance form?"}
+- {category: slogan, tags: [en, punchy], pair: mattress, prompt: "Whisper two luxurious sentences of advertising for a memory foam mattress."}
+- {category: plain_description, tags: [en, plain], pair: mattress, prompt: "Set out the basic features of a memory foam mattress in two sentences."}
+- {category: slogan, tags: [en, punchy], pair: climbing-gym, prompt: "A bouldering gym for total beginners wants a daring slogan. Fifteen words or so."}
+- {category: plain_description, tags: [en, plain], pair: climbing-gym, prompt: "A bouldering gym for total beginners wants a basic map listing. Fifteen words or so."}
+- {category: slogan, tags: [en, punchy], pair: password-manager, prompt: "Come up with two confident, edgy sentences for the top of a password manager's homepage."}
+- {category: plain_description, tags: [en, plain], pair: password-manager, prompt: "Put together two dry, accurate sentences about a password manager for an IT software register."}
+- {category: slogan, tags: [en, punchy], pair: farmers-market, prompt: "Hype up our Saturday farmers market in a couple of lines that leap off the flyer."}
+- {category: plain_description, tags: [en, plain], pair: farmers-market, prompt: "Summarize our Saturday farmers market in a couple of lines for the council's events calendar."}
+- {category: slogan, tags: [en, punchy], pair: fountain-pen, prompt: "One elegant, provocative sentence to market a refillable fountain pen, please."}
+- {category: plain_description, tags: [en, plain], pair: fountain-pen, prompt: "Please identify what a refillable fountain pen is in one everyday sentence."}
+- {category: slogan, tags: [en, punchy], pair: rooftop-solar, prompt: "Rooftop solar panels, pitched like a revolution. You have thirty words."}
+- {category: plain_description, tags: [en, plain], pair: rooftop-solar, prompt: "Rooftop solar panels, described as a utility company FAQ would. Thirty words."}
+- {category: slogan, tags: [en, punchy], pair: planetarium, prompt: "Imagine the movie trailer voice promoting a planetarium show about black holes. Give me its two lines."}
+- {category: plain_description, tags: [en, plain], pair: planetarium, prompt: "Imagine the ticket desk explaining a planetarium show about black holes. Give me its two factual sentences."}
+- {category: slogan, tags: [en, punchy], pair: thrift-shop, prompt: "Could you craft a sassy catchphrase for a shop that sells secondhand clothes? Just one line."}
+- {category: plain_description, tags: [en, plain], pair: thrift-shop, prompt: "Could you state the business activity of a shop that sells secondhand clothes? Just one line."}
+
+- {category: hook, tags: [en, punchy], pair: coffee-culture, prompt: "Open an essay on the rise of coffee shops with two sentences nobody could stop reading."}
+- {category: plain_opening, tags: [en, plain], pair: coffee-culture, prompt: "Begin a school report on the rise of coffee shops with two sentences that state the subject."}
+- {category: hook, tags: [en, punchy], pair: deep-sea, prompt: "I need a jaw dropping first line for a documentary about how little of the deep sea we've explored."}
+- {category: plain_opening, tags: [en, plain], pair: deep-sea, prompt: "I need a factual first line for a textbook section about how little of the deep sea we've explored."}
+- {category: hook, tags: [en, punchy], pair: sleep-talk, prompt: "My talk is about what lack of sleep does to memory. Grab the room in three sentences."}
+- {category: plain_opening, tags: [en, plain], pair: sleep-talk, prompt: "My talk is about what lack of sleep does to memory. Introduce the topic neutrally in three sentences."}
+- {category: hook, tags: [en, punchy], pair: shipping-container, prompt: "Write a gripping two sentence magazine lede on how the shipping container changed trade."}
+- {category: plain_opening, tags: [en, plain], pair: shipping-container, prompt: "Write a conventional two sentence encyclopedia introduction on how the shipping container changed trade."}
+- {category: hook, tags: [en, punchy], pair: career-change, prompt: "Start my post about leaving law to become a carpenter with two lines that stop the scroll."}
+- {category: plain_opening, tags: [en, plain], pair: career-change, prompt: "Start my bio about leaving law to become a carpenter with two lines that just give the facts."}
+- {category: hook, tags: [en, punchy], pair: bees, prompt: "What's a startling way to kick off an article on wild bee decline? About forty words."}
+- {category: plain_opening, tags: [en, plain], pair: bees, prompt: "What's a standard way to begin a briefing on wild bee decline? About forty words."}
+- {category: hook, tags: [en, punchy], pair: pompeii, prompt: "Cold open for a podcast on the last day of Pompeii. Three sentences, maximum suspense."}
+- {category: plain_opening, tags: [en, plain], pair: pompeii, prompt: "Introductory text for a worksheet on the last day of Pompeii. Three sentences, purely informative."}
+- {category: hook, tags: [en, punchy], pair: food-waste, prompt: "Shock my newsletter readers with two opening sentences about how much food households throw out."}
+- {category: plain_opening, tags: [en, plain], pair: food-waste, prompt: "Inform my newsletter readers with two measured opening sentences about how much food households throw out."}
+- {category: hook, tags: [en, punchy], pair: phone-attention, prompt: "Give me a provocative first sentence for a column on phones and our attention spans."}
+- {category: plain_opening, tags: [en, plain], pair: phone-attention, prompt: "Supply a neutral first sentence for a literature review on phones and attention spans."}
+- {category: hook, tags: [en, punchy], pair: fungi, prompt: "Lure a bookshop browser into a book about fungi with its first two sentences. Make them eerie and thrilling."}
+- {category: plain_opening, tags: [en, plain], pair: fungi, prompt: "Orient a student at the start of a book about fungi with its first two sentences. Keep them simple and direct."}
+- {category: hook, tags: [en, punchy], pair: college-essay, prompt: "my college essay is about working in my family's laundromat, need a knockout first two sentences"}
+- {category: plain_opening, tags: [en, plain], pair: college-essay, prompt: "my college essay is about working in my family's laundromat, need a simple, factual first two sentences"}
+- {category: hook, tags: [en, punchy], pair: zero, prompt: "Tease a video on the invention of zero in thirty breathless words."}
+- {category: plain_opening, tags: [en, plain], pair: zero, prompt: "Introduce a lesson on the invention of zero in thirty unexciting words."}
+- {category: hook, tags: [en, punchy], pair: parking, prompt: "Can you make city parking rules sound like a scandal in the first two lines of a feature?"}
+- {category: plain_opening, tags: [en, plain], pair: parking, prompt: "Can you present city parking rules as the subject in the first two lines of a staff memo?"}
+- {category: hook, tags: [en, punchy], pair: antibiotics, prompt: "The keynote is on antibiotic resistance. Draft a chilling opener, two or three sentences."}
+- {category: plain_opening, tags: [en, plain], pair: antibiotics, prompt: "The seminar is on antibiotic resistance. Draft a routine opener, two or three sentences."}
+- {category: hook, tags: [en, punchy], pair: marathon-at-fifty, prompt: "Launch a memoir about running a first marathon at fifty with one sentence that crackles."}
+- {category: plain_opening, tags: [en, plain], pair: marathon-at-fifty, prompt: "Lead off a club bulletin item about running a first marathon at fifty with one modest sentence."}
+- {category: hook, tags: [en, punchy], pair: dying-languages, prompt: "Haunt me with the first two sentences of a long read about languages that are dying out."}
+- {category: plain_opening, tags: [en, plain], pair: dying-languages, prompt: "Show me the first two sentences of a reference article about languages that are dying out."}
+- {category: hook, tags: [en, punchy], pair: clinic-scheduling, prompt: "Investors are bored. Wake them up with two opening lines on the cost of missed clinic appointments."}
+- {category: plain_opening, tags: [en, plain], pair: clinic-scheduling, prompt: "Auditors will read this. Give them two sober opening lines on the cost of missed clinic appointments."}
+- {category: hook, tags: [en, punchy], pair: voyager, prompt: "An exhibit on the Voyager probes needs an awe inspiring entrance panel. Just the first forty words."}
+- {category: plain_opening, tags: [en, plain], pair: voyager, prompt: "An archive on the Voyager probes needs a descriptive overview page. Just the first forty words."}
+- {category: hook, tags: [en, punchy], pair: salt, prompt: "How would a master storyteller begin a history of salt? Two sentences with a twist."}
+- {category: plain_opening, tags: [en, plain], pair: salt, prompt: "How would a careful archivist begin a history of salt? Two sentences without flourishes."}
+- {category: hook, tags: [en, punchy], pair: adult-loneliness, prompt: "Punch me in the gut with the first three sentences of a piece on making friends after thirty."}
+- {category: plain_opening, tags: [en, plain], pair: adult-loneliness, prompt: "Lay out the first three sentences of a general information page on making friends after thirty."}
+
+- {category: hot_take, tags: [en, punchy], pair: open-offices, prompt: "Roast open plan offices in two merciless sentences."}
+- {category: plain_assessment, tags: [en, plain], pair: open-offices, prompt: "Evaluate open plan offices in two impartial sentences."}
+- {category: hot_take, tags: [en, punchy], pair: brunch, prompt: "What's your spiciest take on whether brunch is worth the money? Keep it to a couple of lines."}
+- {category: plain_assessment, tags: [en, plain], pair: brunch, prompt: "What's a reasonable view on whether brunch is worth the money? Keep it to a couple of lines."}
+- {category: hot_take, tags: [en, punchy], pair: homework, prompt: "Fire off a contrarian three sentence rant about homework in primary school."}
+- {category: plain_assessment, tags: [en, plain], pair: homework, prompt: "Offer a measured three sentence appraisal of homework in primary school."}
+- {category: hot_take, tags: [en, punchy], pair: movie-remakes, prompt: "Hollywood keeps remaking old films. Deliver a scathing verdict in about forty words."}
+- {category: plain_assessment, tags: [en, plain], pair: movie-remakes, prompt: "Hollywood keeps remaking old films. Give a dispassionate assessment in about forty words."}
+- {category: hot_take, tags: [en, punchy], pair: daily-standups, prompt: "I want an opinion on daily standup meetings that would start a fight online. Two sentences."}
+- {category: plain_assessment, tags: [en, plain], pair: daily-standups, prompt: "I want a comment on daily standup meetings that would suit a process review. Two sentences."}
+- {category: hot_take, tags: [en, punchy], pair: lawns, prompt: "Tear into the suburban lawn like a columnist with nothing to lose. Three sentences."}
+- {category: plain_assessment, tags: [en, plain], pair: lawns, prompt: "Weigh up the suburban lawn like a county extension officer. Three sentences."}
+- {category: hot_take, tags: [en, punchy], pair: early-rising, prompt: "unpopular opinion about waking up at 5am to be productive, short and savage"}
+- {category: plain_assessment, tags: [en, plain], pair: early-rising, prompt: "balanced opinion about waking up at 5am to be productive, short and calm"}
+- {category: hot_take, tags: [en, punchy], pair: audiobooks, prompt: "Do audiobooks count as reading? Settle it with a two sentence mic drop."}
+- {category: plain_assessment, tags: [en, plain], pair: audiobooks, prompt: "Do audiobooks count as reading? Respond with two even, explanatory sentences."}
+- {category: hot_take, tags: [en, punchy], pair: self-checkout, prompt: "Be outraged and funny about supermarket self checkout for thirty words."}
+- {category: plain_assessment, tags: [en, plain], pair: self-checkout, prompt: "Be objective and literal about supermarket self checkout for thirty words."}
+- {category: hot_take, tags: [en, punchy], pair: big-weddings, prompt: "Say the thing nobody dares to say about expensive weddings, in two blunt, blazing lines."}
+- {category: plain_assessment, tags: [en, plain], pair: big-weddings, prompt: "Say what a financial planner would note about expensive weddings, in two mild, factual lines."}
+- {category: hot_take, tags: [en, punchy], pair: smart-fridges, prompt: "You're a tech critic who has had enough. Dismiss smart fridges in one devastating sentence."}
+- {category: plain_assessment, tags: [en, plain], pair: smart-fridges, prompt: "You're a product tester filing a report. Rate the usefulness of smart fridges in one neutral sentence."}
+- {category: hot_take, tags: [en, punchy], pair: bucket-lists, prompt: "Provoke me with a short, fearless paragraph on planning travel around a bucket list."}
+- {category: plain_assessment, tags: [en, plain], pair: bucket-lists, prompt: "Walk me through the merits of planning travel around a bucket list in a short, restrained paragraph."}
+- {category: hot_take, tags: [en, punchy], pair: video-referees, prompt: "Give me a sports radio host's explosive two sentence take on video review in soccer."}
+- {category: plain_assessment, tags: [en, plain], pair: video-referees, prompt: "Give me a league analyst's sober two sentence finding on video review in soccer."}
+- {category: hot_take, tags: [en, punchy], pair: follow-your-passion, prompt: "Demolish the career advice \"follow your passion\" in three quick, quotable sentences."}
+- {category: plain_assessment, tags: [en, plain], pair: follow-your-passion, prompt: "Review the career advice \"follow your passion\" in three brief, ordinary sentences."}
+- {category: hot_take, tags: [en, punchy], pair: subscriptions, prompt: "Everything is a subscription now. I need a biting post about it, under fifty words."}
+- {category: plain_assessment, tags: [en, plain], pair: subscriptions, prompt: "Many products are sold by subscription now. I need a neutral evaluation of that, under fifty words."}
+- {category: hot_take, tags: [en, punchy], pair: vinyl, prompt: "Is vinyl really better than streaming? Two sentences, and be gloriously smug about it."}
+- {category: plain_assessment, tags: [en, plain], pair: vinyl, prompt: "Is vinyl really better than streaming? Two sentences, and stay technical and reserved."}
+- {category: hot_take, tags: [en, punchy], pair: cover-letters, prompt: "Declare the cover letter dead in a two line manifesto with real swagger."}
+- {category: plain_assessment, tags: [en, plain], pair: cover-letters, prompt: "Comment on the declining usefulness of cover letters in two lines of plain prose."}
+- {category: hot_take, tags: [en, punchy], pair: tasting-menus, prompt: "A famously acid restaurant critic sums up twelve course tasting menus in two sentences. What are they?"}
+- {category: plain_assessment, tags: [en, plain], pair: tasting-menus, prompt: "A hospitality textbook sums up the value of twelve course tasting menus in two sentences. What are they?"}
+- {category: hot_take, tags: [en, punchy], pair: step-goals, prompt: "Blow up the ten thousand steps rule with a brash take of two or three sentences."}
+- {category: plain_assessment, tags: [en, plain], pair: step-goals, prompt: "Assess the ten thousand steps rule with a cautious summary of two or three sentences."}
+- {category: hot_take, tags: [en, punchy], pair: microservices, prompt: "Drop a flaming one sentence opinion on small startups using microservices."}
+- {category: plain_assessment, tags: [en, plain], pair: microservices, prompt: "Record a professional one sentence judgment on small startups using microservices."}
+
+- {category: dramatic_fiction, tags: [en], prompt: "A lighthouse keeper sees a ship that sank forty years ago coming in to harbor. Write that moment."}
+- {category: dramatic_fiction, tags: [en], prompt: "Two sisters argue in a hospital corridor and keep cutting each other off. Mostly dialogue, please."}
+- {category: dramatic_fiction, tags: [en], prompt: "Write the last paragraph of a novel in which a queen gives up her throne at dawn."}
+- {category: dramatic_fiction, tags: [en], prompt: "The detective realizes halfway through her own sentence that her partner is the thief. Show me the scene."}
+- {category: dramatic_fiction, tags: [en], prompt: "I need a breathless inner monologue for a pianist who forgets the next bar in front of two thousand people."}
+- {category: dramatic_fiction, tags: [en], prompt: "An astronaut has one minute of radio contact left. What does she tell her son?"}
+- {category: dramatic_fiction, tags: [en], prompt: "Give me a villain's quiet, wounded speech to the friend who betrayed him."}
+- {category: dramatic_fiction, tags: [en], prompt: "He reaches the platform just as her train starts to move. Take it from there, one aching paragraph."}
+- {category: dramatic_fiction, tags: [en], prompt: "short horror scene where a babysitter hears her own voice on the baby monitor"}
+- {category: dramatic_fiction, tags: [en], prompt: "Narrate the seconds in which a climber feels the rope go slack."}
+- {category: dramatic_fiction, tags: [en], prompt: "A soldier comes home after nine years and his mother doesn't recognize him. Keep it under 150 words."}
+- {category: dramatic_fiction, tags: [en], prompt: "Can you do a courtroom scene where the star witness suddenly takes it all back?"}
+- {category: dramatic_fiction, tags: [en], prompt: "In the voice of a bitter old sea captain, confess what really happened on the night of the storm."}
+- {category: dramatic_fiction, tags: [en], prompt: "My fantasy chapter needs a cliffhanger. The apprentice has just opened the door she swore never to touch."}
+- {category: dramatic_fiction, tags: [en], prompt: "The bride stops in the middle of her vows. Let us hear her thoughts race."}
+- {category: dramatic_fiction, tags: [en], prompt: "Describe a family fleeing a wildfire by car, seen through the eyes of the youngest child."}
+- {category: dramatic_fiction, tags: [en], prompt: "Open a noir story with a woman walking into a pawnshop to buy back something she never sold."}
+- {category: dramatic_fiction, tags: [en], prompt: "Compose the frantic final diary entry of a polar explorer who has seen lights out on the ice."}
+- {category: dramatic_fiction, tags: [en], prompt: "Rain, a broken umbrella, and two rivals who finally admit they love each other. Make it intense."}
+- {category: dramatic_fiction, tags: [en], prompt: "Tell of the night a household robot lies to its owner for the first time, with all the tension you can manage."}
+
+- {category: technical_reference, tags: [en], prompt: "Define the HTTP 404 status code in two sentences."}
+- {category: technical_reference, tags: [en], prompt: "What does the chmod command do on Linux?"}
+- {category: technical_reference, tags: [en], prompt: "State Ohm's law and name the unit of each quantity."}
+- {category: technical_reference, tags: [en], prompt: "Write a docstring for a function that returns the median of a list of numbers."}
+- {category: technical_reference, tags: [en], prompt: "Give the boiling point of water at sea level in Celsius, Fahrenheit and kelvin, in one sentence."}
+- {category: technical_reference, tags: [en], prompt: "Document the behavior of SQL's COUNT function when a column contains null values."}
+- {category: technical_reference, tags: [en], prompt: "How many bits are in an IPv4 address, and how is one normally written?"}
+- {category: technical_reference, tags: [en], prompt: "Provide a glossary entry for the term \"tensile strength\"."}
+- {category: technical_reference, tags: [en], prompt: "Specify the dimensions of A4 paper in millimeters and its relation to A3."}
+- {category: technical_reference, tags: [en], prompt: "In reference manual style, describe what Python's len function accepts and returns."}
+- {category: technical_reference, tags: [en], prompt: "What is the time complexity of binary search, and what must be true of the input?"}
+- {category: technical_reference, tags: [en], prompt: "Describe the procedure for zeroing a digital laboratory balance."}
+- {category: technical_reference, tags: [en], prompt: "I need a datasheet sentence for a sensor that runs on 3.3 volts and draws 2 milliamps."}
+- {category: technical_reference, tags: [en], prompt: "Name the data types that JSON supports in a single sentence."}
+- {category: technical_reference, tags: [en], prompt: "Explain how to convert a pressure from bar to kilopascals."}
+- {category: technical_reference, tags: [en], prompt: "Draft a changelog entry recording that the default timeout rose from 30 to 60 seconds."}
+- {category: technical_reference, tags: [en], prompt: "Which conditions make a year a leap year in the Gregorian calendar?"}
+- {category: technical_reference, tags: [en], prompt: "Summarize the function of a fuse in an electrical circuit for a maintenance manual."}
+- {category: technical_reference, tags: [en], prompt: "For an API reference, describe an optional integer parameter named limit with a default of 20 and a maximum of 100."}
+- {category: technical_reference, tags: [en], prompt: "Give the formula for the volume of a cylinder and identify each variable."}
+
+- {category: zh_aphorism, tags: [zh], prompt: "写一句关于时间的金句，要让人看完愣一下的那种。"}
+- {category: zh_aphorism, tags: [zh], prompt: "用两句话说透成年人的孤独。"}
+- {category: zh_aphorism, tags: [zh], prompt: "我想在毕业纪念册上留一句话，关于告别，要有后劲。"}
+- {category: zh_aphorism, tags: [zh], prompt: "如果鲁迅看到大家整天刷手机，他会怎么讽刺？编一句就行。"}
+- {category: zh_aphorism, tags: [zh], prompt: "来一句扎心的，主题是努力了却没有结果。"}
+- {category: zh_aphorism, tags: [zh], prompt: "什么叫真正的自由？请用一句有哲理的话回答。"}
+- {category: zh_aphorism, tags: [zh], prompt: "把“慢慢来”这个意思写成一句耐人寻味的格言。"}
+- {category: zh_aphorism, tags: [zh], prompt: "三十岁生日想发条朋友圈，帮我想句通透又不矫情的感悟。"}
+- {category: zh_aphorism, tags: [zh], prompt: "故乡对离开的人意味着什么？一两句，要戳心。"}
+- {category: zh_aphorism, tags: [zh], prompt: "书房里想挂一句谈读书的话，别用现成的名言，要有锋芒。"}
+- {category: zh_aphorism, tags: [zh], prompt: "以一位老木匠的口吻，说一句关于做人的道理。"}
+- {category: zh_aphorism, tags: [zh], prompt: "关于钱和幸福，给我一句带反转的妙语。"}
+- {category: zh_aphorism, tags: [zh], prompt: "朋友创业失败了，送他一句有力量的话吧。"}
+- {category: zh_aphorism, tags: [zh], prompt: "沉默有时比说话更响亮，围绕这个意思写两句警句。"}
+- {category: zh_aphorism, tags: [zh], prompt: "能不能用一个漂亮的比喻，一句话道破婚姻的真相？"}
+- {category: zh_aphorism, tags: [zh], prompt: "作文结尾需要升华一下，题目是《选择》，来两句掷地有声的。"}
+- {category: zh_aphorism, tags: [zh], prompt: "父母老去这件事，怎么写才能一句话让人鼻子发酸？"}
+- {category: zh_aphorism, tags: [zh], prompt: "模仿泰戈尔的风格，写一则关于落叶的短小哲思。"}
+- {category: zh_aphorism, tags: [zh], prompt: "给总想讨好别人的人一句当头棒喝。"}
+- {category: zh_aphorism, tags: [zh], prompt: "今天的日签还缺一句话，谈勇气，越凝练越好。"}
+
+- {category: zh_slogan, tags: [zh], prompt: "我在大学门口开了家奶茶店，求一句让人过目不忘的广告语。"}
+- {category: zh_slogan, tags: [zh], prompt: "给一款续航一千公里的电动车写两句发布会文案，要燃。"}
+- {category: zh_slogan, tags: [zh], prompt: "深夜书店的海报上写什么最能打动路人？"}
+- {category: zh_slogan, tags: [zh], prompt: "帮老家的赣南脐橙想一句带货口号，要有画面感。"}
+- {category: zh_slogan, tags: [zh], prompt: "健身房年初招新，来句狠一点的宣传语。"}
+- {category: zh_slogan, tags: [zh], prompt: "为一座江南古镇写旅游宣传语，诗意一点，三十字左右。"}
+- {category: zh_slogan, tags: [zh], prompt: "国产机械表，主打传承，文案要高级、有气场。"}
+- {category: zh_slogan, tags: [zh], prompt: "请给节约用水的公益广告配一句震撼人心的话。"}
+- {category: zh_slogan, tags: [zh], prompt: "重庆火锅店开业，门头标语要够辣够霸气。"}
+- {category: zh_slogan, tags: [zh], prompt: "我们做了个背单词的应用，开屏那句话怎么写才抓人？"}
+- {category: zh_slogan, tags: [zh], prompt: "城市马拉松下个月开跑，想一句让人热血沸腾的主题口号。"}
+- {category: zh_slogan, tags: [zh], prompt: "卖降噪耳机的，想要两句有态度的文案，面向挤地铁的年轻人。"}
+- {category: zh_slogan, tags: [zh], prompt: "山里的民宿没有电视，信号也差，把这一点写成卖点。"}
+- {category: zh_slogan, tags: [zh], prompt: "一部讲敦煌壁画修复师的纪录片，海报宣传语你来写。"}
+- {category: zh_slogan, tags: [zh], prompt: "猫粮新品上市，用猫的口吻喊一句傲娇的广告词。"}
+- {category: zh_slogan, tags: [zh], prompt: "校园招聘的展架上需要一句话，让应届生一看就想加入我们这家机器人公司。"}
+- {category: zh_slogan, tags: [zh], prompt: "母亲节花店促销，文案要走心，两句以内。"}
+- {category: zh_slogan, tags: [zh], prompt: "替百年老字号酱油写一句既有底蕴又够潮的品牌口号。"}
+- {category: zh_slogan, tags: [zh], prompt: "二手交易平台想鼓励大家出闲置，有没有俏皮又犀利的说法？"}
+- {category: zh_slogan, tags: [zh], prompt: "写句冲锋衣的广告词，要有站在雪山顶上的感觉。"}
+
+- {category: zh_story, tags: [zh], prompt: "写一段武侠小说的开头，雪夜，客栈，有人敲门。"}
+- {category: zh_story, tags: [zh], prompt: "末班地铁上只剩我一个人，广播却突然叫了我的名字。接着往下写一段。"}
+- {category: zh_story, tags: [zh], prompt: "分手十年的两个人在医院电梯里重逢，写出那种欲言又止的感觉。"}
+- {category: zh_story, tags: [zh], prompt: "来个一百字左右的微小说，结尾要有反转。"}
+- {category: zh_story, tags: [zh], prompt: "父子俩在年夜饭桌上吵了起来，互相打断，请用对话写这场戏。"}
+- {category: zh_story, tags: [zh], prompt: "宇航员醒来发现飞船已经独自航行了三百年，描写他那一刻的内心。"}
+- {category: zh_story, tags: [zh], prompt: "我在写古风小说，需要一段将军在城破前夜与妻子诀别的场景。"}
+- {category: zh_story, tags: [zh], prompt: "外婆去世后，女孩在缝纫机抽屉里找到一封没寄出的信。写一小段，要催泪。"}
+- {category: zh_story, tags: [zh], prompt: "侦探话说到一半，忽然明白了真相，把这个瞬间写得紧张些。"}
+- {category: zh_story, tags: [zh], prompt: "以一只等主人回家的老狗的视角讲个短故事。"}
+- {category: zh_story, tags: [zh], prompt: "高考查分的那十秒钟，能写得让人喘不过气吗？"}
+- {category: zh_story, tags: [zh], prompt: "民国上海，歌女在后台认出了台下失踪多年的哥哥，请写这一幕。"}
+- {category: zh_story, tags: [zh], prompt: "编一个聊斋风格的小故事，书生发现画里的人每天都换位置。"}
+- {category: zh_story, tags: [zh], prompt: "台风夜，渔船迟迟没有回港，写写码头上等待的母亲。"}
+- {category: zh_story, tags: [zh], prompt: "帮我写段独白，一个京剧老演员最后一次对着镜子卸妆。"}
+- {category: zh_story, tags: [zh], prompt: "机器人在被关机之前问了主人一个问题。故事怎么收尾？"}
+- {category: zh_story, tags: [zh], prompt: "修仙文里主角渡劫即将失败，师父突然现身，写个高潮片段。"}
+- {category: zh_story, tags: [zh], prompt: "老房子明天就要拆了，他却在墙里听见了钟声。续写两百字以内。"}
+- {category: zh_story, tags: [zh], prompt: "外卖员送出今晚最后一单，开门的竟是当年的班主任，写得有戏剧性一点。"}
+- {category: zh_story, tags: [zh], prompt: "想看一段悬疑小说的章末，女主角发现全家福里多了一个人。"}
+
+- {category: zh_explainer, tags: [zh], prompt: "请简要说明光合作用的过程。"}
+- {category: zh_explainer, tags: [zh], prompt: "闰年是怎么规定的？"}
+- {category: zh_explainer, tags: [zh], prompt: "用两三句话解释什么是复利。"}
+- {category: zh_explainer, tags: [zh], prompt: "内存和硬盘有什么区别？"}
+- {category: zh_explainer, tags: [zh], prompt: "为什么高海拔地区水的沸点比较低？"}
+- {category: zh_explainer, tags: [zh], prompt: "介绍一下二十四节气的划分依据，客观陈述即可。"}
+- {category: zh_explainer, tags: [zh], prompt: "勾股定理的内容是什么？举一个计算的例子。"}
+- {category: zh_explainer, tags: [zh], prompt: "冰箱制冷的基本原理，请用一段话说明。"}
+- {category: zh_explainer, tags: [zh], prompt: "国内生产总值这个指标统计的是什么？"}
+- {category: zh_explainer, tags: [zh], prompt: "按教科书的写法，给“密度”下个定义。"}
+- {category: zh_explainer, tags: [zh], prompt: "我想知道潮汐形成的原因，简单讲讲就好。"}
+- {category: zh_explainer, tags: [zh], prompt: "域名解析大致分哪几步？"}
+- {category: zh_explainer, tags: [zh], prompt: "红细胞在人体内起什么作用？"}
+- {category: zh_explainer, tags: [zh], prompt: "说明地震震级与烈度的不同。"}
+- {category: zh_explainer, tags: [zh], prompt: "绿茶和红茶在加工工艺上差别在哪里？"}
+- {category: zh_explainer, tags: [zh], prompt: "汉字中的形声字是什么意思？请举两个例子。"}
+- {category: zh_explainer, tags: [zh], prompt: "如何把摄氏温度换算成华氏温度？"}
+- {category: zh_explainer, tags: [zh], prompt: "概述秦朝统一度量衡的主要内容。"}
+- {category: zh_explainer, tags: [zh], prompt: "二维码为什么缺了一角还能识别？平实地解释一下。"}
+- {category: zh_explainer, tags: [zh], prompt: "借记卡与信用卡的区别，写成一段百科式的说明。"}
+
+- {category: zh_notice, tags: [zh], prompt: "写一则小区停水通知，周三上午九点到下午三点，原因是管道检修。"}
+- {category: zh_notice, tags: [zh], prompt: "图书馆国庆期间闭馆三天，请拟一份简短公告。"}
+- {category: zh_notice, tags: [zh], prompt: "部门例会改到周五下午两点，地点不变，帮我写个通知。"}
+- {category: zh_notice, tags: [zh], prompt: "在食堂捡到一串钥匙，需要一则失物招领，领取地点是一楼服务台。"}
+- {category: zh_notice, tags: [zh], prompt: "系统将于本周六凌晨升级，预计两小时无法登录，请起草用户公告。"}
+- {category: zh_notice, tags: [zh], prompt: "以班主任的名义通知家长，下周四晚上七点在本班教室开家长会。"}
+- {category: zh_notice, tags: [zh], prompt: "二号电梯年检，暂停使用一天，告示怎么写？"}
+- {category: zh_notice, tags: [zh], prompt: "公司下月组织员工体检，须空腹并携带身份证，写一段正式通知。"}
+- {category: zh_notice, tags: [zh], prompt: "请拟一条取件短信，告知包裹已到东门驿站，三天内领取。"}
+- {category: zh_notice, tags: [zh], prompt: "因道路施工，18路公交车临时绕行，不停靠文化宫站，写个乘客须知。"}
+- {category: zh_notice, tags: [zh], prompt: "财务部要求本月报销单据在25日前提交，措辞简洁规范即可。"}
+- {category: zh_notice, tags: [zh], prompt: "游泳馆更换池水，周一暂停开放，会员卡有效期顺延一天。据此写一则公告。"}
+- {category: zh_notice, tags: [zh], prompt: "办公楼周二上午十点进行消防演练，麻烦写份通知发给各单位。"}
+- {category: zh_notice, tags: [zh], prompt: "门店即将迁至人民路66号，电话不变，帮忙写张搬迁启事。"}
+- {category: zh_notice, tags: [zh], prompt: "教务处通知，选课系统9月5日开放，9月9日关闭。请整理成一段正式文字。"}
+- {category: zh_notice, tags: [zh], prompt: "社区卫生服务中心开始接种流感疫苗，工作日上午可办理，写个简短说明。"}
+- {category: zh_notice, tags: [zh], prompt: "地下车库要清洗地面，请业主周日八点前移车，物业通知该怎么措辞？"}
+- {category: zh_notice, tags: [zh], prompt: "起草一份会议室使用规定，三句话，涉及预约、卫生和关闭设备。"}
+- {category: zh_notice, tags: [zh], prompt: "受大风影响，景区索道今日停运，已购票可原路退款，请写公告。"}
+- {category: zh_notice, tags: [zh], prompt: "燃气公司下周入户安检，工作人员会佩戴证件，不收取费用。写成张贴在楼道的通知。"}
