@@ -1,0 +1,112 @@
+"""Dashes as a reader sees them: a run is one mark, and a range, a minus or a flag is none."""
+
+import re
+from collections.abc import Iterable
+
+from emdash_guard.text.prose import Span
+
+EM_DASHES = "\u2014\u2e3a\u2e3b\ufe31\ufe58"
+EN_DASHES = "\u2013\ufe32"
+HORIZONTAL_BAR = "\u2015"
+
+_SPACES = " \t\xa0\u2009\u200a\u202f"
+_CONTEXT = 24
+
+# Each pattern opens with a single character or class, which `re` scans for quickly.
+_EM = re.compile(f"[{EM_DASHES}][{EM_DASHES}]*")
+_EN = re.compile(f"[{EN_DASHES}][{EN_DASHES}]*")
+_BAR = re.compile(
+    "[\u2015\u2500](?:(?<=\u2015)\u2015*|(?<![\u2500-\u257f].)\u2500(?![\u2500-\u257f]))"
+)
+_DOUBLE_HYPHEN = re.compile(r"--(?<![-<|]--)(?<!<!--)(?<!\|:--)-?+(?![->|]|:\|)")
+_SPACED_HYPHEN = re.compile(f"-(?<=[{_SPACES}]-)(?=[{_SPACES}])")
+
+_UNIT = r"(?:%|°[CF]?|[kKMs]|st|nd|rd|th|[年月日時时点]|\s?(?:[ap]\.?m\.?|[AP]\.?M\.?|BCE?|AD|CE))?"
+_NUMBER_BEFORE = re.compile(rf"(\d+){_UNIT}[{_SPACES}]?\Z")
+_NUMBER_AFTER = re.compile(rf"[{_SPACES}]?[$€£¥]?(\d+)")
+_NAME_BEFORE = re.compile(r"\b[A-Z]\w*\.?\Z")
+_TERM_BEFORE = re.compile(r"(?:\d|(?<![^\s(\d])[b-z]) \Z")
+_TERM_AFTER = re.compile(r" (?:\d|[b-z](?![\w'’-]))")
+
+
+def em_dashes(text: str) -> list[Span]:
+    return [run.span() for run in _EM.finditer(text) if not _joins_numbers(run)]
+
+
+def en_dashes(text: str) -> list[Span]:
+    return [run.span() for run in _EN.finditer(text) if not _is_range_or_minus(run)]
+
+
+def horizontal_bars(text: str) -> list[Span]:
+    """U+2015, and the pair of box-drawing lines that Chinese and Japanese text uses for it."""
+    return [run.span() for run in _BAR.finditer(text) if not _joins_numbers(run)]
+
+
+def double_hyphens(text: str) -> list[Span]:
+    return [run.span() for run in _DOUBLE_HYPHEN.finditer(text) if _double_hyphen_breaks(run)]
+
+
+def spaced_hyphens(text: str) -> list[Span]:
+    return [run.span() for run in _SPACED_HYPHEN.finditer(text) if _spaced_hyphen_breaks(run)]
+
+
+def em_and_en_dashes(text: str) -> list[Span]:
+    return _join_runs(em_dashes(text) + en_dashes(text))
+
+
+def any_dashes(text: str) -> list[Span]:
+    kinds = (em_dashes, en_dashes, horizontal_bars, double_hyphens, spaced_hyphens)
+    return _join_runs(span for find in kinds for span in find(text))
+
+
+def _join_runs(spans: Iterable[Span]) -> list[Span]:
+    joined: list[Span] = []
+    for start, end in sorted(spans):
+        if joined and joined[-1][1] == start:
+            start = joined.pop()[0]
+        joined.append((start, end))
+    return joined
+
+
+def _around(run: re.Match[str]) -> tuple[str, str]:
+    """The text on each side, on the same line. It is bounded, to keep counting linear."""
+    start, end = run.span()
+    before = run.string[max(start - _CONTEXT, 0) : start]
+    return before.rpartition("\n")[2], run.string[end : end + _CONTEXT].partition("\n")[0]
+
+
+def _joins_numbers(run: re.Match[str]) -> bool:
+    right = _NUMBER_AFTER.match(run.string, run.end(), run.end() + _CONTEXT)
+    if not right or (len(run[0]) > 1 and run[0] != "--"):
+        return False
+    left = _NUMBER_BEFORE.search(_around(run)[0])
+    # "In 1999 - 20 years on" is a break.
+    return left is not None and not (len(left[1]) == 4 and len(right[1]) < 4)
+
+
+def _is_range_or_minus(run: re.Match[str]) -> bool:
+    before, after = _around(run)
+    left, right = before[-1:], after[:1]
+    if right.isdigit():
+        return True
+    if left.isdigit() and right.isalpha():
+        return True
+    return _joins_numbers(run) or (right.isupper() and bool(_NAME_BEFORE.search(before)))
+
+
+def _double_hyphen_breaks(run: re.Match[str]) -> bool:
+    before, after = _around(run)
+    is_flag = after[:1].isalpha() and after[0].isascii() and before[-1:] in f"{_SPACES}([`'\"/="
+    is_rule = not (before + after).strip(f"{_SPACES}\r|:-")
+    return not (is_flag or is_rule or _joins_numbers(run))
+
+
+def _spaced_hyphen_breaks(run: re.Match[str]) -> bool:
+    before, after = _around(run)
+    is_bullet = not before.strip(f"{_SPACES}>*+-")
+    is_empty_cell = before.rstrip().endswith("|") or after.lstrip().startswith("|")
+    if is_bullet or is_empty_cell or not after.strip():
+        return False
+    has_variable = before[-2].isalpha() or after[1].isalpha()
+    is_subtraction = has_variable and _TERM_AFTER.match(after) and _TERM_BEFORE.search(before)
+    return not (is_subtraction or _joins_numbers(run))
