@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from emdash_guard.cli.induce import induce
 from emdash_guard.errors import EmdashError
 
 app = typer.Typer(
@@ -12,6 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(induce)
 
 
 def main() -> None:
