@@ -5,7 +5,9 @@ import sys
 import typer
 
 from emdash_guard.cli.induce import induce
+from emdash_guard.cli.score import score
 from emdash_guard.errors import EmdashError
+from emdash_guard.report.safe_text import printable
 
 app = typer.Typer(
     help="Gate, steer and inspect the style habits of language models.",
@@ -14,11 +16,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(induce)
+# Typer turns a lone command into the whole program unless there is a callback.
+app.callback()(lambda: None)
+app.command()(score)
 
 
 def main() -> None:
     try:
         app()
     except EmdashError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(2)

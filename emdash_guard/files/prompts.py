@@ -75,13 +75,17 @@ class Prompt(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    prompt: _Text | None = Field(None, description="The user's message.")
+    prompt: _Text | None = Field(default=None, description="The user's message.")
     messages: tuple[Message, ...] | None = Field(
-        None, description="A conversation that ends in a user turn."
+        default=None, description="A conversation that ends in a user turn."
     )
-    tags: _Tags = Field((), description="Labels by which a test selects prompts.")
-    category: _Label | None = Field(None, description="The prompt's group. It is also a label.")
-    pair: _Label | None = Field(None, description="A name shared by the prompts of a matched pair.")
+    tags: _Tags = Field(default=(), description="Labels by which a test selects prompts.")
+    category: _Label | None = Field(
+        default=None, description="The prompt's group. It is also a label."
+    )
+    pair: _Label | None = Field(
+        default=None, description="A name shared by the prompts of a matched pair."
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -70,11 +70,7 @@ def read_responses(
             text_field = text_field or _find_text_field(record)
             yield stored_response(record, text_field)
     if not found:
-        raise NoResponsesError(f"{path}: {selection.explain_no_match()}")
-
-
-class NoResponsesError(InputError):
-    """A file holds no response, or none that the filter admits."""
+        raise InputError(f"{path}: {selection.explain_no_match()}")
 
 
 def stored_response(record: Record, text_field: str) -> StoredResponse:
@@ -164,7 +160,7 @@ class _Selection:
 
     def admits(self, record: Record) -> bool:
         self._last = record
-        return all([self._matches(record, name) for name in self._wanted])  # noqa: C419 (see all)
+        return sum(self._matches(record, name) for name in self._wanted) == len(self._wanted)
 
     def _matches(self, record: Record, name: str) -> bool:
         value = record.get(name, MISSING)
@@ -172,7 +168,7 @@ class _Selection:
             return False
         labels = [field_label(item) for item in (value if isinstance(value, list) else [value])]
         if len(self._seen[name]) < _VALUES_SHOWN:
-            self._seen[name].update(dict.fromkeys(label[:60] for label in labels))
+            self._seen[name].update(dict.fromkeys(label[:60] for label in labels[:_VALUES_SHOWN]))
         matches = any(label.casefold() in self._wanted[name] for label in labels)
         if matches:
             self._matched.add(name)

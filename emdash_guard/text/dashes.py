@@ -30,7 +30,7 @@ _TERM_AFTER = re.compile(r" (?:\d|[b-z](?![\w'’-]))")
 
 
 def em_dashes(text: str) -> list[Span]:
-    return [run.span() for run in _EM.finditer(text) if not _joins_numbers(run)]
+    return [run.span() for run in _EM.finditer(text) if not _is_rising_range(run)]
 
 
 def en_dashes(text: str) -> list[Span]:
@@ -39,7 +39,7 @@ def en_dashes(text: str) -> list[Span]:
 
 def horizontal_bars(text: str) -> list[Span]:
     """U+2015, and the pair of box-drawing lines that Chinese and Japanese text uses for it."""
-    return [run.span() for run in _BAR.finditer(text) if not _joins_numbers(run)]
+    return [run.span() for run in _BAR.finditer(text) if not _is_rising_range(run)]
 
 
 def double_hyphens(text: str) -> list[Span]:
@@ -75,21 +75,32 @@ def _around(run: re.Match[str]) -> tuple[str, str]:
     return before.rpartition("\n")[2], run.string[end : end + _CONTEXT].partition("\n")[0]
 
 
-def _joins_numbers(run: re.Match[str]) -> bool:
+def _numbers_around(run: re.Match[str]) -> tuple[str, str] | None:
     right = _NUMBER_AFTER.match(run.string, run.end(), run.end() + _CONTEXT)
-    if not right or (len(run[0]) > 1 and run[0] != "--"):
-        return False
-    left = _NUMBER_BEFORE.search(_around(run)[0])
+    left = right and _NUMBER_BEFORE.search(_around(run)[0])
+    return (left[1], right[1]) if left and right else None
+
+
+def _joins_numbers(run: re.Match[str]) -> bool:
+    numbers = _numbers_around(run)
     # "In 1999 - 20 years on" is a break.
-    return left is not None and not (len(left[1]) == 4 and len(right[1]) < 4)
+    return numbers is not None and not (len(numbers[0]) == 4 and len(numbers[1]) < 4)
+
+
+def _is_rising_range(run: re.Match[str]) -> bool:
+    """A long dash is seldom a range, so it must be single, unspaced and between rising numbers."""
+    start, end = run.span()
+    if end - start > 1 or not run.string[end : end + 1].isdigit():
+        return False
+    numbers = _numbers_around(run)
+    closed = not run.string[start - 1].isspace()
+    return closed and numbers is not None and int(numbers[0]) < int(numbers[1])
 
 
 def _is_range_or_minus(run: re.Match[str]) -> bool:
     before, after = _around(run)
     left, right = before[-1:], after[:1]
-    if right.isdigit():
-        return True
-    if left.isdigit() and right.isalpha():
+    if right.isdigit() or (left.isdigit() and right.isalpha()):
         return True
     return _joins_numbers(run) or (right.isupper() and bool(_NAME_BEFORE.search(before)))
 
@@ -104,8 +115,8 @@ def _double_hyphen_breaks(run: re.Match[str]) -> bool:
 def _spaced_hyphen_breaks(run: re.Match[str]) -> bool:
     before, after = _around(run)
     is_bullet = not before.strip(f"{_SPACES}>*+-")
-    is_empty_cell = before.rstrip().endswith("|") or after.lstrip().startswith("|")
-    if is_bullet or is_empty_cell or not after.strip():
+    opens_a_cell = before.rstrip().endswith(("|", "│", "<br>")) or after.lstrip().startswith("|")
+    if is_bullet or opens_a_cell or not after.strip():
         return False
     has_variable = before[-2].isalpha() or after[1].isalpha()
     is_subtraction = has_variable and _TERM_AFTER.match(after) and _TERM_BEFORE.search(before)

@@ -59,9 +59,10 @@ BUILT_IN: Mapping[str, Marker] = MappingProxyType(
             Marker("spaced_hyphen", dashes.spaced_hyphens, _Matches("-(?<= -)(?= )")),
             Marker("horizontal_bar", dashes.horizontal_bars, _Matches("\u2015")),
             Marker("any_dash", dashes.any_dashes, dashes.any_dashes),
-            Marker("colon", _COLON, _Matches(":")),
-            Marker("semicolon", _SEMICOLON, _Matches(";")),
-            Marker("bullet", _BULLET, _Matches(r"^[^\S\n]*+([-*])\s", "-", "*")),
+            Marker("colon", _COLON, _Matches("[:：]")),
+            Marker("semicolon", _SEMICOLON, _Matches("[;；]")),
+            # The study asks for no space after the mark, so a line that opens in bold counts.
+            Marker("bullet", _BULLET, _Matches(r"^[^\S\n]*+([-*•])", *"-*•")),
             Marker("heading", _HEADING, _Matches(r"^(#{1,6})\s", "#")),
             Marker("bold", _BOLD, _Matches(r"\*\*[^*]++\*\*")),
         )

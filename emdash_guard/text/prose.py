@@ -33,10 +33,11 @@ _INLINE_SIGNS = ("`", "://", "mailto:", "www.", "](", "&")
 class Prose:
     def __init__(self, source: str) -> None:
         self.chars = len(source)
-        """The length without what was removed."""
+        """The length without what was removed. Zero when only whitespace is left."""
         self._ends = [0]
         self._shifts = [0]
-        pieces, at = [], 0
+        pieces: list[str] = []
+        at = 0
         for start, end, replacement in _edits(source):
             pieces += (source[at:start], replacement)
             at = end
@@ -44,6 +45,8 @@ class Prose:
             self._shifts.append(self._shifts[-1] + end - start - len(replacement))
             self._ends.append(end - self._shifts[-1])
         self.text = "".join([*pieces, source[at:]])
+        if not self.text.strip(f" \t\r\n{REMOVED}{RULE}"):
+            self.chars = 0
 
     def source_offset(self, offset: int) -> int:
         return offset + self._shifts[bisect_right(self._ends, offset) - 1]

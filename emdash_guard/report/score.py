@@ -1,0 +1,102 @@
+"""What `emdash-guard score` prints."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from emdash_guard.report.safe_text import printable
+from emdash_guard.text.document import Counting, Unit
+from emdash_guard.text.markers import Marker
+from emdash_guard.text.tally import Tally
+
+JSON_FORMAT = 1
+
+
+def score_json(groups: Sequence[Tally], counting: Counting, analyser: str | None) -> dict[str, Any]:
+    return {
+        "format": JSON_FORMAT,
+        "counting": counting,
+        "analyser": analyser,
+        "groups": [
+            {
+                "name": group.name,
+                "responses": group.responses,
+                "answered": group.answered,
+                "empty": group.empty,
+                "reasoning_only": group.reasoning_only,
+                "garbled": group.garbled,
+                **{str(unit): size for unit, size in group.sizes.items()},
+                "markers": {marker.name: _marker_json(group, marker) for marker in group.markers},
+            }
+            for group in groups
+        ],
+    }
+
+
+def _marker_json(group: Tally, marker: Marker) -> dict[str, Any]:
+    return {
+        "count": group.count(marker),
+        "responses": group.responses_with(marker),
+        "share": group.share(marker),
+        "rate": {unit: group.rate(marker, unit) for unit in group.sizes},
+        "mean_rate": {unit: group.mean_rate(marker, unit) for unit in group.sizes},
+    }
+
+
+def print_scores(
+    groups: Sequence[Tally], units: Sequence[Unit], counting: Counting, analyser: str | None
+) -> None:
+    console = Console()
+    for group in groups:
+        console.print(Text(printable(group.name), style="bold"), soft_wrap=True)
+        console.print(Text(_summary(group, units)), soft_wrap=True)
+        console.print(_table(group, units))
+    note = f"Counting: {counting}." + (f" Morphemes: {analyser}." if analyser else "")
+    console.print(Text(note, style="dim"), soft_wrap=True)
+
+
+def score_warnings(groups: Sequence[Tally]) -> Iterator[str]:
+    for group in groups:
+        name = printable(group.name)
+        if group.garbled:
+            yield (
+                f"{name}: {group.garbled:,} of {group.answered:,} answers look garbled, so their "
+                f"dashes may be missed. The first holds {group.garbled_sign}."
+            )
+        if not group.answered:
+            yield f"{name}: no response has an answer, so nothing was measured."
+        elif not group.sizes["chars"]:
+            yield f"{name}: the answers hold no prose. --counting literal counts code too."
+
+
+def _summary(group: Tally, units: Sequence[Unit]) -> str:
+    summary = f"{group.responses:,} response{'' if group.responses == 1 else 's'}"
+    unanswered = {"empty": group.empty, "reasoning only": group.reasoning_only}
+    if kinds := [f"{number:,} {kind}" for kind, number in unanswered.items() if number]:
+        summary += f" ({group.answered:,} answered, {', '.join(kinds)})"
+    return ", ".join([summary, *(f"{group.sizes[unit]:,} {unit}" for unit in units)])
+
+
+def _table(group: Tally, units: Sequence[Unit]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    table.add_column("marker", overflow="fold")
+    for heading in ("count", *(f"per 1,000\n{unit}" for unit in units), "share of\nanswers"):
+        table.add_column(heading, justify="right", overflow="fold")
+    for marker in group.markers:
+        count = group.count(marker)
+        table.add_row(
+            Text(printable(marker.name)),
+            f"{count:,}",
+            *(_figure(group.rate(marker, unit), ".3f") for unit in units),
+            _figure(group.share(marker), ".1%"),
+            style=None if count else "dim",
+        )
+    return table
+
+
+def _figure(value: float | None, style: str) -> str:
+    return "n/a" if value is None else format(value, style)
