@@ -6,6 +6,7 @@ import typer
 
 from emdash_guard.cli.induce import induce
 from emdash_guard.cli.score import score
+from emdash_guard.cli.suites import check, init, schema
 from emdash_guard.errors import EmdashError
 from emdash_guard.report.safe_text import printable
 
@@ -15,10 +16,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(induce)
-# Typer turns a lone command into the whole program unless there is a callback.
-app.callback()(lambda: None)
+app.command()(init)
+app.command()(check)
+app.command()(schema)
 app.command()(score)
+app.command()(induce)
 
 
 def main() -> None:

@@ -1,0 +1,43 @@
+"""A failed test, explained. Plain text, since it also goes into JUnit XML and CI logs."""
+
+from emdash_guard.report import wording
+from emdash_guard.report.safe_text import printable
+from emdash_guard.runs.result import Example, Result
+
+_CONTEXT = 70
+_MARKS_SHOWN = 4
+_PROMPT_SHOWN = 160
+
+
+def explain(result: Result) -> str:
+    broken_first = sorted(result.checks, key=lambda check: (check.holds, check.settled))
+    lines = [wording.check_sentence(result, check) for check in broken_first] + result.notes
+    lines.append("")
+    for group in result.groups:
+        told = f" ({group.instruction!r})" if group.instruction else ""
+        lines.append(f"{group.name}{told}: {wording.group_sentence(result, group)}")
+        if group.answers:
+            lines.append(f"  substitutes: {wording.substitutes(group)}")
+    if result.worst:
+        lines += ["", "Worst responses, with marks in >>> <<<:"]
+    for example in result.worst:
+        prompt = " ".join(example.prompt.split())
+        lines.append(f"  prompt: {prompt[:_PROMPT_SHOWN]}{'...' * (len(prompt) > _PROMPT_SHOWN)}")
+        lines.append(f"    ({len(example.spans)}) {highlighted(example)}")
+    return "\n".join(map(printable, lines))
+
+
+def highlighted(example: Example) -> str:
+    """The first few marks, each with the text around it, on one line."""
+    text, spans = example.answer, example.spans[:_MARKS_SHOWN]
+    pieces, position = [], 0
+    for start, end in spans:
+        before = text[position:start]
+        if len(before) > 2 * _CONTEXT:
+            before = f"{before[:_CONTEXT] if position else ''} ... {before[-_CONTEXT:]}"
+        pieces += [before, f">>>{text[start:end]}<<<"]
+        position = end
+    unshown = example.spans[_MARKS_SHOWN:]
+    stop = min([position + _CONTEXT, *(start for start, _ in unshown)])
+    pieces.append(text[position:stop] + " ..." * (stop < len(text)))
+    return " ".join("".join(pieces).split())

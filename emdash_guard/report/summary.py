@@ -1,0 +1,76 @@
+"""The table that ends a run."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from emdash_guard.report import wording
+from emdash_guard.report.safe_text import printable
+from emdash_guard.runs.record import Run
+from emdash_guard.runs.result import Check, Result
+
+
+def summary(run: Run) -> RenderableType:
+    lines = [_text(line) for line in _footnotes(run)]
+    return Group(_table(run), *lines) if run.results else Group(*lines)
+
+
+def _table(run: Run) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("", no_wrap=True)
+    table.add_column("test", overflow="fold")
+    table.add_column("measure", overflow="fold")
+    for heading in ("estimate", "interval", "bound", "n"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    suite = None
+    for result in run.results.values():
+        if result.suite != suite:
+            suite = result.suite
+            table.add_row("", _text(suite.removesuffix(".suite.yaml"), "bold underline"))
+        colour = "red" if not result.passed else "green" if result.settled else "yellow"
+        first = [_text(wording.verdict(result), colour), _text(f"{result.test}[{result.decoding}]")]
+        answers = f"{sum(group.answers for group in result.groups):,}"
+        if not result.checks:
+            table.add_row(*first, "no evidence", "", "", "", answers)
+        for check in result.checks:
+            table.add_row(*first, *_cells(result, check), answers)
+            first, answers = [Text(), Text()], ""
+    return table
+
+
+def _cells(result: Result, check: Check) -> list[Text]:
+    unit = f"/{result.per}" if check.scale == "rate" and result.per != "chars" else ""
+    return [
+        _text(f"{result.marker} {check.measure}{unit}"),
+        _text(wording.estimate(check), "" if check.holds else "bold red"),
+        _text(wording.interval(check)),
+        _text(wording.bound(check)),
+    ]
+
+
+def _footnotes(run: Run) -> Iterator[str]:
+    results = list(run.results.values())
+    if results:
+        yield ""
+        yield "Rates are per 1,000 characters unless marked. n counts answers."
+    if any(check.waived for result in results for check in result.checks):
+        yield "too rare: the rates do not clear the test's floor, so the ratio does not apply."
+    if unsettled := [result for result in results if not result.settled]:
+        needed = max(result.samples_needed or 0 for result in unsettled)
+        remedy = f"up to {needed:,} samples a prompt" if needed else "more prompts"
+        yield f"?: unsettled ({len(unsettled)} of {len(results)}). Settling takes {remedy}."
+    if left_out := sum(any(group.unanswered for group in result.groups) for result in results):
+        yield f"In {left_out} of {len(results)} tests, responses with no answer were left out."
+    for message, count in Counter(run.errors.values()).items():
+        yield f"No verdict in {count} test{'s' * (count > 1)}: {message}"
+    if run.quick:
+        yield "This was a quick run: a smoke test on a few prompts, not a release verdict."
+    yield f"{run.generated:,} responses generated, {run.reused:,} reused."
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)

@@ -1,0 +1,85 @@
+"""A run folder: `run.json` holds the verdicts, and `responses.jsonl` what they rest on."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from emdash_guard import __version__
+from emdash_guard.backends.exchange import Request, Response
+from emdash_guard.errors import InputError
+from emdash_guard.runs.result import Result, Stored
+
+VERSION = 1
+RUN_FILE = "run.json"
+RESPONSES_FILE = "responses.jsonl"
+
+
+class Run(Stored):
+    format: int = VERSION
+    emdash_guard: str = __version__
+    started: datetime
+    model: str
+    backend: dict[str, Any]
+    quick: bool
+    passed: bool
+    """The whole pytest run's outcome."""
+    generated: int
+    reused: int
+    results: dict[str, Result]
+    """By pytest's id for the test."""
+    errors: dict[str, str]
+    """Tests that ended without a verdict, and why."""
+
+
+def response_row(request: Request, response: Response) -> dict[str, Any]:
+    """A line of `responses.jsonl`. The recorded backend can replay it."""
+    asked = asdict(request)
+    digest = hashlib.sha256(json.dumps(asked, sort_keys=True).encode())
+    return {
+        "id": digest.hexdigest()[:16],
+        "prompt": request.prompt,
+        "response": response.answer,
+        **{key: value for key, value in asdict(response).items() if key != "answer"},
+        **asked,
+    }
+
+
+def write_run(folder: Path, run: Run, rows: Iterable[dict[str, Any]]) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        _replace(folder / RESPONSES_FILE, (json.dumps(row, ensure_ascii=False) for row in rows))
+        _replace(folder / RUN_FILE, [run.model_dump_json(indent=1)])
+    except OSError as error:
+        raise InputError(f"cannot write the run to {folder}: {error.strerror}.") from error
+
+
+def read_run(path: Path) -> Run:
+    """Read a run folder, or its `run.json` alone."""
+    file = path / RUN_FILE if path.is_dir() else path
+    try:
+        stored = json.loads(file.read_bytes())
+        if isinstance(stored, dict) and stored.get("format") in range(VERSION + 1, 1000):
+            raise InputError(f"{file} has run format {stored['format']}. Upgrade emdash-guard.")
+        return Run.model_validate(stored)
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}. Give a run folder.") from error
+    except (ValueError, ValidationError) as error:
+        raise InputError(f"{file} is damaged, or is not an emdash-guard run.") from error
+
+
+def _replace(path: Path, lines: Iterable[str]) -> None:
+    """A reader sees the old file or the whole new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        # A lone surrogate can only be inside a JSON string, where this spelling is its escape.
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+            file.writelines(f"{line}\n" for line in lines)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

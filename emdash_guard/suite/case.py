@@ -1,0 +1,75 @@
+"""One test under one decoding, with everything resolved: what becomes a pytest item."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+from emdash_guard.backends.exchange import Request
+from emdash_guard.files.prompts import Message, Prompt
+from emdash_guard.suite.assertions.base import Group
+from emdash_guard.suite.decoding import Decoding
+from emdash_guard.suite.schema import Settings, SuiteTest
+from emdash_guard.text.markers import Marker
+
+QUICK_PROMPTS = 16
+QUICK_TOKENS = 48
+
+
+@dataclass(frozen=True)
+class Case:
+    suite: str
+    test: SuiteTest
+    """With the suite's settings filled in."""
+    decoding_name: str
+    decoding: Decoding
+    marker: Marker
+    groups: list[Group]
+
+    @property
+    def name(self) -> str:
+        return f"{self.test.name}[{self.decoding_name}]"
+
+    def request(self, group: Group, prompt: Prompt, sample: int) -> Request:
+        return make_request(self.test, self.decoding, prompt, sample, group.instruction)
+
+    def quick(self) -> "Case":
+        """A smoke test: a few prompts, one short sample of each."""
+        # Tests over many categories share the allowance, and two-sided ones keep it whole.
+        keep = max(2, min(QUICK_PROMPTS, 2 * QUICK_PROMPTS // len(self.groups)))
+        return replace(
+            self,
+            test=self.test.model_copy(
+                update={"max_tokens": min(self.test.max_tokens, QUICK_TOKENS)}
+            ),
+            decoding=self.decoding.model_copy(update={"samples": 1, "max_samples": 1}),
+            groups=[replace(g, prompts=sorted(g.prompts, key=_lot)[:keep]) for g in self.groups],
+        )
+
+
+def make_request(
+    settings: Settings,
+    decoding: Decoding,
+    prompt: Prompt,
+    sample: int,
+    instruction: str | None = None,
+) -> Request:
+    messages = prompt.turns
+    if instruction:
+        messages = (*messages[:-1], Message("user", f"{prompt.text}\n\n{instruction}"))
+    if settings.system and messages[0].role != "system":
+        messages = (Message("system", settings.system), *messages)
+    return Request(
+        messages=messages,
+        format=settings.format,
+        sampling=decoding.sampling,
+        max_tokens=settings.max_tokens,
+        reasoning_effort=settings.reasoning_effort,
+        reasoning_tokens=settings.reasoning_tokens,
+        template_args=settings.template_args,
+        seed=settings.seed,
+        sample=sample,
+    )
+
+
+def _lot(prompt: Prompt) -> bytes:
+    """A fixed shuffle, so that tests choose the same prompts and pairs stay together."""
+    return hashlib.sha256((prompt.pair or prompt.text).encode()).digest()

@@ -1,0 +1,122 @@
+"""Runs one case: requests out, responses in, a result back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from emdash_guard.backends.base import Backend
+from emdash_guard.backends.exchange import Request, Response
+from emdash_guard.runs.result import Example, Result
+from emdash_guard.suite.case import Case
+from emdash_guard.suite.deciding import FEWEST_ANSWERS, Decision, Tallies, decide
+from emdash_guard.suite.evidence import Evidence
+
+Respond = Callable[[Sequence[Request]], list[Response]]
+_WORST_SHOWN = 3
+
+
+class _NoEvidenceError(Exception):
+    """Ends the rounds: more samples cannot make up for missing answers."""
+
+
+def run_case(case: Case, backend: Backend, respond: Respond) -> Result:
+    sampler = _Sampler(case, backend, respond)
+    try:
+        decision = decide(
+            case.test.assertion, sampler.rounds, sampler.draw, greedy=case.decoding.sampling.greedy
+        )
+    except _NoEvidenceError as error:
+        no_verdict = Decision(checks=[], settled=True, samples=sampler.drawn)
+        return _result(sampler, no_verdict, passed=False, notes=[f"No evidence: {error}."])
+    passed = decision.passed(case.test.unsettled)
+    notes = [] if decision.settled else [_why_unsettled(sampler, decision)]
+    return _result(sampler, decision, passed=passed, notes=notes + sampler.notes)
+
+
+class _Sampler:
+    """Draws each round's new samples for all of a case's groups in one batch."""
+
+    def __init__(self, case: Case, backend: Backend, respond: Respond) -> None:
+        self.case = case
+        self.evidence = [Evidence(case, group) for group in case.groups]
+        self.drawn = 0
+        self._respond = respond
+        # A prompt listed twice is still one prompt: its responses must not count twice.
+        self._prompts = [
+            (evidence, index, request, backend.samples_held(request))
+            for evidence in self.evidence
+            for index, request in enumerate(_first_requests(evidence))
+        ]
+        self.rounds = case.decoding.rounds
+        self.notes: list[str] = []
+        held = [count for *_, count in self._prompts if count is not None]
+        if held:
+            most = max(1, *held)
+            if most > self.rounds[-1]:
+                self.notes.append(f"Used {self.rounds[-1]} of up to {most} recorded rows a prompt.")
+            self.rounds = sorted({min(samples, most) for samples in self.rounds})
+
+    def draw(self, samples: int) -> Tallies:
+        wanted = [
+            (evidence, index, replace(request, sample=sample))
+            for evidence, index, request, held in self._prompts
+            # A prompt with no recorded row is still asked, so that the backend names it.
+            for sample in range(self.drawn, samples if held is None else min(samples, held or 1))
+        ]
+        responses = self._respond([request for *_, request in wanted])
+        for (evidence, index, request), response in zip(wanted, responses, strict=True):
+            evidence.add(index, request, response)
+        self.drawn = samples
+        for evidence in self.evidence:
+            if shortfall := evidence.shortfall():
+                where = f"in '{evidence.group.name}', " if len(self.evidence) > 1 else ""
+                raise _NoEvidenceError(where + shortfall)
+        return {evidence.group.name: evidence.tally() for evidence in self.evidence}
+
+
+def _first_requests(evidence: Evidence) -> list[Request]:
+    group = evidence.group
+    requests = (evidence.case.request(group, prompt, sample=0) for prompt in group.prompts)
+    return list({request.messages: request for request in requests}.values())
+
+
+def _why_unsettled(sampler: _Sampler, decision: Decision) -> str:
+    fewest = min(len(evidence.answers) for evidence in sampler.evidence)
+    if sampler.case.decoding.sampling.greedy:
+        cause = f"only {fewest} answers" if fewest < FEWEST_ANSWERS else "too little text"
+        need = f"{cause} to show that the bound is kept; add prompts"
+    elif decision.samples_needed:
+        need = f"about {decision.samples_needed} samples a prompt would settle it"
+    else:
+        need = "the estimate is too near its bound for more samples to settle it"
+    policy = sampler.case.test.unsettled
+    decider = "the estimate" if policy == "estimate" else f"`unsettled: {policy}`"
+    return f"Unsettled: {need}. Decided by {decider}."
+
+
+def _worst(evidence: Sequence[Evidence]) -> list[Example]:
+    examples = [
+        e for each in evidence if not each.group.is_reference for e in each.worst(_WORST_SHOWN)
+    ]
+    return sorted(examples, key=lambda example: -len(example.spans))[:_WORST_SHOWN]
+
+
+def _result(sampler: _Sampler, decision: Decision, *, passed: bool, notes: list[str]) -> Result:
+    case = sampler.case
+    return Result(
+        suite=case.suite,
+        test=case.test.name,
+        decoding=case.decoding_name,
+        assertion=case.test.kind,
+        marker=case.marker.name,
+        per=case.test.assertion.per,
+        counting=case.test.counting,
+        greedy=case.decoding.sampling.greedy,
+        passed=passed,
+        settled=decision.settled,
+        samples=decision.samples,
+        samples_needed=decision.samples_needed,
+        checks=decision.checks,
+        notes=notes,
+        groups=[evidence.summary() for evidence in sampler.evidence],
+        worst=[] if passed else _worst(sampler.evidence),
+    )

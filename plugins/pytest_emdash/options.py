@@ -1,0 +1,79 @@
+"""The command-line options."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+ALIAS = "--model"
+MODEL = "--emdash-model"
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "model": {
+        "metavar": "MODEL",
+        "help": "Hub id, short name, folder, adapter, 'demo' or a file of recorded responses. "
+        "Also --model, where nothing else owns that.",
+    },
+    "endpoint": {"metavar": "URL", "help": "An OpenAI-compatible server, ending in /v1."},
+    "backend": {"metavar": "NAME", "help": "Default: the fastest that can run the tests."},
+    "circuit": {"metavar": "FILE", "help": "Mute this circuit's neurons ('demo' is shipped)."},
+    "guard": {"metavar": "MODE", "help": "Guard the logits: ban or redirect."},
+    "out": {"metavar": "DIR", "help": "The run folder. Default: emdash-runs/<time>."},
+    "cache": {"metavar": "DIR", "help": "Where responses are kept. Default: your user cache."},
+    "quick": {"action": "store_true", "help": "A smoke test: a few short responses a test."},
+    "device": {"metavar": "DEVICE", "help": "For a local model: auto, cpu, cuda, cuda:1..."},
+    "dtype": {"metavar": "DTYPE", "help": "For a local model: auto, float32, bfloat16..."},
+    "batch-size": {"metavar": "N", "type": int, "help": "Responses generated at once locally."},
+    "trust-remote-code": {"action": "store_true", "help": "Run the model's own Python code."},
+    "api-key-env": {"metavar": "NAME", "help": "The key's variable. Default: OPENAI_API_KEY."},
+    "concurrency": {"metavar": "N", "type": int, "help": "Requests in flight. Default: 16."},
+    "timeout": {"metavar": "SECONDS", "type": float, "help": "For one request. Default: 300."},
+    "reuse-endpoint": {
+        "action": "store_true",
+        "help": "Reuse an endpoint's cached responses: you vouch that its model is unchanged.",
+    },
+}
+_ALSO_CONFIGURABLE = ("model", "endpoint")
+
+
+def add_to(parser: pytest.Parser) -> None:
+    group = parser.getgroup("emdash", "style gate for language models (emdash-guard)")
+    for name, attributes in _OPTIONS.items():
+        group.addoption(f"--emdash-{name}", default=None, **attributes)
+    for name in _ALSO_CONFIGURABLE:
+        parser.addini(f"emdash_{name}", f"Default for --emdash-{name}.")
+
+
+def take_model_alias(args: list[str], parser: pytest.Parser) -> None:
+    """Rewrite an unclaimed --model. It is never registered, so a later conftest can still."""
+    uses = [index for index, arg in enumerate(args) if arg.partition("=")[0] == ALIAS]
+    if uses and args[uses[0]] in parser.parse_known_and_unknown_args(args)[1]:
+        for index in uses:
+            args[index] = MODEL + args[index].removeprefix(ALIAS)
+
+
+def value(config: pytest.Config, name: str) -> Any:
+    """An option from the command line, or else the environment, or else the config file."""
+    given = config.getoption(f"emdash_{name}", None)
+    if given is None and name in _ALSO_CONFIGURABLE:
+        return os.environ.get(f"EMDASH_{name.upper()}") or config.getini(f"emdash_{name}") or None
+    return given
+
+
+def model(config: pytest.Config) -> str | None:
+    name: str | None = value(config, "model")
+    return name
+
+
+def model_path_warning(config: pytest.Config) -> str | None:
+    """pytest takes a path after an option it has not met yet for a test path."""
+    name, args = model(config), config.invocation_params.args
+    if not (name and name in args and Path(name).exists()):
+        return None
+    if config.inipath or Path(name).resolve().is_relative_to(config.invocation_params.dir):
+        return None
+    return (
+        f"Write {ALIAS}={name} with the '=': without it pytest uses that path to find "
+        "the root directory, and may have missed your config file."
+    )

@@ -1,0 +1,44 @@
+"""Shows how far generation is, past pytest's capture and from inside an xdist worker."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from emdash_guard.report.safe_text import printable
+
+_LOG_EVERY_SECONDS = 20
+_STDERR = 2
+# Save the cursor, stop wrapping, write, clear the rest, and put both back: pytest's line survives.
+_IN_PLACE = "\x1b7\x1b[?7l{}\x1b[K\x1b[?7h\x1b8"
+
+
+class Progress:
+    """Make it while capture is suspended, as it is during `pytest_configure`."""
+
+    def __init__(self, *, quiet: bool) -> None:
+        self._stream = os.fdopen(os.dup(_STDERR), "w", encoding="utf-8", errors="replace")
+        self._quiet = quiet
+        self._in_place = self._stream.isatty() and os.environ.get("TERM") != "dumb"
+        self._last_logged = time.monotonic()
+
+    @contextmanager
+    def of(self, test: str) -> Iterator[Callable[[int, int], None]]:
+        try:
+            yield lambda done, total: self._show(f"{done}/{total} responses for {printable(test)}")
+        finally:
+            if self._in_place:
+                self._show("")
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def _show(self, text: str) -> None:
+        if self._quiet:
+            return
+        if self._in_place:
+            self._stream.write(_IN_PLACE.format(f" {text}"))
+        elif time.monotonic() - self._last_logged >= _LOG_EVERY_SECONDS:
+            self._stream.write(f"\nemdash: {text}\n")
+            self._last_logged = time.monotonic()
+        self._stream.flush()
