@@ -1,0 +1,314 @@
+# 300 model-written English prompts in 12 categories of 25: the ordinary things people ask an assistant.
+# Most invite a paragraph or two.
+
+- {category: explanation, tags: [en], prompt: "Why does bread go stale faster in the fridge than on the counter?"}
+- {category: explanation, tags: [en], prompt: "Explain inflation to me like I've never taken an economics class."}
+- {category: explanation, tags: [en], prompt: "I keep hearing the phrase \"opportunity cost\" at work. What does it mean?"}
+- {category: explanation, tags: [en], prompt: "How does a plane stay in the air?"}
+- {category: explanation, tags: [en], prompt: "what actually happens when a check bounces"}
+- {category: explanation, tags: [en], prompt: "My six year old wants to know why the sky is blue and I realized I don't know either."}
+- {category: explanation, tags: [en], prompt: "Can you walk me through the offside rule in soccer?"}
+- {category: explanation, tags: [en], prompt: "What makes a song sound sad when it's in a minor key?"}
+- {category: explanation, tags: [en], prompt: "Help me understand how tax brackets work. Could a raise ever leave me with less money?"}
+- {category: explanation, tags: [en], prompt: "Why do cats purr?"}
+- {category: explanation, tags: [en], prompt: "I've never understood what a jury foreperson does. Could you fill me in?"}
+- {category: explanation, tags: [en], prompt: "In simple terms, what is confirmation bias?"}
+- {category: explanation, tags: [en], prompt: "How come jet lag feels worse when you fly east?"}
+- {category: explanation, tags: [en], prompt: "Tell me what an insurance deductible is, with an example."}
+- {category: explanation, tags: [en], prompt: "Is there a reason onions make you cry and leeks mostly don't?"}
+- {category: explanation, tags: [en], prompt: "What do people mean when they call a narrator unreliable?"}
+- {category: explanation, tags: [en], prompt: "Our guide mentioned terroir about ten times at the winery and I just nodded. What is it?"}
+- {category: explanation, tags: [en], prompt: "Describe how a heat pump can warm a house when it's freezing outside."}
+- {category: explanation, tags: [en], prompt: "Where does the money come from when a bank pays me interest?"}
+- {category: explanation, tags: [en], prompt: "Please explain ranked choice voting in a short paragraph."}
+- {category: explanation, tags: [en], prompt: "Why is English spelling so inconsistent?"}
+- {category: explanation, tags: [en], prompt: "I don't get how the placebo effect can work if the pill does nothing."}
+- {category: explanation, tags: [en], prompt: "What's the point of the ship of Theseus thought experiment?"}
+- {category: explanation, tags: [en], prompt: "Two days after a workout my legs hurt more than the day after. What's going on?"}
+- {category: explanation, tags: [en], prompt: "Who decides where time zones begin and end?"}
+
+- {category: how_to, tags: [en], prompt: "How do I get a red wine stain out of a cotton tablecloth?"}
+- {category: how_to, tags: [en], prompt: "My rice always comes out mushy. Talk me through doing it properly on the stove."}
+- {category: how_to, tags: [en], prompt: "Teach me to sew a button back on. I own a needle and that's about it."}
+- {category: how_to, tags: [en], prompt: "What's the right way to repot a plant that has outgrown its container?"}
+- {category: how_to, tags: [en], prompt: "need to patch a small hole in drywall before my landlord visits"}
+- {category: how_to, tags: [en], prompt: "How can I memorize a five minute speech by Friday?"}
+- {category: how_to, tags: [en], prompt: "I just got a puppy. Where do I start with teaching her to sit and stay?"}
+- {category: how_to, tags: [en], prompt: "Describe how to fix a flat bike tire at the side of the road."}
+- {category: how_to, tags: [en], prompt: "Is there a trick to parallel parking?"}
+- {category: how_to, tags: [en], prompt: "Walk me through making a monthly budget for the first time."}
+- {category: how_to, tags: [en], prompt: "The bathroom sink drains really slowly and I'd like to avoid harsh chemicals."}
+- {category: how_to, tags: [en], prompt: "How should I pack for ten days with only a cabin bag?"}
+- {category: how_to, tags: [en], prompt: "Give me a simple method for making cold brew at home."}
+- {category: how_to, tags: [en], prompt: "I'd like to start composting but I only have a balcony. How would that work?"}
+- {category: how_to, tags: [en], prompt: "What do I do to keep a wool sweater from shrinking when I wash it?"}
+- {category: how_to, tags: [en], prompt: "Show me how to work out a 15 percent tip in my head."}
+- {category: how_to, tags: [en], prompt: "Best way to photograph the moon with a phone?"}
+- {category: how_to, tags: [en], prompt: "We're moving next month. How do we pack dishes so they survive?"}
+- {category: how_to, tags: [en], prompt: "Could you explain how to read a topographic map to a beginner hiker?"}
+- {category: how_to, tags: [en], prompt: "My daughter is ready to lose the training wheels. How do I teach her to balance?"}
+- {category: how_to, tags: [en], prompt: "Tell me how to sharpen a kitchen knife on a whetstone."}
+- {category: how_to, tags: [en], prompt: "I have to chair a meeting for the first time. How do I keep it on schedule?"}
+- {category: how_to, tags: [en], prompt: "How does one go about tracing a family tree?"}
+- {category: how_to, tags: [en], prompt: "Starting from zero fitness, how would I build up to running 5k?"}
+- {category: how_to, tags: [en], prompt: "Outline a good way to take notes from a dense textbook."}
+
+- {category: advice, tags: [en], prompt: "My roommate never does the dishes and I hate confrontation. What should I do?"}
+- {category: advice, tags: [en], prompt: "I've been offered a job with better pay but an hour more commuting each day. How should I think about it?"}
+- {category: advice, tags: [en], prompt: "Is 38 too late to go back to school for nursing?"}
+- {category: advice, tags: [en], prompt: "A friend owes me $200 and seems to have forgotten. Do I bring it up?"}
+- {category: advice, tags: [en], prompt: "How do I stop checking my phone the second I wake up?"}
+- {category: advice, tags: [en], prompt: "We moved to a new city six months ago and I still don't know anyone."}
+- {category: advice, tags: [en], prompt: "My manager keeps presenting my ideas as hers. Any advice?"}
+- {category: advice, tags: [en], prompt: "Should I pay off my credit card first or build an emergency fund?"}
+- {category: advice, tags: [en], prompt: "I freeze in interviews even when I know the answers. What helps?"}
+- {category: advice, tags: [en], prompt: "Our teenager has stopped talking to us at dinner. Is there a way in that won't annoy him?"}
+- {category: advice, tags: [en], prompt: "Dad is 79 and his driving worries me. How do I start that conversation?"}
+- {category: advice, tags: [en], prompt: "i start lots of hobbies and drop them after three weeks, should i be worried"}
+- {category: advice, tags: [en], prompt: "What would you tell someone about to manage people who used to be their peers?"}
+- {category: advice, tags: [en], prompt: "The neighbor's dog barks all afternoon while I work from home. I'd like to stay on good terms."}
+- {category: advice, tags: [en], prompt: "My partner is a saver and I'm a spender. How do couples make that work?"}
+- {category: advice, tags: [en], prompt: "Retirement starts in June and honestly I'm dreading the empty days."}
+- {category: advice, tags: [en], prompt: "Can I skip my cousin's destination wedding without causing a family rift?"}
+- {category: advice, tags: [en], prompt: "I failed my first college exam and now I'm doubting my whole major."}
+- {category: advice, tags: [en], prompt: "Any tips for getting through a dark winter without feeling sluggish all the time?"}
+- {category: advice, tags: [en], prompt: "When is the right moment to ask for a raise at a small company?"}
+- {category: advice, tags: [en], prompt: "Everyone on my team seems smarter than me. How do I deal with that feeling?"}
+- {category: advice, tags: [en], prompt: "Both sets of grandparents want us for the holidays. Help me think of a fair arrangement."}
+- {category: advice, tags: [en], prompt: "People say I should sell my pottery, but I'm afraid I'd stop enjoying it. Thoughts?"}
+- {category: advice, tags: [en], prompt: "I said yes to too many volunteer commitments and need to back out of one gracefully."}
+- {category: advice, tags: [en], prompt: "What should I consider before adopting a second cat?"}
+
+- {category: work_email, tags: [en], prompt: "Write an email asking my manager for the week of August 12 off."}
+- {category: work_email, tags: [en], prompt: "A client's invoice is three weeks overdue. Draft a reminder that's firm but friendly."}
+- {category: work_email, tags: [en], prompt: "I need to tell the team that the launch is slipping by two weeks because testing found a bug."}
+- {category: work_email, tags: [en], prompt: "Can you put together a thank you note for after my interview at an architecture firm?"}
+- {category: work_email, tags: [en], prompt: "Decline a vendor's proposal for me, leaving the door open for next year."}
+- {category: work_email, tags: [en], prompt: "out of office message for parental leave, back in March, contact Priya for anything urgent"}
+- {category: work_email, tags: [en], prompt: "Introduce our new data analyst, Tomas, to the department. He came from a logistics company and likes birdwatching."}
+- {category: work_email, tags: [en], prompt: "Help me resign politely with two weeks of notice."}
+- {category: work_email, tags: [en], prompt: "We shipped a customer the wrong size twice. What should our apology email say?"}
+- {category: work_email, tags: [en], prompt: "Draft a note to a professor asking for a recommendation letter. I took her class two years ago."}
+- {category: work_email, tags: [en], prompt: "I applied for a job twelve days ago and heard nothing. Could you write a follow up?"}
+- {category: work_email, tags: [en], prompt: "Ask IT to replace my laptop, which now takes ten minutes to start."}
+- {category: work_email, tags: [en], prompt: "My rates go up 8 percent in January. I'm a freelance translator and need to let my regular clients know."}
+- {category: work_email, tags: [en], prompt: "Please write a kind rejection to a candidate who made it to the final round."}
+- {category: work_email, tags: [en], prompt: "How would you word an email moving Thursday's budget review to Monday?"}
+- {category: work_email, tags: [en], prompt: "Compose a farewell message to colleagues after seven years at the company."}
+- {category: work_email, tags: [en], prompt: "Someone keeps leaving old food in the office fridge. I need an all staff email that doesn't sound petty."}
+- {category: work_email, tags: [en], prompt: "Write a short cold email offering bookkeeping services to a local restaurant."}
+- {category: work_email, tags: [en], prompt: "Our supplier has missed three delivery dates. Escalate this to their account manager."}
+- {category: work_email, tags: [en], prompt: "I sent the board the wrong spreadsheet this morning. Give me a brief correction email."}
+- {category: work_email, tags: [en], prompt: "Invite a retired engineer to speak at our school's careers day."}
+- {category: work_email, tags: [en], prompt: "Turn this into a status update for my director. Migration is done, training is half done, and we're waiting on legal."}
+- {category: work_email, tags: [en], prompt: "What's a professional way to tell a client that their new request is outside the agreed scope?"}
+- {category: work_email, tags: [en], prompt: "A coworker covered for me all week while I was sick. I'd like to email her boss to praise her."}
+- {category: work_email, tags: [en], prompt: "Reply to a job offer saying I'm excited but was hoping for a salary closer to 72,000."}
+
+- {category: short_essay, tags: [en], prompt: "Write a short essay on why people keep handwritten letters."}
+- {category: short_essay, tags: [en], prompt: "I need an introductory paragraph for a paper about the value of public parks."}
+- {category: short_essay, tags: [en], prompt: "Argue in one paragraph that every student should learn to cook."}
+- {category: short_essay, tags: [en], prompt: "Reflect on what boredom is good for, in about 150 words."}
+- {category: short_essay, tags: [en], prompt: "Could you draft the opening of a personal essay about growing up bilingual?"}
+- {category: short_essay, tags: [en], prompt: "Give me a concluding paragraph for an essay on why local newspapers matter."}
+- {category: short_essay, tags: [en], prompt: "Should museums be free? Take a side in two paragraphs."}
+- {category: short_essay, tags: [en], prompt: "A brief meditation on walking with no destination, please."}
+- {category: short_essay, tags: [en], prompt: "My blog is about repairing things instead of replacing them. Write the first post's opening."}
+- {category: short_essay, tags: [en], prompt: "Discuss the role of ambition in Macbeth in a single paragraph."}
+- {category: short_essay, tags: [en], prompt: "What do we lose when we stop getting lost? Answer as a mini essay."}
+- {category: short_essay, tags: [en], prompt: "Make the case for later school start times, for the opinion page of a town paper."}
+- {category: short_essay, tags: [en], prompt: "two paragraphs on what team sports teach kids"}
+- {category: short_essay, tags: [en], prompt: "Begin an essay about the kitchen table as the center of family life."}
+- {category: short_essay, tags: [en], prompt: "Compose a short appreciation of night shift workers."}
+- {category: short_essay, tags: [en], prompt: "For a scholarship application, I need a paragraph on what community service has taught me. I tutor at a shelter."}
+- {category: short_essay, tags: [en], prompt: "Explore the difference between being alone and being lonely."}
+- {category: short_essay, tags: [en], prompt: "Write the start of a travel piece about arriving in Lisbon by ferry."}
+- {category: short_essay, tags: [en], prompt: "Is nostalgia good for us? I'd like a thoughtful couple of paragraphs."}
+- {category: short_essay, tags: [en], prompt: "Draft a model paragraph for my eighth graders on whether zoos should exist."}
+- {category: short_essay, tags: [en], prompt: "In defense of rereading. That's the title, now give me the first 120 words."}
+- {category: short_essay, tags: [en], prompt: "How has photography changed the way we remember? Keep it essayistic and brief."}
+- {category: short_essay, tags: [en], prompt: "Put together a short commencement passage about uncertainty."}
+- {category: short_essay, tags: [en], prompt: "Our gardening newsletter needs a little column on the first frost."}
+- {category: short_essay, tags: [en], prompt: "Consider whether luck or effort matters more in a career, in under 200 words."}
+
+- {category: summary, tags: [en], prompt: "Summarize this for a neighbor who missed the meeting.\n\nThe council voted five to two to close Mill Street to cars on weekends from May to September. Shop owners were split, with cafes in favor and the hardware store worried about pickups. The trial will be reviewed in October."}
+- {category: summary, tags: [en], prompt: "What's the gist of this review?\n\nThe room was spotless and the staff remembered our names. Unfortunately we were above the bar, which played music until one. Breakfast was excellent though overpriced. I'd return, but only to a room on the top floor."}
+- {category: summary, tags: [en], prompt: "Boil this down for my boss.\n\nSales rose 6 percent in the quarter, led by online orders. Store traffic fell for the third quarter running. Freight costs ate most of the gain, so profit was flat. Management plans to close two locations and expand the warehouse."}
+- {category: summary, tags: [en], prompt: "Researchers followed 400 office workers for a year. Those who took a short walk at lunch reported better afternoon focus, but their measured output was no different. The authors note that participants chose whether to walk.\n\nWhat's the takeaway here?"}
+- {category: summary, tags: [en], prompt: "Give me the short version of this school letter.\n\nThe fourth grade will visit the aquarium on the 14th. Buses leave at eight sharp. Children need a packed lunch without nuts and a raincoat. Forms and twelve dollars are due Monday, and we still need three parent volunteers."}
+- {category: summary, tags: [en], prompt: "Can you tell me in plain English what this clause means?\n\nThe tenant shall give sixty days of written notice before vacating. Absent such notice, the lease renews monthly at the prevailing rate, and the deposit may be applied against any rent outstanding."}
+- {category: summary, tags: [en], prompt: "Condense these notes into a paragraph.\n\nAna says designs are ready. Raj needs another week for payments. Nobody has booked the photographer. Agreed to cut the gift card feature. Next check in on Tuesday."}
+- {category: summary, tags: [en], prompt: "I only have a minute, what does this say?\n\nOwing to track repairs, trains will not run between Ashford and the coast this weekend. Replacement buses leave every half hour and add forty minutes. Bicycles cannot be carried. Tickets already bought may be refunded without a fee."}
+- {category: summary, tags: [en], prompt: "Sum up this plot without spoiling the end.\n\nMara inherits a failing orchard and plans to sell it. While clearing the house she finds ledgers showing her aunt secretly fed half the village during a strike. She stays, and the villagers' children help bring in the harvest."}
+- {category: summary, tags: [en], prompt: "Sea otters eat urchins, and urchins eat kelp. Where otters were hunted out, urchins multiplied and stripped the seabed. Where otters returned, kelp forests recovered, along with the fish that shelter there.\n\nRestate the main idea for a ten year old."}
+- {category: summary, tags: [en], prompt: "Pull out the main complaint and what the customer wants.\n\nI ordered a desk on the 2nd and it came on the 20th with no screws. Your agent promised to mail some and never did. I've been working on my ironing board. At this point please just collect it and refund me."}
+- {category: summary, tags: [en], prompt: "Recap this match in two sentences.\n\nRovers went two goals down inside twenty minutes and lost their captain to injury. A substitute pulled one back after the break, a penalty leveled it, and the goalkeeper headed the winner from a corner in stoppage time."}
+- {category: summary, tags: [en], prompt: "My aunt sent this and I need the key points.\n\nWe land Thursday at four but don't fetch us, we've rented a car. Your uncle is off dairy now. We'll see the Hendersons on Friday so no dinner needed, and we may stay until Monday if that suits."}
+- {category: summary, tags: [en], prompt: "Write a brief abstract from this.\n\nWe grew beans under red, blue and white light for four weeks, with ten plants in each group. Plants under red light grew tallest but had thin stems. White light gave the greatest leaf area. Two plants in the blue group died."}
+- {category: summary, tags: [en], prompt: "What is this writer's argument, in a nutshell?\n\nWe widen highways to cure traffic, and within years they are full again. Easier driving invites more driving. If cities want shorter commutes, they should spend the money on letting people live closer to work."}
+- {category: summary, tags: [en], prompt: "Shorten this bio to its essentials.\n\nLena Okafor began as a ship's cook before opening a food stall in 2009. She now runs three restaurants, has written two cookbooks, and teaches free classes for young carers. She lives by the sea with an elderly greyhound."}
+- {category: summary, tags: [en], prompt: "Explain what happened here to someone who isn't technical.\n\nAt 2 a.m. a certificate expired on the login server. Alerts went to a mailbox nobody reads. Users could not sign in for three hours until an engineer renewed it. No data was lost, and renewal is now automatic."}
+- {category: summary, tags: [en], prompt: "quick summary pls\n\nStarting next month employees may work remotely up to three days a week. Teams must agree on one shared office day. Desks will be booked through an app. Anyone wanting to work from abroad needs approval thirty days ahead."}
+- {category: summary, tags: [en], prompt: "The town grew around a ferry crossing and boomed when the wool mills came. The railway passed it by in 1870, and the mills shut one after another. Cheap studios drew artists in the 1980s, and tourism is now the largest employer.\n\nGive me an overview in a sentence or two."}
+- {category: summary, tags: [en], prompt: "Tell me the overall mood of these survey comments.\n\nLoved the instructor. Room was freezing. Too much material for one day. The exercises were the best part. Wish we'd had the slides beforehand. Would take a second course."}
+- {category: summary, tags: [en], prompt: "Reduce this mechanic's note to what I need to know.\n\nFront pads are at three millimeters and should be replaced soon. Rotors are fine. There is slight seepage at the valve cover, which we can monitor. The battery tested weak and may not last the winter."}
+- {category: summary, tags: [en], prompt: "Could you summarize both positions fairly?\n\nJo wants to spend the club's surplus on new boats, since the old ones put off recruits. Sam wants to save it, because the boathouse roof is thirty years old and a single storm could close the club."}
+- {category: summary, tags: [en], prompt: "Retell this fable briefly and say what its lesson is.\n\nA heron refused the small fish at dawn, sure that larger ones would come. At noon she refused the middling ones. By dusk the river was empty and she was glad to eat a snail."}
+- {category: summary, tags: [en], prompt: "Make a short blurb out of this job posting.\n\nThe botanical garden seeks a coordinator to recruit and schedule eighty volunteers. The role is four days a week including some Saturdays. Experience with events is preferred. Plant knowledge is welcome but we can teach it."}
+- {category: summary, tags: [en], prompt: "Am I covered? Just summarize.\n\nThe warranty lasts two years from purchase and applies to defects in the motor and housing. It excludes blades, seals, commercial use and damage from immersion in water. A receipt is required for all claims."}
+
+- {category: fiction, tags: [en], prompt: "Tell me a bedtime story about a hedgehog who can't fall asleep for the winter."}
+- {category: fiction, tags: [en], prompt: "Write a scene in which two strangers share a table at a crowded noodle shop."}
+- {category: fiction, tags: [en], prompt: "A mail carrier finds a letter addressed to a house that isn't there. What happens next?"}
+- {category: fiction, tags: [en], prompt: "Describe a wizard's kitchen on an ordinary Tuesday."}
+- {category: fiction, tags: [en], prompt: "I need a backstory for my tabletop character, a dwarf who is afraid of caves."}
+- {category: fiction, tags: [en], prompt: "Can you write a hundred word story that takes place entirely in an elevator?"}
+- {category: fiction, tags: [en], prompt: "Invent a folk tale explaining why the crow is black."}
+- {category: fiction, tags: [en], prompt: "Narrate a morning from the point of view of a vending machine."}
+- {category: fiction, tags: [en], prompt: "My son loves diggers and dinosaurs. A very short story with both, please."}
+- {category: fiction, tags: [en], prompt: "Continue from this line. \"Nobody in the village would admit to owning the goat.\""}
+- {category: fiction, tags: [en], prompt: "Give me the first paragraph of a cozy mystery set at a jam competition."}
+- {category: fiction, tags: [en], prompt: "Imagine the first farmer on Mars writing home about her tomatoes."}
+- {category: fiction, tags: [en], prompt: "something funny about a ghost who is bad at haunting"}
+- {category: fiction, tags: [en], prompt: "Two old men have played chess in the same park for thirty years. Today one is late."}
+- {category: fiction, tags: [en], prompt: "Write a diary entry by a girl on her first day as a kitchen maid in 1905."}
+- {category: fiction, tags: [en], prompt: "Show a character being jealous without ever naming the feeling."}
+- {category: fiction, tags: [en], prompt: "Create a short dialogue between a time traveler and an unimpressed customs officer."}
+- {category: fiction, tags: [en], prompt: "Set the scene at a roadside motel in the desert just before sunrise."}
+- {category: fiction, tags: [en], prompt: "A dragon applies for a bank loan. Play it completely straight."}
+- {category: fiction, tags: [en], prompt: "Could I have a gentle story about a boy teaching his grandmother to swim?"}
+- {category: fiction, tags: [en], prompt: "Retell Cinderella in a paragraph from the shoemaker's perspective."}
+- {category: fiction, tags: [en], prompt: "Introduce a new character for my novel, a small town vet who knows everybody's secrets."}
+- {category: fiction, tags: [en], prompt: "Make up a legend that sailors might tell about an island that moves."}
+- {category: fiction, tags: [en], prompt: "The power goes out across an apartment block and the neighbors meet for the first time. Write a bit of that."}
+- {category: fiction, tags: [en], prompt: "Use a key, a peach and a missed bus in one short story."}
+
+- {category: comparison, tags: [en], prompt: "What's the difference between baking soda and baking powder?"}
+- {category: comparison, tags: [en], prompt: "Renting versus buying a home, for someone who might move in four years."}
+- {category: comparison, tags: [en], prompt: "Compare cats and dogs as pets for a person who works long hours."}
+- {category: comparison, tags: [en], prompt: "How do yoga and Pilates differ?"}
+- {category: comparison, tags: [en], prompt: "I can't decide between learning Spanish and learning Portuguese. How do they stack up?"}
+- {category: comparison, tags: [en], prompt: "Are crocodiles and alligators really that different?"}
+- {category: comparison, tags: [en], prompt: "Contrast Stoicism with Epicureanism in a paragraph."}
+- {category: comparison, tags: [en], prompt: "gas stove or induction, which is nicer to cook on"}
+- {category: comparison, tags: [en], prompt: "Help me weigh a small liberal arts college against a big state university."}
+- {category: comparison, tags: [en], prompt: "Is an index fund the same thing as an ETF?"}
+- {category: comparison, tags: [en], prompt: "Piano or guitar for an adult with no musical background?"}
+- {category: comparison, tags: [en], prompt: "Tell me how Impressionism differs from Expressionism so I can sound informed at a gallery."}
+- {category: comparison, tags: [en], prompt: "What separates a latte from a flat white and a cappuccino?"}
+- {category: comparison, tags: [en], prompt: "We're torn between a hybrid and a fully electric car. We drive about thirty miles a day."}
+- {category: comparison, tags: [en], prompt: "How does rugby compare with American football?"}
+- {category: comparison, tags: [en], prompt: "Lay out the tradeoffs between freelancing and a salaried job."}
+- {category: comparison, tags: [en], prompt: "People use weather and climate interchangeably. Should they?"}
+- {category: comparison, tags: [en], prompt: "Which is easier for a first timer, skiing or snowboarding?"}
+- {category: comparison, tags: [en], prompt: "Explain how a parliamentary system differs from a presidential one."}
+- {category: comparison, tags: [en], prompt: "Kyoto or Tokyo if I only have four days?"}
+- {category: comparison, tags: [en], prompt: "In what ways are Jane Austen and Charlotte Brontë unalike as writers?"}
+- {category: comparison, tags: [en], prompt: "Hardwood, laminate or tile for a house with two kids and a big dog?"}
+- {category: comparison, tags: [en], prompt: "My sister says sympathy and empathy are the same. I say they aren't. Who's right?"}
+- {category: comparison, tags: [en], prompt: "Do paper books have any real advantages over an electronic reader?"}
+- {category: comparison, tags: [en], prompt: "Viruses and bacteria both make you sick, so what sets them apart?"}
+
+- {category: recommendation, tags: [en], prompt: "Recommend a novel for someone who hasn't finished a book since high school."}
+- {category: recommendation, tags: [en], prompt: "What should I cook tonight with eggs, spinach and half a block of feta?"}
+- {category: recommendation, tags: [en], prompt: "I kill every houseplant. Is there one that could survive me?"}
+- {category: recommendation, tags: [en], prompt: "Suggest a board game that works for both a nine year old and her grandparents."}
+- {category: recommendation, tags: [en], prompt: "Looking for a gift for a father in law who says he doesn't want anything."}
+- {category: recommendation, tags: [en], prompt: "Where would you send a first time solo traveler who likes food and walking?"}
+- {category: recommendation, tags: [en], prompt: "good movie for a rainy sunday, nothing too heavy"}
+- {category: recommendation, tags: [en], prompt: "I want to get into jazz. Which album should I start with, and why?"}
+- {category: recommendation, tags: [en], prompt: "Can you think of a hobby that gets me away from screens and costs almost nothing?"}
+- {category: recommendation, tags: [en], prompt: "Pick a dish for me to bring to a potluck where half the guests are vegan."}
+- {category: recommendation, tags: [en], prompt: "We have one day in Rome with a toddler. What's worth doing?"}
+- {category: recommendation, tags: [en], prompt: "Which dog breed would suit a quiet retired couple in an apartment?"}
+- {category: recommendation, tags: [en], prompt: "Name a poet for someone who thinks they hate poetry."}
+- {category: recommendation, tags: [en], prompt: "My knees don't like running anymore. What exercise would you try instead?"}
+- {category: recommendation, tags: [en], prompt: "Any ideas for a team outing that introverts won't dread?"}
+- {category: recommendation, tags: [en], prompt: "I loved The Martian. What should I read next?"}
+- {category: recommendation, tags: [en], prompt: "What tools does a person need in their first apartment?"}
+- {category: recommendation, tags: [en], prompt: "Give me a low cost idea for our tenth anniversary."}
+- {category: recommendation, tags: [en], prompt: "Point me to a video game for an adult who has never held a controller."}
+- {category: recommendation, tags: [en], prompt: "The north side of my yard gets almost no sun. What could I plant there?"}
+- {category: recommendation, tags: [en], prompt: "Help me choose a science fair project for a sixth grader who likes sports."}
+- {category: recommendation, tags: [en], prompt: "Is there a tea you'd suggest for a lifelong coffee drinker?"}
+- {category: recommendation, tags: [en], prompt: "Our book club wants a short classic that will start an argument."}
+- {category: recommendation, tags: [en], prompt: "What's a good breakfast I can make ahead and eat on the train?"}
+- {category: recommendation, tags: [en], prompt: "Seven hours in the car with two kids tomorrow. How would you keep them entertained?"}
+
+- {category: technical, tags: [en], prompt: "What is an API? I work in marketing and the engineers say it constantly."}
+- {category: technical, tags: [en], prompt: "Explain the difference between git merge and git rebase without showing commands."}
+- {category: technical, tags: [en], prompt: "Why does adding an index make a database query faster?"}
+- {category: technical, tags: [en], prompt: "My wifi is fine in the living room and awful in the bedroom. What's likely going on?"}
+- {category: technical, tags: [en], prompt: "How does public key encryption let strangers communicate securely?"}
+- {category: technical, tags: [en], prompt: "When would I choose a NoSQL store over Postgres?"}
+- {category: technical, tags: [en], prompt: "Can you describe recursion in words, with no code?"}
+- {category: technical, tags: [en], prompt: "why is 0.1 plus 0.2 not exactly 0.3 in most programming languages"}
+- {category: technical, tags: [en], prompt: "What problem do containers solve that virtual machines didn't?"}
+- {category: technical, tags: [en], prompt: "I've been told my model is overfitting. What does that mean and what do I try first?"}
+- {category: technical, tags: [en], prompt: "Does a VPN really make me anonymous?"}
+- {category: technical, tags: [en], prompt: "Talk me through what happens between typing a web address and seeing the page."}
+- {category: technical, tags: [en], prompt: "Is it worth writing unit tests for a small personal project?"}
+- {category: technical, tags: [en], prompt: "How should I explain technical debt to our finance director?"}
+- {category: technical, tags: [en], prompt: "Phone batteries get worse after a couple of years. What's the chemistry behind that?"}
+- {category: technical, tags: [en], prompt: "What's a race condition, and why are they so hard to reproduce?"}
+- {category: technical, tags: [en], prompt: "Give me an intuition for what a p value tells you."}
+- {category: technical, tags: [en], prompt: "Our shared spreadsheet has 200,000 rows and keeps freezing. Is it time for a database?"}
+- {category: technical, tags: [en], prompt: "How does GPS know where I am?"}
+- {category: technical, tags: [en], prompt: "Tell me why passwords should be hashed rather than encrypted."}
+- {category: technical, tags: [en], prompt: "In Python, what's the practical difference between a list and a tuple?"}
+- {category: technical, tags: [en], prompt: "Where do my files physically go when I save them to the cloud?"}
+- {category: technical, tags: [en], prompt: "A colleague says cache invalidation is hard. What's so hard about it?"}
+- {category: technical, tags: [en], prompt: "How can a JPEG be so much smaller than the original photo?"}
+- {category: technical, tags: [en], prompt: "Describe what a garbage collector does while a program runs."}
+
+- {category: history_science, tags: [en], prompt: "Why did the Western Roman Empire fall?"}
+- {category: history_science, tags: [en], prompt: "Tell me about daily life for a medieval peasant."}
+- {category: history_science, tags: [en], prompt: "How do we know how old the Earth is?"}
+- {category: history_science, tags: [en], prompt: "What was the Silk Road, and what traveled along it besides silk?"}
+- {category: history_science, tags: [en], prompt: "I just learned that birds are dinosaurs. How did scientists figure that out?"}
+- {category: history_science, tags: [en], prompt: "Who was Mansa Musa?"}
+- {category: history_science, tags: [en], prompt: "Explain how vaccines train the immune system."}
+- {category: history_science, tags: [en], prompt: "What will happen to the planets when the Sun runs out of fuel?"}
+- {category: history_science, tags: [en], prompt: "Give me a quick account of how the printing press changed Europe."}
+- {category: history_science, tags: [en], prompt: "how did polynesian navigators find tiny islands without instruments"}
+- {category: history_science, tags: [en], prompt: "Was the Library of Alexandria really destroyed in a single fire?"}
+- {category: history_science, tags: [en], prompt: "Describe how the Himalayas formed."}
+- {category: history_science, tags: [en], prompt: "My kid asked why we have seasons and I said distance from the sun. Was I wrong?"}
+- {category: history_science, tags: [en], prompt: "What did Rosalind Franklin contribute to the discovery of DNA's structure?"}
+- {category: history_science, tags: [en], prompt: "Could you explain the causes of the First World War in two paragraphs?"}
+- {category: history_science, tags: [en], prompt: "Octopuses seem weirdly smart. What do we know about how they think?"}
+- {category: history_science, tags: [en], prompt: "How were Egyptian hieroglyphs finally deciphered?"}
+- {category: history_science, tags: [en], prompt: "What changed in Japan during the Meiji Restoration?"}
+- {category: history_science, tags: [en], prompt: "Is it true that time passes more slowly near a black hole?"}
+- {category: history_science, tags: [en], prompt: "Before refrigerators, how did people keep food from spoiling?"}
+- {category: history_science, tags: [en], prompt: "Why do leaves change color in autumn?"}
+- {category: history_science, tags: [en], prompt: "I'm visiting Peru soon and would love some background on how the Inca ran their empire."}
+- {category: history_science, tags: [en], prompt: "Where did the Moon come from?"}
+- {category: history_science, tags: [en], prompt: "Talk about the significance of the Haitian Revolution."}
+- {category: history_science, tags: [en], prompt: "What causes the northern lights?"}
+
+- {category: editing, tags: [en], prompt: "Make this sound more confident. \"I think I might be a decent fit for the role, although I don't have that much experience.\""}
+- {category: editing, tags: [en], prompt: "Can you tighten this up?\n\nDue to the fact that it was raining, we made the decision that it would be best to postpone the event until a later date in the future."}
+- {category: editing, tags: [en], prompt: "Rewrite this so it's friendlier.\n\nYour form is incomplete. We cannot process it. Send it again with all fields filled in."}
+- {category: editing, tags: [en], prompt: "English is my second language. Please make this natural.\n\nI am living here since three years and I am very interesting to join your club for make new friends."}
+- {category: editing, tags: [en], prompt: "This paragraph is dull. Liven it up.\n\nWe went to the lake. It was big. We rented a boat. Then we had lunch and drove home."}
+- {category: editing, tags: [en], prompt: "Translate this out of corporate speak. \"We are leveraging synergies across verticals to unlock stakeholder value going forward.\""}
+- {category: editing, tags: [en], prompt: "Polish my profile summary.\n\nI am a accountant with ten years experience. I like solving problems and working with people. I am looking for new challenges."}
+- {category: editing, tags: [en], prompt: "The results were kind of surprising and basically show that lots of people don't really read labels.\n\nHow would that sentence look in an academic paper?"}
+- {category: editing, tags: [en], prompt: "Fix the grammar and tell me what you changed. \"Me and him was going to the store but neither of us had brung any money.\""}
+- {category: editing, tags: [en], prompt: "Soften this feedback without losing the point.\n\nYour presentation was too long, the slides were unreadable and you lost the room after five minutes."}
+- {category: editing, tags: [en], prompt: "Put this in the active voice. \"The budget was approved by the committee after concerns were raised by several residents.\""}
+- {category: editing, tags: [en], prompt: "I use the word great four times here, help.\n\nIt was a great conference with great speakers. The venue was great and I made some great contacts."}
+- {category: editing, tags: [en], prompt: "Simplify this for a patient leaflet.\n\nAdequate hydration should be maintained and strenuous exertion avoided for forty eight hours subsequent to the procedure."}
+- {category: editing, tags: [en], prompt: "Combine these into something that flows.\n\nThe bridge opened in 1932. It took eight years to build. Many workers were immigrants. It is still used today."}
+- {category: editing, tags: [en], prompt: "Does this opening work? Improve it if not.\n\nSince the dawn of time, humans have always wondered about many things, and one of those things is recycling."}
+- {category: editing, tags: [en], prompt: "make my listing more appealing\n\nBrown couch for sale. Five years old. Some wear on one arm. Comfortable. You pick up."}
+- {category: editing, tags: [en], prompt: "Take the anger out of this.\n\nThis is the third time I've asked about the broken heater and frankly I'm sick of being ignored by you people."}
+- {category: editing, tags: [en], prompt: "Edit for clarity. \"When Sara met her editor she told her that her chapter was the reason she was late.\""}
+- {category: editing, tags: [en], prompt: "Here's a line from my wedding toast. Could it be warmer?\n\nI have known Ben for a long time and he is a good person and Alice is also good for him."}
+- {category: editing, tags: [en], prompt: "Cut the clichés from this.\n\nAt the end of the day, we need to think outside the box and hit the ground running if we want to move the needle."}
+- {category: editing, tags: [en], prompt: "Turn my resume line into something stronger. \"Was responsible for answering phones and helping with customer problems.\""}
+- {category: editing, tags: [en], prompt: "Shift this into the present tense and make it more vivid.\n\nShe walked into the barn. It was dark and smelled of hay. Something moved in the loft."}
+- {category: editing, tags: [en], prompt: "Too stiff for our cafe's website? Loosen it up.\n\nOur establishment endeavors to provide patrons with beverages of the highest quality in a congenial environment."}
+- {category: editing, tags: [en], prompt: "Break up this monster sentence.\n\nWe launched in spring and although sales were slow at first they picked up after the fair which was lucky because we had nearly run out of money and were about to give up."}
+- {category: editing, tags: [en], prompt: "Please expand this into a full paragraph for a grant report. \"The reading program went well and more kids came than last year.\""}
