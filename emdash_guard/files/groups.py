@@ -32,9 +32,10 @@ def grouped_responses(
 def _by_field(
     responses: Iterator[StoredResponse], by: str, values: set[str]
 ) -> Iterator[tuple[str, StoredResponse]]:
-    found = False
+    found, first = False, None
     for response in responses:
         record = response.record
+        first = first or record
         found = found or record.has(by)
         value = record.get(by)
         name = NO_VALUE if value is None else field_label(value) or NO_VALUE
@@ -42,7 +43,7 @@ def _by_field(
         if len(values) > MAX_GROUPS:
             raise record.error(f"--by {by} makes over {MAX_GROUPS:,} groups. Use a coarser field.")
         yield name, response
-    if not found:
+    if first and not found:
         raise InputError(
-            f"{record.path}: no record has the field {by!r} of --by. {record.suggest(by)}"
+            f"{first.path}: no record has the field {by!r} of --by. {first.suggest(by)}"
         )

@@ -79,6 +79,7 @@ def _find_list(path: Path, wanted: Collection[str]) -> Keys | None:
             match _skim(stream):
                 case [dict() as first] if "role" not in first:  # A conversation is one value.
                     objects[keys] = first.keys()
+                    is_record = is_record or has_any(keys[:1], wanted)
                 case [str()]:
                     strings.append(keys)
                 case _:

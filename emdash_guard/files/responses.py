@@ -156,10 +156,10 @@ class _Selection:
             self._wanted.setdefault(name, []).append(value.strip().casefold())
         self._seen: dict[str, dict[str, None]] = {name: {} for name in self._wanted}
         self._matched: set[str] = set()
-        self._last: Record | None = None
+        self._first: Record | None = None
 
     def admits(self, record: Record) -> bool:
-        self._last = record
+        self._first = self._first or record
         return sum(self._matches(record, name) for name in self._wanted) == len(self._wanted)
 
     def _matches(self, record: Record, name: str) -> bool:
@@ -175,11 +175,11 @@ class _Selection:
         return matches
 
     def explain_no_match(self) -> str:
-        if self._last is None:
+        if self._first is None:
             return "there are no responses in this file."
         for name, values in self._wanted.items():
             if not self._seen[name]:
-                return f"no record has the field {name!r} of --where. {self._last.suggest(name)}"
+                return f"no record has the field {name!r} of --where. {self._first.suggest(name)}"
             if name not in self._matched:
                 fix = did_you_mean(values[0], self._seen[name])
                 return f"no record has {name}={values[0]}. {fix}"

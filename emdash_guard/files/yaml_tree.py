@@ -18,6 +18,7 @@ from emdash_guard.files import yaml_hints
 MAX_DEPTH = 32
 MAX_ALIASED_CHARS = 1_000_000
 
+_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels."
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _LINE_BREAK = re.compile("[\n\x85\u2028\u2029]")
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
@@ -50,6 +51,8 @@ def parse_yaml(path: Path, text: str) -> Node:
         return _Builder(path, lines, yaml.parse(text, _PARSER)).document()
     except yaml.MarkedYAMLError as error:
         line, message = yaml_hints.explain_syntax(error, lines)
+        if "nesting depth" in message:  # The parser reads ahead, and can meet its own limit first.
+            message = _TOO_DEEP
     except yaml.reader.ReaderError as error:
         character = chr(error.character)
         line = text.count("\n", 0, max(text.find(character), 0)) + 1
@@ -111,7 +114,7 @@ class _Builder:
 
     def _check_depth(self, event: Any, depth: int) -> None:
         if depth > MAX_DEPTH:
-            raise self._error(event, f"nested deeper than the limit of {MAX_DEPTH} levels.")
+            raise self._error(event, _TOO_DEEP)
 
     def _alias(self, event: Any, line: int) -> Node:
         node = self._anchors.get(event.anchor)

@@ -1,0 +1,142 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from emdash_guard.cli.app import app
+from emdash_guard.errors import InputError
+from emdash_guard.text.markers import BUILT_IN
+from tests.support.study_data import study_file
+
+ROWS = [
+    {"model": "a", "response": "We delve—deep"},
+    {"model": "a", "response": "<think>Hmm—"},
+    {"model": "a", "response": None},
+    {"model": "a", "response": "No mark"},
+    {"model": "[/b]\x1b[2J猫", "response": "aâ€”b"},
+    {"response": ""},
+]
+
+
+@pytest.fixture
+def file(tmp_path):
+    path = tmp_path / "r.jsonl"
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in ROWS))
+    return path
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, ["score", *map(str, arguments)], catch_exceptions=False)
+
+
+def groups(*arguments):
+    return {g["name"]: g for g in json.loads(run(*arguments, "--json").stdout)["groups"]}
+
+
+def test_json(file):
+    found = groups(file, "--by=model", "--words=delve,mark", "--pattern=e{2}")
+    group = found["a"]
+    sizes = [group[key] for key in ("responses", "answered", "empty", "reasoning_only", "chars")]
+    assert sizes == [4, 2, 1, 1, 20]
+    assert list(group["markers"]) == [*BUILT_IN, "words:delve,mark", "pattern:e{2}"]
+    em_dash = group["markers"]["em_dash"]
+    assert (em_dash["count"], em_dash["share"]) == (1, 0.5)
+    assert em_dash["rate"] == {"chars": 50, "words": 200}
+    assert group["markers"]["words:delve,mark"]["count"] == 2
+    assert found["(none)"]["markers"]["em_dash"]["rate"]["chars"] is None
+
+
+def test_table_and_warnings(file):
+    result = run(file, "--by=model")
+    assert "4 responses (2 answered, 1 empty, 1 reasoning only), 20 chars, 5 words" in result.stdout
+    assert "em_dash 1 50.000 200.000 50.0%" in " ".join(result.stdout.split())
+    assert "[/b]\\x1b[2J猫" in result.stdout
+    assert "1 of 1 answers look garbled" in result.stderr
+    assert "(none): no response has an answer" in result.stderr
+
+
+def test_files_of_one_name_stay_apart(file, tmp_path):
+    other = tmp_path / "new" / file.name
+    other.parent.mkdir()
+    other.write_text('"a"')
+    assert list(groups(file, other)) == [str(file), str(other)]
+    with pytest.raises(InputError, match="given twice"):
+        run(file, file)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--by=modle", "no record has the field 'modle' of --by. Did you mean 'model'"),
+        ("--where=modle=a", "no record has the field 'modle' of --where. Did you mean 'model'"),
+        ("--where=model=aa", "no record has model=aa. Did you mean 'a'"),
+        ("--where=model", "FIELD=VALUE"),
+        ("--text-field=respons", "no field 'respons'. Did you mean 'response'"),
+        ("--pattern=(", "not valid"),
+        ("absent.csv", "no such file"),
+    ],
+)
+def test_refused(file, option, message):
+    with pytest.raises(InputError, match=message):
+        run(file, option)
+
+
+def test_ascii_terminal_and_light_imports(file):
+    program = (
+        "import atexit, sys; from emdash_guard.cli.app import main;"
+        "atexit.register(lambda: print({'torch', 'transformers', 'fugashi'} & set(sys.modules)));"
+        "main()"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", program, "score", file, "--by=model"],
+        env={**os.environ, "PYTHONIOENCODING": "ascii"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "\\u732b" in result.stdout
+    assert result.stdout.endswith("set()\n")
+
+
+def test_gpt_oss_answers_are_counted_without_their_reasoning():
+    [group] = groups(study_file("shaberi_ja_gpt-oss-20b_harmony.jsonl")).values()
+    assert (group["responses"], group["reasoning_only"]) == (60, 3)
+    assert group["markers"]["em_dash"]["count"] == 13
+
+
+def test_gpt_5_mini_rate():
+    [group] = groups(study_file("slopscore_gpt-5-mini.json")).values()
+    assert group["responses"] == 300
+    assert round(group["markers"]["em_dash"]["rate"]["chars"], 3) == 1.518
+
+
+def test_tulu_stages():
+    found = groups(
+        study_file("stylometry_tulu3_base_sft_dpo.json"), "--by=stage", "--where=lang=en"
+    )
+    assert [group["markers"]["em_dash"]["count"] for group in found.values()] == [10, 1, 13]
+
+
+def test_the_stylometry_studys_figures():
+    path = study_file("stylometry_base_vs_instruct.json")
+    [whole] = groups(path).values()
+    assert (whole["responses"], whole["empty"]) == (525, 115)
+
+    english = groups(path, "--by=model", "--where=lang=en", "--counting=literal")
+    published = {
+        "gemma3-27b-base": {"dash": 0.25, "semicolon": 0, "heading": 0},
+        "gemma3:27b": {"dash": 6.40, "semicolon": 1.98, "heading": 4.95},
+        "llama3-8b-base": {"dash": 1.26, "semicolon": 2.25},
+        "llama3:latest": {"dash": 0, "semicolon": 0.29},
+    }
+    for model, means in published.items():
+        markers = english[model]["markers"]
+        assert {name: round(markers[name]["mean_rate"]["words"], 2) for name in means} == means
+
+    japanese = groups(
+        path, "--by=model", "--where=lang=ja", "--counting=literal", "--per=morphemes"
+    )
+    assert japanese["qwen3-nothink:latest"]["morphemes"] == 874

@@ -1,0 +1,119 @@
+import json
+
+import pytest
+
+from emdash_guard.errors import InputError
+from emdash_guard.files import json_stream
+from emdash_guard.files.records import read_records
+from emdash_guard.files.responses import read_responses
+
+ROWS = [{"prompt": "p", "response": 'a—b, "c"\nd'}, {"prompt": "q", "response": None}]
+LINES = "".join(f"{json.dumps(row)}\n" for row in ROWS)
+CELL = '"a—b, ""c""\nd"'
+
+
+def read(tmp_path, name, text, **options):
+    (tmp_path / name).write_bytes(text.encode())
+    return list(read_responses(tmp_path / name, **options))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("r.jsonl", "\ufeff" + LINES.replace("\n", "\r\n\r\n")),
+        ("r.json", LINES),
+        ("r.json", json.dumps(ROWS, indent=2)),
+        ("r.json", json.dumps({"n": float("nan"), "log": [{"t": 1}], "gpt-4.1": {"rows": ROWS}})),
+        ("r.csv", f"prompt,response\np,{CELL}\nq,\n"),
+        ("r.CSV", f"sep=;\r\n Prompt ; RESPONSE;\r\np;{CELL};\r\n;;\r\nq;;\r\n"),
+        ("r.csv", f"Results, May\n\nprompt,response\np, {CELL}\nq\n"),
+        ("r.tsv", f"prompt\tresponse\np\t{CELL}\nq\t\n"),
+    ],
+    ids=range(8),
+)
+def test_formats_agree(tmp_path, name, text):
+    found = [(r.prompt, r.answer) for r in read(tmp_path, name, text)]
+    assert found == [("p", 'a—b, "c"\nd'), ("q", "")]
+
+
+USER, ASSISTANT = {"role": "user", "content": "p"}, {"role": "assistant", "content": "a"}
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"messages": [USER, ASSISTANT]}, ("p", "a", "")),
+        ({"messages": [USER]}, ("p", "", "")),
+        ({"choices": [{"message": {**ASSISTANT, "reasoning_content": "r"}}]}, (None, "a", "r")),
+        ({"content": [{"type": "thinking"}, {"type": "text", "text": "a"}]}, (None, "a", "")),
+        ({"response": "<think>r</think>a", "answer": "gold", "tags": ["x"]}, (None, "a", "r")),
+        ({"response": None, "reasoning": "r"}, (None, "", "r")),
+        ({"output": 42}, (None, "42", "")),
+    ],
+)
+@pytest.mark.parametrize("name", ["r.jsonl", "r.json"])
+def test_shapes_of_record(tmp_path, name, record, expected):
+    [response] = read(tmp_path, name, json.dumps(record))
+    assert (response.prompt, response.answer, response.reasoning) == expected
+
+
+def test_plain_file_and_run_folder(tmp_path):
+    assert [r.answer for r in read(tmp_path, "r.md", "# a\n\nb")] == ["# a\n\nb"]
+    with pytest.raises(InputError, match=r"no responses\.jsonl"):
+        list(read_responses(tmp_path))
+    (tmp_path / "responses.jsonl").write_text(LINES)
+    assert [r.prompt for r in read_responses(tmp_path)] == ["p", "q"]
+
+
+def test_one_column_keeps_its_empty_answers(tmp_path):
+    assert [r.answer for r in read(tmp_path, "r.csv", 'text\na; b\n""\n\n')] == ["a; b", ""]
+
+
+def test_where(tmp_path):
+    rows = [{"text": str(n), "m": {"n": n}, "odd": n % 2 == 1, "tags": ["EN"]} for n in range(4)]
+    where = [("m.n", "1"), ("m.n", "2"), ("m.n", "3"), ("odd", "True"), ("tags", "en")]
+    assert [r.answer for r in read(tmp_path, "r.json", json.dumps(rows), where=where)] == ["1", "3"]
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 64])
+def test_json_is_the_same_however_it_is_cut(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(json_stream, "_CHUNK", chunk)
+    rows = [{"text": "—😀" * n, "x": -1.5e-7 * n} for n in range(20)]
+    (tmp_path / "r.json").write_text(json.dumps({"n": 12345.678e9, "rows": rows}, indent=1))
+    records = list(read_records(tmp_path / "r.json"))
+    assert [record.fields for record in records] == rows
+    assert [record.line for record in records] == list(range(4, 84, 4))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("r.jsonl", "", "no responses"),
+        ("r.json", "[]", "no responses"),
+        ("r.csv", "", "no responses"),
+        ("r.jsonl", LINES + '{"response": "cut', ":3: not valid JSON"),
+        ("r.jsonl", LINES + '{"error": "x"}', ":3: this record has no field 'response'"),
+        ("r.jsonl", "[" * 100_000, "nested too deeply"),
+        ("r.json", '{"a":' * 100_000, "nested too deeply"),
+        ("r.json", '[\n{"text": "a"},\n{"text" 1}]', ":3: not valid JSON"),
+        ("r.json", '[{"text": "a"}', "ends too soon"),
+        ("r.json", "[1]", "expected a JSON object"),
+        ("r.json", json.dumps({"a": ROWS, "b": {"c": ROWS}}), r"2 lists .*'a', 'b\.c'"),
+        ("r.jsonl", '{"answer": "a", "output": "b"}', "'answer', 'output'.*--text-field"),
+        ("r.jsonl", '{"response": {"body": "a"}}', r"--text-field response\.body"),
+        ("r.csv", 'id,text\n1,"a\nb"\n2,"open\n3,c', ":4: .*Close each quoted cell"),
+        ("r.csv", "id,text\n1,a, b", ":2: this row has 3 cells"),
+        ("r.csv", "text,Text\na,b", "two columns"),
+        ("r.parquet", "", "cannot read this kind"),
+    ],
+    ids=lambda value: value[:16],
+)
+def test_refused(tmp_path, name, text, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, name, text)
+
+
+@pytest.mark.parametrize("name", ["r.jsonl", "r.json", "r.csv", "r.txt"])
+def test_a_huge_record_is_refused(tmp_path, name):
+    with pytest.raises(InputError, match="10,000,000 characters"):
+        read(tmp_path, name, '"' + "a" * 10_100_000 + '"')
