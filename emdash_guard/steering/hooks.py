@@ -1,0 +1,118 @@
+"""Steer chosen neurons, or read them, while a transformers model runs."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from emdash_guard.errors import SteeringError
+from emdash_guard.steering.circuit import Circuit
+from emdash_guard.steering.layers import Inputs
+from emdash_guard.steering.neurons import ModelNeurons
+from emdash_guard.steering.shape import Neuron
+
+
+@contextmanager
+def steer(
+    model: ModelNeurons,
+    clamps: Mapping[Neuron, float] | None = None,
+    scales: Mapping[Neuron, float] | None = None,
+    strength: float = 1.0,
+) -> Iterator[None]:
+    """Hold some neurons at a value and multiply others, `strength` of the way.
+
+    An expert's neuron is changed before its routing weight applies, so only where it is routed.
+    Raises if a forward pass, or the whole block, ends with a hook that has not fired.
+    """
+    changes = _affine_changes(clamps or {}, scales or {}, strength)
+    groups = model.by_layer(changes)
+    silent = set(groups)
+    with ExitStack() as hooks:
+        for layer, neurons in groups.items():
+            scale, offset = torch.tensor([changes[neuron] for neuron in neurons]).T
+            fired = partial(silent.discard, layer)
+            hooks.enter_context(model.layers[layer].change(neurons, scale, offset, fired))
+        hooks.enter_context(model.decoder.register_forward_hook(lambda *_: require_fired(silent)))
+        yield
+    require_fired(silent)
+
+
+class Reader:
+    """Reads chosen neurons, ahead of any clamp, in the forward passes inside its `with` block."""
+
+    def __init__(self, model: ModelNeurons, neurons: Sequence[Neuron]) -> None:
+        self._model = model
+        self._groups = model.by_layer(neurons)
+        grouped = [neuron for group in self._groups.values() for neuron in group]
+        self._order = torch.tensor([grouped.index(neuron) for neuron in neurons])
+        self._latest: dict[int, Tensor] = {}
+        self._hooks = ExitStack()
+
+    def __enter__(self) -> "Reader":
+        with ExitStack() as hooks:
+            start = self._model.decoder.register_forward_pre_hook(lambda *_: self._latest.clear())
+            hooks.enter_context(start)
+            for number, neurons in self._groups.items():
+                layer = self._model.layers[number]
+                for handle in layer.watch(partial(self._keep, number, layer.reader(neurons))):
+                    hooks.enter_context(handle)
+            self._hooks = hooks.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._hooks.close()
+
+    def activations(self) -> Tensor:
+        """The latest pass, [batch, positions, neurons]. Position t decides token t + 1."""
+        require_fired(self._groups.keys() - self._latest.keys())
+        parts = [self._latest[layer] for layer in self._groups]
+        self._order = self._order.to(parts[0].device)
+        joined = torch.cat([part.to(parts[0].device) for part in parts], -1)
+        return joined.index_select(-1, self._order)
+
+    def _keep(
+        self, layer: int, read: Callable[[Inputs], Tensor], inputs: Inputs, _: Tensor
+    ) -> None:
+        self._latest[layer] = read(inputs).detach()
+
+
+def dial_reading(circuit: Circuit, activations: Tensor) -> Tensor:
+    """The mean of the circuit's neurons, each scaled so that the contrast is 0 and the mark is 1.
+
+    The last axis of `activations` follows `circuit.neurons`. Neurons with no gap are left out.
+    """
+    if not circuit.has_dial:
+        raise SteeringError(
+            "This circuit has no dial: no neuron has different `at_mark` and `at_contrast` values. "
+            "`emdash-guard mine` measures them."
+        )
+    counted = sum(bool(entry.gap) for entry in circuit.neurons)
+    constants = [
+        (entry.at_contrast, 1 / (entry.gap * counted)) if entry.gap else (0.0, 0.0)
+        for entry in circuit.neurons
+    ]
+    origin, weight = torch.tensor(constants, device=activations.device).T
+    return (activations.float() - origin) @ weight
+
+
+def require_fired(silent_layers: Collection[int]) -> None:
+    if silent_layers:
+        raise SteeringError(
+            f"The hook on layer {min(silent_layers)} did not fire. Either the model did not run, "
+            "or it runs through fused or compiled code that bypasses its MLP modules."
+        )
+
+
+def _affine_changes(
+    clamps: Mapping[Neuron, float], scales: Mapping[Neuron, float], strength: float
+) -> dict[Neuron, tuple[float, float]]:
+    if not 0 <= strength <= 1:
+        raise SteeringError(f"The strength must be from 0 to 1, not {strength}.")
+    if both := clamps.keys() & scales.keys():
+        raise SteeringError(f"Neuron {both.pop()} cannot be both clamped and scaled.")
+    kept = 1.0 - strength
+    return {neuron: (kept, strength * value) for neuron, value in clamps.items()} | {
+        neuron: (kept + strength * factor, 0.0) for neuron, factor in scales.items()
+    }
