@@ -23,7 +23,10 @@ _DECODER = json.JSONDecoder(strict=False)
 def invalid_json(where: str, error: Exception) -> InputError:
     if isinstance(error, RecursionError):
         return InputError(f"{where}: the JSON is nested too deeply.")
-    problem = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else error
+    problem = str(error)
+    if isinstance(error, json.JSONDecodeError):
+        text = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        problem = f"{error.msg.removesuffix(' at')} at {repr(text) if text else 'the line end'}"
     return InputError(f"{where}: not valid JSON ({problem}).")
 
 

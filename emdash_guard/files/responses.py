@@ -1,6 +1,7 @@
 """Reading responses that a model has already written."""
 
 import json
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,6 +98,11 @@ def field_label(value: Any) -> str:
     return value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def label_key(label: str) -> str:
+    """The same for labels that differ only in case, width or the encoding of an accent."""
+    return unicodedata.normalize("NFKC", label).casefold()
+
+
 def _records(path: Path, text_field: str | None) -> Iterator[Record]:
     if path.is_dir():
         if not (path / "responses.jsonl").is_file():
@@ -153,7 +159,7 @@ class _Selection:
     def __init__(self, where: Where) -> None:
         self._wanted: dict[str, list[str]] = {}
         for name, value in where.items() if isinstance(where, Mapping) else where:
-            self._wanted.setdefault(name, []).append(value.strip().casefold())
+            self._wanted.setdefault(name, []).append(label_key(value.strip()))
         self._seen: dict[str, dict[str, None]] = {name: {} for name in self._wanted}
         self._matched: set[str] = set()
         self._first: Record | None = None
@@ -169,7 +175,7 @@ class _Selection:
         labels = [field_label(item) for item in (value if isinstance(value, list) else [value])]
         if len(self._seen[name]) < _VALUES_SHOWN:
             self._seen[name].update(dict.fromkeys(label[:60] for label in labels[:_VALUES_SHOWN]))
-        matches = any(label.casefold() in self._wanted[name] for label in labels)
+        matches = any(label_key(label) in self._wanted[name] for label in labels)
         if matches:
             self._matched.add(name)
         return matches

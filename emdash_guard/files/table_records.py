@@ -24,6 +24,8 @@ def read_table(path: Path, wanted: Collection[str]) -> Iterator[Record]:
         # With one column, `""` is an empty value. Any other row of nothing is padding.
         if not any(map(str.strip, cells)) and not (len(names) == 1 and cells == [""]):
             continue
+        if cells == ["```"]:  # The table was copied out of Markdown.
+            continue
         if any(map(str.strip, cells[len(names) :])):
             raise InputError(
                 f"{path}:{line}: this row has {len(cells)} cells and the header has {len(names)}. "

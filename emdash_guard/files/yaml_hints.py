@@ -17,6 +17,8 @@ _LINE_HINTS = [
     for pattern, hint in [
         (r"^ *\t", "Indent with spaces, not tabs."),
         (r"^ *[\u3000\xa0]", "Indent with plain spaces, not wide or no-break ones."),
+        (r":[\u3000\xa0]", "Put a plain space after the colon, not a wide or no-break one."),
+        (r"^```", "Remove the Markdown fence."),
         (r": +>=? *[\d.]", _NO_OPERATORS),
         (r"^ *\w+(：|:[^\s/])", SPACE_AFTER_COLON),
         (r"^ *-\w", "Put a space after the '-' of a list item."),

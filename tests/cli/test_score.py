@@ -15,7 +15,7 @@ ROWS = [
     {"model": "a", "response": "We delve—deep"},
     {"model": "a", "response": "<think>Hmm—"},
     {"model": "a", "response": None},
-    {"model": "a", "response": "No mark"},
+    {"Model": " A", "response": "No mark"},
     {"model": "[/b]\x1b[2J猫", "response": "aâ€”b"},
     {"response": ""},
 ]

@@ -27,9 +27,10 @@ def read(tmp_path, name, text, **options):
         ("r.csv", f"prompt,response\np,{CELL}\nq,\n"),
         ("r.CSV", f"sep=;\r\n Prompt ; RESPONSE;\r\np;{CELL};\r\n;;\r\nq;;\r\n"),
         ("r.csv", f"Results, May\n\nprompt,response\np, {CELL}\nq\n"),
+        ("r.csv", f"```csv\nprompt,response\np,{CELL}\nq,\n```\n"),
         ("r.tsv", f"prompt\tresponse\np\t{CELL}\nq\t\n"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_formats_agree(tmp_path, name, text):
     found = [(r.prompt, r.answer) for r in read(tmp_path, name, text)]
@@ -97,6 +98,7 @@ def test_json_is_the_same_however_it_is_cut(tmp_path, monkeypatch, chunk):
         ("r.json", '{"a":' * 100_000, "nested too deeply"),
         ("r.json", '[\n{"text": "a"},\n{"text" 1}]', ":3: not valid JSON"),
         ("r.json", '[{"text": "a"}', "ends too soon"),
+        ("r.json", "// note\n[]", "at '// note'"),
         ("r.json", "[1]", "expected a JSON object"),
         ("r.json", json.dumps({"a": ROWS, "b": {"c": ROWS}}), r"2 lists .*'a', 'b\.c'"),
         ("r.jsonl", '{"answer": "a", "output": "b"}', "'answer', 'output'.*--text-field"),

@@ -109,6 +109,8 @@ def test_scalars(typed, value):
         ("p: *bold", "quote it"),
         ("p: !important", "quote it"),
         ("p: {{topic}}", "quote it"),
+        ("p:\xa0x\nq: 1", "plain space after the colon"),
+        ("```", "Markdown fence"),
         ("mark: -", "quote it"),
         ("mark: :", "quote it"),
         ('p: "Hi" she said', "quote it"),
