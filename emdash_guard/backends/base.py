@@ -6,6 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from emdash_guard.backends.exchange import Reading, Request, Response
+from emdash_guard.errors import BackendError
+
+
+class RequestError(BackendError):
+    """One request cannot be answered. The backend still works for others."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,13 @@ class Backend(ABC):
     @abstractmethod
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
         """Yield each request's position and response, as soon as it is finished."""
+
+    def shelf(self) -> str | None:
+        """Where responses are stored, or None if they are not.
+
+        A backend may have a shelf and no identity: its responses are then kept but not read back.
+        """
+        return self.identity()
 
     def samples_held(self, request: Request) -> int | None:
         """How many distinct samples of this request exist, or None if any number can be drawn."""

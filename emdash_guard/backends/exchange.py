@@ -49,6 +49,12 @@ class Request:
         """The last user turn."""
         return next(m.content for m in reversed(self.messages) if m.role == "user")
 
+    @property
+    def excerpt(self) -> str:
+        """The prompt, quoted and short enough for an error message."""
+        prompt = self.prompt
+        return repr(prompt if len(prompt) <= 120 else f"{prompt[:70]} ... {prompt[-45:]}")
+
 
 @dataclass(frozen=True)
 class Response:

@@ -1,0 +1,89 @@
+"""The transformers backend. torch is imported only when something must be generated."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from emdash_guard import __version__
+from emdash_guard.backends.base import Backend, BackendSettings
+from emdash_guard.backends.checkpoint import Checkpoint, find_checkpoint
+from emdash_guard.backends.digests import digest
+from emdash_guard.backends.exchange import Request, Response
+from emdash_guard.backends.local.placement import place
+from emdash_guard.errors import BackendError
+
+if TYPE_CHECKING:
+    from emdash_guard.backends.local.decoding import Decoder
+
+
+class TransformersBackend(Backend):
+    name = "transformers"
+
+    def __init__(self, settings: BackendSettings) -> None:
+        self._settings = settings
+        self._placement = place(settings.device, settings.dtype)
+        self._decoder: Decoder | None = None
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        trusted = self._settings.trust_remote_code
+        return find_checkpoint(self._settings.model, trust_remote_code=trusted)
+
+    def identity(self) -> str:
+        placement, trusted = self._placement, self._settings.trust_remote_code
+        return digest([self._content, placement.kind, placement.dtype, trusted, self._versions])
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "backend": self.name,
+            "model": self._settings.model,
+            "fingerprint": self.checkpoint.fingerprint(),
+            "device": self._placement.device,
+            "dtype": self._placement.dtype,
+            "batch_size": self._decoder.batch_size if self._decoder else self._settings.batch_size,
+            "versions": self._versions,
+        }
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
+        if not requests:
+            return
+        decoder = self._decoder = self._decoder or self._load()
+        for row in decoder.generate(requests):
+            yield row.index, row.response(decoder.loaded.tokenizer)
+
+    def close(self) -> None:
+        if self._decoder is not None:
+            import torch
+
+            self._decoder = None
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    @cached_property
+    def _content(self) -> str:
+        return self.checkpoint.content_digest()
+
+    @cached_property
+    def _versions(self) -> dict[str, str]:
+        libraries = ("torch", "transformers", "tokenizers", "peft")
+        return {"emdash-guard": __version__, **{name: version(name) for name in libraries}}
+
+    def _load(self) -> "Decoder":
+        promised = self._content
+        from emdash_guard.backends.local.decoding import Decoder
+        from emdash_guard.backends.local.loading import load_model
+
+        loaded = load_model(
+            self.checkpoint,
+            device=self._placement.device,
+            dtype=self._placement.dtype,
+            trust_remote_code=self._settings.trust_remote_code,
+        )
+        if self.checkpoint.content_digest() != promised:
+            raise BackendError(
+                f"The files of {self._settings.model} changed during this run. "
+                "Run it again once they are fully written."
+            )
+        return Decoder(loaded, self._settings.batch_size)

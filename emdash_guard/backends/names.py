@@ -1,0 +1,72 @@
+"""What `--model` names: a short name, a hub id, a folder, or a file of recorded responses."""
+
+import difflib
+import re
+from pathlib import Path
+
+from emdash_guard import shipped
+from emdash_guard.errors import InputError
+
+SHORT_NAMES = {
+    "gpt-oss-20b": "openai/gpt-oss-20b",
+    "gpt-oss-120b": "openai/gpt-oss-120b",
+    "qwen3-8b": "Qwen/Qwen3-8B",
+    "qwen3-8b-instruct": "Qwen/Qwen3-8B",
+    "qwen3-8b-base": "Qwen/Qwen3-8B-Base",
+    "r1-0528-qwen3-8b": "deepseek-ai/DeepSeek-R1-0528-Qwen3-8B",
+    "deepseek-7b-chat": "deepseek-ai/deepseek-llm-7b-chat",
+    "phi-4": "microsoft/phi-4",
+    "llama-3.1-8b": "meta-llama/Llama-3.1-8B",
+    "llama-3.1-8b-instruct": "meta-llama/Llama-3.1-8B-Instruct",
+    "llama3-8b-base": "meta-llama/Meta-Llama-3-8B",
+    "llama3-8b-instruct": "meta-llama/Meta-Llama-3-8B-Instruct",
+    "gemma-2-9b-it": "google/gemma-2-9b-it",
+    "gemma3-27b-base": "google/gemma-3-27b-pt",
+    "gemma3-27b-it": "google/gemma-3-27b-it",
+    "mistral-7b-v0.1": "mistralai/Mistral-7B-v0.1",
+    "mistral-7b-instruct": "mistralai/Mistral-7B-Instruct-v0.3",
+    "mistral-7b-sft-beta": "HuggingFaceH4/mistral-7b-sft-beta",
+    "zephyr-7b-beta": "HuggingFaceH4/zephyr-7b-beta",
+    "tulu-3-8b-sft": "allenai/Llama-3.1-Tulu-3-8B-SFT",
+    "tulu-3-8b-dpo": "allenai/Llama-3.1-Tulu-3-8B-DPO",
+    "gpt2": "openai-community/gpt2",
+}
+RECORDED_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def locate(name: str) -> Path | str:
+    """The folder or file that a name stands for, or else its hub id.
+
+    Short names come first, so that a folder that happens to be called `demo` changes nothing;
+    `./demo` names the folder.
+    """
+    name = name.strip()
+    if not name:
+        raise InputError("No model was named.")
+    if name.casefold() == "demo":
+        return shipped.FIXTURES / "demo" / "adapter"
+    path = Path(name).expanduser()
+    if hub_id := SHORT_NAMES.get(name.casefold()):
+        if (path / "config.json").is_file():
+            raise InputError(
+                f"'{name}' is both a folder here and short for {hub_id}. "
+                f"Write './{name}' or '{hub_id}'."
+            )
+        return hub_id
+    if path.exists():
+        return path
+    if path.suffix.casefold() in RECORDED_SUFFIXES:
+        raise InputError(f"There is no file of recorded responses at '{name}'.")
+    if _HUB_ID.fullmatch(name):
+        return name
+    raise InputError(_unknown(name))
+
+
+def _unknown(name: str) -> str:
+    close = difflib.get_close_matches(name.casefold(), ["demo", *SHORT_NAMES], n=1)
+    hint = f" Did you mean '{close[0]}'?" if close else ""
+    return (
+        f"Unknown model '{name}': it is not a folder, a file, a short name "
+        f"or a hub id such as 'openai/gpt-oss-20b'.{hint}"
+    )

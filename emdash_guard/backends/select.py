@@ -1,0 +1,78 @@
+"""Choosing the backend that the settings call for."""
+
+from dataclasses import fields
+from pathlib import Path
+
+from emdash_guard.backends.base import Backend, BackendSettings
+from emdash_guard.backends.names import locate
+from emdash_guard.errors import InputError, SteeringError, did_you_mean
+
+# The settings that only one backend can honour.
+_OWN_SETTINGS = {
+    "transformers": ("device", "dtype", "batch_size", "trust_remote_code"),
+    "endpoint": ("endpoint", "reuse_endpoint"),
+    "recorded": (),
+}
+
+
+def open_backend(settings: BackendSettings) -> Backend:
+    """A backend for these settings. No model is loaded and no server is contacted yet."""
+    name = _backend_name(settings)
+    _check(settings, name)
+    if name == "endpoint":
+        from emdash_guard.backends.endpoint.backend import EndpointBackend
+
+        return EndpointBackend(settings)
+    recording = _recording(settings.model)
+    if name == "recorded":
+        if recording is None:
+            raise InputError(f"The recorded backend needs a file, and '{settings.model}' is none.")
+        from emdash_guard.backends.recorded import RecordedBackend
+
+        return RecordedBackend(recording)
+    if recording is not None:
+        raise InputError(f"'{settings.model}' is a file, and {name} needs a model's folder.")
+    from emdash_guard.backends.local.backend import TransformersBackend
+
+    return TransformersBackend(settings)
+
+
+def _backend_name(settings: BackendSettings) -> str:
+    if not settings.model.strip():
+        raise InputError("No model was named.")
+    if settings.backend is not None:
+        name = settings.backend.strip().casefold()
+        if name not in _OWN_SETTINGS:
+            raise InputError(f"Unknown backend '{name}'. {did_you_mean(name, _OWN_SETTINGS)}")
+        return name
+    if settings.endpoint is not None:
+        return "endpoint"
+    return "recorded" if _recording(settings.model) else "transformers"
+
+
+def _recording(model: str) -> Path | None:
+    place = locate(model)
+    if not isinstance(place, Path) or not place.is_file():
+        return None
+    if place.suffix.casefold() in (".safetensors", ".gguf", ".bin", ".pt", ".pth"):
+        raise InputError(
+            f"'{model}' is a file of weights. Name the folder that holds config.json and "
+            "safetensors files, or serve the model and give its endpoint."
+        )
+    return place
+
+
+def _check(settings: BackendSettings, name: str) -> None:
+    defaults = {field.name: field.default for field in fields(settings)}
+    for owner, own in _OWN_SETTINGS.items():
+        given = [setting for setting in own if getattr(settings, setting) != defaults[setting]]
+        if given and owner != name:
+            raise InputError(
+                f"The setting '{given[0]}' is for the {owner} backend, and this run uses {name}."
+            )
+    for setting in ("batch_size", "concurrency", "timeout"):
+        value = getattr(settings, setting)
+        if value is not None and not value > 0:
+            raise InputError(f"The setting '{setting}' must be above 0, not {value}.")
+    if settings.circuit is not None or settings.guard is not None:
+        raise SteeringError(f"The {name} backend cannot apply a circuit or a guard.")
