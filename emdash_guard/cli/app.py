@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from emdash_guard.cli.export import export
 from emdash_guard.cli.induce import induce
 from emdash_guard.cli.score import score
 from emdash_guard.cli.suites import check, init, schema
@@ -21,6 +22,7 @@ app.command()(check)
 app.command()(schema)
 app.command()(score)
 app.command()(induce)
+app.command()(export)
 
 
 def main() -> None:

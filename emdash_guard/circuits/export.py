@@ -1,0 +1,97 @@
+"""Writing an ordinary checkpoint that has a circuit, an adapter or both in its weights."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from transformers import AutoConfig
+
+from emdash_guard.backends.checkpoint import Checkpoint, find_checkpoint
+from emdash_guard.backends.local.loading import load_model
+from emdash_guard.circuits.export_files import copy_settings, write_edited_weights
+from emdash_guard.circuits.induce_saving import check_destination
+from emdash_guard.errors import InputError
+from emdash_guard.steering.circuit import Circuit, save_circuit
+from emdash_guard.steering.fit import check_steerable
+from emdash_guard.steering.shape import shape_of
+from emdash_guard.steering.weight_edits import WeightEdits
+
+CIRCUIT_COPY = "emdash-circuit.yaml"
+
+
+def export(
+    model: str, circuit: Circuit, out: Path, *, other_weights: bool = False, dtype: str = "auto"
+) -> None:
+    """Write `model` to the new folder `out`, steered by `circuit`.
+
+    `dtype` applies only where there is an adapter to merge. Other weights are kept as stored.
+    """
+    check_destination(out)
+    checkpoint = find_checkpoint(model)
+    config = _read_config(checkpoint)
+    names = (model, str(checkpoint.adapter or checkpoint.base))
+    shape, fingerprint = shape_of(config), checkpoint.fingerprint()
+    check_steerable(circuit, shape, names, fingerprint, other_weights=other_weights)
+    edits = WeightEdits(circuit.clamps, config)
+    with _new_folder(out) as folder:
+        if checkpoint.adapter:
+            _save_merged(checkpoint, folder, dtype)
+            write_edited_weights(folder, folder, edits)
+        else:
+            copy_settings(checkpoint.base, folder)
+            write_edited_weights(checkpoint.base, folder, edits)
+        edits.require_applied()
+        save_circuit(circuit, folder / CIRCUIT_COPY)
+
+
+def merge_adapter(model: str, out: Path, *, dtype: str = "auto") -> None:
+    """Write the adapter `model`, merged into its base, to the new folder `out`.
+
+    "auto" is the precision that the gate uses on a CPU, so that both run the same weights.
+    """
+    check_destination(out)
+    checkpoint = find_checkpoint(model)
+    if checkpoint.adapter is None:
+        raise InputError(f"{model} is not an adapter, so there is nothing to merge.")
+    with _new_folder(out) as folder:
+        _save_merged(checkpoint, folder, dtype)
+
+
+def _read_config(checkpoint: Checkpoint) -> Any:
+    try:
+        return AutoConfig.from_pretrained(checkpoint.base, trust_remote_code=False)
+    except Exception as error:  # a damaged configuration surfaces as almost any type
+        raise InputError(f"Cannot read the configuration of {checkpoint.name}: {error}") from error
+
+
+def _save_merged(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
+    if getattr(_read_config(checkpoint), "quantization_config", None):
+        raise InputError(
+            f"The base of {checkpoint.name} is quantised, and cannot hold a merged adapter. Point "
+            "'base_model_name_or_path' in adapter_config.json at an unquantised copy."
+        )
+    loaded = load_model(checkpoint, device="cpu", dtype=dtype)
+    loaded.model.save_pretrained(folder, max_shard_size="5GB")
+    loaded.tokenizer.save_pretrained(folder)
+
+
+@contextmanager
+def _new_folder(out: Path) -> Iterator[Path]:
+    """A folder that becomes `out` in one rename, if the block succeeds."""
+    target = out.resolve()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="unfinished-export-", dir=target.parent) as parent:
+            folder = Path(parent) / "model"
+            folder.mkdir()
+            yield folder
+            # safetensors makes files that only their owner can read, unlike a server's user.
+            for weights in folder.glob("*.safetensors"):
+                shutil.copymode(folder / "config.json", weights)
+            folder.rename(target)  # replaces an empty folder, and nothing else
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot export to {out}: {error}") from error

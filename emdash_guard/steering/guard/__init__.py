@@ -1,0 +1,1 @@
+"""The guard: an automaton over tokens that keeps dashes out of prose."""

@@ -1,0 +1,116 @@
+"""The whole automaton: prose, and the places where the guard stands aside."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from emdash_guard.steering.guard import prose
+from emdash_guard.steering.guard.prose import ANSWER_START, LINE_START, Lead, Prose
+
+_SHORTEST_FENCE, _LONGEST_FENCE = 3, 4
+_FINAL = "final"
+_TOOL_CALL_ENDS = {"<tool_call>": "</tool_call>", "[TOOL_CALLS]": "", "<|python_tag|>": ""}
+HARMONY_TAGS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
+OTHER_TAGS = ("<think>", "</think>", "</tool_call>", *_TOOL_CALL_ENDS)
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A line that opens a code fence, unless it turns out to be inline code."""
+
+    mark: str
+    length: int
+    rest: Literal["none", "plain", "unchecked"] = "none"
+
+
+@dataclass(frozen=True)
+class Code:
+    mark: str
+    length: int
+    closing: int | None = 0
+    """How many marks this line has, or None if it cannot close the fence."""
+    trailing: bool = False
+
+
+@dataclass(frozen=True)
+class Aside:
+    """Reasoning or a tool call. With no end tag, the rest of the response."""
+
+    until: str
+
+
+@dataclass(frozen=True)
+class Header:
+    """A harmony message's header."""
+
+    matched: int | None = None
+    """How many letters of the final channel's name have been seen, or None for another."""
+
+
+State = Prose | Opening | Code | Aside | Header
+OFF = Aside("")
+ENTRY_STATES: tuple[State, ...] = (
+    *(OFF, ANSWER_START, Header(), Header(0)),
+    *(Aside(end) for end in ("</think>", "</tool_call>", "<|end|>")),
+)
+"""The states that bytes alone may not reach."""
+
+
+def step(state: State, byte: int) -> State | None:
+    """The state after a byte, or None if the byte is banned here."""
+    character = chr(byte)
+    match state:
+        case Prose(lead=Lead.INDENT | Lead.AFTER_MARKER) if character in "`~":
+            return Opening(character, 1)
+        case Prose():
+            return prose.step(state, byte)
+        case Opening():
+            return _in_opening(state, character)
+        case Code():
+            return _in_code(state, character)
+        case Header(matched=int(matched)) if matched < len(_FINAL):
+            if matched == 0 and character in " \n":
+                return state
+            return Header(matched + 1 if character == _FINAL[matched] else None)
+    return state
+
+
+def on_tag(state: State, tag: str) -> State | None:
+    """The state after a control token, or None where it is only text."""
+    if state == OFF:
+        return OFF
+    if tag in HARMONY_TAGS:
+        if tag == "<|message|>":
+            return ANSWER_START if state == Header(len(_FINAL)) else Aside("<|end|>")
+        return Header(0 if tag == "<|channel|>" else None)
+    if state == Aside(tag):
+        return ANSWER_START if tag == "</think>" else Prose()
+    if isinstance(state, Prose) and tag in _TOOL_CALL_ENDS:
+        return Aside(_TOOL_CALL_ENDS[tag])
+    return Aside("</think>") if (state, tag) == (ANSWER_START, "<think>") else None
+
+
+def _in_opening(state: Opening, character: str) -> State | None:
+    if character == state.mark:
+        if state.rest == "none":
+            longer = replace(state, length=state.length + 1)
+            return longer if longer.length <= _LONGEST_FENCE else None
+        # Another mark makes the line prose, which is safe only if it holds nothing like a dash.
+        return Prose() if state.rest == "plain" else None
+    if state.length < _SHORTEST_FENCE:
+        return prose.step(Prose(), ord(character))
+    if character == "\n":
+        return Code(state.mark, state.length)
+    plain = state.rest != "unchecked" and character.isascii() and character not in "-&"
+    return replace(state, rest="plain" if plain else "unchecked")
+
+
+def _in_code(state: Code, character: str) -> State:
+    closed = state.closing == state.length
+    line_start = Code(state.mark, state.length)
+    if character == "\n":
+        return LINE_START if closed else line_start
+    if character in " \t\r>" and (closed or state.closing == 0):
+        return replace(state, trailing=closed)
+    if character == state.mark and state.closing is not None and not state.trailing:
+        return replace(state, closing=min(state.closing + 1, state.length))
+    return replace(line_start, closing=None)

@@ -1,0 +1,181 @@
+"""The guard's rules for a line of prose, a byte at a time.
+
+A step returns None for a byte that is banned. Text may be cut off anywhere, so a byte is banned as
+soon as stopping right after it could leave a dash that `emdash_guard.text.dashes` counts.
+"""
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from emdash_guard.text.dashes import EM_DASHES, EN_DASHES, HORIZONTAL_BAR
+
+_DASHES = EM_DASHES + EN_DASHES + HORIZONTAL_BAR
+_SPACES = " \t\xa0\u2009\u200a\u202f"
+_CLOSERS = ")]\"'*”’"
+_BOX_LINE = "\u2500"
+_BOX_DRAWING = "".join(map(chr, range(0x2500, 0x2580)))
+_WIDE = {c.encode(): c for c in _DASHES + _SPACES + _CLOSERS + _BOX_DRAWING if not c.isascii()}
+_WIDE_STARTS = {spelling[:end] for spelling in _WIDE for end in range(1, len(spelling))}
+# The first letters of every entity that is a dash. Any numeric one might be.
+_ENTITIES = {b"&mdas", b"&ndas", b"&horb", b"&boxh", b"&Hori", b"&#x", b"&#X"}
+_ENTITIES |= {b"&#%d" % digit for digit in range(10)}
+_ENTITY_STARTS = {entity[:end] for entity in _ENTITIES for end in range(1, len(entity))}
+_YEAR_DIGITS = 4
+
+
+class Tail(Enum):
+    """What was written last."""
+
+    SPACE = auto()
+    WORD = auto()
+    OTHER = auto()
+    NUMBER = auto()  # one that stands alone, unlike the end of a URL
+    FIGURE = auto()  # any other digit
+    POINT = auto()  # "1."
+    BRACKET = auto()
+    SEMICOLON = auto()  # may have ended "&nbsp;"
+    CELL = auto()  # "| "
+    HYPHEN = auto()
+    LOOSE_HYPHEN = auto()  # "word -"
+    AFTER_NUMBER = auto()  # "10 "
+    MINUS = auto()  # "10 -"
+    OPERAND = auto()  # "10 - "
+    BOX = auto()
+    LONE_BOX_LINE = auto()
+
+
+class Lead(Enum):
+    """How far the line has got through what may come before a code fence."""
+
+    INDENT = auto()
+    NUMBER = auto()
+    MARKER = auto()
+    AFTER_MARKER = auto()
+    PAST = auto()
+
+
+_HYPHENS = {Tail.HYPHEN, Tail.LOOSE_HYPHEN, Tail.MINUS}
+_BEFORE_A_NUMBER = {Tail.SPACE, Tail.AFTER_NUMBER, Tail.CELL, Tail.BRACKET, Tail.POINT}
+_BEFORE_A_NUMBER |= {Tail.LOOSE_HYPHEN, Tail.MINUS, Tail.OPERAND}
+_MATTERS_TO_WIDE = {Tail.WORD, Tail.LOOSE_HYPHEN, Tail.BOX, Tail.LONE_BOX_LINE}
+_AFTER_PUNCTUATION = {"|": Tail.CELL, ";": Tail.SEMICOLON, "(": Tail.BRACKET}
+
+
+@dataclass(frozen=True)
+class Prose:
+    tail: Tail = Tail.OTHER
+    digits: int = 0
+    pending: bytes = b""
+    """The start of an entity, or of a wide character that the rules care about."""
+    lead: Lead = Lead.PAST
+    may_be_bullet: bool = False
+    may_be_rule: bool = False
+    is_rule: bool = False
+    """The line holds "--", so it must stay a rule or a table's separator."""
+    blank: bool = False
+    """The whole answer is still whitespace."""
+
+
+LINE_START = Prose(Tail.SPACE, lead=Lead.INDENT, may_be_bullet=True, may_be_rule=True)
+ANSWER_START = replace(LINE_START, blank=True)
+
+
+def step(state: Prose, byte: int) -> Prose | None:
+    written = state.pending + bytes([byte])
+    if written in _ENTITIES:
+        return None
+    if written in _WIDE:
+        return _character(replace(state, pending=b""), _WIDE[written])
+    if state.pending and written in _WIDE_STARTS | _ENTITY_STARTS:
+        return replace(state, pending=written)
+    if state.pending:
+        return step(Prose(state.tail if state.pending.isascii() else Tail.OTHER), byte)
+    return _character(state, chr(byte)) if byte < 0x80 else _wide_byte(state, byte)
+
+
+def _wide_byte(state: Prose, byte: int) -> Prose | None:
+    if state.is_rule or state.tail is Tail.OPERAND:
+        return None
+    if bytes([byte]) in _WIDE_STARTS:
+        tail = Tail.LOOSE_HYPHEN if state.tail is Tail.MINUS else state.tail
+        return Prose(tail if tail in _MATTERS_TO_WIDE else Tail.OTHER, pending=bytes([byte]))
+    # Two-byte characters are mostly letters of scripts that use the Latin comma.
+    in_word = 0xC3 <= byte <= 0xD7 or (byte < 0xC0 and state.tail is Tail.WORD)
+    return Prose(Tail.WORD if in_word else Tail.OTHER)
+
+
+def _character(state: Prose, character: str) -> Prose | None:
+    if character == "\n":
+        return ANSWER_START if state.blank else LINE_START
+    if _is_banned(state, character):
+        return None
+    tail = _tail(state, character)
+    if state.is_rule or (character == "-" and state.tail in _HYPHENS):
+        return Prose(tail, may_be_rule=True, is_rule=True)
+    return Prose(
+        tail,
+        digits=min(state.digits, _YEAR_DIGITS) + 1 if tail is Tail.NUMBER else 0,
+        pending=b"&" if character == "&" else b"",
+        lead=_lead(state.lead, character),
+        may_be_bullet=state.may_be_bullet and character in " \t>*+-",
+        may_be_rule=state.may_be_rule and character in " \t|:-",
+        blank=state.blank and character in " \t",
+    )
+
+
+def _is_banned(state: Prose, character: str) -> bool:
+    if character in _DASHES or (state.is_rule and character not in " \t\r|:-"):
+        return True
+    if state.tail is Tail.OPERAND:
+        return not character.isdigit()
+    if character == "-":
+        return state.tail in _HYPHENS and not state.may_be_rule
+    if character in _SPACES + "&":
+        return state.tail is Tail.LOOSE_HYPHEN or (state.tail is Tail.MINUS and character != " ")
+    return character == _BOX_LINE and state.tail is Tail.LONE_BOX_LINE
+
+
+def _tail(state: Prose, character: str) -> Tail:
+    before = state.tail
+    if character == "-":
+        return _hyphen_tail(state)
+    if character in _SPACES:
+        return _space_tail(state, character)
+    if character.isdigit():
+        alone = before is Tail.NUMBER or before in _BEFORE_A_NUMBER
+        return Tail.NUMBER if alone else Tail.FIGURE
+    if character.isalpha() or (character in _CLOSERS and before is Tail.WORD):
+        return Tail.WORD
+    if character in _BOX_DRAWING:
+        alone = character == _BOX_LINE and before is not Tail.BOX
+        return Tail.LONE_BOX_LINE if alone else Tail.BOX
+    if character in ".," and before is Tail.NUMBER:
+        return Tail.POINT
+    return _AFTER_PUNCTUATION.get(character, Tail.OTHER)
+
+
+def _hyphen_tail(state: Prose) -> Tail:
+    if state.tail is Tail.AFTER_NUMBER:
+        return Tail.MINUS
+    loose = state.tail in (Tail.SPACE, Tail.SEMICOLON) and not state.may_be_bullet
+    return Tail.LOOSE_HYPHEN if loose else Tail.HYPHEN
+
+
+def _space_tail(state: Prose, space: str) -> Tail:
+    if state.tail is Tail.MINUS:
+        return Tail.OPERAND
+    if state.tail is Tail.NUMBER and space == " " and state.digits != _YEAR_DIGITS:
+        return Tail.AFTER_NUMBER
+    return Tail.CELL if state.tail is Tail.CELL else Tail.SPACE
+
+
+def _lead(lead: Lead, character: str) -> Lead:
+    if lead is Lead.INDENT and character in " \t>":
+        return Lead.INDENT
+    if lead in (Lead.INDENT, Lead.NUMBER) and character.isdigit():
+        return Lead.NUMBER
+    if (lead is Lead.INDENT and character in "-*+") or (lead is Lead.NUMBER and character in ".)"):
+        return Lead.MARKER
+    if lead in (Lead.MARKER, Lead.AFTER_MARKER) and character == " ":
+        return Lead.AFTER_MARKER
+    return Lead.PAST
