@@ -25,6 +25,7 @@ class TransformersBackend(Backend):
         self._settings = settings
         self._placement = place(settings.device, settings.dtype)
         self._decoder: Decoder | None = None
+        self._fingerprint: str | None = None
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -39,7 +40,7 @@ class TransformersBackend(Backend):
         return {
             "backend": self.name,
             "model": self._settings.model,
-            "fingerprint": self.checkpoint.fingerprint(),
+            "fingerprint": self._fingerprint,
             "device": self._placement.device,
             "dtype": self._placement.dtype,
             "batch_size": self._decoder.batch_size if self._decoder else self._settings.batch_size,
@@ -63,6 +64,8 @@ class TransformersBackend(Backend):
 
     @cached_property
     def _content(self) -> str:
+        # Noted here so that `describe` never fetches, and still works after a failure.
+        self._fingerprint = self.checkpoint.fingerprint()
         return self.checkpoint.content_digest()
 
     @cached_property

@@ -1,0 +1,104 @@
+"""The backend for any OpenAI-compatible server."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from threading import Event
+from typing import Any
+
+from emdash_guard import __version__
+from emdash_guard.backends.base import Backend, BackendSettings
+from emdash_guard.backends.digests import digest
+from emdash_guard.backends.endpoint.address import read_address
+from emdash_guard.backends.endpoint.parameters import Parameters
+from emdash_guard.backends.exchange import Request, Response
+
+Finished = tuple[int, Response]
+_GRACE_SECONDS = 2
+_POLL_SECONDS = 0.1
+
+
+class EndpointBackend(Backend):
+    name = "endpoint"
+
+    def __init__(self, settings: BackendSettings) -> None:
+        self._settings = settings
+        self._address = read_address(settings)
+        self._parameters = Parameters(settings.model)
+        self._served: str | None = None
+
+    def identity(self) -> str | None:
+        """A server's weights cannot be seen, so only the user can vouch that they are the same."""
+        return self.shelf() if self._settings.reuse_endpoint else None
+
+    def shelf(self) -> str:
+        return digest([self.name, self._address.url, self._settings.model, __version__])
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "backend": self.name,
+            "model": self._settings.model,
+            "endpoint": self._address.url,
+            "served_as": self._served,
+            "refused_parameters": sorted(self._parameters.refused),
+        }
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[Finished]:
+        if not requests:
+            return
+        finished: SimpleQueue[Finished | None] = SimpleQueue()
+        abandoned = Event()
+        # On its own thread, the loop keeps the server busy while the caller stores responses.
+        with ThreadPoolExecutor(1) as thread:
+            job = thread.submit(asyncio.run, self._run(requests, finished.put, abandoned))
+            job.add_done_callback(lambda _: finished.put(None))
+            try:
+                yield from iter(finished.get, None)
+            finally:
+                abandoned.set()
+        job.result()
+
+    async def _run(
+        self, requests: Sequence[Request], deliver: Callable[[Finished], None], abandoned: Event
+    ) -> None:
+        work = asyncio.create_task(self._answer_all(requests, deliver))
+        while not (work.done() or abandoned.is_set()):
+            await asyncio.wait([work], timeout=_POLL_SECONDS)
+        if work.done():  # else asyncio.run cancels it
+            work.result()
+
+    async def _answer_all(
+        self, requests: Sequence[Request], deliver: Callable[[Finished], None]
+    ) -> None:
+        # The client takes a while to import, and a cached run has no use for it.
+        from emdash_guard.backends.endpoint.connection import Connection
+        from emdash_guard.backends.endpoint.served_model import ServedModel, served_name
+
+        settings, waiting = self._settings, list(enumerate(requests))[::-1]
+        connection = Connection(self._address, settings.timeout, settings.api_key_env)
+
+        async def work(model: ServedModel) -> None:
+            while waiting:
+                position, request = waiting.pop()
+                deliver((position, await model.answer(request)))
+
+        workers: list[asyncio.Task[None]] = []
+        try:
+            if self._served is None:
+                self._served = await served_name(connection, settings.model, requests[0])
+            model = ServedModel(connection, self._served, self._parameters)
+            count = min(settings.concurrency, len(requests))
+            workers = [asyncio.create_task(work(model)) for _ in range(count)]
+            await asyncio.gather(*workers)
+        except Exception:
+            # Answers that are about to arrive are already paid for.
+            waiting.clear()
+            if workers:
+                await asyncio.wait(workers, timeout=_GRACE_SECONDS)
+            raise
+        finally:
+            for worker in workers:
+                worker.cancel()
+            await asyncio.gather(*workers, return_exceptions=True)
+            await connection.close()

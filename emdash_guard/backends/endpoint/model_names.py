@@ -1,0 +1,23 @@
+"""Whether a server's name for a model is the one that was asked for."""
+
+import re
+
+from emdash_guard.backends.names import SHORT_NAMES
+
+_DEFAULT_VERSION = re.compile(r"(@main|:latest|\.gguf)$")
+_DATED = re.compile(r"-(latest|\d{4}-\d\d-\d\d|\d{8}|0\d{3}|1[0-2]\d\d)$")
+
+
+def same_model(asked: str, served: str) -> bool:
+    """Allows for letter case, a short name, an owner left out, and an alias's dated release."""
+    wanted = {_plain(asked), _plain(SHORT_NAMES.get(asked.casefold(), asked))}
+    found = {_plain(served), _DATED.sub("", _plain(served))}
+    return any(_alike(a, b) for a in wanted for b in found)
+
+
+def _plain(name: str) -> str:
+    return _DEFAULT_VERSION.sub("", name.strip().casefold()).rstrip("/").replace(":", "-")
+
+
+def _alike(one: str, other: str) -> bool:
+    return one == other or one.endswith(f"/{other}") or other.endswith(f"/{one}")

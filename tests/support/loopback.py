@@ -1,0 +1,120 @@
+"""An OpenAI-compatible server on 127.0.0.1 that answers, or misbehaves, as a test tells it to.
+
+    with LoopbackServer(lambda body: "Rain—then sun.") as server:
+        ...  # server.url, server.bodies
+
+The function gets each request's JSON and returns the answer's text, a whole `completion(...)`,
+a `Raw` reply, `HANG` or `RESET`.
+"""
+
+import json
+import socket
+import struct
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+HANG = object()
+RESET = object()
+
+
+@dataclass
+class Raw:
+    status: int = 200
+    content: bytes | dict = b""
+    headers: dict = field(default_factory=dict)
+
+
+def refusal(status, message, headers=None, **error):
+    return Raw(status, {"error": {"message": message, **error}}, headers or {})
+
+
+def completion(body, text, finish_reason="stop", tokens=None, **message):
+    """The reply to `body`. `message` adds fields such as `reasoning`."""
+    chat = {"message": {"role": "assistant", "content": text, **message}}
+    choice = chat if "messages" in body else {"text": text}
+    return {
+        "model": body["model"],
+        "choices": [{"index": 0, "finish_reason": finish_reason, **choice}],
+        "usage": {"prompt_tokens": 5, "completion_tokens": tokens or len((text or "").split())},
+    }
+
+
+def prompt_of(body):
+    return body["messages"][-1]["content"] if "messages" in body else body["prompt"]
+
+
+def dead_url():
+    """The address of a server of ours that has just stopped."""
+    with LoopbackServer() as server:
+        return server.url
+
+
+class LoopbackServer(ThreadingHTTPServer):
+    """`models` is what /v1/models lists; without it, that route is absent."""
+
+    request_queue_size = 256
+
+    def __init__(self, reply=prompt_of, models=None):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.reply = reply
+        self.models = models
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.bodies = []
+        self.authorizations = []
+        self.stopped = threading.Event()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.stopped.set()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        """Clients hang up on purpose here."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        if self.server.models is None:
+            self._send(refusal(404, "no such route"))
+        else:
+            self._send(Raw(200, {"data": [{"id": name} for name in self.server.models]}))
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.bodies.append(body)
+        self.server.authorizations.append(self.headers["Authorization"])
+        reply = self.server.reply(body)
+        if reply is HANG:
+            self.server.stopped.wait()
+            self.close_connection = True
+        elif reply is RESET:
+            linger = struct.pack("ii", 1, 0)
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+            self.connection.close()
+            self.close_connection = True
+        elif isinstance(reply, Raw):
+            self._send(reply)
+        else:
+            self._send(Raw(200, completion(body, reply) if isinstance(reply, str) else reply))
+
+    def _send(self, raw):
+        content = raw.content
+        if isinstance(content, dict):
+            content = json.dumps(content, ensure_ascii=False).encode()
+        self.send_response(raw.status)
+        headers = {"Content-Type": "application/json", "Content-Length": len(content)}
+        for name, value in (headers | raw.headers).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *arguments):
+        pass
