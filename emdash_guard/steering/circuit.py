@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -162,8 +163,22 @@ def _neuron_line(entry: CircuitNeuron) -> str:
     return f"  - {_dump(entry.model_dump(exclude_defaults=True), flow=True)}  # {entry.neuron}"
 
 
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text such as 12e5, which PyYAML leaves bare and our reader takes for a number."""
+
+
+_Dumper.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "tag:yaml.org,2002:float", re.compile(r"[-+.]*\d"), list("-+.0123456789")
+)
+
+
 def _dump(data: dict[str, Any], flow: bool | None) -> str:
-    text = yaml.safe_dump(
-        data, default_flow_style=flow, sort_keys=False, allow_unicode=True, width=1000
+    text = yaml.dump(
+        data,
+        Dumper=_Dumper,
+        default_flow_style=flow,
+        sort_keys=False,
+        allow_unicode=True,
+        width=1000,
     )
     return text.removesuffix("\n")

@@ -1,0 +1,115 @@
+import subprocess
+import sys
+
+import pytest
+from transformers import AutoConfig
+
+from emdash_guard.errors import InputError, SteeringError
+from emdash_guard.steering.circuit import Circuit, load_circuit, save_circuit
+from emdash_guard.steering.fit import check_readable, check_steerable
+from emdash_guard.steering.shape import ModelShape, Neuron, shape_of
+
+MINIMAL = "format: 1\nmodel: org/small\nneurons:\n  - {layer: 1, index: 7}\n"
+SHAPE = ModelShape(architecture="llama", layers=2, hidden=64, neurons=96)
+WIDER = SHAPE.model_copy(update={"neurons": 128})
+
+
+def circuit(**fields):
+    return Circuit(**{"model": "org/small", "neurons": [{"layer": 1, "index": 7}]} | fields)
+
+
+def load(tmp_path, text):
+    (tmp_path / "c.yaml").write_text(text, encoding="utf-8")
+    return load_circuit(tmp_path / "c.yaml")
+
+
+def test_the_minimal_file_is_complete(tmp_path):
+    assert load(tmp_path, MINIMAL).clamps == {Neuron(1, 7): 0}
+
+
+def test_a_full_circuit_survives_saving_and_reads_a_neuron_a_line(tmp_path):
+    entry = {"layer": 20, "expert": 0, "index": 115, "clamp": 1e-7, "at_mark": 2, "at_contrast": 0}
+    full = circuit(
+        neurons=[entry],
+        shape=SHAPE,
+        fingerprint="1234e5",
+        marker=";",
+        dial={"low": 0.55, "high": 0.95, "auc": 0.98},
+        evidence={"note": "no", "on": "—", "ladder": [{"size": 5, "removed": 0.89}]},
+    )
+    save_circuit(full, tmp_path / "c.yaml")
+    assert load_circuit(tmp_path / "c.yaml") == full
+    assert "}  # L20 E0 N115\n" in (tmp_path / "c.yaml").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("format: 1", "format: 2\nnovelty: 1", "format 2.*Upgrade"),
+        ("index: 7", "indx: 7", r"c\.yaml:4.*index"),
+        ("index: 7", "index: -1", r"c\.yaml:4"),
+        ("index: 7", "index: true", r"c\.yaml:4"),
+        ("index: 7", "index: 7, clamp: .nan", r"c\.yaml:4"),
+        ("index: 7", "index: 7, at_mark: 1", "both"),
+        ("7}\n", "7}\n  - {layer: 1, index: 7}\n", "L1 N7 is listed 2 times"),
+        ("\n  - {layer: 1, index: 7}", " []", "neurons"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, old, new, message):
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, MINIMAL.replace(old, new))
+
+
+def test_the_digest_follows_what_steers():
+    assert circuit().digest() == circuit(model="renamed", evidence={"a": 1}).digest()
+    assert circuit().digest() != circuit(neurons=[{"layer": 1, "index": 7, "clamp": 1}]).digest()
+
+
+def test_reading_a_circuit_needs_no_torch():
+    code = "import sys, emdash_guard.steering.fit; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_another_shape_is_refused_even_with_consent():
+    with pytest.raises(SteeringError, match="another shape"):
+        check_steerable(circuit(shape=SHAPE), WIDER, ["org/small"], "f", other_weights=True)
+
+
+@pytest.mark.parametrize("change", [{"layer": 2}, {"index": 96}, {"expert": 0}])
+def test_a_neuron_that_the_model_lacks_is_refused(change):
+    with pytest.raises(SteeringError, match="Neuron L"):
+        check_readable(circuit(neurons=[{"layer": 1, "index": 7} | change]), SHAPE, ["small"])
+
+
+def test_other_weights_are_read_but_steer_only_with_consent():
+    mined = circuit(shape=SHAPE, fingerprint="mined")
+    check_readable(mined, SHAPE, [])
+    check_steerable(mined, SHAPE, [], "mined")
+    check_steerable(mined, SHAPE, [], "other", other_weights=True)
+    with pytest.raises(SteeringError, match="other weights"):
+        check_steerable(mined, SHAPE, [], "other")
+
+
+def test_a_typed_circuit_takes_its_shape_from_the_model_it_names(tmp_path):
+    sizes = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 96}
+    AutoConfig.for_model("llama", **sizes).save_pretrained(tmp_path)
+    check_steerable(circuit(model=str(tmp_path)), SHAPE, ["a-fine-tune"], "f")
+    with pytest.raises(SteeringError, match="another shape"):
+        check_steerable(circuit(model=str(tmp_path)), WIDER, ["larger"], "f")
+
+
+def test_a_typed_circuit_for_an_unknown_model_steers_only_its_namesake():
+    typed = circuit(model="/gone/away/Small")
+    check_steerable(typed, SHAPE, ["/models/small"], "f")
+    with pytest.raises(SteeringError, match="cannot be found"):
+        check_steerable(typed, SHAPE, ["another"], "f")
+
+
+def test_other_architectures_are_refused_by_name():
+    with pytest.raises(SteeringError, match="'mixtral'"):
+        shape_of(AutoConfig.for_model("mixtral"))
+
+
+def test_positions_in_the_grid_name_neurons():
+    assert str(SHAPE.neuron_at(96 + 5)) == "L1 N5"
+    assert str(SHAPE.model_copy(update={"experts": 4}).neuron_at(6 * 96 + 5)) == "L1 E2 N5"

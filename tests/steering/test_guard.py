@@ -1,0 +1,244 @@
+import random
+import re
+from functools import cache
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from emdash_guard.errors import InputError, SteeringError
+from emdash_guard.steering.guard.runner import Guard
+from emdash_guard.steering.vocabulary import read_vocabulary
+from emdash_guard.text.document import Document
+from emdash_guard.text.markers import BUILT_IN
+from tests.support.tiny_models import tiny_tokenizer
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENIZERS = ["llama", "sentencepiece", SMOL, "openai-community/gpt2"]
+
+
+def sentencepiece():
+    pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *"—,-ab", "▁—", "--", "▁-"]
+    merges = [("▁", "—"), ("-", "-"), ("▁", "-")]
+    ids = {piece: number for number, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>")
+
+
+class Guarded:
+    def __init__(self, name):
+        if name == "sentencepiece":
+            self.tokenizer = sentencepiece()
+        else:
+            self.tokenizer = (AutoTokenizer.from_pretrained if "/" in name else tiny_tokenizer)(
+                name
+            )
+        self.vocabulary = read_vocabulary(self.tokenizer)
+        self.width = len(self.vocabulary.spellings) + 3
+        self.guard = Guard(self.vocabulary, self.width, "cpu")
+        self.banned = cache(lambda state: self.guard.banned(torch.tensor([state]))[0].numpy())
+
+    def encode(self, text):
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def state(self, text, mode="ban", prompt=""):
+        return torch.tensor([self.guard.start(mode, self.encode(prompt), self.encode(text))])
+
+    def allowed(self, tokens, prompt=""):
+        """The tokens that get through, when each banned one is dropped."""
+        state = torch.tensor([self.guard.start("ban", self.encode(prompt))])
+        for token in tokens:
+            if not self.banned(int(state))[token]:
+                state = self.guard.advance(state, torch.tensor([token]))
+                yield token
+
+    def can_write(self, text, prompt=""):
+        return list(self.allowed(self.encode(text), prompt)) == self.encode(text)
+
+
+guarded = cache(Guarded)
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_token_bytes_join_into_the_text(name):
+    text, under = "a—b ― é 日本語 🙂\n\t- c", guarded(name)
+    assert b"".join(under.vocabulary.spellings[t] for t in under.encode(text)) == text.encode()
+
+
+def test_marker_tokens_are_found_by_their_bytes():
+    assert len(guarded(SMOL).vocabulary.marker_tokens("em_dash")) == 7
+    tiny = guarded("llama")
+    bare = tiny.vocabulary.marker_tokens("—", bare=True)
+    assert bare == tiny.encode("—") + tiny.encode(" —")
+    with pytest.raises(SteeringError, match="not a punctuation mark"):
+        tiny.vocabulary.marker_tokens("bold")
+
+
+def test_a_tokenizer_with_no_dash_to_ban_is_an_error():
+    words = Tokenizer(models.WordLevel({"?": 0, "a": 1}, unk_token="?"))
+    with pytest.raises(SteeringError, match="spell a dash"):
+        read_vocabulary(PreTrainedTokenizerFast(tokenizer_object=words))
+
+
+def test_an_unknown_mode_is_refused():
+    with pytest.raises(InputError, match="Did you mean 'redirect'"):
+        guarded("llama").guard.start("redirct", [])
+
+
+WRITABLE = [
+    "a well-known, low\u2011cost, pre- and post-war idea",
+    "- one\n  - two\n> - three\n1. four",
+    "1990-1995, pages 10 - 20, 7.5 - 3 = 4.5, and -5 degrees",
+    "above\n\n---\n\n- - -\nbelow",
+    "| a | b |\n| --- | :-: |\n|---|--:|\n| - | 1 |",
+    "```sh\ngit checkout -- f — x - y\n```\ndone",
+    "1. ~~~\n   a -- b\n   ~~~\n",
+    "````md\n```\na — b\n```\n—\n````",
+    "コーヒー、日本語の文章。他停下，然后 甔 “quoted” … 5\u202fkm",
+    "R&D; a &amp; b\n├── src",
+]
+BANNED = [
+    *("a—and", "a — b", "a.—", "他停下——", "a – b", "a―b", "a⸺b", "a﹘b", "待って──"),
+    *("a--b", "a -- b", "a - b", "a\xa0-\xa0b", "In 1999 - 20", "-- b", "| a | -- |"),
+    *("a &mdash; b", "&#8212;", "&#x2014;", "&#151;", "a&nbsp;-&nbsp;b"),
+    *("```\ncode\n```\na—b", "```a``` b\nc—d", "```a—b`"),
+]
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_what_stays_writable(name):
+    assert [text for text in WRITABLE if not guarded(name).can_write(text)] == []
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_what_is_banned(name):
+    assert [text for text in BANNED if guarded(name).can_write(text)] == []
+
+
+def test_byte_pieces_are_banned_only_where_they_finish_a_dash():
+    smol = guarded(SMOL)
+    assert smol.tokenizer.decode([321, 238]) == "—"
+    assert list(smol.allowed([321, 238])) == [321]
+    assert list(smol.allowed([238])) == [238]
+
+
+HARMONY = "<|start|>user<|message|>Hi<|end|><|start|>assistant"
+THOUGHT = "<|channel|>analysis<|message|>a—b<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "response", "writable"),
+    [
+        ("qwen3", "", "\n<think>a—b</think>c", True),
+        ("qwen3", "", "<think>a</think>b—c", False),
+        ("qwen3", "", "It is <think> a—b", False),
+        ("qwen3", "<|im_start|>assistant\n<think>\n", "a—b", True),
+        ("qwen3", "<|im_start|>assistant\n<think>\n\n</think>\n\n", "a—b", False),
+        ("qwen3", "<think>\n```\n<|im_end|><|im_start|>assistant\n", "a—b", False),
+        ("qwen3", "", 'Ok.\n<tool_call>"a—b"</tool_call>', True),
+        ("qwen3", "", "<tool_call></tool_call>a—b", False),
+        ("llama", "```\n", "a—b", False),
+        ("gpt_oss", HARMONY, THOUGHT + "<|channel|>final<|message|>c", True),
+        ("gpt_oss", HARMONY, THOUGHT + "<|channel|>final<|message|>c—d", False),
+        ("gpt_oss", HARMONY, "<|channel|>commentary to=final<|message|>a—b", True),
+        ("gpt_oss", HARMONY + "<|channel|>final<|message|>", "a—b", False),
+        ("gpt_oss", "She waited all night", "—and", False),
+    ],
+)
+def test_reasoning_and_tool_calls_are_left_alone(name, prompt, response, writable):
+    assert guarded(name).can_write(response, prompt) == writable
+
+
+def probabilities_after(text, mode, **wanted):
+    tiny = guarded("llama")
+    logits = torch.full((1, tiny.width), -torch.inf)
+    for piece, probability in wanted.items():
+        logits[0, tiny.encode(piece)] = torch.tensor(probability).log()
+    after = tiny.guard.apply(logits, tiny.state(text, mode)).softmax(-1)[0]
+    return {tiny.tokenizer.decode([t]): round(float(after[t]), 4) for t in after.nonzero()[:, 0]}
+
+
+@pytest.mark.parametrize(
+    ("text", "mode", "dash", "expected"),
+    [
+        ("word", "redirect", "—", {",": 0.75, " the": 0.25}),
+        ("(café)", "redirect", " —", {",": 0.75, " the": 0.25}),
+        ("word", "redirect", "—and", {",": 0.75, " the": 0.25}),
+        ("1990", "redirect", "–", {"-": 0.5, ",": 0.25, " the": 0.25}),
+        ("word", "ban", "—", {",": 0.5, " the": 0.5}),
+        *[(t, "redirect", "—", {",": 0.5, " the": 0.5}) for t in ("a,", "a ", "a!”", "", "日本")],
+        ("```\nword", "redirect", "—", {"—": 0.5, ",": 0.25, " the": 0.25}),
+    ],
+)
+def test_where_the_probability_goes(text, mode, dash, expected):
+    assert probabilities_after(text, mode, **{dash: 0.5, ",": 0.25, " the": 0.25}) == expected
+
+
+def test_a_row_with_only_banned_tokens_left_can_still_be_sampled():
+    assert probabilities_after("word", "ban", **{"—": 1.0}) == {"—": 1.0}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_batch_mixes_modes_and_leaves_unguarded_rows_untouched(dtype):
+    tiny = guarded("llama")
+    off = tiny.guard.advance(torch.tensor([tiny.guard.off]), torch.tensor(tiny.encode("a")))
+    states = torch.cat([off, tiny.state("a", "ban"), tiny.state("a", "redirect")])
+    logits = torch.randn(tiny.width, generator=torch.Generator().manual_seed(0)).to(dtype)
+    after = tiny.guard.apply(logits.repeat(3, 1), states)
+    [comma], [dash] = tiny.encode(","), tiny.encode("—")
+    assert torch.equal(after[0], logits)
+    assert after[1, comma] == logits[comma] < after[2, comma]
+    assert after.softmax(-1)[1:, dash].tolist() == [0, 0]
+
+
+WALKS = 300
+FRAGMENTS = [
+    *"---   \n\n\t\r|:>*+.,;&#`~()[]019ax—–―─├\xa0\u202f”日",
+    *("--", " - ", " -- ", "---", "- ", "\n- ", "\n```", "```\n", "\n~~~", "1. ", "1999", " 10"),
+    *("&mdash;", "&nbsp;", "&#45;", "www.", "](", "word", " — ", "| ", "\n\n"),
+]
+# The one documented gap: a fence inside an indented code block is not a fence.
+FENCE_IN_INDENTED_CODE = re.compile(r"^(?: {4}|\t).*\n(?: {4}|\t).*(?:```|~~~)", re.MULTILINE)
+
+
+def adversarial_walk(under, rng, suspects, byte_tokens, encode):
+    tokens = []
+    for fragment in rng.choices(FRAGMENTS, k=25):
+        pieces = [byte_tokens[byte] for byte in fragment.encode() if byte in byte_tokens]
+        tokens += rng.choices([encode(fragment), pieces, [rng.choice(suspects)]], [5, 3, 2])[0]
+    return under.allowed(tokens)
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_no_walk_writes_a_dash_wherever_it_is_cut_off(name):
+    under, rng = guarded(name), random.Random(0)
+    spellings = under.vocabulary.spellings
+    suspects = [t for t, s in enumerate(spellings) if not re.search(b"[a-zA-Z]{2}", s)]
+    byte_tokens = {s[0]: t for t, s in enumerate(spellings) if len(s) == 1}
+    encode, cuts = cache(under.encode), 0
+    for _ in range(WALKS):
+        written = b""
+        for token in adversarial_walk(under, rng, suspects, byte_tokens, encode):
+            written += spellings[token]
+            text, cuts = written.decode(errors="replace"), cuts + 1
+            if Document(text).count(BUILT_IN["any_dash"]):
+                assert FENCE_IN_INDENTED_CODE.search(text), repr(text)
+    assert cuts > 15 * WALKS
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_a_step_can_be_captured_in_a_cuda_graph():
+    tiny = guarded("llama")
+    guard = Guard(tiny.vocabulary, tiny.width, "cuda")
+    state, token = tiny.state("", "redirect").cuda(), torch.tensor(tiny.encode("a")).cuda()
+    logits, graph = torch.zeros(1, tiny.width).cuda(), torch.cuda.CUDAGraph()
+    guard.apply(logits.clone(), guard.advance(state, token))
+    with torch.cuda.graph(graph):
+        guard.apply(logits, guard.advance(state, token))
+    graph.replay()
+    expected = tiny.guard.apply(torch.zeros(1, tiny.width), tiny.state("a", "redirect"))
+    torch.testing.assert_close(logits.cpu(), expected)
