@@ -55,7 +55,10 @@ class ThinkTracker(Tracker):
 
     def _read(self, token: int) -> Phase:
         tag = self._dialect.tags.get(token)
-        if tag == "<think>" and not self._dialect.text(self.tokens_in(Phase.ANSWER)).strip():
+        if tag == "<think>" and self._dialect.text(self.tokens_in(Phase.ANSWER)).strip():
+            self._closed = True  # the answer is under way, and only talks about the tags
+            return self.phase
+        if tag == "<think>":
             self.phase = Phase.REASONING
         elif tag == "</think>" and (self.phase is Phase.REASONING or not self._closed):
             # Some models write only the closing tag: what came before was reasoning after all.
