@@ -94,7 +94,7 @@ def dial_reading(circuit: Circuit, activations: Tensor) -> Tensor:
         for entry in circuit.neurons
     ]
     origin, weight = torch.tensor(constants, device=activations.device).T
-    return (activations.float() - origin) @ weight
+    return torch.matmul(activations.float() - origin, weight)
 
 
 def require_fired(silent_layers: Collection[int]) -> None:
