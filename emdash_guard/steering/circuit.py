@@ -167,7 +167,7 @@ class _Dumper(yaml.SafeDumper):
     """Also quotes text such as 12e5, which PyYAML leaves bare and our reader takes for a number."""
 
 
-_Dumper.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_Dumper.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+.]*\d"), list("-+.0123456789")
 )
 
