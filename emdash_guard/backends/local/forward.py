@@ -14,7 +14,9 @@ _SPARE_POSITIONS = 48
 class RoomyLayer(DynamicLayer):
     """A cache layer with room to grow. transformers' own copies itself for every new token."""
 
-    _stores: tuple[Tensor, ...] = ()
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._stores: tuple[Tensor, ...] = ()
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
