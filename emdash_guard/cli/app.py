@@ -4,8 +4,12 @@ import sys
 
 import typer
 
+from emdash_guard.cli.audit import audit
+from emdash_guard.cli.compare import compare
+from emdash_guard.cli.evaluate import evaluate
 from emdash_guard.cli.export import export
 from emdash_guard.cli.induce import induce
+from emdash_guard.cli.mine import mine
 from emdash_guard.cli.score import score
 from emdash_guard.cli.suites import check, init, schema
 from emdash_guard.errors import EmdashError
@@ -21,7 +25,11 @@ app.command()(init)
 app.command()(check)
 app.command()(schema)
 app.command()(score)
+app.command()(compare)
+app.command()(audit)
 app.command()(induce)
+app.command()(mine)
+app.command()(evaluate)
 app.command()(export)
 
 

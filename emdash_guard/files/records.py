@@ -1,16 +1,17 @@
-"""Streaming the records of a JSON, JSON Lines, CSV or TSV file."""
+"""Streaming the records of a JSON, JSON Lines, CSV, TSV or Parquet file."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from emdash_guard.errors import InputError
 from emdash_guard.files.json_records import read_json, read_json_lines
+from emdash_guard.files.parquet_records import read_parquet
 from emdash_guard.files.record import Record
 from emdash_guard.files.table_records import read_table
 
 __all__ = ["RECORD_SUFFIXES", "Record", "read_records", "unknown_format"]
 
-RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
+RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 
 
 def read_records(path: Path | str, wanted: Collection[str] = ()) -> Iterator[Record]:
@@ -27,6 +28,8 @@ def read_records(path: Path | str, wanted: Collection[str] = ()) -> Iterator[Rec
             return read_json_lines(path)
         case ".csv" | ".tsv":
             return read_table(path, wanted)
+        case ".parquet":
+            return read_parquet(path)
     raise unknown_format(path, RECORD_SUFFIXES)
 
 

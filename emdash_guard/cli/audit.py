@@ -1,0 +1,76 @@
+"""`emdash-guard audit`: which marks preference or SFT data would teach."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from emdash_guard.cli.response_options import (
+    CountingChoice,
+    CountingOption,
+    JsonOption,
+    PatternOption,
+    UnitChoice,
+    WhereOption,
+    WordsOption,
+    chosen_markers,
+    parse_where,
+)
+
+
+def _text_option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+def audit(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="PAIRS",
+            help="A JSONL, JSON, CSV or Parquet file, a folder of them, or a hub data set.",
+        ),
+    ],
+    chosen: Annotated[str | None, _text_option("F", "The field with the preferred answer.")] = None,
+    rejected: Annotated[str | None, _text_option("F", "The field with the other answer.")] = None,
+    text_field: Annotated[str | None, _text_option("F", "Audit this field as SFT data.")] = None,
+    by: Annotated[str | None, _text_option("F", "A table for each value of this field.")] = None,
+    where: WhereOption = None,
+    split: Annotated[str | None, _text_option("NAME", "A data set's split, if not train.")] = None,
+    config: Annotated[str | None, _text_option("NAME", "A data set's configuration.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Stop after this many records.")
+    ] = None,
+    top: Annotated[
+        int, typer.Option(metavar="N", min=0, max=1000, help="Records to list for each marker.")
+    ] = 3,
+    counting: CountingOption = CountingChoice.prose,
+    per: Annotated[
+        UnitChoice, typer.Option(case_sensitive=False, help="Rates per 1,000 of this.")
+    ] = UnitChoice.words,
+    words: WordsOption = None,
+    pattern: PatternOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show which markers preference data favours, or how often SFT data uses them."""
+    from emdash_guard.compare.audit.auditing import AuditOptions, audit_records
+    from emdash_guard.compare.audit.fields import KNOWN_FIELDS, named_fields
+    from emdash_guard.compare.audit.sources import read_source
+    from emdash_guard.report.audit import audit_json, print_audit
+
+    fields = named_fields(chosen, rejected, text_field)
+    options = AuditOptions(
+        markers=chosen_markers(words, pattern),
+        counting=counting.value,
+        per=per.value,
+        fields=fields,
+        by=by,
+        where=parse_where(where),
+        limit=limit,
+        top=top,
+    )
+    records = read_source(source, list(fields.values()) if fields else KNOWN_FIELDS, split, config)
+    result = audit_records(source, records, options)
+    if as_json:
+        print(json.dumps(audit_json(result), indent=2))
+    else:
+        print_audit(result)

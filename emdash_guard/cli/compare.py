@@ -1,0 +1,152 @@
+"""`emdash-guard compare`: which markers change from one model or stage to the next."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from emdash_guard.cli.response_options import (
+    ByOption,
+    CountingChoice,
+    CountingOption,
+    JsonOption,
+    PatternOption,
+    TextFieldOption,
+    UnitChoice,
+    WhereOption,
+    WordsOption,
+    chosen_markers,
+    parse_where,
+)
+from emdash_guard.errors import InputError
+
+if TYPE_CHECKING:
+    from emdash_guard.compare.generation import ModelSource
+    from emdash_guard.files.responses import StoredResponse, Where
+
+    Staged = Iterator[tuple[str, StoredResponse]]
+
+
+def _for_models(metavar: str, help: str, **limits: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, rich_help_panel="For models", **limits)
+
+
+def compare(
+    sources: Annotated[
+        list[str],
+        typer.Argument(metavar="A B...", help="Models, run folders or response files, in order."),
+    ],
+    by: ByOption = None,
+    groups: Annotated[
+        str | None, typer.Option(metavar="A,B", help="The values of --by to compare, in order.")
+    ] = None,
+    pair_by: Annotated[
+        str | None, typer.Option(metavar="F", help="The field that says which prompts match.")
+    ] = None,
+    text_field: TextFieldOption = None,
+    where: WhereOption = None,
+    counting: CountingOption = CountingChoice.prose,
+    per: Annotated[
+        UnitChoice | None,
+        typer.Option(
+            case_sensitive=False,
+            help="Rates per 1,000 of this. Unless given: words, or chars in Japanese and Chinese.",
+        ),
+    ] = None,
+    words: WordsOption = None,
+    pattern: PatternOption = None,
+    as_json: JsonOption = False,
+    prompts: Annotated[Path | None, _for_models("FILE", "Ask these, not the essays.")] = None,
+    samples: Annotated[int | None, _for_models("N", "Per prompt; 5 unless given.", min=1)] = None,
+    max_tokens: Annotated[int | None, _for_models("N", "256 unless given.", min=1)] = None,
+    cache: Annotated[Path | None, _for_models("DIR", "Where responses are kept.")] = None,
+    device: Annotated[str | None, _for_models("NAME", "Such as cpu or cuda:1.")] = None,
+    dtype: Annotated[str | None, _for_models("NAME", "Such as bfloat16.")] = None,
+) -> None:
+    """Show which markers change from one model or training stage to the next."""
+    from emdash_guard.compare.comparison import compare_stages
+    from emdash_guard.compare.observations import Measure
+    from emdash_guard.compare.sources import stored_path
+    from emdash_guard.report.compare import print_comparison
+    from emdash_guard.report.compare_json import comparison_json
+    from emdash_guard.text.morphemes import require_analyser
+
+    if per == UnitChoice.morphemes:
+        require_analyser()
+    markers = chosen_markers(words, pattern)
+    measure = Measure(markers, counting.value, per.value if per else None, pair_by)
+    generation = _given(prompts=prompts, samples=samples, max_tokens=max_tokens, cache=cache)
+    placement = _given(device=device, dtype=dtype)
+    paths = [stored_path(source) for source in sources]
+    if all(paths) and (unused := [*generation, *placement]):
+        raise InputError(f"--{unused[0].replace('_', '-')} is for models, and none is named.")
+    if by is not None or groups is not None:
+        responses = _groups(paths, text_field, parse_where(where), by, groups)
+    else:
+        responses = _stages(sources, paths, text_field, parse_where(where), generation, placement)
+    comparison = compare_stages(responses, measure)
+    if as_json:
+        print(json.dumps(comparison_json(comparison), indent=2))
+    else:
+        print_comparison(comparison)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _groups(
+    paths: list[Path | None],
+    text_field: str | None,
+    where: "Where",
+    by: str | None,
+    groups: str | None,
+) -> "Staged":
+    from emdash_guard.compare.sources import grouped_stages
+
+    if by is None:
+        raise InputError("--groups needs --by, to name the field that holds them.")
+    if not all(paths):
+        raise InputError("--by splits files and run folders into groups, and cannot split a model.")
+    names = [name.strip() for name in (groups or "").split(",") if name.strip()]
+    return grouped_stages([path for path in paths if path], text_field, where, by, names)
+
+
+def _stages(
+    sources: list[str],
+    paths: list[Path | None],
+    text_field: str | None,
+    where: "Where",
+    generation: dict[str, Any],
+    placement: dict[str, Any],
+) -> "Staged":
+    from emdash_guard.backends.base import BackendSettings
+    from emdash_guard.compare.generation import Generation, ModelSource
+    from emdash_guard.compare.sources import stage_names
+    from emdash_guard.files.responses import read_responses
+
+    if len(sources) < 2:
+        raise InputError("name two or more things to compare, or split one file with --by FIELD.")
+    places = [
+        path or ModelSource(BackendSettings(source, **placement), Generation(**generation), where)
+        for source, path in zip(sources, paths, strict=True)
+    ]
+    for name, place in zip(stage_names(sources), places, strict=True):
+        if isinstance(place, Path):
+            yield from ((name, each) for each in read_responses(place, text_field, where))
+        else:
+            yield from ((name, each) for each in _generate(name, place))
+
+
+def _generate(name: str, model: "ModelSource") -> list["StoredResponse"]:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    from emdash_guard.report.safe_text import printable
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task(printable(name), total=None)
+        return list(model.responses(lambda done, of: bar.update(task, completed=done, total=of)))

@@ -1,0 +1,1 @@
+"""Models side by side, and the data that trained them."""

@@ -1,0 +1,1 @@
+"""Which marks preference or SFT data would teach."""

@@ -1,0 +1,130 @@
+"""What `emdash-guard compare` prints."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from rich.table import Table
+
+from emdash_guard.compare.result import Change, Comparison, Contrast, Side
+from emdash_guard.compare.settings import describe
+from emdash_guard.report.compare_cells import (
+    Page,
+    counted,
+    effect,
+    left_out,
+    marker_table,
+    p_value,
+    plain,
+)
+
+_ROLES = {
+    "step": "",
+    "raw_control": ", raw-completion control",
+    "format_control": ", same weights in two formats",
+}
+_VERDICTS = {
+    "up": "UP",
+    "down": "DOWN",
+    "unclear": "~",
+    "not_seen": "none",
+    "too_few_prompts": "too few",
+    "no_evidence": "no data",
+}
+_CAUSES = {
+    "weights": "From the weights",
+    "format": "From the prompt format, and not shown to come from the weights",
+    "both": "From both the weights and the prompt format",
+    "unresolved": "Weights or format, the controls cannot say which",
+    "confounded": "Changed, but the cause is confounded",
+}
+
+
+def print_comparison(comparison: Comparison) -> None:
+    page = Page()
+    for contrast in comparison.contrasts:
+        _print_contrast(page, contrast)
+    for title, steps in _paths(comparison):
+        page.say(f"By stage ({title})", "bold")
+        page.console.print(_path_table(steps))
+        page.say()
+    for note in comparison.notes:
+        page.say(note, "yellow")
+    page.say(
+        f"Counting: {comparison.counting}. Rates are the mean of the answers' own, with "
+        f"{1 - comparison.alpha:.0%} intervals. MW p and effect are Mann-Whitney's, which takes "
+        "answers as independent. The verdict rests on the prompt p: clustered by prompt, and "
+        "corrected for every marker and table. ~ means no change shown, not no change.",
+        "dim",
+    )
+
+
+def _print_contrast(page: Page, contrast: Contrast) -> None:
+    a, b = contrast.a, contrast.b
+    page.say(f"{a.name} -> {b.name} ({contrast.language}{_ROLES[contrast.role]})", "bold")
+    page.say(f"A: {_side(a)}")
+    page.say(f"B: {_side(b)}")
+    paired = f"paired by {contrast.pair_field or 'prompt'}"
+    page.say(
+        f"Per 1,000 {contrast.per}. Tested on {counted(contrast.prompts, 'prompt')}, "
+        f"{'not paired' if contrast.pairing == 'none' else paired}."
+    )
+    if seen := [change for change in contrast.changes if change.count_a or change.count_b]:
+        page.say()
+        page.console.print(_table(page, seen))
+        page.say()
+    if unseen := [change.marker for change in contrast.changes if change not in seen]:
+        page.say(f"Not seen on either side: {', '.join(unseen)}.", "dim")
+    for cause, phrase in _CAUSES.items():
+        if moved := [f"{c.marker} {c.verdict}" for c in contrast.changes if c.cause == cause]:
+            alone = contrast.role == "format_control"
+            page.say(f"{'From the prompt format' if alone else phrase}: {', '.join(moved)}.")
+    for note in contrast.notes:
+        page.say(note, "yellow")
+    page.say()
+
+
+def _side(side: Side) -> str:
+    missing = left_out(empty=side.empty, reasoning_only=side.reasoning_only, no_prose=side.no_prose)
+    answers = f"{counted(side.answered, 'answer')} to {counted(side.prompts, 'prompt')}{missing}"
+    return "; ".join(filter(None, [answers, describe(side.setting)]))
+
+
+def _table(page: Page, changes: list[Change]) -> Table:
+    table = marker_table(["A", "B", "B/A", "MW p", "effect", "prompt p"])
+    if not page.wide:
+        table.padding = (0, 0, 0, 0)
+    for change in changes:
+        table.add_row(
+            plain(change.marker),
+            *map(page.estimate, (change.rate_a, change.rate_b, change.ratio)),
+            p_value(change.mannwhitney_p),
+            effect(change.rank_biserial),
+            p_value(change.corrected_p),
+            plain(_VERDICTS[change.verdict], "bold" if change.real else ""),
+        )
+    return table
+
+
+def _paths(comparison: Comparison) -> Iterator[tuple[str, list[Contrast]]]:
+    """Runs of contrasts that go through three or more stages, in one language and setting."""
+    paths = defaultdict(list)
+    for contrast in comparison.contrasts:
+        if contrast.role != "format_control":
+            title = ", ".join(filter(None, [contrast.language, describe(contrast.b.setting)]))
+            paths[title].append(contrast)
+    for title, steps in paths.items():
+        if len(steps) > 1 and [step.b.name for step in steps] == comparison.stages[1:]:
+            yield title, steps
+
+
+def _path_table(steps: list[Contrast]) -> Table:
+    table = marker_table([], last=None)
+    for name in (steps[0].a.name, *(step.b.name for step in steps)):
+        table.add_column(plain(name), overflow="fold")
+    for changes in zip(*(step.changes for step in steps), strict=True):
+        if any(change.count_a or change.count_b for change in changes):
+            rates = [changes[0].rate_a, *(change.rate_b for change in changes)]
+            first, *rest = ("n/a" if rate is None else f"{rate.value:.2f}" for rate in rates)
+            cells = (f"{r} {_VERDICTS[c.verdict]}" for r, c in zip(rest, changes, strict=True))
+            table.add_row(plain(changes[0].marker), first, *cells)
+    return table

@@ -1,0 +1,76 @@
+"""The pieces that the tables of `compare` and `audit` share."""
+
+import io
+import math
+import sys
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from emdash_guard.report.safe_text import printable
+from emdash_guard.stats.intervals import Estimate
+
+_WIDE = 116
+
+
+class Page:
+    """Prints text that may come from users or models, and is never read as markup."""
+
+    def __init__(self) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        self.console = Console()
+        self.wide = self.console.width >= _WIDE
+
+    def say(self, text: str = "", style: str = "") -> None:
+        self.console.print(plain(text, style))
+
+    def estimate(self, estimate: Estimate | None, sign: str = "") -> Text:
+        """The value with its interval: beside it if there is room, and else beneath it."""
+        if estimate is None:
+            return Text("n/a")
+        low, high = (_brief(end) for end in (estimate.low, estimate.high))
+        value = format(estimate.value, f"{sign}.2f")
+        return Text.assemble(value, " " if self.wide else "\n", (f"[{low}, {high}]", "dim"))
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(printable(text), style=style)
+
+
+def marker_table(figures: Sequence[str], last: str | None = "verdict") -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    table.add_column("marker", overflow="fold")
+    for heading in figures:
+        table.add_column(heading, justify="right", overflow="fold")
+    if last:
+        table.add_column(last, overflow="fold")
+    return table
+
+
+def p_value(p: float | None) -> str:
+    if p is None:
+        return "n/a"
+    return "<1e-300" if p < 1e-300 else format(p, ".1e" if p < 0.01 else ".3f")
+
+
+def effect(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.3f}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def left_out(**kinds: int) -> str:
+    parts = [f"{number:,} {kind.replace('_', ' ')}" for kind, number in kinds.items() if number]
+    return f" (left out: {', '.join(parts)})" if parts else ""
+
+
+def _brief(value: float) -> str:
+    if value == 0 or math.isinf(value):
+        return f"{value:g}"
+    return format(value, ".0f" if abs(value) >= 10 else ".1f" if abs(value) >= 0.1 else ".2f")
