@@ -41,18 +41,24 @@ def pair_up(a: Sequence[Observation], b: Sequence[Observation], pair_by: str | N
 def _prompt(each: Observation) -> Hashable:
     if each.prompt:
         return each.earlier_turns, each.prompt
-    return next(iter(each.labels.items()), id(each))
+    return next(iter(each.labels.items()), _unmatched(each))
+
+
+def _unmatched(each: Observation) -> Hashable:
+    """A key of its own. The figures come first, to give such keys a steady order."""
+    return each.counts, *each.sizes.values(), id(each)
 
 
 def _cluster(side: Sequence[Observation], key: Callable[[Observation], Hashable]) -> Clusters:
     clusters: Clusters = defaultdict(list)
     for each in side:
         clusters[key(each)].append(each)
-    return dict(clusters)
+    # Sorted, so that the order of a file's rows cannot move a p that is drawn at random.
+    return dict(sorted(clusters.items(), key=lambda item: repr(item[0])))
 
 
 def _by_field(side: Sequence[Observation], name: str) -> Clusters:
-    return _cluster(side, lambda each: each.labels.get(name, id(each)))
+    return _cluster(side, lambda each: each.labels.get(name) or _unmatched(each))
 
 
 def _names_prompts(side: Sequence[Observation], name: str) -> bool:
@@ -64,8 +70,7 @@ def _names_prompts(side: Sequence[Observation], name: str) -> bool:
 
 
 def _shared(a: Clusters, b: Clusters, pairing: Pairing, field: str | None = None) -> Paired:
-    # Sorted, so that the order of a file's rows cannot move a p that is drawn at random.
-    keys = sorted(a.keys() & b.keys(), key=repr)
+    keys = [key for key in a if key in b]
     return Paired({key: a[key] for key in keys}, {key: b[key] for key in keys}, pairing, field)
 
 

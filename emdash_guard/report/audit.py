@@ -41,7 +41,7 @@ def print_audit(audit: Audit) -> None:
         seen = [f for f in group.findings if any(usage.count for usage in f.sides.values())]
         if seen:
             page.say()
-            page.console.print(_paired_table(page, seen) if paired else _rate_table(seen))
+            page.console.print(_paired_table(page, seen) if paired else _rate_table(page, seen))
             page.say()
         if group.counted and (unseen := [f.marker for f in group.findings if f not in seen]):
             page.say(f"Not seen: {', '.join(unseen)}.", "dim")
@@ -49,13 +49,13 @@ def print_audit(audit: Audit) -> None:
             page.say(warning, "yellow")
         _print_contributors(page, seen)
         page.say()
-    note = f"Counting: {audit.counting}. Rates are the mean of the answers' own"
+    note = f"Counting: {audit.counting}. Rates are the mean of the answers' own."
     if paired:
         note += (
-            ". The verdict names the side that has more, by Wilcoxon's signed-rank test with "
-            "Holm's correction. ~ means no difference shown"
+            " The verdict names the side that has more, by Wilcoxon's signed-rank test with "
+            "Holm's correction. ~ means no difference shown."
         )
-    page.say(f"{note}, per 1,000 {audit.per}." if not paired else f"{note}.", "dim")
+    page.say(note, "dim")
 
 
 def _summary(audit: Audit, group: Group) -> str:

@@ -45,15 +45,16 @@ def print_comparison(comparison: Comparison) -> None:
         _print_contrast(page, contrast)
     for title, steps in _paths(comparison):
         page.say(f"By stage ({title})", "bold")
-        page.console.print(_path_table(steps))
+        page.console.print(_path_table(page, steps))
         page.say()
     for note in comparison.notes:
         page.say(note, "yellow")
     page.say(
         f"Counting: {comparison.counting}. Rates are the mean of the answers' own, with "
-        f"{1 - comparison.alpha:.0%} intervals. MW p and effect are Mann-Whitney's, which takes "
-        "answers as independent. The verdict rests on the prompt p: clustered by prompt, and "
-        "corrected for every marker and table. ~ means no change shown, not no change.",
+        f"{1 - comparison.alpha:.0%} intervals that ignore pairing. MW p and effect are "
+        "Mann-Whitney's, which takes answers as independent. The verdict rests on the prompt p "
+        "alone: clustered by prompt, and corrected for every marker and table. ~ means that no "
+        "change was shown, not that there is none.",
         "dim",
     )
 
@@ -72,7 +73,8 @@ def _print_contrast(page: Page, contrast: Contrast) -> None:
         page.say()
         page.console.print(_table(page, seen))
         page.say()
-    if unseen := [change.marker for change in contrast.changes if change not in seen]:
+    unseen = [change.marker for change in contrast.changes if change not in seen]
+    if unseen and contrast.prompts:
         page.say(f"Not seen on either side: {', '.join(unseen)}.", "dim")
     for cause, phrase in _CAUSES.items():
         if moved := [f"{c.marker} {c.verdict}" for c in contrast.changes if c.cause == cause]:
@@ -90,9 +92,9 @@ def _side(side: Side) -> str:
 
 
 def _table(page: Page, changes: list[Change]) -> Table:
-    table = marker_table(["A", "B", "B/A", "MW p", "effect", "prompt p"])
-    if not page.wide:
-        table.padding = (0, 0, 0, 0)
+    table = marker_table(
+        page, ["A", "B", "B/A", "MW p", "effect", "prompt p" if page.wide else "prompt\np"]
+    )
     for change in changes:
         table.add_row(
             plain(change.marker),
@@ -117,10 +119,13 @@ def _paths(comparison: Comparison) -> Iterator[tuple[str, list[Contrast]]]:
             yield title, steps
 
 
-def _path_table(steps: list[Contrast]) -> Table:
-    table = marker_table([], last=None)
-    for name in (steps[0].a.name, *(step.b.name for step in steps)):
-        table.add_column(plain(name), overflow="fold")
+def _path_table(page: Page, steps: list[Contrast]) -> Table:
+    table = marker_table(page, [], last=None)
+    sides = [steps[0].a, *(step.b for step in steps)]
+    mixed = len({side.setting.get("format") for side in sides}) > 1
+    for side in sides:
+        is_raw = mixed and side.setting.get("format") == "raw"
+        table.add_column(plain(f"{side.name} (raw)" if is_raw else side.name), overflow="fold")
     for changes in zip(*(step.changes for step in steps), strict=True):
         if any(change.count_a or change.count_b for change in changes):
             rates = [changes[0].rate_a, *(change.rate_b for change in changes)]

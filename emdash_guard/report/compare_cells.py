@@ -34,15 +34,17 @@ class Page:
             return Text("n/a")
         low, high = (_brief(end) for end in (estimate.low, estimate.high))
         value = format(estimate.value, f"{sign}.2f")
-        return Text.assemble(value, " " if self.wide else "\n", (f"[{low}, {high}]", "dim"))
+        interval = f" [{low}, {high}]" if self.wide else f"\n[{low},{high}]"
+        return Text.assemble(value, (interval, "dim"))
 
 
 def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style=style)
 
 
-def marker_table(figures: Sequence[str], last: str | None = "verdict") -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+def marker_table(page: Page, figures: Sequence[str], last: str | None = "verdict") -> Table:
+    padding = (0, 0, 0, int(page.wide))
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=padding)
     table.add_column("marker", overflow="fold")
     for heading in figures:
         table.add_column(heading, justify="right", overflow="fold")
@@ -71,6 +73,10 @@ def left_out(**kinds: int) -> str:
 
 
 def _brief(value: float) -> str:
-    if value == 0 or math.isinf(value):
+    if math.isinf(value):
         return f"{value:g}"
+    if abs(value) < 0.005:
+        return "0"
+    if value > 999:
+        return ">999"
     return format(value, ".0f" if abs(value) >= 10 else ".1f" if abs(value) >= 0.1 else ".2f")

@@ -11,9 +11,9 @@ from emdash_guard.files.responses import StoredResponse, stored_response
 Turn = dict[str, Any]
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-_OPENS_TRANSCRIPT = re.compile(r"\s*+(?:Human|User|System):", re.IGNORECASE)
-_SPEAKER = re.compile(r"(?:\A|\n)[ \t]*+(Human|User|System|Assistant):", re.IGNORECASE)
-_SPEAKER_IN_LINE = re.compile(r"(?:\A|\s)(Human|User|System|Assistant):")
+_OPENS_TRANSCRIPT = re.compile(r"\s*+(?:System:.*?\s)?(Human|User):", re.IGNORECASE | re.DOTALL)
+# The widest gap that sets off an assistant turn is the transcript's own. Others lie in its text.
+_GAPS = (r"\n\r?\n", r"\n", r"\s")
 _CHATML_SPEAKER = re.compile(r"<\|im_start\|>(\w+)\n")
 _LIST_AS_TEXT = re.compile(r"""\s*+\[\s*+\{\s*+["'](?:role|content|from|value)["']\s*+:""")
 
@@ -21,6 +21,8 @@ _LIST_AS_TEXT = re.compile(r"""\s*+\[\s*+\{\s*+["'](?:role|content|from|value)["
 def read_answer(record: Record, field: str, *, every_turn: bool = False) -> tuple[str, str]:
     """The prompt, blank if unknown, and the final assistant turn (or all of them, joined)."""
     value = record.require(field)
+    if isinstance(value, int):
+        raise record.error(f"the field {field!r} holds a label, {value}, and not an answer.")
     turns = _turns(value, record, field)
     if turns is None:
         return _prompt(record), stored_response(record, field).answer
@@ -60,11 +62,14 @@ def _turn(speaker: Any, content: Any) -> Turn:
 
 
 def _transcript(text: str) -> list[Turn] | None:
-    if text.lstrip().startswith("<|im_start|>"):
+    text = text.lstrip()
+    if text.startswith("<|im_start|>"):
         speakers = [_CHATML_SPEAKER]
         text = text.replace("<|im_end|>", "")
+    elif opening := _OPENS_TRANSCRIPT.match(text):
+        speakers = [re.compile(rf"(?i)(?:\A|{gap})({opening[1]}|Assistant):") for gap in _GAPS]
     else:
-        speakers = [_SPEAKER, _SPEAKER_IN_LINE] if _OPENS_TRANSCRIPT.match(text) else []
+        return None
     for speaker in speakers:
         _, *parts = speaker.split(text)
         turns = [
