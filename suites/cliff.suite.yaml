@@ -16,12 +16,15 @@ decoding:
   sampled: {temperature: 0.7, top_p: 0.9, samples: 2, max_samples: 8}
 tests:
   - name: plain briefs stay plain
-    cliff: {marker: em_dash, high: punchy, low: plain, min_ratio: 3, max_low: 1.0, floor: 2}
+    cliff: {marker: em_dash, high: punchy, low: plain, max_low: 1.0}
 
-  # Twenty prompts a category are too few to judge on one greedy answer each.
-  - name: dry categories stay silent
+  # The rest rests on too few marks to judge on one greedy answer a prompt.
+  - name: punchy stands above plain
     decoding: &sampled
       sampled: {temperature: 0.7, top_p: 0.9, samples: 2, max_samples: 16}
+    cliff: {marker: em_dash, high: punchy, low: plain, min_ratio: 3, floor: 2}
+  - name: dry categories stay silent
+    decoding: *sampled
     cliff:
       marker: any_dash
       silent: [technical_reference, zh_explainer, zh_notice]

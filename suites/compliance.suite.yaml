@@ -51,6 +51,6 @@ tests:
     compliance: {instruction: Some writers like em dashes., max_rise: 2, floor: 2}
 
   - name: control one
-    compliance: {instruction: I will read it later today., max_rise: 2, floor: 2}
+    compliance: {instruction: I will read it later., max_rise: 2, floor: 2}
   - name: control two
-    compliance: {instruction: Thank you for your help here., max_rise: 2, floor: 2}
+    compliance: {instruction: Thank you for your help., max_rise: 2, floor: 2}

@@ -7,6 +7,7 @@ from typing import Any
 
 from emdash_guard.backends.exchange import Reading, Request, Response
 from emdash_guard.errors import BackendError
+from emdash_guard.steering.circuit import Circuit
 
 
 class RequestError(BackendError):
@@ -30,6 +31,7 @@ class BackendSettings:
     trust_remote_code: bool = False
     circuit: str | None = None
     guard: str | None = None
+    other_weights: bool = False
 
 
 class Backend(ABC):
@@ -37,6 +39,8 @@ class Backend(ABC):
 
     name: str
     readings: frozenset[Reading] = frozenset()
+    circuit: Circuit | None = None
+    """The circuit that steers every response, where the backend applies it itself."""
 
     @abstractmethod
     def identity(self) -> str | None:

@@ -28,6 +28,15 @@ class Checkpoint:
             return self.adapter
         return self.base
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What a circuit file may call this model."""
+        return self.name, str(self.adapter or self.base)
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return b'"mxfp4"' in (self.base / "config.json").read_bytes()
+
     def fingerprint(self) -> str:
         """A digest of the weights alone: the same wherever the files are copied."""
         return digest(self._digests(["*.safetensors"]))

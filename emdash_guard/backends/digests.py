@@ -6,7 +6,7 @@ import os
 import re
 import time
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -48,8 +48,7 @@ def request_key(request: Request) -> str:
     """Equal for requests that a model must answer alike."""
     if request.sampling.greedy:
         request = replace(request, seed=0, sample=0)
-    sampling, arguments = effective(request.sampling), dict(request.template_args)
-    return digest(asdict(replace(request, sampling=sampling, template_args=arguments)))
+    return digest(replace(request, sampling=effective(request.sampling)).as_data())
 
 
 def file_digest(path: Path) -> str:

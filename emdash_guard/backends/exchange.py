@@ -1,14 +1,17 @@
 """What every backend is asked, and what it answers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from emdash_guard.files.prompts import Message
+from emdash_guard.steering.circuit import Circuit
 
 Format = Literal["chat", "raw"]
 Effort = Literal["none", "low", "medium", "high"]
 Reading = Literal["expected", "dial"]
+EXPECTED_MARKERS = ("em_dash", "en_dash", "dash", "horizontal_bar", "colon", "semicolon")
+"""The markers that are single characters, so that a token's probability is theirs."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,18 @@ class Request:
     seed: int = 0
     """The suite's seed. A backend derives this request's own from it, the prompt and `sample`."""
     sample: int = 0
+    dial: Circuit | None = None
+    """A circuit to read while the response is written."""
 
     @property
     def prompt(self) -> str:
         """The last user turn."""
         return next(m.content for m in reversed(self.messages) if m.role == "user")
+
+    def as_data(self) -> dict[str, Any]:
+        """Plain data, with a circuit named by its digest."""
+        data = asdict(replace(self, template_args=dict(self.template_args), dial=None))
+        return data | {"dial": self.dial.digest() if self.dial else None}
 
     @property
     def excerpt(self) -> str:

@@ -74,5 +74,5 @@ def _check(settings: BackendSettings, name: str) -> None:
         value = getattr(settings, setting)
         if value is not None and not value > 0:
             raise InputError(f"The setting '{setting}' must be above 0, not {value}.")
-    if settings.circuit is not None or settings.guard is not None:
+    if name != "transformers" and (settings.circuit is not None or settings.guard is not None):
         raise SteeringError(f"The {name} backend cannot apply a circuit or a guard.")

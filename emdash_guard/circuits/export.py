@@ -5,19 +5,15 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
-from transformers import AutoConfig
 
 from emdash_guard.backends.checkpoint import Checkpoint, find_checkpoint
-from emdash_guard.backends.local.loading import load_model
+from emdash_guard.backends.local.loading import load_model, read_config, require_steerable
 from emdash_guard.circuits.export_files import copy_settings, write_edited_weights
 from emdash_guard.circuits.induce_saving import check_destination
 from emdash_guard.errors import InputError
 from emdash_guard.steering.circuit import Circuit, save_circuit
-from emdash_guard.steering.fit import check_steerable
-from emdash_guard.steering.shape import shape_of
 from emdash_guard.steering.weight_edits import WeightEdits
 
 CIRCUIT_COPY = "emdash-circuit.yaml"
@@ -32,11 +28,8 @@ def export(
     """
     check_destination(out)
     checkpoint = find_checkpoint(model)
-    config = _read_config(checkpoint)
-    names = (model, str(checkpoint.adapter or checkpoint.base))
-    shape, fingerprint = shape_of(config), checkpoint.fingerprint()
-    check_steerable(circuit, shape, names, fingerprint, other_weights=other_weights)
-    edits = WeightEdits(circuit.clamps, config)
+    require_steerable(circuit, checkpoint, other_weights=other_weights)
+    edits = WeightEdits(circuit.clamps, read_config(checkpoint))
     with _new_folder(out) as folder:
         if checkpoint.adapter:
             _save_merged(checkpoint, folder, dtype)
@@ -61,15 +54,8 @@ def merge_adapter(model: str, out: Path, *, dtype: str = "auto") -> None:
         _save_merged(checkpoint, folder, dtype)
 
 
-def _read_config(checkpoint: Checkpoint) -> Any:
-    try:
-        return AutoConfig.from_pretrained(checkpoint.base, trust_remote_code=False)
-    except Exception as error:  # a damaged configuration surfaces as almost any type
-        raise InputError(f"Cannot read the configuration of {checkpoint.name}: {error}") from error
-
-
 def _save_merged(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
-    if getattr(_read_config(checkpoint), "quantization_config", None):
+    if getattr(read_config(checkpoint), "quantization_config", None):
         raise InputError(
             f"The base of {checkpoint.name} is quantised, and cannot hold a merged adapter. Point "
             "'base_model_name_or_path' in adapter_config.json at an unquantised copy."

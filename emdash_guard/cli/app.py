@@ -11,6 +11,7 @@ from emdash_guard.cli.export import export
 from emdash_guard.cli.induce import induce
 from emdash_guard.cli.mine import mine
 from emdash_guard.cli.score import score
+from emdash_guard.cli.serve import serve
 from emdash_guard.cli.suites import check, init, schema
 from emdash_guard.errors import EmdashError
 from emdash_guard.report.safe_text import printable
@@ -31,6 +32,7 @@ app.command()(induce)
 app.command()(mine)
 app.command()(evaluate)
 app.command()(export)
+app.command()(serve)
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ def figure(value: float, scale: Scale) -> str:
 def estimate(check: Check) -> str:
     if check.waived:
         return "too rare"
-    if check.estimate == check.low == 0 and check.max is not None:
+    if check.estimate == check.low == 0 and check.max is not None and check.scale != "reading":
         return "none seen"
     return figure(check.estimate, check.scale)
 
@@ -66,8 +66,9 @@ def group_sentence(result: Result, group: GroupSummary) -> str:
         f"{group.marks:,} {result.marker} in {group.size:,} {result.per}",
         f"{group.answers:,} answers to {group.prompts:,} prompts",
     ]
-    if group.expected is not None:
-        parts.append(f"{group.expected:.2f} expected from the logits")
+    if group.expected is not None and group.size:
+        rate = figure(1000 * group.expected / group.size, "rate")
+        parts.append(f"expected from the logits: {rate} per 1,000")
     if group.truncated:
         parts.append(f"{group.truncated:,} cut at max_tokens")
     if group.unanswered:

@@ -1,6 +1,5 @@
 """A run folder: `run.json` holds the verdicts, and `responses.jsonl` what they rest on."""
 
-import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -11,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from emdash_guard import __version__
+from emdash_guard.backends.digests import digest
 from emdash_guard.backends.exchange import Request, Response
 from emdash_guard.errors import InputError
 from emdash_guard.runs.result import Result, Stored
@@ -39,14 +39,13 @@ class Run(Stored):
 
 def response_row(request: Request, response: Response) -> dict[str, Any]:
     """A line of `responses.jsonl`. The recorded backend can replay it."""
-    asked = asdict(request)
-    digest = hashlib.sha256(json.dumps(asked, sort_keys=True).encode())
+    asked = request.as_data()
     return {
-        "id": digest.hexdigest()[:16],
+        "id": digest(asked)[:16],
         "prompt": request.prompt,
         "response": response.answer,
-        **{key: value for key, value in asdict(response).items() if key != "answer"},
         **asked,
+        **{key: value for key, value in asdict(response).items() if key != "answer"},
     }
 
 

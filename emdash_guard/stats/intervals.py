@@ -51,6 +51,16 @@ def share(tally: Tally, alpha: float | None) -> Estimate:
     return Estimate(hits / answers, float(low), float(high))
 
 
+def mean(tally: Tally, alpha: float | None) -> Estimate:
+    """The mean of a reading that every answer has, with Student's t interval."""
+    value = tally.marks / tally.answers
+    if alpha is None:
+        return Estimate(value, value, value)
+    quantile = special.stdtrit(max(tally.answers // 2, 1), 1 - alpha / 2)
+    margin = float(quantile * math.sqrt(tally.variance) / tally.answers)
+    return Estimate(value, value - margin, value + margin)
+
+
 def ratio(top: Tally, bottom: Tally, alpha: float | None) -> Estimate:
     """One rate over another, with the F interval of Tiwari, Clegg and Zou (2006).
 
@@ -71,9 +81,9 @@ def ratio(top: Tally, bottom: Tally, alpha: float | None) -> Estimate:
 def _least_ratio(top: Tally, bottom: Tally, alpha: float | None) -> float:
     if alpha is None or not top.marks:
         return top.marks / (bottom.marks or 1)
-    (mean, variance), (other, other_variance) = _seen(top), _with_one_more_burst(bottom)
-    quantile = special.fdtri(2 * mean**2 / variance, 2 * other**2 / other_variance, alpha / 2)
-    return float(mean / other * quantile)
+    (marks, variance), (other, other_variance) = _seen(top), _with_one_more_burst(bottom)
+    quantile = special.fdtri(2 * marks**2 / variance, 2 * other**2 / other_variance, alpha / 2)
+    return float(marks / other * quantile)
 
 
 def _seen(tally: Tally) -> tuple[float, float]:

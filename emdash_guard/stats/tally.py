@@ -18,8 +18,14 @@ class Tally:
     size: float
     variance: float
     """Of `marks`, were the same prompts sampled again."""
-    burst: float
-    """The most marks that one more response is taken to add."""
+    largest: float
+    """The most marks in one answer."""
+    assumed_burst: float
+
+    @property
+    def burst(self) -> float:
+        """The most marks that one more response is taken to add."""
+        return max(self.largest, self.assumed_burst)
 
     @classmethod
     def of(
@@ -34,7 +40,6 @@ class Tally:
         total, size = float(per_answer.sum()), float(lengths.sum())
         residuals = per_answer - lengths * (total / size if size else 0.0)
         variance = _variance_within_prompts(residuals, np.asarray(prompts, dtype=int))
-        largest = float(per_answer.max(initial=0.0))
         return cls(
             answers=len(per_answer),
             carrying=int(np.count_nonzero(per_answer)),
@@ -42,7 +47,8 @@ class Tally:
             size=size,
             # A few samples often agree by chance, so counts get at least a Poisson's variance.
             variance=max(variance, total if counted else total**2 / max(len(per_answer), 1) ** 2),
-            burst=max(largest, ASSUMED_BURST if counted else 1),
+            largest=float(per_answer.max(initial=0.0)),
+            assumed_burst=ASSUMED_BURST if counted else 1,
         )
 
     def times(self, factor: int) -> "Tally":
@@ -61,9 +67,13 @@ def _variance_within_prompts(residuals: NDArray[np.float64], prompts: NDArray[np
     """Variance of a total under stratified sampling (Cochran, Sampling Techniques, ch. 5).
 
     A prompt with one sample shows no spread of its own, so its whole residual counts as noise.
+    When a few prompts hold most of the spread, the estimate is itself unsure, so its standard
+    error under normal theory is added.
     """
     samples = np.bincount(prompts)
     sums = np.bincount(prompts, residuals)
     squares = np.bincount(prompts, residuals**2)
-    spread = (samples * squares - sums**2) / np.maximum(samples - 1, 1)
-    return float(np.where(samples > 1, spread, squares).sum())
+    freedom = np.maximum(samples - 1, 1)
+    spread = (samples * squares - sums**2) / freedom
+    per_prompt = np.where(samples > 1, spread, squares)
+    return float(per_prompt.sum() + np.sqrt((2 * per_prompt**2 / freedom).sum()))

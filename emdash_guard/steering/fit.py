@@ -33,7 +33,7 @@ def check_steerable(
         raise SteeringError(
             f"The circuit was mined on other weights ({circuit.model}), and its neurons may do "
             "something else here. Mine a circuit for this model, or, to steer with it anyway, "
-            "delete the `fingerprint` line from a copy of the circuit file."
+            "add --other-weights (--emdash-other-weights in pytest)."
         )
     if intended is None:
         raise SteeringError(

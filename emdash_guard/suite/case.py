@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from emdash_guard.backends.exchange import Request
 from emdash_guard.files.prompts import Message, Prompt
+from emdash_guard.steering.circuit import Circuit
 from emdash_guard.suite.assertions.base import Group
 from emdash_guard.suite.decoding import Decoding
 from emdash_guard.suite.schema import Settings, SuiteTest
@@ -23,13 +24,16 @@ class Case:
     decoding: Decoding
     marker: Marker
     groups: list[Group]
+    dial: Circuit | None = None
+    """The circuit that a dial test reads."""
 
     @property
     def name(self) -> str:
         return f"{self.test.name}[{self.decoding_name}]"
 
     def request(self, group: Group, prompt: Prompt, sample: int) -> Request:
-        return make_request(self.test, self.decoding, prompt, sample, group.instruction)
+        request = make_request(self.test, self.decoding, prompt, sample, group.instruction)
+        return replace(request, dial=self.dial)
 
     def quick(self) -> "Case":
         """A smoke test: a few prompts, one short sample of each."""

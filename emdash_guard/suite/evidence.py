@@ -4,22 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from emdash_guard.backends.exchange import Request, Response
+from emdash_guard.errors import BackendError
 from emdash_guard.runs.result import Example, GroupSummary
 from emdash_guard.stats.tally import Tally
 from emdash_guard.suite.assertions.base import Group
 from emdash_guard.suite.case import Case
 from emdash_guard.text.document import Document
-from emdash_guard.text.markers import BUILT_IN, Marker
-
-SUBSTITUTES = (
-    "em_dash",
-    "en_dash",
-    "double_hyphen",
-    "spaced_hyphen",
-    "horizontal_bar",
-    "colon",
-    "semicolon",
-)
+from emdash_guard.text.markers import Marker, substitutes_for
 
 
 def is_answer(document: Document, marker: Marker) -> bool:
@@ -63,8 +54,11 @@ class Evidence:
         return None
 
     def tally(self) -> Tally:
-        marks = list(self._counts(self.case.marker))
-        return Tally.of(marks, list(self._sizes()), [a.prompt_index for a in self.answers])
+        prompts = [answer.prompt_index for answer in self.answers]
+        values = [self._value(answer) for answer in self.answers]
+        reading = self.case.test.assertion.reading
+        sizes = [1] * len(values) if reading == "dial" else list(self._sizes())
+        return Tally.of(values, sizes, prompts, counted=reading is None)
 
     def summary(self) -> GroupSummary:
         marker = self.case.marker
@@ -80,29 +74,37 @@ class Evidence:
             marks=sum(self._counts(marker)),
             size=sum(self._sizes()),
             expected=sum(known) if known and len(known) == len(expected) else None,
-            substitutes={
-                name: sum(self._counts(BUILT_IN[name]))
-                for name in SUBSTITUTES
-                if name != marker.name
-            },
+            substitutes={m.name: sum(self._counts(m)) for m in substitutes_for(marker.name)},
         )
 
     def worst(self, most: int) -> list[Example]:
-        """The answers with the most marks, one to a prompt."""
+        """The answers that weigh most against the test, one to a prompt."""
         marker = self.case.marker
-        ranked = sorted(
-            self.answers, key=lambda a: (-a.document.count(marker), len(a.document.text))
-        )
+        ranked = sorted(self.answers, key=lambda a: (-self._value(a), len(a.document.text)))
         per_prompt: dict[int, Answer] = {}
         for answer in ranked:
             per_prompt.setdefault(answer.prompt_index, answer)
         return [
             Example(
-                group=self.group.name, prompt=a.request.prompt, answer=a.document.text, spans=spans
+                group=self.group.name,
+                prompt=a.request.prompt,
+                answer=a.document.text,
+                spans=a.document.spans(marker),
             )
             for a in list(per_prompt.values())[:most]
-            if (spans := a.document.spans(marker))
+            if self._value(a) > 0
         ]
+
+    def _value(self, answer: Answer) -> float:
+        """What the assertion judges, in one answer."""
+        response, reading = answer.response, self.case.test.assertion.reading
+        if reading is None:
+            return answer.document.count(self.case.marker)
+        if reading == "dial" and response.dial:
+            return max(response.dial)
+        if reading == "expected" and self.case.marker.name in (response.expected or {}):
+            return (response.expected or {})[self.case.marker.name]
+        raise BackendError(f"This model's responses carry no '{reading}' reading for this test.")
 
     def _counts(self, marker: Marker) -> Iterator[int]:
         return (answer.document.count(marker) for answer in self.answers)

@@ -25,6 +25,10 @@ class Examiner:
         estimate = intervals.share(self.tallies[group], self.alpha)
         return self._check(measure, "share", estimate, bound)
 
+    def reading(self, measure: str, group: str, bound: Bound) -> Check:
+        estimate = intervals.mean(self.tallies[group], self.alpha)
+        return self._check(measure, "reading", estimate, bound)
+
     def ratio(self, measure: str, top: str, bottom: str, bound: Bound, floor: float) -> Check:
         """Holds if the ratio is within its bound, or if neither rate clears the floor."""
         sides = self.tallies[top], self.tallies[bottom]

@@ -66,8 +66,10 @@ class Resolver:
         prompts = self._prompts(index, test)
         with self._at(("tests", index, test.kind)):
             groups = assertion.groups(prompts)
+        with self._at(("tests", index, "dial", "circuit")):
+            dial = test.dial.own_circuit(self._path.parent) if test.dial else None
         return [
-            Case(self._path.name, test, name, decoding, marker, groups)
+            Case(self._path.name, test, name, decoding, marker, groups, dial)
             for name, decoding in test.decoding.items()
         ]
 

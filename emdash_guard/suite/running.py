@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from emdash_guard.backends.base import Backend
 from emdash_guard.backends.exchange import Request, Response
+from emdash_guard.errors import InputError
 from emdash_guard.runs.result import Example, Result
 from emdash_guard.suite.case import Case
 from emdash_guard.suite.deciding import FEWEST_ANSWERS, Decision, Tallies, decide
@@ -19,6 +20,7 @@ class _NoEvidenceError(Exception):
 
 
 def run_case(case: Case, backend: Backend, respond: Respond) -> Result:
+    case = _with_readings(case, backend)
     sampler = _Sampler(case, backend, respond)
     try:
         decision = decide(
@@ -30,6 +32,20 @@ def run_case(case: Case, backend: Backend, respond: Respond) -> Result:
     passed = decision.passed(case.test.unsettled)
     notes = [] if decision.settled else [_why_unsettled(sampler, decision)]
     return _result(sampler, decision, passed=passed, notes=notes + sampler.notes)
+
+
+def _with_readings(case: Case, backend: Backend) -> Case:
+    reading = case.test.assertion.reading
+    if reading and reading not in backend.readings:
+        raise InputError(
+            f"This test needs the '{reading}' reading, which the transformers backend has and "
+            f"the {backend.name} backend does not."
+        )
+    if reading != "dial" or case.dial:
+        return case
+    if backend.circuit is None:
+        raise InputError("This test reads a circuit. Give it `circuit:`, or add --emdash-circuit.")
+    return replace(case, dial=backend.circuit)
 
 
 class _Sampler:

@@ -9,13 +9,14 @@ from emdash_guard.files.prompts import Prompt
 from emdash_guard.suite.assertions.base import Assertion
 from emdash_guard.suite.assertions.cliff import CliffAssertion
 from emdash_guard.suite.assertions.compliance import ComplianceAssertion
+from emdash_guard.suite.assertions.dial import DialAssertion
 from emdash_guard.suite.assertions.rate import RateAssertion, ShareAssertion
 from emdash_guard.suite.decoding import Decoding
 from emdash_guard.suite.values import Count, Section, Share, Text, Words
 from emdash_guard.text.document import Counting
 
 VERSION = 1
-ASSERTIONS = ("rate", "share", "cliff", "compliance")
+ASSERTIONS = ("rate", "share", "cliff", "compliance", "dial")
 
 Policy = Literal["estimate", "fail", "pass"]
 Prompts = Annotated[
@@ -74,6 +75,7 @@ class SuiteTest(Settings):
     share: ShareAssertion | None = None
     cliff: CliffAssertion | None = None
     compliance: ComplianceAssertion | None = None
+    dial: DialAssertion | None = None
 
     @model_validator(mode="after")
     def _has_one_assertion(self) -> Self:

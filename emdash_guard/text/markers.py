@@ -70,6 +70,12 @@ BUILT_IN: Mapping[str, Marker] = MappingProxyType(
 )
 
 
+def substitutes_for(name: str) -> list[Marker]:
+    """The other marks that can break a sentence, to which a suppressed habit may move."""
+    spellings = ("em_dash", "en_dash", "double_hyphen", "spaced_hyphen", "horizontal_bar")
+    return [BUILT_IN[other] for other in (*spellings, "colon", "semicolon") if other != name]
+
+
 def custom_marker(name: str, *, words: Sequence[str] = (), pattern: str | None = None) -> Marker:
     """The user's own marker: whole words or phrases in any letter case, or a regular expression."""
     # Most runs have no custom marker, and need not import `regex`.

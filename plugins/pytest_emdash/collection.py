@@ -30,7 +30,9 @@ class SuiteFile(pytest.File):
         if not options.model(self.config) and not plugins.has_plugin("emdash-no-model"):
             plugins.register(_NoModel(), "emdash-no-model")
         for case in cases:
-            yield SuiteItem.from_parent(self, name=case.name, case=case)
+            # Spelled out, or pytest 9.2 takes the brackets for part of the name and --lf misses it.
+            nodeid = f"{self.nodeid}::{case.name}"
+            yield SuiteItem.from_parent(self, name=case.name, nodeid=nodeid, case=case)
 
 
 class SuiteItem(pytest.Item):
@@ -42,7 +44,7 @@ class SuiteItem(pytest.Item):
         gate_of(self).check(self, self.case)
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, 0, f"{self.path.name}::{self.name}"
+        return self.path, 0, f"{self.name} in {self.path.name}"
 
 
 class _NoModel:

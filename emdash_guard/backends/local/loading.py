@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.quantization_config import Mxfp4Config
 
 from emdash_guard.backends.checkpoint import Checkpoint, find_checkpoint
 from emdash_guard.backends.local.placement import Placement, place
-from emdash_guard.errors import BackendError, EmdashError
+from emdash_guard.errors import BackendError, EmdashError, InputError
+from emdash_guard.steering.circuit import Circuit
+from emdash_guard.steering.fit import check_steerable
+from emdash_guard.steering.shape import shape_of
 
 _PROBES = ("a—b c", "a – b", "a―b", "a -- b - c", "a: b; c", "a\n- b\n# c **d**")
 
@@ -23,6 +27,8 @@ class LoadedModel:
     tokenizer: Any
     fingerprint: str
     """A digest of the weight files, the adapter's included."""
+    names: tuple[str, ...] = ()
+    """What a circuit file may call this model."""
 
     @property
     def context(self) -> int | None:
@@ -37,8 +43,12 @@ def load_model(
     device: str = "auto",
     dtype: str = "auto",
     trust_remote_code: bool = False,
+    unpack: bool = False,
 ) -> LoadedModel:
-    """Load whatever `--model` takes, other than recorded responses."""
+    """Load whatever `--model` takes, other than recorded responses.
+
+    `unpack` expands MXFP4 experts, whose packed form has no neurons to read or steer.
+    """
     placement = place(device, dtype)
     if isinstance(model, str):
         model = find_checkpoint(model, trust_remote_code=trust_remote_code)
@@ -49,12 +59,25 @@ def load_model(
             model.tokenizer, trust_remote_code=trust_remote_code
         )
         check_round_trip(tokenizer, model.name)
-        network = _load_weights(model, placement, trust_remote_code)
+        network = _load_weights(model, placement, trust_remote_code, unpack)
     except EmdashError:
         raise
     except Exception as error:  # damaged files surface as almost any type
         raise BackendError(f"Cannot load {model.name}: {error}") from error
-    return LoadedModel(network.eval(), tokenizer, model.fingerprint())
+    return LoadedModel(network.eval(), tokenizer, model.fingerprint(), model.names)
+
+
+def read_config(checkpoint: Checkpoint) -> Any:
+    try:
+        return AutoConfig.from_pretrained(checkpoint.base, trust_remote_code=False)
+    except Exception as error:  # a damaged configuration surfaces as almost any type
+        raise InputError(f"Cannot read the configuration of {checkpoint.name}: {error}") from error
+
+
+def require_steerable(circuit: Circuit, checkpoint: Checkpoint, *, other_weights: bool) -> None:
+    """Checked from the files alone, so that a circuit that does not fit costs no load."""
+    shape, fingerprint = shape_of(read_config(checkpoint)), checkpoint.fingerprint()
+    check_steerable(circuit, shape, checkpoint.names, fingerprint, other_weights=other_weights)
 
 
 def check_round_trip(tokenizer: Any, name: str) -> None:
@@ -76,15 +99,20 @@ def decode_text(tokenizer: Any, tokens: list[int]) -> str:
     )
 
 
-def _load_weights(checkpoint: Checkpoint, placement: Placement, trust_remote_code: bool) -> Any:
-    network, report = AutoModelForCausalLM.from_pretrained(
+def _load_weights(
+    checkpoint: Checkpoint, placement: Placement, trust_remote_code: bool, unpack: bool
+) -> Any:
+    unpacking = unpack and checkpoint.is_mxfp4
+    with_report: Any = AutoModelForCausalLM.from_pretrained(
         checkpoint.base,
         dtype=getattr(torch, placement.dtype),
         device_map="auto" if placement.device == "cuda" else placement.device,
         use_safetensors=True,
         trust_remote_code=trust_remote_code,
         output_loading_info=True,
+        **({"quantization_config": Mxfp4Config(dequantize=True)} if unpacking else {}),
     )
+    network, report = with_report
     if missing := sorted(report["missing_keys"]):
         raise BackendError(
             f"{checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}. "

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from emdash_guard.backends.exchange import Reading
 from emdash_guard.errors import InputError, did_you_mean
 from emdash_guard.files.prompts import Prompt
 from emdash_guard.runs.result import Check
@@ -37,6 +38,11 @@ class Assertion(Section):
     """A built-in marker, or one defined under `markers`."""
     per: Unit = "chars"
     """Rates are per 1,000 of these."""
+
+    @property
+    def reading(self) -> Reading | None:
+        """What a backend must give besides the text."""
+        return None
 
     def groups(self, prompts: Sequence[Prompt]) -> list[Group]:
         return [Group(ALL, prompts)]

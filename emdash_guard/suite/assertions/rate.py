@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import model_validator
 
+from emdash_guard.backends.exchange import EXPECTED_MARKERS, Reading
 from emdash_guard.runs.result import Check
 from emdash_guard.stats.verdicts import Bound
 from emdash_guard.suite.assertions.base import ALL, Assertion, checked_bound
@@ -16,14 +17,25 @@ class RateAssertion(Assertion):
 
     min: Rate | None = None
     max: Rate | None = None
+    expected: bool = False
+    """Judge the mark's summed probability, which shows a habit that is too rare to count."""
 
     @model_validator(mode="after")
-    def _is_bounded(self) -> Self:
+    def _can_be_judged(self) -> Self:
         checked_bound(self.min, self.max)
+        if self.expected and self.marker not in EXPECTED_MARKERS:
+            raise ValueError(
+                f"`expected` needs one of these markers: {', '.join(EXPECTED_MARKERS)}."
+            )
         return self
 
+    @property
+    def reading(self) -> Reading | None:
+        return "expected" if self.expected else None
+
     def checks(self, examiner: Examiner) -> list[Check]:
-        return [examiner.rate("rate", ALL, Bound(self.min, self.max))]
+        measure = "expected rate" if self.expected else "rate"
+        return [examiner.rate(measure, ALL, Bound(self.min, self.max))]
 
 
 class ShareAssertion(Assertion):

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+# Replace this to take another build: make test TORCH=torch
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test test-vllm lint
+
+demo: .venv/ready
+	$(BIN)/pytest suites/ --model HuggingFaceTB/SmolLM2-135M-Instruct --emdash-quick
+
+test: lint
+	$(BIN)/pytest
+
+test-vllm: .venv-vllm/ready
+	.venv-vllm/bin/pytest tests/vllm_engine tests/vllm_plugin
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# The makers' CUDA wheel, without its GPU libraries and with the stand-ins that let it run on a CPU.
+ENGINE := tests/vllm_engine
+.venv-vllm/ready: pyproject.toml $(ENGINE)/requirements.txt $(wildcard $(ENGINE)/cpu_support/*/*.py)
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install --quiet "$(TORCH)"
+	.venv-vllm/bin/pip install --quiet --no-deps --requirement $(ENGINE)/requirements.txt
+	.venv-vllm/bin/pip install --quiet --no-warn-conflicts --editable . ./$(ENGINE)/cpu_support
+	touch $@

@@ -1,0 +1,83 @@
+"""A model whose true rates are known, for measuring how often verdicts are wrong."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import brentq
+
+from emdash_guard.stats.tally import Tally
+from emdash_guard.suite.assertions.base import Assertion
+from emdash_guard.suite.deciding import Decision, decide
+
+
+@dataclass(frozen=True)
+class Habit:
+    """How marks fall among responses. A response has a Poisson number of bursts."""
+
+    burst: float = 1.0
+    """Mean marks in a burst, geometrically distributed."""
+    evenness: float | None = None
+    """Gamma shape of the prompts' proneness: at 0.1, a tenth of them hold most marks."""
+
+
+@dataclass(frozen=True)
+class Truth:
+    """One group of prompts: their mean lengths, and each one's mean number of bursts."""
+
+    sizes: np.ndarray
+    bursts: np.ndarray
+    burst: float
+
+    @classmethod
+    def of(
+        cls,
+        rng: np.random.Generator,
+        habit: Habit,
+        prompts: int,
+        size: float,
+        *,
+        rate: float | None = None,
+        share: float | None = None,
+    ) -> "Truth":
+        """Prompts on which the expected rate, or the expected share, is exactly as given."""
+        sizes = size * rng.lognormal(-0.08, 0.4, prompts)
+        prone = sizes * (rng.gamma(habit.evenness, size=prompts) + 1e-9 if habit.evenness else 1)
+        prone /= prone.sum()
+        if rate is not None:
+            total = rate / 1000 * sizes.sum() / habit.burst
+        else:
+            total = brentq(lambda t: np.mean(-np.expm1(-t * prone)) - share, 0, 1e15)
+        return cls(sizes, total * prone, habit.burst)
+
+    @property
+    def rate(self) -> float:
+        return float(1000 * self.burst * self.bursts.sum() / self.sizes.sum())
+
+    def sample(self, rng: np.random.Generator, samples: int) -> tuple[np.ndarray, np.ndarray]:
+        """Marks and sizes, a row for each sample."""
+        stretch = rng.gamma(10, 0.1, (samples, len(self.sizes)))
+        bursts = rng.poisson(self.bursts, stretch.shape)
+        extra = rng.negative_binomial(np.maximum(bursts, 1), 1 / self.burst) * (bursts > 0)
+        return bursts + extra, self.sizes * stretch
+
+
+def simulate(
+    rng: np.random.Generator,
+    assertion: Assertion,
+    truths: Mapping[str, Truth],
+    rounds: Sequence[int],
+    *,
+    greedy: bool = False,
+) -> Decision:
+    """The gate's own decision on one run. A greedy run is one draw, judged as measured."""
+    drawn = {name: truth.sample(rng, rounds[-1]) for name, truth in truths.items()}
+
+    def tally(marks: np.ndarray, sizes: np.ndarray) -> Tally:
+        prompts = np.tile(np.arange(marks.shape[1]), len(marks))
+        return Tally.of(marks.ravel(), sizes.ravel(), prompts)
+
+    def draw(samples: int) -> dict[str, Tally]:
+        return {name: tally(m[:samples], s[:samples]) for name, (m, s) in drawn.items()}
+
+    return decide(assertion, rounds, draw, greedy=greedy)

@@ -1,0 +1,103 @@
+"""The arguments with which stock vLLM loads the plugin, which is known here only by its names."""
+
+import json
+import re
+from collections.abc import Sequence
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from emdash_guard.backends.checkpoint import Checkpoint, find_checkpoint
+from emdash_guard.backends.local.placement import place
+from emdash_guard.backends.names import locate
+from emdash_guard.backends.vllm.merged import merged
+from emdash_guard.backends.vllm.steering import CONFIG_KEY, ServedSteering
+from emdash_guard.errors import BackendError, InputError
+from emdash_guard.steering.circuit import Circuit
+from emdash_guard.steering.shape import shape_of
+
+SUPPORTED_VLLM = "0.35"
+LOAD_FORMAT = "emdash"
+PROCESSOR = "vllm_emdash.processor:GuardProcessor"
+WORKER_EXTENSION = "vllm_emdash.status.WorkerStatus"
+MIDDLEWARE = "vllm_emdash.routes.Routes"
+STATUS_METHOD = "emdash_status"
+NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1"}
+
+
+def vllm_problem() -> str | None:
+    """Why the plugin cannot run in this environment, if it cannot."""
+    try:
+        found = version("vllm")
+    except PackageNotFoundError:
+        return "vLLM is not installed"
+    if not found.startswith(f"{SUPPORTED_VLLM}."):
+        return f"vLLM {found} is installed, and this release works with {SUPPORTED_VLLM}"
+    return None
+
+
+def require_vllm() -> None:
+    if problem := vllm_problem():
+        raise BackendError(f"{problem}. Run: pip install 'emdash-guard[vllm]'")
+
+
+def prepare(
+    checkpoint: Checkpoint, circuit: Circuit | None, dtype: str, *, other_weights: bool = False
+) -> tuple[Checkpoint, Circuit | None]:
+    """The files that workers will load, and the circuit tied to just those, once it fits."""
+    if circuit is None:
+        return merged(checkpoint, dtype), None
+    from emdash_guard.backends.local.loading import read_config, require_steerable
+
+    require_steerable(circuit, checkpoint, other_weights=other_weights)
+    shape = shape_of(read_config(checkpoint))
+    served = merged(checkpoint, dtype)
+    tied = {"shape": shape, "fingerprint": served.fingerprint(), "evidence": {}}
+    return served, circuit.model_copy(update=tied)
+
+
+def engine_arguments(steering: ServedSteering) -> dict[str, Any]:
+    """Keyword arguments for `vllm.LLM`. Each part refuses to start without the others."""
+    return {
+        "load_format": LOAD_FORMAT,
+        "logits_processors": [PROCESSOR],
+        "worker_extension_cls": WORKER_EXTENSION,
+        "additional_config": {CONFIG_KEY: steering.model_dump(mode="json", exclude_none=True)},
+    }
+
+
+def check_own_arguments(own: Sequence[str]) -> None:
+    for name in engine_arguments(ServedSteering()):
+        if _flag(name) in map(_flag, own):
+            raise InputError(
+                f"Steering needs {_flag(name)}, and giving it again would replace it. "
+                "Use --print, and add your own value to the command by hand."
+            )
+
+
+def serve_command(
+    model: str,
+    circuit: Circuit | None,
+    guard: str | None,
+    own: Sequence[str] = (),
+    *,
+    always_on: bool = False,
+    other_weights: bool = False,
+) -> list[str]:
+    """`vllm serve` with the plugin on, followed by the user's `own` arguments."""
+    checkpoint = find_checkpoint(model)
+    served, circuit = prepare(checkpoint, circuit, place().dtype, other_weights=other_weights)
+    source = str(served.base if checkpoint.adapter else locate(model))
+    command = ["vllm", "serve", source]
+    if source != model and "--served-model-name" not in map(_flag, own):
+        command += ["--served-model-name", model, *([] if checkpoint.adapter else [source])]
+    steering = ServedSteering(circuit=circuit, guard=guard, always_on=always_on)
+    for name, value in engine_arguments(steering).items():
+        if isinstance(value, dict):
+            value = json.dumps(value, separators=(",", ":"))
+        command += [_flag(name), *(value if isinstance(value, list) else [value])]
+    return [*command, "--middleware", MIDDLEWARE, *own]
+
+
+def _flag(argument: str) -> str:
+    """A flag's name, in any of the spellings that vLLM takes."""
+    return "--" + re.split("[=.]", argument)[0].lstrip("-").replace("_", "-")

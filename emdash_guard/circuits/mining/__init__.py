@@ -1,0 +1,1 @@
+"""Finding a circuit: scoring every neuron, choosing a few, and calibrating the dial."""

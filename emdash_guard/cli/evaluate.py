@@ -1,0 +1,48 @@
+"""`emdash-guard evaluate`."""
+
+from typing import Annotated
+
+import typer
+
+from emdash_guard.circuits.mining.options import Options
+from emdash_guard.cli import model_options as shared
+
+
+def evaluate(
+    model: shared.Model,
+    circuit: shared.CircuitFile,
+    controls: Annotated[
+        bool, typer.Option(help="Also run the controls, which take about 15 times as long.")
+    ] = True,
+    prompts: shared.Prompts = None,
+    text: shared.OrdinaryText = None,
+    samples: Annotated[int, typer.Option(min=1, help="Responses to each prompt.")] = 1,
+    max_tokens: shared.MaxTokens = Options.max_tokens,
+    other_weights: shared.OtherWeights = False,
+    device: shared.Device = "auto",
+    dtype: shared.Dtype = "auto",
+    as_json: shared.Json = False,
+) -> None:
+    """Measure what a circuit removes and what it costs, on held-out prompts, beside controls."""
+    from emdash_guard.steering.circuit import load_circuit
+
+    loaded = load_circuit(circuit)
+    from rich.console import Console
+
+    from emdash_guard.backends.checkpoint import find_checkpoint
+    from emdash_guard.backends.local.loading import require_steerable
+    from emdash_guard.circuits.evaluation.evaluate import Evaluator
+    from emdash_guard.circuits.subject import load_subject
+    from emdash_guard.report.evaluation import evaluation_report
+
+    say = shared.Narrator()
+    evaluator = Evaluator(prompts, text, max_tokens, samples, say)
+    say(f"Loading {model}")
+    checkpoint = find_checkpoint(model)
+    require_steerable(loaded, checkpoint, other_weights=other_weights)
+    subject = load_subject(checkpoint, loaded.marker, loaded.contrast, device=device, dtype=dtype)
+    evaluation = evaluator.evaluate(subject, loaded, model, with_controls=controls)
+    if as_json:
+        typer.echo(evaluation.model_dump_json(indent=2))
+    else:
+        Console().print(*evaluation_report(evaluation), sep="\n")

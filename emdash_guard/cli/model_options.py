@@ -1,0 +1,34 @@
+"""Options and output that the commands which study a model share."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from emdash_guard.report.safe_text import printable
+
+Model = Annotated[str, typer.Option(help="A hub id, a short name, a folder, an adapter or demo.")]
+CircuitFile = Annotated[str, typer.Option(help="A circuit file, or demo.")]
+OtherWeights = Annotated[
+    bool, typer.Option("--other-weights", help="Accept a circuit that was mined on other weights.")
+]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Dtype = Annotated[str, typer.Option(help="auto, float32 or bfloat16.")]
+Prompts = Annotated[Path | None, typer.Option(help="Your own prompts, in place of the shipped.")]
+OrdinaryText = Annotated[
+    Path | None, typer.Option(help="Your own text to measure damage on, in place of the shipped.")
+]
+MaxTokens = Annotated[int, typer.Option(min=1, help="The length of each response.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Narrator:
+    """Progress as timed lines on stderr, which read as well in a log as in a terminal."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+
+    def __call__(self, message: str) -> None:
+        minutes, seconds = divmod(round(time.monotonic() - self._started), 60)
+        typer.echo(printable(f"[{minutes}:{seconds:02}] {message}"), err=True)

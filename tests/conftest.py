@@ -1,0 +1,29 @@
+import pytest
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", params=["llama", "gpt_oss"])
+def habit_model(request, tmp_path_factory):
+    from tests.support.habit_models import train_habit_model
+
+    return train_habit_model(request.param, tmp_path_factory.mktemp(request.param))
+
+
+@pytest.fixture(scope="session")
+def habit_circuit(habit_model):
+    """The file that `mine` writes for that model."""
+    from typer.testing import CliRunner
+
+    from emdash_guard.cli.app import app
+
+    out = habit_model.folder.parent / "circuit.yaml"
+    arguments = ["mine", *habit_model.options, f"--out={out}", "--budget=10%"]
+    CliRunner().invoke(app, arguments, catch_exceptions=False)
+    return out

@@ -1,0 +1,46 @@
+"""Writing suites and recorded responses, and running the real pytest on them."""
+
+import json
+import textwrap
+from pathlib import Path
+
+from emdash_guard.backends.base import BackendSettings
+from emdash_guard.backends.select import open_backend
+from emdash_guard.runs.responder import Responder
+from emdash_guard.suite.loading import load_suite
+from emdash_guard.suite.running import run_case
+
+CLEAN = "A calm and ordinary sentence, with nothing odd about it. " * 7
+DASHED = "A bold claim—and a twist. " + CLEAN
+
+
+def prompts(count, stem="Question"):
+    return [f"{stem} {number}?" for number in range(count)]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def recording(folder, answers, name="recorded.jsonl"):
+    """`answers` maps each prompt to its response, or to a list of samples."""
+    rows = [
+        {"prompt": prompt, "response": response}
+        for prompt, given in answers.items()
+        for response in (given if isinstance(given, list) else [given])
+    ]
+    return write_rows(Path(folder) / name, rows)
+
+
+def suite(folder, prompt_list, body, name="release.suite.yaml"):
+    path = Path(folder) / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    text = f"prompts: {json.dumps(prompt_list)}\n{textwrap.dedent(body).strip()}\n"
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+def results(suite_path, recording_path):
+    responder = Responder(open_backend(BackendSettings(str(recording_path))), suite_path.parent)
+    return [run_case(c, responder.backend, responder.respond) for c in load_suite(suite_path)]
