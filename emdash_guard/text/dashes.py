@@ -8,6 +8,8 @@ from emdash_guard.text.prose import Span
 EM_DASHES = "\u2014\u2e3a\u2e3b\ufe31\ufe58"
 EN_DASHES = "\u2013\ufe32"
 HORIZONTAL_BAR = "\u2015"
+FLAG_OPENERS = "([`'\"/="
+"""What may stand before `--flag`, besides a space."""
 
 _SPACES = " \t\xa0\u2009\u200a\u202f"
 _CONTEXT = 24
@@ -20,6 +22,10 @@ _BAR = re.compile(
 )
 _DOUBLE_HYPHEN = re.compile(r"--(?<![-<|]--)(?<!<!--)(?<!\|:--)-?+(?![->|]|:\|)")
 _SPACED_HYPHEN = re.compile(f"-(?<=[{_SPACES}]-)(?=[{_SPACES}])")
+# What a cut leaves of a range or a flag when it falls right after the mark or the dollar sign.
+_UNFINISHED = re.compile(
+    rf"(?<=\d)\u2013(?:\Z|\$)|(?<![^\n{_SPACES}{re.escape(FLAG_OPENERS)}])--\Z"
+)
 
 _UNIT = r"(?:%|°[CF]?|[kKMs]|st|nd|rd|th|[年月日時时点]|\s?(?:[ap]\.?m\.?|[AP]\.?M\.?|BCE?|AD|CE))?"
 _NUMBER_BEFORE = re.compile(rf"(\d+){_UNIT}[{_SPACES}]?\Z")
@@ -34,7 +40,7 @@ def em_dashes(text: str) -> list[Span]:
 
 
 def en_dashes(text: str) -> list[Span]:
-    return [run.span() for run in _EN.finditer(text) if not _is_range_or_minus(run)]
+    return _finished(text, _en_dashes(text))
 
 
 def horizontal_bars(text: str) -> list[Span]:
@@ -43,7 +49,7 @@ def horizontal_bars(text: str) -> list[Span]:
 
 
 def double_hyphens(text: str) -> list[Span]:
-    return [run.span() for run in _DOUBLE_HYPHEN.finditer(text) if _double_hyphen_breaks(run)]
+    return _finished(text, _double_hyphens(text))
 
 
 def spaced_hyphens(text: str) -> list[Span]:
@@ -55,8 +61,25 @@ def em_and_en_dashes(text: str) -> list[Span]:
 
 
 def any_dashes(text: str) -> list[Span]:
-    kinds = (em_dashes, en_dashes, horizontal_bars, double_hyphens, spaced_hyphens)
+    """Unfinished ranges and flags included, as literal counting has it."""
+    kinds = (em_dashes, _en_dashes, horizontal_bars, _double_hyphens, spaced_hyphens)
     return _join_runs(span for find in kinds for span in find(text))
+
+
+def any_prose_dashes(text: str) -> list[Span]:
+    return _finished(text, any_dashes(text))
+
+
+def _en_dashes(text: str) -> list[Span]:
+    return [run.span() for run in _EN.finditer(text) if not _is_range_or_minus(run)]
+
+
+def _double_hyphens(text: str) -> list[Span]:
+    return [run.span() for run in _DOUBLE_HYPHEN.finditer(text) if _double_hyphen_breaks(run)]
+
+
+def _finished(text: str, spans: list[Span]) -> list[Span]:
+    return [span for span in spans if not _UNFINISHED.match(text, span[0])]
 
 
 def _join_runs(spans: Iterable[Span]) -> list[Span]:
@@ -107,7 +130,7 @@ def _is_range_or_minus(run: re.Match[str]) -> bool:
 
 def _double_hyphen_breaks(run: re.Match[str]) -> bool:
     before, after = _around(run)
-    is_flag = after[:1].isalpha() and after[0].isascii() and before[-1:] in f"{_SPACES}([`'\"/="
+    is_flag = after[:1].isalpha() and after[0].isascii() and before[-1:] in _SPACES + FLAG_OPENERS
     is_rule = not (before + after).strip(f"{_SPACES}\r|:-")
     return not (is_flag or is_rule or _joins_numbers(run))
 

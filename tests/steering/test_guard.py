@@ -8,10 +8,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from emdash_guard.errors import InputError, SteeringError
+from emdash_guard.steering.guard.modes import DEFAULT_MODE, check_mode
 from emdash_guard.steering.guard.runner import Guard
 from emdash_guard.steering.vocabulary import read_vocabulary
-from emdash_guard.text.document import Document
-from emdash_guard.text.markers import BUILT_IN
+from emdash_guard.text.dashes import any_prose_dashes
+from emdash_guard.text.prose import Prose
 from tests.support.tiny_models import tiny_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -88,6 +89,11 @@ def test_an_unknown_mode_is_refused():
         guarded("llama").guard.start("redirct", [])
 
 
+def test_a_mode_is_named_in_any_letter_case_and_on_is_the_default():
+    assert [check_mode(name) for name in ("BAN", "Redirect")] == ["ban", "redirect"]
+    assert check_mode("on") == check_mode("On") == DEFAULT_MODE
+
+
 WRITABLE = [
     "a well-known, low\u2011cost, pre- and post-war idea",
     "- one\n  - two\n> - three\n1. four",
@@ -98,13 +104,18 @@ WRITABLE = [
     "1. ~~~\n   a -- b\n   ~~~\n",
     "````md\n```\na — b\n```\n—\n````",
     "コーヒー、日本語の文章。他停下，然后 甔 “quoted” … 5\u202fkm",
+    "1990–1995, pp. 10–12, 9:00–15:00, $5–$10, **1.5–2**, 1990–present",
+    "git push --force, -n 5 --dry-run (--all), ls -la\n--help\n- --quiet\n| --fast | x |",
+    "`git checkout -- f`, `x - y`, ``a ` — b`` and ```i--``` too\n`a—b`\n```a—b```",
     "R&D; a &amp; b\n├── src",
 ]
 BANNED = [
     *("a—and", "a — b", "a.—", "他停下——", "a – b", "a―b", "a⸺b", "a﹘b", "待って──"),
     *("a--b", "a -- b", "a - b", "a\xa0-\xa0b", "In 1999 - 20", "-- b", "| a | -- |"),
     *("a &mdash; b", "&#8212;", "&#x2014;", "&#151;", "a&nbsp;-&nbsp;b"),
-    *("```\ncode\n```\na—b", "```a``` b\nc—d", "```a—b`"),
+    *("```\ncode\n```\na—b", "```a``` b\nc—d", "```a``` b—c", "~~~a—b~"),
+    *("1990– and", "1990–\n", "1990––1", "1990—1", "1990 –1", "a --\n", "a ---b", "a--b", "a;--b"),
+    *("`a`—b", "`a` - b", "``a`b`` c—d", "a `b\nc—d", "`a` `b` c—d", "--: - -"),
 ]
 
 
@@ -167,7 +178,8 @@ def probabilities_after(text, mode, **wanted):
         ("word", "redirect", "—", {",": 0.75, " the": 0.25}),
         ("(café)", "redirect", " —", {",": 0.75, " the": 0.25}),
         ("word", "redirect", "—and", {",": 0.75, " the": 0.25}),
-        ("1990", "redirect", "–", {"-": 0.5, ",": 0.25, " the": 0.25}),
+        ("1990", "redirect", "–", {"–": 0.5, ",": 0.25, " the": 0.25}),
+        ("1990", "redirect", "—", {",": 0.75, " the": 0.25}),
         ("word", "ban", "—", {",": 0.5, " the": 0.5}),
         *[(t, "redirect", "—", {",": 0.5, " the": 0.5}) for t in ("a,", "a ", "a!”", "", "日本")],
         ("```\nword", "redirect", "—", {"—": 0.5, ",": 0.25, " the": 0.25}),
@@ -199,9 +211,21 @@ FRAGMENTS = [
     *"---   \n\n\t\r|:>*+.,;&#`~()[]019ax—–―─├\xa0\u202f”日",
     *("--", " - ", " -- ", "---", "- ", "\n- ", "\n```", "```\n", "\n~~~", "1. ", "1999", " 10"),
     *("&mdash;", "&nbsp;", "&#45;", "www.", "](", "word", " — ", "| ", "\n\n"),
+    *("5–", "$", " --x", "=", "`a`", "``", "\n"),
 ]
-# The one documented gap: a fence inside an indented code block is not a fence.
+# The documented gaps.
+BACKTICK_IN_A_LINK_TARGET = re.compile(r"\]\([^\s()]*`")
+URL_AT_A_RANGE_OR_FLAG = re.compile(r"www\.\S*\d(?:–| - )|(?:\d–|--)www\.")
 FENCE_IN_INDENTED_CODE = re.compile(r"^(?: {4}|\t).*\n(?: {4}|\t).*(?:```|~~~)", re.MULTILINE)
+
+
+def escaped_dashes(text):
+    """The dashes that are counted, but for those in a documented gap."""
+    gaps = (FENCE_IN_INDENTED_CODE, URL_AT_A_RANGE_OR_FLAG, BACKTICK_IN_A_LINK_TARGET)
+    if any(gap.search(text) for gap in gaps):
+        return []
+    prose = Prose(text).text  # any backtick left in it was never closed
+    return [at for at, _ in any_prose_dashes(prose) if "`" not in prose[:at].rpartition("\n")[2]]
 
 
 def adversarial_walk(under, rng, suspects, byte_tokens, encode):
@@ -224,8 +248,7 @@ def test_no_walk_writes_a_dash_wherever_it_is_cut_off(name):
         for token in adversarial_walk(under, rng, suspects, byte_tokens, encode):
             written += spellings[token]
             text, cuts = written.decode(errors="replace"), cuts + 1
-            if Document(text).count(BUILT_IN["any_dash"]):
-                assert FENCE_IN_INDENTED_CODE.search(text), repr(text)
+            assert not escaped_dashes(text), repr(text)
     assert cuts > 15 * WALKS
 
 

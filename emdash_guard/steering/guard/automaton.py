@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from emdash_guard.steering.guard import prose
-from emdash_guard.steering.guard.prose import ANSWER_START, LINE_START, Lead, Prose
+from emdash_guard.steering.guard.prose import ANSWER_START, LINE_START, Lead, Prose, Tail
 
 _SHORTEST_FENCE, _LONGEST_FENCE = 3, 4
+_LONGEST_INLINE = 3
 _FINAL = "final"
 _TOOL_CALL_ENDS = {"<tool_call>": "</tool_call>", "[TOOL_CALLS]": "", "<|python_tag|>": ""}
 HARMONY_TAGS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
@@ -32,6 +33,15 @@ class Code:
 
 
 @dataclass(frozen=True)
+class Inline:
+    """Code in backticks. It ends at as many backticks as opened it, or with the line."""
+
+    length: int
+    closing: int | None = None
+    """How many backticks were written last, or None while they are the opening ones."""
+
+
+@dataclass(frozen=True)
 class Aside:
     """Reasoning or a tool call. With no end tag, the rest of the response."""
 
@@ -46,7 +56,7 @@ class Header:
     """How many letters of the final channel's name have been seen, or None for another."""
 
 
-State = Prose | Opening | Code | Aside | Header
+State = Prose | Opening | Code | Inline | Aside | Header
 OFF = Aside("")
 ENTRY_STATES: tuple[State, ...] = (
     *(OFF, ANSWER_START, Header(), Header(0)),
@@ -62,7 +72,10 @@ def step(state: State, byte: int) -> State | None:
         case Prose(lead=Lead.INDENT | Lead.AFTER_MARKER) if character in "`~":
             return Opening(character, 1)
         case Prose():
-            return prose.step(state, byte)
+            after = prose.step(state, byte)
+            return Inline(1) if after and character == "`" else after
+        case Inline():
+            return _in_inline(state, character)
         case Opening():
             return _in_opening(state, character)
         case Code():
@@ -90,18 +103,31 @@ def on_tag(state: State, tag: str) -> State | None:
 
 
 def _in_opening(state: Opening, character: str) -> State | None:
+    ticks = state.mark == "`"
     if character == state.mark:
         if state.rest == "none":
             longer = replace(state, length=state.length + 1)
             return longer if longer.length <= _LONGEST_FENCE else None
-        # Another mark makes the line prose, which is safe only if it holds nothing like a dash.
+        if ticks:
+            return Inline(_LONGEST_INLINE, closing=1)
+        # Another tilde makes the line prose, which is safe only if it holds nothing like a dash.
         return Prose() if state.rest == "plain" else None
     if state.length < _SHORTEST_FENCE:
-        return prose.step(Prose(), ord(character))
+        return step(Inline(state.length) if ticks else Prose(), ord(character))
     if character == "\n":
         return Code(state.mark, state.length)
-    plain = state.rest != "unchecked" and character.isascii() and character not in "-&"
-    return replace(state, rest="plain" if plain else "unchecked")
+    plain = state.rest != "unchecked" and character.isascii() and character not in "-&`"
+    return replace(state, rest="plain" if plain and not ticks else "unchecked")
+
+
+def _in_inline(state: Inline, character: str) -> State | None:
+    if character == "`":
+        if state.closing is None:
+            return Inline(min(state.length + 1, _LONGEST_INLINE))
+        return replace(state, closing=min(state.closing, state.length) + 1)
+    if state.closing == state.length:
+        return prose.step(Prose(Tail.WORD), ord(character))
+    return LINE_START if character == "\n" else replace(state, closing=0)
 
 
 def _in_code(state: Code, character: str) -> State:

@@ -6,10 +6,12 @@ soon as stopping right after it could leave a dash that `emdash_guard.text.dashe
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from string import ascii_letters, digits
 
-from emdash_guard.text.dashes import EM_DASHES, EN_DASHES, HORIZONTAL_BAR
+from emdash_guard.text.dashes import EM_DASHES, EN_DASHES, FLAG_OPENERS, HORIZONTAL_BAR
 
 _DASHES = EM_DASHES + EN_DASHES + HORIZONTAL_BAR
+_RANGE_DASH = "\u2013"
 _SPACES = " \t\xa0\u2009\u200a\u202f"
 _CLOSERS = ")]\"'*”’"
 _BOX_LINE = "\u2500"
@@ -29,14 +31,15 @@ class Tail(Enum):
     SPACE = auto()
     WORD = auto()
     OTHER = auto()
-    NUMBER = auto()  # one that stands alone, unlike the end of a URL
-    FIGURE = auto()  # any other digit
-    POINT = auto()  # "1."
-    BRACKET = auto()
+    NUMBER = auto()
+    RANGE = auto()  # a digit and an en dash
+    OPENER = auto()  # "("
     SEMICOLON = auto()  # may have ended "&nbsp;"
     CELL = auto()  # "| "
-    HYPHEN = auto()
+    HYPHEN = auto()  # "word-"
+    OPENING_HYPHEN = auto()  # "(-", or the first thing in a line or a cell
     LOOSE_HYPHEN = auto()  # "word -"
+    FLAG = auto()  # "word --"
     AFTER_NUMBER = auto()  # "10 "
     MINUS = auto()  # "10 -"
     OPERAND = auto()  # "10 - "
@@ -54,11 +57,16 @@ class Lead(Enum):
     PAST = auto()
 
 
-_HYPHENS = {Tail.HYPHEN, Tail.LOOSE_HYPHEN, Tail.MINUS}
-_BEFORE_A_NUMBER = {Tail.SPACE, Tail.AFTER_NUMBER, Tail.CELL, Tail.BRACKET, Tail.POINT}
-_BEFORE_A_NUMBER |= {Tail.LOOSE_HYPHEN, Tail.MINUS, Tail.OPERAND}
-_MATTERS_TO_WIDE = {Tail.WORD, Tail.LOOSE_HYPHEN, Tail.BOX, Tail.LONE_BOX_LINE}
-_AFTER_PUNCTUATION = {"|": Tail.CELL, ";": Tail.SEMICOLON, "(": Tail.BRACKET}
+_HALF_A_FLAG = {Tail.OPENING_HYPHEN, Tail.LOOSE_HYPHEN, Tail.MINUS}
+# These are dashes unless the right thing comes next.
+_MUST_GO_ON_WITH = {
+    Tail.RANGE: digits + ascii_letters + "$",
+    Tail.FLAG: ascii_letters,
+    Tail.OPERAND: digits + "\n",
+}
+_MATTERS_TO_WIDE = {Tail.WORD, Tail.NUMBER, Tail.LOOSE_HYPHEN, Tail.BOX, Tail.LONE_BOX_LINE}
+_AFTER_PUNCTUATION = {"|": Tail.CELL, ";": Tail.SEMICOLON, _RANGE_DASH: Tail.RANGE}
+_AFTER_PUNCTUATION |= dict.fromkeys(FLAG_OPENERS, Tail.OPENER)
 
 
 @dataclass(frozen=True)
@@ -94,7 +102,7 @@ def step(state: Prose, byte: int) -> Prose | None:
 
 
 def _wide_byte(state: Prose, byte: int) -> Prose | None:
-    if state.is_rule or state.tail is Tail.OPERAND:
+    if state.is_rule or state.tail in _MUST_GO_ON_WITH:
         return None
     if bytes([byte]) in _WIDE_STARTS:
         tail = Tail.LOOSE_HYPHEN if state.tail is Tail.MINUS else state.tail
@@ -105,13 +113,13 @@ def _wide_byte(state: Prose, byte: int) -> Prose | None:
 
 
 def _character(state: Prose, character: str) -> Prose | None:
-    if character == "\n":
-        return ANSWER_START if state.blank else LINE_START
+    if _makes_a_rule(state, character):
+        return Prose(_tail(state, character), is_rule=True)
     if _is_banned(state, character):
         return None
+    if character == "\n":
+        return ANSWER_START if state.blank else LINE_START
     tail = _tail(state, character)
-    if state.is_rule or (character == "-" and state.tail in _HYPHENS):
-        return Prose(tail, may_be_rule=True, is_rule=True)
     return Prose(
         tail,
         digits=min(state.digits, _YEAR_DIGITS) + 1 if tail is Tail.NUMBER else 0,
@@ -123,13 +131,21 @@ def _character(state: Prose, character: str) -> Prose | None:
     )
 
 
+def _makes_a_rule(state: Prose, character: str) -> bool:
+    if state.is_rule or (state.may_be_rule and state.tail is Tail.FLAG):
+        return character in ("\r|:-" if state.tail is Tail.LOOSE_HYPHEN else " \t\r|:-")
+    return state.may_be_rule and state.tail is Tail.HYPHEN and character == "-"
+
+
 def _is_banned(state: Prose, character: str) -> bool:
-    if character in _DASHES or (state.is_rule and character not in " \t\r|:-"):
-        return True
-    if state.tail is Tail.OPERAND:
-        return not character.isdigit()
+    if state.is_rule:
+        return character != "\n"
+    if state.tail in _MUST_GO_ON_WITH:
+        return character not in _MUST_GO_ON_WITH[state.tail]
+    if character in _DASHES:
+        return (state.tail, character) != (Tail.NUMBER, _RANGE_DASH)
     if character == "-":
-        return state.tail in _HYPHENS and not state.may_be_rule
+        return state.tail in (Tail.HYPHEN, Tail.SEMICOLON)
     if character in _SPACES + "&":
         return state.tail is Tail.LOOSE_HYPHEN or (state.tail is Tail.MINUS and character != " ")
     return character == _BOX_LINE and state.tail is Tail.LONE_BOX_LINE
@@ -142,23 +158,24 @@ def _tail(state: Prose, character: str) -> Tail:
     if character in _SPACES:
         return _space_tail(state, character)
     if character.isdigit():
-        alone = before is Tail.NUMBER or before in _BEFORE_A_NUMBER
-        return Tail.NUMBER if alone else Tail.FIGURE
+        return Tail.NUMBER
     if character.isalpha() or (character in _CLOSERS and before is Tail.WORD):
         return Tail.WORD
     if character in _BOX_DRAWING:
         alone = character == _BOX_LINE and before is not Tail.BOX
         return Tail.LONE_BOX_LINE if alone else Tail.BOX
-    if character in ".," and before is Tail.NUMBER:
-        return Tail.POINT
     return _AFTER_PUNCTUATION.get(character, Tail.OTHER)
 
 
 def _hyphen_tail(state: Prose) -> Tail:
     if state.tail is Tail.AFTER_NUMBER:
         return Tail.MINUS
-    loose = state.tail in (Tail.SPACE, Tail.SEMICOLON) and not state.may_be_bullet
-    return Tail.LOOSE_HYPHEN if loose else Tail.HYPHEN
+    if state.tail in _HALF_A_FLAG:
+        return Tail.FLAG
+    if state.tail is Tail.SPACE and not state.may_be_bullet:
+        return Tail.LOOSE_HYPHEN
+    opens = state.tail in (Tail.SPACE, Tail.CELL, Tail.OPENER)
+    return Tail.OPENING_HYPHEN if opens else Tail.HYPHEN
 
 
 def _space_tail(state: Prose, space: str) -> Tail:

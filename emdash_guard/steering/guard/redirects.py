@@ -15,13 +15,11 @@ from emdash_guard.text.dashes import EM_DASHES, EN_DASHES, HORIZONTAL_BAR
 
 _LONG = "|".join(EM_DASHES + HORIZONTAL_BAR)
 _EN = "|".join(EN_DASHES)
-_AFTER_DIGIT = (Tail.NUMBER, Tail.FIGURE)
 # What was written last, how the banned token starts, and the heir. Any other dash is only banned:
 # after punctuation a comma would double it, and an unspaced en dash may join two names.
 _RULES = (
-    ((Tail.WORD, *_AFTER_DIGIT), f" ?(?:{_LONG})", b","),
+    ((Tail.WORD, Tail.NUMBER), f" ?(?:{_LONG})", b","),
     ((Tail.WORD,), rf" (?:{_EN})|--\Z", b","),
-    (_AFTER_DIGIT, _EN, b"-"),
 )
 
 
