@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from emdash_guard import __version__
 from emdash_guard.errors import InputError, SteeringError, did_you_mean
 from emdash_guard.steering.circuit import Circuit
-from emdash_guard.steering.guard.modes import MODES, check_mode
+from emdash_guard.steering.guard.modes import DEFAULT_MODE, MODES, check_mode
 
 CONFIG_KEY = "emdash"
 """Where the steering lies in vLLM's `additional_config`, which enters its compile cache's key."""
@@ -48,12 +48,13 @@ class ServedSteering(BaseModel):
             if key.casefold().startswith("emdash") and key not in (CIRCUIT_KEY, GUARD_KEY):
                 hint = did_you_mean(key, (CIRCUIT_KEY, GUARD_KEY))
                 raise InputError(f"Unknown argument {_shown(key)}. {hint}")
-        strength = _strength(arguments.get(CIRCUIT_KEY, "on" if self.circuit else "off"))
+        strength = strength_of(arguments.get(CIRCUIT_KEY, "on" if self.circuit else "off"))
         if strength and self.circuit is None:
             raise InputError(f"This server has no circuit, so {CIRCUIT_KEY} can only be 'off'.")
         if strength != 1 and self.always_on:
             raise InputError(f"This server's circuit is always on: {CIRCUIT_KEY} can only be 'on'.")
-        return Choice(strength, _guard(arguments.get(GUARD_KEY, self.guard or "off")))
+        guard = str(arguments.get(GUARD_KEY, self.guard or "off"))
+        return Choice(strength, guard_mode(guard, self.guard))
 
     def cache_salt(self, choice: Choice, own_salt: str | None) -> str | None:
         """Unsteered requests are tagged too, so that no client's own salt equals another's."""
@@ -79,7 +80,7 @@ def read_steering(additional_config: Any) -> ServedSteering:
         ) from error
 
 
-def _strength(value: Any) -> float:
+def strength_of(value: Any) -> float:
     text = str(int(value) if isinstance(value, bool) else value).strip().casefold()
     try:
         strength = float({"on": "1", "off": "0"}.get(text, text))
@@ -92,13 +93,12 @@ def _strength(value: Any) -> float:
     return abs(strength)  # -0.0 would get a cache of its own
 
 
-def _guard(value: Any) -> str | None:
-    mode = str(value).strip().casefold()
-    if mode not in ("off", *MODES):
-        raise InputError(
-            f"{GUARD_KEY} must be one of off, {', '.join(MODES)}, not {_shown(value)}."
-        )
-    return None if mode == "off" else mode
+def guard_mode(word: str, default: str | None = None) -> str | None:
+    """The mode that a word names, or None for `off`. `on` is the default mode."""
+    mode = word.strip().casefold()
+    if mode not in ("off", "on", *MODES):
+        raise InputError(f"The guard must be off, on, {' or '.join(MODES)}, not {_shown(word)}.")
+    return {"off": None, "on": default or DEFAULT_MODE}.get(mode, mode)
 
 
 def _shown(value: Any) -> str:

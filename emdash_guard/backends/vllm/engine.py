@@ -1,0 +1,133 @@
+"""Answering requests on a vLLM engine, with the budgets and records of the transformers backend."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from emdash_guard.backends.base import BackendSettings
+from emdash_guard.backends.checkpoint import Checkpoint
+from emdash_guard.backends.digests import effective, seed_for
+from emdash_guard.backends.exchange import Request, Response
+from emdash_guard.backends.local.loading import check_round_trip
+from emdash_guard.backends.local.phases import Dialect
+from emdash_guard.backends.local.placement import Placement
+from emdash_guard.backends.local.rendering import render
+from emdash_guard.backends.local.rows import Row
+from emdash_guard.backends.vllm.launch import NO_TELEMETRY, engine_arguments
+from emdash_guard.backends.vllm.steering import ServedSteering
+from emdash_guard.errors import BackendError, EmdashError
+
+_AS_LONG_AS_FITS = -1
+
+
+class Engine:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        steering: ServedSteering | None,
+        placement: Placement,
+        settings: BackendSettings,
+    ) -> None:
+        # Without an address, vLLM probes a public one to learn its own.
+        for name, value in (NO_TELEMETRY | {"VLLM_HOST_IP": "127.0.0.1"}).items():
+            os.environ.setdefault(name, value)
+        trusted = settings.trust_remote_code
+        options = {
+            "dtype": placement.dtype,
+            "trust_remote_code": trusted,
+            "max_model_len": _AS_LONG_AS_FITS,
+            "enforce_eager": placement.kind == "cpu",
+            "load_format": "safetensors",
+        }
+        options |= {"max_num_seqs": settings.batch_size} if settings.batch_size else {}
+        options |= engine_arguments(steering) if steering else {}
+        try:
+            from vllm import LLM
+
+            self._tokenizer = AutoTokenizer.from_pretrained(
+                checkpoint.base, trust_remote_code=trusted
+            )
+            check_round_trip(self._tokenizer, checkpoint.name)
+            self._llm = LLM(str(checkpoint.base), **options)
+        except EmdashError:
+            raise
+        except Exception as error:  # an engine fails to start in many ways
+            raise BackendError(
+                f"vLLM cannot run {checkpoint.name}: {error} Its log has the cause. "
+                "The transformers backend may run it: --emdash-backend=transformers."
+            ) from error
+        self._engine = self._llm.llm_engine
+        config = self._engine.model_config
+        self._context = config.max_model_len
+        ends = config.try_get_generation_config().get("eos_token_id")
+        self._dialect = Dialect(self._tokenizer, ends)
+        self._names = map(str, count())
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
+        rows = [self._row(index, request) for index, request in enumerate(requests)]
+        running: dict[str, Row] = {}
+        try:
+            while rows or running:
+                for row in rows:
+                    while row.forced is not None and not row.finished:
+                        row.add(row.forced)
+                    if row.finished:
+                        yield row.index, row.response(self._tokenizer)
+                    else:
+                        running[self._submit(row)] = row
+                rows = self._step(running) if running else []
+        except EmdashError:
+            raise
+        except Exception as error:
+            raise BackendError(f"vLLM failed while generating: {error}") from error
+        finally:
+            with suppress(Exception):  # a dead engine has nothing left to abort
+                self._engine.abort_request(list(running))
+
+    def close(self) -> None:
+        self._engine.engine_core.shutdown()
+
+    def _row(self, index: int, request: Request) -> Row:
+        prompt = render(self._tokenizer, request, self._context)
+        return Row(index, request, prompt, self._dialect, self._context)
+
+    def _submit(self, row: Row) -> str:
+        """Ask for the rest of a row. `Row` decides where it ends, so the limit is only a bound."""
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        name, request, tokens = next(self._names), row.request, [*row.prompt.tokens, *row.tokens]
+        parameters = SamplingParams(
+            **vars(effective(request.sampling)),
+            seed=None if request.sampling.greedy else seed_for(request),
+            max_tokens=min(
+                request.max_tokens + request.reasoning_tokens, self._context - len(tokens)
+            ),
+            ignore_eos=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+        )
+        self._engine.add_request(name, {"prompt_token_ids": tokens}, parameters)
+        return name
+
+    def _step(self, running: dict[str, Row]) -> list[Row]:
+        """Take out the rows that have finished, or whose reasoning must be closed for them."""
+        stopped: dict[str, Row] = {}
+        outputs: list[Any] = self._engine.step()
+        for output in outputs:
+            row, [written] = running[output.request_id], output.outputs
+            if written.finish_reason not in (None, "length"):
+                raise BackendError(
+                    f"vLLM gave up on {row.request.excerpt}: {written.finish_reason}."
+                )
+            for token in written.token_ids:
+                if not row.finished and row.forced is None:
+                    row.add(token)
+            if output.finished or row.finished or row.forced is not None:
+                stopped[output.request_id] = running.pop(output.request_id)
+        if stopped:
+            self._engine.abort_request(list(stopped))
+        return list(stopped.values())

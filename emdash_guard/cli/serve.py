@@ -1,0 +1,53 @@
+"""`emdash-guard serve`."""
+
+import os
+import shlex
+import sys
+from typing import Annotated
+
+import typer
+
+from emdash_guard.cli.model_options import OtherWeights
+from emdash_guard.errors import InputError
+
+
+def serve(
+    model: Annotated[
+        str, typer.Argument(help="A hub id, a short name, a folder, an adapter or demo.")
+    ],
+    vllm_arguments: Annotated[
+        list[str] | None, typer.Argument(help="After --, arguments for `vllm serve`.")
+    ] = None,
+    circuit: Annotated[str | None, typer.Option(help="A circuit file, or demo.")] = None,
+    guard: Annotated[
+        str, typer.Option(help="ban, redirect or off, for requests that name none.")
+    ] = "off",
+    always_on: Annotated[
+        bool, typer.Option("--always-on", help="Put the circuit in the weights, for every request.")
+    ] = False,
+    other_weights: OtherWeights = False,
+    print_only: Annotated[
+        bool, typer.Option("--print", help="Print the `vllm serve` command, and start nothing.")
+    ] = False,
+) -> None:
+    """Start vLLM's OpenAI server with steering on."""
+    from emdash_guard.backends.vllm import launch
+    from emdash_guard.backends.vllm.steering import guard_mode
+    from emdash_guard.steering.circuit import load_circuit
+
+    own, default_guard = vllm_arguments or [], guard_mode(guard)
+    if always_on and circuit is None:
+        raise InputError("--always-on needs a --circuit.")
+    launch.check_own_arguments(own)
+    loaded = None if circuit is None else load_circuit(circuit)
+    if not print_only:
+        launch.require_vllm()
+    command = launch.serve_command(
+        model, loaded, default_guard, own, always_on=always_on, other_weights=other_weights
+    )
+    if print_only:
+        print(shlex.join(command))
+        return
+    # vLLM takes this process over, so signals and the exit status are its own.
+    arguments = [sys.executable, "-m", "vllm.entrypoints.cli.main", *command[1:]]
+    os.execve(sys.executable, arguments, launch.NO_TELEMETRY | dict(os.environ))

@@ -1,0 +1,57 @@
+"""The load format: vLLM's own loader, with the circuit applied and the model made steerable."""
+
+from collections.abc import Iterator
+from copy import copy
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from vllm import envs
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from emdash_guard.errors import SteeringError
+
+
+class SteeringLoader(DefaultModelLoader):
+    """Every vLLM in the environment imports this class, so the rest is imported on use."""
+
+    def __init__(self, load_config: Any) -> None:
+        load_config = copy(load_config)
+        load_config.load_format = "safetensors"
+        super().__init__(load_config)
+        self._muting: Any = None
+
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        from vllm_emdash.model_state import make_steerable
+        from vllm_emdash.muting import Muting
+        from vllm_emdash.options import checked_steering
+
+        steering = checked_steering(vllm_config, rust_front_end=envs.VLLM_USE_RUST_FRONTEND)
+        if steering.circuit:
+            self._check_fit(steering.circuit, model_config)
+            layers = range(*model_config.get_layers_start_end_indices(vllm_config.parallel_config))
+            self._muting = Muting(
+                steering.circuit, model_config.hf_config, layers, always_on=steering.always_on
+            )
+        model = super().load_model(
+            vllm_config=vllm_config, model_config=model_config, prefix=prefix
+        )
+        make_steerable(model, vllm_config, steering, self._muting)
+        return model
+
+    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in super().get_all_weights(model_config, model):
+            yield name, self._muting.edit(name, tensor) if self._muting else tensor
+
+    def reload_model(self, *_: Any, **__: Any) -> None:
+        raise SteeringError("A steered model's weights cannot be reloaded. Restart the server.")
+
+    def _check_fit(self, circuit: Any, model_config: Any) -> None:
+        from emdash_guard.backends.checkpoint import Checkpoint
+        from emdash_guard.steering.fit import check_steerable
+        from emdash_guard.steering.shape import shape_of
+
+        name = model_config.model
+        folder, *_ = self._prepare_weights(name, None, model_config.revision, False, None)
+        fingerprint = Checkpoint(name, Path(folder)).fingerprint()
+        check_steerable(circuit, shape_of(model_config.hf_config), [name], fingerprint)

@@ -1,0 +1,42 @@
+"""The guard as a logits processor. Naming it to vLLM also turns on the check of each request."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers import AutoTokenizer
+from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
+
+from emdash_guard.steering.guard.runner import Guard
+from emdash_guard.steering.vocabulary import read_vocabulary
+from vllm_emdash.admission import watch_requests
+from vllm_emdash.guard_rows import GuardRows
+from vllm_emdash.options import checked_steering
+
+# The front end imports this module as it starts, and only where its class was asked for.
+watch_requests()
+
+
+class GuardProcessor(LogitsProcessor):
+    """vLLM shows a processor no prompt, so the model's state admits requests to `rows`."""
+
+    def __init__(self, vllm_config: Any, req_states: Any) -> None:
+        checked_steering(vllm_config)
+        model = vllm_config.model_config
+        tokenizer = AutoTokenizer.from_pretrained(
+            model.tokenizer,
+            revision=model.tokenizer_revision,
+            trust_remote_code=model.trust_remote_code,
+        )
+        guard = Guard(read_vocabulary(tokenizer), req_states.vocab_size, req_states.device)
+        self.rows = GuardRows(guard, req_states.max_num_reqs)
+
+    def add_request(self, req_idx: int, sampling_params: Any) -> bool:
+        return bool(self.rows.guarded[req_idx])
+
+    def apply_staged_writes(self) -> None:
+        self.rows.flush()
+
+    def apply(self, logits: Tensor, ctx: Any) -> Tensor:
+        if self.rows.guarded[ctx.idx_mapping_np].any():
+            self.rows.apply(logits, ctx.expanded_idx_mapping, ctx.input_ids, ctx.pos)
+        return logits

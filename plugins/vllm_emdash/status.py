@@ -1,0 +1,44 @@
+"""What the workers really applied."""
+
+from importlib.metadata import version
+from typing import Any
+
+from emdash_guard import __version__
+from emdash_guard.backends.vllm.steering import ServedSteering
+from emdash_guard.errors import SteeringError
+from emdash_guard.steering.guard.modes import MODES
+
+
+class WorkerStatus:
+    """vLLM mixes this into each worker, so that the front end can call its method."""
+
+    model_runner: Any
+    rank: int
+
+    def emdash_status(self) -> dict[str, Any]:
+        return {"rank": self.rank, **self.model_runner.model_state.applied()}
+
+
+def status(steering: ServedSteering, workers: list[dict[str, Any]]) -> dict[str, Any]:
+    """The body of the status route. Raises unless the workers cover the whole steering."""
+    circuit = None
+    if steering.circuit:
+        wanted = [str(neuron) for neuron in steering.circuit.clamps]
+        applied = {neuron for worker in workers for neuron in worker["neurons"]}
+        if missing := [neuron for neuron in wanted if neuron not in applied]:
+            raise SteeringError(f"No worker steers {', '.join(missing)}.")
+        circuit = {
+            "digest": steering.circuit.digest(),
+            "fingerprint": steering.circuit.fingerprint,
+            "neurons": wanted,
+            "always_on": steering.always_on,
+        }
+    if not any(worker["guard"] for worker in workers):
+        raise SteeringError("No worker runs the guard.")
+    return {
+        "format": 1,
+        "versions": {"emdash-guard": __version__, "vllm": version("vllm")},
+        "circuit": circuit,
+        "guard": {"default": steering.guard or "off", "modes": list(MODES)},
+        "workers": workers,
+    }

@@ -1,0 +1,118 @@
+"""Starting the real engine in this process, and holding its logprobs against transformers'."""
+
+import gc
+import random
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from vllm import LLM, SamplingParams
+
+from emdash_guard.backends.vllm.launch import STATUS_METHOD, engine_arguments
+from emdash_guard.backends.vllm.steering import ServedSteering
+
+TOLERANCE = 1e-3
+SMALL = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_model_len": 256,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 48,
+    "block_size": 32,
+    "num_gpu_blocks_override": 64,
+    "logprobs_mode": "processed_logprobs",
+    "disable_log_stats": False,
+}
+
+
+@dataclass
+class Ask:
+    prompt: list
+    strength: float = 1.0
+    guard: str | None = None
+    tokens: int = 4
+    bias: dict = field(default_factory=dict)
+    salt: str | None = None
+
+    @property
+    def arguments(self):
+        return {"emdash_circuit": self.strength, "emdash_guard": self.guard or "off"}
+
+
+def prompt(length, seed):
+    return random.Random(seed).choices(range(33, 90), k=length)
+
+
+@contextmanager
+def engine(subject, always_on=False, circuit=None, **options):
+    steering = ServedSteering(circuit=circuit or subject.circuit, always_on=always_on)
+    llm = LLM(str(subject.folder), **SMALL | engine_arguments(steering) | options)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        del llm
+        gc.collect()
+        torch.compiler.reset()
+
+
+def workers(llm):
+    return llm.collective_rpc(STATUS_METHOD)
+
+
+def generate(llm, asks):
+    prompts = [{"prompt_token_ids": ask.prompt, "cache_salt": ask.salt} for ask in asks]
+    settings = [
+        SamplingParams(
+            temperature=0,
+            max_tokens=ask.tokens,
+            ignore_eos=True,
+            logprobs=8,
+            logit_bias=ask.bias or None,
+            extra_args=ask.arguments,
+        )
+        for ask in asks
+    ]
+    return llm.generate(prompts, settings, use_tqdm=False)
+
+
+def error(subject, ask, written, steps, **otherwise):
+    """The largest gap from transformers. `steps` map each step's top tokens to their logprobs."""
+    how = {"strength": ask.strength, "guard": ask.guard, "bias": ask.bias} | otherwise
+    expected = subject.logprobs(ask.prompt, written, **how)
+    assert len(steps) == len(written) == ask.tokens
+    return max(
+        abs(logprob - row[token].item())
+        for row, step in zip(expected, steps, strict=True)
+        for token, logprob in step.items()
+        if logprob > -1000  # a banned token's own value is too large for float32 to hold to 1e-3
+    )
+
+
+def output_error(subject, ask, output, **otherwise):
+    [result] = output.outputs
+    steps = [{token: entry.logprob for token, entry in step.items()} for step in result.logprobs]
+    return error(subject, ask, list(result.token_ids), steps, **otherwise)
+
+
+def assert_matches(subject, llm, asks):
+    """Each response is what its own steering gives, and measurably not what the opposite gives."""
+    outputs = generate(llm, asks)
+    for ask, output in zip(asks, outputs, strict=True):
+        assert output_error(subject, ask, output) < TOLERANCE
+        opposite = 0.0 if ask.strength else 1.0
+        assert output_error(subject, ask, output, strength=opposite) > 10 * TOLERANCE
+    return outputs
+
+
+def mixed_batch(subject, seed=0):
+    """More requests than slots, with prompts longer than a step's budget among short ones."""
+    dash = {subject.tokenizer.convert_tokens_to_ids(subject.tokenizer.tokenize("—")[0]): 6.0}
+    return [
+        Ask(prompt(70, seed), 1.0),
+        Ask(prompt(5, seed + 1), 0.0, tokens=2),
+        Ask(prompt(9, seed + 2), 0.5, "redirect", bias=dash, tokens=6),
+        Ask(prompt(55, seed + 3), 0.0, "ban", bias=dash),
+        Ask(prompt(3, seed + 4), 1.0, bias=dash),
+        Ask(prompt(12, seed + 5), 0.0),
+    ]

@@ -1,0 +1,133 @@
+"""`emdash-guard serve`, over HTTP."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from emdash_guard.steering.circuit import save_circuit
+from tests.vllm_engine.engines import TOLERANCE, Ask, error, mixed_batch, prompt
+from tests.vllm_engine.servers import serve
+from tests.vllm_plugin.subjects import make_subject
+
+HELLO = [{"role": "user", "content": "The rain"}]
+
+
+@pytest.fixture(scope="module")
+def subject(tmp_path_factory):
+    subject = make_subject("qwen3", tmp_path_factory.mktemp("qwen3"))
+    save_circuit(subject.circuit, subject.folder.parent / "served.yaml")
+    return subject
+
+
+@pytest.fixture(scope="module")
+def server(subject, tmp_path_factory):
+    arguments = [subject.folder, "--circuit", subject.folder.parent / "served.yaml", "--guard=ban"]
+    own = (
+        "--dtype float32 --enforce-eager --max-model-len 256 --max-num-seqs 4 --block-size 32 "
+        "--max-num-batched-tokens 48 --enable-prompt-tokens-details --served-model-name tiny"
+    )
+    with serve(arguments, own.split(), tmp_path_factory.mktemp("server")) as server:
+        yield server
+
+
+def complete(server, ask, stream):
+    """The tokens written, their steps' top logprobs, and how many prompt tokens were cached."""
+    reply = server.post(
+        "/v1/completions",
+        prompt=ask.prompt,
+        temperature=0,
+        max_tokens=ask.tokens,
+        logprobs=8,
+        ignore_eos=True,
+        return_tokens_as_token_ids=True,
+        vllm_xargs=ask.arguments,
+        **({"stream": True, "stream_options": {"include_usage": True}} if stream else {}),
+    )
+    assert reply.ok, reply.text
+    events = re.findall(rb"^data: (\{.*)", reply.content, re.M) if stream else [reply.content]
+    chunks = [json.loads(event) for event in events]
+    parts = [choice["logprobs"] for chunk in chunks for choice in chunk["choices"]]
+    written = [int(token.split(":")[1]) for part in parts for token in part["tokens"]]
+    steps = [
+        {int(token.split(":")[1]): logprob for token, logprob in step.items()}
+        for part in parts
+        for step in part["top_logprobs"]
+    ]
+    return written, steps, chunks[-1]["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def counted(server, circuit, guard):
+    line = rf'^emdash_requests_total{{circuit="{circuit}",guard="{guard}"}} (\S+)'
+    found = re.search(line, server.get("/metrics").text, re.M)
+    return float(found[1]) if found else 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_concurrent_requests_match_transformers(subject, server, stream):
+    asks = [replace(ask, guard=None, bias={}) for ask in mixed_batch(subject, seed=10 * stream)]
+    with ThreadPoolExecutor(len(asks)) as pool:
+        replies = list(pool.map(lambda ask: complete(server, ask, stream), asks))
+    for ask, (written, steps, _) in zip(asks, replies, strict=True):
+        assert error(subject, ask, written, steps) < TOLERANCE
+        assert error(subject, ask, written, steps, strength=float(not ask.strength)) > 0.01
+
+
+def test_the_prefix_cache_is_warm_and_kept_apart(subject, server):
+    cached = []
+    for strength in (1.0, 0.0, 1.0, 0.0):
+        ask = Ask(prompt(70, 50), strength, tokens=2)
+        written, steps, hits = complete(server, ask, stream=True)
+        assert error(subject, ask, written, steps) < TOLERANCE
+        cached.append(hits)
+    assert cached == [0, 0, 64, 64]
+
+
+def test_the_guard_is_on_unless_a_request_opts_out(subject, server):
+    bias = dict.fromkeys(mixed_batch(subject)[2].bias, 100)
+
+    def answer(**fields):
+        body = {"messages": HELLO, "max_tokens": 3, "logit_bias": bias, "seed": 0, **fields}
+        choices = server.post("/v1/chat/completions", **body).json()["choices"]
+        return "".join(choice["message"]["content"] for choice in choices)
+
+    assert answer(vllm_xargs={"emdash_guard": "off"}) == "———"
+    assert "—" not in answer(n=2)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"vllm_xargs": {"emdash_circuit": 1.5}}, "a strength from 0 to 1"),
+        ({"vllm_xargs": {"emdash_circuit": [1]}}, "a strength from 0 to 1"),
+        ({"vllm_xargs": {"emdash_guard": "bam"}}, "ban or redirect"),
+        ({"vllm_xargs": {"emdash_gaurd": "ban"}}, "Did you mean 'emdash_guard'"),
+        ({"emdash_circuit": "off"}, "inside vllm_xargs"),
+        ({"use_beam_search": True}, "Beam search"),
+    ],
+)
+def test_a_bad_request_gets_a_400(server, fields, message, stream):
+    reply = server.post("/v1/chat/completions", messages=HELLO, stream=stream, **fields)
+    assert reply.status_code == 400
+    assert message in reply.json()["error"]["message"]
+    assert server.post("/v1/completions", prompt="rain", max_tokens=1).ok
+
+
+def test_the_status_is_the_workers_own_and_needs_the_key(subject, server):
+    assert server.get("/v1/emdash/status", headers={"Authorization": None}).status_code == 401
+    status = server.get("/v1/emdash/status").json()
+    assert status["circuit"]["digest"] == subject.circuit.digest()
+    assert status["guard"]["default"] == "ban"
+    assert status["workers"][0]["neurons"] == [str(neuron) for neuron in subject.circuit.clamps]
+
+
+def test_prometheus_counts_requests_by_their_steering(server):
+    labels = [("on", "ban"), ("partial", "redirect"), ("off", "off")]
+    before = [counted(server, *pair) for pair in labels]
+    for arguments in ({}, {}, {"emdash_circuit": 0.3, "emdash_guard": "redirect"}):
+        assert server.post("/v1/completions", prompt="rain", max_tokens=1, vllm_xargs=arguments).ok
+    after = [counted(server, *pair) for pair in labels]
+    assert [new - old for new, old in zip(after, before, strict=True)] == [2, 1, 0]

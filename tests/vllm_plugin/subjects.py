@@ -1,0 +1,80 @@
+"""Tiny models with a circuit, and what transformers says that they should compute."""
+
+import json
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from emdash_guard.steering.circuit import Circuit
+from emdash_guard.steering.guard.runner import Guard
+from emdash_guard.steering.hooks import steer
+from emdash_guard.steering.neurons import ModelNeurons
+from emdash_guard.steering.vocabulary import read_vocabulary
+from tests.support.tiny_models import (
+    EXPERTS,
+    VOCAB_SIZE,
+    save_tiny_model,
+    tiny_model,
+    tiny_tokenizer,
+)
+
+
+@dataclass
+class Subject:
+    folder: Path
+    model: Any
+    tokenizer: Any
+    circuit: Circuit
+
+    def logprobs(self, prompt, written, strength=0.0, guard=None, bias=None):
+        """The distribution that each written token was drawn from, [written, vocabulary]."""
+        hooks = steer(ModelNeurons(self.model), self.circuit.clamps, strength=strength)
+        with torch.no_grad(), hooks if strength else nullcontext():
+            logits = self.model(torch.tensor([[*prompt, *written]])).logits[0, len(prompt) - 1 : -1]
+        for token, amount in (bias or {}).items():
+            logits[:, token] += amount
+        if guard:
+            runner = Guard(read_vocabulary(self.tokenizer), VOCAB_SIZE, "cpu")
+            states = [runner.start(guard, prompt, written[:n]) for n in range(len(written))]
+            runner.apply(logits, torch.tensor(states))
+        return logits.log_softmax(-1)
+
+
+def make_subject(kind, folder, clamp=1.5, **settings):
+    """`kind` is an architecture, or "mxfp4". Neurons lie in both layers and in both halves."""
+    architecture = "gpt_oss" if kind == "mxfp4" else kind
+    save_tiny_model(architecture, folder, **settings)
+    model = tiny_model(architecture, **settings)
+    if kind == "mxfp4":
+        _pack(folder, model)
+    last = 31 if architecture == "qwen3_moe" else 95
+    places = [(0, 0, 0.0), (0, 7, clamp), (0, last, 0.0), (1, 12, 0.0), (1, last - 1, -clamp)]
+    neurons = [
+        {"layer": layer, "index": index, "clamp": value}
+        | ({"expert": number % 4} if architecture in EXPERTS else {})
+        for number, (layer, index, value) in enumerate(places)
+    ]
+    circuit = Circuit(model=str(folder), neurons=neurons)
+    return Subject(Path(folder), model, tiny_tokenizer(architecture), circuit)
+
+
+def _pack(folder, model):
+    """Give the checkpoint random MXFP4 experts, and the model those same numbers unpacked."""
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    generator = torch.Generator().manual_seed(0)
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        sizes = (experts, outputs, inputs // 32)
+        blocks = torch.randint(256, (*sizes, 16), generator=generator).byte()
+        scales = torch.randint(121, 124, sizes, generator=generator).byte()
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        model.get_parameter(name).data.copy_(convert_moe_packed_tensors(blocks, scales))
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    (folder / "config.json").write_text(json.dumps(config))

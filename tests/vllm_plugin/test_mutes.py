@@ -1,0 +1,169 @@
+"""The per-token mutes, without an engine."""
+
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from vllm_emdash.dense import DenseMute, mute_dense, shard_of
+from vllm_emdash.expert_rows import ExpertRows
+from vllm_emdash.experts import ExpertMute
+from vllm_emdash.muting import Muting
+from vllm_emdash.strengths import Strengths
+
+from emdash_guard.errors import SteeringError
+from emdash_guard.steering.hooks import steer
+from emdash_guard.steering.neurons import ModelNeurons
+from emdash_guard.steering.shape import Neuron, shape_of
+from tests.vllm_plugin.subjects import make_subject
+
+STRENGTHS = (1.0, 0.0, 0.25)
+ROWS_EACH = 8
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def laid_out(device="cpu", values=STRENGTHS, strengths=None):
+    strengths = strengths or Strengths(4, 64, torch.float32, torch.device(device))
+    for slot, strength in enumerate(values):
+        strengths.admit(slot, strength)
+    strengths.lay_out(np.arange(len(values)), np.full(len(values), ROWS_EACH))
+    return strengths
+
+
+def first_layer(subject):
+    return {neuron: clamp for neuron, clamp in subject.circuit.clamps.items() if neuron.layer == 0}
+
+
+def run_mlp(subject, hidden):
+    output = subject.model.model.layers[0].mlp(hidden[None])
+    return (output[0] if isinstance(output, tuple) else output)[0]
+
+
+def hooked(subject, hidden, values=STRENGTHS):
+    """What transformers gives for each group of rows, at that group's strength."""
+    parts = []
+    for strength, rows in zip(values, hidden.cpu().split(ROWS_EACH), strict=True):
+        with steer(ModelNeurons(subject.model), first_layer(subject), strength=strength):
+            parts.append(run_mlp(subject, rows))
+    return torch.cat(parts)
+
+
+def steered_mlp(subject, strengths):
+    """The first layer with the plugin's mute, as a function of hidden states."""
+    config, device = subject.model.config, strengths.per_token.device
+    mlp = deepcopy(subject.model.model.layers[0].mlp).to(device)
+    clamps, shape = first_layer(subject), shape_of(config)
+    if not shape.experts:
+        mute_dense(mlp, clamps, shape, strengths.per_token)
+        return lambda hidden, _: mlp(hidden)
+    rows = ExpertRows(clamps, shape)
+    for name, tensor in load_file(subject.folder / "model.safetensors").items():
+        rows.see(name, tensor)
+    mute = ExpertMute(clamps, rows, config, strengths.per_token)
+    router = mlp.router if mute.is_gpt_oss else mlp.gate
+    weight, bias = router.weight, getattr(router, "bias", None)
+    return lambda hidden, plain: mute(
+        hidden, torch.nn.functional.linear(hidden, weight, bias), plain
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("qwen3", {}),
+        ("gpt_oss", {}),
+        ("mxfp4", {}),
+        ("qwen3_moe", {"norm_topk_prob": True}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+    ],
+)
+def test_each_token_gets_its_own_strength(kind, settings, tmp_path):
+    subject, hidden = make_subject(kind, tmp_path, **settings), 4 * torch.randn(24, 64)
+    plain = run_mlp(subject, hidden)
+    output = steered_mlp(subject, laid_out())(hidden, plain)
+    torch.testing.assert_close(output, hooked(subject, hidden), atol=1e-4, rtol=1e-4)
+    assert torch.equal(output[8:16], plain[8:16])
+    assert (output[:8] - plain[:8]).abs().max() > 0.01
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["qwen3", "mxfp4"])
+def test_a_compiled_and_captured_layer_follows_later_strengths(kind, tmp_path):
+    subject, hidden = make_subject(kind, tmp_path), torch.randn(24, 64)
+    strengths, inputs = (
+        laid_out("cuda", (0, 0, 0)),
+        (hidden.cuda(), run_mlp(subject, hidden).cuda()),
+    )
+    layer = torch.compile(steered_mlp(subject, strengths), fullgraph=True)
+    layer(*inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = layer(*inputs)
+    for values in (STRENGTHS, (0, 1, 1), (0, 0, 0)):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            laid_out(values=values, strengths=strengths)
+            graph.replay()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        expected = hooked(subject, hidden, values)
+        torch.testing.assert_close(output.cpu(), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8])
+def test_shards_together_equal_the_whole(ranks):
+    clamps = {Neuron(0, index): index / 7 for index in (0, 11, 12, 47, 48, 95)}
+    strengths, values = laid_out().per_token, torch.randn(24, 96)
+    mutes = [DenseMute(clamps, shard_of(96, rank, ranks), strengths) for rank in range(ranks)]
+    parts = [mute(part) for mute, part in zip(mutes, values.chunk(ranks, -1), strict=True)]
+    assert torch.equal(torch.cat(parts, -1), DenseMute(clamps, range(96), strengths)(values))
+    assert [neuron for mute in mutes for neuron in mute.neurons] == list(clamps)
+
+
+def test_bfloat16_is_exact_at_both_ends():
+    strengths, values = torch.tensor([1.0, 0.0]).bfloat16(), (100 * torch.randn(2, 8)).bfloat16()
+    expected = values.clone()
+    expected[0, 3] = 0.25
+    assert torch.equal(DenseMute({Neuron(0, 3): 0.25}, range(8), strengths)(values), expected)
+
+
+def test_the_buffer_follows_a_batch_that_shrinks_grows_and_reorders():
+    strengths = laid_out()
+    for slots, counts in [
+        ([0], [2]),
+        ([0, 1, 2], [8, 8, 9]),
+        ([2, 1], [1, 1]),
+        ([2, 1, 0], [1] * 3),
+    ]:
+        strengths.lay_out(np.array(slots), np.array(counts))
+        expected = np.repeat(np.array(STRENGTHS)[slots], counts)
+        assert strengths.per_token[: len(expected)].tolist() == expected.tolist()
+
+
+def test_an_mlp_that_bypasses_its_projection_is_refused(tmp_path):
+    subject = make_subject("qwen3", tmp_path)
+    mlp = subject.model.model.layers[0].mlp
+    mlp.forward = lambda hidden: mlp.up_proj(hidden) @ mlp.down_proj.weight.T
+    with pytest.raises(SteeringError, match="bypasses"):
+        mute_dense(mlp, first_layer(subject), shape_of(subject.model.config), torch.zeros(4))
+
+
+def test_experts_that_never_came_by_are_refused(tmp_path):
+    subject = make_subject("gpt_oss", tmp_path)
+    muting = Muting(subject.circuit, subject.model.config, range(2), always_on=False)
+    with pytest.raises(SteeringError, match="L0 E0 N0 was not steered"):
+        muting.finish(subject.model, torch.zeros(4))
+
+
+def test_experts_in_another_quantisation_are_refused(tmp_path):
+    subject = make_subject("qwen3_moe", tmp_path)
+    subject.model.config.quantization_config = {"quant_method": "fp8"}
+    with pytest.raises(SteeringError, match="quantised with fp8"):
+        Muting(subject.circuit, subject.model.config, range(2), always_on=True)
