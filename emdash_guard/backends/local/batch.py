@@ -59,13 +59,14 @@ class Batch:
 
     def _prefill(self) -> Tensor:
         distinct: dict[tuple[int, ...], int] = {}
-        sources = [distinct.setdefault(row.prompt.tokens, len(distinct)) for row in self._rows]
+        known = [(*row.prompt.tokens, *row.tokens) for row in self._rows]
+        sources = [distinct.setdefault(tokens, len(distinct)) for tokens in known]
         logits = self._forward.prefill(list(distinct))[sources]
         self._reorder(sources)
         if self._sampling.repetition_penalty != 1:
             self._seen = torch.zeros_like(logits, dtype=torch.bool)
-            for seen, row in zip(self._seen, self._rows, strict=True):
-                seen[list(row.prompt.tokens)] = True
+            for seen, tokens in zip(self._seen, known, strict=True):
+                seen[list(tokens)] = True
         return logits
 
     def _choose(self, logits: Tensor) -> list[int]:

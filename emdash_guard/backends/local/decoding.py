@@ -34,15 +34,23 @@ class Decoder:
     ) -> Iterator[Row]:
         """Yield each request's row as it finishes. `observer` is called anew for every batch."""
         groups: dict[Sampling, list[Row]] = defaultdict(list)
-        context = self.loaded.context
         for index, request in enumerate(requests):
-            prompt = render(self.loaded.tokenizer, request, context)
-            row = Row(index, request, prompt, self._dialect, context)
-            groups[effective(request.sampling)].append(row)
+            groups[effective(request.sampling)].append(self.begin(request, index))
         for rows in groups.values():
             # Like lengths need little padding, and a prompt's samples stay together.
             rows.sort(key=lambda row: (-len(row.prompt.tokens), row.prompt.tokens))
             yield from self._in_batches(rows, observer)
+
+    def begin(self, request: Request, index: int = 0) -> Row:
+        """A row with nothing written yet."""
+        context = self.loaded.context
+        prompt = render(self.loaded.tokenizer, request, context)
+        return Row(index, request, prompt, self._dialect, context)
+
+    def resume(self, row: Row, observer: Observer | None = None) -> None:
+        """Write the rest of one row, after any tokens that it has kept."""
+        if not row.finished:
+            list(Batch(self.loaded.model, [row], observer).run())
 
     def _in_batches(
         self, waiting: list[Row], observer: Callable[[], Observer] | None

@@ -84,6 +84,11 @@ class Forward:
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         return self._run(self._mask.new_tensor(tokens)[:, None], self._mask, self._cache)
 
+    def extend(self, tokens: Sequence[int]) -> Tensor:
+        """The logits that follow each of several more tokens in the only row."""
+        self._mask = torch.nn.functional.pad(self._mask, (0, len(tokens)), value=1)
+        return self._run(self._mask.new_tensor([tokens]), self._mask, self._cache, len(tokens))
+
     def reorder(self, sources: Sequence[int]) -> None:
         """Row `i` becomes what row `sources[i]` was, which may repeat or drop rows."""
         index = self._mask.new_tensor(sources)
@@ -117,16 +122,17 @@ class Forward:
                 layer.update(*(states[0][:, index].transpose(0, 1) for states in pair))
         return length
 
-    def _run(self, tokens: Tensor, mask: Tensor, cache: Any) -> Tensor:
+    def _run(self, tokens: Tensor, mask: Tensor, cache: Any, last: int = 1) -> Tensor:
+        """The logits at each row's `last` positions, one row after another."""
         positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        optional = {"position_ids": positions, "logits_to_keep": 1}
+        optional = {"position_ids": positions, "logits_to_keep": last}
         arguments = {name: value for name, value in optional.items() if name in self._accepted}
         # Renamed between the releases of transformers that this runs on.
         arguments["cache" if "cache" in self._accepted else "past_key_values"] = cache
         output = self._model(input_ids=tokens, attention_mask=mask, use_cache=True, **arguments)
         if not any(value is cache for value in output.values()):
             raise NotImplementedError("it does not use transformers' key-value cache")
-        logits: Tensor = output.logits[:, -1].float()
+        logits: Tensor = output.logits[:, -last:].flatten(0, 1).float()
         return logits
 
 

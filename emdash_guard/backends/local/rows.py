@@ -60,6 +60,15 @@ class Row:
         if not self.finished:
             self._keep_to_budgets()
 
+    def keep(self, token: int) -> None:
+        """Take a given token, and the random number that would have drawn it."""
+        self.random.random()
+        self.add(token)
+
+    def lead_in(self) -> list[int]:
+        """The tokens that must come before an answer, where the prompt leaves reasoning open."""
+        return [] if self._tracker.phase is Phase.ANSWER else self._tracker.closing()
+
     def response(self, tokenizer: Any) -> Response:
         answer = decode_text(tokenizer, self._tracker.tokens_in(Phase.ANSWER))
         reasoning = decode_text(tokenizer, self._tracker.tokens_in(Phase.REASONING))

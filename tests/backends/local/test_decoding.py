@@ -173,3 +173,15 @@ def test_an_observer_steers_and_can_match_the_forward_pass_to_its_rows():
     for row in rows_of(Decoder(loaded), samples(), EvenTokens):
         assert row.readings["seen"] == row.tokens
         assert not any(token % 2 for token in row.tokens)
+
+
+def test_a_row_resumed_from_its_own_tokens_ends_as_it_did():
+    decoder = Decoder(tiny())
+    request = ask(sampling=Sampling(1.0, repetition_penalty=1.5), max_tokens=20)
+    [whole] = decoder.generate([request])
+    for kept in (0, 1, 12, len(whole.tokens)):
+        row = decoder.begin(request)
+        for token in whole.tokens[:kept]:
+            row.keep(token)
+        decoder.resume(row)
+        assert row.tokens == whole.tokens
