@@ -1,0 +1,18 @@
+"""Which model to inspect, and how it is sampled."""
+
+from dataclasses import dataclass
+
+from emdash_guard.backends.exchange import Sampling
+from emdash_guard.steering.circuit import Circuit
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str
+    circuit: Circuit | None = None
+    other_weights: bool = False
+    sampling: Sampling = Sampling(temperature=0.7, top_p=0.9)
+    max_tokens: int = 256
+    seed: int = 0
+    device: str = "auto"
+    dtype: str = "auto"

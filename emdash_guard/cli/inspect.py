@@ -1,0 +1,87 @@
+"""`emdash-guard inspect`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from emdash_guard.cli import model_options as shared
+from emdash_guard.errors import InputError
+
+if TYPE_CHECKING:
+    from emdash_guard.circuits.inspection.options import Options
+
+
+def inspect(
+    path: Annotated[
+        Path | None, typer.Argument(help="A saved inspection, a run folder or a text file to open.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A hub id, a short name, a folder, an adapter or demo.")
+    ] = None,
+    circuit: Annotated[
+        str | None, typer.Option(help="A circuit file. The demo model brings its own.")
+    ] = None,
+    prompt: Annotated[str | None, typer.Option(help="Answer this prompt at once.")] = None,
+    temperature: Annotated[float, typer.Option(min=0, max=100, help="0 is greedy.")] = 0.7,
+    seed: int = 0,
+    max_tokens: shared.MaxTokens = 256,
+    other_weights: shared.OtherWeights = False,
+    device: shared.Device = "auto",
+    dtype: shared.Dtype = "auto",
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the readings for --prompt, and open no app.")
+    ] = False,
+) -> None:
+    """Read a circuit token by token: why a dash was written, and what would have stopped it."""
+    from emdash_guard.backends.exchange import Sampling
+    from emdash_guard.backends.names import locate
+    from emdash_guard.circuits.inspection.opening import open_path
+    from emdash_guard.circuits.inspection.options import Options
+    from emdash_guard.circuits.inspection.readings import Inspection
+    from emdash_guard.circuits.inspection.run_folder import RunFolder
+    from emdash_guard.steering.circuit import load_circuit
+
+    if prompt is not None and not prompt.strip():
+        raise InputError("The prompt is empty.")
+    if not temperature >= 0:
+        raise InputError("The temperature must be a number from 0 up.")
+    opened = open_path(path) if path else None
+    if prompt and isinstance(opened, Inspection | RunFolder):
+        raise InputError(f"{path} has its own prompts. Leave out --prompt.")
+    model = model or (opened.model if isinstance(opened, RunFolder) else None)
+    options = None
+    if model:
+        locate(model)  # a mistyped name is refused before the app opens
+        circuit = circuit or ("demo" if model.strip().casefold() == "demo" else None)
+        mined = load_circuit(circuit) if circuit else None
+        sampling = Sampling(temperature, Options.sampling.top_p)
+        options = Options(model, mined, other_weights, sampling, max_tokens, seed, device, dtype)
+    elif as_json or circuit or not isinstance(opened, Inspection):
+        raise InputError("Name a model, such as --model demo, or open a saved inspection.")
+    if as_json:
+        if not (options and prompt):
+            raise InputError("--json needs a --prompt to answer.")
+        _print_readings(options, prompt, opened if isinstance(opened, str) else None)
+        return
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise InputError("The app needs a terminal. Without one, use --prompt TEXT --json.")
+    from emdash_tui.launch import launch
+
+    launch(options, opened, prompt or "")
+
+
+def _print_readings(options: "Options", prompt: str, answer: str | None) -> None:
+    from emdash_guard.circuits.inspection.loading import load_inspector
+    from emdash_guard.circuits.inspection.readings import Inspection, Passage
+    from emdash_guard.circuits.inspection.saving import as_json
+
+    inspector = load_inspector(options)
+    setup, passage = inspector.setup, Passage(request=inspector.request(prompt))
+    if answer is None:
+        inspector.write(setup, passage, [], passage.tokens.extend)
+    else:
+        tokens = inspector.encode(passage.request, answer)
+        inspector.read(setup, passage, tokens, passage.tokens.extend)
+    typer.echo(as_json(Inspection(setup=setup, passage=passage)))

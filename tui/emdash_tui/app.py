@@ -1,0 +1,184 @@
+"""The app: what it opens and saves, its themes, and its command palette."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rich.text import Text
+from textual import on
+from textual.app import App, SystemCommand
+from textual.binding import Binding
+from textual.screen import Screen
+
+from emdash_guard.circuits.inspection.opening import Opened, open_path
+from emdash_guard.circuits.inspection.options import Options
+from emdash_guard.circuits.inspection.readings import Inspection
+from emdash_guard.circuits.inspection.run_folder import RunFolder, RunTest
+from emdash_guard.errors import EmdashError, InputError
+from emdash_guard.report.safe_text import printable
+from emdash_tui import saving
+from emdash_tui.colours import DARK, LIGHT
+from emdash_tui.desk import Desk
+from emdash_tui.dialogs import PasteDialog, PathDialog, Picker
+from emdash_tui.help import Help
+from emdash_tui.jobs import Call
+from emdash_tui.session import Session
+from emdash_tui.widgets.prompt_box import PromptBox
+from emdash_tui.wording import counted, one_line
+
+_ANY_PROMPT = "Write a few lines."
+
+
+class InspectApp(App[None]):
+    TITLE = "emdash-guard inspect"
+    CSS_PATH = "app.tcss"
+    BINDINGS = (
+        Binding("ctrl+t,p", "paste", show=False, tooltip="Paste a text to read"),
+        Binding("ctrl+o", "open", show=False, tooltip="Open a run or inspection"),
+        Binding("right_square_bracket", "turn(1)", show=False, tooltip="Run: next response"),
+        Binding("left_square_bracket", "turn(-1)", show=False, tooltip="Run: previous response"),
+        Binding("t", "tests", show=False, tooltip="Run: choose a test"),
+        Binding("s,ctrl+s", "save", show=False, tooltip="Save the inspection"),
+        Binding("c", "save_circuit", show=False, tooltip="Save the circuit"),
+        Binding("x", "save_screen", show=False, tooltip="Save the screen as SVG"),
+        Binding("d", "flip_theme", show=False, tooltip="Dark or light"),
+        Binding("question_mark,f1", "help", "Help", tooltip="Help"),
+        Binding("q", "quit", show=False, tooltip="Quit"),
+    )
+
+    def __init__(
+        self, options: Options | None, opened: Opened | None = None, prompt: str = ""
+    ) -> None:
+        super().__init__()
+        self.session = Session(options, partial(self.call_later, self._apply), self._complain)
+        self.desk = Desk(self.session)
+        self._opened, self._prompt = opened, prompt
+        self._run: RunFolder | None = None
+        self._place: tuple[RunTest, int] | None = None
+        for theme in (DARK, LIGHT):
+            self.register_theme(theme)
+        self.theme = DARK.name
+
+    async def on_mount(self) -> None:
+        await self.push_screen(self.desk)
+        self.theme_changed_signal.subscribe(self, lambda _: self.desk.redraw())
+        self.session.load()
+        self.desk.prompt_box.show(self._prompt)
+        if self._opened is not None:
+            self._apply(partial(self._open, self._opened))
+        elif self._prompt:
+            self._apply(self.desk.action_write)
+
+    def on_unmount(self) -> None:
+        self.session.jobs.close(patience=0)
+
+    async def run_action(self, action: Any, *args: Any, **kwargs: Any) -> bool:
+        """Any action may refuse with a message, and any may change what is shown."""
+        try:
+            return await super().run_action(action, *args, **kwargs)
+        except EmdashError as error:
+            self._complain(str(error))
+            return True
+        finally:
+            self.desk.redraw()
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        for owner, binding in self._commands():
+            run = partial(self.run_action, binding.action, owner)
+            yield SystemCommand(binding.tooltip, f"Key: {self._key(binding)}", run)
+        yield SystemCommand("Theme", "Choose any of Textual's themes", self.action_change_theme)
+
+    def action_help(self) -> None:
+        keys = [(self._key(binding), binding.tooltip) for _, binding in self._commands()]
+        self.push_screen(Help(keys, self.desk.after.ink))
+
+    def action_flip_theme(self) -> None:
+        self.theme = (LIGHT if self.current_theme.dark else DARK).name
+
+    def action_save(self) -> None:
+        saving.ask_to_save_inspection(self, self.session.view.inspection)
+
+    def action_save_circuit(self) -> None:
+        saving.ask_to_save_circuit(self, self.session.view.inspection)
+
+    def action_save_screen(self) -> None:
+        saving.ask_to_save_screen(self)
+
+    def action_open(self) -> None:
+        def use(path: Path) -> None:
+            self._open(open_path(path))
+            self.desk.redraw()
+
+        note = "A run folder, a saved inspection, or a .txt or .md file to read."
+        self.push_screen(PathDialog("Open", note, "", use))
+
+    def action_paste(self, text: str = "") -> None:
+        dialog = PasteDialog(text, self.desk.prompt_box.prompt or _ANY_PROMPT)
+        self.push_screen(dialog, lambda given: given and self._apply(partial(self._read, *given)))
+
+    def action_tests(self) -> None:
+        if self._run is None:
+            raise InputError("No run is open. ctrl+o opens one.")
+        choices = [
+            (Text(f"{_verdict(test)} · {counted(len(test.responses), 'response')}"), test)
+            for test in self._run.tests
+        ]
+        picker = Picker(
+            "The run's tests", Text("] and [ step through a test's responses."), choices
+        )
+        self.push_screen(picker, lambda test: test and self._apply(partial(self._turn_to, test, 0)))
+
+    def action_turn(self, step: int) -> None:
+        if self._place is None:
+            raise InputError("No run is open. ctrl+o opens one.")
+        test, number = self._place
+        self._turn_to(test, (number + step) % len(test.responses))
+
+    @on(PromptBox.Pasted)
+    def _pasted(self, event: PromptBox.Pasted) -> None:
+        self.action_paste(event.text)
+
+    def _open(self, opened: Opened) -> None:
+        if isinstance(opened, Inspection):
+            self.session.jobs.cancel()
+            self.session.view.show(opened)
+            self.session.view.jump(1)
+            self.desk.begin(opened.passage.request.prompt if opened.passage else "")
+        elif isinstance(opened, RunFolder):
+            self._turn_to(opened.tests[0], 0)
+            self._run = opened
+        else:
+            self._read(opened, self.desk.prompt_box.prompt or _ANY_PROMPT)
+
+    def _read(self, text: str, prompt: str) -> None:
+        self.session.read(text, prompt, "Given text")
+        self.desk.begin(prompt)
+
+    def _turn_to(self, test: RunTest, number: int) -> None:
+        recorded = test.responses[number]
+        origin = f"{_verdict(test)} · [ {number + 1} of {len(test.responses)} ]"
+        self.session.read(recorded.answer, recorded, origin)
+        self._place = (test, number)
+        self.desk.begin(recorded.request.prompt)
+
+    def _apply(self, call: Call) -> None:
+        try:
+            call()
+        except EmdashError as error:
+            self._complain(str(error))
+        self.desk.redraw()
+
+    def _complain(self, message: str) -> None:
+        self.notify(printable(message), severity="error", timeout=8, markup=False)
+
+    def _commands(self) -> Iterator[tuple[Any, Binding]]:
+        for owner in (self.desk, self):
+            yield from ((owner, binding) for binding in owner.BINDINGS if binding.tooltip)
+
+    def _key(self, binding: Binding) -> str:
+        return self.get_key_display(binding.with_key(binding.key.partition(",")[0]))
+
+
+def _verdict(test: RunTest) -> str:
+    return f"{'✓' if test.passed else '✗'} {one_line(test.name)}"

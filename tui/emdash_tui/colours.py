@@ -1,0 +1,75 @@
+"""The two themes, and the styles that readings are drawn in under any theme."""
+
+from functools import lru_cache
+
+from rich.style import Style
+from textual.color import Color
+from textual.theme import Theme
+
+from emdash_tui.scales import Scale
+
+DARK = Theme(
+    "emdash-dark",
+    primary="#7aa2f7",
+    secondary="#bb9af7",
+    accent="#ffb454",
+    error="#ff6b6b",
+    foreground="#d8dee9",
+    background="#12151c",
+    surface="#1b202b",
+    panel="#252c3b",
+)
+LIGHT = Theme(
+    "emdash-light",
+    primary="#2f5fc4",
+    secondary="#7c4dcc",
+    accent="#a35f00",
+    error="#cc2f3c",
+    foreground="#242933",
+    background="#fbfaf7",
+    surface="#f0eee8",
+    panel="#e4e1d8",
+    dark=False,
+)
+_HUES = {
+    True: ("#4fb3d9", "#ffb454", "#ff6b6b", "#bb9af7"),
+    False: ("#16749b", "#b36b00", "#cc2f3c", "#7c4dcc"),
+}
+_SHADES = 8
+
+
+class Ink:
+    def __init__(self, paper: Color, dark: bool) -> None:
+        self._paper = paper
+        self._pen = Color.parse(str((DARK if dark else LIGHT).foreground))
+        *self._zones, self._lit = map(Color.parse, _HUES[dark])
+        self.zones = [Style(color=hue.rich_color) for hue in self._zones]
+        """For readings below, between and above the thresholds."""
+        self.cool, self.warm, self.hot = self.zones
+        self.lit = Style(color=self._lit.rich_color)
+        self.quiet = Style(color=paper.blend(self._pen, 0.62).rich_color)
+        self.faint = Style(color=paper.blend(self._pen, 0.24).rich_color)
+        self.row = Style(bgcolor=paper.blend(self._pen, 0.12).rich_color)
+        self.strong = Style(color=self._pen.rich_color, bold=True)
+        self.cursor = Style(color=self._pen.rich_color, bgcolor=paper.rich_color)
+        self.cursor += Style(bold=True, reverse=True, underline=False)
+
+    def of(self, scale: Scale, value: float) -> Style:
+        return self.lit if scale.kind == "neuron" else self.zones[scale.zone(value)]
+
+    def heat(self, scale: Scale, value: float) -> Style:
+        """A token's style. The zones differ in underline and weight too, not in colour alone."""
+        zone = scale.zone(value)
+        hue = self._lit if scale.kind == "neuron" else self._zones[zone]
+        if zone == 2:
+            return Style(
+                color=self._paper.rich_color, bgcolor=hue.rich_color, bold=True, underline=True
+            )
+        warmth = min(1.0, max(0.0, value / scale.low)) if scale.low > 0 else 0.0
+        tint = 0.42 if zone else 0.36 * round(warmth * _SHADES) / _SHADES
+        return Style(bgcolor=self._paper.blend(hue, tint).rich_color, underline=bool(zone))
+
+
+@lru_cache
+def ink_for(paper: Color, dark: bool) -> Ink:
+    return Ink(paper, dark)

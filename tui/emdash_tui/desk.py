@@ -1,0 +1,222 @@
+"""The main screen: its layout, and the keys that move, edit and regenerate."""
+
+from collections.abc import Callable
+
+from textual import events, on
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal, Vertical
+from textual.screen import Screen
+from textual.widgets import Footer, Input, Label
+
+from emdash_guard.circuits.inspection import editing
+from emdash_guard.circuits.inspection.contributions import Contribution
+from emdash_guard.circuits.inspection.readings import Edits
+from emdash_guard.errors import InputError
+from emdash_tui.dialogs import OutsiderPicker
+from emdash_tui.session import Session
+from emdash_tui.widgets.canvas import Canvas
+from emdash_tui.widgets.decision import Decision
+from emdash_tui.widgets.instructions import Instructions
+from emdash_tui.widgets.neurons import Neurons
+from emdash_tui.widgets.prompt_box import PromptBox
+from emdash_tui.widgets.response import Response
+from emdash_tui.widgets.status_bar import StatusBar
+from emdash_tui.widgets.trace import Trace
+from emdash_tui.widgets.welcome import EXAMPLE
+
+_FACTORS = (-1.0, 0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 5.0)
+
+
+class Desk(Screen[None]):
+    """A key with a tooltip is also in the command palette and on the help screen."""
+
+    AUTO_FOCUS = "#prompt"
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (150, "-wide")]  # noqa: RUF012
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]  # noqa: RUF012
+    BINDINGS = (
+        Binding("left", "step(-1)", show=False),
+        Binding("right", "step(1)", show=False),
+        Binding("home", "start", show=False),
+        Binding("end", "follow", show=False),
+        Binding("j", "pick(1)", show=False),
+        Binding("k", "pick(-1)", show=False),
+        Binding("escape", "back", show=False),
+        Binding("slash", "prompt", "Prompt", tooltip="Type a prompt"),
+        Binding("n", "jump(1)", "Next", tooltip="Next dash or near miss"),
+        Binding("N", "jump(-1)", show=False, tooltip="Previous dash or near miss"),
+        Binding("l", "light", show=False, tooltip="Light up the neuron's tokens"),
+        Binding("m", "mute", "Mute", tooltip="Mute or unmute the neuron"),
+        Binding("M", "mute_all", show=False, tooltip="Mute every neuron"),
+        Binding("plus,equals_sign", "scale(1)", show=False, tooltip="Scale the neuron up"),
+        Binding("minus", "scale(-1)", show=False, tooltip="Scale the neuron down"),
+        Binding("u", "restore", show=False, tooltip="Restore the neuron"),
+        Binding("U", "restore_all", show=False, tooltip="Restore every neuron"),
+        Binding("g", "guard", "Guard", tooltip="Guard: off, ban, redirect"),
+        Binding("r", "regenerate", "Redo", tooltip="Regenerate from the cursor"),
+        Binding("b", "drop_before", show=False, tooltip="Close the “before” side"),
+        Binding("i", "instruct", "Instruct", tooltip="Replay under instructions"),
+        Binding("o", "outsiders", "Others", tooltip="Add a neuron from outside"),
+    )
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session, self.view = session, session.view
+        self.prompt_box = PromptBox()
+        self.before, self.after = Response(session, before=True), Response(session, before=False)
+        self._own = Input(placeholder="your own instruction, then enter", compact=True, id="own")
+
+    def compose(self) -> ComposeResult:
+        yield StatusBar(self.session)
+        yield Horizontal(Label("❯"), self.prompt_box, id="asking")
+        yield Horizontal(self.before, self.after, id="responses")
+        yield Trace(self.session)
+        with Horizontal(id="panels"):
+            yield Decision(self.session)
+            yield Neurons(self.session)
+            with Vertical(id="instructing") as panel:
+                panel.border_title = "Same sentence, other instructions"
+                yield Instructions(self.session)
+                yield self._own
+        yield Footer(compact=True)
+
+    def on_mount(self) -> None:
+        self.set_interval(0.1, self._spin)
+
+    @on(Canvas.Changed)
+    def redraw(self) -> None:
+        self.before.display = self.view.side(before=True) is not None
+        for canvas in self.query(Canvas):
+            canvas.redraw()
+
+    @on(Input.Submitted, "#prompt")
+    async def _prompt_submitted(self) -> None:
+        await self.app.run_action("write", self)
+
+    @on(Input.Submitted, "#own")
+    async def _instruction_submitted(self) -> None:
+        await self.app.run_action("replay", self)
+
+    def on_paste(self, event: events.Paste) -> None:
+        self.post_message(PromptBox.Pasted("\n".join(event.text.splitlines())))
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """Keeps the footer from offering a key that would be typed instead."""
+        return not (action == "prompt" and isinstance(self.focused, Input))
+
+    def action_write(self) -> None:
+        prompt = self.prompt_box.prompt or EXAMPLE
+        self.session.write(prompt)
+        self.begin(prompt)
+
+    def begin(self, prompt: str) -> None:
+        """Turn to a new response."""
+        self.prompt_box.show(prompt)
+        self.remove_class("-instructing")
+        self.after.focus()
+
+    def action_prompt(self) -> None:
+        self.prompt_box.focus()
+
+    def action_back(self) -> None:
+        if not self.session.jobs.cancel():
+            self.view.lit = False
+            self.remove_class("-instructing")
+            (self.before if self.view.on_before else self.after).focus()
+
+    def action_step(self, step: int) -> None:
+        self.view.move_to(self.view.position + step)
+
+    def action_start(self) -> None:
+        self.view.move_to(0)
+
+    def action_follow(self) -> None:
+        self.view.move_to(None)
+
+    def action_jump(self, step: int) -> None:
+        if not self.view.jump(step):
+            self.notify("This response has no mark and no near miss.")
+
+    def action_pick(self, step: int) -> None:
+        names = [each.name for each in self.view.contributions]
+        if (picked := self.view.picked) and picked in names:
+            self.view.pick(names[max(0, min(names.index(picked) + step, len(names) - 1))])
+
+    def action_light(self) -> None:
+        self._neuron()
+        self.view.lit = not self.view.lit
+
+    def action_mute(self) -> None:
+        name = self._neuron()
+        self._edit(
+            lambda now: (editing.restore if name in now.muted else editing.mute)(now, [name])
+        )
+
+    def action_mute_all(self) -> None:
+        if inspection := self.view.inspection:
+            self._edit(lambda now: editing.mute(now, inspection.setup.neurons))
+
+    def action_restore(self) -> None:
+        name = self._neuron()
+        self._edit(lambda now: editing.restore(now, [name]))
+
+    def action_restore_all(self) -> None:
+        self._edit(lambda now: Edits(guard=now.guard))
+
+    def action_scale(self, step: int) -> None:
+        name = self._neuron()
+
+        def stepped(now: Edits) -> Edits:
+            factor = now.scales.get(name, 0.0 if name in now.muted else 1.0)
+            further = (other for other in _FACTORS[::step] if (other - factor) * step > 0)
+            return editing.scale(now, name, next(further, factor))
+
+        self._edit(stepped)
+
+    def action_guard(self) -> None:
+        self._edit(editing.next_guard)
+
+    def action_regenerate(self) -> None:
+        self.session.regenerate()
+        self.remove_class("-instructing")
+        self.after.focus()
+
+    def action_drop_before(self) -> None:
+        if inspection := self.view.inspection:
+            inspection.before, self.view.on_before = None, False
+            self.after.focus()
+
+    def action_instruct(self) -> None:
+        """Without the model, this shows the comparison that was saved."""
+        inspection = self.view.inspection
+        if self.session.options:
+            self.action_replay()
+        elif not (inspection and inspection.comparison):
+            raise InputError("No replay was saved. To make one, start inspect again with --model.")
+        self.add_class("-instructing")
+        self.call_after_refresh(self._own.focus)
+
+    def action_replay(self) -> None:
+        self.session.compare(self._own.value)
+
+    def action_outsiders(self) -> None:
+        def offer(outsiders: list[Contribution]) -> None:
+            picker = OutsiderPicker(outsiders, self.after.ink)
+            self.app.push_screen(picker, lambda chosen: chosen and self.session.add(chosen))
+
+        self.session.find_outsiders(offer)
+
+    def _neuron(self) -> str:
+        """The picked neuron, which stays picked from now on."""
+        if (name := self.view.picked) is None:
+            raise InputError("There is no neuron to pick. At a token, o lists some to add.")
+        self.view.pick(name)
+        return name
+
+    def _edit(self, change: Callable[[Edits], Edits]) -> None:
+        if inspection := self.view.inspection:
+            inspection.edits = change(inspection.edits)
+
+    def _spin(self) -> None:
+        if self.session.jobs.pending:
+            self.query_one(StatusBar).redraw()

@@ -1,0 +1,65 @@
+"""The help screen."""
+
+from collections.abc import Sequence
+
+from rich.table import Table
+from rich.text import Text
+from textual.binding import Binding
+from textual.containers import VerticalScroll
+from textual.widgets import Static
+
+from emdash_tui.colours import Ink
+from emdash_tui.dialogs import Dialog
+from emdash_tui.scales import Scale
+
+_MOVING = [
+    ("←→↑↓", "Move over tokens, or click"),
+    ("end", "Follow the newest token"),
+    ("j k", "Pick a neuron, or click"),
+    ("tab", "Next panel"),
+    ("esc", "Stop the model, or go back"),
+    ("^p", "Command palette"),
+]
+_TERMS = {
+    "dial": "The circuit's neurons, averaged: 0 where the model chose a comma, 1 where it chose "
+    "a dash. It is read one position before the token, and ahead of any edit.",
+    "near miss": "A token written where the dash had a probability of 10% or more.",
+    "act": "The neuron's activation.",
+    "push": "How far one unit of it moves the output towards a dash and from a comma.",
+    "contr": "Its contribution: push × (activation − its usual activation at a comma).",
+    "accel": "Firing, it pulls towards the dash.",
+    "brake": "Firing, it holds the dash back. A brake that lets go contributes to the dash.",
+}
+
+
+class Help(Dialog[None]):
+    BINDINGS = (Binding("question_mark,f1,q", "dismiss", show=False),)
+
+    def __init__(self, keys: Sequence[tuple[str, str]], ink: Ink) -> None:
+        parts = (_legend(ink), _keys([*_MOVING, *keys], ink), _terms(ink))
+        super().__init__("Help", "↓ for the terms", VerticalScroll(*map(Static, parts)))
+
+
+def _legend(ink: Ink) -> Text:
+    scale = Scale("dial", "dial", 1, 2, 3)
+    zones = ((" dash unlikely ", 0.7), (" either way ", 1.5), (" dash likely ", 3))
+    swatches = [Text(name, ink.heat(scale, value)) for name, value in zones]
+    return Text(" ").join([Text("Tokens:"), *swatches, Text(" cursor ", ink.cursor)])
+
+
+def _keys(keys: Sequence[tuple[str, str]], ink: Ink) -> Table:
+    table, half = Table.grid(padding=(0, 1), expand=True), -(-len(keys) // 2)
+    for _ in range(2):
+        table.add_column(style=ink.warm, justify="right", no_wrap=True)
+        table.add_column(ratio=1)
+    for row in range(half):
+        table.add_row(*(Text(cell) for pair in keys[row::half] for cell in pair))
+    return table
+
+
+def _terms(ink: Ink) -> Table:
+    table = Table.grid(padding=(0, 1))
+    table.add_column(style=ink.strong, justify="right", no_wrap=True)
+    for term, meaning in _TERMS.items():
+        table.add_row(term, meaning)
+    return table

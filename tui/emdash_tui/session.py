@@ -1,0 +1,197 @@
+"""What the app asks of the model, and what it does with the answers."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from emdash_guard.circuits.inspection.contributions import Contribution
+from emdash_guard.circuits.inspection.instructions import instructions
+from emdash_guard.circuits.inspection.loading import load_inspector
+from emdash_guard.circuits.inspection.options import Options
+from emdash_guard.circuits.inspection.readings import (
+    Comparison,
+    Inspection,
+    Passage,
+    Setup,
+    Token,
+)
+from emdash_guard.circuits.inspection.run_folder import Recorded
+from emdash_guard.errors import InputError
+from emdash_tui.jobs import Call, Job, Jobs
+from emdash_tui.view import View
+
+if TYPE_CHECKING:
+    from emdash_guard.circuits.inspection.inspector import Emit, Inspector
+
+
+class Session:
+    """Called on the UI thread. A method that cannot start raises an InputError."""
+
+    def __init__(
+        self,
+        options: Options | None,
+        deliver: Callable[[Call], object],
+        failed: Callable[[str], None],
+    ) -> None:
+        self.options, self._failed = options, failed
+        self.view = View()
+        self.jobs = Jobs(deliver, self._fail)
+        self.loading_step: int | None = None
+        self.load_problem: str | None = None
+        self._inspector: Inspector | None = None
+
+    def load(self) -> None:
+        if (options := self.options) is None:
+            return
+
+        def work(job: Job) -> None:
+            self._inspector = load_inspector(options, lambda n: job.post(partial(self._step, n)))
+            job.post(partial(self._loaded, Inspection(setup=self._inspector.setup)))
+
+        self.loading_step = 0
+        self.jobs.submit("Loading", work, cancellable=False)
+
+    def write(self, prompt: str) -> None:
+        def work(model: "Inspector", job: Job) -> None:
+            passage = Passage(request=model.request(prompt))
+            fresh = self._fresh(model, passage)
+            model.write(fresh.setup, passage, [], self._filling(job, fresh, None))
+
+        self._replace("Writing", work)
+
+    def read(self, text: str, source: str | Recorded, origin: str) -> None:
+        """Read text as the response to a prompt, or to a run's request."""
+
+        def work(model: "Inspector", job: Job) -> None:
+            title = origin
+            if isinstance(source, str):
+                passage = Passage(request=model.request(source))
+            else:
+                passage = Passage(request=source.request, instruction=source.instruction)
+                if source.fingerprint not in (None, model.setup.fingerprint):
+                    title += " · written by other weights"
+            fresh, tokens = self._fresh(model, passage), model.encode(passage.request, text)
+            model.read(fresh.setup, passage, tokens, self._filling(job, fresh, None, title))
+            job.post(lambda: self.view.following and self.view.jump(1))
+
+        self._replace("Reading", work)
+
+    def regenerate(self) -> None:
+        inspection, source, position = self._at_cursor()
+        passage = source.model_copy(update={"edits": inspection.edits, "tokens": []})
+        changes = {"passage": passage, "before": inspection.before or source, "comparison": None}
+        fresh, kept = inspection.model_copy(update=changes), source.ids[:position]
+
+        def work(model: "Inspector", job: Job) -> None:
+            model.write(fresh.setup, passage, kept, self._filling(job, fresh, position))
+
+        self._replace("Writing", work)
+
+    def compare(self, own: str) -> None:
+        inspection, passage, position = self._at_cursor()
+        setup, written = inspection.setup, "".join(t.text for t in passage.tokens[:position])
+        comparison = inspection.comparison = Comparison(written=written)
+
+        def work(model: "Inspector", job: Job) -> None:
+            for named in instructions(passage, setup.marker, own).items():
+                row = model.replay(setup, passage, position, *named)
+                job.post(partial(comparison.rows.append, row))
+
+        self._submit("Replaying", work)
+
+    def find_outsiders(self, then: Callable[[list[Contribution]], object]) -> None:
+        inspection, passage, position = self._at_cursor()
+        if self.jobs.pending:
+            raise InputError("The model is busy. Wait for it, or press Escape to stop it.")
+
+        def work(model: "Inspector", job: Job) -> None:
+            job.post(partial(then, model.outsiders(inspection.setup, passage, position)))
+
+        self._submit("Ranking neurons", work)
+
+    def add(self, outsider: Contribution) -> None:
+        inspection, _, _ = self._at_cursor()
+        setup, passages = inspection.setup.adding(outsider.entry), inspection.passages
+
+        def adopt(columns: Sequence[list[float]]) -> None:
+            for passage, column in zip(passages, columns, strict=True):
+                for token, activation in zip(passage.tokens, column, strict=True):
+                    token.activations[outsider.name] = activation
+            inspection.setup = setup
+            self.view.pick(outsider.name)
+
+        def work(model: "Inspector", job: Job) -> None:
+            job.post(partial(adopt, [model.activations(setup, p, outsider.name) for p in passages]))
+
+        self._submit(f"Reading {outsider.name}", work)
+
+    def _at_cursor(self) -> tuple[Inspection, Passage, int]:
+        self._require_model()
+        view = self.view
+        if not (view.inspection and view.passage and view.tokens):
+            raise InputError("There is no response yet. Type a prompt, or press p to paste text.")
+        if self._inspector is None:
+            raise InputError("The model is still loading.")
+        if not _same_subject(view.inspection.setup, self._inspector.setup):
+            made_on = view.inspection.setup.model
+            raise InputError(
+                f"This inspection is of other weights or marks ({made_on}): read only."
+            )
+        return view.inspection, view.passage, view.position
+
+    def _fresh(self, model: "Inspector", passage: Passage) -> Inspection:
+        """An inspection of a new response, with the neurons and edits of the one on screen."""
+        shown = self.view.inspection
+        if shown is None or not _same_subject(shown.setup, model.setup):
+            shown = Inspection(setup=model.setup)
+        passage.edits = shown.edits
+        return Inspection(setup=shown.setup, edits=shown.edits, passage=passage)
+
+    def _filling(
+        self, job: Job, fresh: Inspection, position: int | None, origin: str = ""
+    ) -> "Emit":
+        """What is on screen stays until the first tokens come, so a failure loses nothing."""
+        passage = fresh.passages[-1]
+
+        def take(tokens: list[Token]) -> None:
+            if not passage.tokens:
+                shown = self.view.inspection
+                if shown and shown.setup is fresh.setup:  # edits made while waiting
+                    fresh.edits = shown.edits
+                self.view.show(fresh, position, origin)
+            passage.tokens.extend(tokens)
+
+        return lambda tokens: job.post(partial(take, tokens))
+
+    def _replace(self, label: str, work: Callable[["Inspector", Job], None]) -> None:
+        self._require_model()
+        self.jobs.cancel()
+        self._submit(label, work)
+
+    def _submit(self, label: str, work: Callable[["Inspector", Job], None]) -> None:
+        # Behind a load that failed there is no model, and that failure has been reported.
+        self.jobs.submit(label, lambda job: work(self._inspector, job) if self._inspector else None)
+
+    def _require_model(self) -> None:
+        if self.options is None:
+            raise InputError("That needs the model. Start inspect again with --model.")
+        if self.load_problem:
+            raise InputError(self.load_problem)
+
+    def _step(self, number: int) -> None:
+        self.loading_step = number
+
+    def _loaded(self, blank: Inspection) -> None:
+        self.loading_step = None
+        if self.view.inspection is None:
+            self.view.show(blank)
+
+    def _fail(self, problem: str) -> None:
+        if self.loading_step is not None:
+            self.loading_step, self.load_problem = None, problem
+        self._failed(problem)
+
+
+def _same_subject(one: Setup, other: Setup) -> bool:
+    keys = ("fingerprint", "shape", "marker", "contrast")
+    return all(getattr(one, key) == getattr(other, key) for key in keys)

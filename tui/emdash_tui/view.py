@@ -1,0 +1,97 @@
+"""What is being looked at: an inspection, a token in it, and a neuron."""
+
+from collections.abc import Sequence
+
+from emdash_guard.circuits.inspection.contributions import Contribution, contributions
+from emdash_guard.circuits.inspection.readings import Inspection, Passage, Token
+from emdash_tui.scales import Scale, dial_scale, neuron_scale
+
+
+class View:
+    def __init__(self) -> None:
+        self.inspection: Inspection | None = None
+        self.on_before = False
+        """Whether the cursor is in the earlier of two responses."""
+        self.lit = False
+        """Whether tokens are coloured by the picked neuron."""
+        self.origin = ""
+        """Where the text is from, when the model did not write it here."""
+        self._position: int | None = None
+        self._picked: str | None = None
+
+    def show(self, inspection: Inspection, position: int | None = None, origin: str = "") -> None:
+        """With no position, the cursor follows the newest token."""
+        self.inspection, self.on_before, self._position = inspection, False, position
+        self.origin = origin
+        if self._picked not in inspection.setup.neurons:
+            self._picked, self.lit = None, False
+
+    def side(self, before: bool) -> Passage | None:
+        if self.inspection is None:
+            return None
+        return self.inspection.before if before else self.inspection.passage
+
+    @property
+    def passage(self) -> Passage | None:
+        return self.side(self.on_before)
+
+    @property
+    def tokens(self) -> Sequence[Token]:
+        return self.passage.tokens if self.passage else ()
+
+    @property
+    def following(self) -> bool:
+        return self._position is None
+
+    @property
+    def position(self) -> int:
+        last = max(0, len(self.tokens) - 1)
+        return last if self._position is None else min(self._position, last)
+
+    @property
+    def token(self) -> Token | None:
+        return self.tokens[self.position] if self.tokens else None
+
+    @property
+    def twin(self) -> Token | None:
+        """The same decision in the other response, if both had the same text up to it."""
+        other, at = self.side(not self.on_before), self.position
+        if not (other and self.passage and self.tokens) or at >= len(other.tokens):
+            return None
+        return other.tokens[at] if other.ids[:at] == self.passage.ids[:at] else None
+
+    def move_to(self, position: int | None) -> None:
+        self._position = None if position is None else max(0, min(position, len(self.tokens) - 1))
+
+    def jump(self, step: int) -> bool:
+        """To the next mark or near miss in this direction, wrapping round. False if none is."""
+        count = len(self.tokens)
+        for distance in range(1, count + 1):
+            at = (self.position + step * distance) % count
+            if self.tokens[at].wrote == "mark" or self.tokens[at].near_miss:
+                self.move_to(at)
+                return True
+        return False
+
+    @property
+    def contributions(self) -> list[Contribution]:
+        if not (self.inspection and self.token):
+            return []
+        return contributions(self.inspection.setup, self.token)
+
+    @property
+    def picked(self) -> str | None:
+        """The neuron that keys act on: the strongest, until one is chosen."""
+        return self._picked or next((each.name for each in self.contributions), None)
+
+    def pick(self, name: str) -> None:
+        self._picked = name
+
+    @property
+    def scale(self) -> Scale | None:
+        """What tokens are coloured by."""
+        if self.inspection is None:
+            return None
+        if self.lit and self._picked:
+            return neuron_scale(self._picked, self.inspection.passages)
+        return dial_scale(self.inspection.setup)

@@ -1,0 +1,118 @@
+"""A response, with each token coloured by its reading."""
+
+from rich.style import Style
+from rich.text import Text
+from textual import events
+from textual.binding import Binding
+
+from emdash_guard.circuits.inspection.readings import Passage
+from emdash_tui.session import Session
+from emdash_tui.widgets.canvas import Canvas
+from emdash_tui.widgets.welcome import welcome
+from emdash_tui.wording import counted, described, noun
+from emdash_tui.wrapping import Wrapping
+
+
+class Response(Canvas, can_focus=True):
+    BINDINGS = (
+        Binding("up", "line(-1)", show=False),
+        Binding("down", "line(1)", show=False),
+        Binding("pageup", "page(-1)", show=False),
+        Binding("pagedown", "page(1)", show=False),
+    )
+
+    def __init__(self, session: Session, *, before: bool) -> None:
+        super().__init__(session, id="before" if before else "after")
+        self._before = before
+        self._wrapping = Wrapping((), 0)
+        self._top = 0
+        self._shown: tuple[int, int] | None = None
+
+    @property
+    def passage(self) -> Passage | None:
+        return self.view.side(self._before)
+
+    def titles(self) -> tuple[str, str]:
+        inspection, passage = self.view.inspection, self.passage
+        if not (inspection and passage):
+            return "", ""
+        name = self.view.origin or "Response"
+        if inspection.before:
+            name = "Before" if self._before else "After"
+        marks = sum(token.wrote == "mark" for token in passage.tokens)
+        counts = [counted(marks, noun(inspection.setup.marker))]
+        if misses := sum(token.near_miss for token in passage.tokens):
+            counts.append(counted(misses, "near miss"))
+        return " · ".join([name, *described(passage.edits)]), " · ".join(counts)
+
+    def draw(self, width: int, height: int) -> list[Text]:
+        scale, passage, ink = self.view.scale, self.passage, self.ink
+        if not (scale and passage):
+            return [
+                line for text in welcome(self.session, ink) for line in self.paragraph(text, width)
+            ]
+        wrapping = self._wrapped(width)
+        self._scroll(wrapping, height)
+        cursor = self.view.position if self.view.on_before == self._before else -1
+        lines = []
+        for pieces in wrapping.lines[self._top : self._top + height]:
+            lines.append(line := Text())
+            for piece in pieces:
+                token = passage.tokens[piece.tokens.start]
+                style = (
+                    ink.quiet if token.phase == "markup" else ink.heat(scale, scale.value(token))
+                )
+                style += Style(italic=token.phase == "reasoning")
+                line.append(piece.text, ink.cursor if cursor in piece.tokens else style)
+        return lines
+
+    def action_line(self, step: int) -> None:
+        wrapping, position = self._wrapped(self.size.width), self.view.position
+        line = wrapping.line_of(position) + step
+        target = wrapping.token_at(line, wrapping.column_of(position))
+        # One token can span lines, as a paragraph break does.
+        self._move_to(position + (1 if step > 0 else -1) if target == position else target)
+
+    def action_page(self, step: int) -> None:
+        self.action_line(step * self.size.height)
+
+    def on_focus(self) -> None:
+        self.view.on_before = self._before
+        self.post_message(self.Changed())
+
+    def on_mouse_down(self, event: events.MouseEvent) -> None:
+        if self.passage and (offset := event.get_content_offset(self)) is not None:
+            self.view.on_before = self._before
+            self._move_to(self._wrapped(self.size.width).token_at(self._top + offset.y, offset.x))
+
+    def on_mouse_move(self, event: events.MouseMove) -> None:
+        if event.button:
+            self.on_mouse_down(event)
+
+    def on_mouse_scroll_down(self) -> None:
+        self._top += 1
+        self.redraw()
+
+    def on_mouse_scroll_up(self) -> None:
+        self._top -= 1
+        self.redraw()
+
+    def _move_to(self, position: int) -> None:
+        if self.passage:
+            self.view.move_to(position)
+            self.post_message(self.Changed())
+
+    def _wrapped(self, width: int) -> Wrapping:
+        tokens = self.passage.tokens if self.passage else ()
+        if self._wrapping.tokens is not tokens or self._wrapping.width != width:
+            self._wrapping, self._shown = Wrapping(tokens, width), None
+        self._wrapping.catch_up()
+        return self._wrapping
+
+    def _scroll(self, wrapping: Wrapping, height: int) -> None:
+        """Bring the cursor into sight when it has moved, and otherwise leave the wheel be."""
+        if self._shown != (self.view.position, height):
+            self._shown = (self.view.position, height)
+            line, margin = wrapping.line_of(self.view.position), int(height > 3)
+            self._top = max(line + margin - height + 1, min(self._top, line - margin))
+        self._top = max(0, min(self._top, len(wrapping.lines) - height))

@@ -1,0 +1,114 @@
+"""The reading along a whole response, as a bar for each token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rich.style import Style
+from rich.text import Text
+from textual import events
+
+from emdash_guard.circuits.inspection.readings import Token
+from emdash_tui.scales import Scale
+from emdash_tui.widgets.canvas import Canvas
+from emdash_tui.wording import one_line, symbol
+
+_EIGHTHS = " ▁▂▃▄▅▆▇█"
+_GUTTER = 6
+_WIDEST_BAR = 10
+_ROOM_FOR_WORDS = 5
+
+
+@dataclass(frozen=True)
+class Bar:
+    """The highest of some neighbouring tokens, so that no peak is lost in a long text."""
+
+    tokens: range
+    peak: int
+    value: float
+    wrote_mark: bool
+    near_miss: bool
+
+
+def bars(tokens: Sequence[Token], scale: Scale, most: int) -> list[Bar]:
+    values, count = [scale.value(token) for token in tokens], min(most, len(tokens))
+    found = []
+    for number in range(count):
+        span = range(number * len(tokens) // count, (number + 1) * len(tokens) // count)
+        peak, members = max(span, key=values.__getitem__), tokens[span.start : span.stop]
+        wrote_mark = any(token.wrote == "mark" for token in members)
+        found.append(Bar(span, peak, values[peak], wrote_mark, any(t.near_miss for t in members)))
+    return found
+
+
+class Trace(Canvas):
+    _bars: Sequence[Bar] = ()
+    _drawn: tuple[object, ...] = ()
+    _step = 1
+
+    def titles(self) -> tuple[str, str]:
+        scale, inspection = self.view.scale, self.view.inspection
+        if not (scale and inspection and self.view.tokens):
+            return "Trace", ""
+        legend = f"▲ cursor  {symbol(inspection.setup.marker)} written  ? near miss"
+        return f"Trace · {scale.name}", legend
+
+    def draw(self, width: int, height: int) -> list[Text]:
+        scale, tokens = self.view.scale, self.view.tokens
+        if not (scale and tokens):
+            return []
+        room = width - _GUTTER
+        # Lists compare by identity first, so an unchanged response costs nothing here.
+        if self._drawn != (key := (tokens, len(tokens), scale, room)):
+            self._drawn, self._bars = key, bars(tokens, scale, room)
+        self._step = min(_WIDEST_BAR, room // len(self._bars))
+        feet = [self._marks(scale)]
+        if self._step >= _ROOM_FOR_WORDS and height > 5:
+            feet.insert(0, self._words())
+        rows = height - len(feet)
+        return [*(self._row(scale, row, rows, room) for row in reversed(range(rows))), *feet]
+
+    def on_mouse_down(self, event: events.MouseDown) -> None:
+        if self.view.tokens and self._bars and (offset := event.get_content_offset(self)):
+            number = max(0, min((offset.x - _GUTTER) // self._step, len(self._bars) - 1))
+            self.view.move_to(self._bars[number].peak)
+            self.post_message(self.Changed())
+
+    def _row(self, scale: Scale, row: int, rows: int, room: int) -> Text:
+        ink, position = self.ink, self.view.position
+        label, rule, rule_style = (f"{scale.top:.3g}" if row == rows - 1 else ""), " ", ink.quiet
+        for threshold, style in ((scale.low, ink.warm), (scale.high, ink.hot)):
+            if scale.calibrated and int(threshold / scale.top * rows) == row:
+                label, rule, rule_style = f"{threshold:z.2f}", "┄", style
+        line = Text.assemble((f"{label:>{_GUTTER - 2}.4} ", rule_style), ("│", ink.faint))
+        thickness = max(1, self._step - 1)
+        for each in self._bars:
+            eighths = max(1, round(each.value / scale.top * rows * 8)) - row * 8
+            style = ink.strong if position in each.tokens else ink.of(scale, each.value)
+            drawn = _EIGHTHS[min(8, eighths)] * thickness if eighths > 0 else ""
+            line.append(drawn, style).append(rule * (self._step - len(drawn)), ink.faint)
+        return line.append(rule * (room - self._step * len(self._bars)), ink.faint)
+
+    def _words(self) -> Text:
+        ink, line = self.ink, Text(" " * _GUTTER)
+        for each in self._bars:
+            label = one_line(self.view.tokens[each.peak].label).strip()
+            word = Text(label, ink.strong if each.peak == self.view.position else ink.quiet)
+            word.truncate(self._step - 1, overflow="ellipsis")
+            word.align("center", self._step - 1)
+            line.append(word).append(" ")
+        return line
+
+    def _marks(self, scale: Scale) -> Text:
+        ink, position = self.ink, self.view.position
+        # On a short screen there is no border to carry a title.
+        name = "" if self.styles.border_top[0] else "act" if self.view.lit else scale.name
+        line = Text.assemble((f"{name:>{_GUTTER - 2}.4}  ", ink.quiet))
+        mark = symbol(self.view.inspection.setup.marker)[0] if self.view.inspection else ""
+        for each in self._bars:
+            glyph, style = " ", Style()
+            if position in each.tokens:
+                glyph, style = "▲", ink.strong
+            elif each.wrote_mark or each.near_miss:
+                glyph, style = (mark, ink.hot) if each.wrote_mark else ("?", ink.warm)
+            line.append(glyph.center(max(1, self._step - 1)).ljust(self._step), style)
+        return line

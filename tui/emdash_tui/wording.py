@@ -1,0 +1,50 @@
+"""Figures and models' text, as they are written on the screen."""
+
+from emdash_guard.circuits.inspection.readings import Edits
+from emdash_guard.report.safe_text import printable
+from emdash_guard.steering.vocabulary import SPELLINGS
+
+NEWLINE = "↵"
+
+
+def symbol(marker: str) -> str:
+    return printable(SPELLINGS.get(marker, (marker,))[0])
+
+
+def noun(marker: str) -> str:
+    return "dash" if marker.endswith("dash") else one_line(marker.replace("_", " "))
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", NEWLINE).replace("\t", "⇥")
+
+
+def spelled(label: str) -> str:
+    """A token with its spaces in sight."""
+    return one_line(label).replace(" ", "·")
+
+
+def percent(probability: float) -> str:
+    """Never rounded to 0% or 100% from further off than a twentieth of a percent."""
+    decimals = 1 if 0.0005 <= probability < 0.0995 or 0.99 < probability < 0.9995 else 0
+    return f"{probability:.{decimals}%}"
+
+
+def figure(value: float) -> str:
+    """With its sign, in about five characters."""
+    decimals = 2 if abs(value) < 9.995 else 1 if abs(value) < 99.95 else 0
+    return f"{value:+z.{decimals}f}"
+
+
+def counted(count: int, name: str) -> str:
+    plural = "es" if name.endswith(("sh", "ss")) else "s"
+    return f"{count:,} {name}{'' if count == 1 else plural}"
+
+
+def described(edits: Edits) -> list[str]:
+    parts = [
+        f"{len(edits.muted)} muted" if edits.muted else "",
+        f"{len(edits.scales)} scaled" if edits.scales else "",
+        f"guard {edits.guard}" if edits.guard else "",
+    ]
+    return [part for part in parts if part]
