@@ -3,7 +3,7 @@
 from emdash_guard.errors import InputError, did_you_mean
 
 MODES = ("ban", "redirect")
-DEFAULT_MODE = "redirect"
+DEFAULT_MODE = "ban"
 
 
 def check_mode(mode: str) -> str:
