@@ -26,6 +26,7 @@ SCENARIOS = {
     "no change, 2 stages": {},
     "no change, 3 stages": {"samples": (5, 5, 5)},
     "no change, 1 and 8 samples": {"samples": (1, 8)},
+    "no change, a fifth as long": {"length": 0.2},
     "no change, other prompts": {"shared": False},
     "em dash x3": {"rise": 3},
     "em dash x10": {"rise": 10},
@@ -38,6 +39,7 @@ def responses(
     samples: tuple[int, ...] = (5, 5),
     shared: bool = True,
     rise: float = 1,
+    length: float = 1,
 ) -> Iterator[tuple[str, StoredResponse]]:
     def spread(shape: float) -> np.ndarray:
         return chance.gamma(shape, 1 / shape, (prompts, len(MARKS)))
@@ -49,7 +51,7 @@ def responses(
         for prompt, rate in enumerate(rates):
             asked = f"Prompt {prompt}" if shared else f"Prompt {prompt} of {stage}"
             record = Record({"prompt": asked}, Path("simulated"), 1)
-            for words in chance.integers(150, 250, drawn):
+            for words in (chance.integers(150, 250, drawn) * (length if stage else 1)).astype(int):
                 counts = chance.poisson(rate * words / 1000 * chance.gamma(2, 1 / 2))
                 marks = "".join(map(str.__mul__, MARKS.values(), counts.tolist()))
                 yield f"stage {stage}", StoredResponse("w " * (words - 1) + f"w{marks}", "", record)

@@ -13,6 +13,7 @@ from emdash_guard.compare.pairing import Clusters, Paired
 from emdash_guard.compare.result import Change, Contrast, Direction, Role, Side
 from emdash_guard.compare.settings import differences
 from emdash_guard.stats import intervals
+from emdash_guard.stats.balancing import balanced_rates
 from emdash_guard.stats.clustered import Floats, clustered_tally, paired_test, unpaired_test
 from emdash_guard.stats.two_sample import mann_whitney
 from emdash_guard.stats.verdicts import ERROR_RATE
@@ -34,10 +35,8 @@ class _Answers:
         self.rates = intervals.PER * self.counts / self.sizes[:, None]
         samples = np.array([len(usable) for usable in kept.values()], int)
         self.prompts = np.repeat(np.arange(len(kept)), samples)
-        blocks = np.split(self.rates, samples.cumsum())[:-1]
-        self.by_prompt: dict[Hashable, Floats] = {
-            key: block.mean(axis=0) for key, block in zip(kept, blocks, strict=True)
-        }
+        blocks = np.split(np.column_stack([self.sizes, self.counts]), samples.cumsum())[:-1]
+        self.by_prompt: dict[Hashable, Floats] = dict(zip(kept, blocks, strict=True))
 
 
 def measure_contrast(a: Cell, b: Cell, role: Role, paired: Paired, measure: Measure) -> Contrast:
@@ -51,12 +50,7 @@ def measure_contrast(a: Cell, b: Cell, role: Role, paired: Paired, measure: Meas
         rows_b = {key: rows_b[key] for key in rows_a}
     prompts, least_p = min(len(rows_a), len(rows_b)), 1.0
     if prompts:
-        test = unpaired_test if paired.pairing == "none" else paired_test
-        result = test(np.array([*rows_a.values()]), np.array([*rows_b.values()]))
-        least_p = result.least_p
-        for i, change in enumerate(changes):
-            change.direction = _direction(result.change[i])
-            change.clustered_p, change.corrected_p = result.p[i], result.corrected_p[i]
+        least_p = _test(changes, [*rows_a.values()], [*rows_b.values()], paired.pairing != "none")
     return Contrast(
         a=_side(a, paired.a, first),
         b=_side(b, paired.b, second),
@@ -70,6 +64,19 @@ def measure_contrast(a: Cell, b: Cell, role: Role, paired: Paired, measure: Meas
         confounds=differences(a.setting, b.setting) + _prompt_confounds(paired),
         changes=changes,
     )
+
+
+def _test(changes: list[Change], a: list[Floats], b: list[Floats], paired: bool) -> float:
+    """Fill in each change's clustered p. Returns the least p that was possible."""
+    # The square root steadies the variance of counts, so that one prompt does not drown the rest.
+    roots = map(np.sqrt, balanced_rates(a, b, paired=paired))
+    result = (paired_test if paired else unpaired_test)(*roots)
+    for i, change in enumerate(changes):
+        # A test that leans against the rates as shown is no evidence for their direction.
+        agrees = change.direction == _direction(result.change[i]) != "same"
+        change.clustered_p = result.p[i] if agrees else 1.0
+        change.corrected_p = result.corrected_p[i] if agrees else 1.0
+    return result.least_p
 
 
 def _natural_unit(cell: Cell) -> Unit:
@@ -99,6 +106,7 @@ def _change(marker: str, column: int, a: _Answers, b: _Answers) -> Change:
     if before and after:
         ranked = mann_whitney(a.rates[:, column], b.rates[:, column])
         change.mannwhitney_p, change.rank_biserial = ranked
+        change.direction = _direction(b.rates[:, column].mean() - a.rates[:, column].mean())
         if before.marks or after.marks:
             change.ratio = _unbounded_if_alone(intervals.ratio(after, before, ERROR_RATE), a, b)
     return change

@@ -56,7 +56,7 @@ def _plan_step(plan: Plan, before: list[Cell], after: list[Cell]) -> None:
     fewest = min(apart.values(), default=0)
     nearest = [match for match, distance in apart.items() if distance == fewest]
     has_chat = any(cell.format == "chat" for cell in (*before, *after))
-    for a, b in sorted(nearest, key=lambda match: match[0].format == "raw"):
+    for a, b in sorted(nearest, key=_plainest_first):
         is_control = has_chat and a.format == b.format == "raw"
         crossings = _crossings(a, b, before, after) if is_control and not fewest else ()
         for step, format_alone in crossings:
@@ -65,6 +65,11 @@ def _plan_step(plan: Plan, before: list[Cell], after: list[Cell]) -> None:
         plan.matches[a, b] = "raw_control" if is_control else "step"
     for _, format_alone in plan.controls.values():
         plan.matches.setdefault(format_alone, "format_control")
+
+
+def _plainest_first(match: Match) -> tuple[bool, bool]:
+    setting = dict(match[0].setting)
+    return bool(setting.get("instruction") or setting.get("system")), match[0].format == "raw"
 
 
 def _crossings(

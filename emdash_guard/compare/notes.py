@@ -7,7 +7,7 @@ from emdash_guard.compare.matching import Cell
 from emdash_guard.compare.observations import Observation
 from emdash_guard.compare.pairing import Paired
 from emdash_guard.compare.result import Contrast, Side
-from emdash_guard.compare.settings import describe, excerpt
+from emdash_guard.compare.settings import describe, excerpt, unstated
 from emdash_guard.stats.verdicts import ERROR_RATE
 
 _MANY_UNANSWERED = 0.1
@@ -90,5 +90,5 @@ def _confound_notes(contrast: Contrast, paired: Paired) -> Iterator[str]:
         yield "Confounded: the sides were asked different prompts, which may cause any change."
     if others := [name for name in confounds if name not in ("format", "wording", "prompts")]:
         yield f"Confounded: the sides differ in {' and '.join(others)}, which may cause any change."
-    if unstated := sorted(contrast.a.setting.keys() ^ contrast.b.setting.keys()):
-        yield f"Only one side records its {', '.join(unstated)}. They are taken to be the same."
+    if facets := unstated(contrast.a.setting, contrast.b.setting):
+        yield f"Only one side records its {', '.join(facets)}. Check that the other's match."

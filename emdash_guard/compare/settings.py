@@ -13,6 +13,7 @@ Setting = tuple[tuple[str, str], ...]
 """(facet, value) pairs. A facet that the record does not state is absent; one not in use is ''."""
 
 _NEUTRAL = asdict(Sampling())
+_NONE_UNLESS_STATED = {"system": "", "instruction": ""}
 _FEWEST_WITH_INSTRUCTION = 3
 
 
@@ -51,8 +52,14 @@ def conversation(record: Record) -> list[tuple[str, str]]:
 
 def differences(a: Setting, b: Setting) -> list[str]:
     """The facets that both state, with different values."""
-    other = dict(b)
-    return [facet for facet, value in a if other.get(facet, value) != value]
+    first, second = _NONE_UNLESS_STATED | dict(a), _NONE_UNLESS_STATED | dict(b)
+    return [facet for facet, value in first.items() if second.get(facet, value) != value]
+
+
+def unstated(a: Mapping[str, str], b: Mapping[str, str]) -> list[str]:
+    """The facets that one side uses, and of which the other says nothing."""
+    one_sided = a.keys() ^ b.keys()
+    return [f for f, v in {**a, **b}.items() if v and f in one_sided - _NONE_UNLESS_STATED.keys()]
 
 
 def describe(setting: Mapping[str, str]) -> str:

@@ -97,6 +97,12 @@ def test_a_setting_on_one_side_only_is_named_and_left_out(runs):
     assert "No dashes." in result["notes"][0]
 
 
+def test_a_plain_file_meets_only_the_uninstructed_part_of_a_run(runs):
+    result = runs(plain_rows(3), run_rows(3) + run_rows(0, instruction="\n\nNo dashes."))
+    assert [row["direction"] for row in em_dashes(result)] == ["same"]
+    assert "Only one side records its format, decoding" in result["contrasts"][0]["notes"][0]
+
+
 def test_prompts_on_one_side_only_do_not_move_the_rate(runs):
     result = runs(plain_rows(1), plain_rows(1) + plain_rows(9, range(10, 30)))
     assert em_dashes(result)[0]["ratio"]["value"] == pytest.approx(1)

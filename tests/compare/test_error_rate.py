@@ -5,7 +5,7 @@ from benchmarks.compare_errors import simulate
 RUNS = 80
 
 
-@pytest.mark.parametrize("scenario", [{"samples": (5, 5, 5)}, {"shared": False}])
+@pytest.mark.parametrize("scenario", [{"samples": (1, 8, 8)}, {"shared": False, "length": 0.2}])
 def test_ten_prompts_hold_the_error_rate_where_mann_whitney_does_not(scenario):
     shares = simulate(RUNS, **scenario)
     two_standard_errors = 2 * (0.05 * 0.95 / RUNS) ** 0.5
