@@ -10,6 +10,7 @@ from emdash_guard.cli.evaluate import evaluate
 from emdash_guard.cli.export import export
 from emdash_guard.cli.induce import induce
 from emdash_guard.cli.inspect import inspect
+from emdash_guard.cli.instruments import entropy, patch, probe
 from emdash_guard.cli.mine import mine
 from emdash_guard.cli.score import score
 from emdash_guard.cli.serve import serve
@@ -33,6 +34,9 @@ app.command()(induce)
 app.command()(mine)
 app.command()(evaluate)
 app.command()(export)
+app.command()(probe)
+app.command()(patch)
+app.command()(entropy)
 app.command()(serve)
 app.command()(inspect)
 

@@ -1,0 +1,1 @@
+"""Where an instruction takes effect, and what feeds a circuit."""

@@ -1,0 +1,1 @@
+"""Replaying one checkpoint's decisions through others of its family."""

@@ -1,0 +1,104 @@
+"""The contexts file: where a reference model chose each mark. No torch here: suites read it."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
+
+from emdash_guard.errors import InputError
+from emdash_guard.files.text_file import read_text
+from emdash_guard.steering.circuit import Circuit
+from emdash_guard.steering.shape import ModelShape
+
+FORMAT = 1
+FEWEST_PROMPTS = 5
+"""With a decision of each kind. The interval rests on the spread between them."""
+
+
+class Context(BaseModel):
+    """One response. Positions index `tokens`, and position t decides token t + 1."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    prompt: Annotated[str, Field(pattern=r"\S")]
+    answer: str
+    marks: tuple[NonNegativeInt, ...]
+    contrasts: tuple[NonNegativeInt, ...]
+    tokens: tuple[NonNegativeInt, ...]
+
+    @model_validator(mode="after")
+    def _positions_exist(self) -> Self:
+        positions = self.positions
+        if not positions or positions[-1] >= len(self.tokens):
+            raise ValueError("it needs a position, and every position must be within `tokens`")
+        if len(set(positions)) < len(positions):
+            raise ValueError("a position is listed twice")
+        return self
+
+    @property
+    def positions(self) -> list[int]:
+        return sorted(self.marks + self.contrasts)
+
+
+class Contexts(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: int = FORMAT
+    model: str
+    marker: str
+    contrast: str
+    shape: ModelShape
+    vocabulary: str
+    """A digest. Token ids mean nothing under another vocabulary."""
+    contexts: tuple[Context, ...]
+
+    @model_validator(mode="after")
+    def _are_enough(self) -> Self:
+        if fewer_prompts(self.contexts) < FEWEST_PROMPTS:
+            raise ValueError(
+                f"each kind of decision must come from {FEWEST_PROMPTS} prompts or more"
+            )
+        return self
+
+    def require_match(self, circuit: Circuit) -> None:
+        if (circuit.marker, circuit.contrast) != (self.marker, self.contrast):
+            raise InputError(
+                f"The contexts are of {self.marker} against {self.contrast}, and the circuit is "
+                f"of {circuit.marker} against {circuit.contrast}."
+            )
+
+
+def fewer_prompts(contexts: tuple[Context, ...]) -> int:
+    """How many prompts stand behind the rarer kind of decision."""
+    marked = {each.prompt for each in contexts if each.marks}
+    return min(len(marked), len({each.prompt for each in contexts if each.contrasts}))
+
+
+def load_contexts(path: Path) -> Contexts:
+    advice = "`emdash-guard probe --save-contexts` writes one."
+    try:
+        data = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a contexts file: {error}. {advice}") from None
+    version = data.get("format", FORMAT) if isinstance(data, dict) else FORMAT
+    if version != FORMAT:
+        raise InputError(
+            f"{path} has contexts format {version!r}, and this release reads format {FORMAT}. "
+            "Upgrade emdash-guard."
+        )
+    try:
+        return Contexts.model_validate(data)
+    except ValidationError as failure:
+        first = failure.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "the file"
+        raise InputError(
+            f"{path} is not a contexts file ({where}: {first['msg']}). {advice}"
+        ) from None
+
+
+def as_json(contexts: Contexts) -> str:
+    """A context a line, so that a change to the file can be reviewed."""
+    head = contexts.model_dump_json(exclude={"contexts"}).removesuffix("}")
+    lines = ",\n".join(each.model_dump_json() for each in contexts.contexts)
+    return f'{head},"contexts":[\n{lines}\n]}}\n'

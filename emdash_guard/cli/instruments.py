@@ -1,0 +1,153 @@
+"""`emdash-guard probe`, `patch` and `entropy`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from emdash_guard.circuits.mining.options import Options
+from emdash_guard.cli import model_options as shared
+from emdash_guard.cli.outputs import require_writable, write_whole
+from emdash_guard.errors import InputError
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+    from rich.console import RenderableType
+
+    from emdash_guard.files.prompts import Prompt
+    from emdash_guard.steering.circuit import Circuit
+
+
+def probe(
+    models: Annotated[
+        list[str], typer.Argument(help="Checkpoints of one family, the one with the habit first.")
+    ],
+    circuit: shared.CircuitFile,
+    contexts: Annotated[
+        Path | None, typer.Option(help="Replay these saved contexts, not the first model's.")
+    ] = None,
+    save_contexts: Annotated[
+        Path | None, typer.Option(help="Keep the contexts in this file, for a separation test.")
+    ] = None,
+    prompts: shared.Prompts = None,
+    samples: Annotated[int, typer.Option(min=1, help="Responses to each prompt.")] = 1,
+    max_tokens: shared.MaxTokens = Options.max_tokens,
+    device: shared.Device = "auto",
+    dtype: shared.Dtype = "auto",
+    as_json: shared.Json = False,
+) -> None:
+    """Read a circuit in other checkpoints, at the places where one chose a dash or a comma."""
+    from emdash_guard.circuits.probing.contexts import as_json as contexts_json
+    from emdash_guard.circuits.probing.contexts import load_contexts
+
+    dial, asked = _circuit_with_dial(circuit), _prompts(prompts)
+    saved = load_contexts(contexts) if contexts else None
+    if saved:
+        saved.require_match(dial)
+    require_writable(save_contexts)
+    if save_contexts and save_contexts.exists():
+        raise InputError(f"{save_contexts} exists. Name a new file, or replay it with --contexts.")
+    from emdash_guard.circuits.probing.probe import Prober
+    from emdash_guard.report.instruments.probe import probe_report
+
+    prober = Prober(dial, asked, max_tokens, samples, device, dtype, shared.Narrator())
+    result, used = prober.probe(models, saved)
+    _show(result, probe_report(result), as_json)
+    if save_contexts:
+        write_whole(save_contexts, contexts_json(used))
+
+
+def patch(
+    model: shared.Model,
+    circuit: Annotated[
+        str | None, typer.Option(help="A circuit file, or demo: also find what feeds it.")
+    ] = None,
+    instruction: Annotated[
+        str, typer.Option(help="Added to each prompt.")
+    ] = "Do not use em dashes.",
+    prompts: shared.Prompts = None,
+    limit: Annotated[int, typer.Option(min=5, help="The most half-written answers to patch.")] = 48,
+    max_tokens: shared.MaxTokens = Options.max_tokens,
+    device: shared.Device = "auto",
+    dtype: shared.Dtype = "auto",
+    as_json: shared.Json = False,
+) -> None:
+    """Find the layer at which an instruction takes effect, and what feeds a circuit."""
+    if not instruction.strip():
+        raise InputError("--instruction is blank, so both runs would be the same.")
+    dial, asked = _circuit_with_dial(circuit) if circuit is not None else None, _prompts(prompts)
+    from emdash_guard.backends.checkpoint import find_checkpoint
+    from emdash_guard.circuits.patching import patch as patching
+    from emdash_guard.circuits.probing.family import require_family
+    from emdash_guard.circuits.subject import load_subject
+    from emdash_guard.circuits.transcripts import write
+    from emdash_guard.report.instruments.patch import patch_report
+
+    say, checkpoint = shared.Narrator(), find_checkpoint(model)
+    if dial:
+        require_family([checkpoint], dial, None)
+    say(f"Loading {model}")
+    marks = (dial.marker, dial.contrast) if dial else ()
+    subject = load_subject(checkpoint, *marks, device=device, dtype=dtype)
+    say(f"Sampling responses to {len(asked)} prompts")
+    written = list(zip(asked, write(subject, asked, max_tokens), strict=True))
+    result = patching.patch(subject, model, written, instruction, dial, limit, say)
+    _show(result, patch_report(result), as_json)
+
+
+def entropy(
+    model: shared.Model,
+    contexts: Annotated[
+        Path | None, typer.Option(help="Your own clauses to put the marks after, one a line.")
+    ] = None,
+    mark: Annotated[
+        list[str] | None,
+        typer.Option(help="Repeat it; the first is compared with the rest. By default — : ; . ,"),
+    ] = None,
+    device: shared.Device = "auto",
+    dtype: shared.Dtype = "auto",
+    as_json: shared.Json = False,
+) -> None:
+    """Measure how open the next five tokens are after each punctuation mark."""
+    from emdash_guard.circuits.entropy_contexts import MARKS, checked_marks, read_clauses
+
+    marks = checked_marks(mark or MARKS)
+    clauses = read_clauses(contexts, marks)
+    from emdash_guard.backends.local.loading import load_model
+    from emdash_guard.circuits.entropy import measure_entropy
+    from emdash_guard.report.instruments.entropy import entropy_report
+
+    say = shared.Narrator()
+    say(f"Loading {model}")
+    loaded = load_model(model, device=device, dtype=dtype)
+    say(f"Continuing {len(clauses)} contexts after each of {len(marks)} marks")
+    result = measure_entropy(loaded, model, clauses, marks)
+    _show(result, entropy_report(result), as_json)
+
+
+def _circuit_with_dial(name: str) -> "Circuit":
+    from emdash_guard.steering.circuit import load_circuit
+
+    circuit = load_circuit(name)
+    if not circuit.has_dial:
+        raise InputError(f"The circuit {name} has no dial. `emdash-guard mine` calibrates one.")
+    return circuit
+
+
+def _prompts(path: Path | None) -> "list[Prompt]":
+    """Of the shipped prompts, those that no circuit was mined on."""
+    from emdash_guard.circuits.corpus import prompt_parts
+    from emdash_guard.files.prompts import read_prompts
+
+    # A repeated prompt would draw the same sample again, and pass for more evidence.
+    return list({p.turns: p for p in read_prompts(path)}.values()) if path else prompt_parts().final
+
+
+def _show(result: "BaseModel", report: "Iterable[RenderableType]", as_json: bool) -> None:
+    from rich.console import Console
+
+    if as_json:
+        typer.echo(result.model_dump_json(indent=2))
+    else:
+        Console().print(*report, sep="\n")

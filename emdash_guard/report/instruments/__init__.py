@@ -1,0 +1,1 @@
+"""Reports of `probe`, `patch` and `entropy`."""
