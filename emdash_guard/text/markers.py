@@ -58,7 +58,7 @@ BUILT_IN: Mapping[str, Marker] = MappingProxyType(
             Marker("double_hyphen", dashes.double_hyphens, _Matches("--")),
             Marker("spaced_hyphen", dashes.spaced_hyphens, _Matches("-(?<= -)(?= )")),
             Marker("horizontal_bar", dashes.horizontal_bars, _Matches("\u2015")),
-            Marker("any_dash", dashes.any_dashes, dashes.any_dashes),
+            Marker("any_dash", dashes.any_prose_dashes, dashes.any_dashes),
             Marker("colon", _COLON, _Matches("[:：]")),
             Marker("semicolon", _SEMICOLON, _Matches("[;；]")),
             # The study asks for no space after the mark, so a line that opens in bold counts.
