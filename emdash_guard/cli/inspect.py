@@ -38,15 +38,13 @@ def inspect(
     from emdash_guard.backends.exchange import Sampling
     from emdash_guard.backends.names import locate
     from emdash_guard.circuits.inspection.opening import open_path
-    from emdash_guard.circuits.inspection.options import Options
+    from emdash_guard.circuits.inspection.options import SAMPLING, Options
     from emdash_guard.circuits.inspection.readings import Inspection
     from emdash_guard.circuits.inspection.run_folder import RunFolder
     from emdash_guard.steering.circuit import load_circuit
 
     if prompt is not None and not prompt.strip():
         raise InputError("The prompt is empty.")
-    if not temperature >= 0:
-        raise InputError("The temperature must be a number from 0 up.")
     opened = open_path(path) if path else None
     if prompt and isinstance(opened, Inspection | RunFolder):
         raise InputError(f"{path} has its own prompts. Leave out --prompt.")
@@ -56,7 +54,7 @@ def inspect(
         locate(model)  # a mistyped name is refused before the app opens
         circuit = circuit or ("demo" if model.strip().casefold() == "demo" else None)
         mined = load_circuit(circuit) if circuit else None
-        sampling = Sampling(temperature, Options.sampling.top_p)
+        sampling = Sampling(temperature, SAMPLING.top_p)
         options = Options(model, mined, other_weights, sampling, max_tokens, seed, device, dtype)
     elif as_json or circuit or not isinstance(opened, Inspection):
         raise InputError("Name a model, such as --model demo, or open a saved inspection.")

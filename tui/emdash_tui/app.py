@@ -1,6 +1,6 @@
 """The app: what it opens and saves, its themes, and its command palette."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ _ANY_PROMPT = "Write a few lines."
 class InspectApp(App[None]):
     TITLE = "emdash-guard inspect"
     CSS_PATH = "app.tcss"
-    BINDINGS = (
+    BINDINGS = [
         Binding("ctrl+t,p", "paste", show=False, tooltip="Paste a text to read"),
         Binding("ctrl+o", "open", show=False, tooltip="Open a run or inspection"),
         Binding("right_square_bracket", "turn(1)", show=False, tooltip="Run: next response"),
@@ -45,7 +45,7 @@ class InspectApp(App[None]):
         Binding("d", "flip_theme", show=False, tooltip="Dark or light"),
         Binding("question_mark,f1", "help", "Help", tooltip="Help"),
         Binding("q", "quit", show=False, tooltip="Quit"),
-    )
+    ]
 
     def __init__(
         self, options: Options | None, opened: Opened | None = None, prompt: str = ""
@@ -115,7 +115,7 @@ class InspectApp(App[None]):
 
     def action_paste(self, text: str = "") -> None:
         dialog = PasteDialog(text, self.desk.prompt_box.prompt or _ANY_PROMPT)
-        self.push_screen(dialog, lambda given: given and self._apply(partial(self._read, *given)))
+        self.push_screen(dialog, self._when_answered(lambda given: self._read(*given)))
 
     def action_tests(self) -> None:
         if self._run is None:
@@ -127,7 +127,7 @@ class InspectApp(App[None]):
         picker = Picker(
             "The run's tests", Text("] and [ step through a test's responses."), choices
         )
-        self.push_screen(picker, lambda test: test and self._apply(partial(self._turn_to, test, 0)))
+        self.push_screen(picker, self._when_answered(lambda test: self._turn_to(test, 0)))
 
     def action_turn(self, step: int) -> None:
         if self._place is None:
@@ -161,6 +161,9 @@ class InspectApp(App[None]):
         self.session.read(recorded.answer, recorded, origin)
         self._place = (test, number)
         self.desk.begin(recorded.request.prompt)
+
+    def _when_answered(self, use: Callable[[Any], None]) -> Callable[[Any], None]:
+        return lambda answer: self._apply(partial(use, answer)) if answer else None
 
     def _apply(self, call: Call) -> None:
         try:

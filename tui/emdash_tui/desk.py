@@ -32,9 +32,9 @@ class Desk(Screen[None]):
     """A key with a tooltip is also in the command palette and on the help screen."""
 
     AUTO_FOCUS = "#prompt"
-    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (150, "-wide")]  # noqa: RUF012
-    VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]  # noqa: RUF012
-    BINDINGS = (
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (150, "-wide")]
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]
+    BINDINGS = [
         Binding("left", "step(-1)", show=False),
         Binding("right", "step(1)", show=False),
         Binding("home", "start", show=False),
@@ -57,7 +57,7 @@ class Desk(Screen[None]):
         Binding("b", "drop_before", show=False, tooltip="Close the “before” side"),
         Binding("i", "instruct", "Instruct", tooltip="Replay under instructions"),
         Binding("o", "outsiders", "Others", tooltip="Add a neuron from outside"),
-    )
+    ]
 
     def __init__(self, session: Session) -> None:
         super().__init__()
@@ -201,8 +201,11 @@ class Desk(Screen[None]):
 
     def action_outsiders(self) -> None:
         def offer(outsiders: list[Contribution]) -> None:
-            picker = OutsiderPicker(outsiders, self.after.ink)
-            self.app.push_screen(picker, lambda chosen: chosen and self.session.add(chosen))
+            self.app.push_screen(OutsiderPicker(outsiders, self.after.ink), add)
+
+        def add(chosen: Contribution | None) -> None:
+            if chosen:
+                self.session.add(chosen)
 
         self.session.find_outsiders(offer)
 

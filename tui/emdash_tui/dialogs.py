@@ -26,7 +26,7 @@ Answer = TypeVar("Answer")
 
 class Dialog(ModalScreen[Answer]):
     DEFAULT_CLASSES = "dialog"
-    BINDINGS = (Binding("escape", "dismiss", show=False),)
+    BINDINGS = [Binding("escape", "dismiss", show=False)]
 
     def __init__(self, title: str, keys: str, *body: Widget) -> None:
         super().__init__()
@@ -97,7 +97,7 @@ class PasteDialog(Dialog[tuple[str, str]]):
     """Answers with a text, and the prompt that it is to be read as the response to."""
 
     AUTO_FOCUS = "TextArea"
-    BINDINGS = (Binding("ctrl+r", "read", show=False),)
+    BINDINGS = [Binding("ctrl+r", "read", show=False)]
 
     def __init__(self, text: str, prompt: str) -> None:
         self._text = TextArea(printable(text), compact=True, placeholder="Paste or type the text")

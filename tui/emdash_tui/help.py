@@ -33,11 +33,11 @@ _TERMS = {
 
 
 class Help(Dialog[None]):
-    BINDINGS = (Binding("question_mark,f1,q", "dismiss", show=False),)
+    BINDINGS = [Binding("question_mark,f1,q", "dismiss", show=False)]
 
     def __init__(self, keys: Sequence[tuple[str, str]], ink: Ink) -> None:
-        parts = (_legend(ink), _keys([*_MOVING, *keys], ink), _terms(ink))
-        super().__init__("Help", "↓ for the terms", VerticalScroll(*map(Static, parts)))
+        parts = (Static(_legend(ink)), Static(_keys([*_MOVING, *keys], ink)), Static(_terms(ink)))
+        super().__init__("Help", "↓ for the terms", VerticalScroll(*parts))
 
 
 def _legend(ink: Ink) -> Text:

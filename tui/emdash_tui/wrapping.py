@@ -42,11 +42,12 @@ class Wrapping:
 
     def token_at(self, line: int, column: int) -> int:
         """The nearest token to a place."""
-        for piece in self.lines[max(0, min(line, len(self.lines) - 1))] or [None]:
-            column -= cell_len(piece.text) if piece else 0
+        nearest = len(self.tokens) - 1
+        for piece in self.lines[max(0, min(line, len(self.lines) - 1))]:
+            nearest, column = piece.tokens.start, column - cell_len(piece.text)
             if column < 0:
                 break
-        return piece.tokens.start if piece else len(self.tokens) - 1
+        return nearest
 
     def _place(self, text: str, tokens: range) -> None:
         *ended, rest = text.split("\n")

@@ -31,7 +31,7 @@ def next_guard(edits: Edits) -> Edits:
 
 
 def edited_circuit(setup: Setup, names: Collection[str]) -> Circuit:
-    """A circuit that mutes these neurons. What was measured on other neurons is not carried over."""
+    """A circuit that mutes these neurons. It drops what was measured on other neurons."""
     neurons = tuple(entry for name, entry in setup.neurons.items() if name in names)
     if not neurons:
         raise InputError("There is no neuron to save.")

@@ -70,7 +70,7 @@ class Inspector:
             self._read(meter, self._subject.decoder.begin(passage.request), tokens, emit)
 
     def write(self, setup: Setup, passage: Passage, kept: Sequence[int], emit: Emit) -> None:
-        """Read the `kept` tokens, and write on. Each position draws the number that it always has."""
+        """Read the `kept` tokens, and write on. Each position keeps its random number."""
         request, mode = passage.request, passage.edits.guard
         if len(kept) >= request.max_tokens:
             request = replace(request, max_tokens=len(kept) + request.max_tokens)
@@ -173,17 +173,23 @@ class Inspector:
 
     def _first_setup(self) -> Setup:
         subject, options, circuit = self._subject, self._options, self._options.circuit
-        weights = {"model": options.model, "fingerprint": subject.loaded.fingerprint}
         if circuit:
             neurons = tuple(
                 entry.model_copy(update={"push": self._entry(entry.neuron).push})
                 for entry in circuit.neurons
             )
             # With consent, the circuit that gets saved is one for these weights.
+            weights = {"model": options.model, "fingerprint": subject.loaded.fingerprint}
             adopted = weights if options.other_weights else {}
             circuit = circuit.model_copy(update={"neurons": neurons, **adopted})
-        marks = {"marker": subject.marker, "contrast": subject.contrast}
-        return Setup(**weights, **marks, shape=subject.neurons.shape, circuit=circuit)
+        return Setup(
+            model=options.model,
+            fingerprint=subject.loaded.fingerprint,
+            shape=subject.neurons.shape,
+            marker=subject.marker,
+            contrast=subject.contrast,
+            circuit=circuit,
+        )
 
     def _entry(self, neuron: Neuron) -> CircuitNeuron:
         push = self._push[neuron.layer, neuron.expert or 0, neuron.index].item()

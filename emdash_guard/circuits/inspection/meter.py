@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -64,11 +65,12 @@ class Meter:
             return None
         return round(dial_reading(circuit, activations[: len(circuit.neurons)]).item(), _DIGITS)
 
-    def _wrote(self, text: str) -> str | None:
-        for role, name in (("mark", self._setup.marker), ("contrast", self._setup.contrast)):
-            if any(spelling in text for spelling in SPELLINGS.get(name, (name,))):
-                return role
-        return None
+    def _wrote(self, text: str) -> Literal["mark", "contrast"] | None:
+        mark, contrast = (
+            any(spelling in text for spelling in SPELLINGS.get(name, (name,)))
+            for name in (self._setup.marker, self._setup.contrast)
+        )
+        return "mark" if mark else "contrast" if contrast else None
 
     def _spelling(self, token: int) -> bytes:
         spellings = self._subject.vocabulary.spellings

@@ -43,8 +43,9 @@ class Setup(_Data):
         return self.circuit is not None and self.circuit.has_dial
 
     def adding(self, entry: CircuitNeuron) -> "Setup":
+        # A plain copy would carry the cached `neurons` along.
         fields = {name: getattr(self, name) for name in Setup.model_fields}
-        return Setup(**fields | {"added": (*self.added, entry)})
+        return Setup.model_validate(fields | {"added": (*self.added, entry)})
 
 
 class Edits(_Data):

@@ -54,11 +54,11 @@ class NeuronTable:
 
 
 class Neurons(Canvas, can_focus=True):
-    BINDINGS = (
+    BINDINGS = [
         Binding("up", "screen.pick(-1)", show=False),
         Binding("down", "screen.pick(1)", show=False),
         Binding("enter,space", "screen.light", show=False),
-    )
+    ]
     _top = 0
 
     def titles(self) -> tuple[str, str]:

@@ -10,12 +10,12 @@ from emdash_tui.wording import NEWLINE, one_line
 
 
 class PromptBox(Input):
-    BINDINGS = (
+    BINDINGS = [
         Binding("enter", "submit", "Write"),
         Binding("ctrl+t", "app.paste", "Paste text"),
         Binding("ctrl+o", "app.open", "Open"),
         Binding("down", "app.focus_next", show=False),
-    )
+    ]
 
     class Pasted(Message):
         """Several lines were pasted, of which a plain input would keep only the first."""

@@ -14,12 +14,12 @@ from emdash_tui.wrapping import Wrapping
 
 
 class Response(Canvas, can_focus=True):
-    BINDINGS = (
+    BINDINGS = [
         Binding("up", "line(-1)", show=False),
         Binding("down", "line(1)", show=False),
         Binding("pageup", "page(-1)", show=False),
         Binding("pagedown", "page(1)", show=False),
-    )
+    ]
 
     def __init__(self, session: Session, *, before: bool) -> None:
         super().__init__(session, id="before" if before else "after")
