@@ -14,7 +14,7 @@ from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import InputError
 from emdash_guard.files.prompts import read_prompts
 from emdash_guard.files.record import Record
-from emdash_guard.files.responses import StoredResponse, Where, _Selection
+from emdash_guard.files.responses import Selection, StoredResponse, Where
 from emdash_guard.runs.record import response_row
 from emdash_guard.runs.responder import Progress, Responder
 
@@ -47,7 +47,7 @@ class ModelSource:
                 f"{settings.model} has no chat template, so it cannot be asked conversations. "
                 "Give it plain prompts."
             )
-        selection = _Selection(where)
+        selection = Selection(where)
         self._asked = [each for each in asked if selection.admits(self._record(*each))]
         if not self._asked:
             raise InputError(f"the prompts for {settings.model}: {selection.explain_no_match()}")

@@ -14,7 +14,7 @@ from emdash_guard.files.records import RECORD_SUFFIXES, Record, read_records, un
 from emdash_guard.files.text_file import read_text
 from emdash_guard.text.reasoning import split_reasoning
 
-_TEXT_FIELDS = (
+TEXT_FIELDS = (
     "response",
     "model_answer",
     "answer",
@@ -26,7 +26,7 @@ _TEXT_FIELDS = (
     "text",
     "content",
 )
-_CONVERSATION_FIELDS = ("messages", "choices.0.message", "choices.0.text")
+CONVERSATION_FIELDS = ("messages", "choices.0.message", "choices.0.text")
 _PLAIN_SUFFIXES = (".txt", ".text", ".md", ".markdown", "")
 _VALUES_SHOWN = 20
 
@@ -63,12 +63,12 @@ def read_responses(
     values given for that field.
     """
     path = Path(path)
-    selection = _Selection(where)
+    selection = Selection(where)
     found = False
     for record in _records(path, text_field):
         if selection.admits(record):
             found = True
-            text_field = text_field or _find_text_field(record)
+            text_field = text_field or find_text_field(record)
             yield stored_response(record, text_field)
     if not found:
         raise InputError(f"{path}: {selection.explain_no_match()}")
@@ -109,16 +109,16 @@ def _records(path: Path, text_field: str | None) -> Iterator[Record]:
             raise InputError(f"{path}: this folder has no responses.jsonl. Name the files in it.")
         path = path / "responses.jsonl"
     if path.suffix.lower() in RECORD_SUFFIXES:
-        wanted = [text_field] if text_field else [*_TEXT_FIELDS, *_CONVERSATION_FIELDS]
+        wanted = [text_field] if text_field else [*TEXT_FIELDS, *CONVERSATION_FIELDS]
         return read_records(path, wanted)
     if path.suffix.lower() in _PLAIN_SUFFIXES:
         return iter([Record({"text": read_text(path)}, path, 1)])
     raise unknown_format(path, (*RECORD_SUFFIXES, ".txt", ".md"))
 
 
-def _find_text_field(record: Record) -> str:
-    names = [name for name in _TEXT_FIELDS if record.has(name)]
-    names = names or [name for name in _CONVERSATION_FIELDS if record.has(name)]
+def find_text_field(record: Record) -> str:
+    names = [name for name in TEXT_FIELDS if record.has(name)]
+    names = names or [name for name in CONVERSATION_FIELDS if record.has(name)]
     # Beside any other name, `answer` may be the reference and `text` the prompt.
     if len(names) == 1 or names[:1] in (["response"], ["model_answer"]):
         return names[0]
@@ -153,7 +153,7 @@ def _first_key(value: Any) -> str:
     return str(next(iter(value), "text")) if isinstance(value, dict) else "0"
 
 
-class _Selection:
+class Selection:
     """Applies `where`, and remembers enough to say why nothing matched."""
 
     def __init__(self, where: Where) -> None:

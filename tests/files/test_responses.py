@@ -106,7 +106,7 @@ def test_json_is_the_same_however_it_is_cut(tmp_path, monkeypatch, chunk):
         ("r.csv", 'id,text\n1,"a\nb"\n2,"open\n3,c', ":4: .*Close each quoted cell"),
         ("r.csv", "id,text\n1,a, b", ":2: this row has 3 cells"),
         ("r.csv", "text,Text\na,b", "two columns"),
-        ("r.parquet", "", "cannot read this kind"),
+        ("r.xlsx", "", "cannot read this kind"),
     ],
     ids=lambda value: value[:16],
 )

@@ -12,7 +12,7 @@ from emdash_guard.compare.audit.turns import read_answer
 from emdash_guard.errors import InputError
 from emdash_guard.files.groups import NO_VALUE
 from emdash_guard.files.record import Record
-from emdash_guard.files.responses import Where, _Selection, field_label, label_key
+from emdash_guard.files.responses import Selection, Where, field_label, label_key
 from emdash_guard.stats.verdicts import ERROR_RATE
 from emdash_guard.text.document import Counting, Document, Unit
 from emdash_guard.text.markers import Marker
@@ -57,7 +57,7 @@ def audit_records(name: str, records: Iterable[Record], options: AuditOptions) -
 
 
 def _selected(name: str, records: Iterable[Record], where: Where) -> Iterator[Record]:
-    selection, found = _Selection(where), False
+    selection, found = Selection(where), False
     for record in filter(selection.admits, records):
         found = True
         yield record

@@ -2,7 +2,7 @@
 
 from emdash_guard.errors import InputError
 from emdash_guard.files.record import Record
-from emdash_guard.files.responses import _CONVERSATION_FIELDS, _TEXT_FIELDS, _find_text_field
+from emdash_guard.files.responses import CONVERSATION_FIELDS, TEXT_FIELDS, find_text_field
 
 SIDES = ("chosen", "rejected")
 _SPELLINGS = ("{}", "{}_response", "response_{}", "text_{}", "{}_messages")
@@ -11,7 +11,7 @@ _PAIRS = (*(tuple(name.format(side) for side in SIDES) for name in _SPELLINGS), 
 _CONVERSATIONS = ("conversations", "conversation")
 
 KNOWN_FIELDS = (*(name for pair in _PAIRS for name in pair), *_CONVERSATIONS)
-KNOWN_FIELDS += (*_TEXT_FIELDS, *_CONVERSATION_FIELDS)
+KNOWN_FIELDS += (*TEXT_FIELDS, *CONVERSATION_FIELDS)
 
 
 def named_fields(
@@ -39,6 +39,6 @@ def find_fields(record: Record) -> dict[str, str]:
         if record.has(name):
             return {"response": name}
     try:
-        return {"response": _find_text_field(record)}
+        return {"response": find_text_field(record)}
     except InputError as error:
         raise InputError(f"{error} For pairs, name --chosen and --rejected.") from None
