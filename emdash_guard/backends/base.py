@@ -32,6 +32,8 @@ class BackendSettings:
     circuit: str | None = None
     guard: str | None = None
     other_weights: bool = False
+    needs_readings: bool = False
+    """Whether a reading may be asked for, which rules out vLLM when no backend is named."""
 
 
 class Backend(ABC):

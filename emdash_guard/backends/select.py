@@ -4,12 +4,16 @@ from dataclasses import fields
 from pathlib import Path
 
 from emdash_guard.backends.base import Backend, BackendSettings
+from emdash_guard.backends.local.placement import place
 from emdash_guard.backends.names import locate
+from emdash_guard.backends.vllm.launch import vllm_problem
 from emdash_guard.errors import InputError, SteeringError, did_you_mean
 
-# The settings that only one backend can honour.
+_LOCAL_SETTINGS = ("dtype", "batch_size", "trust_remote_code", "other_weights")
+# The settings that only some backends can honour.
 _OWN_SETTINGS = {
-    "transformers": ("device", "dtype", "batch_size", "trust_remote_code"),
+    "transformers": ("device", *_LOCAL_SETTINGS),
+    "vllm": _LOCAL_SETTINGS,
     "endpoint": ("endpoint", "reuse_endpoint"),
     "recorded": (),
 }
@@ -32,6 +36,10 @@ def open_backend(settings: BackendSettings) -> Backend:
         return RecordedBackend(recording)
     if recording is not None:
         raise InputError(f"'{settings.model}' is a file, and {name} needs a model's folder.")
+    if name == "vllm":
+        from emdash_guard.backends.vllm.backend import VllmBackend
+
+        return VllmBackend(settings)
     from emdash_guard.backends.local.backend import TransformersBackend
 
     return TransformersBackend(settings)
@@ -47,26 +55,35 @@ def _backend_name(settings: BackendSettings) -> str:
         return name
     if settings.endpoint is not None:
         return "endpoint"
-    return "recorded" if _recording(settings.model) else "transformers"
+    if _recording(settings.model):
+        return "recorded"
+    return "vllm" if _vllm_is_faster(settings) else "transformers"
+
+
+def _vllm_is_faster(settings: BackendSettings) -> bool:
+    if settings.needs_readings or settings.device != "auto" or place().kind != "cuda":
+        return False
+    return vllm_problem() is None
 
 
 def _recording(model: str) -> Path | None:
-    place = locate(model)
-    if not isinstance(place, Path) or not place.is_file():
+    found = locate(model)
+    if not isinstance(found, Path) or not found.is_file():
         return None
-    if place.suffix.casefold() in (".safetensors", ".gguf", ".bin", ".pt", ".pth"):
+    if found.suffix.casefold() in (".safetensors", ".gguf", ".bin", ".pt", ".pth"):
         raise InputError(
             f"'{model}' is a file of weights. Name the folder that holds config.json and "
             "safetensors files, or serve the model and give its endpoint."
         )
-    return place
+    return found
 
 
 def _check(settings: BackendSettings, name: str) -> None:
     defaults = {field.name: field.default for field in fields(settings)}
     for owner, own in _OWN_SETTINGS.items():
-        given = [setting for setting in own if getattr(settings, setting) != defaults[setting]]
-        if given and owner != name:
+        foreign = [setting for setting in own if setting not in _OWN_SETTINGS[name]]
+        given = [setting for setting in foreign if getattr(settings, setting) != defaults[setting]]
+        if given:
             raise InputError(
                 f"The setting '{given[0]}' is for the {owner} backend, and this run uses {name}."
             )
@@ -74,5 +91,5 @@ def _check(settings: BackendSettings, name: str) -> None:
         value = getattr(settings, setting)
         if value is not None and not value > 0:
             raise InputError(f"The setting '{setting}' must be above 0, not {value}.")
-    if name != "transformers" and (settings.circuit is not None or settings.guard is not None):
+    if name == "recorded" and (settings.circuit is not None or settings.guard is not None):
         raise SteeringError(f"The {name} backend cannot apply a circuit or a guard.")

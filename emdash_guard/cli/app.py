@@ -13,7 +13,7 @@ from emdash_guard.cli.inspect import inspect
 from emdash_guard.cli.instruments import entropy, patch, probe
 from emdash_guard.cli.mine import mine
 from emdash_guard.cli.score import score
-from emdash_guard.cli.serve import serve
+from emdash_guard.cli.serve import serve, verify
 from emdash_guard.cli.suites import check, init, schema
 from emdash_guard.errors import EmdashError
 from emdash_guard.report.safe_text import printable
@@ -38,6 +38,7 @@ app.command()(probe)
 app.command()(patch)
 app.command()(entropy)
 app.command()(serve)
+app.command()(verify)
 app.command()(inspect)
 
 

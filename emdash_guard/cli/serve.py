@@ -1,4 +1,4 @@
-"""`emdash-guard serve`."""
+"""`emdash-guard serve` and `emdash-guard verify`."""
 
 import os
 import shlex
@@ -51,3 +51,26 @@ def serve(
     # vLLM takes this process over, so signals and the exit status are its own.
     arguments = [sys.executable, "-m", "vllm.entrypoints.cli.main", *command[1:]]
     os.execve(sys.executable, arguments, launch.NO_TELEMETRY | dict(os.environ))
+
+
+def verify(
+    endpoint: Annotated[str, typer.Argument(help="The server's URL, ending in /v1.")],
+    api_key_env: Annotated[
+        str, typer.Option(help="The variable that holds the key.")
+    ] = "OPENAI_API_KEY",
+) -> None:
+    """Check that a running server steers as its status says."""
+    import asyncio
+
+    from emdash_guard.backends.base import BackendSettings
+    from emdash_guard.backends.endpoint import verification
+
+    async def report() -> bool:
+        settings, passed = BackendSettings("", endpoint=endpoint, api_key_env=api_key_env), True
+        async for finding in verification.verify(settings):
+            print("ok    " if finding.passed else "FAILED", finding.text, flush=True)
+            passed &= finding.passed
+        return passed
+
+    if not asyncio.run(report()):
+        raise typer.Exit(1)

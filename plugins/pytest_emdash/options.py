@@ -17,14 +17,19 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
     "endpoint": {"metavar": "URL", "help": "An OpenAI-compatible server, ending in /v1."},
     "backend": {"metavar": "NAME", "help": "Default: the fastest that can run the tests."},
-    "circuit": {"metavar": "FILE", "help": "Mute this circuit's neurons ('demo' is shipped)."},
+    "circuit": {
+        "metavar": "FILE",
+        "help": "Mute this circuit's neurons ('demo' is shipped). For a server, also on, off "
+        "or a strength.",
+    },
     "guard": {
         "metavar": "MODE",
         "nargs": "?",
         "const": "on",
-        "help": "Guard the logits: ban, redirect, or with no mode the default.",
+        "help": "Guard the logits: ban, redirect, off, or with no mode the default.",
     },
     "other-weights": {"action": "store_true", "help": "Steer with a circuit from other weights."},
+    "baseline": {"metavar": "RUN", "help": "Also fail on a rise over this folder or run.json."},
     "out": {"metavar": "DIR", "help": "The run folder. Default: emdash-runs/<time>."},
     "cache": {"metavar": "DIR", "help": "Where responses are kept. Default: your user cache."},
     "quick": {"action": "store_true", "help": "A smoke test: a few short responses a test."},
@@ -61,10 +66,22 @@ def take_model_alias(args: list[str], parser: pytest.Parser) -> None:
 
 def value(config: pytest.Config, name: str) -> Any:
     """An option from the command line, or else the environment, or else the config file."""
+    if name == "needs_readings":
+        return _needs_readings(config)
     given = config.getoption(f"emdash_{name}", None)
     if given is None and name in _ALSO_CONFIGURABLE:
         return os.environ.get(f"EMDASH_{name.upper()}") or config.getini(f"emdash_{name}") or None
     return given
+
+
+def _needs_readings(config: pytest.Config) -> bool:
+    """What a Python test will ask of the fixture cannot be known beforehand."""
+    from pytest_emdash.collection import SuiteItem
+
+    session: Any = config.pluginmanager.get_plugin("session")
+    cases = [item.case for item in session.items if isinstance(item, SuiteItem)]
+    in_python = any("emdash" in getattr(item, "fixturenames", ()) for item in session.items)
+    return in_python or any(case.test.assertion.reading for case in cases)
 
 
 def model(config: pytest.Config) -> str | None:

@@ -21,16 +21,16 @@ class GuardRows:
 
     def __init__(self, guard: Guard, slots: int) -> None:
         self._guard = guard
-        self._device = device = guard._masks.device
+        self._device = device = guard.masks.device
         self.guarded = np.zeros(slots, dtype=bool)
         # For each slot, how many tokens it was admitted with and its state after them.
         self._admitted = np.tile(np.array([0, guard.off], dtype=np.int32), (slots, 1))
         self._admitted_on_device = torch.tensor(self._admitted, device=device)
         self._states = torch.full((slots,), guard.off, dtype=torch.int32, device=device)
         self._stale = False
-        masks = guard._masks.cpu().numpy()
+        masks = guard.masks.cpu().numpy()
         ends = np.cumsum([0, *masks.sum(1)])
-        spans = np.stack([ends[:-1], ends[1:]], 1)[guard._mask_number.cpu().numpy()]
+        spans = np.stack([ends[:-1], ends[1:]], 1)[guard.mask_number.cpu().numpy()]
         self._ban_spans = torch.tensor(spans, dtype=torch.int32, device=device)
         self._bans = torch.tensor(masks.nonzero()[1], dtype=torch.int32, device=device)
         self._require_effect(masks.shape[1])
@@ -55,12 +55,12 @@ class GuardRows:
         guard_step[(len(logits),)](
             *(logits, logits.stride(0), slots, tokens, positions),
             *(self._admitted_on_device, self._states, guard.off),
-            *(guard._token_class, guard._next, guard._next.shape[1]),
-            *(guard._pooled, guard._log_shares, self._ban_spans, self._bans),
+            *(guard.token_class, guard.next_state, guard.next_state.shape[1]),
+            *(guard.pooled, guard.log_shares, self._ban_spans, self._bans),
             penalty=PENALTY,
-            heirs=len(guard._heirs),
-            pooled=len(guard._pooled),
-            pool_block=triton.next_power_of_2(len(guard._pooled)),
+            heirs=len(guard.heirs),
+            pooled=len(guard.pooled),
+            pool_block=triton.next_power_of_2(len(guard.pooled)),
             ban_block=_BANS_AT_ONCE,
             num_warps=8,
         )

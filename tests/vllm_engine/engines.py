@@ -1,12 +1,12 @@
 """Starting the real engine in this process, and holding its logprobs against transformers'."""
 
-import gc
 import random
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import torch
 from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
 
 from emdash_guard.backends.vllm.launch import STATUS_METHOD, engine_arguments
 from emdash_guard.backends.vllm.steering import ServedSteering
@@ -46,14 +46,13 @@ def prompt(length, seed):
 @contextmanager
 def engine(subject, always_on=False, circuit=None, **options):
     steering = ServedSteering(circuit=circuit or subject.circuit, always_on=always_on)
-    llm = LLM(str(subject.folder), **SMALL | engine_arguments(steering) | options)
-    try:
+    with ExitStack() as ending:
+        # Even an engine that failed to start leaves its process groups behind.
+        ending.callback(cleanup_dist_env_and_memory)
+        ending.callback(torch.compiler.reset)
+        llm = LLM(str(subject.folder), **SMALL | engine_arguments(steering) | options)
+        ending.callback(llm.llm_engine.engine_core.shutdown)
         yield llm
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-        del llm
-        gc.collect()
-        torch.compiler.reset()
 
 
 def workers(llm):

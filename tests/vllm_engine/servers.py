@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -66,3 +67,17 @@ def _wait_until_healthy(server, process, log):
                 return
         time.sleep(0.5)
     raise AssertionError(f"The server did not start:\n{log.read_text()[-8000:]}")
+
+
+def run(*command, folder=None):
+    environment = os.environ | {"OPENAI_API_KEY": KEY}
+    return subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=2 * PATIENCE
+    )
+
+
+def run_gate(folder, *flags):
+    """Run the suites in `folder` as a user would. Gives the result and the run's folder."""
+    out = Path(tempfile.mkdtemp(dir=folder)) / "run"
+    own = [f"--emdash-out={out}", f"--emdash-cache={folder / 'cache'}", "--emdash-timeout=900"]
+    return run(sys.executable, "-m", "pytest", *own, *flags, folder=folder), out

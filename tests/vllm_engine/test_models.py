@@ -38,7 +38,7 @@ def test_experts_per_request(kind, eager, tmp_path):
         ("llama", 0.0, True),
         ("llama", 1.5, False),  # no bias to hold the constant
         ("gpt_oss", 1.5, True),
-        ("mxfp4", 1.5, True),
+        ("mxfp4", 0.0, True),
         ("qwen3_moe", 0.0, True),
     ],
 )

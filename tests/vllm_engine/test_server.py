@@ -9,7 +9,7 @@ import pytest
 
 from emdash_guard.steering.circuit import save_circuit
 from tests.vllm_engine.engines import TOLERANCE, Ask, error, mixed_batch, prompt
-from tests.vllm_engine.servers import serve
+from tests.vllm_engine.servers import COMMAND, run, serve
 from tests.vllm_plugin.subjects import make_subject
 
 HELLO = [{"role": "user", "content": "The rain"}]
@@ -131,3 +131,9 @@ def test_prometheus_counts_requests_by_their_steering(server):
         assert server.post("/v1/completions", prompt="rain", max_tokens=1, vllm_xargs=arguments).ok
     after = [counted(server, *pair) for pair in labels]
     assert [new - old for new, old in zip(after, before, strict=True)] == [2, 1, 0]
+
+
+def test_verify_passes_a_sound_server(server):
+    result = run(COMMAND, "verify", server.url)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert [line.split()[0] for line in result.stdout.splitlines()] == ["ok"] * 5

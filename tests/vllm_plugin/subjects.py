@@ -74,6 +74,9 @@ def _pack(folder, model):
         scales = torch.randint(121, 124, sizes, generator=generator).byte()
         tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         model.get_parameter(name).data.copy_(convert_moe_packed_tensors(blocks, scales))
+    for name in [name for name in tensors if name.endswith("_proj_bias")]:
+        tensors[name] = tensors[name].bfloat16()  # as in real checkpoints, and in vLLM's kernels
+        model.get_parameter(name).data.copy_(tensors[name])
     save_file(tensors, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = {"quant_method": "mxfp4"}

@@ -12,7 +12,9 @@ from emdash_guard.backends.base import Backend, BackendSettings
 from emdash_guard.backends.digests import digest
 from emdash_guard.backends.endpoint.address import read_address
 from emdash_guard.backends.endpoint.parameters import Parameters
+from emdash_guard.backends.endpoint.steering import AskedSteering, plugin_status
 from emdash_guard.backends.exchange import Request, Response
+from emdash_guard.backends.vllm.steering import STATUS_PATH
 
 Finished = tuple[int, Response]
 _GRACE_SECONDS = 2
@@ -25,7 +27,9 @@ class EndpointBackend(Backend):
     def __init__(self, settings: BackendSettings) -> None:
         self._settings = settings
         self._address = read_address(settings)
-        self._parameters = Parameters(settings.model)
+        self._steering = AskedSteering(settings)
+        self._parameters = Parameters(settings.model, self._steering.arguments)
+        self._status: Any = None
         self._served: str | None = None
 
     def identity(self) -> str | None:
@@ -33,7 +37,8 @@ class EndpointBackend(Backend):
         return self.shelf() if self._settings.reuse_endpoint else None
 
     def shelf(self) -> str:
-        return digest([self.name, self._address.url, self._settings.model, __version__])
+        steering = [self._steering.arguments, self._steering.digest]
+        return digest([self.name, self._address.url, self._settings.model, __version__, steering])
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -42,6 +47,8 @@ class EndpointBackend(Backend):
             "endpoint": self._address.url,
             "served_as": self._served,
             "refused_parameters": sorted(self._parameters.refused),
+            "steering_asked": self._steering.arguments,
+            "server_status": self._status,
         }
 
     def generate(self, requests: Sequence[Request]) -> Iterator[Finished]:
@@ -87,6 +94,9 @@ class EndpointBackend(Backend):
         try:
             if self._served is None:
                 self._served = await served_name(connection, settings.model, requests[0])
+            # Read for every batch, since the server may have been restarted without its plugin.
+            self._status = plugin_status(await connection.get(STATUS_PATH))
+            self._steering.confirm(self._status, self._address.url)
             model = ServedModel(connection, self._served, self._parameters)
             count = min(settings.concurrency, len(requests))
             workers = [asyncio.create_task(work(model)) for _ in range(count)]

@@ -45,10 +45,16 @@ class Connection:
     async def models(self) -> list[str]:
         """The names that the server lists. Not every server keeps a list."""
         try:
-            raw = await self._timed(self._client.get("/models", cast_to=bytes))
-            return [str(entry["id"]) for entry in json.loads(raw)["data"]]
-        except (openai.APIStatusError, ValueError, LookupError, TypeError):
+            return [str(entry["id"]) for entry in (await self.get("/models"))["data"]]
+        except (LookupError, TypeError):
             return []
+
+    async def get(self, path: str) -> Any:
+        """The JSON at a path, or None if the server has none there."""
+        try:
+            return json.loads(await self._timed(self._client.get(path, cast_to=bytes)))
+        except (openai.APIStatusError, ValueError):
+            return None
 
     async def post(self, path: str, body: dict[str, Any], *, retry: bool = True) -> bytes:
         client = self._client if retry else self._client.with_options(max_retries=0)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from emdash_guard.backends.digests import effective, seed_for
@@ -23,7 +24,8 @@ class Parameters:
     error if the server refuses it.
     """
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, steering: Mapping[str, Any] | None = None) -> None:
+        self._steering = {"vllm_xargs": steering} if steering else {}
         self.refused: set[str] = set()
         self._always_reasons = bool(_ALWAYS_REASONS.search(model))
         self._least_effort = "low" if self._always_reasons else "none"
@@ -41,6 +43,7 @@ class Parameters:
             "max_completion_tokens" if renamed else "max_tokens": budget,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
+            **self._steering,
         }
         extras = {name: getattr(sampling, name) for name in _EXTRAS}
         if self._in_generation_config:

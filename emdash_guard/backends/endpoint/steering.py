@@ -31,7 +31,7 @@ class AskedSteering:
         try:
             problem = self._problem(status)
         except (LookupError, TypeError):
-            problem = "has no status from the plugin. Start it with `emdash-guard serve`"
+            problem = "gives no status. Check the key, and that `emdash-guard serve` started it"
         if problem:
             raise SteeringError(f"Steering was asked for, but the server at {url} {problem}.")
 
@@ -48,3 +48,8 @@ class AskedSteering:
         if self.arguments.get(GUARD_KEY) not in (None, "off", *status["guard"]["modes"]):
             return f"has no guard '{self.arguments[GUARD_KEY]}'"
         return None
+
+
+def plugin_status(reply: Any) -> dict[str, Any] | None:
+    """Some servers answer any path, and what they say there does not belong in a record."""
+    return reply if isinstance(reply, dict) and {"format", "workers"} <= reply.keys() else None

@@ -48,12 +48,15 @@ class Guard:
         def put(values: object) -> Tensor:
             return torch.from_numpy(np.ascontiguousarray(values)).to(device)
 
-        self._token_class = put(tables.token_class)
-        self._next = put(np.concatenate([tables.next_state + count * n for n in range(len(MODES))]))
-        self._masks = put(masks)
-        self._mask_number = put(np.tile(mask_number.ravel(), len(MODES)))
-        self._heirs, self._pooled = put(redirects.heirs), put(redirects.tokens)
-        self._log_shares = put(np.concatenate(inherits)).float().log()
+        # The vLLM plugin's kernel reads these tables too.
+        self.token_class = put(tables.token_class)
+        self.next_state = put(
+            np.concatenate([tables.next_state + count * n for n in range(len(MODES))])
+        )
+        self.masks = put(masks)
+        self.mask_number = put(np.tile(mask_number.ravel(), len(MODES)))
+        self.heirs, self.pooled = put(redirects.heirs), put(redirects.tokens)
+        self.log_shares = put(np.concatenate(inherits)).float().log()
 
     def start(self, mode: str, prompt: Sequence[int], written: Sequence[int] = ()) -> int:
         """A row's state after its prompt, and after any of its response already `written`.
@@ -69,7 +72,7 @@ class Guard:
 
     def advance(self, states: Tensor, tokens: Tensor) -> Tensor:
         """Each row's state after its token. Both are integer tensors of shape [rows]."""
-        return self._next[states, self._token_class[tokens]]
+        return self.next_state[states, self.token_class[tokens]]
 
     def apply(self, logits: Tensor, states: Tensor, *, redirects: bool = True) -> Tensor:
         """Change `logits`, [rows, width], in place, ahead of temperature and truncation.
@@ -77,15 +80,15 @@ class Guard:
         Pass `redirects=False` to skip that work when no row is in the redirect mode.
         """
         if redirects:
-            pooled = logits.index_select(1, self._pooled)[:, None] + self._log_shares[states]
+            pooled = logits.index_select(1, self.pooled)[:, None] + self.log_shares[states]
             # One kernel, where logsumexp launches several.
             totals = pooled.logcumsumexp(-1)[..., -1]
-            logits.index_copy_(1, self._heirs, totals.to(logits.dtype))
+            logits.index_copy_(1, self.heirs, totals.to(logits.dtype))
         return logits.add_(self.banned(states), alpha=-PENALTY)
 
     def banned(self, states: Tensor) -> Tensor:
         """Which tokens each row may not write next, [rows, width]."""
-        return self._masks.index_select(0, self._mask_number[states])
+        return self.masks.index_select(0, self.mask_number[states])
 
     def _walk(self, state: int, tokens: Sequence[int]) -> int:
         for token_class in self._tables.token_class[list(tokens)].tolist():

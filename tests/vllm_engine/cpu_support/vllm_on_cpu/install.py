@@ -9,6 +9,8 @@ def install():
     from vllm import _cpu_ops as ops
 
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    # Looked up as an activation is built, though its PyTorch form is what runs.
+    torch.ops._C.gelu_new = torch.ops._C.gelu_fast = torch.ops._C.gelu_quick = None
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = attention.write_cache
     ops.cpu_attention_with_kv_cache = attention.attend

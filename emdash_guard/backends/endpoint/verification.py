@@ -1,0 +1,105 @@
+"""Checking from outside that a running server steers as its status says."""
+
+import json
+import uuid
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+from emdash_guard.backends.base import BackendSettings
+from emdash_guard.backends.endpoint.address import read_address
+from emdash_guard.backends.endpoint.connection import Connection, Refusal
+from emdash_guard.backends.endpoint.steering import plugin_status
+from emdash_guard.backends.vllm.steering import CIRCUIT_KEY, GUARD_KEY, STATUS_PATH
+
+_DASH = "—"
+# Long enough to fill cache blocks, and in a style that invites the mark.
+_PROMPT = 3 * "The rain did not stop—it only slowed. We waited—not for the sun, but for a reason. "
+_STEPS = 16
+_LEAST_EFFECT = 0.01
+
+
+@dataclass(frozen=True)
+class Finding:
+    passed: bool
+    text: str
+
+
+async def verify(settings: BackendSettings) -> AsyncIterator[Finding]:
+    connection = Connection(read_address(settings), settings.timeout, settings.api_key_env)
+    try:
+        status = plugin_status(await connection.get(STATUS_PATH))
+        if status is None:
+            raise connection.failure(
+                "gives no status from the plugin. Check that `emdash-guard serve` started it, "
+                f"and the key in {settings.api_key_env}."
+            )
+        circuit, probe = status["circuit"], _Probe(connection)
+        neurons = len(circuit["neurons"]) if circuit else 0
+        yield Finding(True, f"workers: {len(status['workers'])}, steered neurons: {neurons}")
+        yield await probe.refuses(0 if circuit and circuit["always_on"] else 2)
+        await probe.find_the_dash()
+        yield await probe.guards(status["guard"]["modes"])
+        if circuit and not circuit["always_on"]:
+            yield await probe.keeps_apart("on", "off")
+            yield await probe.keeps_apart("off", "on")
+    finally:
+        await connection.close()
+
+
+class _Probe:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._dash = 0
+
+    async def find_the_dash(self) -> None:
+        [choice] = await self._complete({}, prompt=_DASH, add_special_tokens=False)
+        self._dash = choice["prompt_token_ids"][-1]
+
+    async def refuses(self, strength: float) -> Finding:
+        text = f"a request for strength {strength} is refused"
+        try:
+            await self._complete({CIRCUIT_KEY: strength})
+        except Refusal:
+            return Finding(True, text)
+        return Finding(False, text)
+
+    async def guards(self, modes: list[str]) -> Finding:
+        dashed = []
+        for mode in ("off", *modes):
+            forcing = {"logit_bias": {self._dash: 100}, "max_tokens": 4}
+            [choice] = await self._complete({GUARD_KEY: mode}, **forcing)
+            dashed += [mode] * (self._dash in choice["token_ids"])
+        return Finding(dashed == ["off"], "a forced dash gets through only with the guard off")
+
+    async def keeps_apart(self, own: str, other: str) -> Finding:
+        """Decoding replays CUDA graphs, here after the other setting has warmed the cache."""
+        salt = uuid.uuid4().hex
+        await self._scores(other, cache_salt=salt)
+        [choice], decoded = await self._scores(own, cache_salt=salt, max_tokens=_STEPS)
+        prompts = [choice["prompt_token_ids"] + choice["token_ids"][:n] for n in range(_STEPS)]
+        gaps = {}
+        for setting in (own, other):
+            _, fresh = await self._scores(setting, prompt=prompts, cache_salt=uuid.uuid4().hex)
+            gaps[setting] = max(abs(a - b) for a, b in zip(decoded, fresh, strict=True))
+        return Finding(
+            gaps[other] > max(2 * gaps[own], _LEAST_EFFECT),
+            f"decoding with the circuit {own}: the dash's logprob is within {gaps[own]:.2g} of a "
+            f"fresh pass with it {own}, and {gaps[other]:.2g} from one with it {other}",
+        )
+
+    async def _scores(self, setting: str, **fields: Any) -> tuple[list[Any], list[float]]:
+        choices = await self._complete(
+            {CIRCUIT_KEY: setting, GUARD_KEY: "off"},
+            logprobs=1,
+            logprob_token_ids=[self._dash],
+            return_tokens_as_token_ids=True,
+            **fields,
+        )
+        steps = [step for choice in choices for step in choice["logprobs"]["top_logprobs"]]
+        return choices, [step[f"token_id:{self._dash}"] for step in steps]
+
+    async def _complete(self, arguments: dict[str, Any], **fields: Any) -> list[Any]:
+        body = {"prompt": _PROMPT, "max_tokens": 1, "temperature": 0, "ignore_eos": True}
+        body |= {"return_token_ids": True, "vllm_xargs": arguments, **fields}
+        return list(json.loads(await self._connection.post("/completions", body))["choices"])

@@ -1,0 +1,59 @@
+"""The gate with vLLM in process, against the transformers backend."""
+
+import json
+from contextlib import closing
+
+import pytest
+
+from emdash_guard.backends.base import BackendSettings, RequestError
+from emdash_guard.backends.exchange import Sampling
+from emdash_guard.backends.select import open_backend
+from emdash_guard.steering.circuit import save_circuit
+from tests.support.asking import ask, responses
+from tests.support.gate_runs import prompts, suite
+from tests.vllm_engine.servers import run_gate
+from tests.vllm_plugin.subjects import make_subject
+
+
+def steered_settings(kind, folder):
+    subject = make_subject(kind, folder / "model", clamp=0.0)
+    save_circuit(subject.circuit, folder / "circuit.yaml")
+    return {"model": str(subject.folder), "circuit": str(folder / "circuit.yaml"), "guard": "ban"}
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "mxfp4"])
+def test_responses_equal_those_of_transformers(kind, tmp_path):
+    settings = steered_settings(kind, tmp_path) | {"dtype": "float32", "batch_size": 4}
+    thinking = {"reasoning_effort": "low", "reasoning_tokens": 3}
+    requests = [
+        ask("The rain", max_tokens=6, **thinking),
+        ask("The sun and", format="raw", max_tokens=5),
+        ask("The night<think>", format="raw", max_tokens=4, **thinking),
+        ask("It is", max_tokens=4, sampling=Sampling(repetition_penalty=1.5), **thinking),
+    ]
+    sampling = Sampling(temperature=1.5, top_p=0.9)
+    sampled = [ask("A", format="raw", max_tokens=4, sampling=sampling, sample=n) for n in (0, 1, 0)]
+    with closing(open_backend(BackendSettings(**settings, backend="transformers"))) as reference:
+        expected = responses(reference, requests)
+    with closing(open_backend(BackendSettings(**settings, backend="vllm"))) as backend:
+        with pytest.raises(RequestError, match="leaves no room"):
+            responses(backend, [ask("a " * 3000)])
+        got = responses(backend, requests)
+        first, second, again = (response.answer for response in responses(backend, sampled))
+    assert any(response.details.get("reasoning_cut") for response in got)
+    assert [vars(r) | {"expected": None} for r in expected] == [vars(r) for r in got]
+    assert first == again != second
+
+
+def test_pytest_runs_a_suite_and_then_needs_no_engine(tmp_path):
+    settings = steered_settings("qwen3", tmp_path)
+    body = "max_tokens: 8\ndecoding: {greedy: {temperature: 0}}\n"
+    suite(tmp_path, prompts(3), body + "tests: [{name: none, share: {marker: em_dash, max: 0}}]")
+    flags = [f"--emdash-{name}={value}" for name, value in settings.items()]
+    for generated in (3, 0):
+        result, folder = run_gate(
+            tmp_path, *flags, "--emdash-backend=vllm", "--emdash-batch-size=4"
+        )
+        run = json.loads((folder / "run.json").read_text())
+        assert result.returncode == 0, result.stdout
+        assert (run["backend"]["backend"], run["generated"]) == ("vllm", generated)

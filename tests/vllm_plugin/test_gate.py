@@ -1,0 +1,114 @@
+"""Choosing vLLM for the gate, and holding a server to its status."""
+
+import pytest
+
+from emdash_guard.backends import select
+from emdash_guard.backends.base import BackendSettings
+from emdash_guard.backends.endpoint.steering import AskedSteering
+from emdash_guard.backends.local.placement import Placement
+from emdash_guard.backends.vllm import launch
+from emdash_guard.errors import BackendError, InputError, SteeringError
+from emdash_guard.steering.circuit import Circuit, save_circuit
+from tests.support.asking import ask, responses
+from tests.support.gate_runs import prompts, suite
+from tests.support.loopback import LoopbackServer
+
+CIRCUIT = Circuit(model="m", neurons=[{"layer": 0, "index": 1}])
+
+
+@pytest.mark.parametrize(
+    ("device", "installed", "settings", "chosen"),
+    [
+        ("cuda", "0.35.0", {}, "vllm"),
+        ("cuda", "0.35.0", {"guard": "ban", "dtype": "bfloat16"}, "vllm"),
+        ("cuda", "0.35.0", {"needs_readings": True}, "transformers"),
+        ("cuda", "0.35.0", {"device": "cuda:1"}, "transformers"),
+        ("cuda", "0.34.0", {}, "transformers"),
+        ("cpu", "0.35.0", {}, "transformers"),
+        ("cpu", "0.35.0", {"backend": "vLLM"}, "vllm"),
+    ],
+)
+def test_the_fastest_backend_that_can_run_the_tests(
+    device, installed, settings, chosen, monkeypatch
+):
+    monkeypatch.setattr(select, "place", lambda: Placement(device, "bfloat16"))
+    monkeypatch.setattr(launch, "version", lambda _: installed)
+    assert select.open_backend(BackendSettings("gpt-oss-20b", **settings)).name == chosen
+
+
+def test_asking_for_a_vllm_that_cannot_run_gives_the_install_command(monkeypatch):
+    monkeypatch.setattr(launch, "version", lambda _: "0.34.0")
+    with pytest.raises(BackendError, match=r"emdash-guard\[vllm\]"):
+        select.open_backend(BackendSettings("gpt-oss-20b", backend="vllm"))
+
+
+@pytest.mark.parametrize(("selected", "needed"), [("counted", False), ("read", True), ("py", True)])
+def test_only_selected_tests_can_need_readings(pytester, selected, needed):
+    tests = """tests:
+      - {name: counted, rate: {marker: em_dash, max: 1}}
+      - {name: read, rate: {marker: em_dash, max: 1, expected: true}}"""
+    suite(pytester.path, prompts(2), tests)
+    pytester.makepyfile(test_it="def test_py(emdash): pass")
+    pytester.makeconftest("""
+        from pytest_emdash import options
+        def pytest_report_collectionfinish(config):
+            return f"needed: {options.value(config, 'needs_readings')}"
+    """)
+    keyword = {"py": "test_py"}.get(selected, selected)
+    result = pytester.runpytest("--collect-only", "-k", keyword)
+    result.stdout.fnmatch_lines([f"needed: {needed}"])
+    assert result.ret == 0
+
+
+def status(circuit=CIRCUIT, always_on=False, **fields):
+    served = circuit and {"digest": circuit.digest(), "always_on": always_on}
+    return {"format": 1, "circuit": served, "guard": {"modes": ["ban"]}, "workers": [], **fields}
+
+
+@pytest.mark.parametrize(
+    ("asked", "served", "message"),
+    [
+        ({"circuit": "on"}, status(None), "runs no circuit"),
+        ({"circuit": "c.yaml"}, status(None), "runs no circuit"),
+        (
+            {"circuit": "c.yaml"},
+            status(Circuit(model="m", neurons=[{"layer": 0, "index": 2}])),
+            "another",
+        ),
+        ({"circuit": "off"}, status(always_on=True), "always on"),
+        ({"guard": "redirect"}, status(), "no guard 'redirect'"),
+        ({"guard": "ban"}, status(format=2), "format 2"),
+    ],
+)
+def test_steering_that_the_status_does_not_confirm(asked, served, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_circuit(CIRCUIT, "c.yaml")
+    with pytest.raises(SteeringError, match=message):
+        AskedSteering(BackendSettings("m", **asked)).confirm(served, "url")
+
+
+@pytest.mark.parametrize("asked", [{"circuit": "on"}, {"circuit": "off"}, {"guard": "ban"}])
+def test_a_server_that_ignores_steering_is_never_asked(asked):
+    with LoopbackServer(lambda _: "No dash here.") as server:
+        backend = select.open_backend(BackendSettings("m", endpoint=server.url, **asked))
+        with pytest.raises(SteeringError, match="no status"):
+            responses(backend, [ask()])
+    assert server.bodies == []
+
+
+def test_each_steering_has_its_own_cache_and_a_strength_is_checked():
+    def shelf(**asked):
+        return select.open_backend(
+            BackendSettings("m", endpoint="http://127.0.0.1:1/v1", **asked)
+        ).shelf()
+
+    shelves = [
+        shelf(),
+        shelf(circuit="on"),
+        shelf(circuit="off"),
+        shelf(circuit=".5"),
+        shelf(guard="ban"),
+    ]
+    assert len(set(shelves)) == len(shelves)
+    with pytest.raises(InputError, match="from 0 to 1"):
+        shelf(circuit="2")

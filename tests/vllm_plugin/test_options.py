@@ -1,0 +1,52 @@
+"""Options that no CPU engine can be started with. Their names are checked on the real engine."""
+
+from functools import reduce
+from types import SimpleNamespace
+
+import pytest
+from vllm_emdash.options import checked_steering
+
+from emdash_guard.backends.vllm.launch import engine_arguments
+from emdash_guard.backends.vllm.steering import ServedSteering
+from emdash_guard.errors import SteeringError
+from emdash_guard.steering.circuit import Circuit
+
+STEERING = ServedSteering(circuit=Circuit(model="m", neurons=[{"layer": 0, "index": 1}]))
+
+
+class Section(SimpleNamespace):
+    def __getattr__(self, _name):
+        return 0
+
+
+def config(steering, path, value):
+    arguments = engine_arguments(steering)
+    sections = ("model_config", "parallel_config", "load_config", "cache_config")
+    whole = Section(**arguments, **{name: Section(**arguments) for name in sections})
+    *parents, name = path.split(".")
+    setattr(reduce(getattr, parents, whole), name, value)
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("path", "message", "needs_circuit"),
+    [
+        ("parallel_config.enable_batch_sharded_sampling", "batch-sharded", False),
+        ("parallel_config.enable_elastic_ep", "elastic", False),
+        ("parallel_config.use_ubatching", "micro-batching", True),
+        ("parallel_config.prefill_context_parallel_size", "context parallelism", True),
+        ("model_config.enable_sleep_mode", "sleep", True),
+        ("weight_transfer_config", "weight transfer", True),
+        ("kv_transfer_config", "KV connector", True),
+    ],
+)
+def test_conflicts(path, message, needs_circuit):
+    with pytest.raises(SteeringError, match=message):
+        checked_steering(config(STEERING, path, 2))
+    if needs_circuit:
+        assert checked_steering(config(ServedSteering(), path, 2)) == ServedSteering()
+
+
+def test_the_rust_front_end():
+    with pytest.raises(SteeringError, match="Rust"):
+        checked_steering(config(STEERING, "lora_config", None), rust_front_end=True)
