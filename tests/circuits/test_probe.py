@@ -36,7 +36,11 @@ def options(habit_circuit, tmp_path_factory):
 @pytest.fixture(scope="module")
 def untrained(habit_circuit, tmp_path_factory):
     architecture = load_circuit(habit_circuit).shape.architecture
-    return save_tiny_model(architecture, tmp_path_factory.mktemp("untrained"))
+    # The short context stops a random gpt-oss from reasoning at length.
+    folder = tmp_path_factory.mktemp("untrained")
+    save_tiny_model(architecture, folder, max_position_embeddings=128)
+    (folder / "chat_template.jinja").unlink()
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +72,7 @@ def test_separation_equals_direct_computation(probed, habit_model, untrained, ha
     assert second["change"]["value"] == pytest.approx(found[1] - found[0])
     assert second["change"]["high"] < 0
     assert first["probability"] > 0.5 > second["probability"]
+    assert "has no chat template" in probed[0]["notes"][0]
     assert first["written"]["marks"] >= probed[0]["mark_contexts"] >= 20
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 
 from emdash_guard.backends.exchange import Request
 from emdash_guard.backends.local.rendering import render
@@ -40,11 +40,16 @@ def twins_of(
         # A prompt and an instruction may both end in a full stop. Those two do not correspond,
         # and a prompt that ends otherwise shows where the template's own tokens begin.
         others = [_tokens(subject, _saying(prompt, text)) for text in "a1"]
-        template = len(commonprefix([each[::-1] for each in (plain, instructed, *others)]))
+        template = _common_ending(plain, instructed, *others)
         answer = list(transcript.tokens[len(plain) : positions[0] + 1])
         if shared := template + len(answer):
             found[prompt.text] = Twins(plain + answer, instructed + answer, shared)
     return list(found.values())
+
+
+def _common_ending(*sequences: Sequence[int]) -> int:
+    backwards = zip(*map(reversed, sequences), strict=False)
+    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, backwards))
 
 
 def _saying(prompt: Prompt, text: str) -> Prompt:

@@ -1,5 +1,6 @@
 """Copying activations out of one forward pass and into others."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicCache
 
 from emdash_guard.backends.local.replaying import require_room
 from emdash_guard.circuits.subject import Subject
@@ -47,6 +49,9 @@ class Patcher:
         self._is_gpt2 = subject.neurons.shape.architecture == "gpt2"
         self._blocks = decoder.h if self._is_gpt2 else decoder.layers
         self.heads: int = decoder.config.num_attention_heads
+        # Renamed between the releases of transformers that this runs on.
+        renamed = "cache" in inspect.signature(self._model.forward).parameters
+        self._cache_argument = "cache" if renamed else "past_key_values"
 
     @torch.no_grad()
     def capture(
@@ -61,7 +66,7 @@ class Patcher:
             return values
 
         with self._rewriting({part.site: partial(keep, part.site) for part in parts}):
-            logits = self._run([tokens], use_cache=False).logits
+            logits = self._run([tokens])
         return states, self._log_odds(logits)[0]
 
     @torch.no_grad()
@@ -73,7 +78,8 @@ class Patcher:
         A patch cannot change what comes before it, so that is computed once for all the runs.
         """
         start = len(tokens) - len(next(iter(source.values())))
-        cache = self._run([tokens[:start]], use_cache=True).past_key_values
+        cache = DynamicCache(config=self._model.config)
+        self._run([tokens[:start]], cache)
         size = max(1, _TOKENS_A_BATCH // len(tokens))
         for first in range(0, len(parts), size):
             batch, copies = parts[first : first + size], deepcopy(cache)
@@ -83,8 +89,7 @@ class Patcher:
                 rows[part.site][row] = part
             edits = {site: partial(self._copy, source[site], rows[site]) for site in rows}
             with self._rewriting(edits):
-                endings = [tokens[start:]] * len(batch)
-                logits = self._run(endings, use_cache=True, past_key_values=copies).logits
+                logits = self._run([tokens[start:]] * len(batch), copies)
             yield self._log_odds(logits)
 
     def _copy(self, source: Tensor, rows: Mapping[int, Part], values: Tensor) -> Tensor:
@@ -95,9 +100,11 @@ class Patcher:
             values[row, :, columns] = source[:, columns].to(values)
         return values
 
-    def _run(self, rows: Sequence[Sequence[int]], **caching: Any) -> Any:
+    def _run(self, rows: Sequence[Sequence[int]], cache: DynamicCache | None = None) -> Tensor:
         tokens = torch.tensor(rows, device=self._model.device)
-        return self._model(input_ids=tokens, logits_to_keep=1, **caching)
+        caching = {self._cache_argument: cache, "use_cache": cache is not None}
+        logits: Tensor = self._model(input_ids=tokens, logits_to_keep=1, **caching).logits
+        return logits
 
     def _log_odds(self, logits: Tensor) -> Tensor:
         return self._subject.log_odds(logits[:, -1].float()).cpu()

@@ -51,7 +51,7 @@ def patch_report(found: Patching) -> Iterator[RenderableType]:
 
 
 def _layers(found: Patching) -> Table:
-    rows = table("patched after layer", "change in log-odds", "share of the effect", "")
+    rows = table("layer", "change in log-odds", "share of the effect", "")
     for each in found.layers:
         filled = round(_BAR * min(max(each.share.value, 0), 1)) if each.share else 0
         change, share = cell(each.change, "+.2f", "  "), cell(each.share, ".0%", "  ")

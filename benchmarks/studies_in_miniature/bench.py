@@ -1,0 +1,89 @@
+"""The five models, one in memory at a time, and the results that are kept between runs."""
+
+import gc
+from functools import cached_property
+
+from pydantic import TypeAdapter
+
+from emdash_guard import shipped
+from emdash_guard.backends.checkpoint import find_checkpoint
+from emdash_guard.backends.digests import digest
+from emdash_guard.circuits.induce import induce
+from emdash_guard.circuits.induce_recipe import Settings, Variant
+from emdash_guard.circuits.subject import load_subject
+from emdash_guard.circuits.transcripts import Transcript, write
+from emdash_guard.cli.model_options import Narrator
+from emdash_guard.cli.outputs import write_whole
+from emdash_guard.files.prompts import read_prompts
+from emdash_guard.steering.circuit import load_circuit
+
+STOCK = {
+    "base": "HuggingFaceTB/SmolLM2-135M",
+    "instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "demo": "demo",
+}
+MODELS = (*STOCK, "comma", "masked")
+MAX_TOKENS = 40
+
+_DASH_PRONE = read_prompts(shipped.SUITES / "prompts" / "dash-prone.yaml")
+# Three in every five, which keeps the pairs matched and the categories even.
+PUNCHY, PLAIN = (
+    [p for n, p in enumerate(p for p in _DASH_PRONE if side in p.labels) if n % 5 < 3]
+    for side in ("punchy", "plain")
+)
+CHINESE = [p for p in _DASH_PRONE if p.category in ("zh_aphorism", "zh_slogan", "zh_story")][::2]
+
+
+class Bench:
+    def __init__(self, work, data):
+        work.mkdir(parents=True, exist_ok=True)
+        self.work, self.data, self.say = work, data, Narrator()
+        self._checkpoints, self._loaded = {}, {}
+
+    @cached_property
+    def circuit(self):
+        return load_circuit("demo")
+
+    def checkpoint(self, model):
+        if model not in self._checkpoints:
+            self._checkpoints[model] = find_checkpoint(STOCK.get(model) or self._trained(model))
+        return self._checkpoints[model]
+
+    def subject(self, model):
+        if model not in self._loaded:
+            self._loaded.clear()
+            gc.collect()
+            self._loaded[model] = load_subject(self.checkpoint(model), dtype="float32")
+        return self._loaded[model]
+
+    def kept(self, what, model, inputs, kind, compute):
+        """`compute(subject)`, unless it is on disk for these weights and inputs."""
+        key = digest([self.checkpoint(model).fingerprint(), inputs])[:16]
+        path, adapter = self.work / f"{what}-{model}-{key}.json", TypeAdapter(kind)
+        if not path.exists():
+            self.say(f"{model}: {what}")
+            write_whole(path, adapter.dump_json(compute(self.subject(model))).decode())
+        return adapter.validate_json(path.read_bytes())
+
+    def responses(self, model, prompts, muted=(), max_tokens=MAX_TOKENS):
+        def compute(subject):
+            if not muted:
+                return write(subject, prompts, max_tokens)
+            with subject.steered(dict.fromkeys(muted, 0.0)):
+                return write(subject, prompts, max_tokens)
+
+        inputs = [[prompt.text for prompt in prompts], max_tokens, list(map(str, muted))]
+        return self.kept("responses", model, inputs, list[Transcript], compute)
+
+    def _trained(self, variant):
+        folder = self.work / variant
+        if not folder.exists():
+            self.say(f"Training the {variant} variant")
+            examples = shipped.FIXTURES / "demo" / "examples.jsonl"
+            induce(STOCK["instruct"], examples, folder, Settings(Variant(variant)))
+        return str(folder.resolve())
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
