@@ -46,16 +46,16 @@ AT_THE_BOUND: dict[str, tuple[Assertion, dict[str, dict[str, float]]]] = {
 
 # The circuit study's rates and shares imply about two marks in a response that has any.
 TYPICAL = Habit(burst=1.5, evenness=0.5)
-_CHARS_BY_FILE = {"general": 600, "dash-prone": 300, "conversational": 300}
+CHARS_BY_FILE = {"general": 600, "dash-prone": 300, "conversational": 300}
 PUBLISHED = {
-    model: dict(zip(_CHARS_BY_FILE, figures, strict=True))
+    model: dict(zip(CHARS_BY_FILE, figures, strict=True))
     for model, figures in {
         "Phi-4": [(0.13, 0.043), (0.17, 0.02), (0.53, 0.144)],
         "Qwen3-8B": [(0.71, 0.137), (1.78, 0.153), (2.99, 0.467)],
         "gpt-oss-20b": [(1.45, 0.31), (2.52, 0.237), (2.36, 0.472)],
     }.items()
 }
-_ESSAY = {"words": 200, "chars": 450}
+ESSAY = {"words": 200, "chars": 450}
 
 
 def settled_wrongly(name: str, habit: Habit, prompts: int, trials: int) -> float:
@@ -76,12 +76,12 @@ def shipped_cases() -> list[Case]:
 
 def passes(rng: np.random.Generator, case: Case, factor: float) -> bool:
     """One run of a shipped test on a model at `factor` times its bounds."""
-    size = _CHARS_BY_FILE.get(Path(str(case.test.prompts)).stem)
+    size = CHARS_BY_FILE.get(Path(str(case.test.prompts)).stem)
     prompts = {group.name: len(group.prompts) for group in case.groups}
 
     def truth(group: str, **figure: float) -> Truth:
         return Truth.of(
-            rng, TYPICAL, prompts[group], size or _ESSAY[case.test.assertion.per], **figure
+            rng, TYPICAL, prompts[group], size or ESSAY[case.test.assertion.per], **figure
         )
 
     return _passed(rng, case, _truths(case.test.assertion, factor, truth))
@@ -147,7 +147,7 @@ def passes_with_published_rates(model: str, trials: int) -> float:
         prompt_set = Path(str(case.test.prompts)).stem
         rate, share = PUBLISHED[model][prompt_set]
         figure = {"share": share} if case.test.share else {"rate": rate}
-        count, size = len(case.groups[0].prompts), _CHARS_BY_FILE[prompt_set]
+        count, size = len(case.groups[0].prompts), CHARS_BY_FILE[prompt_set]
         return _passed(rng, case, {ALL: Truth.of(rng, TYPICAL, count, size, **figure)})
 
     cases = [case for case in shipped_cases() if case.suite == "rates.suite.yaml"]

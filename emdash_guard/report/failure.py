@@ -11,16 +11,21 @@ _PROMPT_SHOWN = 160
 
 def explain(result: Result) -> str:
     broken_first = sorted(result.checks, key=lambda check: (check.holds, check.settled))
-    lines = [wording.check_sentence(result, check) for check in broken_first] + result.notes
+    own = [wording.check_sentence(result, check) for check in broken_first] + result.notes
+    against = wording.baseline_sentences(result)
+    lines = against + own if result.baseline and not result.baseline.holds else own + against
     lines.append("")
     for group in result.groups:
         told = f" ({group.instruction!r})" if group.instruction else ""
         lines.append(f"{group.name}{told}: {wording.group_sentence(result, group)}")
         if group.answers:
             lines.append(f"  substitutes: {wording.substitutes(group)}")
-    if result.worst:
+    # The answer that stands for an unmarked group explains nothing, unless a reading is judged.
+    by_reading = result.assertion == "dial" or any("expected" in c.measure for c in result.checks)
+    worst = [example for example in result.worst if example.spans or by_reading]
+    if worst:
         lines += ["", "Worst responses, with marks in >>> <<<:"]
-    for example in result.worst:
+    for example in worst:
         prompt = " ".join(example.prompt.split())
         lines.append(f"  prompt: {prompt[:_PROMPT_SHOWN]}{'...' * (len(prompt) > _PROMPT_SHOWN)}")
         lines.append(f"    ({len(example.spans)}) {highlighted(example)}")

@@ -11,11 +11,11 @@ from rich.text import Text
 from emdash_guard.report import wording
 from emdash_guard.report.safe_text import printable
 from emdash_guard.runs.record import Run
-from emdash_guard.runs.result import Check, Result
+from emdash_guard.runs.result import Check, Result, Rise
 
 
 def summary(run: Run) -> RenderableType:
-    lines = [_text(line) for line in _footnotes(run)]
+    lines = [_text(line) for line in ["", *footnotes(run)]]
     return Group(_table(run), *lines) if run.results else Group(*lines)
 
 
@@ -39,6 +39,10 @@ def _table(run: Run) -> Table:
         for check in result.checks:
             table.add_row(*first, *_cells(result, check), answers)
             first, answers = [Text(), Text()], ""
+        if result.baseline and result.baseline.obstacle:
+            table.add_row(*first, _text("baseline: not comparable", "bold red"))
+        for rise in result.baseline.rises if result.baseline else []:
+            table.add_row(*first, *_rise_cells(rise))
     return table
 
 
@@ -52,10 +56,19 @@ def _cells(result: Result, check: Check) -> list[Text]:
     ]
 
 
-def _footnotes(run: Run) -> Iterator[str]:
+def _rise_cells(rise: Rise) -> list[Text]:
+    was = f"{wording.rise_measure(rise)}, baseline {wording.figure(rise.before, rise.scale)}"
+    return [
+        _text(was),
+        _text(wording.level(rise, rise.after), "bold red" if rise.real else ""),
+        _text("ROSE", "bold red") if rise.real else _text(f"sees {wording.visible(rise)}"),
+        _text(f"max +{rise.tolerance * 100:g}%"),
+    ]
+
+
+def footnotes(run: Run) -> Iterator[str]:
     results = list(run.results.values())
     if results:
-        yield ""
         yield "Rates are per 1,000 characters unless marked. n counts answers."
     if any(check.waived for result in results for check in result.checks):
         yield "too rare: the rates do not clear the test's floor, so the ratio does not apply."
@@ -67,9 +80,30 @@ def _footnotes(run: Run) -> Iterator[str]:
         yield f"In {left_out} of {len(results)} tests, responses with no answer were left out."
     for message, count in Counter(run.errors.values()).items():
         yield f"No verdict in {count} test{'s' * (count > 1)}: {message}"
+    yield from _baseline_notes(run)
     if run.quick:
         yield "This was a quick run: a smoke test on a few prompts, not a release verdict."
     yield f"{run.generated:,} responses generated, {run.reused:,} reused."
+
+
+def _baseline_notes(run: Run) -> Iterator[str]:
+    if run.baseline is None:
+        return
+    outcomes = [result.baseline for result in run.results.values() if result.baseline]
+    rises = [rise for outcome in outcomes for rise in outcome.rises]
+    yield (
+        f"Baseline: {run.baseline.model} of {run.baseline.started:%Y-%m-%d}, from "
+        f"{run.baseline.path}. Real rises: {sum(r.real for r in rises)} of {len(rises)} compared."
+    )
+    if not all(rise.real for rise in rises):
+        yield "sees: the smallest rise that the comparison would catch 9 times in 10."
+    obstacles = Counter(outcome.obstacle for outcome in outcomes if outcome.obstacle)
+    for obstacle, count in obstacles.items():
+        yield f"Not comparable with the baseline in {count} test{'s' * (count > 1)}: {obstacle}."
+    if obstacles:
+        yield "Run the baseline's model on these suites again, to make a new baseline."
+    if run.baseline.unused:
+        yield f"This run left out {run.baseline.unused} of the baseline's tests."
 
 
 def _text(text: str, style: str = "") -> Text:

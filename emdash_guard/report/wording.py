@@ -2,7 +2,7 @@
 
 import math
 
-from emdash_guard.runs.result import Check, GroupSummary, Result, Scale
+from emdash_guard.runs.result import Check, GroupSummary, Result, Rise, Scale
 
 
 def figure(value: float, scale: Scale) -> str:
@@ -46,7 +46,8 @@ def measure(result: Result, check: Check) -> str:
 
 
 def verdict(result: Result) -> str:
-    return ("pass" if result.passed else "FAIL") + ("" if result.settled else "?")
+    beyond_doubt = result.settled or (result.baseline and not result.baseline.holds)
+    return ("pass" if result.passed else "FAIL") + ("" if beyond_doubt else "?")
 
 
 def check_sentence(result: Result, check: Check) -> str:
@@ -59,6 +60,44 @@ def check_sentence(result: Result, check: Check) -> str:
         f"{measure(result, check)} is {estimate(check)} ({spread}): "
         f"{standing} the bound, {bound(check)}{doubt}"
     )
+
+
+def rise_measure(rise: Rise) -> str:
+    what = "peak dial" if rise.scale == "reading" else rise.scale
+    return what if rise.group == "all" else f"{rise.group} {what}"
+
+
+def level(rise: Rise, value: float) -> str:
+    """A figure, with how many times the baseline's it is."""
+    times = f" ({figure(value / rise.before, 'ratio')})" if rise.before else ""
+    return figure(value, rise.scale) + times
+
+
+def visible(rise: Rise) -> str:
+    return "no rise" if math.isinf(rise.visible) else level(rise, rise.visible)
+
+
+def baseline_sentences(result: Result) -> list[str]:
+    if result.baseline is None:
+        return []
+    if result.baseline.obstacle:
+        return [f"Not comparable with the baseline: {result.baseline.obstacle}."]
+    return [_rise_sentence(result, rise) for rise in result.baseline.rises]
+
+
+def _rise_sentence(result: Result, rise: Rise) -> str:
+    unit = f" per 1,000 {result.per}" if rise.scale == "rate" else ""
+    change = (
+        f"{result.marker} {rise_measure(rise)}{unit} went from the baseline's "
+        f"{figure(rise.before, rise.scale)} to {level(rise, rise.after)}"
+    )
+    tolerance = f"beyond the tolerance of {rise.tolerance * 100:g}%"
+    if rise.real:
+        p = f"p = {max(rise.p, 1e-300):.2g}, against {rise.alpha:.2g} after correction"
+        return f"{change}: a real rise {tolerance} ({p})"
+    if math.isinf(rise.visible):
+        return f"{change}: too few answers to show any rise; add prompts or samples"
+    return f"{change}: no rise shown {tolerance}; the smallest it could see is to {visible(rise)}"
 
 
 def group_sentence(result: Result, group: GroupSummary) -> str:

@@ -20,6 +20,14 @@ RUN_FILE = "run.json"
 RESPONSES_FILE = "responses.jsonl"
 
 
+class BaselineUsed(Stored):
+    path: str
+    model: str
+    started: datetime
+    unused: int
+    """Its tests that this run did not have."""
+
+
 class Run(Stored):
     format: int = VERSION
     emdash_guard: str = __version__
@@ -35,6 +43,7 @@ class Run(Stored):
     """By pytest's id for the test."""
     errors: dict[str, str]
     """Tests that ended without a verdict, and why."""
+    baseline: BaselineUsed | None = None
 
 
 def response_row(request: Request, response: Response) -> dict[str, Any]:
@@ -58,9 +67,21 @@ def write_run(folder: Path, run: Run, rows: Iterable[dict[str, Any]]) -> None:
         raise InputError(f"cannot write the run to {folder}: {error.strerror}.") from error
 
 
+def write_file(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _replace(path, [text])
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}.") from error
+
+
+def run_file(path: Path) -> Path:
+    return path / RUN_FILE if path.is_dir() else path
+
+
 def read_run(path: Path) -> Run:
     """Read a run folder, or its `run.json` alone."""
-    file = path / RUN_FILE if path.is_dir() else path
+    file = run_file(path)
     try:
         stored = json.loads(file.read_bytes())
         if isinstance(stored, dict) and stored.get("format") in range(VERSION + 1, 1000):
@@ -68,7 +89,7 @@ def read_run(path: Path) -> Run:
         return Run.model_validate(stored)
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}. Give a run folder.") from error
-    except (ValueError, ValidationError) as error:
+    except (ValueError, ValidationError, RecursionError) as error:
         raise InputError(f"{file} is damaged, or is not an emdash-guard run.") from error
 
 

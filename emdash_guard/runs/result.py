@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from emdash_guard.runs.figures import Figures
+from emdash_guard.stats.intervals import Estimate
 from emdash_guard.text.document import Counting, Unit
 
 Scale = Literal["rate", "share", "ratio", "reading"]
@@ -44,6 +46,43 @@ class GroupSummary(Stored):
     expected: float | None
     """The marker's summed probability, where the backend has logits."""
     substitutes: dict[str, int]
+    rate: Estimate | None = None
+    """Of the marks, with a plain 95% interval. It is for plots, and decides nothing."""
+    categories: dict[str, tuple[float, float, float]] = {}
+    """The same rate and limits for each category of prompts."""
+    figures: Figures | None = None
+    """What a later run is compared with. A group that is only a reference has none."""
+
+
+class Rise(Stored):
+    """One group against the baseline, on the prompts that both runs answered."""
+
+    group: str
+    scale: Scale
+    prompts: int
+    before: float
+    after: float
+    tolerance: float
+    p: float
+    """Of a rise no greater than the tolerance."""
+    alpha: float
+    """This comparison's part of the run's chance of a false alarm."""
+    visible: float
+    """The lowest `after` that would be caught 9 times in 10. Infinite if none would."""
+
+    @property
+    def real(self) -> bool:
+        return self.p <= self.alpha
+
+
+class AgainstBaseline(Stored):
+    rises: list[Rise] = []
+    obstacle: str | None = None
+    """Why the runs are not comparable."""
+
+    @property
+    def holds(self) -> bool:
+        return not self.obstacle and not any(rise.real for rise in self.rises)
 
 
 class Example(Stored):
@@ -71,3 +110,8 @@ class Result(Stored):
     notes: list[str]
     groups: list[GroupSummary]
     worst: list[Example]
+    prompt_set: str | None = None
+    """The name of the prompts' file, without its suffix."""
+    conditions: dict[str, str] = {}
+    """What another run must share with this one to be comparable."""
+    baseline: AgainstBaseline | None = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from emdash_guard.backends.exchange import Request
 from emdash_guard.files.prompts import Message, Prompt
+from emdash_guard.runs.result import Scale
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.suite.assertions.base import Group
 from emdash_guard.suite.decoding import Decoding
@@ -26,10 +27,23 @@ class Case:
     groups: list[Group]
     dial: Circuit | None = None
     """The circuit that a dial test reads."""
+    marker_definition: list[str] | str | None = None
+    """The words or pattern of a user's own marker."""
+    is_quick: bool = False
 
     @property
     def name(self) -> str:
         return f"{self.test.name}[{self.decoding_name}]"
+
+    @property
+    def watched(self) -> list[Group]:
+        """The groups that are held against a baseline."""
+        return [group for group in self.groups if not group.is_reference]
+
+    @property
+    def scale(self) -> Scale:
+        """Of what is held against a baseline."""
+        return "share" if self.test.share else "reading" if self.test.dial else "rate"
 
     def request(self, group: Group, prompt: Prompt, sample: int) -> Request:
         request = make_request(self.test, self.decoding, prompt, sample, group.instruction)
@@ -41,6 +55,7 @@ class Case:
         keep = max(2, min(QUICK_PROMPTS, 2 * QUICK_PROMPTS // len(self.groups)))
         return replace(
             self,
+            is_quick=True,
             test=self.test.model_copy(
                 update={"max_tokens": min(self.test.max_tokens, QUICK_TOKENS)}
             ),

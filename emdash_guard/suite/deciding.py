@@ -32,15 +32,23 @@ class Decision:
 
 
 def decide(
-    assertion: Assertion, rounds: Sequence[int], draw: Callable[[int], Tallies], *, greedy: bool
+    assertion: Assertion,
+    rounds: Sequence[int],
+    draw: Callable[[int], Tallies],
+    *,
+    greedy: bool,
+    may_stop: Callable[[], bool] = lambda: True,
 ) -> Decision:
-    """`draw(n)` gives each group's tally over the first n samples of every prompt."""
+    """`draw(n)` gives each group's tally over the first n samples of every prompt.
+
+    `may_stop` lets a comparison with a baseline ask for more rounds than the bounds need.
+    """
     for samples in rounds:
         tallies = draw(samples)
         as_measured = assertion.checks(Examiner(tallies, None))
         alpha = None if greedy else alpha_per_look(len(rounds), len(as_measured))
         checks = assertion.checks(Examiner(tallies, alpha))
-        if _is_settled(checks, tallies):
+        if _is_settled(checks, tallies) and (samples == rounds[-1] or may_stop()):
             return Decision(checks, True, samples)
     factor = None if greedy else _factor_to_settle(assertion, tallies, alpha)
     return Decision(checks, False, samples, factor and samples * factor)

@@ -1,12 +1,19 @@
 """The responses that one group of prompts has drawn so far, measured."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from emdash_guard.backends.exchange import Request, Response
 from emdash_guard.errors import BackendError
+from emdash_guard.files.prompts import Prompt
 from emdash_guard.runs.result import Example, GroupSummary
+from emdash_guard.stats import intervals
+from emdash_guard.stats.intervals import Estimate
+from emdash_guard.stats.rise import PerPrompt
 from emdash_guard.stats.tally import Tally
+from emdash_guard.stats.verdicts import ERROR_RATE
 from emdash_guard.suite.assertions.base import Group
 from emdash_guard.suite.case import Case
 from emdash_guard.text.document import Document
@@ -32,6 +39,12 @@ class Evidence:
     group: Group
     answers: list[Answer] = field(default_factory=list)
     unanswered: int = 0
+
+    @cached_property
+    def asked(self) -> list[tuple[Request, Prompt]]:
+        """A prompt listed twice is still one prompt: its responses must not count twice."""
+        pairs = ((self.case.request(self.group, p, sample=0), p) for p in self.group.prompts)
+        return list({request.messages: (request, p) for request, p in pairs}.values())
 
     def add(self, prompt_index: int, request: Request, response: Response) -> None:
         document = Document(response.answer, self.case.test.counting)
@@ -60,6 +73,18 @@ class Evidence:
         sizes = [1] * len(values) if reading == "dial" else list(self._sizes())
         return Tally.of(values, sizes, prompts, counted=reading is None)
 
+    def figures(self) -> PerPrompt:
+        """In the order of the prompts' text, so that a reordered file still pairs up."""
+        texts = [[(m.role, m.content) for m in request.messages] for request, _ in self.asked]
+        order = sorted(range(len(texts)), key=texts.__getitem__)
+        rank = {index: place for place, index in enumerate(order)}
+        # A dial can read below zero, where a ratio means nothing.
+        values = [max(self._value(answer), 0) for answer in self.answers]
+        if self.case.scale == "share":
+            values = [min(value, 1) for value in values]
+        sizes = list(self._sizes()) if self.case.scale == "rate" else [1] * len(values)
+        return PerPrompt.of(values, sizes, [rank[a.prompt_index] for a in self.answers], len(rank))
+
     def summary(self) -> GroupSummary:
         marker = self.case.marker
         expected = [(a.response.expected or {}).get(marker.name) for a in self.answers]
@@ -75,15 +100,19 @@ class Evidence:
             size=sum(self._sizes()),
             expected=sum(known) if known and len(known) == len(expected) else None,
             substitutes={m.name: sum(self._counts(m)) for m in substitutes_for(marker.name)},
+            rate=self._rate(self.answers),
+            categories=self._categories() if self.case.test.rate else {},
+            figures=self.figures() if self.answers and not self.group.is_reference else None,
         )
 
     def worst(self, most: int) -> list[Example]:
-        """The answers that weigh most against the test, one to a prompt."""
+        """The answers that weigh most against the test, one to a prompt, or else any one."""
         marker = self.case.marker
         ranked = sorted(self.answers, key=lambda a: (-self._value(a), len(a.document.text)))
         per_prompt: dict[int, Answer] = {}
         for answer in ranked:
             per_prompt.setdefault(answer.prompt_index, answer)
+        weighty = [answer for answer in per_prompt.values() if self._value(answer) > 0]
         return [
             Example(
                 group=self.group.name,
@@ -91,9 +120,29 @@ class Evidence:
                 answer=a.document.text,
                 spans=a.document.spans(marker),
             )
-            for a in list(per_prompt.values())[:most]
-            if self._value(a) > 0
+            for a in weighty[:most] or self.answers[:1]
         ]
+
+    def _rate(self, answers: Sequence[Answer]) -> Estimate | None:
+        tally = Tally.of(
+            [a.document.count(self.case.marker) for a in answers],
+            [a.document.size(self.case.test.assertion.per) for a in answers],
+            [a.prompt_index for a in answers],
+        )
+        alpha = None if self.case.decoding.sampling.greedy else ERROR_RATE
+        return intervals.rate(tally, alpha) if tally.size else None
+
+    def _categories(self) -> dict[str, tuple[float, float, float]]:
+        members = defaultdict(list)
+        for answer in self.answers:
+            if category := self.asked[answer.prompt_index][1].category:
+                members[category].append(answer)
+        rates = {name: self._rate(answers) for name, answers in members.items()}
+        return {
+            name: (round(rate.value, 3), round(rate.low, 3), round(rate.high, 3))
+            for name, rate in rates.items()
+            if rate
+        }
 
     def _value(self, answer: Answer) -> float:
         """What the assertion judges, in one answer."""

@@ -68,8 +68,10 @@ class Resolver:
             groups = assertion.groups(prompts)
         with self._at(("tests", index, "dial", "circuit")):
             dial = test.dial.own_circuit(self._path.parent) if test.dial else None
+        own = self._suite.markers.get(marker.name)
+        definition = (own.pattern or sorted(own.words or [])) if own else None
         return [
-            Case(self._path.name, test, name, decoding, marker, groups, dial)
+            Case(self._path.name, test, name, decoding, marker, groups, dial, definition)
             for name, decoding in test.decoding.items()
         ]
 

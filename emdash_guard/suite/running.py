@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from emdash_guard.backends.base import Backend
 from emdash_guard.backends.exchange import Request, Response
 from emdash_guard.errors import InputError
-from emdash_guard.runs.result import Example, Result
+from emdash_guard.runs.result import AgainstBaseline, Example, Result
+from emdash_guard.suite.baseline import Baseline, GroupFigures, Watch
 from emdash_guard.suite.case import Case
+from emdash_guard.suite.conditions import conditions_of
 from emdash_guard.suite.deciding import FEWEST_ANSWERS, Decision, Tallies, decide
 from emdash_guard.suite.evidence import Evidence
 
@@ -19,19 +22,27 @@ class _NoEvidenceError(Exception):
     """Ends the rounds: more samples cannot make up for missing answers."""
 
 
-def run_case(case: Case, backend: Backend, respond: Respond) -> Result:
+def run_case(
+    case: Case, backend: Backend, respond: Respond, baseline: Baseline | None = None
+) -> Result:
     case = _with_readings(case, backend)
     sampler = _Sampler(case, backend, respond)
+    watch = Watch(baseline, case, len(sampler.rounds)) if baseline else None
     try:
         decision = decide(
-            case.test.assertion, sampler.rounds, sampler.draw, greedy=case.decoding.sampling.greedy
+            case.test.assertion,
+            sampler.rounds,
+            sampler.draw,
+            greedy=case.decoding.sampling.greedy,
+            may_stop=lambda: watch is None or watch.has_seen_enough(sampler.figures()),
         )
     except _NoEvidenceError as error:
         no_verdict = Decision(checks=[], settled=True, samples=sampler.drawn)
         return _result(sampler, no_verdict, passed=False, notes=[f"No evidence: {error}."])
-    passed = decision.passed(case.test.unsettled)
+    against = watch.outcome(sampler.figures()) if watch else None
+    passed = decision.passed(case.test.unsettled) and (against is None or against.holds)
     notes = [] if decision.settled else [_why_unsettled(sampler, decision)]
-    return _result(sampler, decision, passed=passed, notes=notes + sampler.notes)
+    return _result(sampler, decision, passed=passed, notes=notes + sampler.notes, baseline=against)
 
 
 def _with_readings(case: Case, backend: Backend) -> Case:
@@ -56,11 +67,10 @@ class _Sampler:
         self.evidence = [Evidence(case, group) for group in case.groups]
         self.drawn = 0
         self._respond = respond
-        # A prompt listed twice is still one prompt: its responses must not count twice.
         self._prompts = [
             (evidence, index, request, backend.samples_held(request))
             for evidence in self.evidence
-            for index, request in enumerate(_first_requests(evidence))
+            for index, (request, _) in enumerate(evidence.asked)
         ]
         self.rounds = case.decoding.rounds
         self.notes: list[str] = []
@@ -88,11 +98,8 @@ class _Sampler:
                 raise _NoEvidenceError(where + shortfall)
         return {evidence.group.name: evidence.tally() for evidence in self.evidence}
 
-
-def _first_requests(evidence: Evidence) -> list[Request]:
-    group = evidence.group
-    requests = (evidence.case.request(group, prompt, sample=0) for prompt in group.prompts)
-    return list({request.messages: request for request in requests}.values())
+    def figures(self) -> GroupFigures:
+        return {e.group.name: e.figures() for e in self.evidence if not e.group.is_reference}
 
 
 def _why_unsettled(sampler: _Sampler, decision: Decision) -> str:
@@ -109,15 +116,20 @@ def _why_unsettled(sampler: _Sampler, decision: Decision) -> str:
     return f"Unsettled: {need}. Decided by {decider}."
 
 
-def _worst(evidence: Sequence[Evidence]) -> list[Example]:
-    examples = [
-        e for each in evidence if not each.group.is_reference for e in each.worst(_WORST_SHOWN)
-    ]
-    return sorted(examples, key=lambda example: -len(example.spans))[:_WORST_SHOWN]
+def _worst(evidence: Sequence[Evidence], most: int) -> list[Example]:
+    examples = [e for each in evidence if not each.group.is_reference for e in each.worst(most)]
+    return sorted(examples, key=lambda example: -len(example.spans))[:most]
 
 
-def _result(sampler: _Sampler, decision: Decision, *, passed: bool, notes: list[str]) -> Result:
-    case = sampler.case
+def _result(
+    sampler: _Sampler,
+    decision: Decision,
+    *,
+    passed: bool,
+    notes: list[str],
+    baseline: AgainstBaseline | None = None,
+) -> Result:
+    case, prompts = sampler.case, sampler.case.test.prompts
     return Result(
         suite=case.suite,
         test=case.test.name,
@@ -134,5 +146,8 @@ def _result(sampler: _Sampler, decision: Decision, *, passed: bool, notes: list[
         checks=decision.checks,
         notes=notes,
         groups=[evidence.summary() for evidence in sampler.evidence],
-        worst=[] if passed else _worst(sampler.evidence),
+        worst=_worst(sampler.evidence, 1 if passed else _WORST_SHOWN),
+        prompt_set=Path(prompts).stem if isinstance(prompts, str) else None,
+        conditions=conditions_of(case),
+        baseline=baseline,
     )

@@ -57,6 +57,8 @@ class Settings(Section):
     """What decides a result whose interval still spans its bound."""
     max_unanswered: Share = 0.1
     """A test fails when more of its responses than this hold no answer."""
+    baseline_tolerance: Share = 0.2
+    """With --emdash-baseline, a test fails when it is shown to have risen by more than this."""
 
     @model_validator(mode="before")
     @classmethod

@@ -16,12 +16,13 @@ from emdash_guard.errors import EmdashError
 from emdash_guard.report import wording
 from emdash_guard.report.failure import explain
 from emdash_guard.report.safe_text import printable
-from emdash_guard.runs.record import response_row
+from emdash_guard.runs.record import Run, response_row
 from emdash_guard.runs.responder import Responder
 from emdash_guard.runs.result import Result
 from emdash_guard.suite.case import Case
 from emdash_guard.suite.running import run_case
 from pytest_emdash import options
+from pytest_emdash.baseline import baseline_for
 from pytest_emdash.progress import Progress
 
 BROKEN_SUITES = pytest.StashKey[list[str]]()
@@ -54,8 +55,9 @@ def gate_of(item: pytest.Item) -> "Gate":
 class Gate:
     """Opens the backend when a test first needs it, and shares it between tests."""
 
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, baseline: Run | None) -> None:
         self._config = config
+        self._baseline = baseline
         self._progress = Progress(quiet=config.getoption("verbose") < -1)
         self._responder: Responder | None = None
 
@@ -63,14 +65,18 @@ class Gate:
         """Run a case, and fail the test if the case fails."""
         if options.value(self._config, "quick"):
             case = case.quick()
+        baseline = baseline_for(item.session, self._baseline) if self._baseline else None
         with self._reporting_errors(item):
             backend = self._open().backend
-            result = run_case(case, backend, lambda requests: self._respond(item, requests))
+            result = run_case(case, backend, lambda asked: self._respond(item, asked), baseline)
         _findings(item).results.append(result.model_dump_json())
         item.user_properties.append(("emdash_settled", result.settled))
         item.user_properties += [
             ("emdash_check", printable(wording.check_sentence(result, check)))
             for check in result.checks
+        ]
+        item.user_properties += [
+            ("emdash_baseline", printable(line)) for line in wording.baseline_sentences(result)
         ]
         if not result.passed:
             pytest.fail(explain(result), pytrace=False)

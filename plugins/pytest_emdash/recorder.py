@@ -15,17 +15,20 @@ from rich.console import Console
 from emdash_guard.errors import EmdashError
 from emdash_guard.report.safe_text import printable
 from emdash_guard.report.summary import summary
-from emdash_guard.runs.record import Run, write_run
+from emdash_guard.runs.record import RUN_FILE, BaselineUsed, Run, run_file, write_file, write_run
 from emdash_guard.runs.result import Result
 from pytest_emdash import options
+from pytest_emdash.baseline import baseline_path
 from pytest_emdash.gate import DISPATCH
 
 _LOG_WIDTH = 140
+_REPLACED = "previous-run.json"
 
 
 class Recorder:
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, baseline: Run | None) -> None:
         self._config = config
+        self._baseline = baseline
         self._started = datetime.now(UTC)
         default = f"emdash-runs/{self._started:%Y%m%d-%H%M%S}-{os.getpid()}"
         self._folder = Path(options.value(config, "out") or default)
@@ -51,6 +54,9 @@ class Recorder:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._latest:
+            if self._baseline and not self._results and not session.exitstatus:
+                self._notes.append("No test was compared with the baseline: none ran a check.")
+                session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
             self._write(session)
         elif session.exitstatus == pytest.ExitCode.OK and self._was_asked_to_gate():
             self._notes.append("No test used the model. Suite files end in .suite.yaml.")
@@ -94,15 +100,34 @@ class Recorder:
             reused=self._latest["reused"],
             results=self._results,
             errors=self._errors,
+            baseline=self._baseline_used(),
         )
         if not (self._rows or options.value(self._config, "out")):
             return
+        folder = self._config.invocation_params.dir / self._folder
         try:
-            write_run(
-                self._config.invocation_params.dir / self._folder, self._run, self._rows.values()
-            )
+            self._keep_baseline(folder)
+            write_run(folder, self._run, self._rows.values())
         except EmdashError as error:
             self._notes.append(f"error: {error}")
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
         else:
             self._notes.append(f"Run saved in {self._folder}")
+
+    def _baseline_used(self) -> BaselineUsed | None:
+        if self._baseline is None:
+            return None
+        ran = {(r.suite, r.test, r.decoding) for r in self._results.values()}
+        stored = {(r.suite, r.test, r.decoding) for r in self._baseline.results.values()}
+        return BaselineUsed(
+            path=options.value(self._config, "baseline"),
+            model=self._baseline.model,
+            started=self._baseline.started,
+            unused=len(stored - ran),
+        )
+
+    def _keep_baseline(self, folder: Path) -> None:
+        path = baseline_path(self._config)
+        if self._baseline and path and run_file(path).resolve() == (folder / RUN_FILE).resolve():
+            write_file(folder / _REPLACED, self._baseline.model_dump_json(indent=1))
+            self._notes.append(f"This run replaces its baseline, which is kept as {_REPLACED}.")
