@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from emdash_guard.cli.html_option import HtmlOption
 from emdash_guard.cli.response_options import (
     ByOption,
     CountingChoice,
@@ -58,6 +59,7 @@ def compare(
     words: WordsOption = None,
     pattern: PatternOption = None,
     as_json: JsonOption = False,
+    html: HtmlOption = None,
     prompts: Annotated[Path | None, _for_models("FILE", "Ask these, not the essays.")] = None,
     samples: Annotated[int | None, _for_models("N", "Per prompt; 5 unless given.", min=1)] = None,
     max_tokens: Annotated[int | None, _for_models("N", "256 unless given.", min=1)] = None,
@@ -91,6 +93,11 @@ def compare(
         print(json.dumps(comparison_json(comparison), indent=2))
     else:
         print_comparison(comparison)
+    if html:
+        from emdash_guard.report.html.comparison import comparison_page
+        from emdash_guard.report.html.page import write_page
+
+        write_page(html, comparison_page(comparison))
 
 
 def _given(**options: Any) -> dict[str, Any]:

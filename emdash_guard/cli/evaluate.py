@@ -6,6 +6,7 @@ import typer
 
 from emdash_guard.circuits.mining.options import Options
 from emdash_guard.cli import model_options as shared
+from emdash_guard.cli.html_option import HtmlOption
 
 
 def evaluate(
@@ -22,6 +23,7 @@ def evaluate(
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     as_json: shared.Json = False,
+    html: HtmlOption = None,
 ) -> None:
     """Measure what a circuit removes and what it costs, on held-out prompts, beside controls."""
     from emdash_guard.steering.circuit import load_circuit
@@ -46,3 +48,8 @@ def evaluate(
         typer.echo(evaluation.model_dump_json(indent=2))
     else:
         Console().print(*evaluation_report(evaluation), sep="\n")
+    if html:
+        from emdash_guard.report.html.evaluation import evaluation_page
+        from emdash_guard.report.html.page import write_page
+
+        write_page(html, evaluation_page(evaluation))

@@ -22,7 +22,7 @@ _ROLES = {
     "raw_control": ", raw-completion control",
     "format_control": ", same weights in two formats",
 }
-_VERDICTS = {
+VERDICTS = {
     "up": "UP",
     "down": "DOWN",
     "unclear": "~",
@@ -43,46 +43,68 @@ def print_comparison(comparison: Comparison) -> None:
     page = Page()
     for contrast in comparison.contrasts:
         _print_contrast(page, contrast)
-    for title, steps in _paths(comparison):
+    for title, steps in paths(comparison):
         page.say(f"By stage ({title})", "bold")
         page.console.print(_path_table(page, steps))
         page.say()
     for note in comparison.notes:
         page.say(note, "yellow")
-    page.say(
+    page.say(legend(comparison), "dim")
+
+
+def legend(comparison: Comparison) -> str:
+    return (
         f"Counting: {comparison.counting}. Rates are the mean of the answers' own, with "
         f"{1 - comparison.alpha:.0%} intervals that ignore pairing. MW p and effect are "
         "Mann-Whitney's, which takes answers as independent. The verdict rests on the prompt p "
         "alone: clustered by prompt, and corrected for every marker and table. ~ means that no "
-        "change was shown, not that there is none.",
-        "dim",
+        "change was shown, not that there is none."
     )
 
 
 def _print_contrast(page: Page, contrast: Contrast) -> None:
-    a, b = contrast.a, contrast.b
-    page.say(f"{a.name} -> {b.name} ({contrast.language}{_ROLES[contrast.role]})", "bold")
-    page.say(f"A: {_side(a)}")
-    page.say(f"B: {_side(b)}")
-    paired = f"paired by {contrast.pair_field or 'prompt'}"
-    page.say(
-        f"Per 1,000 {contrast.per}. Tested on {counted(contrast.prompts, 'prompt')}, "
-        f"{'not paired' if contrast.pairing == 'none' else paired}."
-    )
+    page.say(heading(contrast), "bold")
+    for line in basis(contrast):
+        page.say(line)
     if seen := [change for change in contrast.changes if change.count_a or change.count_b]:
         page.say()
         page.console.print(_table(page, seen))
         page.say()
-    unseen = [change.marker for change in contrast.changes if change not in seen]
-    if unseen and contrast.prompts:
-        page.say(f"Not seen on either side: {', '.join(unseen)}.", "dim")
+    for lines, style in (
+        (unseen(contrast), "dim"),
+        (causes(contrast), ""),
+        (contrast.notes, "yellow"),
+    ):
+        for line in lines:
+            page.say(line, style)
+    page.say()
+
+
+def heading(contrast: Contrast) -> str:
+    return f"{contrast.a.name} -> {contrast.b.name} ({contrast.language}{_ROLES[contrast.role]})"
+
+
+def basis(contrast: Contrast) -> Iterator[str]:
+    yield f"A: {_side(contrast.a)}"
+    yield f"B: {_side(contrast.b)}"
+    paired = f"paired by {contrast.pair_field or 'prompt'}"
+    yield (
+        f"Per 1,000 {contrast.per}. Tested on {counted(contrast.prompts, 'prompt')}, "
+        f"{'not paired' if contrast.pairing == 'none' else paired}."
+    )
+
+
+def unseen(contrast: Contrast) -> Iterator[str]:
+    markers = [c.marker for c in contrast.changes if not (c.count_a or c.count_b)]
+    if markers and contrast.prompts:
+        yield f"Not seen on either side: {', '.join(markers)}."
+
+
+def causes(contrast: Contrast) -> Iterator[str]:
     for cause, phrase in _CAUSES.items():
         if moved := [f"{c.marker} {c.verdict}" for c in contrast.changes if c.cause == cause]:
             alone = contrast.role == "format_control"
-            page.say(f"{'From the prompt format' if alone else phrase}: {', '.join(moved)}.")
-    for note in contrast.notes:
-        page.say(note, "yellow")
-    page.say()
+            yield f"{'From the prompt format' if alone else phrase}: {', '.join(moved)}."
 
 
 def _side(side: Side) -> str:
@@ -102,19 +124,19 @@ def _table(page: Page, changes: list[Change]) -> Table:
             p_value(change.mannwhitney_p),
             effect(change.rank_biserial),
             p_value(change.corrected_p),
-            plain(_VERDICTS[change.verdict], "bold" if change.real else ""),
+            plain(VERDICTS[change.verdict], "bold" if change.real else ""),
         )
     return table
 
 
-def _paths(comparison: Comparison) -> Iterator[tuple[str, list[Contrast]]]:
+def paths(comparison: Comparison) -> Iterator[tuple[str, list[Contrast]]]:
     """Runs of contrasts that go through three or more stages, in one language and setting."""
-    paths = defaultdict(list)
+    by_title = defaultdict(list)
     for contrast in comparison.contrasts:
         if contrast.role != "format_control":
             title = ", ".join(filter(None, [contrast.language, describe(contrast.b.setting)]))
-            paths[title].append(contrast)
-    for title, steps in paths.items():
+            by_title[title].append(contrast)
+    for title, steps in by_title.items():
         if len(steps) > 1 and [step.b.name for step in steps] == comparison.stages[1:]:
             yield title, steps
 
@@ -130,6 +152,6 @@ def _path_table(page: Page, steps: list[Contrast]) -> Table:
         if any(change.count_a or change.count_b for change in changes):
             rates = [changes[0].rate_a, *(change.rate_b for change in changes)]
             first, *rest = ("n/a" if rate is None else f"{rate.value:.2f}" for rate in rates)
-            cells = (f"{r} {_VERDICTS[c.verdict]}" for r, c in zip(rest, changes, strict=True))
+            cells = (f"{r} {VERDICTS[c.verdict]}" for r, c in zip(rest, changes, strict=True))
             table.add_row(plain(changes[0].marker), first, *cells)
     return table

@@ -1,0 +1,1 @@
+"""Self-contained HTML pages. Plots are SVG from templates, so writing one costs milliseconds."""
