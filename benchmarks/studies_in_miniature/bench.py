@@ -13,8 +13,8 @@ from emdash_guard.circuits.induce_recipe import Settings, Variant
 from emdash_guard.circuits.subject import load_subject
 from emdash_guard.circuits.transcripts import Transcript, write
 from emdash_guard.cli.model_options import Narrator
-from emdash_guard.cli.outputs import write_whole
 from emdash_guard.files.prompts import read_prompts
+from emdash_guard.runs.record import write_file
 from emdash_guard.steering.circuit import load_circuit
 
 STOCK = {
@@ -62,7 +62,7 @@ class Bench:
         path, adapter = self.work / f"{what}-{model}-{key}.json", TypeAdapter(kind)
         if not path.exists():
             self.say(f"{model}: {what}")
-            write_whole(path, adapter.dump_json(compute(self.subject(model))).decode())
+            write_file(path, adapter.dump_json(compute(self.subject(model))).decode())
         return adapter.validate_json(path.read_bytes())
 
     def responses(self, model, prompts, muted=(), max_tokens=MAX_TOKENS):

@@ -8,7 +8,7 @@ import typer
 
 from emdash_guard.circuits.mining.options import Options
 from emdash_guard.cli import model_options as shared
-from emdash_guard.cli.outputs import require_writable, write_whole
+from emdash_guard.cli.html_option import HtmlOption
 from emdash_guard.errors import InputError
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ def probe(
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     as_json: shared.Json = False,
+    html: HtmlOption = None,
 ) -> None:
     """Read a circuit in other checkpoints, at the places where one chose a dash or a comma."""
     from emdash_guard.circuits.probing.contexts import as_json as contexts_json
@@ -45,17 +46,23 @@ def probe(
     saved = load_contexts(contexts) if contexts else None
     if saved:
         saved.require_match(dial)
-    require_writable(save_contexts)
+    if save_contexts and not save_contexts.parent.is_dir():
+        raise InputError(f"Cannot write {save_contexts}: its folder does not exist.")
     if save_contexts and save_contexts.exists():
         raise InputError(f"{save_contexts} exists. Name a new file, or replay it with --contexts.")
     from emdash_guard.circuits.probing.probe import Prober
+    from emdash_guard.report.html.page import write_page
+    from emdash_guard.report.html.probe import probe_page
     from emdash_guard.report.instruments.probe import probe_report
+    from emdash_guard.runs.record import write_file
 
     prober = Prober(dial, asked, max_tokens, samples, device, dtype, shared.Narrator())
     result, used = prober.probe(models, saved)
     _show(result, probe_report(result), as_json)
     if save_contexts:
-        write_whole(save_contexts, contexts_json(used))
+        write_file(save_contexts, contexts_json(used))
+    if html:
+        write_page(html, probe_page(result))
 
 
 def patch(
@@ -72,6 +79,7 @@ def patch(
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     as_json: shared.Json = False,
+    html: HtmlOption = None,
 ) -> None:
     """Find the layer at which an instruction takes effect, and what feeds a circuit."""
     if not instruction.strip():
@@ -82,6 +90,8 @@ def patch(
     from emdash_guard.circuits.probing.family import require_family
     from emdash_guard.circuits.subject import load_subject
     from emdash_guard.circuits.transcripts import write
+    from emdash_guard.report.html.page import write_page
+    from emdash_guard.report.html.patch import patch_page
     from emdash_guard.report.instruments.patch import patch_report
 
     say, checkpoint = shared.Narrator(), find_checkpoint(model)
@@ -94,6 +104,8 @@ def patch(
     written = list(zip(asked, write(subject, asked, max_tokens), strict=True))
     result = patching.patch(subject, model, written, instruction, dial, limit, say)
     _show(result, patch_report(result), as_json)
+    if html:
+        write_page(html, patch_page(result))
 
 
 def entropy(

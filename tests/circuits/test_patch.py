@@ -139,13 +139,17 @@ def test_shares_need_a_clear_effect():
 
 
 def run(habit_model, *arguments):
-    prompts, model = f"--prompts={habit_model.prompts}", f"--model={habit_model.folder}"
+    few = habit_model.prompts.with_name("few.txt")
+    few.write_text("\n".join(f"Go {number}" for number in range(12)))
+    prompts, model = f"--prompts={few}", f"--model={habit_model.folder}"
     arguments = ["patch", model, prompts, "--max-tokens=24", "--limit=6", *map(str, arguments)]
     return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
 
 
-def test_the_command(habit_model, habit_circuit):
-    found = json.loads(run(habit_model, f"--circuit={habit_circuit}", "--json"))
+def test_the_command(habit_model, habit_circuit, tmp_path):
+    page = tmp_path / "patch.html"
+    found = json.loads(run(habit_model, f"--circuit={habit_circuit}", "--json", f"--html={page}"))
+    assert found["upstream"][0]["component"] in page.read_text()
     assert found["contexts"] == 6
     assert found["probability"]["plain"] > 0.5
     assert found["dial"]["plain"] == pytest.approx(1, abs=0.3)

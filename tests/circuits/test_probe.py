@@ -45,7 +45,7 @@ def untrained(habit_circuit, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def probed(habit_model, untrained, options):
-    saved = untrained / "saved" / "contexts.json"
+    saved = untrained / "contexts.json"
     shown = run(habit_model.folder, untrained, *options, f"--save-contexts={saved}", "--json")
     return json.loads(shown), saved
 
@@ -76,9 +76,14 @@ def test_separation_equals_direct_computation(probed, habit_model, untrained, ha
     assert first["written"]["marks"] >= probed[0]["mark_contexts"] >= 20
 
 
-def test_saved_contexts_need_no_reference_model(probed, untrained, options):
+def test_saved_contexts_need_no_reference_model(probed, untrained, options, tmp_path):
     found, saved = probed
-    shown = run(untrained, *options, f"--contexts={saved}")
+    named = shutil.copytree(untrained, tmp_path / "<b>")
+    page = tmp_path / "probe.html"
+    shown = run(named, *options, f"--contexts={saved}", f"--html={page}", "--max-tokens=2")
+    figure = "{value:.2f} ({low:.2f} to {high:.2f})".format(**found["models"][1]["separation"])
+    assert figure in page.read_text()
+    assert "/&lt;b&gt;" in page.read_text()
     assert "{value:.2f}".format(**found["models"][1]["separation"]) in shown
     assert "{low:.2f}..{high:.2f}".format(**found["models"][1]["separation"]) in shown
     with pytest.raises(InputError, match="Name a new file"):

@@ -65,7 +65,7 @@ def read_dial(
     """The dial and the mark's probability at every position, in the order of the excerpts."""
     for excerpt in excerpts:
         require_room(subject.loaded, excerpt.tokens)
-    found = {}
+    found: dict[int, torch.Tensor] = {}
     with Reader(subject.neurons, list(circuit.clamps)) as reader:
         for replay in replays(excerpts):
             odds = subject.log_odds(replay.logits(subject.loaded.model)).sigmoid().cpu()

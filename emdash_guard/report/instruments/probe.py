@@ -34,4 +34,5 @@ def probe_report(probe: Probe) -> Iterator[RenderableType]:
             cell(each.written.rate, ".2f"),
             f"{each.written.marks:,}",
         )
-    yield from (line(summary(probe)), "", rows, *notes(probe.notes))
+    yield from (line(summary(probe)), "", rows)
+    yield from notes(probe.notes)
