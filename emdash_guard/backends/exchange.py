@@ -9,7 +9,7 @@ from emdash_guard.steering.circuit import Circuit
 
 Format = Literal["chat", "raw"]
 Effort = Literal["none", "low", "medium", "high"]
-Reading = Literal["expected", "dial"]
+Reading = Literal["expected", "dial", "separation"]
 EXPECTED_MARKERS = ("em_dash", "en_dash", "dash", "horizontal_bar", "colon", "semicolon")
 """The markers that are single characters, so that a token's probability is theirs."""
 
@@ -27,6 +27,15 @@ class Sampling:
     @property
     def greedy(self) -> bool:
         return self.temperature == 0
+
+
+@dataclass(frozen=True)
+class SavedTokens:
+    """What another checkpoint wrote, and the positions at which to read the dial."""
+
+    tokens: tuple[int, ...]
+    positions: tuple[int, ...]
+    vocabulary: str
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,8 @@ class Request:
     sample: int = 0
     dial: Circuit | None = None
     """A circuit to read while the response is written."""
+    replay: SavedTokens | None = None
+    """Read `dial` on these, and write nothing. It takes the 'separation' reading."""
 
     @property
     def prompt(self) -> str:
@@ -57,6 +68,8 @@ class Request:
     def as_data(self) -> dict[str, Any]:
         """Plain data, with a circuit named by its digest."""
         data = asdict(replace(self, template_args=dict(self.template_args), dial=None))
+        if self.replay is None:
+            del data["replay"]
         return data | {"dial": self.dial.digest() if self.dial else None}
 
     @property

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 class TransformersBackend(Backend):
     name = "transformers"
-    readings = frozenset({"expected", "dial"})
+    readings = frozenset({"expected", "dial", "separation"})
 
     def __init__(self, settings: BackendSettings) -> None:
         self._settings = settings

@@ -1,4 +1,4 @@
-"""Reading the dial on token ids that another checkpoint wrote."""
+"""Whether a model can read the token ids that another checkpoint wrote."""
 
 from collections.abc import Sequence
 from typing import Any

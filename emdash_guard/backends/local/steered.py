@@ -2,22 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import torch
+
 from emdash_guard.backends.base import RequestError
-from emdash_guard.backends.exchange import EXPECTED_MARKERS, Request, Response
+from emdash_guard.backends.exchange import EXPECTED_MARKERS, Request, Response, SavedTokens
 from emdash_guard.backends.local.batch import Observer
 from emdash_guard.backends.local.decoding import Decoder
 from emdash_guard.backends.local.observers import Dialling, Expecting, Together, guarding
 from emdash_guard.backends.local.phases import Phase
+from emdash_guard.backends.local.replaying import require_room, vocabulary_digest
 from emdash_guard.backends.local.rows import Row
 from emdash_guard.errors import SteeringError
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.fit import check_readable
-from emdash_guard.steering.hooks import Reader, steer
+from emdash_guard.steering.hooks import Reader, dial_reading, steer
 from emdash_guard.steering.neurons import ModelNeurons
 from emdash_guard.steering.vocabulary import read_vocabulary
 
@@ -37,7 +40,10 @@ class SteeredDecoder:
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
         by_dial: dict[str | None, list[int]] = defaultdict(list)
         for position, request in enumerate(requests):
-            by_dial[request.dial.digest() if request.dial else None].append(position)
+            if request.replay and request.dial:
+                yield position, self._replayed(request.replay, request.dial)
+            else:
+                by_dial[request.dial.digest() if request.dial else None].append(position)
         for positions in by_dial.values():
             for row in self._rows([requests[position] for position in positions]):
                 yield positions[row.index], self._response(row)
@@ -45,6 +51,22 @@ class SteeredDecoder:
     @cached_property
     def _neurons(self) -> ModelNeurons:
         return ModelNeurons(self.decoder.loaded.model)
+
+    @cached_property
+    def _vocabulary(self) -> str:
+        return vocabulary_digest(self.decoder.loaded.tokenizer)
+
+    @torch.no_grad()
+    def _replayed(self, saved: SavedTokens, dial: Circuit) -> Response:
+        loaded, reader = self.decoder.loaded, self._reader(dial)
+        if saved.vocabulary != self._vocabulary:
+            raise RequestError("The contexts were saved from a model with another vocabulary.")
+        require_room(loaded, saved.tokens)
+        with reader, steer(self._neurons, self._circuit.clamps) if self._circuit else nullcontext():
+            tokens = torch.tensor([saved.tokens], device=loaded.model.device)
+            loaded.model(input_ids=tokens, use_cache=False, logits_to_keep=1)
+        readings = dial_reading(dial, reader.activations()[0, list(saved.positions)])
+        return Response("", dial=tuple(readings.tolist()))
 
     def _rows(self, requests: Sequence[Request]) -> Iterator[Row]:
         observers = list(self._observers)

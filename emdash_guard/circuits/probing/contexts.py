@@ -67,6 +67,11 @@ class Contexts(BaseModel):
                 f"The contexts are of {self.marker} against {self.contrast}, and the circuit is "
                 f"of {circuit.marker} against {circuit.contrast}."
             )
+        if circuit.shape not in (None, self.shape):
+            raise InputError(
+                f"The contexts are from a model of one shape ({self.shape}), and the circuit is "
+                f"for another ({circuit.shape})."
+            )
 
 
 def fewer_prompts(contexts: tuple[Context, ...]) -> int:
