@@ -16,7 +16,7 @@ from emdash_guard.backends.local.rendering import render
 from emdash_guard.backends.local.rows import Row
 from emdash_guard.errors import BackendError
 
-_MOST_ROWS = 128
+_MOST_ROWS = 256
 # A CPU out of memory gets the process killed instead of raising, so its batches are sized ahead.
 _CPU_CACHE_BYTES = 2 * 2**30
 
