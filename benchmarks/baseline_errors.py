@@ -33,6 +33,7 @@ class Scenario:
     habit: Habit = TYPICAL
     rate: float = RATE
     tolerance: float | None = None
+    all_samples: bool = False
 
 
 class _Run:
@@ -43,13 +44,12 @@ class _Run:
         self._drawn = {g: t.sample(rng, case.decoding.rounds[-1]) for g, t in truths.items()}
         self.samples = 0
 
-    def finish(self, may_stop=lambda: True) -> "_Run":
+    def finish(self, may_stop=lambda: True) -> None:
         case = self._case
         greedy = case.decoding.sampling.greedy
         decide(
             case.test.assertion, case.decoding.rounds, self._draw, greedy=greedy, may_stop=may_stop
         )
-        return self
 
     def figures(self, group: str) -> PerPrompt:
         marks, sizes, prompts = self._answers(group)
@@ -66,77 +66,94 @@ class _Run:
         return marks.ravel(), sizes.ravel(), np.tile(np.arange(marks.shape[1]), self.samples)
 
 
-def compared(rng: np.random.Generator, case: Case, scenario: Scenario, tests: int) -> list[Rise]:
-    """The baseline stops as a plain run would. The candidate goes on while its rule asks."""
-    per = case.test.assertion.per
-    size = CHARS_BY_FILE.get(Path(str(case.test.prompts)).stem) or ESSAY[per]
-    rate = scenario.rate * (_CHARS_A_WORD if per == "words" else 1)
-    truths = {
-        g.name: Truth.of(rng, scenario.habit, len(g.prompts), size, rate=rate) for g in case.groups
-    }
-    baseline = _Run(rng, case, truths).finish()
-    stored = {group.name: baseline.figures(group.name) for group in case.watched}
-    candidate = _Run(rng, case, {name: _changed(t, scenario) for name, t in truths.items()})
-    tolerance = case.test.baseline_tolerance if scenario.tolerance is None else scenario.tolerance
-    rule = RiseRule.of(tolerance, tests=tests, groups=len(stored), looks=len(case.decoding.rounds))
+class Trial:
+    """One test's prompts and its baseline, which stops early as a plain run would."""
 
-    def pairs() -> dict[str, Pairs]:
-        return {name: Pairs.of(then, candidate.figures(name)) for name, then in stored.items()}
+    def __init__(
+        self, rng: np.random.Generator, case: Case, scenario: Scenario, tests: int
+    ) -> None:
+        self._rng, self._case, self._length = rng, case, scenario.length
+        per = case.test.assertion.per
+        size = CHARS_BY_FILE.get(Path(str(case.test.prompts)).stem) or ESSAY[per]
+        self.rate = scenario.rate * (_CHARS_A_WORD if per == "words" else 1)
+        self._truths = {
+            group.name: Truth.of(rng, scenario.habit, len(group.prompts), size, rate=self.rate)
+            for group in case.groups
+        }
+        baseline = _Run(
+            rng, case.with_all_samples() if scenario.all_samples else case, self._truths
+        )
+        baseline.finish()
+        self._stored = {group.name: baseline.figures(group.name) for group in case.watched}
+        self._rule = RiseRule.of(
+            case.test.baseline_tolerance if scenario.tolerance is None else scenario.tolerance,
+            tests=tests,
+            groups=len(case.watched),
+            looks=len(case.decoding.rounds),
+        )
 
-    candidate.finish(lambda: all(map(rule.has_seen_enough, pairs().values())))
-    return [rule.describe(name, case.scale, each) for name, each in pairs().items()]
+    def rises(self, factor: float) -> list[Rise]:
+        """Run a candidate at `factor` times the rate, for as long as its rule asks."""
+        truths = {
+            name: replace(t, sizes=t.sizes * self._length, bursts=t.bursts * factor * self._length)
+            for name, t in self._truths.items()
+        }
+        candidate = _Run(self._rng, self._case, truths)
 
+        def pairs() -> dict[str, Pairs]:
+            return {g: Pairs.of(then, candidate.figures(g)) for g, then in self._stored.items()}
 
-def _changed(truth: Truth, scenario: Scenario) -> Truth:
-    bursts = truth.bursts * scenario.factor * scenario.length
-    return replace(truth, sizes=truth.sizes * scenario.length, bursts=bursts)
+        candidate.finish(lambda: all(map(self._rule.has_seen_enough, pairs().values())))
+        return [self._rule.describe(g, self._case.scale, each) for g, each in pairs().items()]
 
 
 def alarms(scenario: Scenario, trials: int, cases: list[Case] | None = None) -> np.ndarray:
     """Whether each test failed its baseline, a row for each whole run."""
     rng, selected = np.random.default_rng(3), cases or shipped_cases()
-    return np.array(
-        [
-            [any(r.real for r in compared(rng, case, scenario, len(selected))) for case in selected]
-            for _ in range(trials)
-        ]
-    )
+
+    def failed(case: Case) -> bool:
+        rises = Trial(rng, case, scenario, len(selected)).rises(scenario.factor)
+        return any(rise.real for rise in rises)
+
+    return np.array([list(map(failed, selected)) for _ in range(trials)])
 
 
 def caught_at_the_visible_rise(case: Case, trials: int) -> tuple[float, float]:
     """The smallest rise that an unchanged run says it could see, and how often that is caught."""
-    rng, tests = np.random.default_rng(4), len(shipped_cases())
-    said = [compared(rng, case, Scenario(), tests)[0] for _ in range(trials)]
-    factor = float(np.median([rise.visible / rise.before for rise in said]))
-    caught = [compared(rng, case, Scenario(factor), tests)[0].real for _ in range(trials)]
-    return factor, float(np.mean(caught))
+    rng, factors, caught = np.random.default_rng(4), [], []
+    for _ in range(trials):
+        trial = Trial(rng, case, Scenario(), len(shipped_cases()))
+        factors.append(trial.rises(1)[0].visible / trial.rate)
+        caught.append(trial.rises(factors[-1])[0].real)
+    return float(np.median(factors)), float(np.mean(caught))
+
+
+SCENARIOS = {
+    "unchanged": Scenario(),
+    "doubled": Scenario(2),
+    "doubled, baseline of all samples": Scenario(2, all_samples=True),
+    "unchanged, large bursts in few prompts": Scenario(habit=HABITS["both"]),
+    "doubled, large bursts in few prompts": Scenario(2, habit=HABITS["both"]),
+    "unchanged, no tolerance": Scenario(tolerance=0),
+    "unchanged, answers a third as long": Scenario(length=1 / 3),
+}
+_SHOWN = ("general rate", "dash-prone rate", "conversational rate", "essay dashes", "prohibition")
 
 
 def main(trials: int) -> None:
-    print(f"Whole runs of the {len(shipped_cases())} shipped tests that fail, of {trials}")
-    print(f"{'':18}{'unchanged':>12}{'no tolerance':>14}{'doubled':>10}")
-    doubled = {}
-    for name, habit in {"typical": TYPICAL, "even": HABITS["even"], "both": HABITS["both"]}.items():
-        same = alarms(Scenario(habit=habit), trials).any(axis=1).mean()
-        bare = alarms(Scenario(habit=habit, tolerance=0), trials).any(axis=1).mean()
-        doubled[name] = alarms(Scenario(2, habit=habit), trials)
-        print(f"{name:18}{same:12.1%}{bare:14.1%}{doubled[name].any(axis=1).mean():10.1%}")
-    for name, scenario in {
-        "risen by exactly the tolerance": Scenario(1.2),
-        "unchanged rate, answers a third as long": Scenario(length=1 / 3),
-        "unchanged at 0.1": Scenario(rate=0.1),
-        "unchanged at 10": Scenario(rate=10),
-    }.items():
-        print(f"{name}: {alarms(scenario, trials).any(axis=1).mean():.1%}")
-    print("\nA typical doubling, by the test that catches it")
-    for case, caught in zip(shipped_cases(), doubled["typical"].mean(axis=0), strict=True):
-        print(f"  {case.name:48}{caught:7.1%}")
-    print("\nThe smallest rise that a run says it could see")
-    for case in shipped_cases():
-        if case.test.name in ("general rate", "dash-prone rate", "essay dashes", "prohibition"):
+    cases = shipped_cases()
+    print(f"Runs of the {len(cases)} shipped tests that fail their baseline, of {trials}")
+    failures = {}
+    for name, scenario in SCENARIOS.items():
+        failures[name] = alarms(scenario, trials)
+        print(f"  {name:42}{failures[name].any(axis=1).mean():7.1%}")
+    print("One test: catches a doubling; with all samples; says it sees; catches that")
+    for index, case in enumerate(cases):
+        if case.test.name in _SHOWN:
+            plain, full = (failures[name][:, index].mean() for name in list(SCENARIOS)[1:3])
             factor, caught = caught_at_the_visible_rise(case, trials)
-            print(f"  {case.name:48}{factor:6.1f}x, caught in {caught:.1%}")
+            print(f"  {case.name:32}{plain:7.0%}{full:7.0%}{factor:7.1f}x{caught:7.0%}")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 500)
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 300)

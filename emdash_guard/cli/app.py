@@ -12,6 +12,7 @@ from emdash_guard.cli.induce import induce
 from emdash_guard.cli.inspect import inspect
 from emdash_guard.cli.instruments import entropy, patch, probe
 from emdash_guard.cli.mine import mine
+from emdash_guard.cli.report import report
 from emdash_guard.cli.score import score
 from emdash_guard.cli.serve import serve, verify
 from emdash_guard.cli.suites import check, init, schema
@@ -27,6 +28,7 @@ app = typer.Typer(
 app.command()(init)
 app.command()(check)
 app.command()(schema)
+app.command()(report)
 app.command()(score)
 app.command()(compare)
 app.command()(audit)

@@ -9,12 +9,16 @@ _MARKS_SHOWN = 4
 _PROMPT_SHOWN = 160
 
 
-def explain(result: Result) -> str:
+def reasons(result: Result) -> list[str]:
+    """The verdict in sentences, with what broke first."""
     broken_first = sorted(result.checks, key=lambda check: (check.holds, check.settled))
     own = [wording.check_sentence(result, check) for check in broken_first] + result.notes
     against = wording.baseline_sentences(result)
-    lines = against + own if result.baseline and not result.baseline.holds else own + against
-    lines.append("")
+    return against + own if result.baseline and not result.baseline.holds else own + against
+
+
+def explain(result: Result) -> str:
+    lines = [*reasons(result), ""]
     for group in result.groups:
         told = f" ({group.instruction!r})" if group.instruction else ""
         lines.append(f"{group.name}{told}: {wording.group_sentence(result, group)}")
@@ -26,10 +30,14 @@ def explain(result: Result) -> str:
     if worst:
         lines += ["", "Worst responses, with marks in >>> <<<:"]
     for example in worst:
-        prompt = " ".join(example.prompt.split())
-        lines.append(f"  prompt: {prompt[:_PROMPT_SHOWN]}{'...' * (len(prompt) > _PROMPT_SHOWN)}")
+        lines.append(f"  prompt: {shorten(example.prompt)}")
         lines.append(f"    ({len(example.spans)}) {highlighted(example)}")
     return "\n".join(map(printable, lines))
+
+
+def shorten(prompt: str) -> str:
+    line = " ".join(prompt.split())
+    return line[:_PROMPT_SHOWN] + "..." * (len(line) > _PROMPT_SHOWN)
 
 
 def highlighted(example: Example) -> str:

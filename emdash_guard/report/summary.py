@@ -47,9 +47,8 @@ def _table(run: Run) -> Table:
 
 
 def _cells(result: Result, check: Check) -> list[Text]:
-    unit = f"/{result.per}" if check.scale == "rate" and result.per != "chars" else ""
     return [
-        _text(f"{result.marker} {check.measure}{unit}"),
+        _text(wording.short_measure(result, check)),
         _text(wording.estimate(check), "" if check.holds else "bold red"),
         _text(wording.interval(check)),
         _text(wording.bound(check)),
@@ -57,13 +56,9 @@ def _cells(result: Result, check: Check) -> list[Text]:
 
 
 def _rise_cells(rise: Rise) -> list[Text]:
-    was = f"{wording.rise_measure(rise)}, baseline {wording.figure(rise.before, rise.scale)}"
-    return [
-        _text(was),
-        _text(wording.level(rise, rise.after), "bold red" if rise.real else ""),
-        _text("ROSE", "bold red") if rise.real else _text(f"sees {wording.visible(rise)}"),
-        _text(f"max +{rise.tolerance * 100:g}%"),
-    ]
+    was, now, seen, bound = wording.rise_cells(rise)
+    style = "bold red" if rise.real else ""
+    return [_text(was), _text(now, style), _text(seen, style), _text(bound)]
 
 
 def footnotes(run: Run) -> Iterator[str]:
@@ -96,7 +91,12 @@ def _baseline_notes(run: Run) -> Iterator[str]:
         f"{run.baseline.path}. Real rises: {sum(r.real for r in rises)} of {len(rises)} compared."
     )
     if not all(rise.real for rise in rises):
-        yield "sees: the smallest rise that the comparison would catch 9 times in 10."
+        yield "sees: the smallest rise that the comparison would catch about 9 times in 10."
+    if any(not rise.real and 0 < 2 * rise.before < rise.visible for rise in rises):
+        yield (
+            "Some tests could miss a doubling. More prompts, or a baseline made with "
+            "--emdash-all-samples, see smaller rises."
+        )
     obstacles = Counter(outcome.obstacle for outcome in outcomes if outcome.obstacle)
     for obstacle, count in obstacles.items():
         yield f"Not comparable with the baseline in {count} test{'s' * (count > 1)}: {obstacle}."

@@ -45,6 +45,12 @@ def measure(result: Result, check: Check) -> str:
     return f"{result.marker} {check.measure}{unit}"
 
 
+def short_measure(result: Result, check: Check) -> str:
+    """For a table, where a rate is per 1,000 characters unless marked."""
+    unit = f"/{result.per}" if check.scale == "rate" and result.per != "chars" else ""
+    return f"{result.marker} {check.measure}{unit}"
+
+
 def verdict(result: Result) -> str:
     beyond_doubt = result.settled or (result.baseline and not result.baseline.holds)
     return ("pass" if result.passed else "FAIL") + ("" if beyond_doubt else "?")
@@ -75,6 +81,16 @@ def level(rise: Rise, value: float) -> str:
 
 def visible(rise: Rise) -> str:
     return "no rise" if math.isinf(rise.visible) else level(rise, rise.visible)
+
+
+def rise_cells(rise: Rise) -> tuple[str, str, str, str]:
+    """In a table's columns for the measure, the estimate, the interval and the bound."""
+    return (
+        f"{rise_measure(rise)}, baseline {figure(rise.before, rise.scale)}",
+        level(rise, rise.after),
+        "ROSE" if rise.real else f"sees {visible(rise)}",
+        f"max +{rise.tolerance * 100:g}%",
+    )
 
 
 def baseline_sentences(result: Result) -> list[str]:

@@ -120,12 +120,13 @@ class Pairs:
 
     def _dispersion(self) -> float:
         """Variance for each mark, from each run alone. A lone answer is all noise."""
-        spread = marks = 0.0
+        spread = marks = squares = 0.0
         for side in (self.before, self.after):
             within = (side.answers * side.squares - side.marks**2) / np.maximum(side.answers - 1, 1)
             spread += np.where(side.answers > 1, within, side.squares).sum()
-            marks += side.marks.sum()
-        return max(spread, 0) / marks if marks else 1.0
+            marks, squares = marks + side.marks.sum(), squares + side.squares.sum()
+        # Answers that happen to agree still get a Poisson's variance, or a reading's own size.
+        return max(spread, min(marks, squares)) / marks if marks else 1.0
 
     def _swamped(self) -> "Pairs":
         """The clearest rise that these answers could show."""

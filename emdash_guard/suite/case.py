@@ -49,6 +49,11 @@ class Case:
         request = make_request(self.test, self.decoding, prompt, sample, group.instruction)
         return replace(request, dial=self.dial)
 
+    def with_all_samples(self) -> "Case":
+        """One round of `max_samples`, which makes a sharper baseline."""
+        most = self.decoding.rounds[-1]
+        return replace(self, decoding=self.decoding.model_copy(update={"samples": most}))
+
     def quick(self) -> "Case":
         """A smoke test: a few prompts, one short sample of each."""
         # Tests over many categories share the allowance, and two-sided ones keep it whole.

@@ -137,6 +137,8 @@ class Evidence:
         for answer in self.answers:
             if category := self.asked[answer.prompt_index][1].category:
                 members[category].append(answer)
+        if len(members) == len(self.asked):
+            return {}  # Each prompt is its own category, so there is no profile.
         rates = {name: self._rate(answers) for name, answers in members.items()}
         return {
             name: (round(rate.value, 3), round(rate.low, 3), round(rate.high, 3))

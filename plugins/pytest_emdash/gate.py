@@ -65,6 +65,8 @@ class Gate:
         """Run a case, and fail the test if the case fails."""
         if options.value(self._config, "quick"):
             case = case.quick()
+        if options.value(self._config, "all_samples"):
+            case = case.with_all_samples()
         baseline = baseline_for(item.session, self._baseline) if self._baseline else None
         with self._reporting_errors(item):
             backend = self._open().backend

@@ -30,6 +30,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
     "other-weights": {"action": "store_true", "help": "Steer with a circuit from other weights."},
     "baseline": {"metavar": "RUN", "help": "Also fail on a rise over this folder or run.json."},
+    "all-samples": {"action": "store_true", "help": "Never stop early: for making a baseline."},
     "out": {"metavar": "DIR", "help": "The run folder. Default: emdash-runs/<time>."},
     "cache": {"metavar": "DIR", "help": "Where responses are kept. Default: your user cache."},
     "quick": {"action": "store_true", "help": "A smoke test: a few short responses a test."},

@@ -13,6 +13,7 @@ import pytest
 from rich.console import Console
 
 from emdash_guard.errors import EmdashError
+from emdash_guard.report.run_files import write_reports
 from emdash_guard.report.safe_text import printable
 from emdash_guard.report.summary import summary
 from emdash_guard.runs.record import RUN_FILE, BaselineUsed, Run, run_file, write_file, write_run
@@ -108,11 +109,12 @@ class Recorder:
         try:
             self._keep_baseline(folder)
             write_run(folder, self._run, self._rows.values())
+            write_reports(folder / RUN_FILE, self._run)
         except EmdashError as error:
             self._notes.append(f"error: {error}")
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
         else:
-            self._notes.append(f"Run saved in {self._folder}")
+            self._notes.append(f"Run saved in {self._folder}, with report.html")
 
     def _baseline_used(self) -> BaselineUsed | None:
         if self._baseline is None:

@@ -1,0 +1,152 @@
+"""Real pytest runs against stored runs, on recorded responses."""
+
+import json
+import shutil
+
+import pytest
+
+from emdash_guard.runs.record import read_run
+from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, suite
+
+ASKED = prompts(30)
+# No model here breaks these bounds, so only the baseline can fail a test.
+TESTS = """
+decoding:
+  sampled: {temperature: 0.7, samples: 2, max_samples: 4}
+tests:
+  - {name: dashes, rate: {max: 50}}
+  - {name: colons, share: {marker: colon, max: 90%}}
+"""
+
+
+def gate(project, model, *args, baseline="old"):
+    against = [f"--emdash-baseline={baseline}"] if baseline is not None else []
+    return project.runpytest(
+        "suites", f"--model={model}.jsonl", "--emdash-out=new", *against, *args
+    )
+
+
+def stored(project, tests=TESTS, model="clean", *args):
+    suite(project.path / "suites", ASKED, tests)
+    gate(project, model, "--emdash-out=old", *args, baseline=None)
+    return project
+
+
+def first_rise(project):
+    return next(iter(read_run(project.path / "new").results.values())).baseline.rises[0]
+
+
+def test_a_rise_within_the_bounds_fails_against_run_json_alone(project):
+    shutil.move(stored(project).path / "old/run.json", "baseline.json")
+    run = gate(project, "dashed", baseline="baseline.json")
+    run.assert_outcomes(passed=1, failed=1)
+    run.stdout.fnmatch_lines(["*from the baseline's 0.00 to 2.35: a real rise*", "*ROSE*max +20%"])
+    for report in ("report.html", "report.md"):
+        assert "a real rise" in (project.path / "new" / report).read_text(encoding="utf-8")
+
+
+def test_an_unchanged_model_passes_and_says_what_it_could_see(project):
+    suite(stored(project, model="dashed").path / "suites", ASKED[::-1], TESTS)
+    run = gate(project, "dashed")
+    assert run.ret == 0
+    run.stdout.fnmatch_lines(["*rate, baseline 2.35*(1.00x)*sees *x)*"])
+    assert gate(project, "clean").ret == 0
+
+
+@pytest.mark.parametrize(("setting", "code"), [("", 1), ("baseline_tolerance: 100%", 0)])
+def test_the_tolerance_holds_for_greedy_decoding_too(project, setting, code):
+    stored(project, f"{setting}\ntests: [{{name: dashes, rate: {{max: 50}}}}]", "dashed")
+    recording(project.path, dict.fromkeys(ASKED, f"So—{DASHED}"), "doubled.jsonl")
+    assert gate(project, "doubled").ret == code
+
+
+def test_sampling_goes_on_past_a_settled_bound_while_a_rise_is_open(project):
+    late = {p: [DASHED if n < 2 else CLEAN, CLEAN, DASHED, DASHED] for n, p in enumerate(ASKED)}
+    recording(stored(project).path, late, "late.jsonl")
+    gate(project, "late").assert_outcomes(passed=1, failed=1)
+    assert [r.samples for r in read_run(project.path / "new").results.values()] == [4, 2]
+
+
+def test_a_baseline_can_take_all_samples(project):
+    stored(project, TESTS, "clean", "--emdash-all-samples")
+    assert {r.samples for r in read_run(project.path / "old").results.values()} == {4}
+    assert gate(project, "clean").ret == 0
+
+
+@pytest.mark.parametrize(
+    ("args", "tests"), [((), 2), (("-k", "dashes"), 1), (("-n1", "--rootdir=suites"), 2)]
+)
+def test_the_correction_counts_the_selected_tests(project, args, tests):
+    assert gate(stored(project), "dashed", *args).ret == 1
+    assert first_rise(project).alpha == pytest.approx(0.05 / tests / 2)
+
+
+@pytest.mark.parametrize(
+    ("asked", "tests", "named"),
+    [
+        (prompts(31)[1:], TESTS, "prompts (all: 30 #* then; all: 30 #* now)"),
+        (ASKED, TESTS.replace("0.7", "1"), "decoding (temperature 0.7 then; temperature 1 now)"),
+        (ASKED, f"counting: literal\n{TESTS}", "counting (prose then; literal now)"),
+        (ASKED, f"max_tokens: 99\n{TESTS}", "max_tokens (256 then; 99 now)"),
+        (ASKED, TESTS.replace("sampled", "warm"), "the baseline has no test dashes?warm?"),
+    ],
+    ids=["prompts", "decoding", "counting", "max_tokens", "new test"],
+)
+def test_runs_that_differ_are_not_comparable_and_fail(project, asked, tests, named):
+    suite(stored(project).path / "suites", asked, tests)
+    run = gate(project, "clean")
+    run.assert_outcomes(failed=2)
+    run.stdout.fnmatch_lines([f"Not comparable with the baseline: *{named}*"])
+
+
+def test_quick_is_not_comparable_with_full(project):
+    run = gate(stored(project), "clean", "--emdash-quick")
+    run.assert_outcomes(failed=2)
+    run.stdout.fnmatch_lines(["*run (full then; quick now)*"])
+
+
+def test_a_redefined_marker_is_not_comparable(project):
+    tests = "markers: {own: {words: calm}}\ntests: [{name: own, rate: {marker: own, max: 50}}]"
+    suite(stored(project, tests).path / "suites", ASKED, tests.replace("calm", "odd"))
+    gate(project, "clean").stdout.fnmatch_lines(["*differ in marker (*calm*odd*"])
+
+
+def test_a_bad_baseline_stops_the_run_before_any_test(project):
+    text = (stored(project).path / "old/run.json").read_text(encoding="utf-8")
+    damaged = {
+        "cut.json": text[:900],
+        "short.json": text.replace('"marks": "0 ', '"marks": "'),
+        "nan.json": text.replace('"marks": "0 ', '"marks": "nan '),
+        "hollow.json": json.dumps(json.loads(text) | {"results": {}}),
+    }
+    for name, content in damaged.items():
+        (project.path / name).write_text(content, encoding="utf-8")
+    for baseline in ("", "nowhere", "suites", "clean.jsonl", *damaged):
+        run = gate(project, "clean", baseline=baseline)
+        assert run.ret == pytest.ExitCode.USAGE_ERROR, baseline
+        run.stderr.fnmatch_lines(["ERROR: --emdash-baseline*"])
+
+
+def test_a_run_written_over_its_baseline_is_judged_first_and_keeps_it(project):
+    before = read_run(stored(project).path / "old")
+    gate(project, "dashed", "--emdash-out=old").assert_outcomes(passed=1, failed=1)
+    assert read_run(project.path / "old").model == "dashed.jsonl"
+    assert read_run(project.path / "old/previous-run.json") == before
+
+
+def test_python_checks_are_compared_and_a_run_without_any_is_not_green(project):
+    project.makepyfile(
+        **{
+            "suites/test_style": f"""
+            def test_checks(emdash):
+                emdash.check(prompts={ASKED}, rate={{"marker": "colon", "max": 50}})
+                emdash.check(prompts={ASKED}, rate={{"max": 50}})
+
+            def test_by_hand(emdash):
+                assert emdash.rate(emdash.generate({ASKED})) < 50
+            """
+        }
+    )
+    gate(stored(project), "dashed", "-k", "test_checks").assert_outcomes(failed=1)
+    assert first_rise(project).alpha == pytest.approx(0.05 / 2)
+    assert gate(project, "dashed", "-k", "by_hand").ret == pytest.ExitCode.NO_TESTS_COLLECTED

@@ -1,0 +1,87 @@
+import math
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+from emdash_guard.circuits.evaluation.outcome import BeforeAfter, Evaluation, NeuronEffect, Outcome
+from emdash_guard.cli.app import app
+from emdash_guard.report.html.axes import Axis
+from emdash_guard.report.html.blocks import Dot, DotPlot, Line, LinePlot, Page, Section, exact
+from emdash_guard.report.html.evaluation import evaluation_page
+from emdash_guard.report.html.page import render_page
+from emdash_guard.stats.intervals import Estimate
+from tests.support.gate_runs import CLEAN, DASHED, prompts, recording
+
+
+def drawn(block):
+    return render_page(Page("", [Section("", [block])])).partition("<main>")[2]
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 0), (0, 0.3), (-0.07, 12), (0, 1e-9), (3, 3)])
+def test_an_axis_covers_its_range_with_few_ticks(low, high):
+    axis = Axis.over(low, high)
+    assert axis.low <= low <= high <= axis.high * (1 + 1e-9)
+    assert 2 <= len(axis.ticks) <= 9
+
+
+def test_a_dot_its_interval_and_its_bound_stand_where_their_values_are():
+    html = drawn(DotPlot("", [Dot("a", Estimate(2, 1, 3), "", ticks=[("bound", 5)])]))
+    assert '<circle cx="40.0%"' in html
+    assert 'class="interval" x1="20.0%" x2="60.0%"' in html
+    assert 'class="bound" x1="100.0%"' in html
+
+
+def test_unbounded_and_missing_figures_stay_on_the_plot():
+    odd = [Estimate(1, -math.inf, math.inf), Estimate(math.inf, 2, math.inf), exact(math.nan)]
+    dots = DotPlot("", [Dot("", estimate, "") for estimate in odd])
+    lines = LinePlot("", "", [Line("", list(enumerate(odd))), Line("", [])])
+    assert not re.search(r'="[^"]*(inf|nan)', drawn(dots) + drawn(lines))
+
+
+def test_compare_writes_a_page(tmp_path):
+    stages = {"base": CLEAN, "sft": CLEAN, "dpo": DASHED}
+    files = [
+        str(recording(tmp_path, dict.fromkeys(prompts(12), answer), f"{name}.jsonl"))
+        for name, answer in stages.items()
+    ]
+    page = tmp_path / "page.html"
+    assert CliRunner().invoke(app, ["compare", *files, "--html", str(page)]).exit_code == 0
+    for words in ("Changed: em_dash up", "By stage", "<polyline"):
+        assert words in page.read_text(encoding="utf-8")
+    for refused in (files[0], str(tmp_path / "nowhere/page.html")):
+        assert CliRunner().invoke(app, ["compare", *files, "--html", refused]).exit_code == 2
+
+
+def test_an_evaluation_shows_effect_beside_damage():
+    def outcome(name, neurons, removed):
+        return Outcome(
+            name=name,
+            neurons=neurons,
+            marks=9,
+            suppression=removed and Estimate(removed, removed - 0.1, removed + 0.05),
+            rate=None,
+            substitutes={"colon": 2},
+            length=exact(80),
+            unanswered=0,
+            perplexity=removed and Estimate(0.013, 0.01, 0.02),
+            kl=None,
+        )
+
+    evaluation = Evaluation(
+        model="demo",
+        marker="em_dash",
+        responses=40,
+        passages=20,
+        unsteered=outcome("unsteered", 0, None),
+        circuit=outcome("circuit", 25, 0.9),
+        controls=[outcome("random", 25, 0.1)],
+        ladder=[outcome("first 5", 5, 0.4)],
+        neurons=[NeuronEffect(neuron="L3 N7", score=1, effect=Estimate(-2, -3, -1))],
+        correlation=None,
+        examples=[BeforeAfter(prompt="Hi", before="A—b", after="A, b")],
+        notes=[],
+    )
+    html = render_page(evaluation_page(evaluation))
+    for words in ("90% (80% to 95%)", "+1.3% (+1.0% to +2.0%)", "L3 N7", "A<mark>—</mark>b"):
+        assert words in html
