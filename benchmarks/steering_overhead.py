@@ -70,7 +70,7 @@ def gpu_steps(model, guard, batch, device="cuda"):
     prose.apply(torch.zeros(batch, sizes.vocabulary, device=device), slots, tokens, first)
     plain, few, every = (
         model.captured(tokens, {layer: make_mute(sizes, strengths) for layer in layers})
-        for layers in ((), range(sizes.layers)[-6:], range(sizes.layers))
+        for layers in ((), range(sizes.layers)[-12:], range(sizes.layers))
     )
     batch_layout = np.arange(batch), np.ones(batch, dtype=int)
 
@@ -95,7 +95,7 @@ def gpu_steps(model, guard, batch, device="cuda"):
     return {
         "plain": step(plain),
         "plain again": step(plain),
-        "mute 6 layers": step(few),
+        "mute 12 layers": step(few),
         "mute all": step(every),
         "logit_bias": step(plain, make_logit_bias(batch, device)),
         "guard": step(plain, guarded),
@@ -211,7 +211,7 @@ def print_row(label, cells):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--context", type=int, default=512, help="cached tokens per request")
-    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=60)
     options, sizes = parser.parse_args(), Sizes()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     guard = Guard(qwen_like_vocabulary(sizes.vocabulary), sizes.vocabulary, device)

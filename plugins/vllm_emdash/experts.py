@@ -61,7 +61,7 @@ class ExpertMute(nn.Module):
         order = torch.arange(logits.shape[1], device=logits.device)
         own, other = logits[:, :, None], logits[:, None, :]
         ahead = (other > own) | ((other == own) & (order < order[:, None]))
-        weights = logits.softmax(-1) * (ahead.sum(-1) < self._routed)
+        weights: Tensor = logits.softmax(-1) * (ahead.sum(-1) < self._routed)
         if self._renormalised:
             weights = weights / weights.sum(-1, keepdim=True)
         return weights[:, self.experts]

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ class Muting:
     """Pass every tensor through `edit`, then call `finish`. `layers` are this pipeline stage's."""
 
     def __init__(self, circuit: Circuit, config: Any, layers: range, *, always_on: bool) -> None:
+        config = _as_stored(config)
         self._config, self._shape, self._layers = config, shape_of(config), layers
         self._clamps = {n: clamp for n, clamp in circuit.clamps.items() if n.layer in layers}
         self._edits: WeightEdits | None = None
@@ -70,10 +72,22 @@ def _find_mlp(model: nn.Module, layer: int) -> nn.Module:
     return mlp
 
 
-def _require_readable_experts(config: Any) -> None:
+def _quantisation(config: Any) -> str | None:
     settings = getattr(config, "quantization_config", None)
-    method = dict(settings).get("quant_method") if settings else None
-    if settings and (method, config.model_type) != ("mxfp4", "gpt_oss"):
+    return dict(settings).get("quant_method", "an unnamed method") if settings else None
+
+
+def _as_stored(config: Any) -> Any:
+    """vLLM gives gpt-oss's quantisation a name of its own."""
+    if _quantisation(config) == "gpt_oss_mxfp4":
+        config = copy(config)
+        config.quantization_config = {"quant_method": "mxfp4"}
+    return config
+
+
+def _require_readable_experts(config: Any) -> None:
+    method = _quantisation(config)
+    if method and (method, config.model_type) != ("mxfp4", "gpt_oss"):
         raise SteeringError(
             f"Experts quantised with {method} cannot be muted. Run `emdash-guard export` on the "
             "unquantised checkpoint, then quantise the result."

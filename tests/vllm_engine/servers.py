@@ -23,7 +23,8 @@ class Server:
         self.url = f"{self.root}/v1"
         self.http = requests.Session()
         self.http.trust_env = False
-        self.http.headers["Authorization"] = f"Bearer {KEY}"
+        # An idle connection may be closed just as it is reused.
+        self.http.headers.update({"Authorization": f"Bearer {KEY}", "Connection": "close"})
 
     def get(self, path, **options):
         return self.http.get(self.root + path, timeout=PATIENCE, **options)

@@ -22,7 +22,7 @@ tests: [{{name: no dashes, share: {{marker: em_dash, max: 0}}}}]
 @pytest.fixture(scope="module")
 def briefs():
     prompts = read_prompts(shipped.SUITES / "prompts" / "dash-prone.yaml")
-    return [prompt.messages[-1].content for prompt in prompts if "punchy" in prompt.tags][:3]
+    return [prompt.prompt for prompt in prompts if "punchy" in prompt.tags][:3]
 
 
 @pytest.fixture(scope="module")

@@ -94,7 +94,8 @@ def test_the_guard_is_on_unless_a_request_opts_out(subject, server):
         return "".join(choice["message"]["content"] for choice in choices)
 
     assert answer(vllm_xargs={"emdash_guard": "off"}) == "———"
-    assert "—" not in answer(n=2)
+    assert "—" not in answer(n=2, top_k=1)
+    assert "—" not in answer(top_p=0.9, min_p=0.1, frequency_penalty=0.5)
 
 
 @pytest.mark.parametrize("stream", [False, True])

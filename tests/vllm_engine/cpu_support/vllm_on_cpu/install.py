@@ -20,6 +20,7 @@ def install():
     _allow_mxfp4()
     _blank_warm_up_attention()
     _mend_the_interpreter()
+    _truncate_in_pytorch()
     _default_to_what_runs()
 
 
@@ -58,6 +59,16 @@ def _mend_the_interpreter():
         return stock(self, pointers, value, mask, *rest)
 
     InterpreterBuilder.create_masked_store = create_masked_store
+
+
+def _truncate_in_pytorch():
+    """The interpreter cannot run the top-k and top-p kernel, so vLLM's own fallback does."""
+    from vllm.v1.sample.ops import topk_topp_sampler as sampler
+
+    def truncate(logits, k, p, **_):
+        return sampler.apply_top_k_top_p_pytorch(logits, k, p)
+
+    sampler.apply_top_k_top_p_triton = truncate
 
 
 def _default_to_what_runs():
