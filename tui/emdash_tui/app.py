@@ -177,7 +177,9 @@ class InspectApp(App[None]):
 
     def _commands(self) -> Iterator[tuple[Any, Binding]]:
         for owner in (self.desk, self):
-            yield from ((owner, binding) for binding in owner.BINDINGS if binding.tooltip)
+            for binding in owner.BINDINGS:
+                if isinstance(binding, Binding) and binding.tooltip:
+                    yield owner, binding
 
     def _key(self, binding: Binding) -> str:
         return self.get_key_display(binding.with_key(binding.key.partition(",")[0]))

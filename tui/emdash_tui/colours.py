@@ -41,6 +41,7 @@ _SHADES = 8
 class Ink:
     def __init__(self, paper: Color, dark: bool) -> None:
         self._paper = paper
+        self._heat = lru_cache(self._mix)
         self._pen = Color.parse(str((DARK if dark else LIGHT).foreground))
         *self._zones, self._lit = map(Color.parse, _HUES[dark])
         self.zones = [Style(color=hue.rich_color) for hue in self._zones]
@@ -57,17 +58,17 @@ class Ink:
     def of(self, scale: Scale, value: float) -> Style:
         return self.lit if scale.kind == "neuron" else self.zones[scale.zone(value)]
 
-    def heat(self, scale: Scale, value: float) -> Style:
+    def heat(self, scale: Scale, value: float, *, soft: bool = False) -> Style:
         """A token's style. The zones differ in underline and weight too, not in colour alone."""
-        zone = scale.zone(value)
-        hue = self._lit if scale.kind == "neuron" else self._zones[zone]
-        if zone == 2:
-            return Style(
-                color=self._paper.rich_color, bgcolor=hue.rich_color, bold=True, underline=True
-            )
         warmth = min(1.0, max(0.0, value / scale.low)) if scale.low > 0 else 0.0
-        tint = 0.42 if zone else 0.36 * round(warmth * _SHADES) / _SHADES
-        return Style(bgcolor=self._paper.blend(hue, tint).rich_color, underline=bool(zone))
+        return self._heat(scale.zone(value), round(warmth * _SHADES), scale.kind == "neuron", soft)
+
+    def _mix(self, zone: int, shade: int, lit: bool, soft: bool) -> Style:
+        hue, paper = self._lit if lit else self._zones[zone], self._paper
+        if zone == 2 and not soft:
+            return Style(color=paper.rich_color, bgcolor=hue.rich_color, bold=True, underline=True)
+        tint = 0.24 * shade / _SHADES if not zone else 0.08 + 0.1 * zone if soft else 0.5
+        return Style(bgcolor=paper.blend(hue, tint).rich_color, bold=zone == 2, underline=zone > 0)
 
 
 @lru_cache

@@ -86,6 +86,7 @@ class Desk(Screen[None]):
     @on(Canvas.Changed)
     def redraw(self) -> None:
         self.before.display = self.view.side(before=True) is not None
+        self.query_one(Trace).display = bool(self.view.tokens)
         for canvas in self.query(Canvas):
             canvas.redraw()
 

@@ -23,6 +23,7 @@ _MOVING = [
 _TERMS = {
     "dial": "The circuit's neurons, averaged: 0 where the model chose a comma, 1 where it chose "
     "a dash. It is read one position before the token, and ahead of any edit.",
+    "pale": "A token at which neither mark was in play. The thresholds do not apply there.",
     "near miss": "A token written where the dash had a probability of 10% or more.",
     "act": "The neuron's activation.",
     "push": "How far one unit of it moves the output towards a dash and from a comma.",

@@ -9,6 +9,9 @@ from emdash_guard.circuits.inspection.readings import Token
 from emdash_guard.report.safe_text import printable
 from emdash_tui.wording import NEWLINE, one_line
 
+# Terminals disagree on the width of joined emoji, so their joiners are shown instead of obeyed.
+_STAND_INS = str.maketrans({"\t": "    ", "\u200d": "◌", "\ufe0f": "◌"})
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -30,7 +33,7 @@ class Wrapping:
             token = self.tokens[index]
             text = one_line(token.label) if token.phase == "markup" else printable(token.text)
             if text:
-                self._place(text.replace("\t", "    "), range(self._placed, index + 1))
+                self._place(text.translate(_STAND_INS), range(self._placed, index + 1))
                 self._placed = index + 1
 
     def line_of(self, position: int) -> int:

@@ -83,6 +83,11 @@ class Token(_Data):
     """Ahead of any edit to that neuron."""
 
     @property
+    def at_break(self) -> bool:
+        """Whether either mark was in play. The dial's thresholds were calibrated only there."""
+        return self.wrote is not None or self.p_mark + self.p_contrast >= NEAR_MISS
+
+    @property
     def near_miss(self) -> bool:
         # The first bytes of a mark are not a miss, and they hold no whole mark to tell by.
         undecided = not self.text and self.phase != "markup"

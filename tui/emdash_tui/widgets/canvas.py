@@ -1,7 +1,10 @@
 """A widget that draws the session as lines of text, and only the lines in sight."""
 
+from itertools import zip_longest
+
 from rich.text import Text
 from textual.content import Content
+from textual.geometry import Region
 from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
@@ -19,7 +22,9 @@ class Canvas(Widget):
     def __init__(self, session: Session, *, id: str | None = None) -> None:
         super().__init__(id=id)
         self.session, self.view = session, session.view
-        self._strips: list[Strip] | None = None
+        self._stale = True
+        self._lines: list[Text] = []
+        self._strips: dict[int, Strip] = {}
         self._titles = ("", "")
 
     @property
@@ -34,29 +39,38 @@ class Canvas(Widget):
         return "", ""
 
     def redraw(self) -> None:
-        if (titles := self.titles()) != self._titles:
-            self._titles = titles
-            self.border_title, self.border_subtitle = map(Content, titles)
-        self._strips = None
-        self.refresh()
+        """Soon, and once for any number of calls."""
+        self._stale = True
+        self.check_idle()
 
     def on_resize(self) -> None:
         self.redraw()
 
     def notify_style_update(self) -> None:
         super().notify_style_update()
-        self._strips = None
+        self.redraw()
+
+    def on_idle(self) -> None:
+        """Only the lines that have changed are painted again."""
+        if not self._stale:
+            return
+        self._stale = False
+        if (titles := self.titles()) != self._titles:
+            self._titles = titles
+            self.border_title, self.border_subtitle = map(Content, titles)
+        width, height = self.size
+        earlier, self._lines = self._lines, self.draw(width, height) if width > 8 else []
+        for y, (old, new) in enumerate(zip_longest(earlier, self._lines)):
+            if old is not new and (old != new or old.style != new.style):
+                self._strips.pop(y, None)
+                self.refresh(Region(0, y, width, 1))
 
     def render_line(self, y: int) -> Strip:
-        width, height = self.size
-        base = self.rich_style
-        if self._strips is None:
-            lines = self.draw(width, height) if width > 8 else []
-            console = self.app.console
+        if y not in self._strips:
             # Without a span, Rich would leave out a line's own style.
-            self._strips = [Strip(Text.assemble(line).render(console)) for line in lines[:height]]
-        strip = self._strips[y] if y < len(self._strips) else Strip([])
-        return strip.adjust_cell_length(width).apply_style(base)
+            line = Text.assemble(*self._lines[y : y + 1])
+            self._strips[y] = Strip(line.render(self.app.console)).simplify()
+        return self._strips[y].adjust_cell_length(self.size.width).apply_style(self.rich_style)
 
     def paragraph(self, text: Text, width: int) -> list[Text]:
         return list(text.wrap(self.app.console, width))

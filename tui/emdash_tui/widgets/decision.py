@@ -53,6 +53,8 @@ class Decision(Canvas):
         verdict = (f"{mark} unlikely", "either way", f"{mark} likely")[scale.zone(reading)]
         if not scale.calibrated:
             verdict, style = "no thresholds", ink.quiet
+        elif not token.at_break:
+            verdict, style = "no break in play", ink.quiet
         elif (passage := self.view.passage) and (passage.edits.muted or passage.edits.scales):
             verdict = "ahead of the edits"
         heading = Text.assemble("dial ", (f"{reading:z.2f}", style + Style(bold=True)))

@@ -32,7 +32,7 @@ class Instructions(Canvas):
             if roomy:
                 asked = Text(f"  {one_line(row.instruction)}", ink.quiet)
                 lines.append(fitted(asked, width))
-        return lines + [Text()] * (height > len(lines) + 2) + self._decisions(setup, axis)
+        return lines + [Text()] * (height > len(lines) + 3) + self._decisions(setup, axis)
 
     def _sentence(self, written: str, width: int) -> Text:
         tail = Text(one_line(written[-width:]))

@@ -6,11 +6,13 @@ from textual import events
 from textual.binding import Binding
 
 from emdash_guard.circuits.inspection.readings import Passage
+from emdash_tui.colours import Ink
+from emdash_tui.scales import Scale
 from emdash_tui.session import Session
 from emdash_tui.widgets.canvas import Canvas
 from emdash_tui.widgets.welcome import welcome
 from emdash_tui.wording import counted, described, noun
-from emdash_tui.wrapping import Wrapping
+from emdash_tui.wrapping import Piece, Wrapping
 
 
 class Response(Canvas, can_focus=True):
@@ -27,6 +29,10 @@ class Response(Canvas, can_focus=True):
         self._wrapping = Wrapping((), 0)
         self._top = 0
         self._shown: tuple[int, int] | None = None
+        self._painted: dict[tuple[int, int, int], Text] = {}
+        self._painted_for: tuple[object, ...] = ()
+        self._counted: tuple[object, ...] = ()
+        self._counts = ""
 
     @property
     def passage(self) -> Passage | None:
@@ -39,11 +45,9 @@ class Response(Canvas, can_focus=True):
         name = self.view.origin or "Response"
         if inspection.before:
             name = "Before" if self._before else "After"
-        marks = sum(token.wrote == "mark" for token in passage.tokens)
-        counts = [counted(marks, noun(inspection.setup.marker))]
-        if misses := sum(token.near_miss for token in passage.tokens):
-            counts.append(counted(misses, "near miss"))
-        return " · ".join([name, *described(passage.edits)]), " · ".join(counts)
+        if self._counted != (key := (passage.tokens, len(passage.tokens))):
+            self._counted, self._counts = key, _counts(passage, inspection.setup.marker)
+        return " · ".join([name, *described(passage.edits)]), self._counts
 
     def draw(self, width: int, height: int) -> list[Text]:
         scale, passage, ink = self.view.scale, self.passage, self.ink
@@ -53,18 +57,16 @@ class Response(Canvas, can_focus=True):
             ]
         wrapping = self._wrapped(width)
         self._scroll(wrapping, height)
+        if self._painted_for != (wrapping, scale, ink):
+            self._painted_for, self._painted = (wrapping, scale, ink), {}
         cursor = self.view.position if self.view.on_before == self._before else -1
-        lines = []
-        for pieces in wrapping.lines[self._top : self._top + height]:
-            lines.append(line := Text())
-            for piece in pieces:
-                token = passage.tokens[piece.tokens.start]
-                style = (
-                    ink.quiet if token.phase == "markup" else ink.heat(scale, scale.value(token))
-                )
-                style += Style(italic=token.phase == "reasoning")
-                line.append(piece.text, ink.cursor if cursor in piece.tokens else style)
-        return lines
+        painted = {}
+        for number, pieces in enumerate(wrapping.lines[self._top : self._top + height], self._top):
+            here = pieces and pieces[0].tokens.start <= cursor < pieces[-1].tokens.stop
+            key = (number, len(pieces), cursor if here else -1)
+            painted[key] = self._painted.get(key) or _line(pieces, passage, cursor, scale, ink)
+        self._painted = painted
+        return list(painted.values())
 
     def action_line(self, step: int) -> None:
         wrapping, position = self._wrapped(self.size.width), self.view.position
@@ -116,3 +118,22 @@ class Response(Canvas, can_focus=True):
             line, margin = wrapping.line_of(self.view.position), int(height > 3)
             self._top = max(line + margin - height + 1, min(self._top, line - margin))
         self._top = max(0, min(self._top, len(wrapping.lines) - height))
+
+
+def _line(pieces: list[Piece], passage: Passage, cursor: int, scale: Scale, ink: Ink) -> Text:
+    line = Text()
+    for piece in pieces:
+        token = passage.tokens[piece.tokens.start]
+        style = ink.heat(
+            scale, scale.value(token), soft=scale.kind == "dial" and not token.at_break
+        )
+        if token.phase != "answer":
+            style = ink.quiet if token.phase == "markup" else style + Style(italic=True)
+        line.append(piece.text, ink.cursor if cursor in piece.tokens else style)
+    return line
+
+
+def _counts(passage: Passage, marker: str) -> str:
+    marks = counted(sum(token.wrote == "mark" for token in passage.tokens), noun(marker))
+    misses = sum(token.near_miss for token in passage.tokens)
+    return f"{marks} · {counted(misses, 'near miss')}" if misses else marks

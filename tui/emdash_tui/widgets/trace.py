@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rich.style import Style
 from rich.text import Text
 from textual import events
 
@@ -43,6 +42,8 @@ def bars(tokens: Sequence[Token], scale: Scale, most: int) -> list[Bar]:
 class Trace(Canvas):
     _bars: Sequence[Bar] = ()
     _drawn: tuple[object, ...] = ()
+    _rows: Sequence[Text] = ()
+    _plotted: tuple[object, ...] = ()
     _step = 1
 
     def titles(self) -> tuple[str, str]:
@@ -64,8 +65,14 @@ class Trace(Canvas):
         feet = [self._marks(scale)]
         if self._step >= _ROOM_FOR_WORDS and height > 5:
             feet.insert(0, self._words())
-        rows = height - len(feet)
-        return [*(self._row(scale, row, rows, room) for row in reversed(range(rows))), *feet]
+        # Among thin bars only the marker shows the cursor, so the rows need no redrawing.
+        rows, cursor = height - len(feet), self.view.position if self._step > 1 else -1
+        if self._plotted != (plot := (self._bars, scale, room, rows, cursor, self.ink)):
+            self._plotted = plot
+            self._rows = [
+                self._row(scale, row, rows, room, cursor) for row in reversed(range(rows))
+            ]
+        return [*self._rows, *feet]
 
     def on_mouse_down(self, event: events.MouseDown) -> None:
         if self.view.tokens and self._bars and (offset := event.get_content_offset(self)):
@@ -73,8 +80,8 @@ class Trace(Canvas):
             self.view.move_to(self._bars[number].peak)
             self.post_message(self.Changed())
 
-    def _row(self, scale: Scale, row: int, rows: int, room: int) -> Text:
-        ink, position = self.ink, self.view.position
+    def _row(self, scale: Scale, row: int, rows: int, room: int, position: int) -> Text:
+        ink = self.ink
         label, rule, rule_style = (f"{scale.top:.3g}" if row == rows - 1 else ""), " ", ink.quiet
         for threshold, style in ((scale.low, ink.warm), (scale.high, ink.hot)):
             if scale.calibrated and int(threshold / scale.top * rows) == row:
@@ -105,7 +112,7 @@ class Trace(Canvas):
         line = Text.assemble((f"{name:>{_GUTTER - 2}.4}  ", ink.quiet))
         mark = symbol(self.view.inspection.setup.marker)[0] if self.view.inspection else ""
         for each in self._bars:
-            glyph, style = " ", Style()
+            glyph, style = " ", None
             if position in each.tokens:
                 glyph, style = "▲", ink.strong
             elif each.wrote_mark or each.near_miss:

@@ -9,7 +9,7 @@ from emdash_tui.session import Session
 from emdash_tui.widgets.gauge import bar
 from emdash_tui.wording import one_line
 
-EXAMPLE = "In one short, punchy sentence, what is the point of a long walk?"
+EXAMPLE = "Write a short, lively paragraph about why people love lighthouses."
 
 
 def welcome(session: Session, ink: Ink) -> list[Text]:
