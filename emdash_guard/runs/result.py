@@ -1,14 +1,16 @@
 """The outcome of one test under one decoding. Plain data: it crosses workers and is stored."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from emdash_guard.runs.figures import Figures
 from emdash_guard.stats.intervals import Estimate
 from emdash_guard.text.document import Counting, Unit
 
 Scale = Literal["rate", "share", "ratio", "reading"]
+# A response cut within a character may hold half a surrogate pair, which cannot be stored.
+_Storable = Annotated[str, AfterValidator(lambda text: text.encode(errors="replace").decode())]
 
 
 class Stored(BaseModel):
@@ -87,8 +89,8 @@ class AgainstBaseline(Stored):
 
 class Example(Stored):
     group: str
-    prompt: str
-    answer: str
+    prompt: _Storable
+    answer: _Storable
     spans: list[tuple[int, int]]
 
 

@@ -12,7 +12,7 @@ from emdash_guard.cli.app import app
 from emdash_guard.report.html.page import render_page
 from emdash_guard.report.html.run import run_page
 from emdash_guard.report.markdown import escaped, run_markdown
-from emdash_guard.runs.record import Run, write_run
+from emdash_guard.runs.record import Run, read_run, write_run
 from tests.support.browser import dom_of
 from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, results, suite
 
@@ -137,6 +137,13 @@ def test_a_run_that_failed_elsewhere_or_has_no_verdict_is_not_shown_as_a_pass(fo
     for run in (as_run(found[1:], passed=False), as_run([], passed=False, errors={"a": "down"})):
         assert "**FAIL: " in run_markdown(run)
         assert '<p class="headline bad">FAIL' in render_page(run_page(run))
+
+
+def test_half_a_character_in_a_response_is_stored_with_its_marks_in_place(tmp_path):
+    path = suite(tmp_path, ["Hi"], "tests: [{name: a, rate: {max: 500}}]")
+    run = as_run(results(path, recording(tmp_path, {"Hi": "Odd \ud83d half—here"})))
+    write_run(tmp_path, run, [])
+    assert "Odd ? half<mark>—</mark>here" in render_page(run_page(read_run(tmp_path)))
 
 
 def test_the_command_rebuilds_both_from_the_stored_run(found, tmp_path):

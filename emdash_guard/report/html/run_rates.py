@@ -59,7 +59,7 @@ def _dot(result: Result, check: Check) -> Dot:
 
 def categories_section(results: list[Result]) -> Section:
     """The profile with the widest range stands open, sampled if there is one."""
-    profiled = [result for result in results if len(result.groups[0].categories) > 1]
+    profiled = [result for result in results if any(len(g.categories) > 1 for g in result.groups)]
     profiled.sort(key=lambda result: (result.greedy, -_range(result)))
     profiles = list(map(_profile, profiled))
     blocks = profiles[:1]
