@@ -1,5 +1,6 @@
 """The dialogs that save an inspection, a circuit and the screen."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -23,8 +24,14 @@ def ask_to_save_inspection(app: App[None], inspection: Inspection | None) -> Non
     _ask(app, "the inspection", "It opens again without the model.", "inspection.json", save)
 
 
+def screen_svg(app: App[None]) -> str:
+    """Without the rules by which a viewer would fetch a font from the web."""
+    svg = re.sub(r"(?m)^ *@font-face \{[^}]*\}\n", "", app.export_screenshot(simplify=True))
+    return svg.replace("<svg ", '<svg xml:space="preserve" ', 1)
+
+
 def ask_to_save_screen(app: App[None]) -> None:
-    save = partial(saving.save_text, app.export_screenshot(simplify=True))
+    save = partial(saving.save_text, screen_svg(app))
     _ask(app, "the screen", "As SVG, without this dialog.", "inspect.svg", save)
 
 

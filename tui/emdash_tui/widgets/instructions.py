@@ -13,7 +13,19 @@ _FIGURES = 20
 
 
 class Instructions(Canvas):
+    _drawn: tuple[object, ...] = ()
+
     def draw(self, width: int, height: int) -> list[Text]:
+        """Nothing here moves with the cursor."""
+        inspection, tokens = self.view.inspection, self.view.tokens
+        comparison = inspection.comparison if inspection else None
+        key = (comparison, comparison and len(comparison.rows), tokens, width, height, self.ink)
+        if self._drawn == key:
+            return self._lines
+        self._drawn = key
+        return self._comparison(width, height)
+
+    def _comparison(self, width: int, height: int) -> list[Text]:
         inspection, ink = self.view.inspection, self.ink
         if not (inspection and (comparison := inspection.comparison)):
             hint = (

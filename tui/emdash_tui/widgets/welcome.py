@@ -9,7 +9,7 @@ from emdash_tui.session import Session
 from emdash_tui.widgets.gauge import bar
 from emdash_tui.wording import one_line
 
-EXAMPLE = "Write a short, lively paragraph about why people love lighthouses."
+EXAMPLE = "In one punchy sentence, what is the secret of good coffee?"
 
 
 def welcome(session: Session, ink: Ink) -> list[Text]:

@@ -1,0 +1,21 @@
+from pathlib import Path
+
+import pytest
+
+from emdash_guard.backends.exchange import Sampling
+from emdash_guard.circuits.inspection.options import Options
+from emdash_guard.circuits.inspection.saving import load_inspection
+from tests.support.inspecting import tiny_circuit
+from tests.support.tiny_models import save_tiny_model
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    folder = save_tiny_model("llama", tmp_path_factory.mktemp("tiny"))
+    return Options(str(folder), tiny_circuit(folder), sampling=Sampling(1.0, 0.95), max_tokens=20)
+
+
+@pytest.fixture
+def saved():
+    """The demo model's response, before and after its circuit was muted."""
+    return load_inspection(Path(__file__).with_name("demo-inspection.json"))
