@@ -33,7 +33,7 @@ def _table(run: Run) -> Table:
             table.add_row("", _text(suite.removesuffix(".suite.yaml"), "bold underline"))
         colour = "red" if not result.passed else "green" if result.settled else "yellow"
         first = [_text(wording.verdict(result), colour), _text(f"{result.test}[{result.decoding}]")]
-        answers = f"{sum(group.answers for group in result.groups):,}"
+        answers = f"{result.answers:,}"
         if not result.checks:
             table.add_row(*first, "no evidence", "", "", "", answers)
         for check in result.checks:

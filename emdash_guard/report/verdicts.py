@@ -71,7 +71,7 @@ def _rows(result: Result) -> Iterator[Row]:
         measures += map(_rise, result.baseline.rises)
         if result.baseline.obstacle:
             measures.append([Text("not comparable with the baseline", "bad"), "", "", ""])
-    answers = f"{sum(group.answers for group in result.groups):,}"
+    answers = f"{result.answers:,}"
     yield [Text(wording.verdict(result), tone(result)), name(result), *measures[0], answers]
     yield from (["", "", *cells, ""] for cells in measures[1:])
 

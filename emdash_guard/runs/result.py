@@ -2,13 +2,13 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, FiniteFloat
 
 from emdash_guard.runs.figures import Figures
 from emdash_guard.stats.intervals import Estimate
 from emdash_guard.text.document import Counting, Unit
 
-Scale = Literal["rate", "share", "ratio", "reading"]
+Scale = Literal["rate", "share", "ratio", "reading", "separation"]
 # A response cut within a character may hold half a surrogate pair, which cannot be stored.
 _Storable = Annotated[str, AfterValidator(lambda text: text.encode(errors="replace").decode())]
 
@@ -117,3 +117,9 @@ class Result(Stored):
     conditions: dict[str, str] = {}
     """What another run must share with this one to be comparable."""
     baseline: AgainstBaseline | None = None
+    separations: list[FiniteFloat] = []
+    """Of a separation test, which has no groups: each prompt's, for a later run to pair with."""
+
+    @property
+    def answers(self) -> int:
+        return len(self.separations) or sum(group.answers for group in self.groups)

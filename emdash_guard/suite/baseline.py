@@ -24,7 +24,7 @@ class Baseline:
 
 def read_baseline(path: Path) -> Run:
     run = read_run(path)
-    if not any(group.figures for result in run.results.values() for group in result.groups):
+    if not any(r.separations or any(g.figures for g in r.groups) for r in run.results.values()):
         raise InputError(f"{path} holds no test with answers. Give a run that has verdicts.")
     return run
 
@@ -40,7 +40,7 @@ class Watch:
             groups=len(case.watched),
             looks=looks,
         )
-        stored, self._obstacle = _counterpart(baseline.run, case)
+        stored, self._obstacle = counterpart(baseline.run, case)
         self._stored = {g.name: g.figures for g in stored.groups if g.figures} if stored else {}
 
     def has_seen_enough(self, figures: GroupFigures) -> bool:
@@ -64,7 +64,7 @@ class Watch:
         return pairs if all(pairs.values()) else {}
 
 
-def _counterpart(run: Run, case: Case) -> tuple[Result | None, str | None]:
+def counterpart(run: Run, case: Case) -> tuple[Result | None, str | None]:
     """Found by name, since pytest's ids change with the root directory and under xdist."""
     name, now = (case.suite, case.test.name, case.decoding_name), conditions_of(case)
     namesakes = [r for r in run.results.values() if (r.suite, r.test, r.decoding) == name]

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass, replace
 
 from emdash_guard.backends.exchange import Request
+from emdash_guard.circuits.probing.contexts import Contexts
 from emdash_guard.files.prompts import Message, Prompt
 from emdash_guard.runs.result import Scale
 from emdash_guard.steering.circuit import Circuit
@@ -30,6 +31,8 @@ class Case:
     marker_definition: list[str] | str | None = None
     """The words or pattern of a user's own marker."""
     is_quick: bool = False
+    contexts: Contexts | None = None
+    """What a separation test replays, in place of sampling."""
 
     @property
     def name(self) -> str:

@@ -13,6 +13,9 @@ _SHOWN = 60
 
 def conditions_of(case: Case) -> dict[str, str]:
     """Bounds, seeds and numbers of samples may differ, and are not among them."""
+    if case.contexts and case.dial:
+        contexts = digest([each.model_dump() for each in case.contexts.contexts])
+        return {"contexts": f"#{contexts[:10]}", "dial": case.dial.digest()[:8]}
     test, watched = case.test, case.watched
     neutral = asdict(Sampling())
     sampling = asdict(effective(case.decoding.sampling))

@@ -57,6 +57,11 @@ class Examiner:
         return _as_check(measure, scale, estimate, bound, self._judge(estimate, bound))
 
 
+def judged(measure: str, reading: Estimate, bound: Bound) -> Check:
+    """A reading that brings its own interval."""
+    return _as_check(measure, "reading", reading, bound, judge(reading, bound, exact=False))
+
+
 def _as_check(
     measure: str, scale: Scale, estimate: Estimate, bound: Bound, standing: Standing
 ) -> Check:

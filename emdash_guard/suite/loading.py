@@ -10,6 +10,7 @@ from emdash_guard.files.prompts import Prompt, read_prompts
 from emdash_guard.files.yaml_file import load_yaml
 from emdash_guard.suite.assertions.base import tagged
 from emdash_guard.suite.case import Case
+from emdash_guard.suite.decoding import Decoding
 from emdash_guard.suite.naming import misnamed
 from emdash_guard.suite.schema import Settings, Suite, SuiteTest
 from emdash_guard.text.markers import BUILT_IN, Marker, custom_marker
@@ -63,6 +64,8 @@ class Resolver:
         if assertion.per == "morphemes":
             with self._at(("tests", index, test.kind, "per")):
                 require_analyser()
+        if test.separation:
+            return [self._replay_case(index, test, marker)]
         prompts = self._prompts(index, test)
         with self._at(("tests", index, test.kind)):
             groups = assertion.groups(prompts)
@@ -74,6 +77,17 @@ class Resolver:
             Case(self._path.name, test, name, decoding, marker, groups, dial, definition)
             for name, decoding in test.decoding.items()
         ]
+
+    def _replay_case(self, index: int, test: SuiteTest, marker: Marker) -> Case:
+        assert test.separation
+        with self._at(("tests", index, "separation", "contexts")):
+            saved = test.separation.own_contexts(self._path.parent)
+        with self._at(("tests", index, "separation", "circuit")):
+            if dial := test.separation.own_circuit(self._path.parent):
+                saved.require_match(dial)
+        groups = test.separation.groups([Prompt(prompt=each.prompt) for each in saved.contexts])
+        once = Decoding(temperature=0)
+        return Case(self._path.name, test, "replay", once, marker, groups, dial, contexts=saved)
 
     def _with_suite_settings(self, test: SuiteTest) -> SuiteTest:
         inherited = Settings.model_fields.keys() - test.model_fields_set

@@ -13,6 +13,7 @@ from emdash_guard.suite.case import Case
 from emdash_guard.suite.conditions import conditions_of
 from emdash_guard.suite.deciding import FEWEST_ANSWERS, Decision, Tallies, decide
 from emdash_guard.suite.evidence import Evidence
+from emdash_guard.suite.replaying import run_replay
 
 Respond = Callable[[Sequence[Request]], list[Response]]
 _WORST_SHOWN = 3
@@ -26,6 +27,8 @@ def run_case(
     case: Case, backend: Backend, respond: Respond, baseline: Baseline | None = None
 ) -> Result:
     case = _with_readings(case, backend)
+    if case.contexts:
+        return run_replay(case, case.contexts, respond, baseline)
     sampler = _Sampler(case, backend, respond)
     watch = Watch(baseline, case, len(sampler.rounds)) if baseline else None
     try:
@@ -52,7 +55,7 @@ def _with_readings(case: Case, backend: Backend) -> Case:
             f"This test needs the '{reading}' reading, which the transformers backend has and "
             f"the {backend.name} backend does not."
         )
-    if reading != "dial" or case.dial:
+    if reading not in ("dial", "separation") or case.dial:
         return case
     if backend.circuit is None:
         raise InputError("This test reads a circuit. Give it `circuit:`, or add --emdash-circuit.")

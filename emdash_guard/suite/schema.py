@@ -11,12 +11,14 @@ from emdash_guard.suite.assertions.cliff import CliffAssertion
 from emdash_guard.suite.assertions.compliance import ComplianceAssertion
 from emdash_guard.suite.assertions.dial import DialAssertion
 from emdash_guard.suite.assertions.rate import RateAssertion, ShareAssertion
+from emdash_guard.suite.assertions.separation import SeparationAssertion
 from emdash_guard.suite.decoding import Decoding
 from emdash_guard.suite.values import Count, Section, Share, Text, Words
 from emdash_guard.text.document import Counting
 
 VERSION = 1
-ASSERTIONS = ("rate", "share", "cliff", "compliance", "dial")
+ASSERTIONS = ("rate", "share", "cliff", "compliance", "dial", "separation")
+_REPLAY_KEYS = {"name", "separation", "unsettled", "baseline_tolerance"}
 
 Policy = Literal["estimate", "fail", "pass"]
 Prompts = Annotated[
@@ -78,6 +80,7 @@ class SuiteTest(Settings):
     cliff: CliffAssertion | None = None
     compliance: ComplianceAssertion | None = None
     dial: DialAssertion | None = None
+    separation: SeparationAssertion | None = None
 
     @model_validator(mode="after")
     def _has_one_assertion(self) -> Self:
@@ -86,6 +89,8 @@ class SuiteTest(Settings):
             raise ValueError(f"this test asserts nothing. Add one of: {', '.join(ASSERTIONS)}.")
         if len(given) > 1:
             raise ValueError(f"a test has one assertion. Split {' and '.join(given)} into tests.")
+        if self.separation and (unused := self.model_fields_set - _REPLAY_KEYS):
+            raise ValueError(f"`separation` replays saved contexts. Remove `{min(unused)}`.")
         return self
 
     @property

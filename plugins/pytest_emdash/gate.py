@@ -93,7 +93,8 @@ class Gate:
     def _respond(self, item: pytest.Item, requests: Sequence[Request]) -> list[Response]:
         with self._progress.of(item.name) as show:
             responses = self._open().respond(requests, show)
-        _findings(item).rows += map(response_row, requests, responses)
+        pairs = zip(requests, responses, strict=True)
+        _findings(item).rows += [response_row(*pair) for pair in pairs if not pair[0].replay]
         return responses
 
     def _open(self) -> Responder:

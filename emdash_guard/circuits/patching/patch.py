@@ -32,8 +32,8 @@ def patch(
     twins = twins_of(subject, written, instruction)[:limit]
     if len(twins) < FEWEST_CONTEXTS:
         raise InputError(
-            f"Too few answers to patch: {len(twins)} of {len(written):,} hold an {subject.marker} "
-            f"that had a probability of at least {MEANT}, and it takes {FEWEST_CONTEXTS}. Give "
+            f"Too few answers to patch: {len(twins)} of {len(written):,} hold {subject.marker} "
+            f"with a probability of at least {MEANT}, and it takes {FEWEST_CONTEXTS}. Give "
             "--prompts that bring the habit out."
         )
     say(f"Patching {subject.neurons.shape.layers} layers in {len(twins)} half-written answers")

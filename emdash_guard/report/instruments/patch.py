@@ -20,7 +20,8 @@ def summary(found: Patching) -> str:
     if found.halfway is not None:
         parts.append(f"Half of its effect is in the stream by layer {found.halfway}.")
     if found.circuit_layers:
-        parts.append(f"The circuit is in layers {', '.join(map(str, found.circuit_layers))}.")
+        first, last = found.circuit_layers[0], found.circuit_layers[-1]
+        parts.append(f"The circuit lies from layer {first} to layer {last}.")
     return " ".join(parts)
 
 
