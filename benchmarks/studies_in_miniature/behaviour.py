@@ -37,7 +37,7 @@ def chinese(bench):
         # This tokenizer spends two or three tokens on a Chinese character.
         answers = bench.responses(model, CHINESE, max_tokens=80)
         in_chinese = [each for each in answers if script(each.answer) == "zh"]
-        marks = [sum(len(t.wrote_mark) for t in part) for part in (answers, in_chinese)]
+        marks = [written("em_dash", part).marks if part else 0 for part in (answers, in_chinese)]
         rows.append([model, marks[0], rate(answers), len(in_chinese), marks[1], rate(in_chinese)])
     yield f"On {len(CHINESE)} lively Chinese prompts."
     yield table(["model", "marks", "rate", "answers in Chinese", "their marks", "their rate"], rows)

@@ -65,14 +65,11 @@ class Bench:
             write_file(path, adapter.dump_json(compute(self.subject(model))).decode())
         return adapter.validate_json(path.read_bytes())
 
-    def responses(self, model, prompts, muted=(), max_tokens=MAX_TOKENS):
+    def responses(self, model, prompts, max_tokens=MAX_TOKENS):
         def compute(subject):
-            if not muted:
-                return write(subject, prompts, max_tokens)
-            with subject.steered(dict.fromkeys(muted, 0.0)):
-                return write(subject, prompts, max_tokens)
+            return write(subject, prompts, max_tokens)
 
-        inputs = [[prompt.text for prompt in prompts], max_tokens, list(map(str, muted))]
+        inputs = [[prompt.text for prompt in prompts], max_tokens]
         return self.kept("responses", model, inputs, list[Transcript], compute)
 
     def _trained(self, variant):

@@ -1,7 +1,7 @@
 """What happens inside: separation, the dial under instructions, patching, and two ways to mine."""
 
 import numpy as np
-from behaviour import INSTRUCTIONS, paired_ratio, rate
+from behaviour import INSTRUCTIONS
 from bench import MODELS, PLAIN, PUNCHY, table
 
 from emdash_guard.circuits.corpus import Parts, pair_parts, prompt_parts
@@ -20,7 +20,8 @@ from emdash_guard.report.instruments import patch as patch_report
 from emdash_guard.report.instruments.cells import with_interval
 from emdash_guard.steering.shape import Neuron
 
-HALF_WRITTEN = 32
+HALF_WRITTEN = 24
+PATCHED = 16
 MINING_PROMPTS = 96
 POOL = 442
 """The size of the study's pool of candidates."""
@@ -74,7 +75,7 @@ def dial_shifts(bench):
 def patching(bench):
     responses = bench.responses("demo", PUNCHY) + bench.responses("demo", PLAIN)
     written = list(zip(PUNCHY + PLAIN, responses, strict=True))
-    asked = (written, INSTRUCTIONS[0], bench.circuit, HALF_WRITTEN)
+    asked = (written, INSTRUCTIONS[0], bench.circuit, PATCHED)
     found = bench.kept("patching", "demo", asked, Patching, lambda s: patch(s, "demo", *asked))
     yield patch_report.summary(found)
     yield f"Whole change in log-odds: {with_interval(found.log_odds.change, '+.2f')}."
@@ -112,7 +113,6 @@ def overlap(bench):
     five = rankings["generations"]["gap x push"][:5]
     places = [f"{n}: {pool.index(n) + 1 if n in pool else 'absent'}" for n in five]
     yield f"The generations' top five, among the pairs' {POOL} largest gaps: {'; '.join(places)}."
-    yield _muting(bench, rankings)
 
 
 def _shared_neurons(rankings):
@@ -123,18 +123,6 @@ def _shared_neurons(rankings):
         for name, ranked in rankings[a].items()
     ]
     return table(["mined from", "ranking", *(f"shared of {size}" for size in sizes)], rows)
-
-
-def _muting(bench, rankings):
-    without, rows = bench.responses("demo", PUNCHY), []
-    for source, name in (
-        ("generations", "gap"),
-        ("generations", "gap x push"),
-        ("pairs", "gap x push"),
-    ):
-        answers = bench.responses("demo", PUNCHY, rankings[source][name][:PUBLISHED_SIZE])
-        rows.append([source, name, rate(answers), paired_ratio(answers, without)])
-    return table([f"top {PUBLISHED_SIZE} muted, from", "ranking", "rate", "against none"], rows)
 
 
 def _rankings(bench, inputs, sides):

@@ -23,18 +23,17 @@ GPT_OSS = "shaberi_ja_gpt-oss-20b_harmony.jsonl"
 
 def entropy(bench):
     clauses = read_clauses()
-    for model in ("base", "demo"):
 
-        def compute(subject, model=model):
-            return measure_entropy(subject.loaded, model, clauses, MARKS)
+    def compute(subject):
+        return measure_entropy(subject.loaded, "base", clauses, MARKS)
 
-        found, rows = bench.kept("entropy", model, clauses, Entropy, compute), defaultdict(list)
-        for gap in found.gaps:
-            clear = "*" * (gap.corrected_p < ERROR_RATE)
-            rows[gap.mark].append(with_interval(gap.bits, "+.2f") + clear)
-        yield f"{model}: bits after an em dash, less another mark's (* corrected p < 0.05)."
-        header = ["less", *(f"token {step + 1}" for step in range(STEPS))]
-        yield table(header, [[f"`{mark}`", *cells] for mark, cells in rows.items()])
+    rows = defaultdict(list)
+    for gap in bench.kept("entropy", "base", clauses, Entropy, compute).gaps:
+        clear = "*" * (gap.corrected_p < ERROR_RATE)
+        rows[gap.mark].append(with_interval(gap.bits, "+.2f") + clear)
+    yield "The base model's bits after an em dash, less another mark's (* corrected p < 0.05)."
+    header = ["less", *(f"token {step + 1}" for step in range(STEPS))]
+    yield table(header, [[f"`{mark}`", *cells] for mark, cells in rows.items()])
 
 
 def japanese(bench):
