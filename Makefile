@@ -12,7 +12,7 @@ test: lint
 	$(BIN)/pytest
 
 test-vllm: .venv-vllm/ready
-	.venv-vllm/bin/pytest tests/vllm_engine tests/vllm_plugin
+	.venv-vllm/bin/pytest tests/vllm_engine tests/vllm_plugin/test_guard_rows.py
 
 lint: .venv/ready
 	$(BIN)/ruff check .

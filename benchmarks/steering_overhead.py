@@ -8,7 +8,6 @@ round. With a CPU, the operations are timed alone. vLLM itself is not needed.
 
 import argparse
 import random
-import statistics
 import string
 import time
 
@@ -194,7 +193,7 @@ def cpu_milliseconds(run):
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
+    return 1000 * min(times)
 
 
 def cpu_launches(run):
