@@ -19,6 +19,8 @@ import time
 from itertools import cycle, islice
 from pathlib import Path
 
+import psutil
+
 from emdash_guard.circuits.inspection.saving import load_inspection, save_inspection
 
 SAVED = Path(__file__).parent.parent / "tests" / "tui" / "demo-inspection.json"
@@ -47,6 +49,14 @@ def press(terminal, key):
     return 1000 * (time.perf_counter() - started)
 
 
+def pressed(terminal, keys, pid):
+    """Each press's time, and the app's mean CPU time, which other work on the machine leaves be."""
+    process = psutil.Process(pid)
+    before = sum(process.cpu_times()[:2])
+    times = [press(terminal, key) for key in islice(cycle(keys.split()), PRESSES)]
+    return times, 1000 * (sum(process.cpu_times()[:2]) - before) / PRESSES
+
+
 def timings(path, columns, rows):
     terminal, child = pty.openpty()
     termios.tcsetwinsize(child, (rows, columns))
@@ -55,10 +65,7 @@ def timings(path, columns, rows):
         try:
             press(terminal, b"")
             time.sleep(2)
-            return {
-                name: [press(terminal, key) for key in islice(cycle(keys.split()), PRESSES)]
-                for name, keys in KEYS.items()
-            }
+            return {name: pressed(terminal, keys, app.pid) for name, keys in KEYS.items()}
         finally:
             app.kill()
 
@@ -68,12 +75,12 @@ def main():
         short, long = lengthened(100, folder), lengthened(5000, folder)
         for size in ((80, 24), (160, 44)):
             base, found = timings(short, *size), timings(long, *size)
-            for name, times in found.items():
+            for name, (times, cpu) in found.items():
                 median, slow = statistics.median(times), statistics.quantiles(times, n=20)[-1]
-                ratio = median / statistics.median(base[name])
+                ratio = median / statistics.median(base[name][0])
                 print(
                     f"{size[0]}x{size[1]} {name:>9}: median {median:.0f} ms, 95th percentile "
-                    f"{slow:.0f} ms, {ratio:.2f}x the time at 100 tokens"
+                    f"{slow:.0f} ms, CPU {cpu:.0f} ms, {ratio:.2f}x the time at 100 tokens"
                 )
 
 

@@ -17,7 +17,7 @@ from tests.support.inspecting import piloted, running
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
 SCREENS = {
-    "80x24-dark": ((80, 24), ["b"]),
+    "80x24-dark": ((80, 24), ["U", "shift+tab"]),
     "80x24-light-lit": ((80, 24), ["d", "j", "l"]),
     "80x24-instructions": ((80, 24), ["i", "shift+tab"]),
     "80x24-help": ((80, 24), ["question_mark"]),

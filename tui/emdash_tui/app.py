@@ -142,8 +142,7 @@ class InspectApp(App[None]):
     def _open(self, opened: Opened) -> None:
         if isinstance(opened, Inspection):
             self.session.jobs.cancel()
-            self.session.view.show(opened)
-            self.session.view.jump(1)
+            self.session.view.open(opened)
             self.desk.begin(opened.passage.request.prompt if opened.passage else "")
         elif isinstance(opened, RunFolder):
             self._turn_to(opened.tests[0], 0)

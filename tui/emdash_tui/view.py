@@ -26,6 +26,14 @@ class View:
         if self._picked not in inspection.setup.neurons:
             self._picked, self.lit = None, False
 
+    def open(self, inspection: Inspection) -> None:
+        """At the token where before and after part, or else at the first mark or near miss."""
+        self.show(inspection)
+        pairs = zip(inspection.before.ids if inspection.before else (), self.tokens, strict=False)
+        self.move_to(next((at for at, (old, new) in enumerate(pairs) if old != new.id), None))
+        if self.following:
+            self.jump(1)
+
     def side(self, before: bool) -> Passage | None:
         if self.inspection is None:
             return None

@@ -33,6 +33,7 @@ class PromptBox(Input):
 
     def show(self, prompt: str) -> None:
         self.value = one_line(prompt)
+        self.cursor_position = 0
 
     def on_paste(self, event: events.Paste) -> None:
         event.prevent_default().stop()
