@@ -91,7 +91,7 @@ def _baseline_notes(run: Run) -> Iterator[str]:
         f"{run.baseline.path}. Real rises: {sum(r.real for r in rises)} of {len(rises)} compared."
     )
     if not all(rise.real for rise in rises):
-        yield "sees: the smallest rise that the comparison would catch about 9 times in 10."
+        yield "sees: the smallest rise that the comparison would catch at least 9 times in 10."
     if any(not rise.real and 0 < 2 * rise.before < rise.visible for rise in rises):
         yield (
             "Some tests could miss a doubling. More prompts, or a baseline made with "
