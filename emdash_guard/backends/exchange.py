@@ -1,7 +1,7 @@
 """What every backend is asked, and what it answers."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from emdash_guard.files.prompts import Message
@@ -67,10 +67,15 @@ class Request:
 
     def as_data(self) -> dict[str, Any]:
         """Plain data, with a circuit named by its digest."""
-        data = asdict(replace(self, template_args=dict(self.template_args), dial=None))
-        if self.replay is None:
-            del data["replay"]
-        return data | {"dial": self.dial.digest() if self.dial else None}
+        # Not `asdict`, whose deep copies would be most of a cached run's time.
+        data = vars(self) | {
+            "messages": [dict(vars(message)) for message in self.messages],
+            "sampling": dict(vars(self.sampling)),
+            "template_args": dict(self.template_args),
+            "dial": self.dial.digest() if self.dial else None,
+        }
+        replay = data.pop("replay")
+        return data | {"replay": dict(vars(replay))} if replay else data
 
     @property
     def excerpt(self) -> str:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -54,7 +53,7 @@ def response_row(request: Request, response: Response) -> dict[str, Any]:
         "prompt": request.prompt,
         "response": response.answer,
         **asked,
-        **{key: value for key, value in asdict(response).items() if key != "answer"},
+        **{key: value for key, value in vars(response).items() if key != "answer"},
     }
 
 
