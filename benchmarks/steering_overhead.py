@@ -178,7 +178,9 @@ def cpu_operations(sizes, guard, batch):
 
 
 def on_cpu(sizes, guard):
-    print(f"CPU, {torch.get_num_threads()} threads, torch {torch.__version__}, uncompiled")
+    print(
+        f"CPU, {torch.get_num_threads()} threads, torch {torch.__version__}, uncompiled; CPU time"
+    )
     for batch in BATCHES:
         operations = cpu_operations(sizes, guard, batch)
         if batch == min(BATCHES):
@@ -190,9 +192,9 @@ def on_cpu(sizes, guard):
 def cpu_milliseconds(run):
     times = []
     for _ in range(7):
-        start = time.perf_counter()
+        start = time.process_time()
         run()
-        times.append(time.perf_counter() - start)
+        times.append(time.process_time() - start)
     return 1000 * min(times)
 
 
