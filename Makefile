@@ -2,11 +2,20 @@ PYTHON ?= python3
 # Replace this to take another build: make test TORCH=torch
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+QUICK := $(BIN)/pytest -q --emdash-quick
+RATES := suites/rates.suite.yaml
+CAUGHT := emdash-runs/demo-caught
 
 .PHONY: demo test test-vllm lint
 
 demo: .venv/ready
-	$(BIN)/pytest suites/ --model HuggingFaceTB/SmolLM2-135M-Instruct --emdash-quick
+	@echo "\n1. The shipped suites, on a model without the habit."
+	$(QUICK) suites/ --model HuggingFaceTB/SmolLM2-135M-Instruct
+	@echo "\n2. The demo model has an induced habit, so its rate tests must fail."
+	$(QUICK) $(RATES) --model demo --tb=no -rN --emdash-out=$(CAUGHT); test $$? = 1
+	@grep -q '"errors": {}' $(CAUGHT)/run.json
+	@echo "\n3. The same tests, with its circuit muted and the guard on."
+	$(QUICK) $(RATES) --model demo --emdash-circuit=demo --emdash-guard
 
 test: lint
 	$(BIN)/pytest
