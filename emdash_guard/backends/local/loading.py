@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.quantization_config import Mxfp4Config
 
 from emdash_guard.backends.checkpoint import Checkpoint, find_checkpoint
+from emdash_guard.backends.local.cpu_linear import use_onednn
 from emdash_guard.backends.local.placement import Placement, place
 from emdash_guard.errors import BackendError, EmdashError, InputError
 from emdash_guard.steering.circuit import Circuit
@@ -64,6 +65,8 @@ def load_model(
         raise
     except Exception as error:  # damaged files surface as almost any type
         raise BackendError(f"Cannot load {model.name}: {error}") from error
+    if placement == Placement("cpu", "float32"):
+        use_onednn(network)
     return LoadedModel(network.eval(), tokenizer, model.fingerprint(), model.names)
 
 
