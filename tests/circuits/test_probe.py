@@ -52,25 +52,25 @@ def probed(habit_model, untrained, options):
 
 @torch.no_grad()
 def directly(folder, circuit, contexts):
-    model, marks, contrasts = load_model(str(folder), device="cpu").model, [], []
+    model, readings = load_model(str(folder), device="cpu").model, []
     with Reader(ModelNeurons(model), list(circuit.clamps)) as reader:
         for each in contexts:
             model(torch.tensor([each.tokens]))
-            dial = dial_reading(circuit, reader.activations())[0].tolist()
-            marks += [dial[at] for at in each.marks]
-            contrasts += [dial[at] for at in each.contrasts]
-    return np.mean(marks) - np.mean(contrasts)
+            readings += dial_reading(circuit, reader.activations())[0, each.positions].tolist()
+    return np.array(readings)
 
 
 def test_separation_equals_direct_computation(probed, habit_model, untrained, habit_circuit):
     (first, second), contexts = probed[0]["models"], load_contexts(probed[1]).contexts
-    circuit = load_circuit(habit_circuit)
-    expected = [directly(each, circuit, contexts) for each in (habit_model.folder, untrained)]
+    circuit, marked = load_circuit(habit_circuit), at_marks(contexts)
+    dials = [directly(each, circuit, contexts) for each in (habit_model.folder, untrained)]
+    expected = [dial[marked].mean() - dial[~marked].mean() for dial in dials]
     found = [each["separation"]["value"] for each in (first, second)]
     assert found == pytest.approx(expected, abs=1e-4)
     assert found[0] == pytest.approx(1, abs=0.15)
     assert second["change"]["value"] == pytest.approx(found[1] - found[0])
-    assert second["change"]["high"] < 0
+    paired = separation(contexts, dials[1] - dials[0])
+    assert second["change"] == pytest.approx(vars(paired), abs=1e-3)
     assert first["probability"] > 0.5 > second["probability"]
     assert "has no chat template" in probed[0]["notes"][0]
     assert first["written"]["marks"] >= probed[0]["mark_contexts"] >= 20
