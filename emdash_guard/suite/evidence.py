@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from emdash_guard.backends.exchange import Request, Response
 from emdash_guard.errors import BackendError
@@ -19,10 +19,13 @@ from emdash_guard.suite.case import Case
 from emdash_guard.text.document import Document
 from emdash_guard.text.markers import Marker, substitutes_for
 
+# Tests share responses, so they share what has been counted in them.
+_document = lru_cache(maxsize=2**14)(Document)
+
 
 def is_answer(document: Document, marker: Marker) -> bool:
     """False where no mark could have been seen: blank text, or nothing but code."""
-    return document.size("words") > 0 or document.count(marker) > 0
+    return document.has_words or document.count(marker) > 0
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Evidence:
         return list({request.messages: (request, p) for request, p in pairs}.values())
 
     def add(self, prompt_index: int, request: Request, response: Response) -> None:
-        document = Document(response.answer, self.case.test.counting)
+        document = _document(response.answer, self.case.test.counting)
         if is_answer(document, self.case.marker):
             self.answers.append(Answer(prompt_index, request, response, document))
         else:

@@ -40,6 +40,13 @@ class Document:
             self._sizes[unit] = self._measure(unit)
         return self._sizes[unit]
 
+    @property
+    def has_words(self) -> bool:
+        """Whether the size in words is above zero, without counting them all."""
+        if self.counting == "literal":
+            return bool(self.text.strip())
+        return _WORD.search(self._prose.text) is not None
+
     @cached_property
     def _prose(self) -> Prose:
         return Prose(self.text)

@@ -174,6 +174,7 @@ PIECES = [
 def test_spans_are_ordered_and_inside_any_text(text, counting):
     document = Document(text, counting)
     assert 0 <= document.size("words") <= document.size("chars") <= len(text)
+    assert document.has_words == (document.size("words") > 0)
     for marker in BUILT_IN.values():
         spans = document.spans(marker)
         edges = [0, *(edge for span in spans for edge in span), len(text)]
