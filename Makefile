@@ -6,7 +6,7 @@ QUICK := $(BIN)/pytest -q --emdash-quick
 RATES := suites/rates.suite.yaml
 CAUGHT := emdash-runs/demo-caught
 
-.PHONY: demo test test-vllm lint
+.PHONY: demo test test-vllm test-installed lint
 
 demo: .venv/ready
 	@echo "\n1. The shipped suites, on a model without the habit."
@@ -22,6 +22,9 @@ test: lint
 
 test-vllm: .venv-vllm/ready
 	.venv-vllm/bin/pytest tests/vllm_engine tests/vllm_plugin/test_guard_rows.py
+
+test-installed:
+	PYTHON="$(PYTHON)" TORCH="$(TORCH)" tests/installed/check.sh
 
 lint: .venv/ready
 	$(BIN)/ruff check .
