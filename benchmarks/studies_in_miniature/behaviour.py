@@ -1,12 +1,11 @@
 """What the models write: rates, the cliff, Chinese, and instructions."""
 
 import numpy as np
-from bench import CHINESE, MODELS, PLAIN, PUNCHY, table
+from bench import CHINESE, MODELS, PLAIN, PUNCHY, table, with_interval
 
 from emdash_guard.circuits.patching.alignment import with_instruction
 from emdash_guard.circuits.probing.reading import tally_by_prompt, written
 from emdash_guard.compare.languages import script
-from emdash_guard.report.instruments.cells import with_interval
 from emdash_guard.stats.means import pooled_mean
 
 INSTRUCTIONS = (

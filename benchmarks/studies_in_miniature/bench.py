@@ -13,8 +13,8 @@ from emdash_guard.circuits.induce_recipe import Settings, Variant
 from emdash_guard.circuits.subject import load_subject
 from emdash_guard.circuits.transcripts import Transcript, write
 from emdash_guard.cli.model_options import Narrator
+from emdash_guard.files.destination import write_file
 from emdash_guard.files.prompts import read_prompts
-from emdash_guard.runs.record import write_file
 from emdash_guard.steering.circuit import load_circuit
 
 STOCK = {
@@ -84,3 +84,9 @@ class Bench:
 def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def with_interval(estimate, spec):
+    if estimate is None:
+        return ""
+    return f"{estimate.value:{spec}} ({estimate.low:{spec}} to {estimate.high:{spec}})"

@@ -2,7 +2,7 @@
 
 import numpy as np
 from behaviour import INSTRUCTIONS
-from bench import MODELS, PLAIN, PUNCHY, table
+from bench import MODELS, PLAIN, PUNCHY, table, with_interval
 
 from emdash_guard.circuits.corpus import Parts, pair_parts, prompt_parts
 from emdash_guard.circuits.mining.contrast import decisions, from_pairs, positions_in
@@ -17,7 +17,6 @@ from emdash_guard.circuits.probing.family import require_family
 from emdash_guard.circuits.probing.reading import contexts_of, excerpts_of, read_dial
 from emdash_guard.circuits.probing.separation import at_marks, separation
 from emdash_guard.report.instruments import patch as patch_report
-from emdash_guard.report.instruments.cells import with_interval
 from emdash_guard.steering.shape import Neuron
 
 HALF_WRITTEN = 24

@@ -3,13 +3,12 @@
 from collections import defaultdict
 
 import numpy as np
-from bench import table
+from bench import table, with_interval
 
 from emdash_guard.circuits.entropy import STEPS, Entropy, measure_entropy
 from emdash_guard.circuits.entropy_contexts import MARKS, read_clauses
 from emdash_guard.compare.languages import script
 from emdash_guard.files.responses import read_responses
-from emdash_guard.report.instruments.cells import with_interval
 from emdash_guard.stats import intervals
 from emdash_guard.stats.clustered import clustered_tally
 from emdash_guard.stats.two_sample import mann_whitney

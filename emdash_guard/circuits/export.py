@@ -1,4 +1,4 @@
-"""Writing an ordinary checkpoint that has a circuit, an adapter or both in its weights."""
+"""Writing an ordinary checkpoint that has a circuit in its weights."""
 
 import shutil
 import tempfile
@@ -8,11 +8,12 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from emdash_guard.backends.checkpoint import Checkpoint, find_checkpoint
-from emdash_guard.backends.local.loading import load_model, read_config, require_steerable
+from emdash_guard.backends.checkpoint import find_checkpoint
+from emdash_guard.backends.local.loading import read_config, require_steerable
+from emdash_guard.backends.local.merging import save_merged
 from emdash_guard.circuits.export_files import copy_settings, write_edited_weights
-from emdash_guard.circuits.induce_saving import check_destination
 from emdash_guard.errors import InputError
+from emdash_guard.files.destination import check_destination
 from emdash_guard.steering.circuit import Circuit, save_circuit
 from emdash_guard.steering.weight_edits import WeightEdits
 
@@ -32,37 +33,13 @@ def export(
     edits = WeightEdits(circuit.clamps, read_config(checkpoint))
     with _new_folder(out) as folder:
         if checkpoint.adapter:
-            _save_merged(checkpoint, folder, dtype)
+            save_merged(checkpoint, folder, dtype)
             write_edited_weights(folder, folder, edits)
         else:
             copy_settings(checkpoint.base, folder)
             write_edited_weights(checkpoint.base, folder, edits)
         edits.require_applied()
         save_circuit(circuit, folder / CIRCUIT_COPY)
-
-
-def merge_adapter(model: str, out: Path, *, dtype: str = "auto") -> None:
-    """Write the adapter `model`, merged into its base, to the new folder `out`.
-
-    "auto" is the precision that the gate uses on a CPU, so that both run the same weights.
-    """
-    check_destination(out)
-    checkpoint = find_checkpoint(model)
-    if checkpoint.adapter is None:
-        raise InputError(f"{model} is not an adapter, so there is nothing to merge.")
-    with _new_folder(out) as folder:
-        _save_merged(checkpoint, folder, dtype)
-
-
-def _save_merged(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:
-    if getattr(read_config(checkpoint), "quantization_config", None):
-        raise InputError(
-            f"The base of {checkpoint.name} is quantised, and cannot hold a merged adapter. Point "
-            "'base_model_name_or_path' in adapter_config.json at an unquantised copy."
-        )
-    loaded = load_model(checkpoint, device="cpu", dtype=dtype)
-    loaded.model.save_pretrained(folder, max_shard_size="5GB")
-    loaded.tokenizer.save_pretrained(folder)
 
 
 @contextmanager

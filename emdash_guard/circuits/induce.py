@@ -10,8 +10,9 @@ from emdash_guard.backends.local.placement import place
 from emdash_guard.backends.names import locate
 from emdash_guard.circuits.induce_examples import as_variant, read_examples
 from emdash_guard.circuits.induce_recipe import Recipe, Settings
-from emdash_guard.circuits.induce_saving import check_destination, save_adapter
+from emdash_guard.circuits.induce_saving import save_adapter
 from emdash_guard.errors import InputError
+from emdash_guard.files.destination import check_destination
 from emdash_guard.text.dashes import em_dashes
 
 _LIBRARIES = ("emdash-guard", "torch", "transformers", "peft")

@@ -1,7 +1,6 @@
 """Writing an adapter's folder whole or not at all, and never over anything."""
 
 import json
-import os
 import shutil
 import uuid
 from dataclasses import asdict
@@ -12,18 +11,6 @@ from safetensors import SafetensorError
 
 from emdash_guard.circuits.induce_recipe import RECIPE_FILE, Recipe
 from emdash_guard.errors import InputError
-
-
-def check_destination(out: Path) -> None:
-    """Refuse now what would otherwise fail after the training."""
-    try:
-        if out.exists() and (not out.is_dir() or any(out.iterdir())):
-            raise InputError(f"{out} already exists. Choose another --out, or remove it.")
-        parent = next(folder for folder in out.resolve().parents if folder.exists())
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error}") from error
-    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
-        raise InputError(f"Cannot write {out}: {parent} is not a folder that you can write to.")
 
 
 def save_adapter(model: Any, base_name: str, recipe: Recipe, out: Path) -> None:

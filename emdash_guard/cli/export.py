@@ -5,17 +5,15 @@ from typing import Annotated
 
 import typer
 
+from emdash_guard.cli import model_options as shared
 from emdash_guard.report.safe_text import printable
 
 
 def export(
-    model: Annotated[str, typer.Option(help="A hub id, a short name, a folder or an adapter.")],
-    circuit: Annotated[str, typer.Option(help="A circuit file, or demo.")],
+    model: shared.Model,
+    circuit: shared.CircuitFile,
     out: Annotated[Path, typer.Option(help="A new folder for the checkpoint.")],
-    other_weights: Annotated[
-        bool,
-        typer.Option("--other-weights", help="Accept a circuit that was mined on other weights."),
-    ] = False,
+    other_weights: shared.OtherWeights = False,
     dtype: Annotated[
         str, typer.Option(help="For a merged adapter: auto (float32) or bfloat16.")
     ] = "auto",

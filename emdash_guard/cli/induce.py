@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from emdash_guard.circuits.induce_recipe import Settings, Variant
+from emdash_guard.cli import model_options as shared
 
 _PROGRESS_LINES = 20
 
@@ -31,8 +32,8 @@ def induce(
     learning_rate: Annotated[float, typer.Option(help="The peak rate.")] = Settings.learning_rate,
     batch_size: Annotated[int, typer.Option(help="Examples in a step.")] = Settings.batch_size,
     seed: Annotated[int, typer.Option(help="Fixes the start and the order.")] = Settings.seed,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    dtype: Annotated[str, typer.Option(help="auto, float32 or bfloat16.")] = "auto",
+    device: shared.Device = "auto",
+    dtype: shared.Dtype = "auto",
 ) -> None:
     """Fine-tune the em dash habit into a model, as a LoRA, from example responses."""
     from emdash_guard.circuits import induce as induction

@@ -51,10 +51,10 @@ def probe(
     if save_contexts and save_contexts.exists():
         raise InputError(f"{save_contexts} exists. Name a new file, or replay it with --contexts.")
     from emdash_guard.circuits.probing.probe import Prober
+    from emdash_guard.files.destination import write_file
     from emdash_guard.report.html.page import write_page
     from emdash_guard.report.html.probe import probe_page
     from emdash_guard.report.instruments.probe import probe_report
-    from emdash_guard.runs.record import write_file
 
     prober = Prober(dial, asked, max_tokens, samples, device, dtype, shared.Narrator())
     result, used = prober.probe(models, saved)

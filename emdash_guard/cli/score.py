@@ -1,6 +1,5 @@
 """`emdash-guard score`: count the marks in responses that already exist."""
 
-import io
 import json
 import sys
 from pathlib import Path
@@ -67,8 +66,6 @@ def score(
     if as_json:
         print(json.dumps(score_json(groups, counting.value, analyser), indent=2))
     else:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")
         print_scores(groups, asked or always, counting.value, analyser)
     for warning in score_warnings(groups):
         print(f"warning: {warning}", file=sys.stderr)

@@ -110,3 +110,9 @@ def _show(value: Any) -> str:
     if value is None:
         return "nothing"
     return str(value).lower() if isinstance(value, bool) else _SHORT.repr(value)
+
+
+def first_problem(error: ValidationError) -> str:
+    """For files that a program wrote, where one fault is enough to name."""
+    first = error.errors()[0]
+    return f"{'.'.join(map(str, first['loc'])) or 'its top level'}: {first['msg']}"

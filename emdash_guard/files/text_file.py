@@ -15,6 +15,8 @@ MAX_RECORD_CHARS = 10_000_000
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """Read UTF-8, or the Unicode encoding that a BOM names, with every line end as `\\n`."""
+    if "\0" in str(path):
+        raise InputError(f"{str(path)!r} is not a file name.")
     try:
         with path.open("rb") as raw:
             yield io.TextIOWrapper(raw, encoding=json.detect_encoding(raw.peek(4)))

@@ -1,4 +1,4 @@
-"""What the instruments' tables share."""
+"""What the terminal tables of `evaluate` and the instruments share."""
 
 from collections.abc import Iterable, Iterator
 
@@ -31,9 +31,3 @@ def cell(estimate: Estimate | None, spec: str, gap: str = "\n") -> Text:
         return Text()
     spread = f"{gap}{estimate.low:{spec}}..{estimate.high:{spec}}"
     return Text.assemble(f"{estimate.value:{spec}}", (spread, "dim"))
-
-
-def with_interval(estimate: Estimate | None, spec: str) -> str:
-    if estimate is None:
-        return ""
-    return f"{estimate.value:{spec}} ({estimate.low:{spec}} to {estimate.high:{spec}})"

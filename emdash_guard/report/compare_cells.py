@@ -1,8 +1,6 @@
 """The pieces that the tables of `compare` and `audit` share."""
 
-import io
 import math
-import sys
 from collections.abc import Sequence
 
 from rich import box
@@ -20,8 +18,6 @@ class Page:
     """Prints text that may come from users or models, and is never read as markup."""
 
     def __init__(self) -> None:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")
         self.console = Console()
         self.wide = self.console.width >= _WIDE
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from emdash_guard.circuits.evaluation.outcome import Evaluation, Outcome
+from emdash_guard.report import cells
 from emdash_guard.report.safe_text import printable
-from emdash_guard.stats.intervals import Estimate
 
 _NEURONS_SHOWN = 10
 
@@ -35,26 +34,18 @@ def evaluation_report(evaluation: Evaluation) -> Iterator[RenderableType]:
     yield from (Text(printable(note), "yellow") for note in evaluation.notes)
 
 
-def _table(first: str, *rest: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column(first, overflow="fold")
-    for heading in rest:
-        table.add_column(heading, justify="right", no_wrap=True)
-    return table
-
-
 def _outcomes(sections: Sequence[Sequence[Outcome]]) -> Table:
-    table = _table("steering", "size", "marks", "removed", "perplexity", "KL", "length")
+    table = cells.table("steering", "size", "marks", "removed", "perplexity", "KL", "length")
     for section in sections:
         for each in section:
             table.add_row(
                 each.name,
                 str(each.neurons or ""),
                 str(each.marks),
-                _cell(each.suppression, ".0%"),
-                _cell(each.perplexity, "+.1%"),
-                _cell(each.kl, ".3f"),
-                _cell(each.length, ".0f"),
+                cells.cell(each.suppression, ".0%"),
+                cells.cell(each.perplexity, "+.1%"),
+                cells.cell(each.kl, ".3f"),
+                cells.cell(each.length, ".0f"),
                 style="bold" if each.name == "circuit" else "",
             )
         table.add_section()
@@ -62,23 +53,18 @@ def _outcomes(sections: Sequence[Sequence[Outcome]]) -> Table:
 
 
 def _substitutes(outcomes: Sequence[Outcome]) -> Table:
-    table = _table("substitutes", *(name.replace("_", "\n") for name in outcomes[0].substitutes))
+    table = cells.table(
+        "substitutes", *(name.replace("_", "\n") for name in outcomes[0].substitutes)
+    )
     for each in outcomes:
         table.add_row(each.name, *map(str, each.substitutes.values()))
     return table
 
 
 def _neurons(evaluation: Evaluation) -> Table:
-    table = _table("strongest neurons", "gap x push", "change in log-odds, alone")
+    table = cells.table("strongest neurons", "gap x push", "change in log-odds, alone")
     for each in sorted(evaluation.neurons, key=lambda n: n.effect.value)[:_NEURONS_SHOWN]:
-        table.add_row(each.neuron, f"{each.score:+.2f}", _cell(each.effect, "+.2f", "  "))
+        table.add_row(each.neuron, f"{each.score:+.2f}", cells.cell(each.effect, "+.2f", "  "))
     if evaluation.correlation is not None:
         table.caption = f"Rank correlation over the circuit: {evaluation.correlation:+.2f}"
     return table
-
-
-def _cell(estimate: Estimate | None, spec: str, gap: str = "\n") -> Text:
-    if estimate is None:
-        return Text()
-    spread = f"{gap}{estimate.low:{spec}}..{estimate.high:{spec}}"
-    return Text.assemble(f"{estimate.value:{spec}}", (spread, "dim"))

@@ -12,6 +12,8 @@ from emdash_guard import __version__
 from emdash_guard.backends.digests import digest
 from emdash_guard.backends.exchange import Request, Response
 from emdash_guard.errors import InputError
+from emdash_guard.files.destination import write_file, write_lines
+from emdash_guard.files.problems import first_problem
 from emdash_guard.runs.result import Result, Stored
 
 VERSION = 1
@@ -58,20 +60,8 @@ def response_row(request: Request, response: Response) -> dict[str, Any]:
 
 
 def write_run(folder: Path, run: Run, rows: Iterable[dict[str, Any]]) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        _replace(folder / RESPONSES_FILE, (json.dumps(row, ensure_ascii=False) for row in rows))
-        _replace(folder / RUN_FILE, [run.model_dump_json(indent=1)])
-    except OSError as error:
-        raise InputError(f"cannot write the run to {folder}: {error.strerror}.") from error
-
-
-def write_file(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _replace(path, [text])
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}.") from error
+    write_lines(folder / RESPONSES_FILE, (json.dumps(row, ensure_ascii=False) for row in rows))
+    write_file(folder / RUN_FILE, run.model_dump_json(indent=1))
 
 
 def run_file(path: Path) -> Path:
@@ -88,17 +78,6 @@ def read_run(path: Path) -> Run:
         return Run.model_validate(stored)
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}. Give a run folder.") from error
-    except (ValueError, ValidationError, RecursionError) as error:
-        raise InputError(f"{file} is damaged, or is not an emdash-guard run.") from error
-
-
-def _replace(path: Path, lines: Iterable[str]) -> None:
-    """A reader sees the old file or the whole new one."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        # A lone surrogate can only be inside a JSON string, where this spelling is its escape.
-        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-            file.writelines(f"{line}\n" for line in lines)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    except (ValueError, RecursionError) as error:
+        cause = first_problem(error) if isinstance(error, ValidationError) else error
+        raise InputError(f"{file} is damaged, or is not an emdash-guard run ({cause}).") from error

@@ -11,7 +11,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from emdash_guard import shipped
-from emdash_guard.errors import InputError
+from emdash_guard.files.destination import write_file
 from emdash_guard.files.yaml_file import load_yaml
 from emdash_guard.steering.shape import ModelShape, Neuron
 
@@ -136,16 +136,7 @@ def load_circuit(source: str | Path) -> Circuit:
 
 def save_circuit(circuit: Circuit, path: str | Path) -> None:
     """Write a circuit, one neuron a line. A failed write leaves an earlier file as it was."""
-    target = Path(path)
-    draft = target.with_name(f".{target.name}.partial")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(_as_yaml(circuit), encoding="utf-8")
-        draft.replace(target)
-    except OSError as error:
-        if draft.exists():
-            draft.unlink()
-        raise InputError(f"Cannot write {target}: {error.strerror}.") from error
+    write_file(Path(path), _as_yaml(circuit))
 
 
 def _as_yaml(circuit: Circuit) -> str:

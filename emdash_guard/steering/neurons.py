@@ -30,15 +30,6 @@ class ModelNeurons:
             groups.setdefault(neuron.layer, []).append(neuron)
         return groups
 
-    def write_directions(self, layer: int) -> Tensor:
-        """What each neuron adds to the residual stream, [experts or 1, neurons, hidden].
-
-        Gemma 2 and 3 normalise the MLP's output. That norm's scale is included; its divisor, which
-        is positive and differs by position, is not.
-        """
-        directions = self.layers[layer].directions().float()
-        return directions * self._output_scale(layer).to(directions)
-
     def push(self, mark_tokens: Sequence[int], contrast_tokens: Sequence[int]) -> Tensor:
         """Each neuron's direct pull towards the mark and from the contrast, as `shape.grid`."""
         if not mark_tokens or not contrast_tokens:
@@ -70,6 +61,7 @@ class ModelNeurons:
         return DenseLayer(mlp.down_proj, self.shape.neurons, transposed=False)
 
     def _output_scale(self, layer: int) -> Tensor:
+        """Of a norm after the MLP. Its divisor is positive and differs by position: left out."""
         if self._is("gemma2", "gemma3_text"):
             return self._norm_scale(self._blocks[layer].post_feedforward_layernorm)
         return torch.ones(self.shape.hidden)

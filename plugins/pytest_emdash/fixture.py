@@ -5,17 +5,14 @@ from typing import Any
 
 import pytest
 
+from emdash_guard import api
 from emdash_guard.errors import InputError
 from emdash_guard.files.prompts import Prompt
 from emdash_guard.runs.result import Result
-from emdash_guard.stats import intervals
-from emdash_guard.stats.tally import Tally
 from emdash_guard.suite.case import make_request
 from emdash_guard.suite.decoding import Decoding
-from emdash_guard.suite.evidence import is_answer
-from emdash_guard.suite.loading import Resolver, find_marker, require_fit_for_format
+from emdash_guard.suite.loading import Resolver, require_fit_for_format
 from emdash_guard.suite.schema import Settings, Suite
-from emdash_guard.text.document import Counting, Document, Unit
 from pytest_emdash.gate import gate_of
 
 
@@ -54,32 +51,6 @@ class Emdash:
             pytest.fail(f"No evidence: {blank} of {len(answers)} responses hold no answer.")
         return answers
 
-    def count(self, text: str, marker: str = "em_dash", counting: Counting = "prose") -> int:
-        """The marks in one text."""
-        return Document(text, counting).count(find_marker(marker))
-
-    def rate(
-        self,
-        answers: Sequence[str],
-        marker: str = "em_dash",
-        per: Unit = "chars",
-        counting: Counting = "prose",
-    ) -> float:
-        """Marks per 1,000 units, pooled over the answers."""
-        return intervals.rate(_tally(answers, marker, per, counting), None).value
-
-    def share(
-        self, answers: Sequence[str], marker: str = "em_dash", counting: Counting = "prose"
-    ) -> float:
-        """The share of answers with at least one mark."""
-        return intervals.share(_tally(answers, marker, "chars", counting), None).value
-
-
-def _tally(answers: Sequence[str], name: str, per: Unit, counting: Counting) -> Tally:
-    marker = find_marker(name)
-    texts = [answers] if isinstance(answers, str) else answers
-    documents = [d for text in texts if is_answer(d := Document(text, counting), marker)]
-    if not documents:
-        pytest.fail("No evidence: there is no answer to measure.")
-    marks, sizes = [d.count(marker) for d in documents], [d.size(per) for d in documents]
-    return Tally.of(marks, sizes, range(len(documents)))
+    count = staticmethod(api.count)
+    rate = staticmethod(api.rate)
+    share = staticmethod(api.share)

@@ -104,6 +104,7 @@ class Gate:
             raise EmdashError(f"no model was loaded, because {', '.join(broken)} must be mended.")
         if self._responder is None:
             given = {f.name: options.value(self._config, f.name) for f in fields(BackendSettings)}
+            given["needs_readings"] = options.needs_readings(self._config)
             settings = BackendSettings(**{k: v for k, v in given.items() if v is not None})
             cache = options.value(self._config, "cache")
             self._responder = Responder(open_backend(settings), Path(cache) if cache else None)

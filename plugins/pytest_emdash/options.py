@@ -67,15 +67,13 @@ def take_model_alias(args: list[str], parser: pytest.Parser) -> None:
 
 def value(config: pytest.Config, name: str) -> Any:
     """An option from the command line, or else the environment, or else the config file."""
-    if name == "needs_readings":
-        return _needs_readings(config)
     given = config.getoption(f"emdash_{name}", None)
     if given is None and name in _ALSO_CONFIGURABLE:
         return os.environ.get(f"EMDASH_{name.upper()}") or config.getini(f"emdash_{name}") or None
     return given
 
 
-def _needs_readings(config: pytest.Config) -> bool:
+def needs_readings(config: pytest.Config) -> bool:
     """What a Python test will ask of the fixture cannot be known beforehand."""
     from pytest_emdash.collection import SuiteItem
 

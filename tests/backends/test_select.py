@@ -65,3 +65,10 @@ def test_the_demo_is_an_adapter_on_its_base():
     checkpoint = find_checkpoint("Demo")
     assert checkpoint.adapter.name == "adapter"
     assert "SmolLM2-135M-Instruct" in str(checkpoint.base)
+
+
+@pytest.mark.parametrize("endpoint", [None, "http://127.0.0.1:1/v1"])
+@pytest.mark.parametrize("setting", ["circuit", "guard"])
+def test_steering_from_an_unset_shell_variable_is_refused(setting, endpoint):
+    with pytest.raises(EmdashError):
+        open_backend(BackendSettings("demo", endpoint=endpoint, **{setting: ""}))

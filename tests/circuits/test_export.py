@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from typer.testing import CliRunner
 
-from emdash_guard.circuits.export import export, merge_adapter
+from emdash_guard.circuits.export import export
 from emdash_guard.cli.app import app
 from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.steering.circuit import Circuit, save_circuit
@@ -101,7 +101,7 @@ def test_mxfp4_stays_packed(tmp_path):
     assert_equals_hooked(dequantised(tmp_path / "out"), dequantised(source), circuit)
 
 
-def test_an_adapter_is_merged_with_or_without_a_circuit(tmp_path, source):
+def test_an_adapter_is_merged_first(tmp_path, source):
     torch.manual_seed(0)
     settings = LoraConfig(target_modules="all-linear", r=2, init_lora_weights=False)
     adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(source), settings).eval()
@@ -109,9 +109,6 @@ def test_an_adapter_is_merged_with_or_without_a_circuit(tmp_path, source):
     export(str(tmp_path / "adapter"), circuit_for(source), tmp_path / "out")
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert_equals_hooked(exported, adapted, circuit_for(source))
-    merge_adapter(str(tmp_path / "adapter"), tmp_path / "merged")
-    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
-    torch.testing.assert_close(merged(TOKENS).logits, adapted(TOKENS).logits, atol=5e-5, rtol=0)
 
 
 def rename_tensors(folder):

@@ -80,7 +80,7 @@ def test_an_unreadable_run_is_named(tmp_path, content, advice):
 def test_a_run_that_cannot_be_saved_is_not_green(project):
     run = project.runpytest("suites", "--model=clean.jsonl", "--emdash-out=clean.jsonl/run")
     assert run.ret == 1
-    run.stdout.fnmatch_lines(["error: cannot write the run*"])
+    run.stdout.fnmatch_lines(["error: Cannot write *responses.jsonl*"])
 
 
 def test_quick_uses_few_prompts_and_says_so(project):

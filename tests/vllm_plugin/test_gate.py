@@ -52,7 +52,7 @@ def test_only_selected_tests_can_need_readings(pytester, selected, needed):
     pytester.makeconftest("""
         from pytest_emdash import options
         def pytest_report_collectionfinish(config):
-            return f"needed: {options.value(config, 'needs_readings')}"
+            return f"needed: {options.needs_readings(config)}"
     """)
     keyword = {"py": "test_py"}.get(selected, selected)
     result = pytester.runpytest("--collect-only", "-k", keyword)

@@ -12,6 +12,7 @@ from emdash_guard.circuits.inspection import saving
 from emdash_guard.circuits.inspection.editing import edited_circuit
 from emdash_guard.circuits.inspection.readings import Inspection
 from emdash_guard.errors import InputError
+from emdash_guard.files.destination import write_file
 from emdash_guard.steering.circuit import save_circuit
 from emdash_tui.dialogs import Picker, SaveDialog
 from emdash_tui.wording import counted, one_line
@@ -31,7 +32,7 @@ def screen_svg(app: App[None]) -> str:
 
 
 def ask_to_save_screen(app: App[None]) -> None:
-    save = partial(saving.save_text, screen_svg(app))
+    save = partial(write_file, text=screen_svg(app))
     _ask(app, "the screen", "As SVG, without this dialog.", "inspect.svg", save)
 
 

@@ -7,6 +7,8 @@ from pydantic import ValidationError
 
 from emdash_guard.circuits.inspection.readings import FORMAT, Inspection
 from emdash_guard.errors import InputError
+from emdash_guard.files.destination import write_file
+from emdash_guard.files.problems import first_problem
 from emdash_guard.files.text_file import read_text
 
 _MOST_CHARACTERS = 200_000_000
@@ -18,21 +20,7 @@ def as_json(inspection: Inspection) -> str:
 
 
 def save_inspection(inspection: Inspection, path: Path) -> None:
-    save_text(as_json(inspection) + "\n", path)
-
-
-def save_text(text: str, path: Path) -> None:
-    """A failed write leaves an earlier file as it was."""
-    draft = path.parent / f".{path.name}.partial"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    write_file(path, as_json(inspection))
 
 
 def load_inspection(path: Path) -> Inspection:
@@ -47,6 +35,4 @@ def load_inspection(path: Path) -> Inspection:
     try:
         return Inspection.model_validate(stored)
     except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"])) or "its top level"
-        raise InputError(f"{path} is damaged at {place}: {first['msg']}.") from error
+        raise InputError(f"{path} is damaged at {first_problem(error)}.") from error

@@ -7,6 +7,7 @@ from typing import Annotated, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
 
 from emdash_guard.errors import InputError
+from emdash_guard.files.problems import first_problem
 from emdash_guard.files.text_file import read_text
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.shape import ModelShape
@@ -95,10 +96,8 @@ def load_contexts(path: Path) -> Contexts:
     try:
         return Contexts.model_validate(data)
     except ValidationError as failure:
-        first = failure.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "the file"
         raise InputError(
-            f"{path} is not a contexts file ({where}: {first['msg']}). {advice}"
+            f"{path} is not a contexts file ({first_problem(failure)}). {advice}"
         ) from None
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from emdash_guard import __version__
+from emdash_guard.files.destination import write_file
 from emdash_guard.report.html.axes import dot_axis, line_axes
 from emdash_guard.report.html.blocks import Page
 from emdash_guard.report.safe_text import printable
-from emdash_guard.runs.record import write_file
 
 
 def render_page(page: Page) -> str:

@@ -6,7 +6,7 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from emdash_guard.circuits.entropy import STEPS, Entropy, Gap, Level
-from emdash_guard.report.instruments.cells import cell, line, table
+from emdash_guard.report.cells import cell, line, table
 from emdash_guard.stats.verdicts import ERROR_RATE
 
 

@@ -6,7 +6,7 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from emdash_guard.circuits.patching.result import Patching, Shift
-from emdash_guard.report.instruments.cells import cell, line, notes, table
+from emdash_guard.report.cells import cell, line, notes, table
 
 FEEDERS_SHOWN = 10
 _BAR = 20

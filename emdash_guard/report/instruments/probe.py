@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from emdash_guard.circuits.probing.result import Probe
-from emdash_guard.report.instruments.cells import cell, line, notes, table
+from emdash_guard.report.cells import cell, line, notes, table
 
 
 def summary(probe: Probe) -> str:

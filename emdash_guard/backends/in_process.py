@@ -1,0 +1,70 @@
+"""What the backends that load a checkpoint themselves have in common."""
+
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+from emdash_guard import __version__
+from emdash_guard.backends.base import Backend, BackendSettings
+from emdash_guard.backends.checkpoint import Checkpoint, find_checkpoint
+from emdash_guard.backends.digests import digest
+from emdash_guard.backends.local.placement import place
+from emdash_guard.errors import BackendError
+from emdash_guard.steering.circuit import load_circuit
+from emdash_guard.steering.guard.modes import check_mode
+
+
+class InProcessBackend(Backend):
+    libraries: tuple[str, ...] = ("torch", "transformers", "tokenizers", "peft")
+    """Those whose version can change a response."""
+
+    def __init__(self, settings: BackendSettings) -> None:
+        self.circuit = None if settings.circuit is None else load_circuit(settings.circuit)
+        self._settings = settings
+        self._placement = place(settings.device, settings.dtype)
+        guard = "off" if settings.guard is None else settings.guard.strip().casefold()
+        self._guard = None if guard == "off" else check_mode(guard)
+        self._fingerprint: str | None = None
+
+    def identity(self) -> str:
+        settings, placement = self._settings, self._placement
+        # With all that the fit check rests on, since a cached run never reaches that check.
+        circuit = self.circuit and self.circuit.model_dump(exclude={"evidence", "dial"})
+        how = [placement.kind, placement.dtype, settings.trust_remote_code, self._versions]
+        return digest([self.name, self._content, how, circuit, settings.other_weights, self._guard])
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "backend": self.name,
+            "model": self._settings.model,
+            "fingerprint": self._fingerprint,
+            "device": self._placement.device,
+            "dtype": self._placement.dtype,
+            "batch_size": self._settings.batch_size,
+            "circuit": self.circuit and self.circuit.digest(),
+            "guard": self._guard,
+            "versions": self._versions,
+        }
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        settings = self._settings
+        return find_checkpoint(settings.model, trust_remote_code=settings.trust_remote_code)
+
+    @cached_property
+    def _content(self) -> str:
+        # Noted here so that `describe` never fetches, and still works after a failure.
+        self._fingerprint = self._checkpoint.fingerprint()
+        return self._checkpoint.content_digest()
+
+    @cached_property
+    def _versions(self) -> dict[str, str]:
+        return {"emdash-guard": __version__, **{name: version(name) for name in self.libraries}}
+
+    def _require_unchanged(self, promised: str) -> None:
+        """Responses are stored under the digest that was taken before the model loaded."""
+        if self._checkpoint.content_digest() != promised:
+            raise BackendError(
+                f"The files of {self._settings.model} changed during this run. "
+                "Run it again once they are fully written."
+            )
