@@ -16,7 +16,7 @@ use_in() (
     emdash-guard check suites/
     # The demo model has the habit: tests must fail, and every one must reach a verdict.
     status=0
-    pytest suites/ --model demo --emdash-quick -q --tb=no --emdash-out=run --emdash-cache=../cache || status=$?
+    pytest suites/ --model demo --emdash-quick -q --tb=no -rN --emdash-out=run --emdash-cache=../cache || status=$?
     test $status = 1
     grep -q '"errors": {}' run/run.json
     emdash-guard inspect --model demo --prompt "Write a slogan." --json > inspection.json
@@ -34,5 +34,9 @@ cp -r "$checkout/tests" "$checkout/pyproject.toml" .
 pytest -q -p no:cacheprovider tests/backends/local tests/steering tests/circuits/test_{export,induce,mining,patch}.py
 
 pip uninstall --quiet --yes emdash-guard
-pip install --quiet "git+file://$checkout"
+# A repository of its own, so that uncommitted work is what gets installed.
+git init --quiet --bare repo.git
+git -C "$checkout" --git-dir="$scratch/repo.git" --work-tree=. add --all
+git -C "$checkout" --git-dir="$scratch/repo.git" --work-tree=. -c user.name=test -c user.email= commit --quiet -m test
+pip install --quiet "git+file://$scratch/repo.git"
 use_in from-git
