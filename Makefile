@@ -4,13 +4,17 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 QUICK := $(BIN)/pytest -q --emdash-quick
 RATES := suites/rates.suite.yaml
+STOCK := emdash-runs/demo-stock
 CAUGHT := emdash-runs/demo-caught
 
 .PHONY: demo test test-vllm test-installed lint
 
 demo: .venv/ready
+	@rm -rf $(STOCK) $(CAUGHT)
 	@echo "\n1. The shipped suites, on a model without the habit."
-	$(QUICK) suites/ --model HuggingFaceTB/SmolLM2-135M-Instruct
+	@echo "   A priming test may fail: this small model repeats the instruction, dash and all."
+	$(QUICK) suites/ --model HuggingFaceTB/SmolLM2-135M-Instruct --emdash-out=$(STOCK); test $$? -le 1
+	@grep -q '"errors": {}' $(STOCK)/run.json
 	@echo "\n2. The demo model has an induced habit, so its rate tests must fail."
 	$(QUICK) $(RATES) --model demo --tb=no -rN --emdash-out=$(CAUGHT); test $$? = 1
 	@grep -q '"errors": {}' $(CAUGHT)/run.json
