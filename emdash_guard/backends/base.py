@@ -43,6 +43,8 @@ class Backend(ABC):
     readings: frozenset[Reading] = frozenset()
     circuit: Circuit | None = None
     """The circuit that steers every response, where the backend applies it itself."""
+    full_batch = 0
+    """Fewer requests than this leave the model underused, so later tests' requests join them."""
 
     @abstractmethod
     def identity(self) -> str | None:

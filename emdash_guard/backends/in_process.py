@@ -13,6 +13,8 @@ from emdash_guard.errors import BackendError
 from emdash_guard.steering.circuit import load_circuit
 from emdash_guard.steering.guard.modes import check_mode
 
+_FULL_BATCH = 128
+
 
 class InProcessBackend(Backend):
     libraries: tuple[str, ...] = ("torch", "transformers", "tokenizers", "peft")
@@ -25,6 +27,7 @@ class InProcessBackend(Backend):
         guard = "off" if settings.guard is None else settings.guard.strip().casefold()
         self._guard = None if guard == "off" else check_mode(guard)
         self._fingerprint: str | None = None
+        self.full_batch = settings.batch_size or _FULL_BATCH
 
     def identity(self) -> str:
         settings, placement = self._settings, self._placement

@@ -1,6 +1,7 @@
 """One test under one decoding, with everything resolved: what becomes a pytest item."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from emdash_guard.backends.exchange import Request
@@ -51,6 +52,15 @@ class Case:
     def request(self, group: Group, prompt: Prompt, sample: int) -> Request:
         request = make_request(self.test, self.decoding, prompt, sample, group.instruction)
         return replace(request, dial=self.dial)
+
+    def first_requests(self) -> Iterator[Request]:
+        """What the first round is sure to ask for. Nothing, where a circuit has to be read."""
+        if self.test.assertion.reading in ("dial", "separation"):
+            return
+        for group in self.groups:
+            for prompt in group.prompts:
+                for sample in range(self.decoding.rounds[0]):
+                    yield self.request(group, prompt, sample)
 
     def with_all_samples(self) -> "Case":
         """One round of `max_samples`, which makes a sharper baseline."""

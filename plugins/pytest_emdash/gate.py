@@ -63,10 +63,7 @@ class Gate:
 
     def check(self, item: pytest.Item, case: Case) -> Result:
         """Run a case, and fail the test if the case fails."""
-        if options.value(self._config, "quick"):
-            case = case.quick()
-        if options.value(self._config, "all_samples"):
-            case = case.with_all_samples()
+        case = self._as_asked(case)
         baseline = baseline_for(item.session, self._baseline) if self._baseline else None
         with self._reporting_errors(item):
             backend = self._open().backend
@@ -92,10 +89,21 @@ class Gate:
 
     def _respond(self, item: pytest.Item, requests: Sequence[Request]) -> list[Response]:
         with self._progress.of(item.name) as show:
-            responses = self._open().respond(requests, show)
+            responses = self._open().respond(requests, show, self._later_requests(item))
         pairs = zip(requests, responses, strict=True)
         _findings(item).rows += [response_row(*pair) for pair in pairs if not pair[0].replay]
         return responses
+
+    def _as_asked(self, case: Case) -> Case:
+        if options.value(self._config, "quick"):
+            case = case.quick()
+        return case.with_all_samples() if options.value(self._config, "all_samples") else case
+
+    def _later_requests(self, item: pytest.Item) -> Iterator[Request]:
+        items = item.session.items
+        for later in items[items.index(item) + 1 :]:
+            if isinstance(case := getattr(later, "case", None), Case):
+                yield from self._as_asked(case).first_requests()
 
     def _open(self) -> Responder:
         # xdist runs the tests that were collected even when other files had errors.

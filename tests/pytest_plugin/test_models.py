@@ -6,6 +6,7 @@ import pytest
 
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.exchange import Sampling
+from emdash_guard.backends.local.backend import TransformersBackend
 from emdash_guard.backends.select import open_backend
 from emdash_guard.circuits.export import export
 from emdash_guard.runs.record import read_run
@@ -51,6 +52,38 @@ def test_steering_turns_a_red_gate_green_and_never_shares_its_cache(
     export(str(habit_model.folder), load_circuit(habit_circuit), tmp_path / "muted")
     exported = gate(tests, f"--model={tmp_path / 'muted'}")[1]
     assert estimates(exported) == pytest.approx(estimates(second), abs=3)
+
+
+def test_small_tests_share_a_batch_and_keep_their_own_responses(gate, habit_model, monkeypatch):
+    sizes, generate = [], TransformersBackend.generate
+
+    def counting(backend, requests):
+        sizes.append(len(requests))
+        return generate(backend, requests)
+
+    monkeypatch.setattr(TransformersBackend, "generate", counting)
+    tests = [
+        "{name: first, rate: {max: 1}}",
+        "{name: longer, rate: {max: 1}, max_tokens: 25}",
+        "{name: reseeded, rate: {max: 1}, seed: 1}",
+        "{name: deselected, rate: {max: 1}, seed: 2}",
+    ]
+    options = f"--model={habit_model.folder}", "-k", "not deselected"
+    together = gate(tests, *options)[1]
+    assert sizes == [60, 30]
+    apart = gate(tests, *options, "--emdash-cache=other", "--emdash-batch-size=30")[1]
+    assert sizes[2:] == [30, 30, 30]
+    assert estimates(together) == estimates(apart)
+
+
+def test_a_later_tests_bad_prompt_fails_only_that_test(gate, habit_model):
+    tests = [
+        "{name: fine, rate: {max: 1000}}",
+        f"{{name: too long, rate: {{max: 1000}}, prompts: [{'rain ' * 5000}]}}",
+    ]
+    run, record = gate(tests, f"--model={habit_model.folder}")
+    run.assert_outcomes(passed=1, failed=1)
+    assert [name.partition("::")[2] for name in record.errors] == ["too long[sampled]"]
 
 
 def test_the_expected_rate_follows_the_count(gate, habit_model):

@@ -18,10 +18,13 @@ def test_values_and_gradients_are_those_of_a_plain_layer(shape, bias):
     for layer in (plain, fast):
         outputs = layer(inputs)
         wanted = [inputs, *layer.parameters()]
-        found.append([outputs, *torch.autograd.grad(outputs.square().sum(), wanted)])
+        with torch.inference_mode():
+            inferred = layer(inputs)
+        found.append([outputs, inferred, *torch.autograd.grad(outputs.square().sum(), wanted)])
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
+@torch.no_grad()
 def test_a_later_edit_or_another_dtype_is_followed():
     layer = torch.nn.Linear(256, 256, bias=False)
     use_onednn(layer)
