@@ -33,10 +33,11 @@ def completion(body, text, finish_reason="stop", tokens=None, **message):
     """The reply to `body`. `message` adds fields such as `reasoning`."""
     chat = {"message": {"role": "assistant", "content": text, **message}}
     choice = chat if "messages" in body else {"text": text}
+    tokens = tokens or len((text or "").split())
     return {
         "model": body["model"],
         "choices": [{"index": 0, "finish_reason": finish_reason, **choice}],
-        "usage": {"prompt_tokens": 5, "completion_tokens": tokens or len((text or "").split())},
+        "usage": {"prompt_tokens": 5, "completion_tokens": tokens, "total_tokens": 5 + tokens},
     }
 
 
