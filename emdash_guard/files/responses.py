@@ -82,8 +82,8 @@ def stored_response(record: Record, text_field: str) -> StoredResponse:
     text = _text(value)
     if text is None:
         raise record.error(
-            f"the field {text_field!r} is not text. "
-            f"Name the text inside it, like --text-field {text_field}.{_first_key(value)}"
+            f"the field {text_field!r} is not text. Put the text itself there, or if this command "
+            f"has the option, name it like --text-field {text_field}.{_first_key(value)}"
         )
     split = split_reasoning(text)
     holder = value if isinstance(value, dict) else record.fields
@@ -125,7 +125,7 @@ def find_text_field(record: Record) -> str:
     fields = ", ".join(map(repr, names or list(record.fields)[:30]))
     raise record.error(
         f"cannot tell which field holds the response, among: {fields}. "
-        "Name it with --text-field, or call it 'response'."
+        "Call it 'response', or name it with --text-field if this command has that option."
     )
 
 
