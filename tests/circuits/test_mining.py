@@ -10,10 +10,12 @@ from typer.testing import CliRunner
 from emdash_guard.backends.checkpoint import find_checkpoint
 from emdash_guard.circuits.corpus import pair_parts, prompt_parts, text_parts
 from emdash_guard.circuits.damage import Yardstick, excerpts_of
+from emdash_guard.circuits.mining.answering import steps_that_keep_answers
 from emdash_guard.circuits.mining.contrast import decisions
 from emdash_guard.circuits.mining.mine import Miner
 from emdash_guard.circuits.mining.options import Options, Ranking, Source
 from emdash_guard.circuits.mining.scores import best, costs, effects
+from emdash_guard.circuits.mining.selection import Step
 from emdash_guard.circuits.replay import read_neurons, replays
 from emdash_guard.circuits.subject import load_subject
 from emdash_guard.circuits.transcripts import write
@@ -102,6 +104,27 @@ def test_damage_is_the_change_in_the_models_own_loss(subject, habit_model):
         damage, after = yardstick.damage(), loss()
     assert damage.perplexity.value == pytest.approx((after - before).expm1().item(), abs=1e-3)
     assert damage.kl.value > 0.001
+
+
+def test_steps_that_silence_the_model_are_undone(subject, transcripts):
+    steps = [Step(size, size / 4, 0.0, 0.0) for size in (1, 2, 3)]
+    spoken = [replace(transcript, answer="Rain.") for transcript in transcripts]
+    silenced = [replace(transcript, answer=" ") for transcript in spoken[:4]] + spoken[4:]
+
+    def kept(unsteered, *samples):
+        waiting = iter(samples)
+
+        def sample():
+            subject.loaded.model(torch.tensor([[1]], device=subject.loaded.model.device))
+            return next(waiting)
+
+        return steps_that_keep_answers(subject, [0, 1, 2], steps, unsteered, sample, print)
+
+    assert kept(spoken, spoken) == steps
+    assert kept(silenced, silenced) == steps
+    assert kept(spoken, silenced, spoken) == steps[:2]
+    with pytest.raises(SteeringError, match="stop the model from answering"):
+        kept(spoken, silenced, silenced, silenced)
 
 
 def test_the_mined_circuit_removes_the_habit_within_its_budget(habit_circuit, subject):

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from emdash_guard.circuits.corpus import pair_parts, prompt_parts, text_parts
 from emdash_guard.circuits.damage import Yardstick, excerpts_of
+from emdash_guard.circuits.mining.answering import steps_that_keep_answers
 from emdash_guard.circuits.mining.calibration import calibrate, short, with_constants
 from emdash_guard.circuits.mining.contrast import (
     Contrast,
@@ -54,6 +56,12 @@ class Miner:
             f"and {counts[1]} {subject.contrast} decisions"
         )
         chosen, steps = self._choose(subject, contrast, transcripts)
+        sample = partial(write, subject, prompts.choosing, options.max_tokens)
+        choosing = sample()
+        if steps:
+            self._say("Checking that the steered model still answers")
+            steps = steps_that_keep_answers(subject, chosen, steps, choosing, sample, self._say)
+            chosen = chosen[: steps[-1].neurons]
         self._say("Calibrating the dial, and measuring on held-out prompts and text")
         circuit = Circuit(
             model=model_name,
@@ -64,7 +72,6 @@ class Miner:
             neurons=tuple(with_constants(subject, _entries(subject, chosen), transcripts)),
         )
         final = write(subject, prompts.final, options.max_tokens)
-        choosing = write(subject, prompts.choosing, options.max_tokens) if circuit.has_dial else []
         evidence = {
             "source": str(options.source),
             "ranking": str(options.ranking),
