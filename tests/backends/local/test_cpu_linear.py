@@ -24,11 +24,12 @@ def test_values_and_gradients_are_those_of_a_plain_layer(shape, bias):
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
-@torch.no_grad()
-def test_a_later_edit_or_another_dtype_is_followed():
+@pytest.mark.parametrize("gradients", [True, False])
+def test_a_later_edit_or_another_dtype_is_followed(gradients):
     layer = torch.nn.Linear(256, 256, bias=False)
     use_onednn(layer)
-    assert layer(torch.ones(256)).any()
-    layer.weight.data.zero_()
-    assert not layer(torch.ones(256)).any()
-    assert layer.double()(torch.ones(256).double()).dtype == torch.float64
+    with torch.set_grad_enabled(gradients):
+        assert layer(torch.ones(256)).any()
+        layer.weight.data.zero_()
+        assert not layer(torch.ones(256)).any()
+        assert layer.double()(torch.ones(256).double()).dtype == torch.float64
