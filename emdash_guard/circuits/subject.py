@@ -1,6 +1,6 @@
 """The model under study, and the two marks that it is choosing between."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -48,6 +48,10 @@ class Subject:
         """Losing the mark is the aim, so damage is judged on the other tokens."""
         marks = torch.tensor(self.mark_tokens, device=logits.device)
         return logits.index_fill(-1, marks, torch.finfo(logits.dtype).min / 2)
+
+    def each(self, positions: Iterable[int], value: float = 0.0) -> dict[Neuron, float]:
+        """One clamp or scale for the neurons at these flat positions."""
+        return dict.fromkeys(map(self.neurons.shape.neuron_at, positions), value)
 
     @contextmanager
     def steered(

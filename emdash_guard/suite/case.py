@@ -45,6 +45,10 @@ class Case:
         return [group for group in self.groups if not group.is_reference]
 
     @property
+    def reads_circuit(self) -> bool:
+        return self.test.assertion.reading in ("dial", "separation")
+
+    @property
     def scale(self) -> Scale:
         """Of what is held against a baseline."""
         return "share" if self.test.share else "reading" if self.test.dial else "rate"
@@ -55,7 +59,7 @@ class Case:
 
     def first_requests(self) -> Iterator[Request]:
         """What the first round is sure to ask for. Nothing, where a circuit has to be read."""
-        if self.test.assertion.reading in ("dial", "separation"):
+        if self.reads_circuit:
             return
         for group in self.groups:
             for prompt in group.prompts:

@@ -55,7 +55,7 @@ def _with_readings(case: Case, backend: Backend) -> Case:
             f"This test needs the '{reading}' reading, which the transformers backend has and "
             f"the {backend.name} backend does not."
         )
-    if reading not in ("dial", "separation") or case.dial:
+    if not case.reads_circuit or case.dial:
         return case
     if backend.circuit is None:
         raise InputError("This test reads a circuit. Give it `circuit:`, or add --emdash-circuit.")

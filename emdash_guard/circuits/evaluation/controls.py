@@ -16,7 +16,7 @@ from emdash_guard.circuits.subject import Subject
 from emdash_guard.circuits.transcripts import Transcript
 from emdash_guard.stats.means import pooled_mean
 from emdash_guard.steering.circuit import Circuit
-from emdash_guard.steering.shape import ModelShape, Neuron
+from emdash_guard.steering.shape import ModelShape
 
 _LADDER = (1, 2, 5, 10, 25, 50, 100, 200)
 _DECISIONS_A_NEURON = 24
@@ -52,20 +52,16 @@ def doubled(circuit: Circuit) -> Steering:
 def published(subject: Subject, gaps: Tensor) -> list[Steering]:
     """The circuit study's rankings, and its split of the largest gaps by the sign of gap x push."""
     scores = gaps * subject.push
-
-    def each(positions: Sequence[int], value: float) -> dict[Neuron, float]:
-        return dict.fromkeys(map(subject.neurons.shape.neuron_at, positions), value)
-
     pool = best(gaps.abs(), PUBLISHED_SIZE)
     promoters = [at for at in pool if scores[at] > 0]
     suppressors = [at for at in pool if scores[at] < 0]
     controls = [
-        Steering("top 5 by gap x push", each(best(scores, 5), 0)),
-        Steering(f"top {len(pool)} by gap x push", each(best(scores, len(pool)), 0)),
-        Steering(f"top {len(pool)} by gap", each(pool, 0)),
-        Steering("its promoters", each(promoters, 0)),
-        Steering("its suppressors", each(suppressors, 0)),
-        Steering("its suppressors doubled", scales=each(suppressors, 2)),
+        Steering("top 5 by gap x push", subject.each(best(scores, 5), 0)),
+        Steering(f"top {len(pool)} by gap x push", subject.each(best(scores, len(pool)), 0)),
+        Steering(f"top {len(pool)} by gap", subject.each(pool, 0)),
+        Steering("its promoters", subject.each(promoters, 0)),
+        Steering("its suppressors", subject.each(suppressors, 0)),
+        Steering("its suppressors doubled", scales=subject.each(suppressors, 2)),
     ]
     return [control for control in controls if control.neurons]
 

@@ -22,13 +22,13 @@ def steps_that_keep_answers(
 
     Replayed text cannot show this, since it goes on where the model would have stopped.
     """
-    neuron_at = subject.neurons.shape.neuron_at
     for kept in range(len(steps), 0, -1):
-        with subject.steered(dict.fromkeys(map(neuron_at, chosen[: steps[kept - 1].neurons]), 0.0)):
+        size = steps[kept - 1].neurons
+        with subject.steered(subject.each(chosen[:size])):
             lost = _answered(unsteered) - _answered(sample())
         if lost <= MOST_ANSWERS_LOST * len(unsteered):
             return list(steps[:kept])
-        say(f"{steps[kept - 1].neurons} neurons empty {lost} of {len(unsteered)} answers: undone")
+        say(f"{size} neurons empty {lost} of {len(unsteered)} answers: undone")
     raise SteeringError(
         f"The neurons that lower {subject.marker} also stop the model from answering. "
         "Try a lower --budget, or a --text that is closer to its answers."

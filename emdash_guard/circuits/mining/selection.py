@@ -5,7 +5,7 @@ miss some costly neurons, so a step stays only if its measured damage and effect
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +16,6 @@ from emdash_guard.circuits.mining.contrast import Contrast
 from emdash_guard.circuits.mining.options import Options
 from emdash_guard.circuits.mining.scores import effects
 from emdash_guard.circuits.subject import Subject
-from emdash_guard.steering.shape import Neuron
 
 _MOST_STEPS = 12
 _MOST_MEASUREMENTS = 24
@@ -69,7 +68,7 @@ class Selection:
             chosen, (perplexity, kl) = self._admit(
                 self._chosen, proposed, (last.perplexity, last.kl)
             )
-            with self._subject.steered(self._clamps(chosen)):
+            with self._subject.steered(self._subject.each(chosen)):
                 removed = 1 - self._contrast.habit() / unsteered
             kept = removed > last.removed
             if kept:
@@ -86,7 +85,7 @@ class Selection:
     def _propose(self, number: int, last: Step) -> list[int]:
         openings = self._contrast.openings
         start = number * _EXCERPTS_A_STEP % len(openings)
-        with self._subject.steered(self._clamps(self._chosen)):
+        with self._subject.steered(self._subject.each(self._chosen)):
             effect = effects(
                 self._subject, (openings[start:] + openings[:start])[:_EXCERPTS_A_STEP]
             )
@@ -108,7 +107,7 @@ class Selection:
         if self._measurements >= _MOST_MEASUREMENTS:
             return chosen, damage
         self._measurements += 1
-        with self._subject.steered(self._clamps(chosen + group)):
+        with self._subject.steered(self._subject.each(chosen + group)):
             measured = self._text.damage()
         perplexity, kl = measured.perplexity.value, measured.kl.value
         allowed = _SURPRISE * float(self._costs[group].sum()) + self._goal.budget / 10
@@ -118,6 +117,3 @@ class Selection:
             for half in (group[: len(group) // 2], group[len(group) // 2 :]):
                 chosen, damage = self._admit(chosen, half, damage)
         return chosen, damage
-
-    def _clamps(self, positions: Sequence[int]) -> dict[Neuron, float]:
-        return {self._subject.neurons.shape.neuron_at(position): 0.0 for position in positions}
