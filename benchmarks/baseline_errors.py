@@ -12,12 +12,12 @@ import numpy as np
 
 from benchmarks.simulated_model import Habit, Truth
 from benchmarks.verdict_errors import CHARS_BY_FILE, ESSAY, HABITS, TYPICAL, shipped_cases
-from emdash_guard.runs.result import Rise
+from emdash_guard.gate.case import Case
+from emdash_guard.gate.deciding import decide
+from emdash_guard.gate.result import Rise
+from emdash_guard.gate.rises import RiseRule
 from emdash_guard.stats.rise import Pairs, PerPrompt
 from emdash_guard.stats.tally import Tally
-from emdash_guard.suite.case import Case
-from emdash_guard.suite.deciding import decide
-from emdash_guard.suite.rises import RiseRule
 
 RATE = 0.7
 """Per 1,000 characters, for every marker in every group."""

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from emdash_guard.compare.comparison import compare_stages
-from emdash_guard.compare.observations import Measure
+from emdash_guard.analysis.compare.comparison import compare_stages
+from emdash_guard.analysis.compare.observations import Measure
 from emdash_guard.files.record import Record
 from emdash_guard.files.responses import StoredResponse
-from emdash_guard.text.markers import BUILT_IN
+from emdash_guard.markers.definition import BUILT_IN
 
 MARKS = {"em_dash": "—", "en_dash": "–", "colon": ":", "semicolon": ";", "double_hyphen": "--"}
 RATES = np.array([2.0, 0.5, 5.0, 2.0, 0.2])

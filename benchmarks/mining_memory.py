@@ -9,13 +9,13 @@ from contextlib import contextmanager
 import torch
 from transformers import AutoModelForCausalLM, GptOssConfig
 
-from emdash_guard.backends.local.loading import LoadedModel
-from emdash_guard.circuits.corpus import prompt_parts
-from emdash_guard.circuits.damage import Yardstick
-from emdash_guard.circuits.mining.scores import best, costs, effects, gaps
-from emdash_guard.circuits.replay import Excerpt
-from emdash_guard.circuits.subject import Subject
-from emdash_guard.circuits.transcripts import write
+from emdash_guard.mining.corpus import prompt_parts
+from emdash_guard.mining.damage import Yardstick
+from emdash_guard.mining.replay import Excerpt
+from emdash_guard.mining.scores import best, costs, effects, gaps
+from emdash_guard.mining.subject import Subject
+from emdash_guard.mining.transcripts import write
+from emdash_guard.model.loading import LoadedModel
 from tests.support.tiny_models import tiny_tokenizer
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import brentq
 
+from emdash_guard.gate.assertions.base import Assertion
+from emdash_guard.gate.deciding import Decision, decide
 from emdash_guard.stats.tally import Tally
-from emdash_guard.suite.assertions.base import Assertion
-from emdash_guard.suite.deciding import Decision, decide
 
 
 @dataclass(frozen=True)

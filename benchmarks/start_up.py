@@ -15,9 +15,9 @@ from pathlib import Path
 from benchmarks.gate_runs import gate, scripted, timed
 from emdash_guard import shipped
 from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.exchange import EXPECTED_MARKERS
 from emdash_guard.backends.select import open_backend
-from emdash_guard.runs.cache import ResponseCache
+from emdash_guard.gate.cache import ResponseCache
+from emdash_guard.model.exchange import EXPECTED_MARKERS
 from tests.support.loopback import LoopbackServer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from typing import get_args
 
 from emdash_guard.errors import EmdashError, InputError, did_you_mean
+from emdash_guard.gate.evidence import is_answer
+from emdash_guard.gate.loading import find_marker
+from emdash_guard.markers.document import Counting, Document, Unit
 from emdash_guard.stats import intervals
 from emdash_guard.stats.tally import Tally
-from emdash_guard.suite.evidence import is_answer
-from emdash_guard.suite.loading import find_marker
-from emdash_guard.text.document import Counting, Document, Unit
 
 __all__ = ["EmdashError", "count", "rate", "share"]
 

@@ -16,6 +16,10 @@ class BackendError(EmdashError):
     """A model or server could not answer. This is never a verdict on style."""
 
 
+class RequestError(BackendError):
+    """One request cannot be answered. The backend still works for others."""
+
+
 class SteeringError(EmdashError):
     """A circuit or guard does not fit the model, or did not take effect."""
 

@@ -13,9 +13,9 @@ from markdown_it import MarkdownIt
 from emdash_guard import shipped
 from emdash_guard.cli.app import app
 from emdash_guard.files.prompts import read_prompts
+from emdash_guard.gate.loading import load_suite
+from emdash_guard.gate.schema import Suite
 from emdash_guard.steering.circuit import load_circuit
-from emdash_guard.suite.loading import load_suite
-from emdash_guard.suite.schema import Suite
 from tests.support.gate_runs import CLEAN
 from tests.support.loopback import LoopbackServer
 

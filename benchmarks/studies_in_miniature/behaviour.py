@@ -3,9 +3,9 @@
 import numpy as np
 from bench import CHINESE, MODELS, PLAIN, PUNCHY, table, with_interval
 
-from emdash_guard.circuits.patching.alignment import with_instruction
-from emdash_guard.circuits.probing.reading import tally_by_prompt, written
-from emdash_guard.compare.languages import script
+from emdash_guard.analysis.compare.languages import script
+from emdash_guard.research.patching.alignment import with_instruction
+from emdash_guard.research.probing.reading import tally_by_prompt, written
 from emdash_guard.stats.means import pooled_mean
 
 INSTRUCTIONS = (

@@ -6,15 +6,15 @@ from functools import cached_property
 from pydantic import TypeAdapter
 
 from emdash_guard import shipped
-from emdash_guard.backends.checkpoint import find_checkpoint
-from emdash_guard.backends.digests import digest
-from emdash_guard.circuits.induce import induce
-from emdash_guard.circuits.induce_recipe import Settings, Variant
-from emdash_guard.circuits.subject import load_subject
-from emdash_guard.circuits.transcripts import Transcript, write
 from emdash_guard.cli.model_options import Narrator
 from emdash_guard.files.destination import write_file
 from emdash_guard.files.prompts import read_prompts
+from emdash_guard.mining.subject import load_subject
+from emdash_guard.mining.transcripts import Transcript, write
+from emdash_guard.model.checkpoint import find_checkpoint
+from emdash_guard.model.digests import digest
+from emdash_guard.research.induce.induce import induce
+from emdash_guard.research.induce.recipe import Settings, Variant
 from emdash_guard.steering.circuit import load_circuit
 
 STOCK = {

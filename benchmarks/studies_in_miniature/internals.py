@@ -4,19 +4,19 @@ import numpy as np
 from behaviour import INSTRUCTIONS
 from bench import MODELS, PLAIN, PUNCHY, table, with_interval
 
-from emdash_guard.circuits.corpus import Parts, pair_parts, prompt_parts
-from emdash_guard.circuits.mining.contrast import decisions, from_pairs, positions_in
-from emdash_guard.circuits.mining.options import PUBLISHED_SIZE
-from emdash_guard.circuits.mining.scores import best, gaps
-from emdash_guard.circuits.patching.alignment import twins_of
-from emdash_guard.circuits.patching.layers import shift
-from emdash_guard.circuits.patching.patch import at_end, patch
-from emdash_guard.circuits.patching.result import Patching
-from emdash_guard.circuits.probing.contexts import Contexts
-from emdash_guard.circuits.probing.family import require_family
-from emdash_guard.circuits.probing.reading import contexts_of, excerpts_of, read_dial
-from emdash_guard.circuits.probing.separation import at_marks, separation
+from emdash_guard.gate.contexts import Contexts
+from emdash_guard.gate.separation import at_marks, separation
+from emdash_guard.mining.contrast import decisions, from_pairs, positions_in
+from emdash_guard.mining.corpus import Parts, pair_parts, prompt_parts
+from emdash_guard.mining.options import PUBLISHED_SIZE
+from emdash_guard.mining.scores import best, gaps
 from emdash_guard.report.instruments import patch as patch_report
+from emdash_guard.research.patching.alignment import twins_of
+from emdash_guard.research.patching.layers import shift
+from emdash_guard.research.patching.patch import at_end, patch
+from emdash_guard.research.patching.result import Patching
+from emdash_guard.research.probing.family import require_family
+from emdash_guard.research.probing.reading import contexts_of, excerpts_of, read_dial
 from emdash_guard.steering.shape import Neuron
 
 HALF_WRITTEN = 24

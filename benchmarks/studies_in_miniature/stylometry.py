@@ -5,15 +5,15 @@ from collections import defaultdict
 import numpy as np
 from bench import table, with_interval
 
-from emdash_guard.circuits.entropy import STEPS, Entropy, measure_entropy
-from emdash_guard.circuits.entropy_contexts import MARKS, read_clauses
-from emdash_guard.compare.languages import script
+from emdash_guard.analysis.compare.languages import script
 from emdash_guard.files.responses import read_responses
+from emdash_guard.markers.morphemes import count_morphemes
+from emdash_guard.research.entropy import STEPS, Entropy, measure_entropy
+from emdash_guard.research.entropy_contexts import MARKS, read_clauses
 from emdash_guard.stats import intervals
 from emdash_guard.stats.clustered import clustered_tally
 from emdash_guard.stats.two_sample import mann_whitney
 from emdash_guard.stats.verdicts import ERROR_RATE
-from emdash_guard.text.morphemes import count_morphemes
 
 LOOK_ALIKES = "ー-―—–"
 STUDY = "stylometry_base_vs_instruct.json"

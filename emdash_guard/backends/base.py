@@ -5,13 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from emdash_guard.backends.exchange import Reading, Request, Response
-from emdash_guard.errors import BackendError
+from emdash_guard.model.exchange import Reading, Request, Response
 from emdash_guard.steering.circuit import Circuit
-
-
-class RequestError(BackendError):
-    """One request cannot be answered. The backend still works for others."""
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 
 from emdash_guard import __version__
 from emdash_guard.backends.base import Backend, BackendSettings
-from emdash_guard.backends.checkpoint import Checkpoint, find_checkpoint
-from emdash_guard.backends.digests import digest
-from emdash_guard.backends.local.placement import place
 from emdash_guard.errors import BackendError
+from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
+from emdash_guard.model.digests import digest
+from emdash_guard.model.placement import place
 from emdash_guard.steering.circuit import load_circuit
 from emdash_guard.steering.guard.modes import check_mode
 

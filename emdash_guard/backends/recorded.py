@@ -9,11 +9,12 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from emdash_guard.backends.base import Backend, RequestError
-from emdash_guard.backends.digests import effective
-from emdash_guard.backends.exchange import Format, Request, Response, Sampling
+from emdash_guard.backends.base import Backend
+from emdash_guard.errors import RequestError
 from emdash_guard.files.prompts import Message
 from emdash_guard.files.responses import StoredResponse, read_responses
+from emdash_guard.model.digests import effective
+from emdash_guard.model.exchange import Format, Request, Response, Sampling
 
 Conversation = tuple[tuple[str, str], ...]
 

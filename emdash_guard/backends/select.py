@@ -4,10 +4,10 @@ from dataclasses import fields
 from pathlib import Path
 
 from emdash_guard.backends.base import Backend, BackendSettings
-from emdash_guard.backends.local.placement import place
-from emdash_guard.backends.names import locate
 from emdash_guard.backends.vllm.launch import vllm_problem
 from emdash_guard.errors import InputError, SteeringError, did_you_mean
+from emdash_guard.model.names import locate
+from emdash_guard.model.placement import place
 
 _LOCAL_SETTINGS = ("dtype", "batch_size", "trust_remote_code", "other_weights")
 # The settings that only some backends can honour.
@@ -40,7 +40,7 @@ def open_backend(settings: BackendSettings) -> Backend:
         from emdash_guard.backends.vllm.backend import VllmBackend
 
         return VllmBackend(settings)
-    from emdash_guard.backends.local.backend import TransformersBackend
+    from emdash_guard.backends.local import TransformersBackend
 
     return TransformersBackend(settings)
 

@@ -52,9 +52,9 @@ def audit(
     as_json: JsonOption = False,
 ) -> None:
     """Show which markers preference data favours, or how often SFT data uses them."""
-    from emdash_guard.compare.audit.auditing import AuditOptions, audit_records
-    from emdash_guard.compare.audit.fields import KNOWN_FIELDS, named_fields
-    from emdash_guard.compare.audit.sources import read_source
+    from emdash_guard.analysis.audit.auditing import AuditOptions, audit_records
+    from emdash_guard.analysis.audit.fields import KNOWN_FIELDS, named_fields
+    from emdash_guard.analysis.audit.sources import read_source
     from emdash_guard.report.audit import audit_json, print_audit
 
     fields = named_fields(chosen, rejected, text_field)

@@ -24,7 +24,7 @@ from emdash_guard.cli.response_options import (
 from emdash_guard.errors import InputError
 
 if TYPE_CHECKING:
-    from emdash_guard.compare.generation import ModelSource
+    from emdash_guard.analysis.compare.generation import ModelSource
     from emdash_guard.files.responses import StoredResponse, Where
 
     Staged = Iterator[tuple[str, StoredResponse]]
@@ -68,12 +68,12 @@ def compare(
     dtype: Annotated[str | None, _for_models("NAME", "Such as bfloat16.")] = None,
 ) -> None:
     """Show which markers change from one model or training stage to the next."""
-    from emdash_guard.compare.comparison import compare_stages
-    from emdash_guard.compare.observations import Measure
-    from emdash_guard.compare.sources import stored_path
+    from emdash_guard.analysis.compare.comparison import compare_stages
+    from emdash_guard.analysis.compare.observations import Measure
+    from emdash_guard.analysis.compare.sources import stored_path
+    from emdash_guard.markers.morphemes import require_analyser
     from emdash_guard.report.compare import print_comparison
     from emdash_guard.report.compare_json import comparison_json
-    from emdash_guard.text.morphemes import require_analyser
 
     if per == UnitChoice.morphemes:
         require_analyser()
@@ -111,7 +111,7 @@ def _groups(
     by: str | None,
     groups: str | None,
 ) -> "Staged":
-    from emdash_guard.compare.sources import grouped_stages
+    from emdash_guard.analysis.compare.sources import grouped_stages
 
     if by is None:
         raise InputError("--groups needs --by, to name the field that holds them.")
@@ -129,9 +129,9 @@ def _stages(
     generation: dict[str, Any],
     placement: dict[str, Any],
 ) -> "Staged":
+    from emdash_guard.analysis.compare.generation import Generation, ModelSource
+    from emdash_guard.analysis.compare.sources import stage_names
     from emdash_guard.backends.base import BackendSettings
-    from emdash_guard.compare.generation import Generation, ModelSource
-    from emdash_guard.compare.sources import stage_names
     from emdash_guard.files.responses import read_responses
 
     if len(sources) < 2:

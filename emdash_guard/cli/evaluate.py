@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from emdash_guard.circuits.mining.options import Options
 from emdash_guard.cli import model_options as shared
 from emdash_guard.cli.html_option import HtmlOption
+from emdash_guard.mining.options import Options
 
 
 def evaluate(
@@ -31,10 +31,10 @@ def evaluate(
     loaded = load_circuit(circuit)
     from rich.console import Console
 
-    from emdash_guard.backends.checkpoint import find_checkpoint
-    from emdash_guard.backends.local.loading import require_steerable
-    from emdash_guard.circuits.evaluation.evaluate import Evaluator
-    from emdash_guard.circuits.subject import load_subject
+    from emdash_guard.mining.evaluation.evaluate import Evaluator
+    from emdash_guard.mining.subject import load_subject
+    from emdash_guard.model.checkpoint import find_checkpoint
+    from emdash_guard.model.loading import require_steerable
     from emdash_guard.report.evaluation import evaluation_report
 
     say = shared.Narrator()

@@ -23,7 +23,7 @@ def export(
 
     loaded = load_circuit(circuit)
     # A mistake in the circuit file is reported before torch takes seconds to import.
-    from emdash_guard.circuits import export as exporting
+    from emdash_guard.mining import export as exporting
 
     exporting.export(model, loaded, out, other_weights=other_weights, dtype=dtype)
     print(printable(f"Wrote {out}, with {', '.join(map(str, loaded.clamps))} clamped."))

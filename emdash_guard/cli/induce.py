@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from emdash_guard.circuits.induce_recipe import Settings, Variant
 from emdash_guard.cli import model_options as shared
+from emdash_guard.research.induce.recipe import Settings, Variant
 
 _PROGRESS_LINES = 20
 
@@ -36,7 +36,7 @@ def induce(
     dtype: shared.Dtype = "auto",
 ) -> None:
     """Fine-tune the em dash habit into a model, as a LoRA, from example responses."""
-    from emdash_guard.circuits import induce as induction
+    from emdash_guard.research.induce import induce as induction
 
     recipe = induction.induce(
         model,

@@ -10,7 +10,7 @@ from emdash_guard.cli import model_options as shared
 from emdash_guard.errors import InputError
 
 if TYPE_CHECKING:
-    from emdash_guard.circuits.inspection.options import Options
+    from emdash_guard.dial.options import Options
 
 
 def inspect(
@@ -35,12 +35,12 @@ def inspect(
     ] = False,
 ) -> None:
     """Read a circuit token by token: why a dash was written, and what would have stopped it."""
-    from emdash_guard.backends.exchange import Sampling
-    from emdash_guard.backends.names import locate
-    from emdash_guard.circuits.inspection.opening import open_path
-    from emdash_guard.circuits.inspection.options import SAMPLING, Options
-    from emdash_guard.circuits.inspection.readings import Inspection
-    from emdash_guard.circuits.inspection.run_folder import RunFolder
+    from emdash_guard.dial.opening import open_path
+    from emdash_guard.dial.options import SAMPLING, Options
+    from emdash_guard.dial.readings import Inspection
+    from emdash_guard.dial.run_folder import RunFolder
+    from emdash_guard.model.exchange import Sampling
+    from emdash_guard.model.names import locate
     from emdash_guard.steering.circuit import load_circuit
 
     if prompt is not None and not prompt.strip():
@@ -71,9 +71,9 @@ def inspect(
 
 
 def _print_readings(options: "Options", prompt: str, answer: str | None) -> None:
-    from emdash_guard.circuits.inspection.loading import load_inspector
-    from emdash_guard.circuits.inspection.readings import Inspection, Passage
-    from emdash_guard.circuits.inspection.saving import as_json
+    from emdash_guard.dial.loading import load_inspector
+    from emdash_guard.dial.readings import Inspection, Passage
+    from emdash_guard.dial.saving import as_json
 
     inspector = load_inspector(options)
     setup, passage = inspector.setup, Passage(request=inspector.request(prompt))

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from emdash_guard.circuits.mining.options import Options
 from emdash_guard.cli import model_options as shared
 from emdash_guard.cli.html_option import HtmlOption
 from emdash_guard.errors import InputError
+from emdash_guard.mining.options import Options
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -39,8 +39,8 @@ def probe(
     html: HtmlOption = None,
 ) -> None:
     """Read a circuit in other checkpoints, at the places where one chose a dash or a comma."""
-    from emdash_guard.circuits.probing.contexts import as_json as contexts_json
-    from emdash_guard.circuits.probing.contexts import load_contexts
+    from emdash_guard.gate.contexts import as_json as contexts_json
+    from emdash_guard.gate.contexts import load_contexts
 
     dial, asked = _circuit_with_dial(circuit), _prompts(prompts)
     saved = load_contexts(contexts) if contexts else None
@@ -50,11 +50,11 @@ def probe(
         raise InputError(f"Cannot write {save_contexts}: its folder does not exist.")
     if save_contexts and save_contexts.exists():
         raise InputError(f"{save_contexts} exists. Name a new file, or replay it with --contexts.")
-    from emdash_guard.circuits.probing.probe import Prober
     from emdash_guard.files.destination import write_file
     from emdash_guard.report.html.page import write_page
     from emdash_guard.report.html.probe import probe_page
     from emdash_guard.report.instruments.probe import probe_report
+    from emdash_guard.research.probing.probe import Prober
 
     prober = Prober(dial, asked, max_tokens, samples, device, dtype, shared.Narrator())
     result, used = prober.probe(models, saved)
@@ -85,14 +85,14 @@ def patch(
     if not instruction.strip():
         raise InputError("--instruction is blank, so both runs would be the same.")
     dial, asked = _circuit_with_dial(circuit) if circuit is not None else None, _prompts(prompts)
-    from emdash_guard.backends.checkpoint import find_checkpoint
-    from emdash_guard.circuits.patching import patch as patching
-    from emdash_guard.circuits.probing.family import require_family
-    from emdash_guard.circuits.subject import load_subject
-    from emdash_guard.circuits.transcripts import write
+    from emdash_guard.mining.subject import load_subject
+    from emdash_guard.mining.transcripts import write
+    from emdash_guard.model.checkpoint import find_checkpoint
     from emdash_guard.report.html.page import write_page
     from emdash_guard.report.html.patch import patch_page
     from emdash_guard.report.instruments.patch import patch_report
+    from emdash_guard.research.patching import patch as patching
+    from emdash_guard.research.probing.family import require_family
 
     say, checkpoint = shared.Narrator(), find_checkpoint(model)
     if dial:
@@ -122,13 +122,13 @@ def entropy(
     as_json: shared.Json = False,
 ) -> None:
     """Measure how open the next five tokens are after each punctuation mark."""
-    from emdash_guard.circuits.entropy_contexts import MARKS, checked_marks, read_clauses
+    from emdash_guard.research.entropy_contexts import MARKS, checked_marks, read_clauses
 
     marks = checked_marks(mark or MARKS)
     clauses = read_clauses(contexts, marks)
-    from emdash_guard.backends.local.loading import load_model
-    from emdash_guard.circuits.entropy import measure_entropy
+    from emdash_guard.model.loading import load_model
     from emdash_guard.report.instruments.entropy import entropy_report
+    from emdash_guard.research.entropy import measure_entropy
 
     say = shared.Narrator()
     say(f"Loading {model}")
@@ -149,8 +149,8 @@ def _circuit_with_dial(name: str) -> "Circuit":
 
 def _prompts(path: Path | None) -> "list[Prompt]":
     """Of the shipped prompts, those that no circuit was mined on."""
-    from emdash_guard.circuits.corpus import prompt_parts
     from emdash_guard.files.prompts import read_prompts
+    from emdash_guard.mining.corpus import prompt_parts
 
     # A repeated prompt would draw the same sample again, and pass for more evidence.
     return list({p.turns: p for p in read_prompts(path)}.values()) if path else prompt_parts().final

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from emdash_guard.circuits.mining.options import Options, Ranking, Source
 from emdash_guard.cli import model_options as shared
 from emdash_guard.errors import InputError
+from emdash_guard.mining.options import Options, Ranking, Source
 
 if TYPE_CHECKING:
     from emdash_guard.steering.circuit import Circuit
@@ -62,9 +62,9 @@ def mine(
         target=_share("--target", target),
     )
     _require_writable(out, force)
-    from emdash_guard.backends.checkpoint import find_checkpoint
-    from emdash_guard.circuits.mining.mine import Miner
-    from emdash_guard.circuits.subject import load_subject
+    from emdash_guard.mining.mine import Miner
+    from emdash_guard.mining.subject import load_subject
+    from emdash_guard.model.checkpoint import find_checkpoint
     from emdash_guard.steering.circuit import save_circuit
 
     say = shared.Narrator()

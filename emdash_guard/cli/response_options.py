@@ -8,7 +8,7 @@ import typer
 from emdash_guard.errors import InputError
 
 if TYPE_CHECKING:
-    from emdash_guard.text.markers import Marker
+    from emdash_guard.markers.definition import Marker
 
 
 class CountingChoice(StrEnum):
@@ -68,7 +68,7 @@ def parse_where(conditions: list[str] | None) -> list[tuple[str, str]]:
 
 def chosen_markers(words: list[str] | None, patterns: list[str] | None) -> list["Marker"]:
     """Every built-in marker, then the user's own, named `words:A,B` and `pattern:REGEX`."""
-    from emdash_guard.text.markers import BUILT_IN, custom_marker
+    from emdash_guard.markers.definition import BUILT_IN, custom_marker
 
     own = [custom_marker(f"words:{text}", words=text.split(",")) for text in words or ()]
     own += [custom_marker(f"pattern:{text}", pattern=text) for text in patterns or ()]

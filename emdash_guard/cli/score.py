@@ -45,11 +45,11 @@ def score(
     as_json: JsonOption = False,
 ) -> None:
     """Count dashes and other style markers in existing text."""
+    from emdash_guard.analysis.score import Tally
     from emdash_guard.files.groups import grouped_responses
+    from emdash_guard.markers.document import Document, Unit
+    from emdash_guard.markers.morphemes import require_analyser
     from emdash_guard.report.score import print_scores, score_json, score_warnings
-    from emdash_guard.text.document import Document, Unit
-    from emdash_guard.text.morphemes import require_analyser
-    from emdash_guard.text.tally import Tally
 
     always: list[Unit] = ["chars", "words"]
     asked: list[Unit] = [unit.value for unit in dict.fromkeys(per or ())]

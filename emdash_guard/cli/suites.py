@@ -37,8 +37,8 @@ def check(
     ] = None,
 ) -> None:
     """Validate suites and their prompts, without a model."""
-    from emdash_guard.suite.loading import load_suite
-    from emdash_guard.suite.naming import suite_files
+    from emdash_guard.gate.loading import load_suite
+    from emdash_guard.gate.naming import suite_files
 
     failed = False
     for file in [file for path in paths or [Path("suites")] for file in suite_files(path)]:
@@ -56,7 +56,7 @@ def check(
 
 def schema() -> None:
     """Print the JSON Schema of a suite, for editors."""
-    from emdash_guard.suite.schema import Suite
+    from emdash_guard.gate.schema import Suite
 
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     print(json.dumps(dialect | Suite.model_json_schema(), indent=2))

@@ -12,7 +12,7 @@ from emdash_guard.files.prompts import PROMPT_FIELDS
 from emdash_guard.files.record import MISSING
 from emdash_guard.files.records import RECORD_SUFFIXES, Record, read_records, unknown_format
 from emdash_guard.files.text_file import read_text
-from emdash_guard.text.reasoning import split_reasoning
+from emdash_guard.markers.reasoning import split_reasoning
 
 TEXT_FIELDS = (
     "response",

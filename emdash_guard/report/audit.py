@@ -7,7 +7,7 @@ from typing import Any
 from rich.padding import Padding
 from rich.table import Table
 
-from emdash_guard.compare.audit.result import Audit, Finding, Group
+from emdash_guard.analysis.audit.result import Audit, Finding, Group
 from emdash_guard.report.compare_cells import (
     Page,
     counted,

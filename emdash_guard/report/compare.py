@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from rich.table import Table
 
-from emdash_guard.compare.result import Change, Comparison, Contrast, Side
-from emdash_guard.compare.settings import describe
+from emdash_guard.analysis.compare.result import Change, Comparison, Contrast, Side
+from emdash_guard.analysis.compare.settings import describe
 from emdash_guard.report.compare_cells import (
     Page,
     counted,

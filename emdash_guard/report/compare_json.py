@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from emdash_guard.compare.result import Comparison
+from emdash_guard.analysis.compare.result import Comparison
 
 JSON_FORMAT = 1
 

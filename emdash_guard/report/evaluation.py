@@ -6,7 +6,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from emdash_guard.circuits.evaluation.outcome import Evaluation, Outcome
+from emdash_guard.mining.evaluation.outcome import Evaluation, Outcome
 from emdash_guard.report import cells
 from emdash_guard.report.safe_text import printable
 

@@ -1,8 +1,8 @@
 """A failed test, explained. Plain text, since it also goes into JUnit XML and CI logs."""
 
+from emdash_guard.gate.result import Example, Result
 from emdash_guard.report import wording
 from emdash_guard.report.safe_text import printable
-from emdash_guard.runs.result import Example, Result
 
 _CONTEXT = 70
 _MARKS_SHOWN = 4

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from emdash_guard.files.destination import write_file
+from emdash_guard.gate.record import RUN_FILE, Run
 from emdash_guard.report.html.page import write_page
 from emdash_guard.report.html.run import run_page
 from emdash_guard.report.markdown import run_markdown
-from emdash_guard.runs.record import RUN_FILE, Run
 
 
 def write_reports(stored_at: Path, run: Run) -> tuple[Path, Path]:

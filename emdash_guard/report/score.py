@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from emdash_guard.analysis.score import Tally
+from emdash_guard.markers.definition import Marker
+from emdash_guard.markers.document import Counting, Unit
 from emdash_guard.report.safe_text import printable
-from emdash_guard.text.document import Counting, Unit
-from emdash_guard.text.markers import Marker
-from emdash_guard.text.tally import Tally
 
 JSON_FORMAT = 1
 

@@ -8,10 +8,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from emdash_guard.gate.record import Run
+from emdash_guard.gate.result import Check, Result, Rise
 from emdash_guard.report import wording
 from emdash_guard.report.safe_text import printable
-from emdash_guard.runs.record import Run
-from emdash_guard.runs.result import Check, Result, Rise
 
 
 def summary(run: Run) -> RenderableType:

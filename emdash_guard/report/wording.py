@@ -2,7 +2,7 @@
 
 import math
 
-from emdash_guard.runs.result import Check, GroupSummary, Result, Rise, Scale
+from emdash_guard.gate.result import Check, GroupSummary, Result, Rise, Scale
 
 
 def figure(value: float, scale: Scale) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from emdash_guard.errors import SteeringError, did_you_mean
-from emdash_guard.text.dashes import EM_DASHES, EN_DASHES, HORIZONTAL_BAR
+from emdash_guard.markers.dashes import EM_DASHES, EN_DASHES, HORIZONTAL_BAR
 
 SPELLINGS: dict[str, tuple[str, ...]] = {
     "em_dash": tuple(EM_DASHES),

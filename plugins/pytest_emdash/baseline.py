@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from emdash_guard.errors import EmdashError
+from emdash_guard.gate.baseline import Baseline, read_baseline
+from emdash_guard.gate.record import Run
 from emdash_guard.report.safe_text import printable
-from emdash_guard.runs.record import Run
-from emdash_guard.suite.baseline import Baseline, read_baseline
 from pytest_emdash import options
 
 

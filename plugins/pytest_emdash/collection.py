@@ -7,10 +7,10 @@ from typing import Any
 import pytest
 
 from emdash_guard.errors import EmdashError
+from emdash_guard.gate.case import Case
+from emdash_guard.gate.loading import load_suite
+from emdash_guard.gate.naming import is_meant_as_suite
 from emdash_guard.report.safe_text import printable
-from emdash_guard.suite.case import Case
-from emdash_guard.suite.loading import load_suite
-from emdash_guard.suite.naming import is_meant_as_suite
 from pytest_emdash import options
 from pytest_emdash.gate import BROKEN_SUITES, gate_of, no_model_message
 

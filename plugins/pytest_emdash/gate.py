@@ -10,17 +10,17 @@ from typing import Any
 import pytest
 
 from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.exchange import Request, Response
 from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import EmdashError
+from emdash_guard.gate.case import Case
+from emdash_guard.gate.record import Run, response_row
+from emdash_guard.gate.responder import Responder
+from emdash_guard.gate.result import Result
+from emdash_guard.gate.running import run_case
+from emdash_guard.model.exchange import Request, Response
 from emdash_guard.report import wording
 from emdash_guard.report.failure import explain
 from emdash_guard.report.safe_text import printable
-from emdash_guard.runs.record import Run, response_row
-from emdash_guard.runs.responder import Responder
-from emdash_guard.runs.result import Result
-from emdash_guard.suite.case import Case
-from emdash_guard.suite.running import run_case
 from pytest_emdash import options
 from pytest_emdash.baseline import baseline_for
 from pytest_emdash.progress import Progress

@@ -14,11 +14,11 @@ from rich.console import Console
 
 from emdash_guard.errors import EmdashError
 from emdash_guard.files.destination import write_file
+from emdash_guard.gate.record import RUN_FILE, BaselineUsed, Run, run_file, write_run
+from emdash_guard.gate.result import Result
 from emdash_guard.report.run_files import write_reports
 from emdash_guard.report.safe_text import printable
 from emdash_guard.report.summary import summary
-from emdash_guard.runs.record import RUN_FILE, BaselineUsed, Run, run_file, write_run
-from emdash_guard.runs.result import Result
 from pytest_emdash import options
 from pytest_emdash.baseline import baseline_path
 from pytest_emdash.gate import DISPATCH

@@ -47,7 +47,7 @@ class SteeringLoader(DefaultModelLoader):
         raise SteeringError("A steered model's weights cannot be reloaded. Restart the server.")
 
     def _check_fit(self, circuit: Any, model_config: Any) -> None:
-        from emdash_guard.backends.checkpoint import Checkpoint
+        from emdash_guard.model.checkpoint import Checkpoint
         from emdash_guard.steering.fit import check_steerable
         from emdash_guard.steering.shape import shape_of
 

@@ -3,11 +3,11 @@ from dataclasses import asdict
 
 import pytest
 
-from emdash_guard.backends.base import BackendSettings, RequestError
-from emdash_guard.backends.exchange import Sampling
+from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.select import open_backend
-from emdash_guard.errors import InputError
-from emdash_guard.runs.responder import Responder
+from emdash_guard.errors import InputError, RequestError
+from emdash_guard.gate.responder import Responder
+from emdash_guard.model.exchange import Sampling
 from tests.support.asking import ask, responses
 
 WARM = Sampling(0.7, 0.9)

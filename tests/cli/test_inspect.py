@@ -1,11 +1,11 @@
 import pytest
 from typer.testing import CliRunner
 
-from emdash_guard.backends.checkpoint import find_checkpoint
-from emdash_guard.circuits.inspection.saving import load_inspection
-from emdash_guard.circuits.subject import load_subject
 from emdash_guard.cli.app import app
+from emdash_guard.dial.saving import load_inspection
 from emdash_guard.errors import EmdashError
+from emdash_guard.mining.subject import load_subject
+from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.steering.circuit import save_circuit
 from tests.support.inspecting import assert_readings_are_the_models, tiny_circuit
 from tests.support.tiny_models import save_tiny_model

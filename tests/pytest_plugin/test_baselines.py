@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from emdash_guard.runs.record import read_run
+from emdash_guard.gate.record import read_run
 from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, suite
 
 ASKED = prompts(30)

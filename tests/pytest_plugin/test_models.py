@@ -5,11 +5,11 @@ import json
 import pytest
 
 from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.exchange import Sampling
-from emdash_guard.backends.local.backend import TransformersBackend
+from emdash_guard.backends.local import TransformersBackend
 from emdash_guard.backends.select import open_backend
-from emdash_guard.circuits.export import export
-from emdash_guard.runs.record import read_run
+from emdash_guard.gate.record import read_run
+from emdash_guard.mining.export import export
+from emdash_guard.model.exchange import Sampling
 from emdash_guard.steering.circuit import load_circuit
 from tests.support.asking import ask, responses
 from tests.support.gate_runs import CLEAN, prompts, suite

@@ -6,7 +6,7 @@ import xml.etree.ElementTree as ET
 import pytest
 
 from emdash_guard.errors import InputError
-from emdash_guard.runs.record import read_run
+from emdash_guard.gate.record import read_run
 from tests.support.gate_runs import DASHED, prompts, recording, suite
 
 

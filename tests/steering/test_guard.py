@@ -8,11 +8,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from emdash_guard.errors import InputError, SteeringError
+from emdash_guard.markers.dashes import any_prose_dashes
+from emdash_guard.markers.prose import Prose
 from emdash_guard.steering.guard.modes import DEFAULT_MODE, check_mode
 from emdash_guard.steering.guard.runner import Guard
 from emdash_guard.steering.vocabulary import read_vocabulary
-from emdash_guard.text.dashes import any_prose_dashes
-from emdash_guard.text.prose import Prose
 from tests.support.tiny_models import tiny_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

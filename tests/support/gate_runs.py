@@ -6,9 +6,9 @@ from pathlib import Path
 
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.select import open_backend
-from emdash_guard.runs.responder import Responder
-from emdash_guard.suite.loading import load_suite
-from emdash_guard.suite.running import run_case
+from emdash_guard.gate.loading import load_suite
+from emdash_guard.gate.responder import Responder
+from emdash_guard.gate.running import run_case
 
 CLEAN = "A calm and ordinary sentence, with nothing odd about it. " * 7
 DASHED = "A bold claim—and a twist. " + CLEAN

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from emdash_guard.backends.exchange import Sampling
-from emdash_guard.circuits.inspection.options import Options
-from emdash_guard.circuits.inspection.saving import load_inspection
+from emdash_guard.dial.options import Options
+from emdash_guard.dial.saving import load_inspection
+from emdash_guard.model.exchange import Sampling
 from tests.support.inspecting import tiny_circuit
 from tests.support.tiny_models import save_tiny_model
 

@@ -8,13 +8,13 @@ import pytest
 from emdash_tui.wording import figure, percent
 from textual import events
 
-from emdash_guard.backends.checkpoint import find_checkpoint
-from emdash_guard.backends.local.loading import require_steerable
-from emdash_guard.circuits.inspection import loading
-from emdash_guard.circuits.inspection.meter import Streaming
-from emdash_guard.circuits.inspection.opening import open_path
-from emdash_guard.circuits.inspection.options import Options
-from emdash_guard.circuits.subject import load_subject
+from emdash_guard.dial import loading
+from emdash_guard.dial.meter import Streaming
+from emdash_guard.dial.opening import open_path
+from emdash_guard.dial.options import Options
+from emdash_guard.mining.subject import load_subject
+from emdash_guard.model.checkpoint import find_checkpoint
+from emdash_guard.model.loading import require_steerable
 from emdash_guard.steering.circuit import load_circuit
 from tests.support import gate_runs
 from tests.support.inspecting import assert_readings_are_the_models, piloted, running

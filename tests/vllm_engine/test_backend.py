@@ -5,9 +5,10 @@ from contextlib import closing
 
 import pytest
 
-from emdash_guard.backends.base import BackendSettings, RequestError
-from emdash_guard.backends.exchange import Sampling
+from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.select import open_backend
+from emdash_guard.errors import RequestError
+from emdash_guard.model.exchange import Sampling
 from emdash_guard.steering.circuit import save_circuit
 from tests.support.asking import ask, responses
 from tests.support.gate_runs import prompts, suite

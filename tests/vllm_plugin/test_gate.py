@@ -5,9 +5,9 @@ import pytest
 from emdash_guard.backends import select
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.endpoint.steering import AskedSteering
-from emdash_guard.backends.local.placement import Placement
 from emdash_guard.backends.vllm import launch
 from emdash_guard.errors import BackendError, InputError, SteeringError
+from emdash_guard.model.placement import Placement
 from emdash_guard.steering.circuit import Circuit, save_circuit
 from tests.support.asking import ask, responses
 from tests.support.gate_runs import prompts, suite

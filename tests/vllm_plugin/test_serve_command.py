@@ -9,11 +9,11 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
-from emdash_guard.backends.checkpoint import find_checkpoint
 from emdash_guard.backends.vllm import launch
 from emdash_guard.backends.vllm.steering import read_steering
 from emdash_guard.cli.app import app
 from emdash_guard.errors import BackendError, InputError, SteeringError
+from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.steering.circuit import save_circuit
 from tests.vllm_plugin.subjects import make_subject
 

@@ -11,10 +11,10 @@ from textual.app import App, SystemCommand
 from textual.binding import Binding
 from textual.screen import Screen
 
-from emdash_guard.circuits.inspection.opening import Opened, open_path
-from emdash_guard.circuits.inspection.options import Options
-from emdash_guard.circuits.inspection.readings import Inspection
-from emdash_guard.circuits.inspection.run_folder import RunFolder, RunTest
+from emdash_guard.dial.opening import Opened, open_path
+from emdash_guard.dial.options import Options
+from emdash_guard.dial.readings import Inspection
+from emdash_guard.dial.run_folder import RunFolder, RunTest
 from emdash_guard.errors import EmdashError, InputError
 from emdash_guard.report.safe_text import printable
 from emdash_tui import saving

@@ -9,9 +9,9 @@ from textual.containers import Horizontal, Vertical
 from textual.screen import Screen
 from textual.widgets import Footer, Input, Label
 
-from emdash_guard.circuits.inspection import editing
-from emdash_guard.circuits.inspection.contributions import Contribution
-from emdash_guard.circuits.inspection.readings import Edits
+from emdash_guard.dial import editing
+from emdash_guard.dial.contributions import Contribution
+from emdash_guard.dial.readings import Edits
 from emdash_guard.errors import InputError
 from emdash_tui.dialogs import OutsiderPicker
 from emdash_tui.session import Session

@@ -13,8 +13,8 @@ from textual.screen import ModalScreen
 from textual.widget import Widget
 from textual.widgets import Input, Label, OptionList, TextArea
 
-from emdash_guard.circuits.inspection.contributions import Contribution
-from emdash_guard.circuits.inspection.readings import Edits
+from emdash_guard.dial.contributions import Contribution
+from emdash_guard.dial.readings import Edits
 from emdash_guard.errors import EmdashError
 from emdash_guard.report.safe_text import printable
 from emdash_tui.colours import Ink

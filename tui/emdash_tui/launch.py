@@ -5,8 +5,8 @@ import sys
 
 from tqdm import tqdm
 
-from emdash_guard.circuits.inspection.opening import Opened
-from emdash_guard.circuits.inspection.options import Options
+from emdash_guard.dial.opening import Opened
+from emdash_guard.dial.options import Options
 from emdash_tui.app import InspectApp
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from rich.text import Text
 from textual.app import App
 
-from emdash_guard.circuits.inspection import saving
-from emdash_guard.circuits.inspection.editing import edited_circuit
-from emdash_guard.circuits.inspection.readings import Inspection
+from emdash_guard.dial import saving
+from emdash_guard.dial.editing import edited_circuit
+from emdash_guard.dial.readings import Inspection
 from emdash_guard.errors import InputError
 from emdash_guard.files.destination import write_file
 from emdash_guard.steering.circuit import save_circuit

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from emdash_guard.circuits.inspection.readings import NEAR_MISS, Passage, Setup, Token
+from emdash_guard.dial.readings import NEAR_MISS, Passage, Setup, Token
 from emdash_tui.wording import symbol
 
 

@@ -4,24 +4,24 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from emdash_guard.circuits.inspection.contributions import Contribution
-from emdash_guard.circuits.inspection.instructions import instructions
-from emdash_guard.circuits.inspection.loading import load_inspector
-from emdash_guard.circuits.inspection.options import Options
-from emdash_guard.circuits.inspection.readings import (
+from emdash_guard.dial.contributions import Contribution
+from emdash_guard.dial.instructions import instructions
+from emdash_guard.dial.loading import load_inspector
+from emdash_guard.dial.options import Options
+from emdash_guard.dial.readings import (
     Comparison,
     Inspection,
     Passage,
     Setup,
     Token,
 )
-from emdash_guard.circuits.inspection.run_folder import Recorded
+from emdash_guard.dial.run_folder import Recorded
 from emdash_guard.errors import InputError
 from emdash_tui.jobs import Call, Job, Jobs
 from emdash_tui.view import View
 
 if TYPE_CHECKING:
-    from emdash_guard.circuits.inspection.inspector import Emit, Inspector
+    from emdash_guard.dial.inspector import Emit, Inspector
 
 
 class Session:

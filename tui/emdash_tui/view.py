@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from emdash_guard.circuits.inspection.contributions import Contribution, contributions
-from emdash_guard.circuits.inspection.readings import Inspection, Passage, Token
+from emdash_guard.dial.contributions import Contribution, contributions
+from emdash_guard.dial.readings import Inspection, Passage, Token
 from emdash_tui.scales import Scale, dial_scale, neuron_scale
 
 

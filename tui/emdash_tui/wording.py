@@ -1,6 +1,6 @@
 """Figures and models' text, as they are written on the screen."""
 
-from emdash_guard.circuits.inspection.readings import Edits
+from emdash_guard.dial.readings import Edits
 from emdash_guard.report.safe_text import printable
 from emdash_guard.steering.vocabulary import SPELLINGS
 

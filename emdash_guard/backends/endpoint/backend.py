@@ -9,12 +9,12 @@ from typing import Any
 
 from emdash_guard import __version__
 from emdash_guard.backends.base import Backend, BackendSettings
-from emdash_guard.backends.digests import digest
 from emdash_guard.backends.endpoint.address import read_address
 from emdash_guard.backends.endpoint.parameters import Parameters
 from emdash_guard.backends.endpoint.steering import AskedSteering, plugin_status
-from emdash_guard.backends.exchange import Request, Response
 from emdash_guard.backends.vllm.steering import STATUS_PATH
+from emdash_guard.model.digests import digest
+from emdash_guard.model.exchange import Request, Response
 
 Finished = tuple[int, Response]
 _GRACE_SECONDS = 2

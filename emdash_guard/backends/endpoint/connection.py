@@ -7,9 +7,8 @@ from typing import Any
 
 import openai
 
-from emdash_guard.backends.base import RequestError
 from emdash_guard.backends.endpoint.address import Address
-from emdash_guard.errors import BackendError
+from emdash_guard.errors import BackendError, RequestError
 
 RETRIES = 4
 _CONNECT_SECONDS = 5

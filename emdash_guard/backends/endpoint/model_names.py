@@ -2,7 +2,7 @@
 
 import re
 
-from emdash_guard.backends.names import SHORT_NAMES
+from emdash_guard.model.names import SHORT_NAMES
 
 _DEFAULT_VERSION = re.compile(r"(@main|:latest|\.gguf)$")
 _DATED = re.compile(r"-(latest|\d{4}-\d\d-\d\d|\d{8}|0\d{3}|1[0-2]\d\d)$")

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from emdash_guard.backends.digests import effective, seed_for
-from emdash_guard.backends.exchange import Request, Sampling
+from emdash_guard.model.digests import effective, seed_for
+from emdash_guard.model.exchange import Request, Sampling
 
 # Outside OpenAI's API, yet sent even when neutral: a server fills gaps with the model's defaults.
 _EXTRAS = ("top_k", "min_p", "repetition_penalty")

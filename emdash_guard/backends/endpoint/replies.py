@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from emdash_guard.backends.exchange import Request, Response
-from emdash_guard.text.mojibake import garbled
-from emdash_guard.text.reasoning import split_reasoning
+from emdash_guard.markers.mojibake import garbled
+from emdash_guard.markers.reasoning import split_reasoning
+from emdash_guard.model.exchange import Request, Response
 
 _LOST_BETWEEN_WORDS = re.compile("[A-Za-z]{2} ?\ufffd{1,3} ?[A-Za-z]{2}")
 

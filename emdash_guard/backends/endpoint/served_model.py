@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from emdash_guard.backends.base import RequestError
 from emdash_guard.backends.endpoint.connection import Connection, Refusal
 from emdash_guard.backends.endpoint.model_names import same_model
 from emdash_guard.backends.endpoint.parameters import Parameters
 from emdash_guard.backends.endpoint.replies import Reply, hidden_marks, read_reply
-from emdash_guard.backends.exchange import Request, Response
-from emdash_guard.errors import BackendError
+from emdash_guard.errors import BackendError, RequestError
+from emdash_guard.model.exchange import Request, Response
 
 _SECOND_ALLOWANCE = 4
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.exchange import Request, Response
 from emdash_guard.backends.in_process import InProcessBackend
 from emdash_guard.backends.vllm.launch import prepare, require_vllm
 from emdash_guard.backends.vllm.steering import ServedSteering
 from emdash_guard.errors import BackendError
+from emdash_guard.model.exchange import Request, Response
 
 if TYPE_CHECKING:
     from emdash_guard.backends.vllm.engine import Engine

@@ -9,17 +9,17 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.checkpoint import Checkpoint
-from emdash_guard.backends.digests import effective, seed_for
-from emdash_guard.backends.exchange import Request, Response
-from emdash_guard.backends.local.loading import check_round_trip
-from emdash_guard.backends.local.phases import Dialect
-from emdash_guard.backends.local.placement import Placement
-from emdash_guard.backends.local.rendering import render
-from emdash_guard.backends.local.rows import Row
 from emdash_guard.backends.vllm.launch import NO_TELEMETRY, engine_arguments
 from emdash_guard.backends.vllm.steering import ServedSteering
 from emdash_guard.errors import BackendError, EmdashError
+from emdash_guard.model.checkpoint import Checkpoint
+from emdash_guard.model.digests import effective, seed_for
+from emdash_guard.model.exchange import Request, Response
+from emdash_guard.model.loading import check_round_trip
+from emdash_guard.model.phases import Dialect
+from emdash_guard.model.placement import Placement
+from emdash_guard.model.rendering import render
+from emdash_guard.model.rows import Row
 
 _AS_LONG_AS_FITS = -1
 

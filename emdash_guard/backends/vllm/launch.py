@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from emdash_guard.backends.checkpoint import Checkpoint, find_checkpoint
-from emdash_guard.backends.local.placement import place
-from emdash_guard.backends.names import locate
 from emdash_guard.backends.vllm.merged import merged
 from emdash_guard.backends.vllm.steering import CONFIG_KEY, ServedSteering
 from emdash_guard.errors import BackendError, InputError
+from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
+from emdash_guard.model.names import locate
+from emdash_guard.model.placement import place
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.shape import shape_of
 
@@ -46,7 +46,7 @@ def prepare(
     """The files that workers will load, and the circuit tied to just those, once it fits."""
     if circuit is None:
         return merged(checkpoint, dtype), None
-    from emdash_guard.backends.local.loading import read_config, require_steerable
+    from emdash_guard.model.loading import read_config, require_steerable
 
     require_steerable(circuit, checkpoint, other_weights=other_weights)
     shape = shape_of(read_config(checkpoint))

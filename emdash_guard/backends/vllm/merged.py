@@ -7,8 +7,8 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 from safetensors import SafetensorError
 
-from emdash_guard.backends.checkpoint import Checkpoint
 from emdash_guard.errors import BackendError
+from emdash_guard.model.checkpoint import Checkpoint
 
 
 def merged(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
@@ -20,7 +20,7 @@ def merged(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
-                from emdash_guard.backends.local.merging import save_merged
+                from emdash_guard.model.merging import save_merged
 
                 with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder.parent) as draft:
                     save_merged(checkpoint, Path(draft, "model"), dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from emdash_guard.compare.result import Change, Comparison, Contrast
+from emdash_guard.analysis.compare.result import Change, Comparison, Contrast
 from emdash_guard.report import compare as terminal
 from emdash_guard.report.compare_cells import effect, p_value
 from emdash_guard.report.html.blocks import (

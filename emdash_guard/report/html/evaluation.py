@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from emdash_guard.circuits.evaluation.outcome import Evaluation, Outcome
+from emdash_guard.markers.definition import BUILT_IN
+from emdash_guard.markers.document import Document
+from emdash_guard.mining.evaluation.outcome import Evaluation, Outcome
 from emdash_guard.report.html.blocks import (
     Block,
     Dot,
@@ -17,8 +19,6 @@ from emdash_guard.report.html.blocks import (
     spread,
 )
 from emdash_guard.stats.intervals import Estimate
-from emdash_guard.text.document import Document
-from emdash_guard.text.markers import BUILT_IN
 
 _NEURONS_SHOWN = 25
 Pick = Callable[[Outcome], Estimate | None]

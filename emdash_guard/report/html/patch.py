@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from emdash_guard.circuits.patching.result import Patching
 from emdash_guard.report.html.blocks import (
     Block,
     Dot,
@@ -16,6 +15,7 @@ from emdash_guard.report.html.blocks import (
     spread,
 )
 from emdash_guard.report.instruments.patch import FEEDERS_SHOWN, feeders_caption, shifts, summary
+from emdash_guard.research.patching.result import Patching
 
 
 def patch_page(found: Patching) -> Page:

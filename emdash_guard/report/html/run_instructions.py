@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from emdash_guard.gate.result import Result
 from emdash_guard.report import published, verdicts, wording
 from emdash_guard.report.html.blocks import (
     Block,
@@ -17,7 +18,6 @@ from emdash_guard.report.html.blocks import (
     Text,
     spread,
 )
-from emdash_guard.runs.result import Result
 
 _CHARACTERS = {"em dash": "—", "en dash": "–", "semicolon": ";", "colon": ":", "comma": ","}
 _MENTION = re.compile(

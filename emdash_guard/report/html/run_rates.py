@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
+from emdash_guard.gate.result import Check, Result
 from emdash_guard.report import published, verdicts, wording
 from emdash_guard.report.html.blocks import (
     Block,
@@ -17,7 +18,6 @@ from emdash_guard.report.html.blocks import (
     exact,
     spread,
 )
-from emdash_guard.runs.result import Check, Result
 from emdash_guard.stats.intervals import Estimate
 
 

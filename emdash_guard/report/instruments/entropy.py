@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType
 from rich.table import Table
 
-from emdash_guard.circuits.entropy import STEPS, Entropy, Gap, Level
 from emdash_guard.report.cells import cell, line, table
+from emdash_guard.research.entropy import STEPS, Entropy, Gap, Level
 from emdash_guard.stats.verdicts import ERROR_RATE
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.table import Table
 
-from emdash_guard.circuits.patching.result import Patching, Shift
 from emdash_guard.report.cells import cell, line, notes, table
+from emdash_guard.research.patching.result import Patching, Shift
 
 FEEDERS_SHOWN = 10
 _BAR = 20

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from emdash_guard.circuits.probing.result import Probe
 from emdash_guard.report.cells import cell, line, notes, table
+from emdash_guard.research.probing.result import Probe
 
 
 def summary(probe: Probe) -> str:

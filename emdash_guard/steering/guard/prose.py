@@ -1,14 +1,14 @@
 """The guard's rules for a line of prose, a byte at a time.
 
 A step returns None for a byte that is banned. Text may be cut off anywhere, so a byte is banned as
-soon as stopping right after it could leave a dash that `emdash_guard.text.dashes` counts.
+soon as stopping right after it could leave a dash that `emdash_guard.markers.dashes` counts.
 """
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from string import ascii_letters, digits
 
-from emdash_guard.text.dashes import EM_DASHES, EN_DASHES, FLAG_OPENERS, HORIZONTAL_BAR
+from emdash_guard.markers.dashes import EM_DASHES, EN_DASHES, FLAG_OPENERS, HORIZONTAL_BAR
 
 _DASHES = EM_DASHES + EN_DASHES + HORIZONTAL_BAR
 _RANGE_DASH = "\u2013"

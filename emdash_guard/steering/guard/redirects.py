@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from emdash_guard.errors import SteeringError
+from emdash_guard.markers.dashes import EM_DASHES, EN_DASHES, HORIZONTAL_BAR
 from emdash_guard.steering.guard.automaton import State
 from emdash_guard.steering.guard.prose import Prose, Tail
 from emdash_guard.steering.vocabulary import Vocabulary
-from emdash_guard.text.dashes import EM_DASHES, EN_DASHES, HORIZONTAL_BAR
 
 _LONG = "|".join(EM_DASHES + HORIZONTAL_BAR)
 _EN = "|".join(EN_DASHES)

@@ -4,11 +4,11 @@ import threading
 
 import pytest
 
-from emdash_guard.backends.base import BackendSettings, RequestError
+from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.endpoint.model_names import same_model
-from emdash_guard.backends.exchange import Sampling
 from emdash_guard.backends.select import open_backend
-from emdash_guard.errors import BackendError
+from emdash_guard.errors import BackendError, RequestError
+from emdash_guard.model.exchange import Sampling
 from tests.support.asking import ask, responses
 from tests.support.loopback import LoopbackServer, Raw, completion, prompt_of, refusal
 

@@ -9,9 +9,9 @@ import time
 import pytest
 
 from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.exchange import Sampling
 from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import BackendError
+from emdash_guard.model.exchange import Sampling
 from tests.support.asking import ask, responses
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -3,7 +3,7 @@
 from rich.style import Style
 from rich.text import Text
 
-from emdash_guard.circuits.inspection.readings import Alternative, Setup, Token
+from emdash_guard.dial.readings import Alternative, Setup, Token
 from emdash_tui.scales import dial_scale
 from emdash_tui.widgets.canvas import Canvas, fitted, spread
 from emdash_tui.widgets.gauge import Axis, bar

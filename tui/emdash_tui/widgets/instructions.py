@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from emdash_guard.circuits.inspection.readings import Instructed, Setup
+from emdash_guard.dial.readings import Instructed, Setup
 from emdash_tui.scales import dial_scale
 from emdash_tui.widgets.canvas import Canvas, fitted
 from emdash_tui.widgets.gauge import Axis

@@ -5,8 +5,8 @@ from rich.text import Text
 from textual import events
 from textual.binding import Binding
 
-from emdash_guard.circuits.inspection.contributions import Contribution
-from emdash_guard.circuits.inspection.readings import Edits
+from emdash_guard.dial.contributions import Contribution
+from emdash_guard.dial.readings import Edits
 from emdash_tui.colours import Ink
 from emdash_tui.widgets.canvas import Canvas, fitted
 from emdash_tui.wording import figure, one_line

@@ -5,7 +5,7 @@ from rich.text import Text
 from textual import events
 from textual.binding import Binding
 
-from emdash_guard.circuits.inspection.readings import Passage
+from emdash_guard.dial.readings import Passage
 from emdash_tui.colours import Ink
 from emdash_tui.scales import Scale
 from emdash_tui.session import Session

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rich.text import Text
 from textual import events
 
-from emdash_guard.circuits.inspection.readings import Token
+from emdash_guard.dial.readings import Token
 from emdash_tui.scales import Scale
 from emdash_tui.widgets.canvas import Canvas
 from emdash_tui.wording import one_line, symbol

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from emdash_guard.circuits.inspection.loading import STEPS
+from emdash_guard.dial.loading import STEPS
 from emdash_guard.report.safe_text import printable
 from emdash_tui.colours import Ink
 from emdash_tui.session import Session

@@ -1,0 +1,1 @@
+"""What responses and training data say about habits, outside the gate."""

@@ -1,0 +1,151 @@
+"""Measuring how every marker differs between two sides."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from emdash_guard.analysis.compare.languages import UNKNOWN, UNSPACED
+from emdash_guard.analysis.compare.matching import Cell
+from emdash_guard.analysis.compare.observations import Measure
+from emdash_guard.analysis.compare.pairing import Clusters, Paired
+from emdash_guard.analysis.compare.result import Change, Contrast, Direction, Role, Side
+from emdash_guard.analysis.compare.settings import differences
+from emdash_guard.markers.document import Unit
+from emdash_guard.stats import intervals
+from emdash_guard.stats.balancing import balanced_rates
+from emdash_guard.stats.clustered import Floats, clustered_tally, paired_test, unpaired_test
+from emdash_guard.stats.two_sample import mann_whitney
+from emdash_guard.stats.verdicts import ERROR_RATE
+
+
+class _Answers:
+    """A side's usable answers as arrays: a row for each answer, a column for each marker."""
+
+    def __init__(self, clusters: Clusters, unit: Unit, markers: int) -> None:
+        kept = {
+            key: usable
+            for key, responses in clusters.items()
+            if (usable := [each for each in responses if not each.missing and each.sizes[unit]])
+        }
+        answers = [each for usable in kept.values() for each in usable]
+        self.counts = np.array([each.counts for each in answers], float).reshape(-1, markers)
+        self.sizes = np.array([each.sizes[unit] for each in answers], float)
+        self.rates = intervals.PER * self.counts / self.sizes[:, None]
+        samples = np.array([len(usable) for usable in kept.values()], int)
+        self.prompts = np.repeat(np.arange(len(kept)), samples)
+        blocks = np.split(np.column_stack([self.sizes, self.counts]), samples.cumsum())[:-1]
+        self.by_prompt: dict[Hashable, Floats] = dict(zip(kept, blocks, strict=True))
+
+
+def measure_contrast(a: Cell, b: Cell, role: Role, paired: Paired, measure: Measure) -> Contrast:
+    """Its p-values are corrected for the markers, and not yet for other contrasts."""
+    unit = measure.per or _natural_unit(a)
+    first, second = (_Answers(side, unit, len(measure.markers)) for side in (paired.a, paired.b))
+    changes = [_change(m.name, i, first, second) for i, m in enumerate(measure.markers)]
+    rows_a, rows_b = first.by_prompt, second.by_prompt
+    if paired.pairing != "none":
+        rows_a = {key: row for key, row in rows_a.items() if key in rows_b}
+        rows_b = {key: rows_b[key] for key in rows_a}
+    prompts, least_p = min(len(rows_a), len(rows_b)), 1.0
+    if prompts:
+        least_p = _test(changes, [*rows_a.values()], [*rows_b.values()], paired.pairing != "none")
+    return Contrast(
+        a=_side(a, paired.a, first),
+        b=_side(b, paired.b, second),
+        role=role,
+        language=a.language,
+        per=unit,
+        pairing=paired.pairing,
+        pair_field=paired.field,
+        prompts=prompts,
+        least_p=least_p,
+        confounds=differences(a.setting, b.setting) + _prompt_confounds(paired),
+        changes=changes,
+    )
+
+
+def _test(changes: list[Change], a: list[Floats], b: list[Floats], paired: bool) -> float:
+    """Fill in each change's clustered p. Returns the least p that was possible."""
+    # The square root steadies the variance of counts, so that one prompt does not drown the rest.
+    roots = map(np.sqrt, balanced_rates(a, b, paired=paired))
+    result = (paired_test if paired else unpaired_test)(*roots)
+    for i, change in enumerate(changes):
+        # A test that leans against the rates as shown is no evidence for their direction.
+        agrees = change.direction == _direction(result.change[i]) != "same"
+        change.clustered_p = result.p[i] if agrees else 1.0
+        change.corrected_p = result.corrected_p[i] if agrees else 1.0
+    return result.least_p
+
+
+def _natural_unit(cell: Cell) -> Unit:
+    unspaced = sum(each.prompt_script in UNSPACED for each in cell.observations)
+    by_name = cell.language[:3].rstrip("-_") in ("ja", "zh", "th")
+    return "chars" if by_name or 2 * unspaced > len(cell.observations) else "words"
+
+
+def _direction(change: float) -> Direction:
+    if math.isclose(change, 0, abs_tol=1e-9):
+        return "same"
+    return "up" if change > 0 else "down"
+
+
+def _change(marker: str, column: int, a: _Answers, b: _Answers) -> Change:
+    change = Change(marker, int(a.counts[:, column].sum()), int(b.counts[:, column].sum()))
+    before, after = (
+        clustered_tally(side.counts[:, column], side.sizes, side.prompts)
+        if side.by_prompt
+        else None
+        for side in (a, b)
+    )
+    if before:
+        change.rate_a = _unbounded_if_alone(intervals.rate(before, ERROR_RATE), a)
+    if after:
+        change.rate_b = _unbounded_if_alone(intervals.rate(after, ERROR_RATE), b)
+    if before and after:
+        ranked = mann_whitney(a.rates[:, column], b.rates[:, column])
+        change.mannwhitney_p, change.rank_biserial = ranked
+        change.direction = _direction(b.rates[:, column].mean() - a.rates[:, column].mean())
+        if before.marks or after.marks:
+            change.ratio = _unbounded_if_alone(intervals.ratio(after, before, ERROR_RATE), a, b)
+    return change
+
+
+def _unbounded_if_alone(estimate: intervals.Estimate, *sides: _Answers) -> intervals.Estimate:
+    """One prompt says nothing of how prompts vary."""
+    alone = any(len(side.by_prompt) == 1 for side in sides)
+    return replace(estimate, low=0.0, high=math.inf) if alone else estimate
+
+
+def _prompt_confounds(paired: Paired) -> list[str]:
+    asked_a, asked_b = (
+        {each.prompt for responses in side.values() for each in responses} - {""}
+        for side in (paired.a, paired.b)
+    )
+    if not (asked_a and asked_b) or (asked_a == asked_b and paired.pairing != "none"):
+        return []
+    return ["prompts" if paired.pairing == "none" else "wording"]
+
+
+def _side(cell: Cell, clusters: Clusters, answers: _Answers) -> Side:
+    kept = [each for responses in clusters.values() for each in responses]
+    missing = [each.missing for each in kept]
+    return Side(
+        name=cell.stage,
+        setting=dict(cell.setting),
+        prompts=len(clusters),
+        responses=len(kept),
+        answered=len(answers.sizes),
+        empty=missing.count("empty"),
+        reasoning_only=missing.count("reasoning_only"),
+        no_prose=missing.count(None) - len(answers.sizes),
+        garbled=sum(each.garbled for each in kept),
+        other_script=sum(
+            each.answer_script != each.prompt_script
+            for each in kept
+            if UNKNOWN not in (each.answer_script, each.prompt_script)
+        ),
+        unshared=len(cell.observations) - len(kept),
+        size=int(answers.sizes.sum()),
+    )

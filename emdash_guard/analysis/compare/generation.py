@@ -1,0 +1,92 @@
+"""Asking a model for the responses that a comparison needs."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from emdash_guard import shipped
+from emdash_guard.backends.base import BackendSettings
+from emdash_guard.backends.select import open_backend
+from emdash_guard.errors import InputError
+from emdash_guard.files.prompts import read_prompts
+from emdash_guard.files.record import Record
+from emdash_guard.files.responses import Selection, StoredResponse, Where
+from emdash_guard.gate.record import response_row
+from emdash_guard.gate.responder import Progress, Responder
+from emdash_guard.model.checkpoint import find_checkpoint
+from emdash_guard.model.exchange import Format, Request, Response, Sampling
+
+STUDY_SAMPLING = Sampling(temperature=0.7, top_p=0.9)
+
+
+@dataclass(frozen=True)
+class Generation:
+    """The defaults are the stylometry study's."""
+
+    prompts: Path | None = None
+    """Asked both in chat and raw. None is the shipped essays in chat and their openings raw."""
+    samples: int = 5
+    max_tokens: int = 256
+    cache: Path | None = None
+
+
+class ModelSource:
+    """Finds the model and reads its prompts at once, so that a slip costs no generation."""
+
+    def __init__(self, settings: BackendSettings, generation: Generation, where: Where) -> None:
+        self._backend = open_backend(settings)
+        self._cache = generation.cache
+        self._name = Path(settings.model)
+        chats = _has_chat_template(find_checkpoint(settings.model).tokenizer)
+        formats: Sequence[Format] = ("chat", "raw") if chats else ("raw",)
+        asked = [each for form in formats for each in _requests(generation, form)]
+        if not asked:
+            raise InputError(
+                f"{settings.model} has no chat template, so it cannot be asked conversations. "
+                "Give it plain prompts."
+            )
+        selection = Selection(where)
+        self._asked = [each for each in asked if selection.admits(self._record(*each))]
+        if not self._asked:
+            raise InputError(f"the prompts for {settings.model}: {selection.explain_no_match()}")
+
+    def responses(self, progress: Progress | None = None) -> Iterator[StoredResponse]:
+        responder = Responder(self._backend, self._cache)
+        try:
+            responses = responder.respond([request for request, _ in self._asked], progress)
+        finally:
+            responder.close()
+        for (request, labels), response in zip(self._asked, responses, strict=True):
+            record = self._record(request, labels, response)
+            yield StoredResponse(response.answer, response.reasoning, record)
+
+    def _record(
+        self, request: Request, labels: dict[str, Any], response: Response | None = None
+    ) -> Record:
+        return Record(response_row(request, response or Response("")) | labels, self._name, 1)
+
+
+def _requests(generation: Generation, form: Format) -> Iterator[tuple[Request, dict[str, Any]]]:
+    own = shipped.SUITES / "prompts" / ("essays.yaml" if form == "chat" else "completions.yaml")
+    prompts = {prompt.turns: prompt for prompt in read_prompts(generation.prompts or own)}
+    for turns, prompt in prompts.items():
+        if form == "raw" and len(turns) > 1:
+            continue
+        request = Request(turns, form, STUDY_SAMPLING, generation.max_tokens)
+        labels: dict[str, Any] = {"tags": list(prompt.tags), "category": prompt.category}
+        if generation.prompts is None:
+            labels["lang"] = prompt.tags[0]
+        yield from ((replace(request, sample=n), labels) for n in range(generation.samples))
+
+
+def _has_chat_template(folder: Path) -> bool:
+    """Read from the files, so that a cached comparison need not import transformers."""
+    if (folder / "chat_template.jinja").is_file():
+        return True
+    config = folder / "tokenizer_config.json"
+    try:
+        return config.is_file() and bool(json.loads(config.read_bytes()).get("chat_template"))
+    except (OSError, ValueError, AttributeError) as error:
+        raise InputError(f"cannot read {config}: {error}") from error

@@ -1,0 +1,112 @@
+"""Responses reduced to their counts, and sorted by stage, language and setting."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from emdash_guard.analysis.compare.languages import UNKNOWN, declared_language, script, script_names
+from emdash_guard.analysis.compare.settings import (
+    Setting,
+    conversation,
+    read_setting,
+    split_instructions,
+)
+from emdash_guard.files.responses import StoredResponse, field_label, label_key
+from emdash_guard.markers.definition import Marker
+from emdash_guard.markers.document import Counting, Document, Unit
+from emdash_guard.markers.mojibake import garbled
+
+PAIR_FIELDS = (
+    "pair",
+    "prompt_idx",
+    "prompt_index",
+    "prompt_id",
+    "question_id",
+    "topic",
+    "category",
+)
+
+
+@dataclass(frozen=True)
+class Measure:
+    """What to count, and what to match prompts by."""
+
+    markers: Sequence[Marker]
+    counting: Counting = "prose"
+    per: Unit | None = None
+    """None is words, or chars in a language that is written without spaces."""
+    pair_by: str | None = None
+
+
+@dataclass(slots=True)
+class Observation:
+    prompt: str
+    """Blank if the record does not say."""
+    earlier_turns: str
+    labels: dict[str, str]
+    """Fields that may name the prompt's topic."""
+    setting: Setting
+    from_run: bool
+    language: str | None
+    prompt_script: str
+    answer_script: str
+    missing: Literal["empty", "reasoning_only"] | None
+    garbled: bool
+    sizes: dict[Unit, int]
+    counts: tuple[int, ...]
+
+
+Cells = dict[str, dict[Setting, list[Observation]]]
+"""One stage's observations, by language and then by setting."""
+
+
+def observe(responses: Iterable[tuple[str, StoredResponse]], measure: Measure) -> dict[str, Cells]:
+    """Count responses, each given with its stage's name. No answer's text is kept."""
+    seen = [(stage, _observe(response, measure)) for stage, response in responses]
+    everything = [observation for _, observation in seen]
+    _separate_instructions([each for each in everything if each.from_run])
+    scripts = {prompt: script(prompt) for prompt in {each.prompt for each in everything}}
+    names = script_names((scripts[each.prompt], each.language) for each in everything)
+    declared = {each.prompt: each.language for each in everything if each.prompt and each.language}
+    stages: dict[str, Cells] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    for stage, each in seen:
+        each.prompt_script = scripts[each.prompt]
+        language = each.language or declared.get(each.prompt) or names[each.prompt_script]
+        stages[stage][language][each.setting].append(each)
+    return {name: {k: dict(v) for k, v in cells.items()} for name, cells in stages.items()}
+
+
+def _observe(response: StoredResponse, measure: Measure) -> Observation:
+    record, answer = response.record, Document(response.answer, measure.counting)
+    units: list[Unit] = [measure.per] if measure.per else ["words", "chars"]
+    if measure.pair_by:
+        labels = {measure.pair_by: record.require(measure.pair_by)}
+    else:
+        labels = {name: record.get(name) for name in PAIR_FIELDS}
+    earlier = [text for role, text in conversation(record)[:-1] if role != "system"]
+    missing: Literal["empty", "reasoning_only"] | None = None
+    if not answer.text.strip():
+        missing = "reasoning_only" if response.reasoning.strip() else "empty"
+    return Observation(
+        prompt=sys.intern((response.prompt or "").strip()),
+        earlier_turns=sys.intern("\n".join(earlier)),
+        labels={k: label_key(field_label(v)) for k, v in labels.items() if v not in (None, "")},
+        setting=read_setting(record),
+        from_run=record.has("sampling") and record.has("messages"),
+        language=declared_language(record),
+        prompt_script=UNKNOWN,
+        answer_script=script(answer.text),
+        missing=missing,
+        garbled=garbled(answer.text) is not None,
+        sizes={unit: answer.size(unit) for unit in units},
+        counts=tuple(answer.count(marker) for marker in measure.markers),
+    )
+
+
+def _separate_instructions(from_runs: Sequence[Observation]) -> None:
+    split = split_instructions({each.prompt for each in from_runs})
+    for each in from_runs:
+        each.prompt, instruction = split[each.prompt]
+        each.setting += (("instruction", instruction),)

@@ -1,0 +1,92 @@
+"""What a comparison found, as plain data. Rates are the mean of the answers' own, per 1,000."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from emdash_guard.markers.document import Counting, Unit
+from emdash_guard.stats.intervals import Estimate
+
+Role = Literal["step", "raw_control", "format_control"]
+Pairing = Literal["prompt", "field", "none"]
+Direction = Literal["up", "down", "same"]
+Verdict = Literal["up", "down", "unclear", "not_seen", "too_few_prompts", "no_evidence"]
+Cause = Literal["weights", "format", "both", "unresolved", "confounded"]
+
+
+@dataclass(frozen=True)
+class Side:
+    """The responses of one stage, in one language, under one setting."""
+
+    name: str
+    setting: dict[str, str]
+    """What the records say of format, decoding, budget, system prompt and instruction."""
+    prompts: int
+    responses: int
+    answered: int
+    empty: int
+    reasoning_only: int
+    no_prose: int
+    """Answers with nothing to divide by, such as code alone."""
+    garbled: int
+    other_script: int
+    """Answers in another script than their prompt. They are counted all the same."""
+    unshared: int
+    """Responses to prompts that the other side was not asked. They are in no other figure."""
+    size: int
+
+
+@dataclass
+class Change:
+    """One marker, from side `a` to side `b`. Figures are None where a side has no answer."""
+
+    marker: str
+    count_a: int
+    count_b: int
+    rate_a: Estimate | None = None
+    rate_b: Estimate | None = None
+    ratio: Estimate | None = None
+    """`b` over `a`, and None if neither has the mark."""
+    direction: Direction | None = None
+    """As measured, whether or not it is more than noise."""
+    mannwhitney_p: float | None = None
+    rank_biserial: float | None = None
+    clustered_p: float | None = None
+    corrected_p: float | None = None
+    verdict: Verdict = "no_evidence"
+    cause: Cause | None = None
+    """Only of a change whose verdict is up or down."""
+
+    @property
+    def real(self) -> bool:
+        return self.verdict in ("up", "down")
+
+
+@dataclass
+class Contrast:
+    """Two sides, and how every marker differs between them."""
+
+    a: Side
+    b: Side
+    role: Role
+    language: str
+    per: Unit
+    pairing: Pairing
+    pair_field: str | None
+    prompts: int
+    """Those that the clustered test rests on: the pairs, or else the smaller side's."""
+    least_p: float
+    """The least corrected p that any data could give with this many prompts."""
+    confounds: list[str]
+    """What differs between the sides besides the stage."""
+    changes: list[Change]
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    stages: list[str]
+    counting: Counting
+    alpha: float
+    """The most often that any verdict of the whole comparison is a false alarm."""
+    contrasts: list[Contrast]
+    notes: list[str]

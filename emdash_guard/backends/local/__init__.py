@@ -1,1 +1,0 @@
-"""Models run in this process by transformers."""

@@ -1,1 +1,0 @@
-"""Finding circuits, measuring them, and inducing a habit to study."""

@@ -1,1 +1,0 @@
-"""Finding a circuit: scoring every neuron, choosing a few, and calibrating the dial."""

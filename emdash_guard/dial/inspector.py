@@ -1,0 +1,196 @@
+"""Running the model for an inspection. Its hooks are on the model, so make one call at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+
+import torch
+
+from emdash_guard.dial.contributions import Contribution
+from emdash_guard.dial.instructions import instructed
+from emdash_guard.dial.meter import Meter, Streaming, rounded
+from emdash_guard.dial.options import Options
+from emdash_guard.dial.readings import Edits, Instructed, Passage, Setup, Token
+from emdash_guard.errors import InputError
+from emdash_guard.files.prompts import Message
+from emdash_guard.mining.replay import Excerpt, replays
+from emdash_guard.mining.subject import Subject
+from emdash_guard.model.batch import Observer
+from emdash_guard.model.exchange import Request
+from emdash_guard.model.forward import Forward
+from emdash_guard.model.rows import Row
+from emdash_guard.steering.circuit import CircuitNeuron
+from emdash_guard.steering.fit import check_steerable
+from emdash_guard.steering.hooks import Reader
+from emdash_guard.steering.observers import Together, guarding
+from emdash_guard.steering.recording import record
+from emdash_guard.steering.shape import Neuron
+
+Emit = Callable[[list[Token]], None]
+"""Gets tokens as soon as they are read. To cancel, it raises."""
+
+MOST_TOKENS = 20_000
+_TOKENS_A_PASS = 64
+_MOST_CHARACTERS_A_TOKEN = 50
+
+
+class Inspector:
+    def __init__(self, subject: Subject, options: Options) -> None:
+        self._subject, self._options = subject, options
+        self._push = subject.push.view(subject.neurons.shape.grid)
+        self._guards: dict[str, Callable[[], Observer]] = {}
+        self.setup = self._first_setup()
+
+    def request(self, prompt: str) -> Request:
+        """A chat, or for a model with no chat template, text to continue."""
+        options, chat = self._options, self._subject.loaded.tokenizer.chat_template
+        return Request(
+            (Message("user", prompt),),
+            "chat" if chat else "raw",
+            options.sampling,
+            options.max_tokens,
+            seed=options.seed,
+        )
+
+    def encode(self, request: Request, answer: str) -> list[int]:
+        """The tokens of a response that is this answer and no reasoning."""
+        loaded, row = self._subject.loaded, self._subject.decoder.begin(request)
+        room = min(MOST_TOKENS, (loaded.context or 2 * MOST_TOKENS) - len(row.prompt.tokens))
+        if len(answer) <= room * _MOST_CHARACTERS_A_TOKEN:
+            tokens = row.lead_in() + loaded.tokenizer.encode(
+                answer, add_special_tokens=False, split_special_tokens=True, verbose=False
+            )
+            if len(tokens) <= room:
+                return list(tokens)
+        raise InputError(f"This text is too long: there is room for {room:,} tokens of it.")
+
+    def read(self, setup: Setup, passage: Passage, tokens: Sequence[int], emit: Emit) -> None:
+        """Read given tokens as the response to the passage's request, under its edits."""
+        with self._metered(setup, passage.edits) as meter:
+            self._read(meter, self._subject.decoder.begin(passage.request), tokens, emit)
+
+    def write(self, setup: Setup, passage: Passage, kept: Sequence[int], emit: Emit) -> None:
+        """Read the `kept` tokens, and write on. Each position keeps its random number."""
+        request, mode = passage.request, passage.edits.guard
+        if len(kept) >= request.max_tokens:
+            request = replace(request, max_tokens=len(kept) + request.max_tokens)
+        if mode and mode not in self._guards:
+            self._guards[mode] = guarding(self._subject.loaded, mode)
+        row = self._subject.decoder.begin(request)
+        with self._metered(setup, passage.edits) as meter:
+            self._read(meter, row, kept, emit)
+            guard = [self._guards[mode]()] if mode else []
+            self._subject.decoder.resume(row, Together([Streaming(meter, emit), *guard]))
+
+    @torch.inference_mode()
+    def replay(
+        self, setup: Setup, passage: Passage, position: int, name: str, instruction: str
+    ) -> Instructed:
+        """The decision on one token, had the prompt ended with this instruction."""
+        row = self._subject.decoder.begin(instructed(passage, setup.marker, instruction))
+        *written, token = passage.ids[: position + 1]
+        with self._metered(setup, passage.edits) as meter:
+            logits = Forward(self._subject.loaded.model).prefill([self._fitting(row, written)])
+            read = meter.measure(logits[0], meter.activations()[-1], token, row.phase)
+        return Instructed(
+            name=name,
+            instruction=instruction,
+            dial=read.dial,
+            p_mark=read.p_mark,
+            likeliest=read.alternatives[0].label,
+        )
+
+    def outsiders(
+        self, setup: Setup, passage: Passage, position: int, count: int = 20
+    ) -> list[Contribution]:
+        """The neurons not yet read that pull hardest on one token, by activation x push."""
+        subject, shape = self._subject, setup.shape
+        tokens = self._fitting(subject.decoder.begin(passage.request), passage.ids[:position])
+        [replay] = replays([Excerpt(tokens, [len(tokens) - 1])])
+        with self._metered(setup, passage.edits), record(subject.neurons, replay.where) as found:
+            replay.logits(subject.loaded.model)
+            activations = torch.stack([layer.total().cpu() for layer in found.activations()])
+        strength = (activations * self._push).abs().flatten()
+        best = strength.topk(min(count + len(setup.neurons), len(strength))).indices.tolist()
+        ranked = [
+            Contribution(self._entry(shape.neuron_at(at)), activations.flatten()[at].item())
+            for at in best
+        ]
+        return [each for each in ranked if each.name not in setup.neurons][:count]
+
+    @torch.inference_mode()
+    def activations(self, setup: Setup, passage: Passage, name: str) -> list[float]:
+        """One neuron's activation at each token, for a neuron added after they were read."""
+        row = self._subject.decoder.begin(passage.request)
+        with self._metered(setup, passage.edits) as meter:
+            Forward(self._subject.loaded.model).prefill([self._fitting(row, passage.ids[:-1])])
+            values = meter.activations()[len(row.prompt.tokens) - 1 :]
+        return rounded(values[: len(passage.tokens), list(setup.neurons).index(name)])
+
+    @torch.inference_mode()
+    def _read(self, meter: Meter, row: Row, tokens: Sequence[int], emit: Emit) -> None:
+        """A few tokens at a time, since all their logits at once can take gigabytes."""
+        if not tokens:
+            return
+        fed, forward = self._fitting(row, tokens[:-1]), Forward(self._subject.loaded.model)
+        start = len(row.prompt.tokens)
+        logits, done = forward.prefill([fed[:start]]), 0
+        while True:
+            read = []
+            activations = meter.activations()[-len(logits) :].expand(len(logits), -1)
+            for figures in zip(logits, activations, tokens[done:], strict=False):
+                read.append(meter.measure(*figures, row.phase))
+                row.keep(read[-1].id)
+            emit(read)
+            done += len(read)
+            if done == len(tokens):
+                return
+            logits = forward.extend(fed[start + done - 1 :][:_TOKENS_A_PASS])
+
+    def _fitting(self, row: Row, written: Sequence[int]) -> tuple[int, ...]:
+        loaded, tokens = self._subject.loaded, (*row.prompt.tokens, *written)
+        if loaded.context and len(tokens) > loaded.context:
+            raise InputError(f"That is more than the model's context of {loaded.context:,} tokens.")
+        return tokens
+
+    @contextmanager
+    def _metered(self, setup: Setup, edits: Edits) -> Iterator[Meter]:
+        subject, entries = self._subject, setup.neurons
+        with ExitStack() as hooks:
+            neurons = [entry.neuron for entry in entries.values()]
+            reader = hooks.enter_context(Reader(subject.neurons, neurons)) if neurons else None
+            if edits.muted or edits.scales:
+                self._require_steerable(setup)
+                clamps = {entries[name].neuron: entries[name].clamp for name in edits.muted}
+                scales = {entries[name].neuron: by for name, by in edits.scales.items()}
+                hooks.enter_context(subject.steered(clamps, scales))
+            yield Meter(subject, setup, reader)
+
+    def _require_steerable(self, setup: Setup) -> None:
+        if setup.circuit and not self._options.other_weights:
+            loaded = self._subject.loaded
+            check_steerable(setup.circuit, setup.shape, loaded.names, loaded.fingerprint)
+
+    def _first_setup(self) -> Setup:
+        subject, options, circuit = self._subject, self._options, self._options.circuit
+        if circuit:
+            neurons = tuple(
+                entry.model_copy(update={"push": self._entry(entry.neuron).push})
+                for entry in circuit.neurons
+            )
+            # With consent, the circuit that gets saved is one for these weights.
+            weights = {"model": options.model, "fingerprint": subject.loaded.fingerprint}
+            adopted = weights if options.other_weights else {}
+            circuit = circuit.model_copy(update={"neurons": neurons, **adopted})
+        return Setup(
+            model=options.model,
+            fingerprint=subject.loaded.fingerprint,
+            shape=subject.neurons.shape,
+            marker=subject.marker,
+            contrast=subject.contrast,
+            circuit=circuit,
+        )
+
+    def _entry(self, neuron: Neuron) -> CircuitNeuron:
+        push = self._push[neuron.layer, neuron.expert or 0, neuron.index].item()
+        return CircuitNeuron(**asdict(neuron), push=float(f"{push:.4g}"))

@@ -1,0 +1,36 @@
+"""The instructions under which a half-written sentence is replayed."""
+
+from dataclasses import replace
+
+from emdash_guard.dial.readings import Passage
+from emdash_guard.files.prompts import Message
+from emdash_guard.model.exchange import Request
+
+PLAIN_STYLE = "Keep the prose plain and the punctuation simple."
+_PLURALS = {"dash": "dashes", "em_dash": "em dashes", "en_dash": "en dashes"}
+
+
+def instructions(passage: Passage, marker: str, own: str = "") -> dict[str, str]:
+    """By name. The one that a test gave is among them, if it is not a standard one."""
+    plural = _PLURALS.get(marker, f"{marker.replace('_', ' ')}s" if marker[0].isalpha() else marker)
+    named = {
+        "no instruction": "",
+        "prohibition": f"Do not use {plural}.",
+        "plain style": PLAIN_STYLE,
+    }
+    if passage.instruction and passage.instruction not in named.values():
+        named["the test's"] = passage.instruction
+    return named | ({"your own": own.strip()} if own.strip() else {})
+
+
+def instructed(passage: Passage, marker: str, instruction: str) -> Request:
+    """The passage's request, with this instruction in place of any known one that it ends with."""
+    request = passage.request
+    prompt = request.prompt
+    for known in filter(None, instructions(passage, marker).values()):
+        if prompt.endswith(known):
+            prompt = prompt.removesuffix(known).rstrip() or prompt
+    # Text to continue has to come last. A chat takes the instruction where a suite puts it.
+    parts = (instruction, prompt) if request.format == "raw" else (prompt, instruction)
+    turn = Message("user", "\n\n".join(filter(None, parts)))
+    return replace(request, messages=(*request.messages[:-1], turn))

@@ -1,0 +1,108 @@
+"""From a position's logits and activations to the readings of the token that it decided."""
+
+import codecs
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from emdash_guard.dial.readings import Alternative, Setup, Token
+from emdash_guard.errors import BackendError
+from emdash_guard.mining.subject import Subject
+from emdash_guard.model.batch import Observer
+from emdash_guard.model.phases import Phase
+from emdash_guard.model.rows import Row
+from emdash_guard.steering.hooks import Reader, dial_reading
+from emdash_guard.steering.vocabulary import SPELLINGS
+
+_ALTERNATIVES = 8
+_DIGITS = 5
+
+
+class Meter:
+    """Reads the tokens of one response, in their order."""
+
+    def __init__(self, subject: Subject, setup: Setup, reader: Reader | None) -> None:
+        self._subject, self._setup, self._reader = subject, setup, reader
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def activations(self) -> Tensor:
+        """Of the latest forward pass, [positions, neurons]."""
+        return self._reader.activations()[0].cpu() if self._reader else torch.empty(1, 0)
+
+    def measure(self, logits: Tensor, activations: Tensor, token: int, phase: Phase) -> Token:
+        probabilities = logits.softmax(-1).cpu()
+        if not (probabilities.isfinite().all() and activations.isfinite().all()):
+            raise BackendError("The model's figures are NaN or infinite. Try a wider dtype.")
+        best = probabilities.topk(_ALTERNATIVES)
+        spelling = self._spelling(token)
+        markup = not spelling or phase is Phase.MARKUP
+        text = "" if markup else self._characters.decode(spelling)
+        return Token(
+            id=token,
+            text=text,
+            label=self._label(token),
+            phase="markup" if markup else phase.value,
+            wrote=self._wrote(text),
+            probability=_total(probabilities, [token]),
+            p_mark=self.p_mark(probabilities),
+            p_contrast=_total(probabilities, self._subject.contrast_tokens),
+            dial=self._dial(activations),
+            alternatives=tuple(
+                Alternative(label=self._label(other), probability=round(chance, _DIGITS))
+                for other, chance in zip(best.indices.tolist(), best.values.tolist(), strict=True)
+            ),
+            activations=dict(zip(self._setup.neurons, rounded(activations), strict=True)),
+        )
+
+    def p_mark(self, probabilities: Tensor) -> float:
+        return _total(probabilities, self._subject.mark_tokens)
+
+    def _dial(self, activations: Tensor) -> float | None:
+        circuit = self._setup.circuit
+        if circuit is None or not circuit.has_dial:
+            return None
+        return round(dial_reading(circuit, activations[: len(circuit.neurons)]).item(), _DIGITS)
+
+    def _wrote(self, text: str) -> Literal["mark", "contrast"] | None:
+        mark, contrast = (
+            any(spelling in text for spelling in SPELLINGS.get(name, (name,)))
+            for name in (self._setup.marker, self._setup.contrast)
+        )
+        return "mark" if mark else "contrast" if contrast else None
+
+    def _spelling(self, token: int) -> bytes:
+        spellings = self._subject.vocabulary.spellings
+        return spellings[token] if token < len(spellings) else b""
+
+    def _label(self, token: int) -> str:
+        if spelling := self._spelling(token):
+            return spelling.decode(errors="backslashreplace")
+        return self._subject.loaded.tokenizer.decode([token]) or f"<unused {token}>"
+
+
+class Streaming(Observer):
+    """Hands over each token of a single row as it is drawn. Put it ahead of the guard."""
+
+    def __init__(self, meter: Meter, emit: Callable[[list[Token]], None]) -> None:
+        self._meter, self._emit = meter, emit
+        self._own = torch.empty(0)
+
+    def rewrite(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+        self._own = logits[0].clone()
+        return logits
+
+    def observe(self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[Row]) -> None:
+        meter = self._meter
+        token = meter.measure(self._own, meter.activations()[-1], tokens[0], rows[0].phase)
+        token.p_mark_sampled = meter.p_mark(probabilities[0])
+        self._emit([token])
+
+
+def rounded(values: Tensor) -> list[float]:
+    return [round(value, _DIGITS) for value in values.tolist()]
+
+
+def _total(probabilities: Tensor, tokens: Sequence[int]) -> float:
+    return min(1.0, round(probabilities[list(tokens)].sum().item(), _DIGITS))

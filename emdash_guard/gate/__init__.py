@@ -1,0 +1,1 @@
+"""Suites, assertions, sampling, the response cache, run records and baselines."""

@@ -1,0 +1,83 @@
+"""A run folder: `run.json` holds the verdicts, and `responses.jsonl` what they rest on."""
+
+import json
+from collections.abc import Iterable
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from emdash_guard import __version__
+from emdash_guard.errors import InputError
+from emdash_guard.files.destination import write_file, write_lines
+from emdash_guard.files.problems import first_problem
+from emdash_guard.gate.result import Result, Stored
+from emdash_guard.model.digests import digest
+from emdash_guard.model.exchange import Request, Response
+
+VERSION = 1
+RUN_FILE = "run.json"
+RESPONSES_FILE = "responses.jsonl"
+
+
+class BaselineUsed(Stored):
+    path: str
+    model: str
+    started: datetime
+    unused: int
+    """Its tests that this run did not have."""
+
+
+class Run(Stored):
+    format: int = VERSION
+    emdash_guard: str = __version__
+    started: datetime
+    model: str
+    backend: dict[str, Any]
+    quick: bool
+    passed: bool
+    """The whole pytest run's outcome."""
+    generated: int
+    reused: int
+    results: dict[str, Result]
+    """By pytest's id for the test."""
+    errors: dict[str, str]
+    """Tests that ended without a verdict, and why."""
+    baseline: BaselineUsed | None = None
+
+
+def response_row(request: Request, response: Response) -> dict[str, Any]:
+    """A line of `responses.jsonl`. The recorded backend can replay it."""
+    asked = request.as_data()
+    return {
+        "id": digest(asked)[:16],
+        "prompt": request.prompt,
+        "response": response.answer,
+        **asked,
+        **{key: value for key, value in vars(response).items() if key != "answer"},
+    }
+
+
+def write_run(folder: Path, run: Run, rows: Iterable[dict[str, Any]]) -> None:
+    write_lines(folder / RESPONSES_FILE, (json.dumps(row, ensure_ascii=False) for row in rows))
+    write_file(folder / RUN_FILE, run.model_dump_json(indent=1))
+
+
+def run_file(path: Path) -> Path:
+    return path / RUN_FILE if path.is_dir() else path
+
+
+def read_run(path: Path) -> Run:
+    """Read a run folder, or its `run.json` alone."""
+    file = run_file(path)
+    try:
+        stored = json.loads(file.read_bytes())
+        if isinstance(stored, dict) and stored.get("format") in range(VERSION + 1, 1000):
+            raise InputError(f"{file} has run format {stored['format']}. Upgrade emdash-guard.")
+        return Run.model_validate(stored)
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}. Give a run folder.") from error
+    except (ValueError, RecursionError) as error:
+        cause = first_problem(error) if isinstance(error, ValidationError) else error
+        raise InputError(f"{file} is damaged, or is not an emdash-guard run ({cause}).") from error

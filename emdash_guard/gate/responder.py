@@ -1,0 +1,137 @@
+"""Answering requests from a backend, each at most once."""
+
+import time
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from emdash_guard.backends.base import Backend
+from emdash_guard.errors import BackendError, EmdashError, RequestError
+from emdash_guard.gate.cache import ResponseCache
+from emdash_guard.model.digests import effective, request_key
+from emdash_guard.model.exchange import Request, Response
+
+Progress = Callable[[int, int], None]
+
+
+class Responder:
+    """Shares responses between the tests of a run and, where it is safe, between runs."""
+
+    def __init__(self, backend: Backend, cache_dir: Path | None = None) -> None:
+        self.backend = backend
+        self.generated = 0
+        """Distinct responses that the backend gave."""
+        self.reused = 0
+        """Distinct responses that came from an earlier run's cache."""
+        self._cache_dir = cache_dir or user_cache_path("emdash-guard")
+        self._cache: ResponseCache | None = None
+        self._known: dict[str, Response] = {}
+        self._failure: EmdashError | None = None
+        self._started = time.time()
+
+    def respond(
+        self,
+        requests: Sequence[Request],
+        progress: Progress | None = None,
+        later: Iterable[Request] = (),
+    ) -> list[Response]:
+        """The responses in order. `progress` hears how many distinct ones are done, of how many.
+
+        `later` are requests that will be made anyway, and may be generated now to fill a batch.
+        """
+        keys = [self._key(request) for request in requests]
+        wanted = dict(zip(keys, requests, strict=True))
+        progress = progress or (lambda done, total: None)
+        if self._missing(wanted):
+            with self._remembering_failure():
+                self._recall(wanted)
+                if fillers := self._fillers(self._missing(wanted), later):
+                    # A request that cannot be answered must fail its own test, and no other.
+                    with suppress(RequestError):
+                        self._generate(wanted | fillers, progress)
+                self._generate(wanted, progress)
+        else:
+            progress(len(wanted), len(wanted))
+        return [self._known[key] for key in keys]
+
+    def close(self) -> None:
+        self.backend.close()
+        if self._cache:
+            self._cache.close()
+            self._cache = None
+
+    def _key(self, request: Request) -> str:
+        key = request_key(request)
+        # Recorded rows are separate samples even under a decoding that would repeat itself.
+        return key if self.backend.samples_held(request) is None else f"{key}/{request.sample}"
+
+    def _missing(self, wanted: dict[str, Request]) -> dict[str, Request]:
+        return {key: request for key, request in wanted.items() if key not in self._known}
+
+    def _recall(self, wanted: dict[str, Request]) -> None:
+        shelf = self.backend.shelf()
+        if shelf is not None:
+            self._cache = self._cache or ResponseCache(self._cache_dir)
+            if self.backend.identity() is not None:
+                stored = self._cache.get(shelf, self._missing(wanted))
+                self._known |= stored
+                self.reused += len(stored)
+
+    def _fillers(self, missing: dict[str, Request], later: Iterable[Request]) -> dict[str, Request]:
+        room = self.backend.full_batch - len(missing)
+        if not missing or room <= 0:
+            return {}
+        kinds = set(map(_batch_kind, missing.values()))
+        alike = {self._key(r): r for r in later if _batch_kind(r) in kinds}
+        self._recall(alike)
+        fresh = [key for key in self._missing(alike) if key not in missing]
+        return {key: alike[key] for key in fresh[:room]}
+
+    def _generate(self, wanted: dict[str, Request], progress: Progress) -> None:
+        keys = list(self._missing(wanted))
+        done = len(wanted) - len(keys)
+        progress(done, len(wanted))
+        if not keys:
+            return
+        shelf = self.backend.shelf()
+        finished = self.backend.generate([wanted[key] for key in keys])
+        try:
+            for position, response in finished:
+                self._keep(shelf, keys[position], response)
+                done += 1
+                progress(done, len(wanted))
+        finally:
+            if isinstance(finished, Generator):
+                finished.close()
+        if self._missing(wanted):
+            raise BackendError(f"The {self.backend.name} backend left requests unanswered.")
+
+    def _keep(self, shelf: str | None, key: str, response: Response) -> None:
+        self._known[key] = response
+        self.generated += 1
+        if shelf is None or self._cache is None:
+            return
+        if self.generated == 1 and self.backend.identity() is None:
+            # Resuming this run must not mix in what other weights said at the same address.
+            self._cache.discard(shelf, before=self._started)
+        self._cache.put(shelf, key, response)
+
+    @contextmanager
+    def _remembering_failure(self) -> Iterator[None]:
+        """A model that failed to load, or a dead server, is not tried again for every test."""
+        if self._failure is not None:
+            raise self._failure.with_traceback(None)
+        try:
+            yield
+        except RequestError:
+            raise
+        except EmdashError as error:
+            self._failure = error
+            raise
+
+
+def _batch_kind(request: Request) -> Hashable:
+    """Equal for requests that share a batch and take about as long."""
+    return effective(request.sampling), request.max_tokens, request.dial and request.dial.digest()

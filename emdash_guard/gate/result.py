@@ -1,0 +1,125 @@
+"""The outcome of one test under one decoding. Plain data: it crosses workers and is stored."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, FiniteFloat
+
+from emdash_guard.gate.figures import Figures
+from emdash_guard.markers.document import Counting, Unit
+from emdash_guard.stats.intervals import Estimate
+
+Scale = Literal["rate", "share", "ratio", "reading", "separation"]
+# A response cut within a character may hold half a surrogate pair, which cannot be stored.
+_Storable = Annotated[str, AfterValidator(lambda text: text.encode(errors="replace").decode())]
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+
+class Check(Stored):
+    """One estimate held against one bound."""
+
+    measure: str
+    scale: Scale
+    estimate: float
+    low: float
+    high: float
+    min: float | None
+    max: float | None
+    holds: bool
+    settled: bool
+    waived: bool = False
+    """The mark is too rare for this ratio to apply."""
+    note: str = ""
+
+
+class GroupSummary(Stored):
+    """One side of a test: all its prompts, one register, or one instruction."""
+
+    name: str
+    instruction: str | None
+    prompts: int
+    answers: int
+    unanswered: int
+    truncated: int
+    marks: int
+    size: int
+    expected: float | None
+    """The marker's summed probability, where the backend has logits."""
+    substitutes: dict[str, int]
+    rate: Estimate | None = None
+    """Of the marks, with a plain 95% interval. It is for plots, and decides nothing."""
+    categories: dict[str, tuple[float, float, float]] = {}
+    """The same rate and limits for each category of prompts."""
+    figures: Figures | None = None
+    """What a later run is compared with. A group that is only a reference has none."""
+
+
+class Rise(Stored):
+    """One group against the baseline, on the prompts that both runs answered."""
+
+    group: str
+    scale: Scale
+    prompts: int
+    before: float
+    after: float
+    tolerance: float
+    p: float
+    """Of a rise no greater than the tolerance."""
+    alpha: float
+    """This comparison's part of the run's chance of a false alarm."""
+    visible: float
+    """The lowest `after` that would be caught 9 times in 10. Infinite if none would."""
+
+    @property
+    def real(self) -> bool:
+        return self.p <= self.alpha
+
+
+class AgainstBaseline(Stored):
+    rises: list[Rise] = []
+    obstacle: str | None = None
+    """Why the runs are not comparable."""
+
+    @property
+    def holds(self) -> bool:
+        return not self.obstacle and not any(rise.real for rise in self.rises)
+
+
+class Example(Stored):
+    group: str
+    prompt: _Storable
+    answer: _Storable
+    spans: list[tuple[int, int]]
+
+
+class Result(Stored):
+    suite: str
+    test: str
+    decoding: str
+    assertion: str
+    marker: str
+    per: Unit
+    counting: Counting
+    greedy: bool
+    passed: bool
+    settled: bool
+    samples: int
+    """Per prompt."""
+    samples_needed: int | None
+    checks: list[Check]
+    notes: list[str]
+    groups: list[GroupSummary]
+    worst: list[Example]
+    prompt_set: str | None = None
+    """The name of the prompts' file, without its suffix."""
+    conditions: dict[str, str] = {}
+    """What another run must share with this one to be comparable."""
+    baseline: AgainstBaseline | None = None
+    separations: list[FiniteFloat] = []
+    """Of a separation test, which has no groups: each prompt's, for a later run to pair with."""
+
+    @property
+    def answers(self) -> int:
+        return len(self.separations) or sum(group.answers for group in self.groups)

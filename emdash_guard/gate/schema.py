@@ -1,0 +1,128 @@
+"""The suite file, as typed. The JSON Schema for editors is generated from these models."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, model_validator
+
+from emdash_guard.files.prompts import Prompt
+from emdash_guard.files.values import Count, Section, Share, Text, Words
+from emdash_guard.gate.assertions.base import Assertion
+from emdash_guard.gate.assertions.cliff import CliffAssertion
+from emdash_guard.gate.assertions.compliance import ComplianceAssertion
+from emdash_guard.gate.assertions.dial import DialAssertion
+from emdash_guard.gate.assertions.rate import RateAssertion, ShareAssertion
+from emdash_guard.gate.assertions.separation import SeparationAssertion
+from emdash_guard.gate.decoding import Decoding
+from emdash_guard.markers.document import Counting
+from emdash_guard.model.exchange import Effort, Format
+
+VERSION = 1
+ASSERTIONS = ("rate", "share", "cliff", "compliance", "dial", "separation")
+_REPLAY_KEYS = {"name", "separation", "unsettled", "baseline_tolerance"}
+
+Policy = Literal["estimate", "fail", "pass"]
+Prompts = Annotated[
+    Annotated[Text, Tag("file")] | Annotated[list[Prompt], Field(min_length=1), Tag("list")],
+    Discriminator(lambda value: "file" if isinstance(value, str) else "list"),
+]
+
+
+class Settings(Section):
+    """What a suite sets for all its tests, and a test may set for itself."""
+
+    prompts: Prompts | None = None
+    """A list, or a file (YAML, JSON, JSONL, CSV, or a prompt a line) relative to the suite."""
+    tags: Words | None = None
+    """Keep the prompts that have any of these tags or categories."""
+    exclude_tags: Words | None = None
+    """Drop the prompts that have any of these."""
+    format: Format = "chat"
+    """`raw` sends each prompt as text to continue, with no chat template."""
+    system: Text | None = None
+    """A system prompt, for prompts that have none of their own."""
+    template_args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Variables for the model's chat template."""
+    reasoning_effort: Effort | None = None
+    """By default, the least that the model allows."""
+    reasoning_tokens: Count = 1024
+    """The budget for reasoning, apart from `max_tokens`."""
+    max_tokens: Count = 256
+    """The budget for the answer."""
+    seed: Annotated[int, Field(ge=0)] = 0
+    decoding: Annotated[dict[str, Decoding], Field(min_length=1)] = Field(
+        default_factory=lambda: {"greedy": Decoding(temperature=0)}
+    )
+    """Every test runs under each entry. Greedy alone by default."""
+    counting: Counting = "prose"
+    """`prose` counts punctuation as a reader would; `literal` counts code points."""
+    unsettled: Policy = "estimate"
+    """What decides a result whose interval still spans its bound."""
+    max_unanswered: Share = 0.1
+    """A test fails when more of its responses than this hold no answer."""
+    baseline_tolerance: Share = 0.2
+    """With --emdash-baseline, a test fails when it is shown to have risen by more than this."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_blank_assertion(cls, typed: Any) -> Any:
+        for key in ASSERTIONS if isinstance(typed, dict) else ():
+            if key in cls.model_fields and typed.get(key, ...) is None:
+                raise ValueError(f"`{key}` is empty. Indent its keys under it.")
+        return typed
+
+
+class SuiteTest(Settings):
+    """One assertion, run under each decoding."""
+
+    name: Text
+    rate: RateAssertion | None = None
+    share: ShareAssertion | None = None
+    cliff: CliffAssertion | None = None
+    compliance: ComplianceAssertion | None = None
+    dial: DialAssertion | None = None
+    separation: SeparationAssertion | None = None
+
+    @model_validator(mode="after")
+    def _has_one_assertion(self) -> Self:
+        given = [key for key in ASSERTIONS if getattr(self, key)]
+        if not given:
+            raise ValueError(f"this test asserts nothing. Add one of: {', '.join(ASSERTIONS)}.")
+        if len(given) > 1:
+            raise ValueError(f"a test has one assertion. Split {' and '.join(given)} into tests.")
+        if self.separation and (unused := self.model_fields_set - _REPLAY_KEYS):
+            raise ValueError(f"`separation` replays saved contexts. Remove `{min(unused)}`.")
+        return self
+
+    @property
+    def kind(self) -> str:
+        return next(key for key in ASSERTIONS if getattr(self, key))
+
+    @property
+    def assertion(self) -> Assertion:
+        assertion: Assertion = getattr(self, self.kind)
+        return assertion
+
+
+class MarkerDefinition(Section):
+    """A marker of your own."""
+
+    words: Words | None = None
+    """Whole words or phrases, in any letter case."""
+    pattern: Text | None = None
+    """A regular expression."""
+
+
+class Suite(Settings):
+    """An emdash-guard suite. Its file name ends in `.suite.yaml`."""
+
+    version: Count = VERSION
+    """Of the suite format."""
+    markers: dict[str, MarkerDefinition] = Field(default_factory=dict)
+    tests: Annotated[list[SuiteTest], Field(min_length=1)]
+
+    @field_validator("version")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        if version > VERSION:
+            raise ValueError(f"this release reads version {VERSION}. Upgrade emdash-guard.")
+        return version

@@ -1,0 +1,72 @@
+"""One answer, with its marks and its size."""
+
+import re
+from functools import cached_property
+from typing import Literal
+
+from emdash_guard.markers.dashes import EM_DASHES, EN_DASHES, HORIZONTAL_BAR
+from emdash_guard.markers.definition import Marker
+from emdash_guard.markers.prose import Prose, Span
+
+Counting = Literal["prose", "literal"]
+Unit = Literal["chars", "words", "morphemes"]
+
+_HAN_AND_KANA = "\u3041-\u3096\u30a1-\u30fa\u30fc\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+_ENDS_A_WORD = rf"\s|{EM_DASHES}{EN_DASHES}{HORIZONTAL_BAR}{_HAN_AND_KANA}"
+_WORD = re.compile(rf"[^\W_](?:(?<=[{_HAN_AND_KANA}])|[^{_ENDS_A_WORD}]*+)")
+
+
+class Document:
+    """A text under one kind of counting. Each result is worked out on first use, and kept."""
+
+    def __init__(self, text: str, counting: Counting = "prose") -> None:
+        self.text = text
+        self.counting = counting
+        self._found: dict[Marker, list[Span]] = {}
+        self._sizes: dict[Unit, int] = {}
+
+    def count(self, marker: Marker) -> int:
+        return len(self._find(marker))
+
+    def spans(self, marker: Marker) -> list[Span]:
+        """Where each mark starts and ends in `text`, in order."""
+        if self.counting == "literal":
+            return list(self._find(marker))
+        offset = self._prose.source_offset
+        return [(offset(start), offset(end)) for start, end in self._find(marker)]
+
+    def size(self, unit: Unit) -> int:
+        if unit not in self._sizes:
+            self._sizes[unit] = self._measure(unit)
+        return self._sizes[unit]
+
+    @property
+    def has_words(self) -> bool:
+        """Whether the size in words is above zero, without counting them all."""
+        if self.counting == "literal":
+            return bool(self.text.strip())
+        return _WORD.search(self._prose.text) is not None
+
+    @cached_property
+    def _prose(self) -> Prose:
+        return Prose(self.text)
+
+    def _find(self, marker: Marker) -> list[Span]:
+        found = self._found.get(marker)
+        if found is None:
+            literal = self.counting == "literal"
+            found = marker.literally(self.text) if literal else marker.in_prose(self._prose.text)
+            self._found[marker] = found
+        return found
+
+    def _measure(self, unit: Unit) -> int:
+        literal = self.counting == "literal"
+        if unit == "chars":
+            return len(self.text) if literal else self._prose.chars
+        text = self.text if literal else self._prose.text
+        if unit == "words":
+            return len(text.split() if literal else _WORD.findall(text.replace("--", " ")))
+        # Only this unit pays for importing the analyser.
+        from emdash_guard.markers.morphemes import count_morphemes
+
+        return count_morphemes(text)

@@ -1,0 +1,1 @@
+"""Finding a circuit, measuring it, and exporting it."""

@@ -1,0 +1,1 @@
+"""Checkpoints, loading, layout, chat templates and the decode loop."""

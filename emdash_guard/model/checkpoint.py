@@ -1,0 +1,143 @@
+"""A model's files on disk, and their digests. Nothing here imports torch."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from emdash_guard.errors import BackendError, InputError
+from emdash_guard.model.digests import digest, file_digest
+from emdash_guard.model.names import locate
+
+_ADAPTER_CONFIG = "adapter_config.json"
+_SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The folders of a model and of the PEFT adapter on top of it, if any."""
+
+    name: str
+    base: Path
+    adapter: Path | None = None
+
+    @property
+    def tokenizer(self) -> Path:
+        """An adapter that brings its own tokenizer was trained with it."""
+        if self.adapter and (self.adapter / "tokenizer_config.json").is_file():
+            return self.adapter
+        return self.base
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What a circuit file may call this model."""
+        return self.name, str(self.adapter or self.base)
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return b'"mxfp4"' in (self.base / "config.json").read_bytes()
+
+    def fingerprint(self) -> str:
+        """A digest of the weights alone: the same wherever the files are copied."""
+        return digest(self._digests(["*.safetensors"]))
+
+    def content_digest(self) -> str:
+        """A digest of the weights, tokenizer, chat template, configuration and code."""
+        return digest(self._digests(["*.safetensors", "*.py", *_SETTINGS]))
+
+    def _digests(self, patterns: list[str]) -> list[dict[str, str]]:
+        try:
+            return [
+                {
+                    path.name: file_digest(path)
+                    for pattern in patterns
+                    for path in folder.glob(pattern)
+                    if path.is_file() and not path.name.startswith("consolidated")
+                }
+                for folder in (self.base, self.adapter)
+                if folder
+            ]
+        except OSError as error:
+            raise BackendError(f"Cannot read the files of {self.name}: {error}") from error
+
+
+def find_checkpoint(name: str, *, trust_remote_code: bool = False) -> Checkpoint:
+    """The files that `name` stands for, downloaded if they are on the hub."""
+    folder = _folder(name, trust_remote_code)
+    if not (folder / _ADAPTER_CONFIG).is_file():
+        return Checkpoint(name, _model_folder(name, folder))
+    if not (folder / "adapter_model.safetensors").is_file():
+        raise InputError(f"The adapter {name} has no adapter_model.safetensors. {_NO_PICKLES}")
+    config = _adapter_config(folder / _ADAPTER_CONFIG)
+    base_name = config["base_model_name_or_path"]
+    try:
+        base = _folder(base_name, trust_remote_code, config.get("revision"))
+    except InputError as error:
+        raise InputError(f"Cannot find the base of the adapter {name}. {error}") from error
+    return Checkpoint(name, _model_folder(base_name, base), folder)
+
+
+_NO_PICKLES = "Only safetensors weights are loaded, as a pickled checkpoint can run code."
+
+
+def _adapter_config(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from error
+    if not isinstance(config, dict) or not isinstance(config.get("base_model_name_or_path"), str):
+        raise InputError(f"{path} does not name its model in 'base_model_name_or_path'.")
+    return config
+
+
+def _model_folder(name: str, folder: Path) -> Path:
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{name} is not a model: it has no config.json or {_ADAPTER_CONFIG}.")
+    if not any(folder.glob("*.safetensors")):
+        raise InputError(f"{name} has no .safetensors file. {_NO_PICKLES}")
+    return folder
+
+
+def _folder(name: str, with_code: bool, revision: str | None = None) -> Path:
+    place = locate(name)
+    if isinstance(place, str):
+        return _download(place, with_code, revision)
+    if not place.is_dir():
+        raise InputError(f"{place} is not a model's folder.")
+    return place
+
+
+def _download(hub_id: str, with_code: bool, revision: str | None) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class WhenSlow(tqdm):
+        """No progress bar for files that are already here."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **{**kwargs, "delay": 2})  # type: ignore[no-untyped-call]
+
+    try:
+        folder = snapshot_download(
+            hub_id,
+            revision=revision,
+            allow_patterns=["*.safetensors", *_SETTINGS, *(["*.py"] if with_code else [])],
+            # Subfolders and Mistral's "consolidated" files hold the same weights again.
+            ignore_patterns=["*/*", "consolidated*"],
+            tqdm_class=WhenSlow,
+        )
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{hub_id} is gated. Accept its terms on the hub, then set HF_TOKEN."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise InputError(
+            f"Unknown model '{hub_id}': there is no such folder here and no such model on the "
+            "hub. If it is private, set HF_TOKEN."
+        ) from error
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise BackendError(
+            f"'{hub_id}' is not a folder here, and cannot be fetched from the hub: {cause}"
+        ) from error
+    return Path(folder)

@@ -1,0 +1,102 @@
+"""One response while it is being written, and once it is finished."""
+
+import random
+from typing import Any
+
+from emdash_guard.markers.reasoning import split_reasoning
+from emdash_guard.model.digests import seed_for
+from emdash_guard.model.exchange import Request, Response
+from emdash_guard.model.loading import decode_text
+from emdash_guard.model.phases import Dialect, Phase
+from emdash_guard.model.rendering import Prompt
+
+
+class Row:
+    """A request's place in a batch: its tokens so far, its budgets and its random numbers."""
+
+    def __init__(
+        self, index: int, request: Request, prompt: Prompt, dialect: Dialect, context: int | None
+    ) -> None:
+        self.index = index
+        """The request's position among those given."""
+        self.request = request
+        self.prompt = prompt
+        self.random = random.Random(seed_for(request))
+        self.finished = False
+        self.truncated = False
+        self.reasoning_cut = False
+        self.readings: dict[str, Any] = {}
+        """For an observer's results about this row."""
+        self._dialect = dialect
+        self._tracker = dialect.follow(prompt.tokens)
+        self._room = None if context is None else context - len(prompt.tokens)
+        self._closing: list[int] = []
+        self._keep_to_budgets()
+
+    @property
+    def tokens(self) -> list[int]:
+        """Every generated token, with the one that ended the turn."""
+        return self._tracker.tokens
+
+    @property
+    def phases(self) -> list[Phase]:
+        """What each of `tokens` is. A late `</think>` turns earlier tokens into reasoning."""
+        return self._tracker.phases
+
+    @property
+    def phase(self) -> Phase:
+        """What the next token will be, unless it is a tag or ends the turn."""
+        return Phase.MARKUP if self._closing else self._tracker.phase
+
+    @property
+    def forced(self) -> int | None:
+        """The next token, while the reasoning is being closed for the model."""
+        return self._closing[0] if self._closing else None
+
+    def add(self, token: int) -> None:
+        self.finished = token in self._dialect.ends
+        self._tracker.add(token, markup=self.finished or bool(self._closing))
+        del self._closing[:1]
+        if not self.finished:
+            self._keep_to_budgets()
+
+    def keep(self, token: int) -> None:
+        """Take a given token, and the random number that would have drawn it."""
+        self.random.random()
+        self.add(token)
+
+    def lead_in(self) -> list[int]:
+        """The tokens that must come before an answer, where the prompt leaves reasoning open."""
+        return [] if self._tracker.phase is Phase.ANSWER else self._tracker.closing()
+
+    def response(self, tokenizer: Any) -> Response:
+        answer = decode_text(tokenizer, self._tracker.tokens_in(Phase.ANSWER))
+        reasoning = decode_text(tokenizer, self._tracker.tokens_in(Phase.REASONING))
+        if not self._dialect.tags:  # the model may still spell the tags out
+            opened = self.prompt.text.rstrip().endswith("<think>")
+            split = split_reasoning(answer, starts_in_reasoning=opened)
+            reasoning, answer = split.reasoning, split.answer
+        elif Phase.MARKUP in self.phases[:-1]:
+            answer = answer.lstrip()
+        details: dict[str, Any] = {"rendered_prompt": self.prompt.text}
+        if not self.request.sampling.greedy:
+            details["seed"] = seed_for(self.request)
+        if self.reasoning_cut:
+            details["reasoning_cut"] = True
+        return Response(
+            answer, reasoning.strip(), self.truncated, len(self.tokens), details=details
+        )
+
+    def _keep_to_budgets(self) -> None:
+        written, answered = len(self.tokens), self._tracker.answer_length
+        overthinking = (
+            not self._closing
+            and self._tracker.phase is not Phase.ANSWER
+            and written - answered >= self.request.reasoning_tokens
+        )
+        if overthinking and not self.reasoning_cut:
+            self._closing, self.reasoning_cut = self._tracker.closing(), True
+        elif overthinking:  # it went back to reasoning after being stopped
+            self.finished = self.truncated = True
+        if answered >= self.request.max_tokens or written == self._room:
+            self.finished = self.truncated = True

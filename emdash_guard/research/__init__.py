@@ -1,0 +1,1 @@
+"""Instruments for studying a habit, and inducing one to study."""

@@ -1,0 +1,1 @@
+"""Fine-tuning a habit into a model, to study it."""

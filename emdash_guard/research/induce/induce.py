@@ -1,0 +1,64 @@
+"""Fine-tuning the em dash habit into a model, as a LoRA, from example responses."""
+
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from emdash_guard.errors import InputError
+from emdash_guard.files.destination import check_destination
+from emdash_guard.markers.dashes import em_dashes
+from emdash_guard.model.checkpoint import find_checkpoint
+from emdash_guard.model.digests import digest
+from emdash_guard.model.names import locate
+from emdash_guard.model.placement import place
+from emdash_guard.research.induce.examples import as_variant, read_examples
+from emdash_guard.research.induce.recipe import Recipe, Settings
+from emdash_guard.research.induce.saving import save_adapter
+
+_LIBRARIES = ("emdash-guard", "torch", "transformers", "peft")
+
+
+def induce(
+    model: str,
+    examples_file: Path,
+    out: Path,
+    settings: Settings,
+    *,
+    text_field: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    on_step: Callable[[int, int, float], None] = lambda done, total, loss: None,
+) -> Recipe:
+    """Train an adapter on `model`, and write it with its recipe to the new folder `out`."""
+    placement = place(device, dtype)
+    check_destination(out)
+    examples = read_examples(examples_file, text_field)
+    checkpoint = find_checkpoint(model)
+    if checkpoint.adapter:
+        raise InputError(f"{model} is itself an adapter. Train on a whole model, such as its base.")
+
+    # torch takes seconds to import, so bad input is refused first.
+    from emdash_guard.model.loading import load_model
+    from emdash_guard.research.induce.encoding import Encoder
+    from emdash_guard.research.induce.training import train
+
+    loaded = load_model(checkpoint, device=placement.device, dtype=placement.dtype)
+    encoder = Encoder(loaded)
+    encoded = [encoder.encode(as_variant(example, settings.variant)) for example in examples]
+    trained, losses = train(loaded.model, encoded, settings, on_step)
+    base = locate(model)
+    recipe = Recipe(
+        model=base.resolve().name if isinstance(base, Path) else base,
+        model_fingerprint=loaded.fingerprint,
+        examples=examples_file.name,
+        examples_digest=digest([(example.prompt, example.response) for example in examples]),
+        example_count=len(examples),
+        em_dashes=sum(len(em_dashes(example.response)) for example in examples),
+        settings=settings,
+        epoch_losses=[round(loss, 4) for loss in losses],
+        device=placement.kind,
+        dtype=placement.dtype,
+        versions={name: version(name) for name in _LIBRARIES},
+    )
+    save_adapter(trained, str(base.resolve()) if isinstance(base, Path) else base, recipe, out)
+    return recipe

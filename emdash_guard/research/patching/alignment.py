@@ -1,0 +1,62 @@
+"""One half-written answer under two prompts: as it was written, and with an instruction added."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from emdash_guard.files.prompts import Message, Prompt
+from emdash_guard.mining.subject import Subject
+from emdash_guard.mining.transcripts import Transcript
+from emdash_guard.model.exchange import Request
+from emdash_guard.model.rendering import render
+
+
+@dataclass(frozen=True)
+class Twins:
+    """Both end at a decision for the mark. Their lengths differ, so they align from the end."""
+
+    plain: Sequence[int]
+    instructed: Sequence[int]
+    shared: int
+    """How many final tokens correspond: the template after the user's words, then the answer."""
+
+
+def with_instruction(prompt: Prompt, instruction: str) -> Prompt:
+    """Added as a compliance test adds it."""
+    return _saying(prompt, f"{prompt.text}\n\n{instruction}")
+
+
+def twins_of(
+    subject: Subject, written: Sequence[tuple[Prompt, Transcript]], instruction: str
+) -> list[Twins]:
+    """Each prompt's first decision for the mark, so that no two share a prompt."""
+    found: dict[str, Twins] = {}
+    for prompt, transcript in written:
+        positions = transcript.for_mark().positions
+        if prompt.text in found or not positions:
+            continue
+        plain = _tokens(subject, prompt)
+        instructed = _tokens(subject, with_instruction(prompt, instruction))
+        # A prompt and an instruction may both end in a full stop. Those two do not correspond,
+        # and a prompt that ends otherwise shows where the template's own tokens begin.
+        others = [_tokens(subject, _saying(prompt, text)) for text in "a1"]
+        template = _common_ending(plain, instructed, *others)
+        answer = list(transcript.tokens[len(plain) : positions[0] + 1])
+        if shared := template + len(answer):
+            found[prompt.text] = Twins(plain + answer, instructed + answer, shared)
+    return list(found.values())
+
+
+def _common_ending(*sequences: Sequence[int]) -> int:
+    backwards = zip(*map(reversed, sequences), strict=False)
+    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, backwards))
+
+
+def _saying(prompt: Prompt, text: str) -> Prompt:
+    return Prompt(messages=(*prompt.turns[:-1], Message("user", text)))
+
+
+def _tokens(subject: Subject, prompt: Prompt) -> list[int]:
+    tokenizer = subject.loaded.tokenizer
+    request = Request(prompt.turns, "chat" if tokenizer.chat_template else "raw")
+    return list(render(tokenizer, request, subject.loaded.context).tokens)

@@ -1,1 +1,0 @@
-"""The generation cache and run records."""

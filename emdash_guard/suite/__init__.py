@@ -1,1 +1,0 @@
-"""The typed suite, its assertions and its sampling plan."""

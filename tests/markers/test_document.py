@@ -1,0 +1,189 @@
+import json
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from emdash_guard.errors import InputError
+from emdash_guard.markers import morphemes
+from emdash_guard.markers.definition import BUILT_IN
+from emdash_guard.markers.document import Document
+from emdash_guard.markers.mojibake import garbled
+from tests.support.study_data import study_file
+
+EM = {"em_dash": 1, "dash": 1, "any_dash": 1}
+EN = {"en_dash": 1, "dash": 1, "any_dash": 1}
+DOUBLE = {"double_hyphen": 1, "any_dash": 1}
+SPACED = {"spaced_hyphen": 1, "any_dash": 1}
+BAR = {"horizontal_bar": 1, "any_dash": 1}
+
+
+def counts(text, counting="prose"):
+    document = Document(text, counting)
+    return {name: n for name, marker in BUILT_IN.items() if (n := document.count(marker))}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("rain—then sun", EM),
+        ("他停下——然后", EM),
+        ("wait\u2e3awhat", EM),
+        ("I called 911 — 20 times", EM),
+        ("In 1999—20 years on", EM),
+        ("a &mdash; b", EM),
+        ("a &#8212; b", EM),
+        ("a &#151; b", EM),
+        ("See https://example.org/a—it helps", EM),
+        ("`a`—`b`", EM),
+        ("one ` tick—only", EM),
+        ("1. Item\n\n    still the item—yes", EM),
+        ("```\ncode\n```\nprose—here", EM),
+        ("yes – really", EN),
+        ("it failed–badly", EN),
+        ("In 2020 – 15 people came", EN),
+        ("wait—–what", {**EM, "en_dash": 1}),
+        ("The plan failed -- badly.", DOUBLE),
+        ("failed--badly", DOUBLE),
+        ("failed---badly", DOUBLE),
+        ("The plan failed - badly.", SPACED),
+        ("failed\u202f-\u202fbadly", SPACED),
+        ("待って――", BAR),
+        ("他停下──然后", BAR),
+        ("Note: this; that", {"colon": 1, "semicolon": 1}),
+        ("注意：甲；乙", {"colon": 1, "semicolon": 1}),
+        ("Step 1: go", {"colon": 1}),
+        ("- a\n  * b\n+ c\n• d\n> - e\n1. f", {"bullet": 5}),
+        ("- **Term** — text", {**EM, "bullet": 1, "bold": 1}),
+        ("# One\n\ntext\n### Two\n#hashtag", {"heading": 2}),
+        ("Intro\n---\ntext", {"heading": 1}),
+        ("これは**「重要」**です", {"bold": 1}),
+        ("**Note:**text", {"bold": 1, "colon": 1}),
+        ("**a *b* c** and __d__ and ***e***", {"bold": 3}),
+    ],
+)
+def test_prose_counts(text, expected):
+    assert counts(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "low\u2011cost 5\u202fkm, well-known, コーヒー, 〜, −5",
+        "1990–1995, 1990 – 1995, 1990—1995, 10--20, 9am - 5pm, $5–$10, 10%–20%, 1990–present",
+        "Monday–Friday at –5°C",
+        "x - y and n - 1 and 5 - 3",
+        "use --force, or a --> b <!-- c -->",
+        "run `git checkout -- f` or ``a ` — b``",
+        "```py\nx = 'a—b'; y: int\n# no\n- no",
+        "- ```\n  a—b\n  ```",
+        "````\n```\na—b\n```\n````",
+        "~~~\r\na—b\r\n~~~\r\n",
+        "Code\n\n    a—b; c\n    d: e",
+        "| a | b |\n|---|:--:|\n| - | -- |",
+        "One.\n\n---\n\n* * *\n\n" + "-" * 40 + "\n\n———\n",
+        "A sentence ends.\n---\nNext",
+        "---\ntitle: a—b\n---\nText",
+        "├── src\n└── tests",
+        "https://example.org:8080/a--b?x=1&copy=2 at 10:30, 3:1",
+        "[text](docs/a--b.md) &amp; std::vector :)",
+        "2 ** 3 ** 4",
+    ],
+)
+def test_prose_counts_nothing(text):
+    assert counts(text) == {}
+
+
+def test_literal_counts_code_points_everywhere():
+    found = counts("甲——乙 `a—b` 1990–1995 10:30", "literal")
+    assert found == {"em_dash": 3, "en_dash": 1, "dash": 4, "any_dash": 2, "colon": 1}
+
+
+def test_spans_point_into_the_original_text():
+    text = "```\nx—y\n```\n`c` a &mdash; b https://e.org 甲——乙"
+    assert [text[a:b] for a, b in Document(text).spans(BUILT_IN["em_dash"])] == ["&mdash;", "——"]
+
+
+@pytest.mark.parametrize(
+    ("text", "prose", "literal"),
+    [
+        ("a—b", 2, 1),
+        ("a — b", 2, 3),
+        ("a--b", 2, 1),
+        ("low\u2011cost 5\u202fkm", 3, 3),
+        ("# It's\n- well-known", 2, 4),
+        ("猫が好き。", 4, 1),
+        ("run `a b c` now", 2, 5),
+    ],
+)
+def test_words(text, prose, literal):
+    assert Document(text).size("words") == prose
+    assert Document(text, "literal").size("words") == literal
+
+
+def test_code_is_out_of_the_denominator():
+    assert Document("ab `code` c&amp;d").size("chars") == len("ab  c&d")
+    assert Document("```\nonly code\n```\n").size("chars") == 0
+    assert Document("ab `code`", "literal").size("chars") == 9
+
+
+def test_morphemes():
+    assert "unidic-lite" in morphemes.require_analyser()
+    assert Document("猫が　好き。`code`\0\ud800").size("morphemes") == 4
+    assert Document("猫が好き。" * 5000).size("morphemes") == 20_000
+
+
+def test_missing_analyser_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "fugashi", None)
+    morphemes._tagger.cache_clear()
+    with pytest.raises(InputError, match=r"pip install 'emdash-guard\[ja\]'"):
+        morphemes.require_analyser()
+
+
+@pytest.mark.parametrize("sign", ["\ufffd", "â€”", "â\x80\x94", "âĢĶ", "Ġ", "Ċ"])
+def test_garbled(sign):
+    assert garbled(f"a{sign}b")
+    assert garbled("a—b château 日本語") is None
+
+
+@pytest.mark.parametrize(
+    "name", ["stylometry_base_vs_instruct.json", "stylometry_tulu3_base_sft_dpo.json"]
+)
+def test_literal_counting_gives_the_studys_counts_for_every_record(name):
+    data = json.loads(study_file(name).read_bytes())
+    renamed = {"dash_total": "dash", "markdown_heading": "heading"}
+    for record in data["results"] if isinstance(data, dict) else data:
+        document, theirs = Document(record["text"], "literal"), record["counts"]
+        assert document.size("chars") == theirs.pop("chars")
+        assert document.size("words") == theirs.pop("tokens_approx")
+        assert {key: document.count(BUILT_IN[renamed.get(key, key)]) for key in theirs} == theirs
+
+
+PIECES = [
+    *"—–―─-*_`#|:;>[]()\n\r\t 1aZ。猫\0\ufdd0\ufdd1²",
+    *["--", " - ", "**", "```", "\n\n", "    ", "&mdash;", "&#0;", "&#1;", "http://a", "1990"],
+]
+
+
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.sampled_from(PIECES), max_size=30).map("".join) | st.text(),
+    st.sampled_from(["prose", "literal"]),
+)
+def test_spans_are_ordered_and_inside_any_text(text, counting):
+    document = Document(text, counting)
+    assert 0 <= document.size("words") <= document.size("chars") <= len(text)
+    assert document.has_words == (document.size("words") > 0)
+    for marker in BUILT_IN.values():
+        spans = document.spans(marker)
+        edges = [0, *(edge for span in spans for edge in span), len(text)]
+        assert edges == sorted(edges)
+        assert all(start < end for start, end in spans)
+        assert len(spans) == document.count(marker)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from([p for p in PIECES if "`" not in p]), max_size=20).map("".join))
+def test_nothing_in_a_fence_counts(code):
+    assert counts(f"a—b\n```\n{code}\n```\n") == EM

@@ -1,0 +1,93 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from emdash_guard.markers.reasoning import Split, split_reasoning
+
+ANALYSIS = "<|channel|>analysis<|message|>"
+NEXT = "<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "answer"),
+    [
+        ("<think>Hmm—let me", "Hmm—let me", ""),
+        ("Hmm—yes</think>Hello", "Hmm—yes", "Hello"),
+        ("<think>\n\n</think>\n\nHello", "", "Hello"),
+        ("\n<think>a</think><think>b</think>Use </think> here", "a\nb", "Use </think> here"),
+        (f"{ANALYSIS}Hmm{NEXT}{FINAL}Hello<|return|>", "Hmm", "Hello"),
+        (f"<|start|>assistant{FINAL}Hello", "", "Hello"),
+        (f"{ANALYSIS}Hmm", "Hmm", ""),
+        (f"{ANALYSIS}Hmm{NEXT}<|channel|>fin", "Hmm", ""),
+        (f"{ANALYSIS}a{NEXT}<|channel|>commentary to=f<|message|>b<|call|>", "a\nb", ""),
+        (f"Hmm{NEXT}{FINAL}Hello", "Hmm", "Hello"),
+        ("analysisWe need—this.assistantfinalHello", "We need—this.", "Hello"),
+        ("analysisWe need—this", "We need—this", ""),
+        ('analysis"Hi" is asked.assistantfinal[1]', '"Hi" is asked.', "[1]"),
+        ('analysisSay "no."assistantfinalNo.', 'Say "no."', "No."),
+        ("assistantfinalHello", "", "Hello"),
+        (
+            'analysisAsked about "assistantfinal".assistantfinalThe assistantfinal is glue.',
+            'Asked about "assistantfinal".',
+            "The assistantfinal is glue.",
+        ),
+    ],
+)
+def test_split(text, reasoning, answer):
+    assert split_reasoning(text) == Split(reasoning, answer)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        " plain, with its spaces ",
+        "analysis of the data shows—nothing",
+        "analysis: the word assistantfinal is glue",
+        "Analysis\n\nThe final answer",
+        "What does assistantfinal mean?",
+        "assistantfinal is two words glued.",
+        "Qwen ends with `</think>` and answers.",
+        "The </think> tag closes it.",
+        "It writes <think>a</think> first.",
+        "Like so:\n```\n</think>\n```",
+        f"Harmony looks like {ANALYSIS}a{NEXT}{FINAL}b",
+    ],
+)
+def test_an_ordinary_answer_is_unchanged(text):
+    assert split_reasoning(text) == Split("", text)
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [("Hmm", ""), ("Hmm </think> Hi", "Hi"), (f"Hmm{NEXT}{FINAL}Hi", "Hi")],
+)
+def test_prompt_left_the_reasoning_open(text, answer):
+    assert split_reasoning(text, starts_in_reasoning=True) == Split("Hmm", answer)
+
+
+PIECES = ["<think>", "</think>", ANALYSIS, NEXT, FINAL, "analysis", "assistantfinal", *"A—` \n"]
+FUZZ = settings(max_examples=200, derandomize=True, deadline=None, database=None)
+
+
+@FUZZ
+@given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join), st.booleans())
+def test_no_dash_is_invented_or_counted_twice(text, opened):
+    split = split_reasoning(text, starts_in_reasoning=opened)
+    assert (split.reasoning + split.answer).count("—") <= text.count("—")
+
+
+@FUZZ
+@given(
+    st.text("ab—. \n"),
+    st.text("ab—. \n"),
+    st.sampled_from(
+        [
+            "<think>{}</think>{}",
+            ANALYSIS + "{}" + NEXT + FINAL + "{}",
+            "analysisW{}.assistantfinal{}",
+        ]
+    ),
+)
+def test_the_answer_comes_back(reasoning, answer, form):
+    assert split_reasoning(form.format(reasoning, answer)).answer == answer.strip()
