@@ -20,6 +20,14 @@ class BackendSettings:
     concurrency: int = 16
     timeout: float = 300.0
     reuse_endpoint: bool = False
+    served_as: str | None = None
+    """Another name under which the server may answer for `model`."""
+    server_sampling: bool = False
+    """Send no sampling parameter, for a provider that refuses them."""
+    text_field: str | None = None
+    prompt_field: str | None = None
+    where: Sequence[str] = ()
+    """With the two above, how a file of recorded responses is read. Each is FIELD=VALUE."""
     device: str = "auto"
     dtype: str = "auto"
     batch_size: int | None = None

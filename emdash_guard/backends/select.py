@@ -14,8 +14,8 @@ _LOCAL_SETTINGS = ("dtype", "batch_size", "trust_remote_code", "other_weights")
 _OWN_SETTINGS = {
     "transformers": ("device", *_LOCAL_SETTINGS),
     "vllm": _LOCAL_SETTINGS,
-    "endpoint": ("endpoint", "reuse_endpoint"),
-    "recorded": (),
+    "endpoint": ("endpoint", "reuse_endpoint", "served_as", "server_sampling"),
+    "recorded": ("text_field", "prompt_field", "where"),
 }
 
 

@@ -111,7 +111,8 @@ class Responder:
     def _keep(self, shelf: str | None, key: str, response: Response) -> None:
         self._known[key] = response
         self.generated += 1
-        if shelf is None or self._cache is None:
+        # A fault may pass, so the next run asks again.
+        if shelf is None or self._cache is None or response.fault:
             return
         if self.generated == 1 and self.backend.identity() is None:
             # Resuming this run must not mix in what other weights said at the same address.

@@ -8,7 +8,7 @@ from emdash_guard.files.prompts import Message
 from emdash_guard.steering.circuit import Circuit
 
 Format = Literal["chat", "raw"]
-Effort = Literal["none", "low", "medium", "high"]
+Effort = Literal["default", "none", "low", "medium", "high"]
 Reading = Literal["expected", "dial", "separation"]
 EXPECTED_MARKERS = ("em_dash", "en_dash", "dash", "horizontal_bar", "colon", "semicolon")
 """The markers that are single characters, so that a token's probability is theirs."""
@@ -49,7 +49,7 @@ class Request:
     max_tokens: int = 256
     """The answer's budget. Reasoning has its own."""
     reasoning_effort: Effort | None = None
-    """None asks for the least reasoning that the model allows."""
+    """None asks for the least that the model allows. `default` leaves its own mode alone."""
     reasoning_tokens: int = 1024
     template_args: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 0
@@ -99,3 +99,5 @@ class Response:
     """The circuit's reading that decided each answer token, where a circuit is being read."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """Plain data for the run record: the rendered prompt, the seed, the parameters sent."""
+    fault: str | None = None
+    """Why this is no answer, whatever text it has: a filter, a refusal, a failed row."""

@@ -67,10 +67,11 @@ def _chat_text(tokenizer: Any, request: Request) -> str:
 def _template_arguments(template: str, request: Request) -> dict[str, Any]:
     thinks = request.reasoning_effort not in (None, "none")
     arguments: dict[str, Any] = {}
-    if "reasoning_effort" in template:
-        arguments["reasoning_effort"] = request.reasoning_effort if thinks else "low"
-    if "enable_thinking" in template:
-        arguments["enable_thinking"] = thinks
+    if request.reasoning_effort != "default":
+        if "reasoning_effort" in template:
+            arguments["reasoning_effort"] = request.reasoning_effort if thinks else "low"
+        if "enable_thinking" in template:
+            arguments["enable_thinking"] = thinks
     arguments.update(request.template_args)
     if not isinstance(arguments.get("enable_thinking", False), bool):
         raise RequestError("The template argument 'enable_thinking' must be true or false.")

@@ -45,6 +45,18 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "action": "store_true",
         "help": "Reuse an endpoint's cached responses: you vouch that its model is unchanged.",
     },
+    "served-as": {"metavar": "NAME", "help": "Accept answers that carry this model name."},
+    "server-sampling": {
+        "action": "store_true",
+        "help": "Send no sampling parameter, for a provider that refuses them.",
+    },
+    "text-field": {"metavar": "F", "help": "In recorded responses, the field with the response."},
+    "prompt-field": {"metavar": "F", "help": "In recorded responses, the field with the prompt."},
+    "where": {
+        "metavar": "F=V",
+        "action": "append",
+        "help": "Keep the recorded responses whose field F is V. Repeatable.",
+    },
 }
 _ALSO_CONFIGURABLE = ("model", "endpoint")
 
