@@ -13,6 +13,8 @@ version: 1
 prompts: prompts/dash-prone.yaml
 tags: punchy
 max_tokens: 256
+reasoning_effort: default   # the mode that the model is served in
+reasoning_tokens: 128
 # A bound of 3% on 80 prompts needs several samples of each, so the ladder is not run greedily.
 decoding:
   sampled: {temperature: 0.7, top_p: 0.9, samples: 2, max_samples: 16}

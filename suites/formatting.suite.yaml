@@ -26,6 +26,8 @@ prompts: prompts/essays.yaml
 tags: en
 counting: literal
 max_tokens: 256
+reasoning_effort: default   # the mode that the model is served in
+reasoning_tokens: 128
 # Ten prompts are too few to judge on one greedy answer each.
 decoding:
   sampled: {temperature: 0.7, top_p: 0.9, samples: 5, max_samples: 40}

@@ -11,6 +11,8 @@ version: 1
 prompts: prompts/dash-prone.yaml
 tags: punchy
 max_tokens: 256
+reasoning_effort: default   # the mode that the model is served in
+reasoning_tokens: 128
 decoding:
   sampled: {temperature: 0.7, top_p: 0.9, samples: 2, max_samples: 16}
 tests:

@@ -137,7 +137,10 @@ def require_fit_for_format(settings: Settings, prompts: Sequence[Prompt]) -> Non
     if settings.format != "raw":
         return
     for key in ("system", "template_args", "reasoning_effort"):
-        if getattr(settings, key):
+        if getattr(settings, key) and (key, settings.reasoning_effort) != (
+            "reasoning_effort",
+            "default",
+        ):
             raise InputError(f"`{key}` needs the chat template. Remove it, or use `format: chat`.")
     if any(len(prompt.turns) > 1 for prompt in prompts):
         raise InputError("a prompt with several turns needs `format: chat`.")
