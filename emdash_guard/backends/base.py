@@ -64,12 +64,17 @@ class Backend(ABC):
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
         """Yield each request's position and response, as soon as it is finished."""
 
-    def shelf(self) -> str | None:
-        """Where responses are stored, or None if they are not.
+    def cache_scope(self) -> str | None:
+        """The digest under which responses are cached, or None if they are not.
 
-        A backend may have a shelf and no identity: its responses are then kept but not read back.
+        With a scope and no identity, responses are kept but not read back.
         """
+        if type(self).shelf is not Backend.shelf:
+            return self.shelf()
         return self.identity()
+
+    def shelf(self) -> str | None:
+        return self.cache_scope()
 
     def samples_held(self, request: Request) -> int | None:
         """How many distinct samples of this request exist, or None if any number can be drawn."""

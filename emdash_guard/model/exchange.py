@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from emdash_guard.files.prompts import Message
-from emdash_guard.steering.circuit import Circuit
 
 Format = Literal["chat", "raw"]
 Effort = Literal["default", "none", "low", "medium", "high"]
@@ -27,6 +26,10 @@ class Sampling:
     @property
     def greedy(self) -> bool:
         return self.temperature == 0
+
+
+DEFAULT_SAMPLING = Sampling(temperature=0.7, top_p=0.9)
+"""For the commands that sample with no suite to say how."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,8 @@ class Request:
     seed: int = 0
     """The suite's seed. A backend derives this request's own from it, the prompt and `sample`."""
     sample: int = 0
-    dial: Circuit | None = None
-    """A circuit to read while the response is written."""
+    dial: Any = None
+    """A `Circuit` to read while the response is generated. This layer uses only its digest."""
     replay: SavedTokens | None = None
     """Read `dial` on these, and write nothing. It takes the 'separation' reading."""
 
