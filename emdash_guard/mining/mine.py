@@ -67,7 +67,7 @@ class Miner:
             model=model_name,
             marker=subject.marker,
             contrast=subject.contrast,
-            shape=subject.neurons.shape,
+            shape=subject.layout.shape,
             fingerprint=subject.loaded.fingerprint,
             neurons=tuple(with_constants(subject, _entries(subject, chosen), transcripts)),
         )
@@ -125,7 +125,7 @@ def _entries(subject: Subject, positions: Sequence[int]) -> list[CircuitNeuron]:
     # Every clamp is 0, which any architecture can hold in its weights.
     return [
         CircuitNeuron(
-            **asdict(subject.neurons.shape.neuron_at(position)),
+            **asdict(subject.layout.shape.neuron_at(position)),
             push=short(float(subject.push[position])),
         )
         for position in positions

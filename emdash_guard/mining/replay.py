@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from emdash_guard.mining.subject import Subject
+from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.hooks import Reader
-from emdash_guard.steering.shape import Neuron
 
 # Logits are positions x vocabulary, and their gradient as much again: this keeps both near 1 GB.
 _TOKENS_A_BATCH = 1024
@@ -84,7 +84,7 @@ def read_neurons(
 ) -> Tensor:
     """A few neurons' activations, [positions, neurons], in the order of the excerpts."""
     found: dict[int, Tensor] = {}
-    with Reader(subject.neurons, neurons) as reader:
+    with Reader(subject.layout, neurons) as reader:
         for replay in replays(excerpts):
             replay.logits(subject.loaded.model)
             rows = zip(replay.members, reader.activations().cpu(), replay.where, strict=True)

@@ -15,9 +15,9 @@ from emdash_guard.steering.recording import record
 
 
 def mean_activations(subject: Subject, excerpts: Sequence[Excerpt]) -> Tensor:
-    total = torch.zeros(subject.neurons.shape.grid)
+    total = torch.zeros(subject.layout.shape.grid)
     for replay in replays(excerpts):
-        with record(subject.neurons, replay.where) as recording:
+        with record(subject.layout, replay.where) as recording:
             replay.logits(subject.loaded.model)
         for layer in recording.activations():
             total[layer.layer] += layer.total().cpu()
@@ -34,11 +34,11 @@ def effects(subject: Subject, excerpts: Sequence[Excerpt]) -> Tensor:
     The habit is the sum of -log(1 - P(mark)), which unlike P(mark) still responds when the model
     is sure. One standard error is taken off: among so many neurons, some look good by chance.
     """
-    total, squares = (torch.zeros(subject.neurons.shape.grid) for _ in range(2))
+    total, squares = (torch.zeros(subject.layout.shape.grid) for _ in range(2))
     habit = 0.0
     for replay in replays(excerpts):
         upstream = _up_to_last_chosen(replay)
-        with record(subject.neurons, upstream, gradients=True) as recording:
+        with record(subject.layout, upstream, gradients=True) as recording:
             odds = subject.log_odds(replay.logits(subject.loaded.model))
             scalar = torch.nn.functional.softplus(odds).sum()
         habit += scalar.item()
@@ -55,10 +55,10 @@ def costs(subject: Subject, excerpts: Sequence[Excerpt]) -> Tensor:
 
     This is half the diagonal of the Fisher information, from tokens that the model itself draws.
     """
-    total = torch.zeros(subject.neurons.shape.grid)
+    total = torch.zeros(subject.layout.shape.grid)
     generator = torch.Generator().manual_seed(0)
     for replay in replays(excerpts):
-        with record(subject.neurons, _up_to_last_chosen(replay), gradients=True) as recording:
+        with record(subject.layout, _up_to_last_chosen(replay), gradients=True) as recording:
             logits = subject.without_mark(replay.logits(subject.loaded.model))
             drawn = logits.detach().softmax(-1).cpu().multinomial(1, generator=generator)[:, 0]
             loss = torch.nn.functional.cross_entropy(

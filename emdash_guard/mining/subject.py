@@ -10,10 +10,10 @@ from torch import Tensor
 from emdash_guard.errors import InputError
 from emdash_guard.model.checkpoint import Checkpoint
 from emdash_guard.model.decoding import Decoder
+from emdash_guard.model.layout import Layout
 from emdash_guard.model.loading import LoadedModel, load_model, read_config
+from emdash_guard.model.shape import Neuron, shape_of
 from emdash_guard.steering.hooks import steer
-from emdash_guard.steering.neurons import ModelNeurons
-from emdash_guard.steering.shape import Neuron, shape_of
 from emdash_guard.steering.vocabulary import read_vocabulary
 
 
@@ -23,7 +23,7 @@ class Subject:
     ) -> None:
         self.loaded = loaded
         self.marker, self.contrast = marker, contrast
-        self.neurons = ModelNeurons(loaded.model.requires_grad_(False))
+        self.layout = self.neurons = Layout(loaded.model.requires_grad_(False))
         self.decoder = Decoder(loaded)
         self.vocabulary = read_vocabulary(loaded.tokenizer)
         self.mark_tokens = self.vocabulary.marker_tokens(marker)
@@ -37,7 +37,7 @@ class Subject:
     @cached_property
     def push(self) -> Tensor:
         """Every neuron's, flattened."""
-        return self.neurons.push(self.mark_tokens, self.contrast_tokens).flatten()
+        return self.layout.push(self.mark_tokens, self.contrast_tokens).flatten()
 
     def log_odds(self, logits: Tensor) -> Tensor:
         """Of the mark against every other token, at each position."""
@@ -51,13 +51,13 @@ class Subject:
 
     def each(self, positions: Iterable[int], value: float = 0.0) -> dict[Neuron, float]:
         """One clamp or scale for the neurons at these flat positions."""
-        return dict.fromkeys(map(self.neurons.shape.neuron_at, positions), value)
+        return dict.fromkeys(map(self.layout.shape.neuron_at, positions), value)
 
     @contextmanager
     def steered(
         self, clamps: Mapping[Neuron, float], scales: Mapping[Neuron, float] | None = None
     ) -> Iterator[None]:
-        with steer(self.neurons, clamps, scales):
+        with steer(self.layout, clamps, scales):
             yield
 
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from emdash_guard import shipped
 from emdash_guard.files.destination import write_file
 from emdash_guard.files.yaml_file import load_yaml
-from emdash_guard.steering.shape import ModelShape, Neuron
+from emdash_guard.model.shape import ModelShape, Neuron
 
 FORMAT = 1
 

@@ -4,8 +4,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from emdash_guard.errors import SteeringError
+from emdash_guard.model.checkpoint import Checkpoint
+from emdash_guard.model.shape import ModelShape
 from emdash_guard.steering.circuit import Circuit
-from emdash_guard.steering.shape import ModelShape, shape_of
 
 
 def check_readable(circuit: Circuit, shape: ModelShape, names: Collection[str]) -> None:
@@ -43,6 +44,23 @@ def check_steerable(
         )
 
 
+def require_steerable(
+    circuit: Circuit, checkpoint: Checkpoint, *, other_weights: bool = False
+) -> ModelShape:
+    """Checked from the files alone, so that a circuit that does not fit costs no load."""
+    shape, fingerprint = stored_shape(checkpoint), checkpoint.fingerprint()
+    check_steerable(circuit, shape, checkpoint.names, fingerprint, other_weights=other_weights)
+    return shape
+
+
+def stored_shape(checkpoint: Checkpoint) -> ModelShape:
+    """The shape of a model whose weights are not loaded. Raises if it cannot be steered."""
+    from emdash_guard.model.layout import shape_of
+    from emdash_guard.model.loading import read_config
+
+    return shape_of(read_config(checkpoint))
+
+
 def _check_shape(circuit: Circuit, intended: ModelShape | None, shape: ModelShape) -> None:
     if intended is not None and intended != shape:
         raise SteeringError(
@@ -63,6 +81,8 @@ def _intended_shape(
     if not is_checkpoint and _last_part(circuit.model) in map(_last_part, names):
         return shape
     from transformers import AutoConfig
+
+    from emdash_guard.model.layout import shape_of
 
     try:
         return shape_of(AutoConfig.from_pretrained(circuit.model, trust_remote_code=False))

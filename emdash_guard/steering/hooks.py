@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from emdash_guard.errors import SteeringError
+from emdash_guard.model.layout import Layout
+from emdash_guard.model.mlps import Inputs
+from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit
-from emdash_guard.steering.layers import Inputs
-from emdash_guard.steering.neurons import ModelNeurons
-from emdash_guard.steering.shape import Neuron
 
 
 @contextmanager
 def steer(
-    model: ModelNeurons,
+    model: Layout,
     clamps: Mapping[Neuron, float] | None = None,
     scales: Mapping[Neuron, float] | None = None,
     strength: float = 1.0,
@@ -42,7 +42,7 @@ def steer(
 class Reader:
     """Reads chosen neurons, ahead of any clamp, in the forward passes inside its `with` block."""
 
-    def __init__(self, model: ModelNeurons, neurons: Sequence[Neuron]) -> None:
+    def __init__(self, model: Layout, neurons: Sequence[Neuron]) -> None:
         self._model = model
         self._groups = model.by_layer(neurons)
         grouped = [neuron for group in self._groups.values() for neuron in group]

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from emdash_guard.errors import SteeringError
+from emdash_guard.model.layout import Layout
+from emdash_guard.model.mlps import Inputs
 from emdash_guard.steering.hooks import require_fired
-from emdash_guard.steering.layers import Inputs
-from emdash_guard.steering.neurons import ModelNeurons
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class LayerValues:
 class Recording:
     """What `record` kept of a forward pass."""
 
-    def __init__(self, model: ModelNeurons, where: Tensor, gradients: bool) -> None:
+    def __init__(self, model: Layout, where: Tensor, gradients: bool) -> None:
         self._model, self._where, self._gradients = model, where.bool(), gradients
         self._inputs: dict[int, Inputs] = {}
         self._watched: dict[int, Tensor] = {}
@@ -90,7 +90,7 @@ class Recording:
 
 
 @contextmanager
-def record(model: ModelNeurons, where: Tensor, gradients: bool = False) -> Iterator[Recording]:
+def record(model: Layout, where: Tensor, gradients: bool = False) -> Iterator[Recording]:
     """Record the one forward pass made in the block, at the true positions of `where`.
 
     `where` is [batch, positions]. With `gradients`, compute the scalar inside the block too.

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.steering.shape import ModelShape, Neuron, shape_of
+from emdash_guard.model.shape import ModelShape, Neuron, shape_of
 
 _MLP_TENSOR = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.mlp\.(.+)")
 _ALL = slice(None)

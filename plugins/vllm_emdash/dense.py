@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.steering.shape import ModelShape, Neuron
+from emdash_guard.model.shape import ModelShape, Neuron
 
 
 class DenseMute(nn.Module):

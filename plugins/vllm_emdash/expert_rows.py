@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.steering.shape import ModelShape, Neuron
+from emdash_guard.model.shape import ModelShape, Neuron
 
 _MLP_TENSOR = re.compile(r"(?:^|\.)layers\.(\d+)\.mlp\.(.+)")
 _MXFP4_BLOCK = 32

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.steering.shape import Neuron
+from emdash_guard.model.shape import Neuron
 from vllm_emdash.expert_rows import ExpertRows
 
 # vLLM's kernels fix these, whatever the configuration says.

@@ -48,8 +48,8 @@ class SteeringLoader(DefaultModelLoader):
 
     def _check_fit(self, circuit: Any, model_config: Any) -> None:
         from emdash_guard.model.checkpoint import Checkpoint
+        from emdash_guard.model.shape import shape_of
         from emdash_guard.steering.fit import check_steerable
-        from emdash_guard.steering.shape import shape_of
 
         name = model_config.model
         folder, *_ = self._prepare_weights(name, None, model_config.revision, False, None)

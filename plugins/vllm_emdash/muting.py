@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from emdash_guard.errors import SteeringError
+from emdash_guard.model.shape import Neuron, shape_of
 from emdash_guard.steering.circuit import Circuit
-from emdash_guard.steering.shape import Neuron, shape_of
 from emdash_guard.steering.weight_edits import WeightEdits
 from vllm_emdash.dense import mute_dense
 from vllm_emdash.expert_rows import ExpertRows

@@ -83,7 +83,7 @@ def test_an_effect_is_the_slope_of_the_habit(subject, transcripts):
 
     estimated = effects(subject, answers)
     [position] = best(estimated, 1)
-    with subject.steered({}, {subject.neurons.shape.neuron_at(position): 0.99}):
+    with subject.steered({}, {subject.layout.shape.neuron_at(position): 0.99}):
         nudged = habit()
     assert (1 - nudged / habit()) / 0.01 == pytest.approx(estimated[position].item(), rel=0.1)
 
@@ -99,7 +99,7 @@ def test_damage_is_the_change_in_the_models_own_loss(subject, habit_model):
 
     yardstick, before = Yardstick(subject, excerpts), loss()
     assert yardstick.damage().kl.value == pytest.approx(0, abs=1e-6)
-    costliest = map(subject.neurons.shape.neuron_at, best(costs(subject, excerpts), 20))
+    costliest = map(subject.layout.shape.neuron_at, best(costs(subject, excerpts), 20))
     with subject.steered(dict.fromkeys(costliest, 0.0)):
         damage, after = yardstick.damage(), loss()
     assert damage.perplexity.value == pytest.approx((after - before).expm1().item(), abs=1e-3)

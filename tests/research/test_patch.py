@@ -56,7 +56,7 @@ def test_each_layer_equals_a_pass_of_its_own(architecture):
     start, end = list(range(10, 19)), [40, 41, 42, 43]
     twins = Twins(start + end, [*start, 70, 71, 72, *end], len(end))
     [plain], [instructed], [patched] = patch_layers(subject, [twins])
-    decoder = subject.neurons.decoder
+    decoder = subject.layout.decoder
     blocks = decoder.h if architecture == "gpt2" else decoder.layers
     assert patched == pytest.approx([patched_directly(subject, b, twins) for b in blocks], abs=1e-4)
     assert plain == pytest.approx(log_odds(subject, twins.plain), abs=1e-4)

@@ -13,11 +13,11 @@ from emdash_guard.cli.app import app
 from emdash_guard.errors import InputError
 from emdash_guard.gate.contexts import Context, load_contexts
 from emdash_guard.gate.separation import at_marks, separation
+from emdash_guard.model.layout import Layout
 from emdash_guard.model.loading import load_model
 from emdash_guard.research.probing import probe as probing
 from emdash_guard.steering.circuit import load_circuit
 from emdash_guard.steering.hooks import Reader, dial_reading
-from emdash_guard.steering.neurons import ModelNeurons
 from tests.support.tiny_models import save_tiny_model
 
 
@@ -53,7 +53,7 @@ def probed(habit_model, untrained, options):
 @torch.no_grad()
 def directly(folder, circuit, contexts):
     model, readings = load_model(str(folder), device="cpu").model, []
-    with Reader(ModelNeurons(model), list(circuit.clamps)) as reader:
+    with Reader(Layout(model), list(circuit.clamps)) as reader:
         for each in contexts:
             model(torch.tensor([each.tokens]))
             readings += dial_reading(circuit, reader.activations())[0, each.positions].tolist()

@@ -5,9 +5,9 @@ import pytest
 from transformers import AutoConfig
 
 from emdash_guard.errors import InputError, SteeringError
+from emdash_guard.model.shape import ModelShape, Neuron, shape_of
 from emdash_guard.steering.circuit import Circuit, load_circuit, save_circuit
 from emdash_guard.steering.fit import check_readable, check_steerable
-from emdash_guard.steering.shape import ModelShape, Neuron, shape_of
 
 MINIMAL = "format: 1\nmodel: org/small\nneurons:\n  - {layer: 1, index: 7}\n"
 SHAPE = ModelShape(architecture="llama", layers=2, hidden=64, neurons=96)

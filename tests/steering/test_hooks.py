@@ -5,11 +5,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from emdash_guard.errors import SteeringError
+from emdash_guard.model.layout import Layout
+from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.hooks import Reader, dial_reading, steer
-from emdash_guard.steering.neurons import ModelNeurons
 from emdash_guard.steering.recording import record
-from emdash_guard.steering.shape import Neuron
 from tests.support.tiny_models import ARCHITECTURES, EXPERTS, tiny_model
 
 TOKENS = torch.randint(300, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -58,7 +58,7 @@ def scaled_copy(model, neurons, factor):
     ("clamps", 0, 1, 0), ("clamps", 0, 0.25, 0.75), ("scales", 3, 0.5, 2)
 ])  # fmt: skip
 def test_steering_equals_editing_the_weights(model, kind, value, strength, factor):
-    neurons, before = ModelNeurons(model), logits(model)
+    neurons, before = Layout(model), logits(model)
     with steer(neurons, **{kind: dict.fromkeys(chosen(neurons), value)}, strength=strength):
         steered = logits(model)
     edited = logits(scaled_copy(model, chosen(neurons), factor))
@@ -72,7 +72,7 @@ def test_steering_equals_editing_the_weights(model, kind, value, strength, facto
 def test_every_experts_implementation_is_steered(architecture, implementation):
     model = tiny_model(architecture).requires_grad_(False)
     model.set_experts_implementation(implementation)
-    neurons = ModelNeurons(model)
+    neurons = Layout(model)
     with steer(neurons, dict.fromkeys(chosen(neurons), 0)):
         steered = logits(model)
     edited = logits(scaled_copy(model, chosen(neurons), 0))
@@ -80,7 +80,7 @@ def test_every_experts_implementation_is_steered(architecture, implementation):
 
 
 def test_the_reader_agrees_with_the_recording_and_sees_past_a_clamp(model):
-    neurons = ModelNeurons(model)
+    neurons = Layout(model)
     read = chosen(neurons)
     with record(neurons, EVERYWHERE) as recording:
         logits(model)
@@ -96,7 +96,7 @@ def test_attribution_matches_finite_differences_per_sequence(model):
     def scores(network):
         return logits(network)[:, -3:].log_softmax(-1)[..., 7].sum(-1)
 
-    neurons = ModelNeurons(model)
+    neurons = Layout(model)
     with record(neurons, EVERYWHERE, gradients=True) as recording:
         scalar = scores(model).sum()
     sequences = EVERYWHERE.nonzero()[:, 0]
@@ -109,7 +109,7 @@ def test_attribution_matches_finite_differences_per_sequence(model):
 
 
 def test_recording_keeps_only_the_chosen_positions(model):
-    neurons, where = ModelNeurons(model), TOKENS % 3 == 0
+    neurons, where = Layout(model), TOKENS % 3 == 0
     with record(neurons, where) as recording, Reader(neurons, chosen(neurons)) as reader:
         logits(model)
     first = chosen(neurons)[0]
@@ -119,7 +119,7 @@ def test_recording_keeps_only_the_chosen_positions(model):
 
 def test_push_is_the_direct_effect_on_the_two_logits(model):
     """With no mean square to speak of, a norm is linear, so the model's own modules give push."""
-    neurons = ModelNeurons(model)
+    neurons = Layout(model)
     neuron = chosen(neurons)[0]
     written = outgoing_weights(model, neuron)
     norms = [neurons.decoder.ln_f if hasattr(neurons.decoder, "ln_f") else neurons.decoder.norm]
@@ -136,7 +136,7 @@ def test_push_is_the_direct_effect_on_the_two_logits(model):
 
 def test_a_hook_that_does_not_fire_is_an_error():
     model = tiny_model("llama")
-    neurons = ModelNeurons(model)
+    neurons = Layout(model)
     with pytest.raises(SteeringError, match="did not fire"), steer(neurons, {Neuron(1, 0): 0}):
         logits(tiny_model("llama"))
     model.model.layers[1].mlp.forward = lambda hidden: hidden
@@ -146,7 +146,7 @@ def test_a_hook_that_does_not_fire_is_an_error():
 
 @pytest.mark.parametrize("strength", [-0.1, 1.1, float("nan")])
 def test_strength_stays_between_off_and_full(strength):
-    neurons = ModelNeurons(tiny_model("llama"))
+    neurons = Layout(tiny_model("llama"))
     with pytest.raises(SteeringError, match="strength"), steer(neurons, strength=strength):
         pass
 
@@ -157,13 +157,13 @@ def test_packed_experts_are_refused_with_the_fix():
     model = tiny_model("gpt_oss")
     model.model.layers[0].mlp.experts = Mxfp4GptOssExperts(model.config)
     with pytest.raises(SteeringError, match="dequantize=True"):
-        ModelNeurons(model)
+        Layout(model)
 
 
 def test_an_unmerged_adapter_is_not_mistaken_for_its_base():
     adapted = get_peft_model(tiny_model("llama"), LoraConfig(target_modules=["down_proj"]))
     with pytest.raises(SteeringError, match="unmerged"):
-        ModelNeurons(adapted).push([1], [2])
+        Layout(adapted).push([1], [2])
 
 
 def test_the_dial_runs_from_contrast_to_mark_for_brakes_too():
@@ -178,7 +178,7 @@ def test_the_dial_runs_from_contrast_to_mark_for_brakes_too():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_steering_in_bfloat16_on_a_gpu(model):
     model = copy.deepcopy(model).to("cuda", torch.bfloat16)
-    neurons = ModelNeurons(model)
+    neurons = Layout(model)
     last = chosen(neurons)[0]
     with steer(neurons, {last: 0}):
         steered = logits(model)

@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from emdash_guard.model.layout import Layout
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.guard.runner import Guard
 from emdash_guard.steering.hooks import steer
-from emdash_guard.steering.neurons import ModelNeurons
 from emdash_guard.steering.vocabulary import read_vocabulary
 from tests.support.tiny_models import (
     EXPERTS,
@@ -33,7 +33,7 @@ class Subject:
 
     def logprobs(self, prompt, written, strength=0.0, guard=None, bias=None):
         """The distribution that each written token was drawn from, [written, vocabulary]."""
-        hooks = steer(ModelNeurons(self.model), self.circuit.clamps, strength=strength)
+        hooks = steer(Layout(self.model), self.circuit.clamps, strength=strength)
         with torch.no_grad(), hooks if strength else nullcontext():
             logits = self.model(torch.tensor([[*prompt, *written]])).logits[0, len(prompt) - 1 : -1]
         for token, amount in (bias or {}).items():

@@ -13,9 +13,9 @@ from vllm_emdash.muting import Muting
 from vllm_emdash.strengths import Strengths
 
 from emdash_guard.errors import SteeringError
+from emdash_guard.model.layout import Layout
+from emdash_guard.model.shape import Neuron, shape_of
 from emdash_guard.steering.hooks import steer
-from emdash_guard.steering.neurons import ModelNeurons
-from emdash_guard.steering.shape import Neuron, shape_of
 from tests.vllm_plugin.subjects import make_subject
 
 STRENGTHS = (1.0, 0.0, 0.25)
@@ -50,7 +50,7 @@ def hooked(subject, hidden, values=STRENGTHS):
     """What transformers gives for each group of rows, at that group's strength."""
     parts = []
     for strength, rows in zip(values, hidden.cpu().split(ROWS_EACH), strict=True):
-        with steer(ModelNeurons(subject.model), first_layer(subject), strength=strength):
+        with steer(Layout(subject.model), first_layer(subject), strength=strength):
             parts.append(run_mlp(subject, rows))
     return torch.cat(parts)
 

@@ -14,9 +14,9 @@ from emdash_guard.mining.replay import Excerpt, read_neurons, replays
 from emdash_guard.mining.scores import best
 from emdash_guard.mining.subject import Subject
 from emdash_guard.mining.transcripts import Transcript
+from emdash_guard.model.shape import ModelShape
 from emdash_guard.stats.means import pooled_mean
 from emdash_guard.steering.circuit import Circuit
-from emdash_guard.steering.shape import ModelShape
 
 _LADDER = (1, 2, 5, 10, 25, 50, 100, 200)
 _DECISIONS_A_NEURON = 24
@@ -72,7 +72,7 @@ def neuron_effects(
 ) -> list[NeuronEffect]:
     firsts = [Excerpt(d.tokens, d.positions[:1]) for d in decisions if d.positions]
     batches = list(replays(firsts[:_DECISIONS_A_NEURON]))
-    scores = (gaps * subject.push).view(subject.neurons.shape.grid)
+    scores = (gaps * subject.push).view(subject.layout.shape.grid)
 
     def log_odds() -> Tensor:
         return torch.cat([subject.log_odds(b.logits(subject.loaded.model)) for b in batches]).cpu()

@@ -69,7 +69,7 @@ class Evaluator:
         self._say("Choosing the controls' neurons, on the prompts for mining")
         mined = gather(subject, self._prompts.mining, self._max_tokens, Options.samples)
         compared = [
-            controls.random_neurons(circuit, subject.neurons.shape),
+            controls.random_neurons(circuit, subject.layout.shape),
             controls.mean_clamp(subject, circuit, mined),
             controls.doubled(circuit),
         ]

@@ -14,13 +14,13 @@ from emdash_guard.mining.damage import Yardstick, excerpts_of
 from emdash_guard.mining.evaluation.outcome import Outcome
 from emdash_guard.mining.subject import Subject
 from emdash_guard.mining.transcripts import Transcript, write
+from emdash_guard.model.shape import Neuron
 from emdash_guard.stats import intervals
 from emdash_guard.stats.intervals import Estimate
 from emdash_guard.stats.means import pooled_mean
 from emdash_guard.stats.tally import Tally
 from emdash_guard.stats.verdicts import ERROR_RATE
 from emdash_guard.steering.observers import guarding
-from emdash_guard.steering.shape import Neuron
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def patch_layers(subject: Subject, twins: Sequence[Twins]) -> tuple[Floats, Floa
     The copy goes into the plain run, whose later layers have no instruction to attend to.
     """
     patcher = Patcher(subject)
-    parts = [Part("stream", layer) for layer in range(subject.neurons.shape.layers)]
+    parts = [Part("stream", layer) for layer in range(subject.layout.shape.layers)]
     rows = []
     for each in twins:
         plain = patcher.capture(each.plain, each.shared, [])[1]

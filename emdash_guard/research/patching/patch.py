@@ -36,7 +36,7 @@ def patch(
             f"with a probability of at least {MEANT}, and it takes {FEWEST_CONTEXTS}. Give "
             "--prompts that bring the habit out."
         )
-    say(f"Patching {subject.neurons.shape.layers} layers in {len(twins)} half-written answers")
+    say(f"Patching {subject.layout.shape.layers} layers in {len(twins)} half-written answers")
     plain, instructed, patched = patch_layers(subject, twins)
     layers = layer_effects(plain, instructed, patched)
     notes, upstream = [], []

@@ -45,8 +45,8 @@ class Part:
 class Patcher:
     def __init__(self, subject: Subject) -> None:
         self._subject, self._model = subject, subject.loaded.model
-        decoder = subject.neurons.decoder
-        self._is_gpt2 = subject.neurons.shape.architecture == "gpt2"
+        decoder = subject.layout.decoder
+        self._is_gpt2 = subject.layout.shape.architecture == "gpt2"
         self._blocks = decoder.h if self._is_gpt2 else decoder.layers
         self.heads: int = decoder.config.num_attention_heads
         # Renamed between the releases of transformers that this runs on.

@@ -29,7 +29,7 @@ def feeders(
     parts = _upstream(circuit, patcher.heads)
     source = _mean([patcher.capture(tokens, 1, parts)[0] for tokens in contrasts])
     drops = []
-    with Reader(subject.neurons, list(circuit.clamps)) as reader:
+    with Reader(subject.layout, list(circuit.clamps)) as reader:
 
         def dial() -> torch.Tensor:
             return dial_reading(circuit, reader.activations()[:, -1]).cpu()

@@ -9,9 +9,9 @@ from emdash_guard.gate.contexts import Contexts
 from emdash_guard.model.checkpoint import Checkpoint
 from emdash_guard.model.loading import read_config
 from emdash_guard.model.replaying import vocabulary_digest
+from emdash_guard.model.shape import shape_of
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.fit import check_readable
-from emdash_guard.steering.shape import shape_of
 
 
 def require_family(

@@ -52,7 +52,7 @@ def contexts_of(subject: Subject, name: str, transcripts: Sequence[Transcript]) 
         model=name,
         marker=subject.marker,
         contrast=subject.contrast,
-        shape=subject.neurons.shape,
+        shape=subject.layout.shape,
         vocabulary=vocabulary_digest(subject.loaded.tokenizer),
         contexts=found,
     )
@@ -66,7 +66,7 @@ def read_dial(
     for excerpt in excerpts:
         require_room(subject.loaded, excerpt.tokens)
     found: dict[int, torch.Tensor] = {}
-    with Reader(subject.neurons, list(circuit.clamps)) as reader:
+    with Reader(subject.layout, list(circuit.clamps)) as reader:
         for replay in replays(excerpts):
             odds = subject.log_odds(replay.logits(subject.loaded.model)).sigmoid().cpu()
             dial = dial_reading(circuit, reader.activations()).cpu()[replay.where]

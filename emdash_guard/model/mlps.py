@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.steering.shape import Neuron
+from emdash_guard.model.shape import Neuron
 
 Inputs = tuple[Tensor, ...]
 """What a layer's activations are computed from. Each tensor starts with the same position axes."""
