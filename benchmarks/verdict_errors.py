@@ -12,10 +12,16 @@ import numpy as np
 
 from benchmarks.simulated_model import Habit, Truth, simulate
 from emdash_guard import shipped
-from emdash_guard.gate.assertions.base import ALL, Assertion
-from emdash_guard.gate.assertions.cliff import CliffAssertion
-from emdash_guard.gate.assertions.compliance import INSTRUCTED, NEUTRAL, ComplianceAssertion
-from emdash_guard.gate.assertions.rate import RateAssertion, ShareAssertion
+from emdash_guard.gate.assertions import (
+    ALL,
+    INSTRUCTED,
+    NEUTRAL,
+    Assertion,
+    CliffAssertion,
+    ComplianceAssertion,
+    RateAssertion,
+    ShareAssertion,
+)
 from emdash_guard.gate.case import Case
 from emdash_guard.gate.loading import load_suite
 

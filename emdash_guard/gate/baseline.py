@@ -1,16 +1,20 @@
 """Holding a case against the same test in a stored run."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from emdash_guard.errors import InputError
+from emdash_guard.gate.assertions import Group
 from emdash_guard.gate.case import Case
-from emdash_guard.gate.conditions import conditions_of, differences
 from emdash_guard.gate.record import Run, read_run
-from emdash_guard.gate.result import AgainstBaseline, Result
-from emdash_guard.gate.rises import RiseRule
+from emdash_guard.gate.result import AgainstBaseline, Result, Rise, Scale
+from emdash_guard.model.digests import digest, effective
+from emdash_guard.model.exchange import Sampling
+from emdash_guard.stats.intervals import PER
 from emdash_guard.stats.rise import Pairs, PerPrompt
+from emdash_guard.stats.verdicts import ERROR_RATE, alpha_per_look
 
 GroupFigures = Mapping[str, PerPrompt]
 
@@ -76,3 +80,100 @@ def counterpart(run: Run, case: Case) -> tuple[Result | None, str | None]:
     if not nearest.checks:
         return None, "this test had no evidence in the baseline"
     return nearest, None
+
+
+_DOUBLING = 2
+_MOST_TIMES_THE_BASELINE = 4
+"""With this many times the baseline's answers, most of the noise left is the baseline's."""
+
+
+@dataclass(frozen=True)
+class RiseRule:
+    tolerance: float
+    alpha: float
+
+    @classmethod
+    def of(cls, tolerance: float, *, tests: int, groups: int, looks: int) -> "RiseRule":
+        """The whole run has one chance of error, shared between all its comparisons."""
+        return cls(tolerance, alpha_per_look(looks, tests * groups))
+
+    def rose(self, pairs: Pairs) -> bool:
+        return pairs.p_above(1 + self.tolerance) <= self.alpha
+
+    def has_seen_enough(self, pairs: Pairs) -> bool:
+        """Stopping without a rise cannot raise a false alarm, so it needs no correction."""
+        if not pairs.after.marks.any() or self.rose(pairs):
+            return True
+        if pairs.after.answers.sum() >= _MOST_TIMES_THE_BASELINE * pairs.before.answers.sum():
+            return True
+        before, after = pairs.rates()
+        within = after <= before * (1 + self.tolerance)
+        return within and pairs.reversed().p_above(1 / _DOUBLING) <= ERROR_RATE
+
+    def describe(self, group: str, scale: Scale, pairs: Pairs) -> Rise:
+        unit = PER if scale == "rate" else 1
+        before, after = pairs.rates()
+        visible = pairs.least_visible(1 + self.tolerance, self.alpha)
+        return Rise(
+            group=group,
+            scale=scale,
+            prompts=len(pairs),
+            before=before * unit,
+            after=after * unit,
+            tolerance=self.tolerance,
+            p=pairs.p_above(1 + self.tolerance),
+            alpha=self.alpha,
+            visible=math.inf if scale == "share" and visible > 1 else visible * unit,
+        )
+
+
+_SHOWN = 60
+
+
+def conditions_of(case: Case) -> dict[str, str]:
+    """Bounds, seeds and numbers of samples may differ, and are not among them."""
+    if case.contexts and case.dial:
+        contexts = digest([each.model_dump() for each in case.contexts.contexts])
+        return {"contexts": f"#{contexts[:10]}", "dial": case.dial.digest()[:8]}
+    test, watched = case.test, case.watched
+    neutral = asdict(Sampling())
+    sampling = asdict(effective(case.decoding.sampling))
+    changed = [f"{key} {value:g}" for key, value in sampling.items() if value != neutral[key]]
+    measure = f"{test.assertion.reading or ''} {case.scale}".strip()
+    conditions = {
+        "run": "quick" if case.is_quick else "full",
+        "prompts": ", ".join(sorted(map(_prompts, watched))),
+        "instruction": _brief(watched[0].instruction),
+        "system": _brief(test.system),
+        "format": test.format,
+        "template_args": _brief(sorted(test.template_args.items())),
+        "decoding": ", ".join(changed)
+        if sampling["temperature"]
+        else " ".join(["greedy", *changed]),
+        "max_tokens": str(test.max_tokens),
+        "reasoning": f"{test.reasoning_effort or 'least'}, {test.reasoning_tokens} tokens",
+        "counting": test.counting,
+        "marker": f"{case.marker.name} {_brief(case.marker_definition)}".strip(),
+        "measure": f"{measure} per {test.assertion.per}" if case.scale == "rate" else measure,
+        "dial": case.dial.digest()[:8] if case.dial else "",
+    }
+    return {name: value for name, value in conditions.items() if value}
+
+
+def differences(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    differing = [name for name in {**now, **then} if then.get(name) != now.get(name)]
+    # A quick run's fewer prompts and tokens go without saying.
+    names = ["run"] if "run" in differing else differing
+    return [
+        f"{name} ({then.get(name, 'none')} then; {now.get(name, 'none')} now)" for name in names
+    ]
+
+
+def _prompts(group: Group) -> str:
+    distinct = sorted({tuple((m.role, m.content) for m in p.turns) for p in group.prompts})
+    return f"{group.name}: {len(distinct)} #{digest(distinct)[:10]}"
+
+
+def _brief(value: object) -> str:
+    text = repr(value) if value else ""
+    return text if len(text) <= _SHOWN else f"#{digest(value)[:10]}"

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from emdash_guard.files.prompts import Message, Prompt
-from emdash_guard.gate.assertions.base import Group
+from emdash_guard.gate.assertions import Group
 from emdash_guard.gate.contexts import Contexts
-from emdash_guard.gate.decoding import Decoding
 from emdash_guard.gate.result import Scale
-from emdash_guard.gate.schema import Settings, SuiteTest
+from emdash_guard.gate.schema import Decoding, Settings, SuiteTest
 from emdash_guard.markers.definition import Marker
 from emdash_guard.model.exchange import Request
 from emdash_guard.steering.circuit import Circuit

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from emdash_guard.gate.assertions.base import Assertion
-from emdash_guard.gate.examiner import Examiner
+from emdash_guard.gate.assertions import Assertion, Examiner
 from emdash_guard.gate.result import Check
 from emdash_guard.gate.schema import Policy
 from emdash_guard.stats.tally import Tally

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 
 from emdash_guard.errors import BackendError
 from emdash_guard.files.prompts import Prompt
-from emdash_guard.gate.assertions.base import Group
+from emdash_guard.gate.assertions import Group
 from emdash_guard.gate.case import Case
 from emdash_guard.gate.result import Example, GroupSummary
 from emdash_guard.markers.definition import Marker, substitutes_for

@@ -8,13 +8,11 @@ from scipy import special
 
 from emdash_guard.errors import BackendError
 from emdash_guard.files.prompts import Message
-from emdash_guard.gate.assertions.base import ALL
-from emdash_guard.gate.baseline import Baseline, counterpart
+from emdash_guard.gate.assertions import ALL, judged
+from emdash_guard.gate.baseline import Baseline, conditions_of, counterpart
 from emdash_guard.gate.case import Case
-from emdash_guard.gate.conditions import conditions_of
 from emdash_guard.gate.contexts import Contexts
 from emdash_guard.gate.deciding import Decision
-from emdash_guard.gate.examiner import judged
 from emdash_guard.gate.result import AgainstBaseline, Result, Rise
 from emdash_guard.gate.separation import Floats, by_prompt, separation
 from emdash_guard.model.exchange import Request, Response, SavedTokens

@@ -1,12 +1,46 @@
 """The outcome of one test under one decoding. Plain data: it crosses workers and is stored."""
 
-from typing import Annotated, Literal
+from dataclasses import fields
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, FiniteFloat
+import numpy as np
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    FiniteFloat,
+    PlainSerializer,
+    PlainValidator,
+)
 
-from emdash_guard.gate.figures import Figures
 from emdash_guard.markers.document import Counting, Unit
 from emdash_guard.stats.intervals import Estimate
+from emdash_guard.stats.rise import PerPrompt
+
+_COLUMNS = [column.name for column in fields(PerPrompt)]
+
+
+def _as_text(figures: PerPrompt) -> dict[str, str]:
+    return {
+        name: " ".join(f"{x:.8g}" for x in getattr(figures, name).tolist()) for name in _COLUMNS
+    }
+
+
+def _from_text(stored: Any) -> PerPrompt:
+    if isinstance(stored, PerPrompt):
+        return stored
+    if not isinstance(stored, dict):
+        raise ValueError("these are not per-prompt figures")
+    table = np.array([str(stored.get(name)).split() for name in _COLUMNS], dtype=float)
+    figures = PerPrompt(*table)
+    in_range = np.isfinite(table).all() and (table >= 0).all()
+    if not in_range or (figures.answers[table.any(axis=0)] < 1).any():
+        raise ValueError("these figures cannot have come from answers")
+    return figures
+
+
+Figures = Annotated[PerPrompt, PlainValidator(_from_text), PlainSerializer(_as_text)]
+
 
 Scale = Literal["rate", "share", "ratio", "reading", "separation"]
 # A response cut within a character may hold half a surrogate pair, which cannot be stored.

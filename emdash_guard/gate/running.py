@@ -6,9 +6,8 @@ from pathlib import Path
 
 from emdash_guard.backends.base import Backend
 from emdash_guard.errors import InputError
-from emdash_guard.gate.baseline import Baseline, GroupFigures, Watch
+from emdash_guard.gate.baseline import Baseline, GroupFigures, Watch, conditions_of
 from emdash_guard.gate.case import Case
-from emdash_guard.gate.conditions import conditions_of
 from emdash_guard.gate.deciding import FEWEST_ANSWERS, Decision, Tallies, decide
 from emdash_guard.gate.evidence import Evidence
 from emdash_guard.gate.replaying import run_replay

@@ -6,15 +6,61 @@ from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, mode
 
 from emdash_guard.files.prompts import Prompt
 from emdash_guard.files.values import Count, Section, Share, Text, Words
-from emdash_guard.gate.assertions.base import Assertion
-from emdash_guard.gate.assertions.cliff import CliffAssertion
-from emdash_guard.gate.assertions.compliance import ComplianceAssertion
-from emdash_guard.gate.assertions.dial import DialAssertion
-from emdash_guard.gate.assertions.rate import RateAssertion, ShareAssertion
-from emdash_guard.gate.assertions.separation import SeparationAssertion
-from emdash_guard.gate.decoding import Decoding
+from emdash_guard.gate.assertions import (
+    Assertion,
+    CliffAssertion,
+    ComplianceAssertion,
+    DialAssertion,
+    RateAssertion,
+    SeparationAssertion,
+    ShareAssertion,
+)
 from emdash_guard.markers.document import Counting
-from emdash_guard.model.exchange import Effort, Format
+from emdash_guard.model.exchange import Effort, Format, Sampling
+from emdash_guard.stats.verdicts import rounds
+
+MAX_SAMPLES = 4096
+_Samples = Annotated[int, Field(ge=1, le=MAX_SAMPLES)]
+
+
+class Decoding(Section):
+    """Parameters left out are neutral: the model's own defaults are never used."""
+
+    temperature: Annotated[float, Field(ge=0)]
+    """0 is greedy."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=0)] = 0
+    """0 keeps every token."""
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    samples: _Samples | None = None
+    """Samples per prompt in the first round: 2 by default."""
+    max_samples: _Samples | None = None
+    """Rounds double up to this: `samples` if that is given, or else 16."""
+
+    @model_validator(mode="after")
+    def _samples_make_sense(self) -> Self:
+        if self.temperature == 0 and max(self.samples or 1, self.max_samples or 1) > 1:
+            raise ValueError(
+                "temperature 0 gives the same text every time. "
+                "Remove `samples` and `max_samples`, or raise the temperature."
+            )
+        if self.samples and self.max_samples and self.samples > self.max_samples:
+            raise ValueError("`samples` is above `max_samples`. Raise `max_samples`.")
+        return self
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(**self.model_dump(exclude={"samples", "max_samples"}))
+
+    @property
+    def rounds(self) -> list[int]:
+        """Samples per prompt at each look."""
+        if self.temperature == 0:
+            return [1]
+        most = self.max_samples or self.samples or 16
+        return rounds(self.samples or min(2, most), most)
+
 
 VERSION = 1
 ASSERTIONS = ("rate", "share", "cliff", "compliance", "dial", "separation")

@@ -6,7 +6,9 @@ than one".
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations, product
 
 from scipy import special
 
@@ -96,3 +98,30 @@ def _with_one_more_burst(tally: Tally) -> tuple[float, float]:
 
 def _gamma_quantile(mean: float, variance: float, level: float) -> float:
     return float(special.gammaincinv(mean**2 / variance, level) * variance / mean)
+
+
+def agreement(tiers: Sequence[Sequence[Estimate]], floor: float) -> Estimate | None:
+    """The share of pairs from different tiers in which the earlier tier has the higher rate.
+
+    This is Goodman and Kruskal's gamma on a scale of 0 to 1, except that a tie counts against
+    the order, and a pair is left out when neither rate reaches `floor`. The limits put every
+    pair that the rates' intervals leave open against the order, and for it. None means that no
+    pair can reach the floor.
+    """
+    pairs = [pair for two in combinations(tiers, 2) for pair in product(*two)]
+    open_pairs = [(a, b) for a, b in pairs if max(a.high, b.high) >= floor]
+    if not open_pairs:
+        return None
+    right = sum(a.value > b.value and a.value >= floor for a, b in open_pairs)
+    wrong = sum(b.value >= max(a.value, floor) for a, b in open_pairs)
+    surely_right = sum(a.low > b.high and a.low >= floor for a, b in open_pairs)
+    surely_wrong = sum(b.low >= max(a.high, floor) for a, b in open_pairs)
+    maybe_right = sum(a.high > b.low and a.high >= floor for a, b in open_pairs)
+    maybe_wrong = sum(b.high >= max(a.low, floor) for a, b in open_pairs)
+    return Estimate(
+        _share(right, wrong), _share(surely_right, maybe_wrong), _share(maybe_right, surely_wrong)
+    )
+
+
+def _share(right: int, wrong: int) -> float:
+    return right / (right + wrong) if wrong else 1.0

@@ -8,8 +8,7 @@ import pytest
 
 from emdash_guard.errors import EmdashError
 from emdash_guard.gate.case import Case
-from emdash_guard.gate.loading import load_suite
-from emdash_guard.gate.naming import is_meant_as_suite
+from emdash_guard.gate.loading import is_meant_as_suite, load_suite
 from emdash_guard.report.safe_text import printable
 from pytest_emdash import options
 from pytest_emdash.gate import BROKEN_SUITES, gate_of, no_model_message

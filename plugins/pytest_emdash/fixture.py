@@ -9,10 +9,9 @@ from emdash_guard import api
 from emdash_guard.errors import InputError
 from emdash_guard.files.prompts import Prompt
 from emdash_guard.gate.case import make_request
-from emdash_guard.gate.decoding import Decoding
 from emdash_guard.gate.loading import Resolver, require_fit_for_format
 from emdash_guard.gate.result import Result
-from emdash_guard.gate.schema import Settings, Suite
+from emdash_guard.gate.schema import Decoding, Settings, Suite
 from pytest_emdash.gate import gate_of
 
 

@@ -12,7 +12,7 @@ from benchmarks.verdict_errors import (
     passes_with_published_rates,
     settled_wrongly,
 )
-from emdash_guard.gate.assertions.rate import RateAssertion
+from emdash_guard.gate.assertions import RateAssertion
 
 
 @pytest.mark.parametrize("habit", ["even", "both"])
