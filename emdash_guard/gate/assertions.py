@@ -16,8 +16,7 @@ from emdash_guard.gate.result import Check, Scale
 from emdash_guard.markers.document import Unit
 from emdash_guard.model.exchange import EXPECTED_MARKERS, Reading
 from emdash_guard.stats import intervals
-from emdash_guard.stats.intervals import Estimate
-from emdash_guard.stats.ordering import agreement
+from emdash_guard.stats.intervals import Estimate, agreement
 from emdash_guard.stats.tally import Tally
 from emdash_guard.stats.verdicts import Bound, Standing, judge
 from emdash_guard.steering.circuit import Circuit, load_circuit

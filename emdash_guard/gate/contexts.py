@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 from emdash_guard.errors import InputError
 from emdash_guard.files.problems import first_problem
 from emdash_guard.files.text_file import read_text
+from emdash_guard.model.shape import ModelShape
 from emdash_guard.steering.circuit import Circuit
-from emdash_guard.steering.shape import ModelShape
 
 FORMAT = 1
 FEWEST_PROMPTS = 5
