@@ -7,6 +7,7 @@ from typing import Any
 
 from emdash_guard.model.exchange import Reading, Request, Response
 from emdash_guard.steering.circuit import Circuit
+from emdash_guard.steering.steering import Steering
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,17 @@ class BackendSettings:
     dtype: str = "auto"
     batch_size: int | None = None
     trust_remote_code: bool = False
+    steering: Steering = Steering()
+    needs_readings: bool = False
+    """Whether a reading may be asked for, which rules out vLLM when no backend is named."""
     circuit: str | None = None
     guard: str | None = None
     other_weights: bool = False
-    needs_readings: bool = False
-    """Whether a reading may be asked for, which rules out vLLM when no backend is named."""
+
+    def __post_init__(self) -> None:
+        if self.steering == Steering():
+            steering = Steering.parse(self.circuit, self.guard, other_weights=self.other_weights)
+            object.__setattr__(self, "steering", steering)
 
 
 class Backend(ABC):

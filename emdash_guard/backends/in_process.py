@@ -10,8 +10,6 @@ from emdash_guard.errors import BackendError
 from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
 from emdash_guard.model.digests import digest
 from emdash_guard.model.placement import place
-from emdash_guard.steering.circuit import load_circuit
-from emdash_guard.steering.guard.modes import check_mode
 
 _FULL_BATCH = 128
 
@@ -21,20 +19,20 @@ class InProcessBackend(Backend):
     """Those whose version can change a response."""
 
     def __init__(self, settings: BackendSettings) -> None:
-        self.circuit = None if settings.circuit is None else load_circuit(settings.circuit)
+        settings.steering.require_own_circuit()
+        self.circuit = settings.steering.circuit
         self._settings = settings
         self._placement = place(settings.device, settings.dtype)
-        guard = "off" if settings.guard is None else settings.guard.strip().casefold()
-        self._guard = None if guard == "off" else check_mode(guard)
         self._fingerprint: str | None = None
         self.full_batch = settings.batch_size or _FULL_BATCH
 
     def identity(self) -> str:
-        settings, placement = self._settings, self._placement
+        settings, placement, steering = self._settings, self._placement, self._settings.steering
         # With all that the fit check rests on, since a cached run never reaches that check.
         circuit = self.circuit and self.circuit.model_dump(exclude={"evidence", "dial"})
         how = [placement.kind, placement.dtype, settings.trust_remote_code, self._versions]
-        return digest([self.name, self._content, how, circuit, settings.other_weights, self._guard])
+        steered = [circuit, steering.other_weights, steering.guard]
+        return digest([self.name, self._content, how, *steered])
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -45,7 +43,7 @@ class InProcessBackend(Backend):
             "dtype": self._placement.dtype,
             "batch_size": self._settings.batch_size,
             "circuit": self.circuit and self.circuit.digest(),
-            "guard": self._guard,
+            "guard": self._settings.steering.guard,
             "versions": self._versions,
         }
 

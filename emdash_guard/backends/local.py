@@ -50,9 +50,9 @@ class TransformersBackend(InProcessBackend):
         from emdash_guard.model.loading import load_model, require_steerable
         from emdash_guard.steering.decoding import SteeredDecoder
 
+        steering = self._settings.steering
         if self.circuit:
-            other_weights = self._settings.other_weights
-            require_steerable(self.circuit, self._checkpoint, other_weights=other_weights)
+            require_steerable(self.circuit, self._checkpoint, other_weights=steering.other_weights)
         loaded = load_model(
             self._checkpoint,
             device=self._placement.device,
@@ -61,4 +61,4 @@ class TransformersBackend(InProcessBackend):
             unpack=self._unpacked,
         )
         self._require_unchanged(promised)
-        return SteeredDecoder(Decoder(loaded, self._settings.batch_size), self.circuit, self._guard)
+        return SteeredDecoder(Decoder(loaded, self._settings.batch_size), steering)

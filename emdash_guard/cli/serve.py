@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from emdash_guard.cli.model_options import OtherWeights
-from emdash_guard.errors import InputError
 
 
 def serve(
@@ -32,19 +31,15 @@ def serve(
 ) -> None:
     """Start vLLM's OpenAI server with steering on."""
     from emdash_guard.backends.vllm import launch
-    from emdash_guard.backends.vllm.steering import guard_mode
-    from emdash_guard.steering.circuit import load_circuit
+    from emdash_guard.steering.steering import Steering
 
-    own, default_guard = vllm_arguments or [], guard_mode(guard)
-    if always_on and circuit is None:
-        raise InputError("--always-on needs a --circuit.")
+    own = vllm_arguments or []
     launch.check_own_arguments(own)
-    loaded = None if circuit is None else load_circuit(circuit)
+    steering = Steering.parse(circuit, guard, other_weights=other_weights, always_on=always_on)
+    steering.require_own_circuit()
     if not print_only:
         launch.require_vllm()
-    command = launch.serve_command(
-        model, loaded, default_guard, own, always_on=always_on, other_weights=other_weights
-    )
+    command = launch.serve_command(model, steering, own)
     if print_only:
         print(shlex.join(command))
         return

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -21,18 +21,19 @@ from emdash_guard.steering.fit import check_readable
 from emdash_guard.steering.hooks import Reader, dial_reading, steer
 from emdash_guard.steering.neurons import ModelNeurons
 from emdash_guard.steering.observers import Dialling, Expecting, Together, guarding
+from emdash_guard.steering.steering import Steering
 from emdash_guard.steering.vocabulary import read_vocabulary
 
 
 class SteeredDecoder:
-    """The caller has checked that `circuit` may steer this model."""
+    """The caller has checked that the circuit may steer this model."""
 
-    def __init__(self, decoder: Decoder, circuit: Circuit | None, guard: str | None) -> None:
+    def __init__(self, decoder: Decoder, steering: Steering) -> None:
         self.decoder = decoder
-        self._circuit = circuit
+        self._steering = steering
         self._observers: list[Callable[[], Observer]] = []
-        if guard:
-            self._observers.append(guarding(decoder.loaded, guard))
+        if steering.guard:
+            self._observers.append(guarding(decoder.loaded, steering.guard))
         if tokens := _expected_tokens(decoder.loaded.tokenizer):
             self._observers.append(partial(Expecting, tokens))
 
@@ -61,7 +62,7 @@ class SteeredDecoder:
         if saved.vocabulary != self._vocabulary:
             raise RequestError("The contexts were saved from a model with another vocabulary.")
         require_room(loaded, saved.tokens)
-        with reader, steer(self._neurons, self._circuit.clamps) if self._circuit else nullcontext():
+        with reader, self._steered():
             tokens = torch.tensor([saved.tokens], device=loaded.model.device)
             loaded.model(input_ids=tokens, use_cache=False, logits_to_keep=1)
         readings = dial_reading(dial, reader.activations()[0, list(saved.positions)])
@@ -72,9 +73,14 @@ class SteeredDecoder:
         with ExitStack() as hooks:
             if dial := requests[0].dial:
                 observers.append(partial(Dialling, dial, hooks.enter_context(self._reader(dial))))
-            if self._circuit:
-                hooks.enter_context(steer(self._neurons, self._circuit.clamps))
+            hooks.enter_context(self._steered())
             yield from self.decoder.generate(requests, lambda: Together([o() for o in observers]))
+
+    def _steered(self) -> AbstractContextManager[None]:
+        steering = self._steering
+        if not steering.neurons:
+            return nullcontext()
+        return steer(self._neurons, steering.clamps, steering.scales, steering.strength)
 
     def _reader(self, dial: Circuit) -> Reader:
         try:

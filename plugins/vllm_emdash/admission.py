@@ -8,20 +8,24 @@ from prometheus_client import Counter
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine.input_processor import InputProcessor
 
-from emdash_guard.backends.vllm.steering import CONFIG_KEY, Choice, ServedSteering, read_steering
+from emdash_guard.backends.vllm.steering import CONFIG_KEY, cache_salt, from_arguments, from_config
 from emdash_guard.errors import InputError
+from emdash_guard.steering.steering import Steering
 
 _REQUESTS = Counter(
     "emdash_requests", "Requests admitted, by how they are steered.", ["circuit", "guard"]
 )
 
 
-def choice_for(steering: ServedSteering, sampling_params: Any) -> Choice:
-    choice = steering.choice(sampling_params.extra_args)
+def request_steering(served: Steering, sampling_params: Any) -> Steering:
+    steering = from_arguments(served, sampling_params.extra_args)
     constraint = sampling_params.structured_outputs
     # A structural tag leaves the prose free, and the guard stands aside in tool calls by itself.
     is_structured = constraint is not None and constraint.structural_tag is None
-    return replace(choice, guard=None) if is_structured else choice
+    return replace(steering, guard=None) if is_structured else steering
+
+
+choice_for = request_steering
 
 
 @cache
@@ -34,19 +38,19 @@ def watch_requests() -> None:
         request = stock(self, *arguments, **named)
         if CONFIG_KEY in self.vllm_config.additional_config:
             if not hasattr(self, "emdash_steering"):
-                self.emdash_steering = read_steering(self.vllm_config.additional_config)
+                self.emdash_steering = from_config(self.vllm_config.additional_config)
             _admit(self.emdash_steering, request)
         return request
 
     InputProcessor.process_inputs = process_inputs
 
 
-def _admit(steering: ServedSteering, request: Any) -> None:
+def _admit(served: Steering, request: Any) -> None:
     try:
-        choice = choice_for(steering, request.sampling_params)
+        steering = request_steering(served, request.sampling_params)
     except InputError as error:
         raise VLLMValidationError(str(error)) from error
     # The prefix cache's hash leaves out a request's arguments, but takes in its salt.
-    request.cache_salt = steering.cache_salt(choice, request.cache_salt)
-    circuit = {0.0: "off", 1.0: "on"}.get(choice.strength, "partial")
-    _REQUESTS.labels(circuit, choice.guard or "off").inc()
+    request.cache_salt = cache_salt(steering, request.cache_salt)
+    circuit = {0.0: "off", 1.0: "on"}.get(steering.strength, "partial")
+    _REQUESTS.labels(circuit, steering.guard or "off").inc()

@@ -3,16 +3,17 @@
 from typing import Any
 
 from emdash_guard.backends.vllm.launch import LOAD_FORMAT, PROCESSOR, WORKER_EXTENSION
-from emdash_guard.backends.vllm.steering import ServedSteering, read_steering
+from emdash_guard.backends.vllm.steering import from_config
 from emdash_guard.errors import SteeringError
+from emdash_guard.steering.steering import Steering
 
 _MOVES_TOKENS = "it moves tokens within a batch"
 _REPLACES_WEIGHTS = "it replaces the weights that the circuit was fitted to"
 
 
-def checked_steering(config: Any, *, rust_front_end: bool = False) -> ServedSteering:
+def checked_steering(config: Any, *, rust_front_end: bool = False) -> Steering:
     """The steering in vLLM's configuration. Raises unless the engine can apply all of it."""
-    steering = read_steering(config.additional_config)
+    steering = from_config(config.additional_config)
     if missing := _missing_flags(config):
         raise SteeringError(
             f"Steering also needs {' and '.join(missing)}. "

@@ -8,8 +8,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.exceptions import VLLMValidationError
 
 from emdash_guard.backends.vllm.launch import STATUS_METHOD
-from emdash_guard.backends.vllm.steering import STATUS_PATH, ServedSteering, read_steering
+from emdash_guard.backends.vllm.steering import STATUS_PATH, from_arguments
 from emdash_guard.errors import InputError
+from emdash_guard.steering.steering import Steering
 from vllm_emdash.options import checked_steering
 from vllm_emdash.status import status
 
@@ -30,7 +31,6 @@ async def _set_up(server: Any, send: Send) -> None:
     engine = server.state.engine_client
 
     async def report() -> dict[str, Any]:
-        steering = read_steering(engine.vllm_config.additional_config)
         return status(steering, await engine.collective_rpc(STATUS_METHOD))
 
     try:
@@ -47,7 +47,7 @@ async def _set_up(server: Any, send: Send) -> None:
 class _EarlyCheck:
     """A stream has already answered 200 by the time that the engine checks its request."""
 
-    def __init__(self, app: ASGIApp, steering: ServedSteering) -> None:
+    def __init__(self, app: ASGIApp, steering: Steering) -> None:
         self._app, self._steering = app, steering
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,7 +68,7 @@ class _EarlyCheck:
         await self._app(scope, replay, send)
 
 
-def _check(steering: ServedSteering, body: bytes) -> None:
+def _check(steering: Steering, body: bytes) -> None:
     try:
         fields = dict(json.loads(body))
         arguments = dict(fields.get("vllm_xargs") or {})
@@ -76,6 +76,6 @@ def _check(steering: ServedSteering, body: bytes) -> None:
         return  # vLLM names what is malformed
     if misplaced := [key for key in fields if str(key).startswith("emdash_")]:
         raise InputError(f"{misplaced[0][:40]!r} would be ignored. Put it inside vllm_xargs.")
-    choice, default = steering.choice(arguments), steering.choice(None)
-    if fields.get("use_beam_search") and (choice.guard or choice != default):
+    asked, default = from_arguments(steering, arguments), from_arguments(steering, None)
+    if fields.get("use_beam_search") and (asked.guard or asked != default):
         raise InputError("Beam search ignores vllm_xargs and the guard, so it cannot be used here.")

@@ -4,9 +4,9 @@ from importlib.metadata import version
 from typing import Any
 
 from emdash_guard import __version__
-from emdash_guard.backends.vllm.steering import ServedSteering
 from emdash_guard.errors import SteeringError
 from emdash_guard.steering.guard.modes import MODES
+from emdash_guard.steering.steering import Steering
 
 
 class WorkerStatus:
@@ -19,7 +19,7 @@ class WorkerStatus:
         return {"rank": self.rank, **self.model_runner.model_state.applied()}
 
 
-def status(steering: ServedSteering, workers: list[dict[str, Any]]) -> dict[str, Any]:
+def status(steering: Steering, workers: list[dict[str, Any]]) -> dict[str, Any]:
     """The body of the status route. Raises unless the workers cover the whole steering."""
     circuit = None
     if steering.circuit:

@@ -10,6 +10,7 @@ from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import RequestError
 from emdash_guard.model.exchange import Sampling
 from emdash_guard.steering.circuit import save_circuit
+from emdash_guard.steering.steering import Steering
 from tests.support.asking import ask, responses
 from tests.support.gate_runs import prompts, suite
 from tests.vllm_engine.servers import run_gate
@@ -24,10 +25,13 @@ def steered_settings(kind, folder):
 
 @pytest.mark.parametrize("kind", ["qwen3", "mxfp4"])
 def test_responses_equal_those_of_transformers(kind, tmp_path):
-    settings = steered_settings(kind, tmp_path) | {"dtype": "float32", "batch_size": 4}
+    typed = steered_settings(kind, tmp_path)
+    settings = {"model": typed.pop("model"), "dtype": "float32", "batch_size": 4}
+    settings["steering"] = Steering.parse(**typed)
     thinking = {"reasoning_effort": "low", "reasoning_tokens": 3}
     requests = [
         ask("The rain", max_tokens=6, **thinking),
+        ask("The sea", max_tokens=3, reasoning_effort="default", reasoning_tokens=3),
         ask("The sun and", format="raw", max_tokens=5),
         ask("The night<think>", format="raw", max_tokens=4, **thinking),
         ask("It is", max_tokens=4, sampling=Sampling(repetition_penalty=1.5), **thinking),
@@ -46,7 +50,8 @@ def test_responses_equal_those_of_transformers(kind, tmp_path):
     assert first == again != second
 
 
-def test_pytest_runs_a_suite_and_then_needs_no_engine(tmp_path):
+def test_pytest_runs_a_suite_and_then_needs_no_engine(tmp_path, monkeypatch):
+    monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")  # the engine gets a process, as for users
     settings = steered_settings("qwen3", tmp_path)
     body = "max_tokens: 8\ndecoding: {greedy: {temperature: 0}}\n"
     suite(tmp_path, prompts(3), body + "tests: [{name: none, share: {marker: em_dash, max: 0}}]")

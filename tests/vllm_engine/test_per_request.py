@@ -5,7 +5,8 @@ from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
-from emdash_guard.backends.vllm.steering import ServedSteering
+from emdash_guard.backends.vllm.steering import cache_salt
+from emdash_guard.steering.steering import Steering
 from tests.vllm_engine.engines import (
     TOLERANCE,
     Ask,
@@ -71,8 +72,7 @@ def test_a_warm_prefix_cache_serves_only_the_same_steering(running):
 
 def test_a_client_cannot_reach_other_steering_through_its_own_salt(running):
     subject, llm = running
-    steering, shared = ServedSteering(circuit=subject.circuit), prompt(40, 21)
-    salt = steering.cache_salt(steering.choice(None), None)
+    salt, shared = cache_salt(Steering(subject.circuit), None), prompt(40, 21)
     assert_matches(subject, llm, [Ask(shared, 1.0, tokens=1)])
     [output] = assert_matches(subject, llm, [Ask(shared, 0.0, tokens=1, salt=salt)])
     assert output.num_cached_tokens == 0
@@ -80,7 +80,7 @@ def test_a_client_cannot_reach_other_steering_through_its_own_salt(running):
 
 def test_without_the_salt_the_cache_would_leak(running, monkeypatch):
     subject, llm = running
-    monkeypatch.setattr(ServedSteering, "cache_salt", lambda *_: None)
+    monkeypatch.setattr("vllm_emdash.admission.cache_salt", lambda *_: None)
     steered, plain = (Ask(prompt(70, 22), strength, tokens=1) for strength in (1.0, 0.0))
     generate(llm, [steered])
     [output] = generate(llm, [plain])

@@ -8,8 +8,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from emdash_guard.backends.vllm.launch import engine_arguments
-from emdash_guard.backends.vllm.steering import ServedSteering
 from emdash_guard.errors import SteeringError
+from emdash_guard.steering.steering import Steering
 from tests.vllm_engine.engines import engine
 from tests.vllm_plugin.subjects import make_subject
 
@@ -57,7 +57,7 @@ def run_python(code, **environment):
 
 
 def test_a_plugin_that_was_filtered_out(subject):
-    arguments = engine_arguments(ServedSteering(circuit=subject.circuit))
+    arguments = engine_arguments(Steering(circuit=subject.circuit))
     code = f"LLM({str(subject.folder)!r}, enforce_eager=True, **{arguments!r})"
     result = run_python(code, VLLM_PLUGINS="vllm_on_cpu")
     assert result.returncode

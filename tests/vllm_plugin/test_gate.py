@@ -4,11 +4,12 @@ import pytest
 
 from emdash_guard.backends import select
 from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.endpoint.steering import AskedSteering
+from emdash_guard.backends.endpoint.steering import confirm_steering
 from emdash_guard.backends.vllm import launch
 from emdash_guard.errors import BackendError, InputError, SteeringError
 from emdash_guard.model.placement import Placement
 from emdash_guard.steering.circuit import Circuit, save_circuit
+from emdash_guard.steering.steering import Steering
 from tests.support.asking import ask, responses
 from tests.support.gate_runs import prompts, suite
 from tests.support.loopback import LoopbackServer
@@ -20,7 +21,7 @@ CIRCUIT = Circuit(model="m", neurons=[{"layer": 0, "index": 1}])
     ("device", "installed", "settings", "chosen"),
     [
         ("cuda", "0.35.0", {}, "vllm"),
-        ("cuda", "0.35.0", {"guard": "ban", "dtype": "bfloat16"}, "vllm"),
+        ("cuda", "0.35.0", {"steering": Steering(guard="ban"), "dtype": "bfloat16"}, "vllm"),
         ("cuda", "0.35.0", {"needs_readings": True}, "transformers"),
         ("cuda", "0.35.0", {"device": "cuda:1"}, "transformers"),
         ("cuda", "0.34.0", {}, "transformers"),
@@ -84,31 +85,34 @@ def test_steering_that_the_status_does_not_confirm(asked, served, message, tmp_p
     monkeypatch.chdir(tmp_path)
     save_circuit(CIRCUIT, "c.yaml")
     with pytest.raises(SteeringError, match=message):
-        AskedSteering(BackendSettings("m", **asked)).confirm(served, "url")
+        confirm_steering(Steering.parse(**asked), served, "url")
 
 
 @pytest.mark.parametrize("asked", [{"circuit": "on"}, {"circuit": "off"}, {"guard": "ban"}])
 def test_a_server_that_ignores_steering_is_never_asked(asked):
     with LoopbackServer(lambda _: "No dash here.") as server:
-        backend = select.open_backend(BackendSettings("m", endpoint=server.url, **asked))
+        backend = select.open_backend(
+            BackendSettings("m", endpoint=server.url, steering=Steering.parse(**asked))
+        )
         with pytest.raises(SteeringError, match="no status"):
             responses(backend, [ask()])
     assert server.bodies == []
 
 
 def test_each_steering_has_its_own_cache_and_a_strength_is_checked():
-    def shelf(**asked):
+    def cache_scope(**asked):
         return select.open_backend(
-            BackendSettings("m", endpoint="http://127.0.0.1:1/v1", **asked)
-        ).shelf()
+            BackendSettings("m", endpoint="http://127.0.0.1:1/v1", steering=Steering.parse(**asked))
+        ).cache_scope()
 
-    shelves = [
-        shelf(),
-        shelf(circuit="on"),
-        shelf(circuit="off"),
-        shelf(circuit=".5"),
-        shelf(guard="ban"),
+    scopes = [
+        cache_scope(),
+        cache_scope(circuit="on"),
+        cache_scope(circuit="off"),
+        cache_scope(circuit=".5"),
+        cache_scope(guard="ban"),
+        cache_scope(guard="off"),
     ]
-    assert len(set(shelves)) == len(shelves)
+    assert len(set(scopes)) == len(scopes)
     with pytest.raises(InputError, match="from 0 to 1"):
-        shelf(circuit="2")
+        cache_scope(circuit="2")

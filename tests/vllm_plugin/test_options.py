@@ -7,11 +7,11 @@ import pytest
 from vllm_emdash.options import checked_steering
 
 from emdash_guard.backends.vllm.launch import engine_arguments
-from emdash_guard.backends.vllm.steering import ServedSteering
 from emdash_guard.errors import SteeringError
 from emdash_guard.steering.circuit import Circuit
+from emdash_guard.steering.steering import Steering
 
-STEERING = ServedSteering(circuit=Circuit(model="m", neurons=[{"layer": 0, "index": 1}]))
+STEERING = Steering(circuit=Circuit(model="m", neurons=[{"layer": 0, "index": 1}]))
 
 
 class Section(SimpleNamespace):
@@ -44,7 +44,7 @@ def test_conflicts(path, message, needs_circuit):
     with pytest.raises(SteeringError, match=message):
         checked_steering(config(STEERING, path, 2))
     if needs_circuit:
-        assert checked_steering(config(ServedSteering(), path, 2)) == ServedSteering()
+        assert checked_steering(config(Steering(), path, 2)) == Steering()
 
 
 def test_the_rust_front_end():

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from emdash_guard.backends.vllm import launch
-from emdash_guard.backends.vllm.steering import read_steering
+from emdash_guard.backends.vllm.steering import from_config
 from emdash_guard.cli.app import app
 from emdash_guard.errors import BackendError, InputError, SteeringError
 from emdash_guard.model.checkpoint import find_checkpoint
@@ -30,7 +30,7 @@ def printed(*arguments):
         app, ["serve", "--print", *map(str, arguments)], catch_exceptions=False
     )
     command = shlex.split(result.stdout)
-    return command, read_steering(json.loads(command[command.index("--additional-config") + 1]))
+    return command, from_config(json.loads(command[command.index("--additional-config") + 1]))
 
 
 def test_the_command_holds_the_whole_circuit_tied_to_the_weights(subject):
@@ -67,6 +67,7 @@ def test_other_weights_need_consent(subject, tmp_path):
     ("arguments", "message"),
     [
         (["--always-on"], "needs a --circuit"),
+        (["--circuit", "0.5"], "Name a circuit file"),
         (["--guard", "bam"], "ban or redirect"),
         (["--", "--load_format=auto"], "--load-format"),
         (["--", "--additional-config.x", "1"], "--additional-config"),

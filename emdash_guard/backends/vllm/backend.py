@@ -1,12 +1,12 @@
 """vLLM in process. It is imported only when something must be generated."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.in_process import InProcessBackend
 from emdash_guard.backends.vllm.launch import prepare, require_vllm
-from emdash_guard.backends.vllm.steering import ServedSteering
 from emdash_guard.errors import BackendError
 from emdash_guard.model.exchange import Request, Response
 
@@ -37,16 +37,9 @@ class VllmBackend(InProcessBackend):
         from emdash_guard.backends.vllm.engine import Engine
 
         promised, settings = self._content, self._settings
-        served, circuit = prepare(
-            self._checkpoint,
-            self.circuit,
-            self._placement.dtype,
-            other_weights=settings.other_weights,
-        )
-        steering = None
-        if circuit or self._guard:
-            steering = ServedSteering(circuit=circuit, always_on=bool(circuit), guard=self._guard)
-        engine = Engine(served, steering, self._placement, settings)
+        steering = replace(settings.steering, always_on=bool(self.circuit))
+        served, steering = prepare(self._checkpoint, steering, self._placement.dtype)
+        engine = Engine(served, self._placement, replace(settings, steering=steering))
         try:
             self._require_unchanged(promised)
         except BackendError:

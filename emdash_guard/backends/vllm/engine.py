@@ -10,7 +10,6 @@ from transformers import AutoTokenizer
 
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.vllm.launch import NO_TELEMETRY, engine_arguments
-from emdash_guard.backends.vllm.steering import ServedSteering
 from emdash_guard.errors import BackendError, EmdashError
 from emdash_guard.model.checkpoint import Checkpoint
 from emdash_guard.model.digests import effective, seed_for
@@ -22,20 +21,21 @@ from emdash_guard.model.rendering import render
 from emdash_guard.model.rows import Row
 
 _AS_LONG_AS_FITS = -1
+_ENVIRONMENT = NO_TELEMETRY | {
+    # Without an address, vLLM probes a public one to learn its own.
+    "VLLM_HOST_IP": "127.0.0.1",
+    # As `vllm serve` does. On CUDA it would fork, from a process that already runs threads.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+}
 
 
 class Engine:
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        steering: ServedSteering | None,
-        placement: Placement,
-        settings: BackendSettings,
+        self, checkpoint: Checkpoint, placement: Placement, settings: BackendSettings
     ) -> None:
-        # Without an address, vLLM probes a public one to learn its own.
-        for name, value in (NO_TELEMETRY | {"VLLM_HOST_IP": "127.0.0.1"}).items():
+        for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
-        trusted = settings.trust_remote_code
+        trusted, steering = settings.trust_remote_code, settings.steering
         options = {
             "dtype": placement.dtype,
             "trust_remote_code": trusted,
@@ -44,7 +44,7 @@ class Engine:
             "load_format": "safetensors",
         }
         options |= {"max_num_seqs": settings.batch_size} if settings.batch_size else {}
-        options |= engine_arguments(steering) if steering else {}
+        options |= engine_arguments(steering) if steering.circuit or steering.guard else {}
         try:
             from vllm import LLM
 

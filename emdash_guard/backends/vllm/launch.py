@@ -3,17 +3,18 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from emdash_guard.backends.vllm.merged import merged
-from emdash_guard.backends.vllm.steering import CONFIG_KEY, ServedSteering
+from emdash_guard.backends.vllm.steering import as_config
 from emdash_guard.errors import BackendError, InputError
 from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
 from emdash_guard.model.names import locate
 from emdash_guard.model.placement import place
-from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.shape import shape_of
+from emdash_guard.steering.steering import Steering
 
 SUPPORTED_VLLM = "0.35"
 LOAD_FORMAT = "emdash"
@@ -40,33 +41,31 @@ def require_vllm() -> None:
         raise BackendError(f"{problem}. Run: pip install 'emdash-guard[vllm]'")
 
 
-def prepare(
-    checkpoint: Checkpoint, circuit: Circuit | None, dtype: str, *, other_weights: bool = False
-) -> tuple[Checkpoint, Circuit | None]:
+def prepare(checkpoint: Checkpoint, steering: Steering, dtype: str) -> tuple[Checkpoint, Steering]:
     """The files that workers will load, and the circuit tied to just those, once it fits."""
-    if circuit is None:
-        return merged(checkpoint, dtype), None
+    if (circuit := steering.circuit) is None:
+        return merged(checkpoint, dtype), steering
     from emdash_guard.model.loading import read_config, require_steerable
 
-    require_steerable(circuit, checkpoint, other_weights=other_weights)
+    require_steerable(circuit, checkpoint, other_weights=steering.other_weights)
     shape = shape_of(read_config(checkpoint))
     served = merged(checkpoint, dtype)
     tied = {"shape": shape, "fingerprint": served.fingerprint(), "evidence": {}}
-    return served, circuit.model_copy(update=tied)
+    return served, replace(steering, circuit=circuit.model_copy(update=tied))
 
 
-def engine_arguments(steering: ServedSteering) -> dict[str, Any]:
+def engine_arguments(steering: Steering) -> dict[str, Any]:
     """Keyword arguments for `vllm.LLM`. Each part refuses to start without the others."""
     return {
         "load_format": LOAD_FORMAT,
         "logits_processors": [PROCESSOR],
         "worker_extension_cls": WORKER_EXTENSION,
-        "additional_config": {CONFIG_KEY: steering.model_dump(mode="json", exclude_none=True)},
+        "additional_config": as_config(steering),
     }
 
 
 def check_own_arguments(own: Sequence[str]) -> None:
-    for name in engine_arguments(ServedSteering()):
+    for name in engine_arguments(Steering()):
         if _flag(name) in map(_flag, own):
             raise InputError(
                 f"Steering needs {_flag(name)}, and giving it again would replace it. "
@@ -74,23 +73,14 @@ def check_own_arguments(own: Sequence[str]) -> None:
             )
 
 
-def serve_command(
-    model: str,
-    circuit: Circuit | None,
-    guard: str | None,
-    own: Sequence[str] = (),
-    *,
-    always_on: bool = False,
-    other_weights: bool = False,
-) -> list[str]:
+def serve_command(model: str, steering: Steering, own: Sequence[str] = ()) -> list[str]:
     """`vllm serve` with the plugin on, followed by the user's `own` arguments."""
     checkpoint = find_checkpoint(model)
-    served, circuit = prepare(checkpoint, circuit, place().dtype, other_weights=other_weights)
+    served, steering = prepare(checkpoint, steering, place().dtype)
     source = str(served.base if checkpoint.adapter else locate(model))
     command = ["vllm", "serve", source]
     if source != model and "--served-model-name" not in map(_flag, own):
         command += ["--served-model-name", model, *([] if checkpoint.adapter else [source])]
-    steering = ServedSteering(circuit=circuit, guard=guard, always_on=always_on)
     for name, value in engine_arguments(steering).items():
         if isinstance(value, dict):
             value = json.dumps(value, separators=(",", ":"))

@@ -1,0 +1,105 @@
+"""How a model is steered, and the one reading of the words with which users ask for it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from emdash_guard.errors import InputError
+from emdash_guard.steering.circuit import Circuit, CircuitNeuron, load_circuit
+from emdash_guard.steering.guard.modes import DEFAULT_MODE, MODES
+from emdash_guard.steering.shape import Neuron
+
+
+@dataclass(frozen=True)
+class Steering:
+    """A circuit, a strength and a guard. `Steering()` asks for nothing."""
+
+    circuit: Circuit | None = None
+    strength: float = 1.0
+    guard: str | None = None
+    """One of the guard's modes."""
+    scales: Mapping[Neuron, float] = field(default_factory=dict)
+    """Neurons that are multiplied, beside those that the circuit clamps. Only hooks apply these."""
+    other_weights: bool = False
+    """The user's consent to a circuit that was mined on other weights."""
+    always_on: bool = False
+    """Whether a vLLM engine puts the circuit in its weights, for every request."""
+    named: frozenset[str] = frozenset()
+    """Which of `circuit` and `guard` the user named. A server keeps its default for the other."""
+
+    @classmethod
+    def parse(
+        cls,
+        circuit: str | None = None,
+        guard: str | None = None,
+        *,
+        other_weights: bool = False,
+        always_on: bool = False,
+    ) -> "Steering":
+        """From options as typed. For a server's own circuit, `circuit` is on, off or a strength."""
+        if always_on and circuit is None:
+            raise InputError("--always-on needs a --circuit.")
+        words = {"circuit": circuit, "guard": guard}
+        is_file = circuit is not None and not _is_strength(circuit)
+        return cls(
+            load_circuit(circuit) if circuit and is_file else None,
+            1.0 if circuit is None or is_file else parse_strength(circuit, "The circuit"),
+            None if guard is None else parse_guard(guard),
+            other_weights=other_weights,
+            always_on=always_on,
+            named=frozenset(name for name, word in words.items() if word is not None),
+        )
+
+    @classmethod
+    def of_neurons(
+        cls,
+        clamps: Mapping[Neuron, float],
+        scales: Mapping[Neuron, float] | None = None,
+        guard: str | None = None,
+    ) -> "Steering":
+        """For neurons that no file lists."""
+        entries = tuple(CircuitNeuron(**asdict(n), clamp=clamp) for n, clamp in clamps.items())
+        circuit = Circuit(model="the loaded model", neurons=entries) if entries else None
+        return cls(circuit, guard=guard, scales=scales or {})
+
+    @property
+    def clamps(self) -> dict[Neuron, float]:
+        return self.circuit.clamps if self.circuit else {}
+
+    @property
+    def neurons(self) -> list[Neuron]:
+        """All that it changes."""
+        return [*self.clamps, *self.scales]
+
+    def require_own_circuit(self) -> None:
+        """Whoever loads the model has no circuit to switch on, off or part of the way."""
+        if "circuit" in self.named and self.circuit is None:
+            raise InputError(
+                "Name a circuit file. On, off and a strength are for the circuit of a running "
+                "server."
+            )
+
+
+def parse_strength(value: Any, what: str) -> float:
+    text = str(int(value) if isinstance(value, bool) else value).strip().casefold()
+    try:
+        strength = float({"on": "1", "off": "0"}.get(text, text))
+    except ValueError:
+        strength = -1.0
+    if not 0 <= strength <= 1:
+        raise InputError(
+            f"{what} must be 'on', 'off' or a strength from 0 to 1, not {value!r:.40}."
+        )
+    return abs(strength)  # -0.0 would get a cache of its own
+
+
+def parse_guard(word: Any, default: str | None = None) -> str | None:
+    """The mode that a word names, or None for `off`. `on` is the default mode."""
+    mode = str(word).strip().casefold()
+    if mode not in ("off", "on", *MODES):
+        raise InputError(f"The guard must be off, on, {' or '.join(MODES)}, not {word!r:.40}.")
+    return {"off": None, "on": default or DEFAULT_MODE}.get(mode, mode)
+
+
+def _is_strength(word: str) -> bool:
+    return word.casefold() in ("on", "off") or not word.strip("-.0123456789")
