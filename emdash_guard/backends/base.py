@@ -7,7 +7,7 @@ from typing import Any
 
 from emdash_guard.model.exchange import Reading, Request, Response
 from emdash_guard.steering.circuit import Circuit
-from emdash_guard.steering.steering import Steering
+from emdash_guard.steering.steering import UNSTEERED, Steering
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class BackendSettings:
     dtype: str = "auto"
     batch_size: int | None = None
     trust_remote_code: bool = False
-    steering: Steering = Steering()
+    steering: Steering = UNSTEERED
     needs_readings: bool = False
     """Whether a reading may be asked for, which rules out vLLM when no backend is named."""
     circuit: str | None = None
@@ -41,7 +41,7 @@ class BackendSettings:
     other_weights: bool = False
 
     def __post_init__(self) -> None:
-        if self.steering == Steering():
+        if self.steering == UNSTEERED:
             steering = Steering.parse(self.circuit, self.guard, other_weights=self.other_weights)
             object.__setattr__(self, "steering", steering)
 

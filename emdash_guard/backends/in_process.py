@@ -1,7 +1,9 @@
 """What the backends that load a checkpoint themselves have in common."""
 
+import re
 from functools import cached_property
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from emdash_guard import __version__
@@ -24,6 +26,7 @@ class InProcessBackend(Backend):
         self._settings = settings
         self._placement = place(settings.device, settings.dtype)
         self._fingerprint: str | None = None
+        self._reasoning_switch: bool | None = None
         self.full_batch = settings.batch_size or _FULL_BATCH
 
     def identity(self) -> str:
@@ -44,6 +47,7 @@ class InProcessBackend(Backend):
             "batch_size": self._settings.batch_size,
             "circuit": self.circuit and self.circuit.digest(),
             "guard": self._settings.steering.guard,
+            "reasoning_switch": self._reasoning_switch,
             "versions": self._versions,
         }
 
@@ -56,7 +60,9 @@ class InProcessBackend(Backend):
     def _content(self) -> str:
         # Noted here so that `describe` never fetches, and still works after a failure.
         self._fingerprint = self._checkpoint.fingerprint()
-        return self._checkpoint.content_digest()
+        content = self._checkpoint.content_digest()
+        self._reasoning_switch = _has_reasoning_switch(self._checkpoint.tokenizer)
+        return content
 
     @cached_property
     def _versions(self) -> dict[str, str]:
@@ -69,3 +75,9 @@ class InProcessBackend(Backend):
                 f"The files of {self._settings.model} changed during this run. "
                 "Run it again once they are fully written."
             )
+
+
+def _has_reasoning_switch(folder: Path) -> bool:
+    """Whether the chat template takes an argument that turns reasoning down or off."""
+    files = [*folder.glob("chat_template.*"), *folder.glob("tokenizer_config.json")]
+    return any(re.search(b"enable_thinking|reasoning_effort", file.read_bytes()) for file in files)

@@ -47,8 +47,9 @@ class TransformersBackend(InProcessBackend):
     def _load(self) -> "SteeredDecoder":
         promised = self._content
         from emdash_guard.model.decoding import Decoder
-        from emdash_guard.model.loading import load_model, require_steerable
+        from emdash_guard.model.loading import load_model
         from emdash_guard.steering.decoding import SteeredDecoder
+        from emdash_guard.steering.fit import require_steerable
 
         steering = self._settings.steering
         if self.circuit:

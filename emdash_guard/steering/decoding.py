@@ -13,13 +13,13 @@ from emdash_guard.errors import RequestError, SteeringError
 from emdash_guard.model.batch import Observer
 from emdash_guard.model.decoding import Decoder
 from emdash_guard.model.exchange import EXPECTED_MARKERS, Request, Response, SavedTokens
+from emdash_guard.model.layout import Layout
 from emdash_guard.model.phases import Phase
 from emdash_guard.model.replaying import require_room, vocabulary_digest
 from emdash_guard.model.rows import Row
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.fit import check_readable
 from emdash_guard.steering.hooks import Reader, dial_reading, steer
-from emdash_guard.steering.neurons import ModelNeurons
 from emdash_guard.steering.observers import Dialling, Expecting, Together, guarding
 from emdash_guard.steering.steering import Steering
 from emdash_guard.steering.vocabulary import read_vocabulary
@@ -49,8 +49,8 @@ class SteeredDecoder:
                 yield positions[row.index], self._response(row)
 
     @cached_property
-    def _neurons(self) -> ModelNeurons:
-        return ModelNeurons(self.decoder.loaded.model)
+    def _layout(self) -> Layout:
+        return Layout(self.decoder.loaded.model)
 
     @cached_property
     def _vocabulary(self) -> str:
@@ -80,15 +80,15 @@ class SteeredDecoder:
         steering = self._steering
         if not steering.neurons:
             return nullcontext()
-        return steer(self._neurons, steering.clamps, steering.scales, steering.strength)
+        return steer(self._layout, steering.clamps, steering.scales, steering.strength)
 
     def _reader(self, dial: Circuit) -> Reader:
         try:
-            check_readable(dial, self._neurons.shape, self.decoder.loaded.names)
+            check_readable(dial, self._layout.shape, self.decoder.loaded.names)
         except SteeringError as error:
             # One test's circuit does not fit: the others can still run.
             raise RequestError(str(error)) from error
-        return Reader(self._neurons, list(dial.clamps))
+        return Reader(self._layout, list(dial.clamps))
 
     def _response(self, row: Row) -> Response:
         answered = [step for step, phase in enumerate(row.phases) if phase is Phase.ANSWER]

@@ -5,14 +5,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from emdash_guard.errors import InputError
+from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron, load_circuit
 from emdash_guard.steering.guard.modes import DEFAULT_MODE, MODES
-from emdash_guard.steering.shape import Neuron
 
 
 @dataclass(frozen=True)
 class Steering:
-    """A circuit, a strength and a guard. `Steering()` asks for nothing."""
+    """A circuit, a strength and a guard."""
 
     circuit: Circuit | None = None
     strength: float = 1.0
@@ -78,6 +78,9 @@ class Steering:
                 "Name a circuit file. On, off and a strength are for the circuit of a running "
                 "server."
             )
+
+
+UNSTEERED = Steering()
 
 
 def parse_strength(value: Any, what: str) -> float:

@@ -25,9 +25,6 @@ def request_steering(served: Steering, sampling_params: Any) -> Steering:
     return replace(steering, guard=None) if is_structured else steering
 
 
-choice_for = request_steering
-
-
 @cache
 def watch_requests() -> None:
     """vLLM has no hook that sees a request together with the configuration or its cache salt."""

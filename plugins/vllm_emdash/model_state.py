@@ -5,16 +5,14 @@ from typing import Any
 import torch
 from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 
-from emdash_guard.backends.vllm.steering import ServedSteering
-from vllm_emdash.admission import choice_for
+from emdash_guard.steering.steering import Steering
+from vllm_emdash.admission import request_steering
 from vllm_emdash.muting import Muting
 from vllm_emdash.processor import GuardProcessor
 from vllm_emdash.strengths import Strengths
 
 
-def make_steerable(
-    model: Any, config: Any, steering: ServedSteering, muting: Muting | None
-) -> None:
+def make_steerable(model: Any, config: Any, steering: Steering, muting: Muting | None) -> None:
     limits = config.scheduler_config
     strengths = Strengths(
         limits.max_num_seqs,
@@ -40,11 +38,11 @@ def make_steerable(
 
         def add_request(self, req_index: int, new_req_data: Any) -> None:
             super().add_request(req_index, new_req_data)
-            choice = choice_for(steering, new_req_data.sampling_params)
-            strengths.admit(req_index, choice.strength)
+            asked = request_steering(steering, new_req_data.sampling_params)
+            strengths.admit(req_index, asked.strength)
             if self.guard:
                 tokens, prompt_length = new_req_data.prefill_token_ids, new_req_data.prompt_len
-                self.guard.rows.admit(req_index, choice.guard, tokens, prompt_length)
+                self.guard.rows.admit(req_index, asked.guard, tokens, prompt_length)
 
         def prepare_inputs(self, input_batch: Any, req_states: Any) -> Any:
             if per_request:

@@ -9,7 +9,7 @@ from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
 from emdash_guard.backends.vllm.launch import STATUS_METHOD, engine_arguments
-from emdash_guard.backends.vllm.steering import ServedSteering
+from emdash_guard.steering.steering import Steering
 
 TOLERANCE = 1e-3
 SMALL = {
@@ -45,7 +45,7 @@ def prompt(length, seed):
 
 @contextmanager
 def engine(subject, always_on=False, circuit=None, **options):
-    steering = ServedSteering(circuit=circuit or subject.circuit, always_on=always_on)
+    steering = Steering(circuit=circuit or subject.circuit, always_on=always_on)
     with ExitStack() as ending:
         # Even an engine that failed to start leaves its process groups behind.
         ending.callback(cleanup_dist_env_and_memory)

@@ -13,7 +13,6 @@ from emdash_guard.errors import BackendError, InputError
 from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
 from emdash_guard.model.names import locate
 from emdash_guard.model.placement import place
-from emdash_guard.steering.shape import shape_of
 from emdash_guard.steering.steering import Steering
 
 SUPPORTED_VLLM = "0.35"
@@ -45,10 +44,9 @@ def prepare(checkpoint: Checkpoint, steering: Steering, dtype: str) -> tuple[Che
     """The files that workers will load, and the circuit tied to just those, once it fits."""
     if (circuit := steering.circuit) is None:
         return merged(checkpoint, dtype), steering
-    from emdash_guard.model.loading import read_config, require_steerable
+    from emdash_guard.steering.fit import require_steerable
 
-    require_steerable(circuit, checkpoint, other_weights=steering.other_weights)
-    shape = shape_of(read_config(checkpoint))
+    shape = require_steerable(circuit, checkpoint, other_weights=steering.other_weights)
     served = merged(checkpoint, dtype)
     tied = {"shape": shape, "fingerprint": served.fingerprint(), "evidence": {}}
     return served, replace(steering, circuit=circuit.model_copy(update=tied))

@@ -17,8 +17,6 @@ CIRCUIT_KEY, GUARD_KEY = "emdash_circuit", "emdash_guard"
 STATUS_PATH = "/emdash/status"
 """Below /v1, which vLLM's API key covers."""
 
-ServedSteering = Steering
-
 
 class _ConfigEntry(BaseModel):
     """Printed commands hold this, so its keys stay."""
