@@ -69,6 +69,20 @@ class Message:
     role: Literal["system", "user", "assistant"]
     content: _Text
 
+    def as_data(self) -> dict[str, Any]:
+        """The turn as OpenAI's chat API takes it. Cache keys are made of this."""
+        return {"role": self.role, "content": self.content}
+
+    def for_template(self) -> dict[str, Any]:
+        """The turn as a chat template takes it."""
+        return self.as_data()
+
+
+def with_last_user_turn(messages: tuple[Message, ...], text: str) -> tuple[Message, ...]:
+    """The conversation with that turn reworded. Tool turns may follow it."""
+    at = max(at for at, message in enumerate(messages) if message.role == "user")
+    return (*messages[:at], Message("user", text), *messages[at + 1 :])
+
 
 class Prompt(BaseModel):
     """What a model is asked: a bare string, or a mapping with `prompt` or `messages`."""
