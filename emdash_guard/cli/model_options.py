@@ -15,6 +15,9 @@ OtherWeights = Annotated[
 ]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[str, typer.Option(help="auto, float32 or bfloat16.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the model's own code, and the hub's.")
+]
 Prompts = Annotated[Path | None, typer.Option(help="Your own prompts, in place of the shipped.")]
 OrdinaryText = Annotated[
     Path | None, typer.Option(help="Your own text to measure damage on, in place of the shipped.")

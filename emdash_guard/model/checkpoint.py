@@ -1,7 +1,9 @@
 """A model's files on disk, and their digests. Nothing here imports torch."""
 
 import json
+import re
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,9 @@ from emdash_guard.model.names import locate
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_QUANT_METHOD = re.compile(rb'"quant_method"\s*:\s*"([\w-]+)"')
+# transformers computes with these through code that it downloads.
+_HUB_KERNEL_METHODS = ("mxfp4", "fp8", "mxfp8", "nvfp4", "fbgemm_fp8", "eetq", "metal")
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,8 @@ class Checkpoint:
     name: str
     base: Path
     adapter: Path | None = None
+    trust_remote_code: bool = False
+    """Whether the user lets code from the model's folder, or from the hub, run."""
 
     @property
     def tokenizer(self) -> Path:
@@ -34,8 +41,22 @@ class Checkpoint:
         return self.name, str(self.adapter or self.base)
 
     @property
+    def quantisation(self) -> str | None:
+        """The method that config.json names, if any."""
+        found = _QUANT_METHOD.search((self.base / "config.json").read_bytes())
+        return found[1].decode().casefold() if found else None
+
+    @property
+    def needs_hub_kernels(self) -> bool:
+        return self.quantisation in _HUB_KERNEL_METHODS
+
+    @property
     def is_mxfp4(self) -> bool:
         return b'"mxfp4"' in (self.base / "config.json").read_bytes()
+
+    def runs_packed(self) -> bool:
+        """Whether transformers keeps quantised weights packed, with kernels from the hub."""
+        return self.needs_hub_kernels and self.trust_remote_code and _kernels_are_installed()
 
     def fingerprint(self) -> str:
         """A digest of the weights alone: the same wherever the files are copied."""
@@ -65,7 +86,7 @@ def find_checkpoint(name: str, *, trust_remote_code: bool = False) -> Checkpoint
     """The files that `name` stands for, downloaded if they are on the hub."""
     folder = _folder(name, trust_remote_code)
     if not (folder / _ADAPTER_CONFIG).is_file():
-        return Checkpoint(name, _model_folder(name, folder))
+        return Checkpoint(name, _model_folder(name, folder), None, trust_remote_code)
     if not (folder / "adapter_model.safetensors").is_file():
         raise InputError(f"The adapter {name} has no adapter_model.safetensors. {_NO_PICKLES}")
     config = _adapter_config(folder / _ADAPTER_CONFIG)
@@ -74,7 +95,11 @@ def find_checkpoint(name: str, *, trust_remote_code: bool = False) -> Checkpoint
         base = _folder(base_name, trust_remote_code, config.get("revision"))
     except InputError as error:
         raise InputError(f"Cannot find the base of the adapter {name}. {error}") from error
-    return Checkpoint(name, _model_folder(base_name, base), folder)
+    return Checkpoint(name, _model_folder(base_name, base), folder, trust_remote_code)
+
+
+def _kernels_are_installed() -> bool:
+    return bool(find_spec("kernels") and find_spec("triton"))
 
 
 _NO_PICKLES = "Only safetensors weights are loaded, as a pickled checkpoint can run code."

@@ -1,23 +1,52 @@
-"""Generating many responses from a loaded model, in batches that fit its memory."""
+"""The decode loop. A `Decoder` schedules rows into batches, and a `Batch` steps them to their end.
+
+`runner.py` has the forward passes and the cache, and `sampling.py` the choice of a token.
+"""
 
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from emdash_guard.errors import BackendError, RequestError
-from emdash_guard.model.batch import Batch, Observer
+from emdash_guard.model import progress
 from emdash_guard.model.digests import effective
 from emdash_guard.model.exchange import Request, Sampling
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.phases import Dialect
 from emdash_guard.model.rendering import render
 from emdash_guard.model.rows import Row
+from emdash_guard.model.runner import ModelRunner
+from emdash_guard.model.sampling import distribution, draw, penalise
 
 _MOST_ROWS = 256
 # A CPU out of memory gets the process killed instead of raising, so its batches are sized ahead.
 _CPU_CACHE_BYTES = 2 * 2**30
+
+
+class Observer:
+    """Steers or reads one batch. Row `i` of every tensor belongs to `rows[i]`.
+
+    A step is: the model's forward pass, `rewrite`, sampling, `observe`. The rows take their
+    tokens after that, so `row.phase` and `row.tokens` describe the position being decided.
+    """
+
+    def rewrite(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+        """The float32 logits to sample from, before penalty and temperature. May edit in place."""
+        return logits
+
+    def observe(self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[Row]) -> None:
+        """See what each token was drawn from: all on one token, if greedy or forced."""
+
+    def reorder(self, sources: Sequence[int]) -> None:
+        """Row `i` from now on is row `sources[i]` of the latest forward pass.
+
+        Called when finished rows are dropped, and once before the first `rewrite`: the prompts'
+        forward pass has one row for each distinct prompt.
+        """
 
 
 class Decoder:
@@ -38,20 +67,20 @@ class Decoder:
         for rows in groups.values():
             # Like lengths need little padding, and a prompt's samples stay together.
             rows.sort(key=lambda row: (-len(row.prompt.tokens), row.prompt.tokens))
-            yield from self._in_batches(rows, observer)
+            yield from self._schedule(rows, observer)
 
     def begin(self, request: Request, index: int = 0) -> Row:
-        """A row with nothing written yet."""
+        """A row with no tokens yet."""
         context = self.loaded.context
         prompt = render(self.loaded.tokenizer, request, context)
         return Row(index, request, prompt, self._dialect, context)
 
     def resume(self, row: Row, observer: Observer | None = None) -> None:
-        """Write the rest of one row, after any tokens that it has kept."""
+        """Generate the rest of one row, after any tokens that it has kept."""
         if not row.finished:
             list(Batch(self.loaded.model, [row], observer).run())
 
-    def _in_batches(
+    def _schedule(
         self, waiting: list[Row], observer: Callable[[], Observer] | None
     ) -> Iterator[Row]:
         while waiting:
@@ -69,9 +98,9 @@ class Decoder:
             if len(rows) == 1:
                 raise RequestError(f"Out of memory on the one prompt {rows[0].request.excerpt}.")
             self.batch_size = len(rows) // 2
-            waiting = [self._afresh(row) for row in rows if not row.finished] + waiting
+            waiting = [self._restarted(row) for row in rows if not row.finished] + waiting
 
-    def _afresh(self, row: Row) -> Row:
+    def _restarted(self, row: Row) -> Row:
         return Row(row.index, row.request, row.prompt, self._dialect, self.loaded.context)
 
     def _fitting_size(self, waiting: list[Row]) -> int:
@@ -89,6 +118,93 @@ class Decoder:
         size = getattr(config, "head_dim", None) or config.hidden_size // heads
         width = size * (getattr(config, "num_key_value_heads", None) or heads)
         return int(2 * config.num_hidden_layers * width * self.loaded.model.dtype.itemsize)
+
+
+class Batch:
+    """Rows that share their sampling parameters, generated one token at a time."""
+
+    def __init__(self, model: Any, rows: Sequence[Row], observer: Observer | None) -> None:
+        self._rows = list(rows)
+        self._sampling = rows[0].request.sampling
+        self._observer = observer
+        self._runner = ModelRunner(model)
+        self._seen: Tensor | None = None
+
+    @torch.inference_mode()
+    def run(self) -> Iterator[Row]:
+        """Yield each row in the step that finishes it."""
+        logits, total = self._prefill(), len(self._rows)
+        while True:
+            for row, token in zip(self._rows, self._sample(logits), strict=True):
+                row.add(token)
+            yield from (row for row in self._rows if row.finished)
+            if all(row.finished for row in self._rows):
+                return
+            self._drop_finished()
+            length, left = len(self._rows[0].tokens), len(self._rows)
+            progress.update(f"Generating token {length + 1:,} for {left} of a batch of {total}")
+            logits = self._runner.step([row.tokens[-1] for row in self._rows])
+
+    def _prefill(self) -> Tensor:
+        distinct: dict[tuple[int, ...], int] = {}
+        known = [(*row.prompt.tokens, *row.tokens) for row in self._rows]
+        sources = [distinct.setdefault(tokens, len(distinct)) for tokens in known]
+        logits = self._runner.prefill(list(distinct))[sources]
+        self._reorder(sources)
+        if self._sampling.repetition_penalty != 1:
+            self._seen = torch.zeros_like(logits, dtype=torch.bool)
+            for seen, tokens in zip(self._seen, known, strict=True):
+                seen[list(tokens)] = True
+        return logits
+
+    def _sample(self, logits: Tensor) -> list[int]:
+        logits = self._final_logits(logits)
+        if self._sampling.greedy and self._observer is None:
+            chosen = logits.argmax(-1)
+        else:
+            probabilities = distribution(logits, self._sampling)
+            chosen = draw(probabilities, [row.random.random() for row in self._rows])
+        tokens: list[int] = chosen.tolist()
+        if self._observer:
+            self._observer.observe(probabilities, tokens, self._rows)
+        if self._seen is not None:
+            self._seen.scatter_(1, chosen[:, None], True)
+        return tokens
+
+    def _final_logits(self, logits: Tensor) -> Tensor:
+        _require_finite(logits, "The model's logits are NaN or infinite. Try a wider dtype.")
+        if self._observer:
+            logits = self._observer.rewrite(logits, self._rows)
+            _require_finite(logits, "Steering left no token that the model could generate.")
+        if self._seen is not None:
+            logits = penalise(logits, self._seen, self._sampling.repetition_penalty)
+        for position, row in enumerate(self._rows):
+            if row.forced is not None:
+                logits[position] = -torch.inf
+                logits[position, row.forced] = 0
+        return logits
+
+    def _drop_finished(self) -> None:
+        live = [i for i, row in enumerate(self._rows) if not row.finished]
+        if len(live) == len(self._rows):
+            return
+        # The last rows fill the gaps, so the rest of the cache stays where it is.
+        sources = [live.pop() if self._rows[i].finished else i for i in range(len(live))]
+        self._rows = [self._rows[i] for i in sources]
+        if self._seen is not None:
+            self._seen = self._seen[sources]
+        self._reorder(sources)
+
+    def _reorder(self, sources: list[int]) -> None:
+        self._runner.reorder(sources)
+        if self._observer:
+            self._observer.reorder(sources)
+
+
+def _require_finite(logits: Tensor, complaint: str) -> None:
+    """A row's maximum is NaN if any of its logits is."""
+    if not logits.amax(-1).isfinite().all():
+        raise BackendError(complaint)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -2,6 +2,7 @@
 
 import unicodedata
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.quantization_config import Mxfp4Config
 
-from emdash_guard.errors import BackendError, EmdashError, InputError
+from emdash_guard.errors import BackendError, EmdashError, InputError, RequestError
 from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
 from emdash_guard.model.cpu_linear import use_onednn
+from emdash_guard.model.digests import digest
 from emdash_guard.model.placement import Placement, place
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.fit import check_steerable
@@ -53,13 +55,11 @@ def load_model(
     placement = place(device, dtype)
     if isinstance(model, str):
         model = find_checkpoint(model, trust_remote_code=trust_remote_code)
+    trust_remote_code = model.trust_remote_code
     if placement.kind == "cuda" and not torch.cuda.is_available():
         raise BackendError("torch cannot use a GPU here. Check the driver, or choose device 'cpu'.")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            model.tokenizer, trust_remote_code=trust_remote_code
-        )
-        check_round_trip(tokenizer, model.name)
+        tokenizer = load_tokenizer(model)
         network = _load_weights(model, placement, trust_remote_code, unpack)
     except EmdashError:
         raise
@@ -72,15 +72,49 @@ def load_model(
 
 def read_config(checkpoint: Checkpoint) -> Any:
     try:
-        return AutoConfig.from_pretrained(checkpoint.base, trust_remote_code=False)
+        return AutoConfig.from_pretrained(
+            checkpoint.base, trust_remote_code=checkpoint.trust_remote_code
+        )
     except Exception as error:  # a damaged configuration surfaces as almost any type
         raise InputError(f"Cannot read the configuration of {checkpoint.name}: {error}") from error
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    """Always transformers' own kind. mistral_common's has no chat template or added tokens."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            checkpoint.tokenizer,
+            trust_remote_code=checkpoint.trust_remote_code,
+            mistral_format=False,
+        )
+    except Exception as error:  # damaged files surface as almost any type
+        raise BackendError(f"Cannot load the tokenizer of {checkpoint.name}: {error}") from error
+    check_round_trip(tokenizer, checkpoint.name)
+    return tokenizer
 
 
 def require_steerable(circuit: Circuit, checkpoint: Checkpoint, *, other_weights: bool) -> None:
     """Checked from the files alone, so that a circuit that does not fit costs no load."""
     shape, fingerprint = shape_of(read_config(checkpoint)), checkpoint.fingerprint()
     check_steerable(circuit, shape, checkpoint.names, fingerprint, other_weights=other_weights)
+
+
+def vocabulary_digest(tokenizer: Any) -> str:
+    """Added tokens are left out, since post-training often names or appends a few."""
+    added = tokenizer.added_tokens_decoder
+    pieces = tokenizer.get_vocab().items()
+    return digest(sorted((token, piece) for piece, token in pieces if token not in added))
+
+
+def require_room(loaded: LoadedModel, tokens: Sequence[int]) -> None:
+    """Checked ahead, since on a GPU an index out of range breaks every later call."""
+    known = len(loaded.model.get_input_embeddings().weight)
+    if max(tokens) >= known:
+        raise RequestError(f"A context holds token {max(tokens)}, and this model has {known:,}.")
+    if loaded.context is not None and len(tokens) > loaded.context:
+        raise RequestError(
+            f"A context has {len(tokens):,} tokens, and this model takes {loaded.context:,}."
+        )
 
 
 def check_round_trip(tokenizer: Any, name: str) -> None:

@@ -18,12 +18,15 @@ _PINNED_CLOCK = (
 
 
 @dataclass(frozen=True)
-class Prompt:
+class RenderedPrompt:
     text: str
     tokens: tuple[int, ...]
 
 
-def render(tokenizer: Any, request: Request, context: int | None = None) -> Prompt:
+Prompt = RenderedPrompt
+
+
+def render(tokenizer: Any, request: Request, context: int | None = None) -> RenderedPrompt:
     """The prompt as the model sees it. It must leave room to answer within `context` tokens."""
     raw = request.format == "raw"
     text = request.prompt if raw else _chat_text(tokenizer, request)
@@ -38,7 +41,7 @@ def render(tokenizer: Any, request: Request, context: int | None = None) -> Prom
             f"The prompt {request.excerpt} has {len(tokens):,} tokens, which leaves no room in "
             f"the model's context of {context:,}."
         )
-    return Prompt(text, tuple(tokens))
+    return RenderedPrompt(text, tuple(tokens))
 
 
 def _chat_text(tokenizer: Any, request: Request) -> str:

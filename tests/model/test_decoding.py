@@ -5,8 +5,7 @@ import torch
 from transformers import generation
 
 from emdash_guard.errors import BackendError, RequestError
-from emdash_guard.model.batch import Observer
-from emdash_guard.model.decoding import Decoder
+from emdash_guard.model.decoding import Decoder, Observer
 from emdash_guard.model.exchange import Sampling
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.sampling import distribution, draw
@@ -111,9 +110,9 @@ def test_prompts_are_read_once_and_finished_rows_leave_at_once():
         lambda _, inputs: batches.append(len(inputs[0]))
     )
     next(stream := Decoder(loaded).generate(samples(2)))
-    assert batches == [1, 3, 6, 6, 6]
+    assert batches == [1, 3, 3, 6, 6, 6]
     list(stream)
-    assert batches[5:] == [3, 3, 3]
+    assert batches[6:] == [3, 3, 3]
 
 
 def test_running_out_of_memory_halves_the_batch_and_repeats_nothing():

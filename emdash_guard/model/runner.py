@@ -1,0 +1,255 @@
+"""A batch's forward passes and its key-value cache."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from emdash_guard.model import progress
+
+Tokens = tuple[int, ...]
+
+_SPARE_POSITIONS = 48
+# Enough to keep the device busy. More in one pass would only take memory.
+_CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 512, 16_384
+
+
+class ModelRunner:
+    """Feeds a model its prompts, then one token a row at a time. Rows are padded on the left."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._accepted = inspect.signature(model.forward).parameters
+        self._cache = self._new_cache()
+        self._mask = torch.empty(0)
+
+    def prefill(self, prompts: Sequence[Tokens]) -> Tensor:
+        """The logits that follow each prompt.
+
+        The last forward pass has a row for each prompt, and ends on its last token. A single
+        prompt is read whole in that pass.
+        """
+        width, device = max(map(len, prompts)), self._model.device
+        tokens = torch.tensor([(0,) * (width - len(p)) + p for p in prompts], device=device)
+        padding = torch.tensor([width - len(p) for p in prompts], device=device)
+        self._mask = (torch.arange(width, device=device) >= padding[:, None]).long()
+        if len(prompts) > 1 and self._can_join_caches():
+            self._fill_cache([prompt[:-1] for prompt in prompts])
+            return self._forward(tokens[:, -1:], self._mask, self._cache)
+        with self._reporting("Reading prompts"):
+            return self._forward(tokens, self._mask, self._cache)
+
+    def step(self, tokens: Sequence[int]) -> Tensor:
+        """The logits that follow one more token in each row."""
+        self._mask = pad(self._mask, (0, 1), value=1)
+        return self._forward(self._mask.new_tensor(tokens)[:, None], self._mask, self._cache)
+
+    def extend(self, tokens: Sequence[int]) -> Tensor:
+        """The logits that follow each of several more tokens in the only row."""
+        self._mask = pad(self._mask, (0, len(tokens)), value=1)
+        return self._forward(self._mask.new_tensor([tokens]), self._mask, self._cache, len(tokens))
+
+    def reorder(self, sources: Sequence[int]) -> None:
+        """Row `i` becomes what row `sources[i]` was, which may repeat or drop rows."""
+        index = self._mask.new_tensor(sources)
+        self._mask = self._mask[index]
+        self._cache.reorder_cache(index)
+
+    def _new_cache(self) -> Any:
+        cache = DynamicCache(config=self._model.config)
+        # Sliding windows are bounded already, and other kinds hold state that is their own affair.
+        cache.layers = [PreallocatedLayer() if type(x) is DynamicLayer else x for x in cache.layers]
+        return cache
+
+    def _can_join_caches(self) -> bool:
+        """Whether a token's keys and values are all its state, and the same in any batch."""
+        layers = self._cache.layers
+        if not layers or any(type(layer) is not PreallocatedLayer for layer in layers):
+            return False
+        # Long RoPE and its kin encode a position by the length of the whole input.
+        rope = str(getattr(self._model.config.get_text_config(decoder=True), "rope_parameters", ""))
+        return "longrope" not in rope and "dynamic" not in rope
+
+    def _fill_cache(self, prompts: Sequence[Tokens]) -> None:
+        """Read the prompts in passes of their own, and copy the results into the batch's cache."""
+        width, done = max(map(len, prompts)), 0
+        budget = _CPU_PASS_TOKENS if self._model.device.type == "cpu" else _GPU_PASS_TOKENS
+        passes = list(_plan_passes(dict(enumerate(prompts)), 0, budget))
+        prefixes: dict[int, Any] = {0: None}
+        for plan in passes:
+            with self._reporting(f"Reading prompts: {done} of {len(prompts)} done"):
+                cache = self._read(plan, prefixes[plan.start])
+            if not plan.rows:
+                prefixes[len(plan.tokens[0])] = cache
+            for source, (row, tokens) in enumerate(zip(plan.rows, plan.tokens, strict=False)):
+                for layer, read in zip(self._cache.layers, cache.layers, strict=True):
+                    layer.put(row, read, source, len(tokens), (len(prompts), width))
+            done += len(plan.rows)
+
+    def _read(self, plan: "_Pass", prefix: Any) -> Any:
+        """A cache of the pass's rows. Padding is on the right, where no token attends to it."""
+        cache, rows = self._new_cache(), len(plan.tokens)
+        for layer, known in zip(cache.layers, prefix.layers if prefix else (), strict=False):
+            if known.get_seq_length():
+                layer.update(*(x.expand(rows, -1, -1, -1) for x in (known.keys, known.values)))
+        width = max(map(len, plan.tokens))
+        if width > plan.start:
+            tokens = self._mask.new_tensor([t + (0,) * (width - len(t)) for t in plan.tokens])
+            self._forward(tokens[:, plan.start :], torch.ones_like(tokens), cache)
+        return cache
+
+    def _forward(self, tokens: Tensor, mask: Tensor, cache: Any, last: int = 1) -> Tensor:
+        """The logits at each row's `last` positions, one row after another."""
+        positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        optional = {"position_ids": positions, "logits_to_keep": last}
+        arguments = {name: value for name, value in optional.items() if name in self._accepted}
+        # Renamed between the releases of transformers that this runs on.
+        arguments["cache" if "cache" in self._accepted else "past_key_values"] = cache
+        with _without_cudnn_attention():
+            output = self._model(input_ids=tokens, attention_mask=mask, use_cache=True, **arguments)
+        if not any(value is cache for value in output.values()):
+            raise NotImplementedError("it does not use transformers' key-value cache")
+        logits: Tensor = output.logits[:, -last:].flatten(0, 1).float()
+        return logits
+
+    @contextmanager
+    def _reporting(self, line: str) -> Iterator[None]:
+        """Report each layer, since one pass of a large model can take minutes on a CPU."""
+        modules = self._model.get_decoder().modules()
+        layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+        with ExitStack() as hooks:
+            for number, layer in enumerate(layers, 1):
+                status = f"{line}, layer {number} of {len(layers)}"
+                hook = layer.register_forward_pre_hook(lambda *_, s=status: progress.update(s))
+                hooks.enter_context(hook)
+            yield
+
+
+@contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """cuDNN plans anew for each length, so at every step. vLLM turns it off too, for crashes."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One forward pass of a prefill. It goes on from the latest prefix of `start` tokens."""
+
+    start: int
+    tokens: Sequence[Tokens]
+    rows: Sequence[int] = ()
+    """The row of the batch that each of `tokens` is, or none if this pass reads a prefix."""
+
+
+def _plan_passes(prompts: dict[int, Tokens], start: int, budget: int) -> Iterator[_Pass]:
+    """Passes that read a shared prefix once, such as each of a batch's system prompts."""
+    shared = _shared_prefix(list(prompts.values()))
+    if len(shared) > start:
+        yield _Pass(start, [shared])
+        start = len(shared)
+    branches: dict[Tokens, dict[int, Tokens]] = defaultdict(dict)
+    for row, prompt in prompts.items():
+        branches[prompt[start : start + 1]][row] = prompt
+    rest: list[int] = []
+    for branch in branches.values():
+        # Only a branch that saves this many tokens is worth passes of its own.
+        if len(branches) > 1 and _repeated_tokens(list(branch.values()), start) >= budget // 4:
+            yield from _plan_passes(branch, start, budget)
+        else:
+            rest += branch
+    rest.sort(key=lambda row: -len(prompts[row]))
+    while rest:
+        longest = len(prompts[rest[0]])
+        # Each row of a pass also holds a copy of the prefix.
+        count = max(1, budget // max(1, longest - start, longest // 8))
+        rows, rest = rest[:count], rest[count:]
+        yield _Pass(start, [prompts[row] for row in rows], rows)
+
+
+def _shared_prefix(prompts: Sequence[Tokens]) -> Tokens:
+    first, last = min(prompts), max(prompts)
+    return first[: next((i for i, token in enumerate(first) if token != last[i]), len(first))]
+
+
+def _repeated_tokens(prompts: Sequence[Tokens], start: int) -> int:
+    """How many tokens after `start` are part of a prefix that another prompt has too."""
+    ordered = sorted(prompts)
+    return sum(len(_shared_prefix(pair)) - start for pair in pairwise(ordered))
+
+
+class PreallocatedLayer(DynamicLayer):
+    """A cache layer with room to grow. transformers' own copies itself for every new token."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._stores: tuple[Tensor, ...] = ()
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+            self._stores = (key_states[:, :, :0], value_states[:, :, :0])
+        start = self.get_seq_length()
+        end = start + key_states.shape[2]
+        if end > self._stores[0].shape[2]:
+            self._stores = tuple(_widened(store[:, :, :start], end) for store in self._stores)
+        for store, states in zip(self._stores, (key_states, value_states), strict=True):
+            store[:, :, start:end] = states
+        return self._expose(end)
+
+    def put(self, row: int, read: Any, source: int, length: int, size: tuple[int, int]) -> None:
+        """End `row` with the first `length` positions of another layer's row `source`.
+
+        The first call makes this layer's `size`: its rows and positions.
+        """
+        if not length or not read.get_seq_length():
+            return
+        rows, width = size
+        if not self.is_initialized:
+            pair = read.keys, read.values
+            self.update(*(x.new_zeros(rows, x.shape[1], width, x.shape[3]) for x in pair))
+        for store, states in zip(self._stores, (read.keys, read.values), strict=True):
+            store[row, :, width - length : width] = states[source, :, :length]
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """Row `i` becomes what row `beam_idx[i]` was. Only rows that move are copied."""
+        length = self.get_seq_length()
+        if not length:
+            return
+        sources = beam_idx.to(self._stores[0].device)
+        if len(sources) > len(self._stores[0]):
+            self._stores = tuple(
+                _widened(store[sources, :, :length], length) for store in self._stores
+            )
+        else:
+            moved = (sources != torch.arange(len(sources), device=sources.device)).nonzero()[:, 0]
+            for store in self._stores:
+                store[moved, :, :length] = store[sources[moved], :, :length]
+            self._stores = tuple(store[: len(sources)] for store in self._stores)
+        self._expose(length)
+
+    def _expose(self, length: int) -> tuple[Tensor, Tensor]:
+        self.keys, self.values = (store[:, :, :length] for store in self._stores)
+        return self.keys, self.values
+
+
+def _widened(states: Tensor, needed: int) -> Tensor:
+    rows, heads, length, size = states.shape
+    store = states.new_empty(rows, heads, needed + max(_SPARE_POSITIONS, needed // 8), size)
+    store[:, :, :length] = states
+    return store
