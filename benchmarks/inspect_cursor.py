@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 
-from emdash_guard.dial.saving import load_inspection, save_inspection
+from emdash_guard.dial.inspection import load_inspection, save_inspection
 
 SAVED = Path(__file__).parent.parent / "tests" / "tui" / "demo-inspection.json"
 KEYS = {"right": b"\x1b[C", "next dash": b"n", "end, home": b"\x1b[F \x1b[H"}

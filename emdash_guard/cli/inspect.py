@@ -1,6 +1,7 @@
 """`emdash-guard inspect`."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,9 +9,10 @@ import typer
 
 from emdash_guard.cli import model_options as shared
 from emdash_guard.errors import InputError
+from emdash_guard.model.exchange import DEFAULT_SAMPLING
 
 if TYPE_CHECKING:
-    from emdash_guard.dial.options import Options
+    from emdash_guard.dial.inspection import InspectOptions
 
 
 def inspect(
@@ -24,7 +26,9 @@ def inspect(
         str | None, typer.Option(help="A circuit file. The demo model brings its own.")
     ] = None,
     prompt: Annotated[str | None, typer.Option(help="Answer this prompt at once.")] = None,
-    temperature: Annotated[float, typer.Option(min=0, max=100, help="0 is greedy.")] = 0.7,
+    temperature: Annotated[
+        float, typer.Option(min=0, max=100, help="0 is greedy.")
+    ] = DEFAULT_SAMPLING.temperature,
     seed: int = 0,
     max_tokens: shared.MaxTokens = 256,
     other_weights: shared.OtherWeights = False,
@@ -35,11 +39,8 @@ def inspect(
     ] = False,
 ) -> None:
     """Read a circuit token by token: why a dash was written, and what would have stopped it."""
-    from emdash_guard.dial.opening import open_path
-    from emdash_guard.dial.options import SAMPLING, Options
-    from emdash_guard.dial.readings import Inspection
-    from emdash_guard.dial.run_folder import RunFolder
-    from emdash_guard.model.exchange import Sampling
+    from emdash_guard.dial.inspection import Inspection, InspectOptions
+    from emdash_guard.dial.opening import RunFolder, open_path
     from emdash_guard.model.names import locate
     from emdash_guard.steering.circuit import load_circuit
 
@@ -54,8 +55,10 @@ def inspect(
         locate(model)  # a mistyped name is refused before the app opens
         circuit = circuit or ("demo" if model.strip().casefold() == "demo" else None)
         mined = load_circuit(circuit) if circuit else None
-        sampling = Sampling(temperature, SAMPLING.top_p)
-        options = Options(model, mined, other_weights, sampling, max_tokens, seed, device, dtype)
+        sampling = replace(DEFAULT_SAMPLING, temperature=temperature)
+        options = InspectOptions(
+            model, mined, other_weights, sampling, max_tokens, seed, device, dtype
+        )
     elif as_json or circuit or not isinstance(opened, Inspection):
         raise InputError("Name a model, such as --model demo, or open a saved inspection.")
     if as_json:
@@ -70,15 +73,14 @@ def inspect(
     launch(options, opened, prompt or "")
 
 
-def _print_readings(options: "Options", prompt: str, answer: str | None) -> None:
+def _print_readings(options: "InspectOptions", prompt: str, answer: str | None) -> None:
+    from emdash_guard.dial.inspection import Inspection, ReadPassage, as_json
     from emdash_guard.dial.loading import load_inspector
-    from emdash_guard.dial.readings import Inspection, Passage
-    from emdash_guard.dial.saving import as_json
 
     inspector = load_inspector(options)
-    setup, passage = inspector.setup, Passage(request=inspector.request(prompt))
+    setup, passage = inspector.setup, ReadPassage(request=inspector.request(prompt))
     if answer is None:
-        inspector.write(setup, passage, [], passage.tokens.extend)
+        inspector.generate(setup, passage, [], passage.tokens.extend)
     else:
         tokens = inspector.encode(passage.request, answer)
         inspector.read(setup, passage, tokens, passage.tokens.extend)

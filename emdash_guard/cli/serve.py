@@ -62,9 +62,9 @@ def verify(
 
     async def report() -> bool:
         settings, passed = BackendSettings("", endpoint=endpoint, api_key_env=api_key_env), True
-        async for finding in verification.verify(settings):
-            print("ok    " if finding.passed else "FAILED", finding.text, flush=True)
-            passed &= finding.passed
+        async for check in verification.verify(settings):
+            print("ok    " if check.passed else "FAILED", check.text, flush=True)
+            passed &= check.passed
         return passed
 
     if not asyncio.run(report()):

@@ -1,33 +1,32 @@
 """Changing what is done to the neurons, and turning that into a circuit file."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
-from emdash_guard.dial.readings import Edits, Setup
+from emdash_guard.dial.inspection import Setup
 from emdash_guard.errors import InputError
-from emdash_guard.steering.circuit import Circuit
+from emdash_guard.model.shape import Neuron
+from emdash_guard.steering.circuit import Circuit, CircuitNeuron
 from emdash_guard.steering.guard.modes import MODES
+from emdash_guard.steering.steering import Steering
 
 
-def restore(edits: Edits, names: Collection[str]) -> Edits:
-    muted = tuple(name for name in edits.muted if name not in names)
-    scales = {name: factor for name, factor in edits.scales.items() if name not in names}
-    return Edits(muted=muted, scales=scales, guard=edits.guard)
+def mute(steering: Steering, entries: Collection[CircuitNeuron]) -> Steering:
+    clamps = steering.clamps | {entry.neuron: entry.clamp for entry in entries}
+    scales = {neuron: by for neuron, by in steering.scales.items() if neuron not in clamps}
+    return Steering.of_neurons(clamps, scales, steering.guard)
 
 
-def mute(edits: Edits, names: Collection[str]) -> Edits:
-    others = restore(edits, names)
-    return others.model_copy(update={"muted": (*others.muted, *names)})
+def scale(steering: Steering, neuron: Neuron, factor: float) -> Steering:
+    """A factor of 1 restores the neuron."""
+    clamps = {other: clamp for other, clamp in steering.clamps.items() if other != neuron}
+    scales = {other: by for other, by in {**steering.scales, neuron: factor}.items() if by != 1}
+    return Steering.of_neurons(clamps, scales, steering.guard)
 
 
-def scale(edits: Edits, name: str, factor: float) -> Edits:
-    others = restore(edits, [name])
-    scaled = {} if factor == 1 else {name: factor}
-    return others.model_copy(update={"scales": others.scales | scaled})
-
-
-def next_guard(edits: Edits) -> Edits:
+def next_guard(steering: Steering) -> Steering:
     modes = [None, *MODES, None]
-    return edits.model_copy(update={"guard": modes[modes.index(edits.guard) + 1]})
+    return replace(steering, guard=modes[modes.index(steering.guard) + 1])
 
 
 def edited_circuit(setup: Setup, names: Collection[str]) -> Circuit:

@@ -6,11 +6,16 @@ from dataclasses import asdict, replace
 
 import torch
 
-from emdash_guard.dial.contributions import Contribution
+from emdash_guard.dial.inspection import (
+    Contribution,
+    InspectOptions,
+    Instructed,
+    ReadPassage,
+    Setup,
+    Token,
+)
 from emdash_guard.dial.instructions import instructed
 from emdash_guard.dial.meter import Meter, Streaming, rounded
-from emdash_guard.dial.options import Options
-from emdash_guard.dial.readings import Edits, Instructed, Passage, Setup, Token
 from emdash_guard.errors import InputError
 from emdash_guard.files.prompts import Message
 from emdash_guard.mining.replay import Excerpt, replays
@@ -19,12 +24,13 @@ from emdash_guard.model.batch import Observer
 from emdash_guard.model.exchange import Request
 from emdash_guard.model.forward import Forward
 from emdash_guard.model.rows import Row
+from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import CircuitNeuron
 from emdash_guard.steering.fit import check_steerable
-from emdash_guard.steering.hooks import Reader
+from emdash_guard.steering.hooks import Reader, steer
 from emdash_guard.steering.observers import Together, guarding
 from emdash_guard.steering.recording import record
-from emdash_guard.steering.shape import Neuron
+from emdash_guard.steering.steering import Steering
 
 Emit = Callable[[list[Token]], None]
 """Gets tokens as soon as they are read. To cancel, it raises."""
@@ -35,9 +41,9 @@ _MOST_CHARACTERS_A_TOKEN = 50
 
 
 class Inspector:
-    def __init__(self, subject: Subject, options: Options) -> None:
+    def __init__(self, subject: Subject, options: InspectOptions) -> None:
         self._subject, self._options = subject, options
-        self._push = subject.push.view(subject.neurons.shape.grid)
+        self._push = subject.push
         self._guards: dict[str, Callable[[], Observer]] = {}
         self.setup = self._first_setup()
 
@@ -64,13 +70,13 @@ class Inspector:
                 return list(tokens)
         raise InputError(f"This text is too long: there is room for {room:,} tokens of it.")
 
-    def read(self, setup: Setup, passage: Passage, tokens: Sequence[int], emit: Emit) -> None:
+    def read(self, setup: Setup, passage: ReadPassage, tokens: Sequence[int], emit: Emit) -> None:
         """Read given tokens as the response to the passage's request, under its edits."""
         with self._metered(setup, passage.edits) as meter:
             self._read(meter, self._subject.decoder.begin(passage.request), tokens, emit)
 
-    def write(self, setup: Setup, passage: Passage, kept: Sequence[int], emit: Emit) -> None:
-        """Read the `kept` tokens, and write on. Each position keeps its random number."""
+    def generate(self, setup: Setup, passage: ReadPassage, kept: Sequence[int], emit: Emit) -> None:
+        """Read the `kept` tokens, and generate the rest. Each position keeps its random number."""
         request, mode = passage.request, passage.edits.guard
         if len(kept) >= request.max_tokens:
             request = replace(request, max_tokens=len(kept) + request.max_tokens)
@@ -84,7 +90,7 @@ class Inspector:
 
     @torch.inference_mode()
     def replay(
-        self, setup: Setup, passage: Passage, position: int, name: str, instruction: str
+        self, setup: Setup, passage: ReadPassage, position: int, name: str, instruction: str
     ) -> Instructed:
         """The decision on one token, had the prompt ended with this instruction."""
         row = self._subject.decoder.begin(instructed(passage, setup.marker, instruction))
@@ -101,25 +107,24 @@ class Inspector:
         )
 
     def outsiders(
-        self, setup: Setup, passage: Passage, position: int, count: int = 20
+        self, setup: Setup, passage: ReadPassage, position: int, count: int = 20
     ) -> list[Contribution]:
         """The neurons not yet read that pull hardest on one token, by activation x push."""
         subject, shape = self._subject, setup.shape
         tokens = self._fitting(subject.decoder.begin(passage.request), passage.ids[:position])
         [replay] = replays([Excerpt(tokens, [len(tokens) - 1])])
-        with self._metered(setup, passage.edits), record(subject.neurons, replay.where) as found:
+        with self._metered(setup, passage.edits), record(subject.layout, replay.where) as kept:
             replay.logits(subject.loaded.model)
-            activations = torch.stack([layer.total().cpu() for layer in found.activations()])
-        strength = (activations * self._push).abs().flatten()
+            activations = torch.cat([part.total().flatten().cpu() for part in kept.activations()])
+        strength = (activations * self._push).abs()
         best = strength.topk(min(count + len(setup.neurons), len(strength))).indices.tolist()
         ranked = [
-            Contribution(self._entry(shape.neuron_at(at)), activations.flatten()[at].item())
-            for at in best
+            Contribution(self._entry(shape.neuron_at(at)), activations[at].item()) for at in best
         ]
-        return [each for each in ranked if each.name not in setup.neurons][:count]
+        return [found for found in ranked if found.name not in setup.neurons][:count]
 
     @torch.inference_mode()
-    def activations(self, setup: Setup, passage: Passage, name: str) -> list[float]:
+    def activations(self, setup: Setup, passage: ReadPassage, name: str) -> list[float]:
         """One neuron's activation at each token, for a neuron added after they were read."""
         row = self._subject.decoder.begin(passage.request)
         with self._metered(setup, passage.edits) as meter:
@@ -154,16 +159,14 @@ class Inspector:
         return tokens
 
     @contextmanager
-    def _metered(self, setup: Setup, edits: Edits) -> Iterator[Meter]:
+    def _metered(self, setup: Setup, steering: Steering) -> Iterator[Meter]:
         subject, entries = self._subject, setup.neurons
         with ExitStack() as hooks:
             neurons = [entry.neuron for entry in entries.values()]
-            reader = hooks.enter_context(Reader(subject.neurons, neurons)) if neurons else None
-            if edits.muted or edits.scales:
+            reader = hooks.enter_context(Reader(subject.layout, neurons)) if neurons else None
+            if steering.neurons:
                 self._require_steerable(setup)
-                clamps = {entries[name].neuron: entries[name].clamp for name in edits.muted}
-                scales = {entries[name].neuron: by for name, by in edits.scales.items()}
-                hooks.enter_context(subject.steered(clamps, scales))
+                hooks.enter_context(steer(subject.layout, steering.clamps, steering.scales))
             yield Meter(subject, setup, reader)
 
     def _require_steerable(self, setup: Setup) -> None:
@@ -185,12 +188,12 @@ class Inspector:
         return Setup(
             model=options.model,
             fingerprint=subject.loaded.fingerprint,
-            shape=subject.neurons.shape,
+            shape=subject.layout.shape,
             marker=subject.marker,
             contrast=subject.contrast,
             circuit=circuit,
         )
 
     def _entry(self, neuron: Neuron) -> CircuitNeuron:
-        push = self._push[neuron.layer, neuron.expert or 0, neuron.index].item()
+        push = self._push[self._subject.layout.shape.position(neuron)].item()
         return CircuitNeuron(**asdict(neuron), push=float(f"{push:.4g}"))

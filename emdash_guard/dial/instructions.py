@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from emdash_guard.dial.readings import Passage
-from emdash_guard.files.prompts import Message
+from emdash_guard.dial.inspection import ReadPassage
+from emdash_guard.files.prompts import with_last_user_turn
 from emdash_guard.model.exchange import Request
 
 PLAIN_STYLE = "Keep the prose plain and the punctuation simple."
 _PLURALS = {"dash": "dashes", "em_dash": "em dashes", "en_dash": "en dashes"}
 
 
-def instructions(passage: Passage, marker: str, own: str = "") -> dict[str, str]:
+def instructions(passage: ReadPassage, marker: str, own: str = "") -> dict[str, str]:
     """By name. The one that a test gave is among them, if it is not a standard one."""
     plural = _PLURALS.get(marker, f"{marker.replace('_', ' ')}s" if marker[0].isalpha() else marker)
     named = {
@@ -23,7 +23,7 @@ def instructions(passage: Passage, marker: str, own: str = "") -> dict[str, str]
     return named | ({"your own": own.strip()} if own.strip() else {})
 
 
-def instructed(passage: Passage, marker: str, instruction: str) -> Request:
+def instructed(passage: ReadPassage, marker: str, instruction: str) -> Request:
     """The passage's request, with this instruction in place of any known one that it ends with."""
     request = passage.request
     prompt = request.prompt
@@ -32,5 +32,5 @@ def instructed(passage: Passage, marker: str, instruction: str) -> Request:
             prompt = prompt.removesuffix(known).rstrip() or prompt
     # Text to continue has to come last. A chat takes the instruction where a suite puts it.
     parts = (instruction, prompt) if request.format == "raw" else (prompt, instruction)
-    turn = Message("user", "\n\n".join(filter(None, parts)))
-    return replace(request, messages=(*request.messages[:-1], turn))
+    turn = "\n\n".join(filter(None, parts))
+    return replace(request, messages=with_last_user_turn(request.messages, turn))

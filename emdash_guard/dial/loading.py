@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from emdash_guard.dial.options import Options
+from emdash_guard.dial.inspection import InspectOptions
 from emdash_guard.model.checkpoint import find_checkpoint
 
 if TYPE_CHECKING:
@@ -12,20 +12,20 @@ if TYPE_CHECKING:
 STEPS = ("Finding its files", "Importing torch", "Loading the weights", "Measuring each push")
 
 
-def load_inspector(options: Options, begun: Callable[[int], None] = lambda _: None) -> "Inspector":
+def load_inspector(
+    options: InspectOptions, begun: Callable[[int], None] = lambda _: None
+) -> "Inspector":
     """`begun` gets the number of each of `STEPS` as it starts."""
     begun(0)
-    checkpoint = find_checkpoint(options.model)
+    checkpoint = find_checkpoint(options.model, trust_remote_code=options.trust_remote_code)
     begun(1)
     from emdash_guard.dial.inspector import Inspector
     from emdash_guard.mining.subject import load_subject
-    from emdash_guard.model.loading import read_config
-    from emdash_guard.steering.fit import check_readable
-    from emdash_guard.steering.shape import shape_of
+    from emdash_guard.steering.fit import check_readable, stored_shape
 
     marks = ("em_dash", "comma")
     if circuit := options.circuit:
-        check_readable(circuit, shape_of(read_config(checkpoint)), checkpoint.names)
+        check_readable(circuit, stored_shape(checkpoint), checkpoint.names)
         marks = (circuit.marker, circuit.contrast)
     begun(2)
     subject = load_subject(checkpoint, *marks, device=options.device, dtype=options.dtype)

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from emdash_guard.dial.readings import Alternative, Setup, Token
+from emdash_guard.dial.inspection import Alternative, Setup, Token
 from emdash_guard.errors import BackendError
 from emdash_guard.mining.subject import Subject
 from emdash_guard.model.batch import Observer

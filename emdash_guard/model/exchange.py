@@ -72,7 +72,7 @@ class Request:
         """Plain data, with a circuit named by its digest."""
         # Not `asdict`, whose deep copies would be most of a cached run's time.
         data = vars(self) | {
-            "messages": [dict(vars(message)) for message in self.messages],
+            "messages": [message.as_data() for message in self.messages],
             "sampling": dict(vars(self.sampling)),
             "template_args": dict(self.template_args),
             "dial": self.dial.digest() if self.dial else None,

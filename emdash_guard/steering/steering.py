@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from emdash_guard.errors import InputError
@@ -62,7 +63,7 @@ class Steering:
         circuit = Circuit(model="the loaded model", neurons=entries) if entries else None
         return cls(circuit, guard=guard, scales=scales or {})
 
-    @property
+    @cached_property
     def clamps(self) -> dict[Neuron, float]:
         return self.circuit.clamps if self.circuit else {}
 

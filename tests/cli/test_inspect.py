@@ -2,7 +2,7 @@ import pytest
 from typer.testing import CliRunner
 
 from emdash_guard.cli.app import app
-from emdash_guard.dial.saving import load_inspection
+from emdash_guard.dial.inspection import load_inspection
 from emdash_guard.errors import EmdashError
 from emdash_guard.mining.subject import load_subject
 from emdash_guard.model.checkpoint import find_checkpoint

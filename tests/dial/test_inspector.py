@@ -5,40 +5,41 @@ from dataclasses import replace
 import pytest
 import torch
 
+from emdash_guard.dial.inspection import InspectOptions, ReadPassage
 from emdash_guard.dial.inspector import Inspector
 from emdash_guard.dial.instructions import instructed, instructions
-from emdash_guard.dial.options import Options
-from emdash_guard.dial.readings import Edits, Passage
 from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.mining.subject import Subject
 from emdash_guard.model.exchange import Sampling
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.rendering import render
-from emdash_guard.steering.hooks import Reader
-from emdash_guard.steering.shape import Neuron
+from emdash_guard.model.shape import Neuron
+from emdash_guard.steering.hooks import Reader, steer
+from emdash_guard.steering.steering import UNSTEERED, Steering
 from tests.support.asking import ask
 from tests.support.inspecting import assert_readings_are_the_models, tiny_circuit
 from tests.support.tiny_models import EXPERTS, tiny_model, tiny_tokenizer
 
 TEXT = "The rain—and the sun, in the night. " * 12
+MUTING = Steering.of_neurons({Neuron(0, 3): 0.0})
 
 
 def opened(architecture="llama", fingerprint="weights", other_weights=False, **settings):
     model = tiny_model(architecture, **settings)
     subject = Subject(LoadedModel(model, tiny_tokenizer(architecture), "weights", ("tiny",)))
     circuit = tiny_circuit(expert=1 if architecture in EXPERTS else None, fingerprint=fingerprint)
-    options = Options("tiny", circuit, other_weights, Sampling(1.0, 0.95), max_tokens=24)
+    options = InspectOptions("tiny", circuit, other_weights, Sampling(1.0, 0.95), max_tokens=24)
     return subject, circuit, Inspector(subject, options)
 
 
-def written(inspector, kept=(), **edits):
-    passage = Passage(request=inspector.request("q/m"), edits=Edits(**edits))
-    inspector.write(inspector.setup, passage, kept, passage.tokens.extend)
+def written(inspector, kept=(), steering=UNSTEERED):
+    passage = ReadPassage(request=inspector.request("q/m"), edits=steering)
+    inspector.generate(inspector.setup, passage, kept, passage.tokens.extend)
     return passage
 
 
 def read(inspector, text, request=None):
-    passage = Passage(request=request or inspector.request("Hi"))
+    passage = ReadPassage(request=request or inspector.request("Hi"))
     tokens = inspector.encode(passage.request, text)
     inspector.read(inspector.setup, passage, tokens, passage.tokens.extend)
     return passage
@@ -72,8 +73,9 @@ def test_it_writes_what_a_gate_would_and_regenerates_the_same_from_anywhere():
 def test_edits_act_on_the_model_and_leave_nothing_behind():
     subject, circuit, inspector = opened()
     plain = written(inspector)
-    edited = written(inspector, plain.ids[:5], muted=("L0 N3",), scales={"L1 N7": 3.0})
-    with subject.steered({Neuron(0, 3): 0.0}, {Neuron(1, 7): 3.0}):
+    clamps, scales = {Neuron(0, 3): 0.0}, {Neuron(1, 7): 3.0}
+    edited = written(inspector, plain.ids[:5], Steering.of_neurons(clamps, scales))
+    with steer(subject.layout, clamps, scales):
         assert_readings_are_the_models(subject, circuit, edited)
     assert edited.tokens[5].p_mark != plain.tokens[5].p_mark
     assert written(inspector) == plain
@@ -85,7 +87,7 @@ def test_the_guard_stops_a_mark_that_the_model_still_wants():
     subject.loaded.model.lm_head.register_forward_hook(lambda _, __, logits: logits + lift)
     kept = inspector.encode(inspector.request("Hi"), "The rain")
     assert written(inspector, kept).tokens[len(kept)].wrote == "mark"
-    guarded = written(inspector, kept, guard="ban").tokens[len(kept)]
+    guarded = written(inspector, kept, Steering(guard="ban")).tokens[len(kept)]
     assert guarded.near_miss
     assert (guarded.p_mark > 0.9, guarded.p_mark_sampled) == (True, 0)
 
@@ -94,9 +96,9 @@ def test_other_weights_are_read_but_steered_only_with_consent():
     _, _, inspector = opened(fingerprint="others")
     assert written(inspector).tokens
     with pytest.raises(SteeringError, match="other weights"):
-        written(inspector, muted=("L0 N3",))
+        written(inspector, steering=MUTING)
     _, _, inspector = opened(fingerprint="others", other_weights=True)
-    assert written(inspector, muted=("L0 N3",)).tokens
+    assert written(inspector, steering=MUTING).tokens
     assert inspector.setup.circuit.fingerprint == "weights"
 
 
@@ -104,13 +106,13 @@ def test_outsiders_are_the_strongest_and_one_can_be_added():
     subject, _, inspector = opened()
     passage, everyone = written(inspector), [Neuron(a, b) for a in (0, 1) for b in range(96)]
     prompt = render(subject.loaded.tokenizer, passage.request).tokens
-    with Reader(subject.neurons, everyone) as reader:
+    with Reader(subject.layout, everyone) as reader:
         subject.loaded.model(torch.tensor([[*prompt, *passage.ids]]))
         activations = reader.activations()[0, len(prompt) - 1 : -1]
     order = (activations[6] * subject.push).abs().argsort(descending=True).tolist()
     outside = [at for at in order if str(everyone[at]) not in inspector.setup.neurons]
     found = inspector.outsiders(inspector.setup, passage, 6)
-    assert [each.entry.neuron for each in found] == [everyone[at] for at in outside[:20]]
+    assert [row.entry.neuron for row in found] == [everyone[at] for at in outside[:20]]
     column = inspector.activations(inspector.setup.adding(found[0].entry), passage, found[0].name)
     assert column == pytest.approx(activations[:, outside[0]].tolist(), abs=1e-4)
 
@@ -125,13 +127,13 @@ def test_a_replay_reads_the_same_text_under_another_prompt():
 
 
 def test_an_instruction_already_in_the_prompt_is_replaced():
-    typed = Passage(request=ask("A slogan. Do not use em dashes."))
+    typed = ReadPassage(request=ask("A slogan. Do not use em dashes."))
     assert instructed(typed, "em_dash", "").prompt == "A slogan."
-    tested = Passage(request=ask("A slogan.\n\nGo easy."), instruction="Go easy.")
+    tested = ReadPassage(request=ask("A slogan.\n\nGo easy."), instruction="Go easy.")
     assert instructions(tested, "em_dash")["the test's"] == "Go easy."
     assert instructed(tested, "em_dash", "No.").prompt == "A slogan.\n\nNo."
     raw = replace(typed.request, format="raw")
-    assert instructed(Passage(request=raw), "em_dash", "No.").prompt == "No.\n\nA slogan."
+    assert instructed(ReadPassage(request=raw), "em_dash", "No.").prompt == "No.\n\nA slogan."
 
 
 def test_split_characters_and_control_tokens_are_read_as_text():

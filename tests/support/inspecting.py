@@ -26,7 +26,7 @@ def assert_readings_are_the_models(subject, circuit, passage):
     """Against one uncached pass over the whole text, in which position t decides token t + 1."""
     prompt = render(subject.loaded.tokenizer, passage.request).tokens
     deciding = slice(len(prompt) - 1, -1)
-    with Reader(subject.neurons, list(circuit.clamps)) as reader:
+    with Reader(subject.layout, list(circuit.clamps)) as reader:
         logits = subject.loaded.model(torch.tensor([[*prompt, *passage.ids]])).logits
         activations = reader.activations()[0, deciding]
     probabilities = logits[0, deciding].softmax(-1)

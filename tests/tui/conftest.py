@@ -2,8 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from emdash_guard.dial.options import Options
-from emdash_guard.dial.saving import load_inspection
+from emdash_guard.dial.inspection import InspectOptions, load_inspection
 from emdash_guard.model.exchange import Sampling
 from tests.support.inspecting import tiny_circuit
 from tests.support.tiny_models import save_tiny_model
@@ -12,7 +11,9 @@ from tests.support.tiny_models import save_tiny_model
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     folder = save_tiny_model("llama", tmp_path_factory.mktemp("tiny"))
-    return Options(str(folder), tiny_circuit(folder), sampling=Sampling(1.0, 0.95), max_tokens=20)
+    return InspectOptions(
+        str(folder), tiny_circuit(folder), sampling=Sampling(1.0, 0.95), max_tokens=20
+    )
 
 
 @pytest.fixture

@@ -9,13 +9,13 @@ from emdash_tui.wording import figure, percent
 from textual import events
 
 from emdash_guard.dial import loading
+from emdash_guard.dial.inspection import InspectOptions
 from emdash_guard.dial.meter import Streaming
 from emdash_guard.dial.opening import open_path
-from emdash_guard.dial.options import Options
 from emdash_guard.mining.subject import load_subject
 from emdash_guard.model.checkpoint import find_checkpoint
-from emdash_guard.model.loading import require_steerable
 from emdash_guard.steering.circuit import load_circuit
+from emdash_guard.steering.fit import require_steerable
 from tests.support import gate_runs
 from tests.support.inspecting import assert_readings_are_the_models, piloted, running
 
@@ -29,7 +29,7 @@ def subject(tiny):
 async def test_on_the_demo_a_dash_is_found_explained_and_stopped():
     circuit = load_circuit("demo")
     prompt = "Give me a punchy slogan for a night train."
-    async with running(Options("demo", circuit, max_tokens=24), size=(160, 44)) as ui:
+    async with running(InspectOptions("demo", circuit, max_tokens=24), size=(160, 44)) as ui:
         demo = ui.app.session._inspector._subject
         await ui.enter(prompt)
         assert_readings_are_the_models(demo, circuit, ui.inspection.passage)
@@ -65,7 +65,9 @@ async def test_the_panel_follows_the_newest_token_until_the_cursor_moves(tiny, s
 async def test_keys_answer_while_the_model_works_and_escape_stops_it(tiny, monkeypatch):
     may_load, may_write = threading.Event(), threading.Semaphore(3)
     find, observe = loading.find_checkpoint, Streaming.observe
-    monkeypatch.setattr(loading, "find_checkpoint", lambda name: may_load.wait(60) and find(name))
+    monkeypatch.setattr(
+        loading, "find_checkpoint", lambda name, **_: may_load.wait(60) and find(name)
+    )
     monkeypatch.setattr(
         Streaming, "observe", lambda *a: may_write.acquire(True, 60) and observe(*a)
     )
@@ -94,8 +96,8 @@ async def test_neurons_are_edited_added_and_saved_for_serving(tiny, subject, tmp
         names = [each.name for each in ui.view.contributions]
         await ui.press("m", "j", "plus", "plus", "j", "minus", "u", "g", "r")
         after = ui.inspection.passage
-        assert after.edits.model_dump() == {
-            "muted": (names[0],),
+        assert after.model_dump()["edits"] == {
+            "muted": [names[0]],
             "scales": {names[1]: 2.0},
             "guard": "ban",
         }
@@ -209,7 +211,7 @@ async def test_with_no_circuit_it_shows_probabilities_and_how_to_mine(tiny):
         await ui.press("o")
         await ui.press("enter")
         await ui.press("m", "r")
-        assert len(ui.inspection.passage.edits.muted) == 1
+        assert len(ui.inspection.passage.edits.clamps) == 1
 
 
 @piloted

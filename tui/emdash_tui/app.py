@@ -11,18 +11,16 @@ from textual.app import App, SystemCommand
 from textual.binding import Binding
 from textual.screen import Screen
 
-from emdash_guard.dial.opening import Opened, open_path
-from emdash_guard.dial.options import Options
-from emdash_guard.dial.readings import Inspection
-from emdash_guard.dial.run_folder import RunFolder, RunTest
+from emdash_guard.dial.inspection import Inspection, InspectOptions
+from emdash_guard.dial.opening import Opened, RunFolder, RunTest, open_path
 from emdash_guard.errors import EmdashError, InputError
 from emdash_guard.report.safe_text import printable
 from emdash_tui import saving
 from emdash_tui.colours import DARK, LIGHT
-from emdash_tui.desk import Desk
 from emdash_tui.dialogs import PasteDialog, PathDialog, Picker
 from emdash_tui.help import Help
 from emdash_tui.jobs import Call
+from emdash_tui.main_screen import MainScreen
 from emdash_tui.session import Session
 from emdash_tui.widgets.prompt_box import PromptBox
 from emdash_tui.wording import counted, one_line
@@ -48,11 +46,11 @@ class InspectApp(App[None]):
     ]
 
     def __init__(
-        self, options: Options | None, opened: Opened | None = None, prompt: str = ""
+        self, options: InspectOptions | None, opened: Opened | None = None, prompt: str = ""
     ) -> None:
         super().__init__()
         self.session = Session(options, partial(self.call_later, self._apply), self._complain)
-        self.desk = Desk(self.session)
+        self.main = MainScreen(self.session)
         self._opened, self._prompt = opened, prompt
         self._run: RunFolder | None = None
         self._place: tuple[RunTest, int] | None = None
@@ -61,14 +59,14 @@ class InspectApp(App[None]):
         self.theme = DARK.name
 
     async def on_mount(self) -> None:
-        await self.push_screen(self.desk)
-        self.theme_changed_signal.subscribe(self, lambda _: self.desk.redraw())
+        await self.push_screen(self.main)
+        self.theme_changed_signal.subscribe(self, lambda _: self.main.redraw())
         self.session.load()
-        self.desk.prompt_box.show(self._prompt)
+        self.main.prompt_box.show(self._prompt)
         if self._opened is not None:
             self._apply(partial(self._open, self._opened))
         elif self._prompt:
-            self._apply(self.desk.action_write)
+            self._apply(self.main.action_generate)
 
     def on_unmount(self) -> None:
         self.session.jobs.close(patience=0)
@@ -81,7 +79,7 @@ class InspectApp(App[None]):
             self._complain(str(error))
             return True
         finally:
-            self.desk.redraw()
+            self.main.redraw()
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         for owner, binding in self._commands():
@@ -91,7 +89,7 @@ class InspectApp(App[None]):
 
     def action_help(self) -> None:
         keys = [(self._key(binding), binding.tooltip) for _, binding in self._commands()]
-        self.push_screen(Help(keys, self.desk.after.ink))
+        self.push_screen(Help(keys, self.main.after.ink))
 
     def action_flip_theme(self) -> None:
         self.theme = (LIGHT if self.current_theme.dark else DARK).name
@@ -108,13 +106,13 @@ class InspectApp(App[None]):
     def action_open(self) -> None:
         def use(path: Path) -> None:
             self._open(open_path(path))
-            self.desk.redraw()
+            self.main.redraw()
 
         note = "A run folder, a saved inspection, or a .txt or .md file to read."
         self.push_screen(PathDialog("Open", note, "", use))
 
     def action_paste(self, text: str = "") -> None:
-        dialog = PasteDialog(text, self.desk.prompt_box.prompt or _ANY_PROMPT)
+        dialog = PasteDialog(text, self.main.prompt_box.prompt or _ANY_PROMPT)
         self.push_screen(dialog, self._when_answered(lambda given: self._read(*given)))
 
     def action_tests(self) -> None:
@@ -143,23 +141,23 @@ class InspectApp(App[None]):
         if isinstance(opened, Inspection):
             self.session.jobs.cancel()
             self.session.view.open(opened)
-            self.desk.begin(opened.passage.request.prompt if opened.passage else "")
+            self.main.begin(opened.passage.request.prompt if opened.passage else "")
         elif isinstance(opened, RunFolder):
             self._turn_to(opened.tests[0], 0)
             self._run = opened
         else:
-            self._read(opened, self.desk.prompt_box.prompt or _ANY_PROMPT)
+            self._read(opened, self.main.prompt_box.prompt or _ANY_PROMPT)
 
     def _read(self, text: str, prompt: str) -> None:
         self.session.read(text, prompt, "Given text")
-        self.desk.begin(prompt)
+        self.main.begin(prompt)
 
     def _turn_to(self, test: RunTest, number: int) -> None:
         recorded = test.responses[number]
         origin = f"{_verdict(test)} · [ {number + 1} of {len(test.responses)} ]"
         self.session.read(recorded.answer, recorded, origin)
         self._place = (test, number)
-        self.desk.begin(recorded.request.prompt)
+        self.main.begin(recorded.request.prompt)
 
     def _when_answered(self, use: Callable[[Any], None]) -> Callable[[Any], None]:
         return lambda answer: self._apply(partial(use, answer)) if answer else None
@@ -169,13 +167,13 @@ class InspectApp(App[None]):
             call()
         except EmdashError as error:
             self._complain(str(error))
-        self.desk.redraw()
+        self.main.redraw()
 
     def _complain(self, message: str) -> None:
         self.notify(printable(message), severity="error", timeout=8, markup=False)
 
     def _commands(self) -> Iterator[tuple[Any, Binding]]:
-        for owner in (self.desk, self):
+        for owner in (self.main, self):
             for binding in owner.BINDINGS:
                 if isinstance(binding, Binding) and binding.tooltip:
                     yield owner, binding

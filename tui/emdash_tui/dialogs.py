@@ -13,10 +13,10 @@ from textual.screen import ModalScreen
 from textual.widget import Widget
 from textual.widgets import Input, Label, OptionList, TextArea
 
-from emdash_guard.dial.contributions import Contribution
-from emdash_guard.dial.readings import Edits
+from emdash_guard.dial.inspection import Contribution
 from emdash_guard.errors import EmdashError
 from emdash_guard.report.safe_text import printable
+from emdash_guard.steering.steering import UNSTEERED
 from emdash_tui.colours import Ink
 from emdash_tui.widgets.neurons import NeuronTable
 from emdash_tui.wording import NEWLINE, one_line
@@ -51,7 +51,7 @@ class Picker(Dialog[Answer]):
 class OutsiderPicker(Picker[Contribution]):
     def __init__(self, outsiders: list[Contribution], ink: Ink) -> None:
         table = NeuronTable(outsiders, 66, ink)
-        choices = [(table.line(each, Edits()), each) for each in outsiders]
+        choices = [(table.line(row, UNSTEERED), row) for row in outsiders]
         super().__init__("Add a neuron: the strongest at this token", table.heading(), choices)
 
 

@@ -5,12 +5,12 @@ import sys
 
 from tqdm import tqdm
 
+from emdash_guard.dial.inspection import InspectOptions
 from emdash_guard.dial.opening import Opened
-from emdash_guard.dial.options import Options
 from emdash_tui.app import InspectApp
 
 
-def launch(options: Options | None, opened: Opened | None, prompt: str) -> None:
+def launch(options: InspectOptions | None, opened: Opened | None, prompt: str) -> None:
     # Loading draws progress bars. Making their lock may need the real stderr, which the app hides.
     tqdm.get_lock()
     app = InspectApp(options, opened, prompt)

@@ -8,9 +8,8 @@ from pathlib import Path
 from rich.text import Text
 from textual.app import App
 
-from emdash_guard.dial import saving
 from emdash_guard.dial.editing import edited_circuit
-from emdash_guard.dial.readings import Inspection
+from emdash_guard.dial.inspection import Inspection, save_inspection
 from emdash_guard.errors import InputError
 from emdash_guard.files.destination import write_file
 from emdash_guard.steering.circuit import save_circuit
@@ -21,7 +20,7 @@ from emdash_tui.wording import counted, one_line
 def ask_to_save_inspection(app: App[None], inspection: Inspection | None) -> None:
     if not (inspection and inspection.passage):
         raise InputError("There is no response to save yet.")
-    save = partial(saving.save_inspection, inspection)
+    save = partial(save_inspection, inspection)
     _ask(app, "the inspection", "It opens again without the model.", "inspection.json", save)
 
 
@@ -49,12 +48,12 @@ def ask_to_save_circuit(app: App[None], inspection: Inspection | None) -> None:
             save = partial(save_circuit, edited_circuit(setup, names))
             _ask(app, "the circuit", note, "edited-circuit.yaml", save)
 
-    every = tuple(setup.neurons)
-    if len(edits.muted) in (0, len(every)):
+    every, muted = tuple(setup.neurons), tuple(map(str, edits.clamps))
+    if len(muted) in (0, len(every)):
         ask_for_path(every)
         return
     choices = [
-        (Text(f"Only what is muted now: {counted(len(edits.muted), 'neuron')}"), edits.muted),
+        (Text(f"Only what is muted now: {counted(len(muted), 'neuron')}"), muted),
         (Text(f"Everything listed: {counted(len(every), 'neuron')}"), every),
     ]
     note = Text("Serving a circuit mutes every neuron in it. Which should it hold?")

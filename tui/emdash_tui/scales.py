@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from emdash_guard.dial.readings import NEAR_MISS, Passage, Setup, Token
+from emdash_guard.dial.inspection import NEAR_MISS, ReadPassage, Setup, Token
 from emdash_tui.wording import symbol
 
 
@@ -37,7 +37,7 @@ def dial_scale(setup: Setup) -> Scale:
     return Scale("dial", "dial", 0.5, 1.0, 1.5)
 
 
-def neuron_scale(name: str, passages: Sequence[Passage]) -> Scale:
-    sizes = (abs(token.activations.get(name, 0.0)) for each in passages for token in each.tokens)
+def neuron_scale(name: str, passages: Sequence[ReadPassage]) -> Scale:
+    sizes = (abs(token.activations.get(name, 0.0)) for side in passages for token in side.tokens)
     top = max(sizes, default=0.0) or 1.0
     return Scale("neuron", name, top / 3, 2 * top / 3, top)

@@ -4,18 +4,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from emdash_guard.dial.contributions import Contribution
-from emdash_guard.dial.instructions import instructions
-from emdash_guard.dial.loading import load_inspector
-from emdash_guard.dial.options import Options
-from emdash_guard.dial.readings import (
-    Comparison,
+from emdash_guard.dial.inspection import (
+    Contribution,
     Inspection,
-    Passage,
+    InspectOptions,
+    InstructionComparison,
+    ReadPassage,
     Setup,
     Token,
 )
-from emdash_guard.dial.run_folder import Recorded
+from emdash_guard.dial.instructions import instructions
+from emdash_guard.dial.loading import load_inspector
+from emdash_guard.dial.opening import Recorded
 from emdash_guard.errors import InputError
 from emdash_tui.jobs import Call, Job, Jobs
 from emdash_tui.view import View
@@ -29,7 +29,7 @@ class Session:
 
     def __init__(
         self,
-        options: Options | None,
+        options: InspectOptions | None,
         deliver: Callable[[Call], object],
         failed: Callable[[str], None],
     ) -> None:
@@ -51,11 +51,11 @@ class Session:
         self.loading_step = 0
         self.jobs.submit("Loading", work, cancellable=False)
 
-    def write(self, prompt: str) -> None:
+    def generate(self, prompt: str) -> None:
         def work(model: "Inspector", job: Job) -> None:
-            passage = Passage(request=model.request(prompt))
+            passage = ReadPassage(request=model.request(prompt))
             fresh = self._fresh(model, passage)
-            model.write(fresh.setup, passage, [], self._filling(job, fresh, None))
+            model.generate(fresh.setup, passage, [], self._filling(job, fresh, None))
 
         self._replace("Writing", work)
 
@@ -65,9 +65,9 @@ class Session:
         def work(model: "Inspector", job: Job) -> None:
             title = origin
             if isinstance(source, str):
-                passage = Passage(request=model.request(source))
+                passage = ReadPassage(request=model.request(source))
             else:
-                passage = Passage(request=source.request, instruction=source.instruction)
+                passage = ReadPassage(request=source.request, instruction=source.instruction)
                 if source.fingerprint not in (None, model.setup.fingerprint):
                     title += " · written by other weights"
             fresh, tokens = self._fresh(model, passage), model.encode(passage.request, text)
@@ -83,14 +83,14 @@ class Session:
         fresh, kept = inspection.model_copy(update=changes), source.ids[:position]
 
         def work(model: "Inspector", job: Job) -> None:
-            model.write(fresh.setup, passage, kept, self._filling(job, fresh, position))
+            model.generate(fresh.setup, passage, kept, self._filling(job, fresh, position))
 
         self._replace("Writing", work)
 
     def compare(self, own: str) -> None:
         inspection, passage, position = self._at_cursor()
         setup, written = inspection.setup, "".join(t.text for t in passage.tokens[:position])
-        comparison = inspection.comparison = Comparison(written=written)
+        comparison = inspection.comparison = InstructionComparison(written=written)
 
         def work(model: "Inspector", job: Job) -> None:
             for named in instructions(passage, setup.marker, own).items():
@@ -125,7 +125,7 @@ class Session:
 
         self._submit(f"Reading {outsider.name}", work)
 
-    def _at_cursor(self) -> tuple[Inspection, Passage, int]:
+    def _at_cursor(self) -> tuple[Inspection, ReadPassage, int]:
         self._require_model()
         view = self.view
         if not (view.inspection and view.passage and view.tokens):
@@ -139,7 +139,7 @@ class Session:
             )
         return view.inspection, view.passage, view.position
 
-    def _fresh(self, model: "Inspector", passage: Passage) -> Inspection:
+    def _fresh(self, model: "Inspector", passage: ReadPassage) -> Inspection:
         """An inspection of a new response, with the neurons and edits of the one on screen."""
         shown = self.view.inspection
         if shown is None or not _same_subject(shown.setup, model.setup):

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from emdash_guard.dial.contributions import Contribution, contributions
-from emdash_guard.dial.readings import Inspection, Passage, Token
+from emdash_guard.dial.inspection import Contribution, Inspection, ReadPassage, Token, contributions
+from emdash_guard.steering.steering import UNSTEERED, Steering
 from emdash_tui.scales import Scale, dial_scale, neuron_scale
 
 
@@ -34,13 +34,23 @@ class View:
         if self.following:
             self.jump(1)
 
-    def side(self, before: bool) -> Passage | None:
+    @property
+    def steering(self) -> Steering:
+        """What the next response will be generated under."""
+        return self.inspection.edits if self.inspection else UNSTEERED
+
+    @steering.setter
+    def steering(self, steering: Steering) -> None:
+        if self.inspection:
+            self.inspection.edits = steering
+
+    def side(self, before: bool) -> ReadPassage | None:
         if self.inspection is None:
             return None
         return self.inspection.before if before else self.inspection.passage
 
     @property
-    def passage(self) -> Passage | None:
+    def passage(self) -> ReadPassage | None:
         return self.side(self.on_before)
 
     @property
@@ -90,7 +100,7 @@ class View:
     @property
     def picked(self) -> str | None:
         """The neuron that keys act on: the strongest, until one is chosen."""
-        return self._picked or next((each.name for each in self.contributions), None)
+        return self._picked or next((row.name for row in self.contributions), None)
 
     def pick(self, name: str) -> None:
         self._picked = name

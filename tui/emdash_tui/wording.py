@@ -1,7 +1,7 @@
 """Figures and models' text, as they are written on the screen."""
 
-from emdash_guard.dial.readings import Edits
 from emdash_guard.report.safe_text import printable
+from emdash_guard.steering.steering import Steering
 from emdash_guard.steering.vocabulary import SPELLINGS
 
 NEWLINE = "↵"
@@ -41,10 +41,10 @@ def counted(count: int, name: str) -> str:
     return f"{count:,} {name}{'' if count == 1 else plural}"
 
 
-def described(edits: Edits) -> list[str]:
+def described(steering: Steering) -> list[str]:
     parts = [
-        f"{len(edits.muted)} muted" if edits.muted else "",
-        f"{len(edits.scales)} scaled" if edits.scales else "",
-        f"guard {edits.guard}" if edits.guard else "",
+        f"{len(steering.clamps)} muted" if steering.clamps else "",
+        f"{len(steering.scales)} scaled" if steering.scales else "",
+        f"guard {steering.guard}" if steering.guard else "",
     ]
     return [part for part in parts if part]

@@ -20,12 +20,12 @@ _LEAST_EFFECT = 0.01
 
 
 @dataclass(frozen=True)
-class Finding:
+class ServerCheck:
     passed: bool
     text: str
 
 
-async def verify(settings: BackendSettings) -> AsyncIterator[Finding]:
+async def verify(settings: BackendSettings) -> AsyncIterator[ServerCheck]:
     connection = Connection(read_address(settings), settings.timeout, settings.api_key_env)
     try:
         status = plugin_status(await connection.get(STATUS_PATH))
@@ -36,7 +36,7 @@ async def verify(settings: BackendSettings) -> AsyncIterator[Finding]:
             )
         circuit, probe = status["circuit"], _Probe(connection)
         neurons = len(circuit["neurons"]) if circuit else 0
-        yield Finding(True, f"workers: {len(status['workers'])}, steered neurons: {neurons}")
+        yield ServerCheck(True, f"workers: {len(status['workers'])}, steered neurons: {neurons}")
         yield await probe.refuses(0 if circuit and circuit["always_on"] else 2)
         await probe.find_the_dash()
         yield await probe.guards(status["guard"]["modes"])
@@ -56,23 +56,23 @@ class _Probe:
         [choice] = await self._complete({}, prompt=_DASH, add_special_tokens=False)
         self._dash = choice["prompt_token_ids"][-1]
 
-    async def refuses(self, strength: float) -> Finding:
+    async def refuses(self, strength: float) -> ServerCheck:
         text = f"a request for strength {strength} is refused"
         try:
             await self._complete({CIRCUIT_KEY: strength})
         except Refusal:
-            return Finding(True, text)
-        return Finding(False, text)
+            return ServerCheck(True, text)
+        return ServerCheck(False, text)
 
-    async def guards(self, modes: list[str]) -> Finding:
+    async def guards(self, modes: list[str]) -> ServerCheck:
         dashed = []
         for mode in ("off", *modes):
             forcing = {"logit_bias": {self._dash: 100}, "max_tokens": 4}
             [choice] = await self._complete({GUARD_KEY: mode}, **forcing)
             dashed += [mode] * (self._dash in choice["token_ids"])
-        return Finding(dashed == ["off"], "a forced dash gets through only with the guard off")
+        return ServerCheck(dashed == ["off"], "a forced dash gets through only with the guard off")
 
-    async def keeps_apart(self, own: str, other: str) -> Finding:
+    async def keeps_apart(self, own: str, other: str) -> ServerCheck:
         """Decoding replays CUDA graphs, here after the other setting has warmed the cache."""
         salt = uuid.uuid4().hex
         await self._scores(other, cache_salt=salt)
@@ -82,7 +82,7 @@ class _Probe:
         for setting in (own, other):
             _, fresh = await self._scores(setting, prompt=prompts, cache_salt=uuid.uuid4().hex)
             gaps[setting] = max(abs(a - b) for a, b in zip(decoded, fresh, strict=True))
-        return Finding(
+        return ServerCheck(
             gaps[other] > max(2 * gaps[own], _LEAST_EFFECT),
             f"decoding with the circuit {own}: the dash's logprob is within {gaps[own]:.2g} of a "
             f"fresh pass with it {own}, and {gaps[other]:.2g} from one with it {other}",

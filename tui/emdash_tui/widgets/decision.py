@@ -1,18 +1,18 @@
-"""The decision on the token under the cursor: the gauge, the odds and the alternatives."""
+"""The decision on the token under the cursor: the gauge, the probabilities and the alternatives."""
 
 from rich.style import Style
 from rich.text import Text
 
-from emdash_guard.dial.readings import Alternative, Setup, Token
+from emdash_guard.dial.inspection import Alternative, Setup, Token
 from emdash_tui.scales import dial_scale
 from emdash_tui.widgets.canvas import Canvas, fitted, spread
-from emdash_tui.widgets.gauge import Axis, bar
+from emdash_tui.widgets.gauge import Gauge, bar
 from emdash_tui.wording import noun, percent, spelled, symbol
 
 _ROOMY = 14
 
 
-class Decision(Canvas):
+class DecisionPanel(Canvas):
     def titles(self) -> tuple[str, str]:
         view, token = self.view, self.view.token
         if not (token and view.passage):
@@ -27,12 +27,12 @@ class Decision(Canvas):
     def draw(self, width: int, height: int) -> list[Text]:
         inspection, token, ink = self.view.inspection, self.view.token, self.ink
         if not (inspection and token):
-            hint = "The dial reading and the odds that decided each token appear here."
+            hint = "The dial reading and the probabilities that decided each token appear here."
             return self.paragraph(Text(hint, ink.quiet), width)
         setup, twin, gap = inspection.setup, self.view.twin, [Text()] * (height >= _ROOMY)
         lines = [*self._gauge(setup, token, twin, width), *gap] if setup.has_dial else []
-        odds = (("p_mark", setup.marker, ink.hot), ("p_contrast", setup.contrast, ink.cool))
-        for field, marker, style in odds:
+        marks = (("p_mark", setup.marker, ink.hot), ("p_contrast", setup.contrast, ink.cool))
+        for field, marker, style in marks:
             figures = Text(f" {percent(getattr(token, field)):>5}", ink.strong)
             if twin:
                 figures.append(f" {self._other} {percent(getattr(twin, field)):>5}", ink.quiet)
@@ -49,30 +49,30 @@ class Decision(Canvas):
 
     def _gauge(self, setup: Setup, token: Token, twin: Token | None, width: int) -> list[Text]:
         ink, scale, reading = self.ink, dial_scale(setup), token.dial or 0.0
-        axis, style, mark = Axis(scale, width, ink), ink.of(scale, reading), noun(setup.marker)
+        gauge, style, mark = Gauge(scale, width, ink), ink.of(scale, reading), noun(setup.marker)
         verdict = (f"{mark} unlikely", "either way", f"{mark} likely")[scale.zone(reading)]
         if not scale.calibrated:
             verdict, style = "no thresholds", ink.quiet
         elif not token.at_break:
             verdict, style = "no break in play", ink.quiet
-        elif (passage := self.view.passage) and (passage.edits.muted or passage.edits.scales):
+        elif (passage := self.view.passage) and passage.edits.neurons:
             verdict = "ahead of the edits"
         heading = Text.assemble("dial ", (f"{reading:z.2f}", style + Style(bold=True)))
-        needles = [(reading, axis.pointer(reading, "▼"), ink.strong)]
+        needles = [(reading, gauge.pointer(reading, "▼"), ink.strong)]
         if twin and twin.dial is not None:
             needles.insert(0, (twin.dial, "▽", ink.quiet))
         return [
             spread(heading, Text(verdict, style), width),
-            axis.marks(needles),
-            axis.track("━━━", "╋"),
-            axis.labels(),
+            gauge.marks(needles),
+            gauge.track("━━━", "╋"),
+            gauge.labels(),
         ]
 
     def _alternatives(self, token: Token, width: int, rows: int) -> list[Text]:
         """Two to a line where there are few lines."""
         if rows >= 5:
-            return [self._alternative(token, each, width) for each in token.alternatives[:rows]]
-        cells = [self._alternative(token, each, (width - 2) // 2) for each in token.alternatives]
+            return [self._alternative(token, other, width) for other in token.alternatives[:rows]]
+        cells = [self._alternative(token, other, (width - 2) // 2) for other in token.alternatives]
         return [Text("  ").join(cells[row : 2 * rows : rows]) for row in range(rows)]
 
     def _alternative(self, token: Token, alternative: Alternative, width: int) -> Text:

@@ -17,7 +17,7 @@ def bar(share: float, width: int, style: Style, ink: Ink) -> Text:
 
 
 @dataclass(frozen=True)
-class Axis:
+class Gauge:
     scale: Scale
     width: int
     ink: Ink

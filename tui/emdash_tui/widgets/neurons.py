@@ -5,8 +5,8 @@ from rich.text import Text
 from textual import events
 from textual.binding import Binding
 
-from emdash_guard.dial.contributions import Contribution
-from emdash_guard.dial.readings import Edits
+from emdash_guard.dial.inspection import Contribution
+from emdash_guard.steering.steering import Steering
 from emdash_tui.colours import Ink
 from emdash_tui.widgets.canvas import Canvas, fitted
 from emdash_tui.wording import figure, one_line
@@ -28,12 +28,13 @@ class NeuronTable:
         names = f" {'neuron':<{self._names}} {'role':<5}{'act':>7}{'push':>7}{'contr':>7}"
         return Text(names, self._ink.quiet)
 
-    def line(self, row: Contribution, edits: Edits, picked: bool = False) -> Text:
+    def line(self, row: Contribution, steering: Steering, picked: bool = False) -> Text:
         """An edit takes the place of the role."""
-        ink, muted = self._ink, row.name in edits.muted
+        ink, neuron = self._ink, row.entry.neuron
+        muted = neuron in steering.clamps
         role = ("brake", ink.cool) if row.is_brake else ("accel", ink.hot)
-        if muted or row.name in edits.scales:
-            role = ("muted" if muted else f"×{edits.scales[row.name]:<4g}", ink.warm)
+        if muted or neuron in steering.scales:
+            role = ("muted" if muted else f"×{steering.scales[neuron]:<4g}", ink.warm)
         pull = ink.quiet if muted else ink.hot if row.value > 0 else ink.cool
         return Text.assemble(
             ("▸" if picked else " ", ink.strong),
@@ -62,7 +63,7 @@ class Neurons(Canvas, can_focus=True):
     _top = 0
 
     def titles(self) -> tuple[str, str]:
-        names, picked = [each.name for each in self.view.contributions], self.view.picked
+        names, picked = [row.name for row in self.view.contributions], self.view.picked
         if picked not in names or picked is None:
             return "Neurons", ""
         place = f"{names.index(picked) + 1} of {len(names)}"

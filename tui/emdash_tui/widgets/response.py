@@ -5,7 +5,7 @@ from rich.text import Text
 from textual import events
 from textual.binding import Binding
 
-from emdash_guard.dial.readings import Passage
+from emdash_guard.dial.inspection import ReadPassage
 from emdash_tui.colours import Ink
 from emdash_tui.scales import Scale
 from emdash_tui.session import Session
@@ -15,7 +15,7 @@ from emdash_tui.wording import counted, described, noun
 from emdash_tui.wrapping import Piece, Wrapping
 
 
-class Response(Canvas, can_focus=True):
+class ResponsePanel(Canvas, can_focus=True):
     BINDINGS = [
         Binding("up", "line(-1)", show=False),
         Binding("down", "line(1)", show=False),
@@ -35,7 +35,7 @@ class Response(Canvas, can_focus=True):
         self._counts = ""
 
     @property
-    def passage(self) -> Passage | None:
+    def passage(self) -> ReadPassage | None:
         return self.view.side(self._before)
 
     def titles(self) -> tuple[str, str]:
@@ -120,7 +120,7 @@ class Response(Canvas, can_focus=True):
         self._top = max(0, min(self._top, len(wrapping.lines) - height))
 
 
-def _line(pieces: list[Piece], passage: Passage, cursor: int, scale: Scale, ink: Ink) -> Text:
+def _line(pieces: list[Piece], passage: ReadPassage, cursor: int, scale: Scale, ink: Ink) -> Text:
     line = Text()
     for piece in pieces:
         token = passage.tokens[piece.tokens.start]
@@ -133,7 +133,7 @@ def _line(pieces: list[Piece], passage: Passage, cursor: int, scale: Scale, ink:
     return line
 
 
-def _counts(passage: Passage, marker: str) -> str:
+def _counts(passage: ReadPassage, marker: str) -> str:
     marks = counted(sum(token.wrote == "mark" for token in passage.tokens), noun(marker))
     misses = sum(token.near_miss for token in passage.tokens)
     return f"{marks} · {counted(misses, 'near miss')}" if misses else marks

@@ -30,7 +30,7 @@ class StatusBar(Canvas):
 
     def _state(self) -> Text:
         ink, inspection = self.ink, self.view.inspection
-        edits = " · ".join(described(inspection.edits)) if inspection else ""
+        edits = " · ".join(described(self.view.steering))
         parts = [Text(edits, ink.warm)] if edits else []
         if pending := self.session.jobs.pending:
             job = pending[0]

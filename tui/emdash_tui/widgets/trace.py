@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rich.text import Text
 from textual import events
 
-from emdash_guard.dial.readings import Token
+from emdash_guard.dial.inspection import Token
 from emdash_tui.scales import Scale
 from emdash_tui.widgets.canvas import Canvas
 from emdash_tui.wording import one_line, symbol
@@ -88,18 +88,18 @@ class Trace(Canvas):
                 label, rule, rule_style = f"{threshold:z.2f}", "┄", style
         line = Text.assemble((f"{label:>{_GUTTER - 2}.4} ", rule_style), ("│", ink.faint))
         thickness = max(1, self._step - 1)
-        for each in self._bars:
-            eighths = max(1, round(each.value / scale.top * rows * 8)) - row * 8
-            style = ink.strong if position in each.tokens else ink.of(scale, each.value)
+        for column in self._bars:
+            eighths = max(1, round(column.value / scale.top * rows * 8)) - row * 8
+            style = ink.strong if position in column.tokens else ink.of(scale, column.value)
             drawn = _EIGHTHS[min(8, eighths)] * thickness if eighths > 0 else ""
             line.append(drawn, style).append(rule * (self._step - len(drawn)), ink.faint)
         return line.append(rule * (room - self._step * len(self._bars)), ink.faint)
 
     def _words(self) -> Text:
         ink, line = self.ink, Text(" " * _GUTTER)
-        for each in self._bars:
-            label = one_line(self.view.tokens[each.peak].label).strip()
-            word = Text(label, ink.strong if each.peak == self.view.position else ink.quiet)
+        for column in self._bars:
+            label = one_line(self.view.tokens[column.peak].label).strip()
+            word = Text(label, ink.strong if column.peak == self.view.position else ink.quiet)
             word.truncate(self._step - 1, overflow="ellipsis")
             word.align("center", self._step - 1)
             line.append(word).append(" ")
@@ -111,11 +111,11 @@ class Trace(Canvas):
         name = "" if self.styles.border_top[0] else "act" if self.view.lit else scale.name
         line = Text.assemble((f"{name:>{_GUTTER - 2}.4}  ", ink.quiet))
         mark = symbol(self.view.inspection.setup.marker)[0] if self.view.inspection else ""
-        for each in self._bars:
+        for column in self._bars:
             glyph, style = " ", None
-            if position in each.tokens:
+            if position in column.tokens:
                 glyph, style = "▲", ink.strong
-            elif each.wrote_mark or each.near_miss:
-                glyph, style = (mark, ink.hot) if each.wrote_mark else ("?", ink.warm)
+            elif column.wrote_mark or column.near_miss:
+                glyph, style = (mark, ink.hot) if column.wrote_mark else ("?", ink.warm)
             line.append(glyph.center(max(1, self._step - 1)).ljust(self._step), style)
         return line

@@ -1,7 +1,5 @@
 """The main screen: its layout, and the keys that move, edit and regenerate."""
 
-from collections.abc import Callable
-
 from textual import events, on
 from textual.app import ComposeResult
 from textual.binding import Binding
@@ -10,17 +8,18 @@ from textual.screen import Screen
 from textual.widgets import Footer, Input, Label
 
 from emdash_guard.dial import editing
-from emdash_guard.dial.contributions import Contribution
-from emdash_guard.dial.readings import Edits
+from emdash_guard.dial.inspection import Contribution
 from emdash_guard.errors import InputError
+from emdash_guard.steering.circuit import CircuitNeuron
+from emdash_guard.steering.steering import Steering
 from emdash_tui.dialogs import OutsiderPicker
 from emdash_tui.session import Session
 from emdash_tui.widgets.canvas import Canvas
-from emdash_tui.widgets.decision import Decision
+from emdash_tui.widgets.decision import DecisionPanel
 from emdash_tui.widgets.instructions import Instructions
 from emdash_tui.widgets.neurons import Neurons
 from emdash_tui.widgets.prompt_box import PromptBox
-from emdash_tui.widgets.response import Response
+from emdash_tui.widgets.response import ResponsePanel
 from emdash_tui.widgets.status_bar import StatusBar
 from emdash_tui.widgets.trace import Trace
 from emdash_tui.widgets.welcome import EXAMPLE
@@ -28,7 +27,7 @@ from emdash_tui.widgets.welcome import EXAMPLE
 _FACTORS = (-1.0, 0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 5.0)
 
 
-class Desk(Screen[None]):
+class MainScreen(Screen[None]):
     """A key with a tooltip is also in the command palette and on the help screen."""
 
     AUTO_FOCUS = "#prompt"
@@ -63,7 +62,10 @@ class Desk(Screen[None]):
         super().__init__()
         self.session, self.view = session, session.view
         self.prompt_box = PromptBox()
-        self.before, self.after = Response(session, before=True), Response(session, before=False)
+        self.before, self.after = (
+            ResponsePanel(session, before=True),
+            ResponsePanel(session, before=False),
+        )
         self._own = Input(placeholder="your own instruction, then enter", compact=True, id="own")
 
     def compose(self) -> ComposeResult:
@@ -72,7 +74,7 @@ class Desk(Screen[None]):
         yield Horizontal(self.before, self.after, id="responses")
         yield Trace(self.session)
         with Horizontal(id="panels"):
-            yield Decision(self.session)
+            yield DecisionPanel(self.session)
             yield Neurons(self.session)
             with Vertical(id="instructing") as panel:
                 panel.border_title = "Same sentence, other instructions"
@@ -92,7 +94,7 @@ class Desk(Screen[None]):
 
     @on(Input.Submitted, "#prompt")
     async def _prompt_submitted(self) -> None:
-        await self.app.run_action("write", self)
+        await self.app.run_action("generate", self)
 
     @on(Input.Submitted, "#own")
     async def _instruction_submitted(self) -> None:
@@ -105,9 +107,9 @@ class Desk(Screen[None]):
         """Keeps the footer from offering a key that would be typed instead."""
         return not (action == "prompt" and isinstance(self.focused, Input))
 
-    def action_write(self) -> None:
+    def action_generate(self) -> None:
         prompt = self.prompt_box.prompt or EXAMPLE
-        self.session.write(prompt)
+        self.session.generate(prompt)
         self.begin(prompt)
 
     def begin(self, prompt: str) -> None:
@@ -139,7 +141,7 @@ class Desk(Screen[None]):
             self.notify("This response has no mark and no near miss.")
 
     def action_pick(self, step: int) -> None:
-        names = [each.name for each in self.view.contributions]
+        names = [row.name for row in self.view.contributions]
         if (picked := self.view.picked) and picked in names:
             self.view.pick(names[max(0, min(names.index(picked) + step, len(names) - 1))])
 
@@ -148,34 +150,30 @@ class Desk(Screen[None]):
         self.view.lit = not self.view.lit
 
     def action_mute(self) -> None:
-        name = self._neuron()
-        self._edit(
-            lambda now: (editing.restore if name in now.muted else editing.mute)(now, [name])
-        )
+        entry = self._neuron()
+        if entry.neuron in self.view.steering.clamps:
+            self.action_restore()
+        else:
+            self.view.steering = editing.mute(self.view.steering, [entry])
 
     def action_mute_all(self) -> None:
         if inspection := self.view.inspection:
-            self._edit(lambda now: editing.mute(now, inspection.setup.neurons))
+            inspection.edits = editing.mute(inspection.edits, inspection.setup.neurons.values())
 
     def action_restore(self) -> None:
-        name = self._neuron()
-        self._edit(lambda now: editing.restore(now, [name]))
+        self.view.steering = editing.scale(self.view.steering, self._neuron().neuron, 1)
 
     def action_restore_all(self) -> None:
-        self._edit(lambda now: Edits(guard=now.guard))
+        self.view.steering = Steering(guard=self.view.steering.guard)
 
     def action_scale(self, step: int) -> None:
-        name = self._neuron()
-
-        def stepped(now: Edits) -> Edits:
-            factor = now.scales.get(name, 0.0 if name in now.muted else 1.0)
-            further = (other for other in _FACTORS[::step] if (other - factor) * step > 0)
-            return editing.scale(now, name, next(further, factor))
-
-        self._edit(stepped)
+        neuron, now = self._neuron().neuron, self.view.steering
+        factor = now.scales.get(neuron, 0.0 if neuron in now.clamps else 1.0)
+        further = (other for other in _FACTORS[::step] if (other - factor) * step > 0)
+        self.view.steering = editing.scale(now, neuron, next(further, factor))
 
     def action_guard(self) -> None:
-        self._edit(editing.next_guard)
+        self.view.steering = editing.next_guard(self.view.steering)
 
     def action_regenerate(self) -> None:
         self.session.regenerate()
@@ -210,16 +208,12 @@ class Desk(Screen[None]):
 
         self.session.find_outsiders(offer)
 
-    def _neuron(self) -> str:
+    def _neuron(self) -> CircuitNeuron:
         """The picked neuron, which stays picked from now on."""
-        if (name := self.view.picked) is None:
+        if not (self.view.inspection and (name := self.view.picked)):
             raise InputError("There is no neuron to pick. At a token, o lists some to add.")
         self.view.pick(name)
-        return name
-
-    def _edit(self, change: Callable[[Edits], Edits]) -> None:
-        if inspection := self.view.inspection:
-            inspection.edits = change(inspection.edits)
+        return self.view.inspection.setup.neurons[name]
 
     def _spin(self) -> None:
         if self.session.jobs.pending:

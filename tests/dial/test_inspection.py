@@ -8,12 +8,11 @@ from pathlib import Path
 import pytest
 
 from emdash_guard.dial import editing
-from emdash_guard.dial.contributions import Contribution
+from emdash_guard.dial.inspection import Contribution, load_inspection, save_inspection
 from emdash_guard.dial.opening import open_path
-from emdash_guard.dial.readings import Edits
-from emdash_guard.dial.saving import load_inspection, save_inspection
 from emdash_guard.errors import InputError
 from emdash_guard.steering.circuit import CircuitNeuron
+from emdash_guard.steering.steering import Steering
 
 SAVED = Path(__file__).parents[1] / "tui" / "demo-inspection.json"
 
@@ -33,10 +32,11 @@ def test_contributions_are_signed_and_brakes_are_told_apart(constants, activatio
 
 
 def test_a_neuron_is_muted_or_scaled_but_never_both():
-    edits = editing.scale(editing.mute(Edits(guard="ban"), ["a", "b"]), "a", 2)
-    assert edits == Edits(muted=("b",), scales={"a": 2}, guard="ban")
-    assert editing.mute(edits, ["a"]) == Edits(muted=("b", "a"), guard="ban")
-    assert editing.scale(edits, "a", 1) == Edits(muted=("b",), guard="ban")
+    a, b = CircuitNeuron(layer=0, index=1), CircuitNeuron(layer=0, index=2, clamp=0.5)
+    edits = editing.scale(editing.mute(Steering(guard="ban"), [a, b]), a.neuron, 2)
+    assert (edits.clamps, edits.scales, edits.guard) == ({b.neuron: 0.5}, {a.neuron: 2}, "ban")
+    assert editing.mute(edits, [a]) == Steering.of_neurons({b.neuron: 0.5, a.neuron: 0}, {}, "ban")
+    assert editing.scale(edits, a.neuron, 1) == Steering.of_neurons({b.neuron: 0.5}, {}, "ban")
 
 
 def test_an_edited_circuit_keeps_only_the_measurements_that_still_hold():
