@@ -9,7 +9,8 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from emdash_guard.errors import did_you_mean
-from emdash_guard.files.schema_walk import Loc, Place, locate
+from emdash_guard.files.schema_walk import Place, locate
+from emdash_guard.files.values import Loc
 from emdash_guard.files.yaml_hints import QUOTE_IT, SPACE_AFTER_COLON
 
 _TEXT, _NUMBER, _WHOLE = "text", "a number", "a whole number"

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-Loc = tuple[str | int, ...]
+from emdash_guard.files.values import Loc
+
 Schema = Mapping[str, Any]
 
 _UNKNOWN: Schema = {"type": "any"}

@@ -3,7 +3,10 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+
+Loc = tuple[str | int, ...]
+"""A place in a file, as keys and list positions."""
 
 
 class Section(BaseModel):
@@ -31,6 +34,18 @@ def _as_share(typed: Any) -> Any:
     if isinstance(value, int | float) and not 0 <= value <= 1:
         raise ValueError(f"a share is from 0 to 1, not {typed}. Write it like 5% or 0.05.")
     return value
+
+
+def format_version(newest: int) -> AfterValidator:
+    """For a file's `version` key."""
+
+    def check(version: int) -> int:
+        if not 1 <= version <= newest:
+            fix = " Upgrade emdash-guard." if version > newest else ""
+            raise ValueError(f"this release reads version {newest}.{fix}")
+        return version
+
+    return AfterValidator(check)
 
 
 def as_list(value: Any) -> Any:

@@ -1,5 +1,7 @@
 """A YAML file whose errors name the line and the fix."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -7,8 +9,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from emdash_guard.errors import InputError
 from emdash_guard.files.problems import list_problems
-from emdash_guard.files.schema_walk import Loc
 from emdash_guard.files.text_file import read_text
+from emdash_guard.files.values import Loc
 from emdash_guard.files.yaml_tree import Node, parse_yaml
 
 MAX_CHARS = 4_000_000
@@ -57,6 +59,15 @@ class YamlFile:
             elif isinstance(node.value, list) and part in range(len(node.value)):
                 node = node.value[int(part)]
         return node.line
+
+
+@contextmanager
+def located(locate: Callable[[Loc, str], InputError], loc: Loc) -> Iterator[None]:
+    """Give an InputError the line of this place. `locate` is a YamlFile's `error`."""
+    try:
+        yield
+    except InputError as error:
+        raise locate(loc, str(error)) from error
 
 
 def load_yaml(path: Path | str) -> YamlFile:

@@ -1,11 +1,12 @@
 """One answer, with its marks and its size."""
 
 import re
+from collections import Counter
 from functools import cached_property
 from typing import Literal
 
 from emdash_guard.markers.dashes import EM_DASHES, EN_DASHES, HORIZONTAL_BAR
-from emdash_guard.markers.definition import Marker
+from emdash_guard.markers.marker import Marker
 from emdash_guard.markers.prose import Prose, Span
 
 Counting = Literal["prose", "literal"]
@@ -32,8 +33,15 @@ class Document:
         """Where each mark starts and ends in `text`, in order."""
         if self.counting == "literal":
             return list(self._find(marker))
-        offset = self._prose.source_offset
+        offset = self.prose.source_offset
         return [(offset(start), offset(end)) for start, end in self._find(marker)]
+
+    def count_by_word(self, marker: Marker) -> Counter[str]:
+        """The marks under each entry of the marker's word list. A pattern's are under none."""
+        if marker.phrasing is None:
+            return Counter()
+        text, entry = self._counted_text, marker.phrasing.word_list.entry
+        return Counter(filter(None, (entry(text[start:end]) for start, end in self._find(marker))))
 
     def size(self, unit: Unit) -> int:
         if unit not in self._sizes:
@@ -45,28 +53,42 @@ class Document:
         """Whether the size in words is above zero, without counting them all."""
         if self.counting == "literal":
             return bool(self.text.strip())
-        return _WORD.search(self._prose.text) is not None
+        return _WORD.search(self.prose.text) is not None
+
+    @property
+    def left_out(self) -> int:
+        """The characters that were not counted, as code, URLs and the like. Whitespace is none."""
+        return 0 if self.counting == "literal" else self.prose.left_out
 
     @cached_property
-    def _prose(self) -> Prose:
+    def prose(self) -> Prose:
+        """The prose, under either kind of counting."""
         return Prose(self.text)
+
+    @property
+    def _counted_text(self) -> str:
+        return self.text if self.counting == "literal" else self.prose.text
 
     def _find(self, marker: Marker) -> list[Span]:
         found = self._found.get(marker)
         if found is None:
-            literal = self.counting == "literal"
-            found = marker.literally(self.text) if literal else marker.in_prose(self._prose.text)
-            self._found[marker] = found
+            find = marker.literally if self.counting == "literal" else marker.in_prose
+            found = self._found[marker] = find(self._counted_text)
         return found
 
     def _measure(self, unit: Unit) -> int:
         literal = self.counting == "literal"
         if unit == "chars":
-            return len(self.text) if literal else self._prose.chars
-        text = self.text if literal else self._prose.text
+            return len(self.text) if literal else self.prose.chars
+        text = self.text if literal else self.prose.text
         if unit == "words":
             return len(text.split() if literal else _WORD.findall(text.replace("--", " ")))
         # Only this unit pays for importing the analyser.
         from emdash_guard.markers.morphemes import count_morphemes
 
         return count_morphemes(text)
+
+
+def is_answer(document: Document, marker: Marker) -> bool:
+    """False where no mark could have been seen: blank text, or nothing but code."""
+    return document.has_words or document.count(marker) > 0

@@ -15,7 +15,7 @@ RULE = "\ufdd1"
 _MAY_HAVE_BLOCKS = re.compile(r"\n(?: {4}|\t)|\n[ >]*+(?:[-*_=—―─] ?){3}")
 _FRONT_MATTER = re.compile(r"---\r?\n[a-z_]+:.*+\n(?:(?:[\w-]+:| |- ).*+\n)*+---(?=\r?\n|\Z)")
 _FENCE = re.compile(r"[ \t>]*+(?:(?:[-*+]|\d{1,9}[.)]) ++)?(`{3,}+(?!.*`)|~{3,}+(?!.*~))")
-_LIST_ITEM = re.compile(r"\s*+(?:[-*+•]|\d{1,9}[.)])\s")
+LIST_ITEM = re.compile(r"\s*+(?:[-*+•]|\d{1,9}[.)])\s")
 _RULE = re.compile(r"[\s>]*+([-*_=—―─])(?: *+\1){2,}+\s*+")
 _TABLE_SEPARATOR = re.compile(r"(?=.*\|)(?=.*-)[\s>|:+-]++")
 _INLINE = re.compile(
@@ -31,7 +31,11 @@ _INLINE_SIGNS = ("`", "://", "mailto:", "www.", "](", "&")
 
 
 class Prose:
+    """`text` is the prose, with REMOVED or RULE in place of each thing that was left out."""
+
     def __init__(self, source: str) -> None:
+        self.left_out = 0
+        """How many characters were left out, whitespace aside."""
         self.chars = len(source)
         """The length without what was removed. Zero when only whitespace is left."""
         self._ends = [0]
@@ -41,6 +45,8 @@ class Prose:
         for start, end, replacement in _edits(source):
             pieces += (source[at:start], replacement)
             at = end
+            if replacement in (REMOVED, RULE):
+                self.left_out += sum(map(len, source[start:end].split()))
             self.chars -= end - start - (0 if replacement in (REMOVED, RULE) else len(replacement))
             self._shifts.append(self._shifts[-1] + end - start - len(replacement))
             self._ends.append(end - self._shifts[-1])
@@ -49,6 +55,7 @@ class Prose:
             self.chars = 0
 
     def source_offset(self, offset: int) -> int:
+        """Where an offset in `text` lies in the source."""
         return offset + self._shifts[bisect_right(self._ends, offset) - 1]
 
 
@@ -92,7 +99,7 @@ def _block_edits(text: str) -> Iterator[_Edit]:
             yield at, end, RULE
         elif "|" in line and _TABLE_SEPARATOR.fullmatch(line):
             yield at, end, REMOVED
-        elif _LIST_ITEM.match(line):
+        elif LIST_ITEM.match(line):
             in_list = True
         elif indented and after_blank and not in_list:
             end = _indented_end(text, end)

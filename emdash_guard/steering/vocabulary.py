@@ -1,22 +1,14 @@
 """The bytes that each token writes, and the tokens that spell a mark."""
 
 import re
-import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
-from emdash_guard.errors import SteeringError, did_you_mean
-from emdash_guard.markers.dashes import EM_DASHES, EN_DASHES, HORIZONTAL_BAR
+from emdash_guard.errors import SteeringError
+from emdash_guard.markers.built_in import EXPECTED_MARKERS, token_marker
 
-SPELLINGS: dict[str, tuple[str, ...]] = {
-    "em_dash": tuple(EM_DASHES),
-    "en_dash": tuple(EN_DASHES),
-    "dash": tuple(EM_DASHES + EN_DASHES),
-    "horizontal_bar": (HORIZONTAL_BAR,),
-    "double_hyphen": ("--",),
-    "colon": (":", "："),
-    "semicolon": (";", "；"),
-    "comma": (",", "，", "、"),
+SPELLINGS = {
+    name: token_marker(name).spellings for name in (*EXPECTED_MARKERS, "double_hyphen", "comma")
 }
 _PROBE = "a—b c"
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -33,11 +25,11 @@ class Vocabulary:
     """Added tokens such as `<think>`, special or not."""
 
     def marker_tokens(self, marker: str, *, bare: bool = False) -> list[int]:
-        """The tokens that hold a whole mark: a name in SPELLINGS, or the punctuation itself.
+        """The tokens that hold a whole mark: one that `token_marker` knows.
 
         `bare` keeps only those with nothing else but spaces, so `—` and ` —` but not `—and`.
         """
-        marks = [mark.encode() for mark in _marks(marker)]
+        marks = [mark.encode() for mark in token_marker(marker).spellings]
         holds_mark = re.compile(b"|".join(map(re.escape, marks))).search
         tokens = [
             token
@@ -68,16 +60,6 @@ def read_vocabulary(tokenizer: Any) -> Vocabulary:
         )
     tags = {entry.content: token for token, entry in added.items() if entry.content[0] in "<["}
     return Vocabulary(tuple(spellings), tags)
-
-
-def _marks(marker: str) -> tuple[str, ...]:
-    if marker in SPELLINGS:
-        return SPELLINGS[marker]
-    if marker and all(unicodedata.category(character)[0] in "PS" for character in marker):
-        return (marker,)
-    raise SteeringError(
-        f"'{marker}' is not a punctuation mark that tokens spell. {did_you_mean(marker, SPELLINGS)}"
-    )
 
 
 def _byte_level_bytes(piece: str) -> bytes:

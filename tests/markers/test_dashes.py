@@ -1,7 +1,7 @@
 import pytest
 
 from emdash_guard.markers import dashes
-from emdash_guard.markers.definition import BUILT_IN
+from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document
 
 

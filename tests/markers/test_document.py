@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from emdash_guard.errors import InputError
 from emdash_guard.markers import morphemes
-from emdash_guard.markers.definition import BUILT_IN
+from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.mojibake import garbled
 from tests.support.study_data import study_file

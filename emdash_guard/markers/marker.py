@@ -1,0 +1,140 @@
+"""A marker: one habit of style, and all that the rest of the library knows about it."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from emdash_guard.errors import InputError
+from emdash_guard.markers.edges import ending_start, opening_end
+from emdash_guard.markers.patterns import UserPattern
+from emdash_guard.markers.prose import REMOVED, RULE, Span
+from emdash_guard.markers.words import WordList
+
+MAX_WORDS_CHARS = 500_000
+
+Finder = Callable[[str], list[Span]]
+Edge = Literal["opening", "ending"]
+
+_OVERHANG = 300
+"""How far a match that touches the opening or the ending may reach beyond it."""
+_ENDS_WITH_AN_ANCHOR = re.compile(r"(?<!\\)(?:\\\\)*(?:\\[Zz]|\$)\)*(?:\||\Z)")
+
+
+class Phrasing:
+    """Finds a marker that is made of words and patterns."""
+
+    def __init__(
+        self,
+        name: str,
+        words: Sequence[str],
+        patterns: Sequence[str],
+        inflect: bool,
+        at: Edge | None,
+    ) -> None:
+        self.words, self.patterns = tuple(words), tuple(patterns)
+        self.inflect, self.at = inflect, at
+        self.word_list = WordList(self.words, inflect=inflect)
+        self._name = name
+        self._patterns = [UserPattern(name, pattern) for pattern in patterns]
+
+    def __call__(self, text: str) -> list[Span]:
+        if self.at == "opening":
+            start = len(text) - len(text.lstrip(f" \t\r\n{REMOVED}{RULE}"))
+            end = opening_end(text)
+            spans = self._find(text[start : end + _OVERHANG])
+            return [(start + a, start + b) for a, b in spans if start + a < end][:1]
+        if self.at == "ending":
+            start = ending_start(text)
+            spans = self._find(text.rstrip(), max(start - _OVERHANG, 0))
+            return [span for span in spans if span[1] > start][-1:]
+        return self._find(text)
+
+    def check(self) -> None:
+        """Raise the InputError that would otherwise come with the first response."""
+        name = self._name
+        if not (self.words or self.patterns):
+            raise InputError(f"the marker {name!r} needs 'words' or a 'pattern'.")
+        if not all(word.strip() for word in self.words):
+            raise InputError(f"the marker {name!r} has a blank word. Remove it.")
+        if sum(map(len, self.words)) > MAX_WORDS_CHARS:
+            raise InputError(
+                f"the words of {name!r} are over {MAX_WORDS_CHARS:,} characters in all."
+            )
+        for pattern in self._patterns:
+            pattern.check()
+        try:
+            self._find("")
+        except RecursionError:
+            raise InputError(f"hundreds of {name!r}'s words each begin with the last.") from None
+
+    def _find(self, text: str, start: int = 0) -> list[Span]:
+        spans = list(self.word_list.find(text, start)) if self.words else []
+        for pattern in self._patterns:
+            spans += pattern.find(text, start)
+        # Text that matches in two ways is one mark.
+        kept: list[Span] = []
+        for span in sorted(spans, key=lambda span: (span[0], -span[1])):
+            if not kept or span[0] >= kept[-1][1]:
+                kept.append(span)
+        return kept
+
+
+@dataclass(frozen=True, eq=False)
+class Marker:
+    name: str
+    in_prose: Finder = field(repr=False)
+    literally: Finder = field(repr=False)
+    description: str = ""
+    substitutes: tuple["Marker", ...] = field(default=(), repr=False)
+    """The markers to which the habit may move when it is suppressed."""
+    at_ending: bool = False
+    """An answer that was cut short cannot show it."""
+    spellings: tuple[str, ...] = ()
+    """The text by which a single token holds the mark. Empty where it takes context to tell."""
+    guarded: bool = False
+    """The guard bans it."""
+
+    @property
+    def phrasing(self) -> Phrasing | None:
+        return self.in_prose if isinstance(self.in_prose, Phrasing) else None
+
+    @property
+    def plural(self) -> str:
+        """What to call the marks in an instruction to a model."""
+        noun = self.name.replace("_", " ")
+        if not noun[:1].isalpha() or noun.endswith("s"):
+            return noun
+        return noun + ("es" if noun.endswith("sh") else "s")
+
+    @property
+    def fingerprint(self) -> object:
+        """Plain data that changes only with what the marker matches. Baselines store it."""
+        if (phrasing := self.phrasing) is None:
+            return None
+        words, patterns = sorted(phrasing.words), sorted(phrasing.patterns)
+        if phrasing.inflect or phrasing.at or len(patterns) + bool(words) > 1:
+            return [words, patterns, phrasing.inflect, phrasing.at]
+        return words or patterns[0]
+
+    def with_substitutes(self, others: Iterable["Marker"]) -> "Marker":
+        return replace(self, substitutes=tuple(one for one in others if one.name != self.name))
+
+
+def custom_marker(
+    name: str,
+    *,
+    words: Sequence[str] = (),
+    pattern: str | Sequence[str] | None = None,
+    inflect: bool = False,
+    at: Edge | None = None,
+    description: str = "",
+    check: bool = True,
+) -> Marker:
+    """A marker of words, phrases and regular expressions. Unchecked, it compiles on first use."""
+    patterns = [pattern] if isinstance(pattern, str) else pattern or ()
+    phrasing = Phrasing(name, words, patterns, inflect, at)
+    if check:
+        phrasing.check()
+    at_ending = at == "ending" or (not at and any(map(_ENDS_WITH_AN_ANCHOR.search, patterns)))
+    return Marker(name, phrasing, phrasing, description, at_ending=at_ending)
