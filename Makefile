@@ -1,13 +1,15 @@
 PYTHON ?= python3
 # Replace this to take another build: make test TORCH=torch
 TORCH ?= torch==2.13.0
+MICROMAMBA ?= micromamba
+SERVERS ?= .venv-servers
 BIN := .venv/bin
 QUICK := $(BIN)/pytest -q --emdash-quick
 RATES := suites/rates.suite.yaml
 STOCK := emdash-runs/demo-stock
 CAUGHT := emdash-runs/demo-caught
 
-.PHONY: demo test test-vllm test-installed lint
+.PHONY: demo test test-vllm test-servers test-installed lint
 
 demo: .venv/ready
 	@rm -rf $(STOCK) $(CAUGHT)
@@ -26,6 +28,10 @@ test: lint
 
 test-vllm: .venv-vllm/ready
 	.venv-vllm/bin/pytest tests/vllm_engine tests/vllm_plugin/test_guard_rows.py
+
+test-servers: .venv/ready $(SERVERS)/ollama/bin/ollama $(SERVERS)/llama.cpp/bin/llama-server
+	PATH="$(abspath $(SERVERS))/ollama/bin:$(abspath $(SERVERS))/llama.cpp/bin:$$PATH" \
+		$(BIN)/pytest tests/servers
 
 test-installed:
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" tests/installed/check.sh
@@ -50,3 +56,11 @@ ENGINE := tests/vllm_engine
 	.venv-vllm/bin/pip install --quiet --no-deps --requirement $(ENGINE)/requirements.txt
 	.venv-vllm/bin/pip install --quiet --no-warn-conflicts --editable . ./$(ENGINE)/cpu_support
 	touch $@
+
+# A prefix each: installed together, ollama loads llama.cpp's ggml and aborts.
+CONDA_FORGE := $(MICROMAMBA) create --quiet --yes --override-channels --channel conda-forge
+$(SERVERS)/ollama/bin/ollama:
+	$(CONDA_FORGE) --prefix $(abspath $(SERVERS))/ollama 'ollama=0.24.*=cpu*'
+
+$(SERVERS)/llama.cpp/bin/llama-server:
+	$(CONDA_FORGE) --prefix $(abspath $(SERVERS))/llama.cpp 'llama.cpp=*=cpu*'
