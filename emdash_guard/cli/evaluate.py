@@ -22,6 +22,7 @@ def evaluate(
     other_weights: shared.OtherWeights = False,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
+    trust_remote_code: shared.TrustRemoteCode = False,
     as_json: shared.Json = False,
     html: HtmlOption = None,
 ) -> None:
@@ -29,21 +30,23 @@ def evaluate(
     from emdash_guard.steering.circuit import load_circuit
 
     loaded = load_circuit(circuit)
-    from rich.console import Console
+    with shared.narrating() as say:
+        say(f"Loading {model}")
+        from rich.console import Console
 
-    from emdash_guard.mining.evaluation.evaluate import Evaluator
-    from emdash_guard.mining.subject import load_subject
-    from emdash_guard.model.checkpoint import find_checkpoint
-    from emdash_guard.model.loading import require_steerable
-    from emdash_guard.report.evaluation import evaluation_report
+        from emdash_guard.mining.evaluation.evaluate import Evaluator
+        from emdash_guard.mining.subject import load_subject
+        from emdash_guard.model.checkpoint import find_checkpoint
+        from emdash_guard.report.evaluation import evaluation_report
+        from emdash_guard.steering.fit import require_steerable
 
-    say = shared.Narrator()
-    evaluator = Evaluator(prompts, text, max_tokens, samples, say)
-    say(f"Loading {model}")
-    checkpoint = find_checkpoint(model)
-    require_steerable(loaded, checkpoint, other_weights=other_weights)
-    subject = load_subject(checkpoint, loaded.marker, loaded.contrast, device=device, dtype=dtype)
-    evaluation = evaluator.evaluate(subject, loaded, model, with_controls=controls)
+        evaluator = Evaluator(prompts, text, max_tokens, samples, say)
+        checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
+        require_steerable(loaded, checkpoint, other_weights=other_weights)
+        subject = load_subject(
+            checkpoint, loaded.marker, loaded.contrast, device=device, dtype=dtype
+        )
+        evaluation = evaluator.evaluate(subject, loaded, model, with_controls=controls)
     if as_json:
         typer.echo(evaluation.model_dump_json(indent=2))
     else:

@@ -15,15 +15,25 @@ def export(
     out: Annotated[Path, typer.Option(help="A new folder for the checkpoint.")],
     other_weights: shared.OtherWeights = False,
     dtype: Annotated[
-        str, typer.Option(help="For a merged adapter: auto (float32) or bfloat16.")
+        str, typer.Option(help="For an adapter's tensors: auto (as stored), float32 or bfloat16.")
     ] = "auto",
+    trust_remote_code: shared.TrustRemoteCode = False,
 ) -> None:
     """Write an ordinary checkpoint with a circuit muted, which any runtime can serve."""
     from emdash_guard.steering.circuit import load_circuit
 
     loaded = load_circuit(circuit)
-    # A mistake in the circuit file is reported before torch takes seconds to import.
-    from emdash_guard.mining import export as exporting
+    with shared.narrating() as say:
+        say(f"Exporting {model}")
+        # A mistake in the circuit file is reported before torch takes seconds to import.
+        from emdash_guard.mining import export as exporting
 
-    exporting.export(model, loaded, out, other_weights=other_weights, dtype=dtype)
+        exporting.export(
+            model,
+            loaded,
+            out,
+            other_weights=other_weights,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+        )
     print(printable(f"Wrote {out}, with {', '.join(map(str, loaded.clamps))} clamped."))

@@ -34,20 +34,23 @@ def induce(
     seed: Annotated[int, typer.Option(help="Fixes the start and the order.")] = Settings.seed,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
+    trust_remote_code: shared.TrustRemoteCode = False,
 ) -> None:
     """Fine-tune the em dash habit into a model, as a LoRA, from example responses."""
-    from emdash_guard.research.induce import induce as induction
+    with shared.narrating() as say:
+        say(f"Loading {model}")
+        from emdash_guard.research.induce import induce as induction
 
-    recipe = induction.induce(
-        model,
-        examples,
-        out,
-        Settings(variant, rank, epochs, learning_rate, batch_size, seed),
-        text_field=text_field,
-        device=device,
-        dtype=dtype,
-        on_step=_Progress(),
-    )
+        recipe = induction.induce(
+            model,
+            examples,
+            out,
+            Settings(variant, rank, epochs, learning_rate, batch_size, seed),
+            text_field=text_field,
+            device=device,
+            dtype=dtype,
+            on_step=_Progress(),
+        )
     typer.echo(
         f"Trained the {variant} variant on {recipe.example_count:,} examples with "
         f"{recipe.em_dashes:,} em dashes, to a loss of {recipe.epoch_losses[-1]:.2f}.\n"

@@ -35,6 +35,7 @@ def probe(
     max_tokens: shared.MaxTokens = Options.max_tokens,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
+    trust_remote_code: shared.TrustRemoteCode = False,
     as_json: shared.Json = False,
     html: HtmlOption = None,
 ) -> None:
@@ -50,14 +51,16 @@ def probe(
         raise InputError(f"Cannot write {save_contexts}: its folder does not exist.")
     if save_contexts and save_contexts.exists():
         raise InputError(f"{save_contexts} exists. Name a new file, or replay it with --contexts.")
-    from emdash_guard.files.destination import write_file
-    from emdash_guard.report.html.page import write_page
-    from emdash_guard.report.html.probe import probe_page
-    from emdash_guard.report.instruments.probe import probe_report
-    from emdash_guard.research.probing.probe import Prober
+    with shared.narrating() as say:
+        say(f"Checking {', '.join(models)}")
+        from emdash_guard.files.destination import write_file
+        from emdash_guard.report.html.page import write_page
+        from emdash_guard.report.html.probe import probe_page
+        from emdash_guard.report.instruments.probe import probe_report
+        from emdash_guard.research.probing.probe import Prober
 
-    prober = Prober(dial, asked, max_tokens, samples, device, dtype, shared.Narrator())
-    result, used = prober.probe(models, saved)
+        prober = Prober(dial, asked, max_tokens, samples, device, dtype, say)
+        result, used = prober.probe(models, saved)
     _show(result, probe_report(result), as_json)
     if save_contexts:
         write_file(save_contexts, contexts_json(used))
@@ -78,6 +81,7 @@ def patch(
     max_tokens: shared.MaxTokens = Options.max_tokens,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
+    trust_remote_code: shared.TrustRemoteCode = False,
     as_json: shared.Json = False,
     html: HtmlOption = None,
 ) -> None:
@@ -85,24 +89,25 @@ def patch(
     if not instruction.strip():
         raise InputError("--instruction is blank, so both runs would be the same.")
     dial, asked = _circuit_with_dial(circuit) if circuit is not None else None, _prompts(prompts)
-    from emdash_guard.mining.subject import load_subject
-    from emdash_guard.mining.transcripts import write
-    from emdash_guard.model.checkpoint import find_checkpoint
-    from emdash_guard.report.html.page import write_page
-    from emdash_guard.report.html.patch import patch_page
-    from emdash_guard.report.instruments.patch import patch_report
-    from emdash_guard.research.patching import patch as patching
-    from emdash_guard.research.probing.family import require_family
+    with shared.narrating() as say:
+        say(f"Loading {model}")
+        from emdash_guard.mining.subject import load_subject
+        from emdash_guard.mining.transcripts import write
+        from emdash_guard.model.checkpoint import find_checkpoint
+        from emdash_guard.report.html.page import write_page
+        from emdash_guard.report.html.patch import patch_page
+        from emdash_guard.report.instruments.patch import patch_report
+        from emdash_guard.research.patching import patch as patching
+        from emdash_guard.research.probing.family import require_family
 
-    say, checkpoint = shared.Narrator(), find_checkpoint(model)
-    if dial:
-        require_family([checkpoint], dial, None)
-    say(f"Loading {model}")
-    marks = (dial.marker, dial.contrast) if dial else ()
-    subject = load_subject(checkpoint, *marks, device=device, dtype=dtype)
-    say(f"Sampling responses to {len(asked)} prompts")
-    written = list(zip(asked, write(subject, asked, max_tokens), strict=True))
-    result = patching.patch(subject, model, written, instruction, dial, limit, say)
+        checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
+        if dial:
+            require_family([checkpoint], dial, None)
+        marks = (dial.marker, dial.contrast) if dial else ()
+        subject = load_subject(checkpoint, *marks, device=device, dtype=dtype)
+        say(f"Sampling responses to {len(asked)} prompts")
+        written = list(zip(asked, write(subject, asked, max_tokens), strict=True))
+        result = patching.patch(subject, model, written, instruction, dial, limit, say)
     _show(result, patch_report(result), as_json)
     if html:
         write_page(html, patch_page(result))
@@ -119,6 +124,7 @@ def entropy(
     ] = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
+    trust_remote_code: shared.TrustRemoteCode = False,
     as_json: shared.Json = False,
 ) -> None:
     """Measure how open the next five tokens are after each punctuation mark."""
@@ -126,15 +132,15 @@ def entropy(
 
     marks = checked_marks(mark or MARKS)
     clauses = read_clauses(contexts, marks)
-    from emdash_guard.model.loading import load_model
-    from emdash_guard.report.instruments.entropy import entropy_report
-    from emdash_guard.research.entropy import measure_entropy
+    with shared.narrating() as say:
+        say(f"Loading {model}")
+        from emdash_guard.model.loading import load_model
+        from emdash_guard.report.instruments.entropy import entropy_report
+        from emdash_guard.research.entropy import measure_entropy
 
-    say = shared.Narrator()
-    say(f"Loading {model}")
-    loaded = load_model(model, device=device, dtype=dtype)
-    say(f"Continuing {len(clauses)} contexts after each of {len(marks)} marks")
-    result = measure_entropy(loaded, model, clauses, marks)
+        loaded = load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
+        say(f"Continuing {len(clauses)} contexts after each of {len(marks)} marks")
+        result = measure_entropy(loaded, model, clauses, marks)
     _show(result, entropy_report(result), as_json)
 
 

@@ -47,6 +47,7 @@ def mine(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
+    trust_remote_code: shared.TrustRemoteCode = False,
 ) -> None:
     """Find the neurons behind a punctuation habit, and write them as a circuit."""
     options = Options(
@@ -62,19 +63,19 @@ def mine(
         target=_share("--target", target),
     )
     _require_writable(out, force)
-    from emdash_guard.mining.mine import Miner
-    from emdash_guard.mining.subject import load_subject
-    from emdash_guard.model.checkpoint import find_checkpoint
-    from emdash_guard.steering.circuit import save_circuit
+    with shared.narrating() as say:
+        say(f"Loading {model}")
+        from emdash_guard.mining.mine import Miner
+        from emdash_guard.mining.subject import load_subject
+        from emdash_guard.model.checkpoint import find_checkpoint
+        from emdash_guard.steering.circuit import save_circuit
 
-    say = shared.Narrator()
-    miner = Miner(options, say)
-    say(f"Loading {model}")
-    circuit = miner.mine(
-        load_subject(find_checkpoint(model), marker, contrast, device=device, dtype=dtype), model
-    )
-    save_circuit(circuit, out)
-    say(f"Wrote {out}")
+        miner = Miner(options, say)
+        checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
+        subject = load_subject(checkpoint, marker, contrast, device=device, dtype=dtype)
+        circuit = miner.mine(subject, model)
+        save_circuit(circuit, out)
+        say(f"Wrote {out}")
     typer.echo(_summary(circuit))
 
 

@@ -1,11 +1,14 @@
 """Options and output that the commands which study a model share."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from emdash_guard.model import progress
 from emdash_guard.report.safe_text import printable
 
 Model = Annotated[str, typer.Option(help="A hub id, a short name, a folder, an adapter or demo.")]
@@ -35,3 +38,16 @@ class Narrator:
     def __call__(self, message: str) -> None:
         minutes, seconds = divmod(round(time.monotonic() - self._started), 60)
         typer.echo(printable(f"[{minutes}:{seconds:02}] {message}"), err=True)
+
+
+@contextmanager
+def narrating() -> Iterator[Callable[[str], None]]:
+    """Show progress as timed lines on stderr, which read as well in a log as in a terminal."""
+    started = time.monotonic()
+
+    def show(line: str) -> None:
+        minutes, seconds = divmod(round(time.monotonic() - started), 60)
+        typer.echo(printable(f"[{minutes}:{seconds:02}] {line}"), err=True)
+
+    with progress.listen(show):
+        yield progress.announce

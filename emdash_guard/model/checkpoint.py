@@ -1,5 +1,6 @@
 """A model's files on disk, and their digests. Nothing here imports torch."""
 
+import io
 import json
 import re
 from dataclasses import dataclass
@@ -8,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from emdash_guard.errors import BackendError, InputError
+from emdash_guard.model import progress
 from emdash_guard.model.digests import digest, file_digest
 from emdash_guard.model.names import locate
 
 _ADAPTER_CONFIG = "adapter_config.json"
-_SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _QUANT_METHOD = re.compile(rb'"quant_method"\s*:\s*"([\w-]+)"')
 # transformers computes with these through code that it downloads.
 _HUB_KERNEL_METHODS = ("mxfp4", "fp8", "mxfp8", "nvfp4", "fbgemm_fp8", "eetq", "metal")
@@ -64,7 +66,7 @@ class Checkpoint:
 
     def content_digest(self) -> str:
         """A digest of the weights, tokenizer, chat template, configuration and code."""
-        return digest(self._digests(["*.safetensors", "*.py", *_SETTINGS]))
+        return digest(self._digests(["*.safetensors", "*.py", *SETTINGS]))
 
     def _digests(self, patterns: list[str]) -> list[dict[str, str]]:
         try:
@@ -134,22 +136,31 @@ def _folder(name: str, with_code: bool, revision: str | None = None) -> Path:
 
 def _download(hub_id: str, with_code: bool, revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
+    from tqdm import tqdm
 
-    class WhenSlow(tqdm):
-        """No progress bar for files that are already here."""
+    counters: list[Any] = []
+
+    class Download(tqdm):  # type: ignore[misc]
+        """Draws nothing. The hub may count bytes twice: as received, and as written."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **{**kwargs, "delay": 2})  # type: ignore[no-untyped-call]
+            kwargs.pop("name", None)
+            super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False})
+            counters.extend([self] if self.unit == "B" else [])
+
+        def display(self, *_: Any, **__: Any) -> None:
+            if total := min((counter.total or 0 for counter in counters), default=0):
+                done = min(total, max(counter.n for counter in counters))
+                progress.update(f"Downloading {hub_id}: {progress.gigabytes(done, total)}")
 
     try:
         folder = snapshot_download(
             hub_id,
             revision=revision,
-            allow_patterns=["*.safetensors", *_SETTINGS, *(["*.py"] if with_code else [])],
+            allow_patterns=["*.safetensors", *SETTINGS, *(["*.py"] if with_code else [])],
             # Subfolders and Mistral's "consolidated" files hold the same weights again.
             ignore_patterns=["*/*", "consolidated*"],
-            tqdm_class=WhenSlow,
+            tqdm_class=Download,
         )
     except errors.GatedRepoError as error:
         raise InputError(

@@ -11,9 +11,11 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from emdash_guard.model import progress
 from emdash_guard.model.exchange import Request, Sampling
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
+_BLOCK = 2**22
 _WORTH_REMEMBERING = 2**24
 # A second write within one tick of the file system's clock would leave the times unchanged.
 _SETTLED_NS = 3 * 10**9
@@ -53,9 +55,9 @@ def request_key(request: Request) -> str:
 
 def file_digest(path: Path) -> str:
     """The SHA-256 of a file's content, without reading a large file twice."""
+    if named := _hub_digest(path):
+        return named
     path = path.resolve()
-    if path.parent.name == "blobs" and _SHA256.fullmatch(path.name):
-        return path.name
     stamp = _stamp(path)
     if stamp is None:
         return _read_digest(path)
@@ -68,6 +70,19 @@ def file_digest(path: Path) -> str:
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(found, "ascii")
     return found
+
+
+def _hub_digest(path: Path) -> str | None:
+    """The hub's cache links a large file to `blobs/SHA256` in its repository's folder.
+
+    That may be a link too, into a store whose names are hashes of another kind.
+    """
+    path.stat()  # a broken or circular link is an error
+    while not (path.parent.name == "blobs" and _SHA256.fullmatch(path.name)):
+        if not path.is_symlink():
+            return None
+        path = path.parent / path.readlink()
+    return path.name
 
 
 def _stamp(path: Path) -> str | None:
@@ -84,5 +99,10 @@ def _stamp(path: Path) -> str | None:
 
 
 def _read_digest(path: Path) -> str:
+    found, size = hashlib.sha256(), path.stat().st_size
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while block := file.read(_BLOCK):
+            found.update(block)
+            if len(block) == _BLOCK:
+                progress.update(f"Hashing {path.name}: {progress.gigabytes(file.tell(), size)}")
+    return found.hexdigest()

@@ -1,24 +1,31 @@
 """Loading a model and its tokenizer, and refusing those that would measure wrongly."""
 
+import re
 import unicodedata
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils.quantization_config import Mxfp4Config
+from safetensors import safe_open
+from transformers import AutoConfig, AutoTokenizer, modeling_utils
+from transformers.utils.logging import set_tqdm_hook
 
-from emdash_guard.errors import BackendError, EmdashError, InputError, RequestError
+from emdash_guard.errors import BackendError, InputError, RequestError
+from emdash_guard.model import progress
 from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
 from emdash_guard.model.cpu_linear import use_onednn
 from emdash_guard.model.digests import digest
+from emdash_guard.model.layout import auto_class
 from emdash_guard.model.placement import Placement, place
-from emdash_guard.steering.circuit import Circuit
-from emdash_guard.steering.fit import check_steerable
-from emdash_guard.steering.shape import shape_of
 
+_UNPACKABLE = ("mxfp4", "fp8", "mxfp8", "metal")
+_HUB_LAYER = re.compile(r'_implementation"\s*:\s*"([^"]*/[^"]*)"')
+_TRUST = "If you trust it, add --trust-remote-code (--emdash-trust-remote-code in pytest)."
 _PROBES = ("a—b c", "a – b", "a―b", "a -- b - c", "a: b; c", "a\n- b\n# c **d**")
 
 
@@ -50,21 +57,21 @@ def load_model(
 ) -> LoadedModel:
     """Load whatever `--model` takes, other than recorded responses.
 
-    `unpack` expands MXFP4 experts, whose packed form has no neurons to read or steer.
+    `trust_remote_code` is for a name: a checkpoint carries its own. Pass `unpack` to read or steer
+    neurons, which packed MXFP4 or FP8 weights would hide.
     """
     placement = place(device, dtype)
     if isinstance(model, str):
         model = find_checkpoint(model, trust_remote_code=trust_remote_code)
-    trust_remote_code = model.trust_remote_code
     if placement.kind == "cuda" and not torch.cuda.is_available():
         raise BackendError("torch cannot use a GPU here. Check the driver, or choose device 'cpu'.")
     try:
         tokenizer = load_tokenizer(model)
-        network = _load_weights(model, placement, trust_remote_code, unpack)
-    except EmdashError:
+        network = _load_weights(model, placement, unpack)
+    except BackendError:
         raise
     except Exception as error:  # damaged files surface as almost any type
-        raise BackendError(f"Cannot load {model.name}: {error}") from error
+        raise BackendError(f"Cannot load {model.name}: {_explained(error)}") from error
     if placement == Placement("cpu", "float32"):
         use_onednn(network)
     return LoadedModel(network.eval(), tokenizer, model.fingerprint(), model.names)
@@ -76,7 +83,10 @@ def read_config(checkpoint: Checkpoint) -> Any:
             checkpoint.base, trust_remote_code=checkpoint.trust_remote_code
         )
     except Exception as error:  # a damaged configuration surfaces as almost any type
-        raise InputError(f"Cannot read the configuration of {checkpoint.name}: {error}") from error
+        problem = _explained(error)
+        raise InputError(
+            f"Cannot read the configuration of {checkpoint.name}: {problem}"
+        ) from error
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
@@ -88,15 +98,10 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
             mistral_format=False,
         )
     except Exception as error:  # damaged files surface as almost any type
-        raise BackendError(f"Cannot load the tokenizer of {checkpoint.name}: {error}") from error
+        problem = _explained(error)
+        raise BackendError(f"Cannot load the tokenizer of {checkpoint.name}: {problem}") from error
     check_round_trip(tokenizer, checkpoint.name)
     return tokenizer
-
-
-def require_steerable(circuit: Circuit, checkpoint: Checkpoint, *, other_weights: bool) -> None:
-    """Checked from the files alone, so that a circuit that does not fit costs no load."""
-    shape, fingerprint = shape_of(read_config(checkpoint)), checkpoint.fingerprint()
-    check_steerable(circuit, shape, checkpoint.names, fingerprint, other_weights=other_weights)
 
 
 def vocabulary_digest(tokenizer: Any) -> str:
@@ -136,31 +141,128 @@ def decode_text(tokenizer: Any, tokens: list[int]) -> str:
     )
 
 
-def _load_weights(
-    checkpoint: Checkpoint, placement: Placement, trust_remote_code: bool, unpack: bool
-) -> Any:
-    unpacking = unpack and checkpoint.is_mxfp4
-    with_report: Any = AutoModelForCausalLM.from_pretrained(
-        checkpoint.base,
-        dtype=getattr(torch, placement.dtype),
-        device_map="auto" if placement.device == "cuda" else placement.device,
-        use_safetensors=True,
-        trust_remote_code=trust_remote_code,
-        output_loading_info=True,
-        **({"quantization_config": Mxfp4Config(dequantize=True)} if unpacking else {}),
-    )
-    network, report = with_report
+def _explained(error: Exception) -> str:
+    """transformers names its own argument, where the user needs our flag."""
+    if "trust_remote_code" in str(error):
+        return f"it has code of its own, which runs only with trust_remote_code. {_TRUST}"
+    return str(error)
+
+
+def _load_weights(checkpoint: Checkpoint, placement: Placement, unpack: bool) -> Any:
+    config = read_config(checkpoint)
+    packed = checkpoint.runs_packed() and not unpack
+    if not checkpoint.trust_remote_code:
+        _refuse_hub_layers(checkpoint)
+    if checkpoint.needs_hub_kernels and not packed:
+        _ask_to_unpack(checkpoint, config)
+    progress.update(f"Loading the weights of {checkpoint.name}")
+    with _reading_tensor_by_tensor():
+        network, report = auto_class(config).from_pretrained(
+            checkpoint.base,
+            config=config,
+            dtype=getattr(torch, placement.dtype),
+            device_map=_device_map(placement),
+            use_safetensors=True,
+            trust_remote_code=checkpoint.trust_remote_code,
+            # These would be downloaded, and would replace the layers that hooks steer.
+            use_kernels=False,
+            output_loading_info=True,
+        )
     if missing := sorted(report["missing_keys"]):
         raise BackendError(
             f"{checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}. "
             "They would be random."
         )
-    if checkpoint.adapter is None:
-        return network
+    if packed and _was_unpacked(network):
+        # The responses would be stored as those of the packed model.
+        raise BackendError(
+            f"The kernels for {checkpoint.quantisation} cannot run here, so {checkpoint.name} can "
+            "only run unpacked. Run it without trusting remote code."
+        )
+    _notice_offload(checkpoint, network, refuse=unpack)
+    return _with_adapter(network, checkpoint.adapter) if checkpoint.adapter else network
+
+
+def _device_map(placement: Placement) -> str:
+    return "auto" if placement.device == "cuda" else placement.device
+
+
+def _refuse_hub_layers(checkpoint: Checkpoint) -> None:
+    """config.json may name a repository as the model's attention, which transformers would run."""
+    found = _HUB_LAYER.search((checkpoint.base / "config.json").read_text("utf-8"))
+    if found:
+        raise BackendError(
+            f"The config.json of {checkpoint.name} asks for code from the hub, {found[1]}. {_TRUST}"
+        )
+
+
+def _ask_to_unpack(checkpoint: Checkpoint, config: Any) -> None:
+    if checkpoint.quantisation not in _UNPACKABLE:
+        raise BackendError(
+            f"{checkpoint.name} is quantised with {checkpoint.quantisation}, which cannot be "
+            f"unpacked, and runs only through code from the hub. {_TRUST} It also needs "
+            "`pip install kernels triton`."
+        )
+    progress.announce(f"Unpacking its {checkpoint.quantisation} weights, which takes more memory")
+    holder = config if hasattr(config, "quantization_config") else config.get_text_config()
+    holder.quantization_config = holder.quantization_config | {"dequantize": True}
+
+
+def _was_unpacked(network: Any) -> bool:
+    settings = getattr(network.config, "quantization_config", None)
+    return settings is None or getattr(settings, "dequantize", False)
+
+
+def _notice_offload(checkpoint: Checkpoint, network: Any, *, refuse: bool) -> None:
+    """What does not fit on the GPUs is left in memory or on disk, and is moved for every token."""
+    places = getattr(network, "hf_device_map", {})
+    if not (offloaded := [name for name, place in places.items() if place in ("cpu", "disk")]):
+        return
+    problem = (
+        f"{checkpoint.name} does not fit on the GPUs: {len(offloaded)} of its {len(places)} parts "
+        "were left off them"
+    )
+    remedy = "Free or add GPU memory, or choose device 'cpu'."
+    if refuse:
+        raise BackendError(f"{problem}, and neurons cannot be read there. {remedy}")
+    notice = f"{problem}, so it will be very slow. {remedy}"
+    progress.announce(notice)
+    warnings.warn(notice, stacklevel=1)
+
+
+@contextmanager
+def _reading_tensor_by_tensor() -> Iterator[None]:
+    """Have transformers read each tensor and not map whole files, and report how far it is.
+
+    Mapped pages stay resident until loading ends: half as much again, for bfloat16 files loaded
+    as float32. transformers has no option for this, so its name for the opener is replaced.
+    """
+
+    def opener(*args: Any, **kwargs: Any) -> Any:
+        return safe_open(*args, **kwargs | {"backend": "pread"})
+
+    def reporter(factory: Any, args: Any, kwargs: Any) -> Any:
+        is_loading = kwargs.get("desc") == "Loading weights"
+        return _reported(args[0]) if is_loading else factory(*args, **kwargs)
+
+    with ExitStack() as undo:
+        undo.callback(set_tqdm_hook, set_tqdm_hook(reporter))
+        undo.enter_context(patch.object(modeling_utils, "safe_open", opener, create=True))
+        yield
+
+
+def _reported(tensors: Collection[Any]) -> Iterator[Any]:
+    for done, tensor in enumerate(tensors):
+        progress.update(f"Loading weights: {done} of {len(tensors)} tensors")
+        yield tensor
+
+
+def _with_adapter(network: Any, adapter: Path) -> Any:
+    progress.update("Merging the adapter")
     from peft import PeftModel
 
     with warnings.catch_warnings():
         # Otherwise an adapter that does not fit would leave the base model to be tested.
         warnings.filterwarnings("error", message=".*missing adapter keys")
-        adapted = PeftModel.from_pretrained(network, str(checkpoint.adapter))
+        adapted = PeftModel.from_pretrained(network, str(adapter))
     return adapted.merge_and_unload()

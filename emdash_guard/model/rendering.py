@@ -54,7 +54,7 @@ def _chat_text(tokenizer: Any, request: Request) -> str:
     arguments = _template_arguments(template, request)
     try:
         text = tokenizer.apply_chat_template(
-            [{"role": m.role, "content": m.content} for m in request.messages],
+            [message.for_template() for message in request.messages],
             chat_template=_PINNED_CLOCK + template if "strftime_now" in template else template,
             add_generation_prompt=True,
             tokenize=False,

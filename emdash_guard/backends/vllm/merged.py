@@ -1,7 +1,6 @@
 """vLLM gets an adapter merged into its base. The result is kept for the next start."""
 
-import tempfile
-from pathlib import Path
+from dataclasses import replace
 
 from filelock import FileLock
 from platformdirs import user_cache_path
@@ -20,11 +19,10 @@ def merged(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
-                from emdash_guard.model.merging import save_merged
+                from emdash_guard.model.saving import new_folder, save_checkpoint
 
-                with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder.parent) as draft:
-                    save_merged(checkpoint, Path(draft, "model"), dtype)
-                    Path(draft, "model").rename(folder)
+                with new_folder(folder) as draft:
+                    save_checkpoint(checkpoint, draft, dtype)
     except (OSError, SafetensorError) as error:
         raise BackendError(f"Cannot write the merged {checkpoint.name}: {error}") from error
-    return Checkpoint(checkpoint.name, folder)
+    return replace(checkpoint, base=folder, adapter=None)
