@@ -1,7 +1,7 @@
-"""The public Python API: the gate's counters, for text from anywhere. All else is internal."""
+"""The public Python API: counting marks in text, and steering a model. All else is internal."""
 
 from collections.abc import Iterable
-from typing import get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from emdash_guard.errors import EmdashError, InputError, did_you_mean
 from emdash_guard.gate.evidence import is_answer
@@ -10,7 +10,19 @@ from emdash_guard.markers.document import Counting, Document, Unit
 from emdash_guard.stats import intervals
 from emdash_guard.stats.tally import Tally
 
-__all__ = ["EmdashError", "count", "rate", "share"]
+if TYPE_CHECKING:
+    from emdash_guard.steering.own_generate import GuardLogitsProcessor, steer
+
+__all__ = ["EmdashError", "GuardLogitsProcessor", "count", "rate", "share", "steer"]
+
+
+def __getattr__(name: str) -> Any:
+    """Steering is imported on use, so that counting needs no torch."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from emdash_guard.steering import own_generate
+
+    return getattr(own_generate, name)
 
 
 def count(text: str, marker: str = "em_dash", counting: Counting = "prose") -> int:

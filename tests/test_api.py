@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from emdash_guard import api
@@ -26,3 +29,13 @@ def test_the_counters():
 def test_a_mistake_is_an_error_and_never_a_zero(arguments, message):
     with pytest.raises(api.EmdashError, match=message):
         api.rate(**arguments)
+
+
+def test_counting_imports_no_torch():
+    script = """
+import sys
+from emdash_guard import api
+assert api.count("a—b") == 1 and not hasattr(api, "__wrapped__")
+assert not {"torch", "transformers"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,116 @@
+"""Steering for people's own `generate` code: a circuit as a block, and the guard as a processor."""
+
+import warnings
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import LogitsProcessor, PreTrainedModel
+
+from emdash_guard.errors import InputError, SteeringError
+from emdash_guard.model.layout import Layout
+from emdash_guard.steering import hooks
+from emdash_guard.steering.circuit import load_circuit
+from emdash_guard.steering.fit import check_readable
+from emdash_guard.steering.guard.modes import DEFAULT_MODE
+from emdash_guard.steering.guard.runner import Guard
+from emdash_guard.steering.steering import parse_guard, parse_strength
+from emdash_guard.steering.vocabulary import read_vocabulary
+
+_MOST_REMEMBERED = 2**16
+
+
+def steer(model: Any, circuit: str | Path, strength: float = 1.0) -> AbstractContextManager[None]:
+    """Mute a circuit's neurons in a loaded transformers model, inside a `with` block.
+
+    `circuit` is a file or a shipped name, and `strength` goes from 0 (no change) to 1. The model's
+    shape is checked against the circuit's. Its weights cannot be, and are never changed.
+    """
+    loaded, strength = load_circuit(circuit), parse_strength(strength, "The strength")
+    network = _unwrapped(model)
+    with _uncompiled():
+        layout = Layout(network)
+    check_readable(loaded, layout.shape, [network.name_or_path])
+
+    @contextmanager
+    def block() -> Iterator[None]:
+        never_entered.detach()
+        finished = False
+        try:
+            with _uncompiled(), hooks.steer(layout, loaded.clamps, strength=strength):
+                yield
+                finished = True
+        except SteeringError:
+            if not finished:
+                raise
+            warnings.warn("Nothing was steered: the model did not run in this block.", stacklevel=3)
+
+    manager = block()
+    complaint = "Nothing was steered: steer() works only as `with steer(model, circuit):`."
+    never_entered = weakref.finalize(manager, warnings.warn, complaint, stacklevel=3)
+    return manager
+
+
+def _unwrapped(model: Any) -> PreTrainedModel:
+    """The transformers model inside whatever PEFT, `torch.compile` or a trainer put around it."""
+    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise InputError(f"steer() needs a loaded transformers model, not {type(model).__name__}.")
+
+
+def _uncompiled() -> Any:
+    """Code compiled earlier would skip the hooks, and code compiled now would keep them."""
+    return torch.compiler.set_stance("force_eager")
+
+
+class GuardLogitsProcessor(LogitsProcessor):
+    """Keeps dashes out of the answers of `model.generate`. `mode` is `ban` or `redirect`.
+
+    `generate` does not say where a prompt ends, or which beam a row came from. So a row continues
+    a response if this processor has seen it without its last token, and is otherwise a prompt.
+    """
+
+    def __init__(self, tokenizer: Any, mode: str = DEFAULT_MODE) -> None:
+        if not hasattr(tokenizer, "get_vocab"):
+            raise InputError(f"The guard needs a tokenizer, not {type(tokenizer).__name__}.")
+        self._mode = parse_guard(mode)
+        self._vocabulary = read_vocabulary(tokenizer)
+        self._guards: dict[tuple[int, torch.device], Guard] = {}
+        self._states: OrderedDict[int, int] = OrderedDict()
+        """The guard's state after each recent row, by the row's hash."""
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
+        if self._mode is None:
+            return scores
+        if (form := (scores.shape[-1], scores.device)) not in self._guards:
+            self._guards[form] = Guard(self._vocabulary, *form)
+        guard = self._guards[form]
+        states = self._follow(guard, self._mode, input_ids.int().cpu().numpy())
+        guarded = guard.apply(scores.clone(), states, redirects=self._mode == "redirect")
+        # A redirect must not bring back a token that an earlier processor ruled out.
+        return guarded.masked_fill_(scores.isneginf(), -torch.inf)
+
+    def _follow(self, guard: Guard, mode: str, rows: NDArray[np.int32]) -> Tensor:
+        device = guard.masks.device
+        before = [self._states.get(hash(row[:-1].tobytes())) if len(row) else None for row in rows]
+        states = torch.zeros(len(rows), dtype=torch.long, device=device)
+        if continuing := [at for at, state in enumerate(before) if state is not None]:
+            earlier = states.new_tensor([before[at] for at in continuing])
+            states[continuing] = guard.advance(earlier, states.new_tensor(rows[continuing, -1]))
+        for at, row in enumerate(rows):
+            if before[at] is None:
+                states[at] = guard.start(mode, row.tolist())
+        for row, state in zip(rows, states.tolist(), strict=True):
+            self._states[key := hash(row.tobytes())] = state
+            self._states.move_to_end(key)
+        while len(self._states) > _MOST_REMEMBERED:
+            self._states.popitem(last=False)
+        return states
