@@ -33,8 +33,12 @@ class Server:
         return self.http.post(self.root + path, json=body, timeout=PATIENCE)
 
 
-@contextmanager
 def serve(arguments, vllm_arguments, folder):
+    return start([COMMAND, "serve", *map(str, arguments), "--"], vllm_arguments, folder)
+
+
+@contextmanager
+def start(command, vllm_arguments, folder):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -42,7 +46,7 @@ def serve(arguments, vllm_arguments, folder):
     log = folder / "server.log"
     with log.open("w") as output:
         process = subprocess.Popen(
-            [COMMAND, "serve", *map(str, arguments), "--", *own],
+            [*command, *own],
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,

@@ -2,17 +2,24 @@
 
 import json
 import re
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from emdash_guard.steering.circuit import save_circuit
+from emdash_guard.steering.circuit import load_circuit, save_circuit
 from tests.vllm_engine.engines import TOLERANCE, Ask, error, mixed_batch, prompt
-from tests.vllm_engine.servers import COMMAND, run, serve
-from tests.vllm_plugin.subjects import make_subject
+from tests.vllm_engine.servers import COMMAND, run, serve, start
+from tests.vllm_plugin.subjects import Subject, make_subject
 
 HELLO = [{"role": "user", "content": "The rain"}]
+SMALL = (
+    "--dtype float32 --enforce-eager --max-model-len 256 --max-num-seqs 4 --block-size 32 "
+    "--max-num-batched-tokens 48 --enable-prompt-tokens-details --served-model-name tiny"
+)
 
 
 @pytest.fixture(scope="module")
@@ -25,11 +32,7 @@ def subject(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(subject, tmp_path_factory):
     arguments = [subject.folder, "--circuit", subject.folder.parent / "served.yaml", "--guard=ban"]
-    own = (
-        "--dtype float32 --enforce-eager --max-model-len 256 --max-num-seqs 4 --block-size 32 "
-        "--max-num-batched-tokens 48 --enable-prompt-tokens-details --served-model-name tiny"
-    )
-    with serve(arguments, own.split(), tmp_path_factory.mktemp("server")) as server:
+    with serve(arguments, SMALL.split(), tmp_path_factory.mktemp("server")) as server:
         yield server
 
 
@@ -138,3 +141,20 @@ def test_verify_passes_a_sound_server(server):
     result = run(COMMAND, "verify", server.url)
     assert result.returncode == 0, result.stdout + result.stderr
     assert [line.split()[0] for line in result.stdout.splitlines()] == ["ok"] * 5
+
+
+def test_the_command_that_release_0_1_printed(tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[1] / "released")
+    program, *arguments = shlex.split(Path("serve-command.txt").read_text())
+    model = AutoModelForCausalLM.from_pretrained("serve-model", dtype="float32")
+    tokenizer = AutoTokenizer.from_pretrained("serve-model")
+    subject = Subject(Path("serve-model"), model, tokenizer, load_circuit("circuit-dense.yaml"))
+    with start([Path(COMMAND).with_name(program), *arguments], SMALL.split(), tmp_path) as server:
+        for ask in (Ask(prompt(9, 0), 1.0, tokens=2), Ask(prompt(9, 0), 0.0, tokens=2)):
+            written, steps, _ = complete(server, ask, stream=False)
+            assert error(subject, ask, written, steps) < TOLERANCE
+            assert error(subject, ask, written, steps, strength=1 - ask.strength) > 0.01
+        status = server.get("/v1/emdash/status").json()
+    digests = json.loads(Path("circuit-digests.json").read_text())
+    assert status["circuit"]["digest"] == digests["circuit-dense.yaml"]
+    assert status["guard"]["default"] == "ban"
