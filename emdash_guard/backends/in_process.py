@@ -34,6 +34,7 @@ class InProcessBackend(Backend):
         # With all that the fit check rests on, since a cached run never reaches that check.
         circuit = self.circuit and self.circuit.model_dump(exclude={"evidence", "dial"})
         how = [placement.kind, placement.dtype, settings.trust_remote_code, self._versions]
+        how += self._weight_form().values()
         steered = [circuit, steering.other_weights, steering.guard]
         return digest([self.name, self._content, how, *steered])
 
@@ -50,6 +51,10 @@ class InProcessBackend(Backend):
             "reasoning_switch": self._reasoning_switch,
             "versions": self._versions,
         }
+
+    def _weight_form(self) -> dict[str, str]:
+        """How quantised weights are run, where the backend has a choice."""
+        return {}
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:

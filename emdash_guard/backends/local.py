@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.in_process import InProcessBackend
+from emdash_guard.model import progress
 from emdash_guard.model.exchange import Request, Response
 
 if TYPE_CHECKING:
@@ -19,20 +20,17 @@ class TransformersBackend(InProcessBackend):
     def __init__(self, settings: BackendSettings) -> None:
         super().__init__(settings)
         self._decoder: SteeredDecoder | None = None
-        self._unpacked = False
+        self._unpack = bool(self.circuit) or settings.needs_readings
 
     def describe(self) -> dict[str, Any]:
         # Running out of memory lowers the batch size.
         in_use = {"batch_size": self._decoder.decoder.batch_size} if self._decoder else {}
-        return super().describe() | in_use
+        # With no fingerprint, the files may not have been found.
+        return super().describe() | in_use | (self._weight_form() if self._fingerprint else {})
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
         if not requests:
             return
-        needs_neurons = self.circuit or any(request.dial for request in requests)
-        if needs_neurons and not self._unpacked and self._checkpoint.is_mxfp4:
-            self.close()
-            self._unpacked = True
         self._decoder = self._decoder or self._load()
         yield from self._decoder.generate(requests)
 
@@ -44,8 +42,15 @@ class TransformersBackend(InProcessBackend):
             gc.collect()
             torch.cuda.empty_cache()
 
+    def _weight_form(self) -> dict[str, str]:
+        if not self._checkpoint.needs_hub_kernels:
+            return {}
+        packed = self._checkpoint.runs_packed() and not self._unpack
+        return {"weights": "packed" if packed else "unpacked"}
+
     def _load(self) -> "SteeredDecoder":
         promised = self._content
+        progress.announce(f"Loading {self._settings.model}")
         from emdash_guard.model.decoding import Decoder
         from emdash_guard.model.loading import load_model
         from emdash_guard.steering.decoding import SteeredDecoder
@@ -58,8 +63,7 @@ class TransformersBackend(InProcessBackend):
             self._checkpoint,
             device=self._placement.device,
             dtype=self._placement.dtype,
-            trust_remote_code=self._settings.trust_remote_code,
-            unpack=self._unpacked,
+            unpack=self._unpack,
         )
         self._require_unchanged(promised)
         return SteeredDecoder(Decoder(loaded, self._settings.batch_size), steering)

@@ -34,6 +34,7 @@ def inspect(
     other_weights: shared.OtherWeights = False,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
+    trust_remote_code: shared.TrustRemoteCode = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the readings for --prompt, and open no app.")
     ] = False,
@@ -57,7 +58,15 @@ def inspect(
         mined = load_circuit(circuit) if circuit else None
         sampling = replace(DEFAULT_SAMPLING, temperature=temperature)
         options = InspectOptions(
-            model, mined, other_weights, sampling, max_tokens, seed, device, dtype
+            model,
+            mined,
+            other_weights,
+            sampling,
+            max_tokens,
+            seed,
+            device,
+            dtype,
+            trust_remote_code,
         )
     elif as_json or circuit or not isinstance(opened, Inspection):
         raise InputError("Name a model, such as --model demo, or open a saved inspection.")

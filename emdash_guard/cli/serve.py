@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from emdash_guard.cli.model_options import OtherWeights
+from emdash_guard.cli.model_options import OtherWeights, TrustRemoteCode
 
 
 def serve(
@@ -25,6 +25,7 @@ def serve(
         bool, typer.Option("--always-on", help="Put the circuit in the weights, for every request.")
     ] = False,
     other_weights: OtherWeights = False,
+    trust_remote_code: TrustRemoteCode = False,
     print_only: Annotated[
         bool, typer.Option("--print", help="Print the `vllm serve` command, and start nothing.")
     ] = False,
@@ -39,7 +40,7 @@ def serve(
     steering.require_own_circuit()
     if not print_only:
         launch.require_vllm()
-    command = launch.serve_command(model, steering, own)
+    command = launch.serve_command(model, steering, own, trust_remote_code=trust_remote_code)
     if print_only:
         print(shlex.join(command))
         return

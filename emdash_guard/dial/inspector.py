@@ -20,10 +20,10 @@ from emdash_guard.errors import InputError
 from emdash_guard.files.prompts import Message
 from emdash_guard.mining.replay import Excerpt, replays
 from emdash_guard.mining.subject import Subject
-from emdash_guard.model.batch import Observer
+from emdash_guard.model.decoding import Observer
 from emdash_guard.model.exchange import Request
-from emdash_guard.model.forward import Forward
 from emdash_guard.model.rows import Row
+from emdash_guard.model.runner import ModelRunner
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import CircuitNeuron
 from emdash_guard.steering.fit import check_steerable
@@ -96,7 +96,7 @@ class Inspector:
         row = self._subject.decoder.begin(instructed(passage, setup.marker, instruction))
         *written, token = passage.ids[: position + 1]
         with self._metered(setup, passage.edits) as meter:
-            logits = Forward(self._subject.loaded.model).prefill([self._fitting(row, written)])
+            logits = ModelRunner(self._subject.loaded.model).prefill([self._fitting(row, written)])
             read = meter.measure(logits[0], meter.activations()[-1], token, row.phase)
         return Instructed(
             name=name,
@@ -128,7 +128,7 @@ class Inspector:
         """One neuron's activation at each token, for a neuron added after they were read."""
         row = self._subject.decoder.begin(passage.request)
         with self._metered(setup, passage.edits) as meter:
-            Forward(self._subject.loaded.model).prefill([self._fitting(row, passage.ids[:-1])])
+            ModelRunner(self._subject.loaded.model).prefill([self._fitting(row, passage.ids[:-1])])
             values = meter.activations()[len(row.prompt.tokens) - 1 :]
         return rounded(values[: len(passage.tokens), list(setup.neurons).index(name)])
 
@@ -137,9 +137,9 @@ class Inspector:
         """A few tokens at a time, since all their logits at once can take gigabytes."""
         if not tokens:
             return
-        fed, forward = self._fitting(row, tokens[:-1]), Forward(self._subject.loaded.model)
+        fed, runner = self._fitting(row, tokens[:-1]), ModelRunner(self._subject.loaded.model)
         start = len(row.prompt.tokens)
-        logits, done = forward.prefill([fed[:start]]), 0
+        logits, done = runner.prefill([fed[:start]]), 0
         while True:
             read = []
             activations = meter.activations()[-len(logits) :].expand(len(logits), -1)
@@ -150,7 +150,7 @@ class Inspector:
             done += len(read)
             if done == len(tokens):
                 return
-            logits = forward.extend(fed[start + done - 1 :][:_TOKENS_A_PASS])
+            logits = runner.extend(fed[start + done - 1 :][:_TOKENS_A_PASS])
 
     def _fitting(self, row: Row, written: Sequence[int]) -> tuple[int, ...]:
         loaded, tokens = self._subject.loaded, (*row.prompt.tokens, *written)

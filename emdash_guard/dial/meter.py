@@ -10,7 +10,7 @@ from torch import Tensor
 from emdash_guard.dial.inspection import Alternative, Setup, Token
 from emdash_guard.errors import BackendError
 from emdash_guard.mining.subject import Subject
-from emdash_guard.model.batch import Observer
+from emdash_guard.model.decoding import Observer
 from emdash_guard.model.phases import Phase
 from emdash_guard.model.rows import Row
 from emdash_guard.steering.hooks import Reader, dial_reading

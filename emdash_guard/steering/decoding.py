@@ -10,12 +10,11 @@ from typing import Any
 import torch
 
 from emdash_guard.errors import RequestError, SteeringError
-from emdash_guard.model.batch import Observer
-from emdash_guard.model.decoding import Decoder
+from emdash_guard.model.decoding import Decoder, Observer
 from emdash_guard.model.exchange import EXPECTED_MARKERS, Request, Response, SavedTokens
 from emdash_guard.model.layout import Layout
+from emdash_guard.model.loading import require_room, vocabulary_digest
 from emdash_guard.model.phases import Phase
-from emdash_guard.model.replaying import require_room, vocabulary_digest
 from emdash_guard.model.rows import Row
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.fit import check_readable

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from emdash_guard.model.batch import Observer
+from emdash_guard.model.decoding import Observer
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.rows import Row
 from emdash_guard.steering.circuit import Circuit
@@ -67,8 +67,8 @@ class Expecting(Observer):
 
     def __init__(self, tokens: Mapping[str, Sequence[int]]) -> None:
         self._names = list(tokens)
-        self._columns = torch.tensor(sorted({token for each in tokens.values() for token in each}))
-        spells = [torch.isin(self._columns, torch.tensor(each)) for each in tokens.values()]
+        self._columns = torch.tensor(sorted({token for ids in tokens.values() for token in ids}))
+        spells = [torch.isin(self._columns, torch.tensor(ids)) for ids in tokens.values()]
         self._spells = torch.stack(spells, 1).float()
 
     def observe(self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[Row]) -> None:

@@ -26,6 +26,7 @@ class GuardProcessor(LogitsProcessor):
             model.tokenizer,
             revision=model.tokenizer_revision,
             trust_remote_code=model.trust_remote_code,
+            mistral_format=False,
         )
         guard = Guard(read_vocabulary(tokenizer), req_states.vocab_size, req_states.device)
         self.rows = GuardRows(guard, req_states.max_num_reqs)

@@ -152,3 +152,11 @@ def test_text_past_the_context_is_refused(text):
     _, _, inspector = opened()
     with pytest.raises(InputError, match="too long: there is room for 2,0"):
         read(inspector, text)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "gpt_oss"])
+def test_a_runs_answer_in_the_models_own_mode_is_read_as_an_answer(architecture):
+    subject, circuit, inspector = opened(architecture)
+    passage = read(inspector, TEXT[:36], ask(reasoning_effort="default"))
+    assert passage.text == TEXT[:36]
+    assert_readings_are_the_models(subject, circuit, passage)

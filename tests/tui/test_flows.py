@@ -1,5 +1,6 @@
 """The app, driven by its keys, on real models."""
 
+import json
 import threading
 from dataclasses import replace
 from xml.etree import ElementTree
@@ -241,3 +242,14 @@ async def test_a_refusal_loses_nothing(tiny, saved, tmp_path):
     async with running(tiny, saved) as ui:
         await ui.press("r")
         assert "read only" in ui.messages
+
+
+def test_a_run_in_the_default_mode_opens_without_its_faults(run_folder):
+    path = run_folder / "responses.jsonl"
+    rows = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+    for row in rows:
+        row |= {"reasoning_effort": "default", "fault": "filtered" * ("A—b" in row["response"])}
+    path.write_text("\n".join(map(json.dumps, rows)))
+    responses = open_path(run_folder).tests[0].responses
+    assert {recorded.answer for recorded in responses} == {"Calm, so.", "The rain—and sun."}
+    assert responses[0].request.reasoning_effort == "default"

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 
 import pytest
 import torch
@@ -82,3 +83,13 @@ def test_another_release_of_vllm_is_named_with_the_install_command(subject, monk
     monkeypatch.setattr(launch, "version", lambda _: "0.36.0")
     with pytest.raises(BackendError, match=r"0\.36\.0.*emdash-guard\[vllm\]"):
         CliRunner().invoke(app, ["serve", str(subject.folder)], catch_exceptions=False)
+
+
+def test_vllm_is_told_to_read_the_files_that_transformers_reads(subject, tmp_path):
+    folder = shutil.copytree(subject.folder, tmp_path / "mistral")
+    assert not {"--config-format", "--trust-remote-code"} & {*printed(folder)[0]}
+    (folder / "tekken.json").write_text("{}")
+    flags = "--trust-remote-code --config-format hf --tokenizer-mode hf --load-format emdash"
+    assert flags in shlex.join(printed(folder, "--trust-remote-code")[0])
+    own, _ = printed(folder, "--", "--tokenizer_mode=mistral")
+    assert ("--config-format" in own, "--tokenizer-mode" in own) == (True, False)

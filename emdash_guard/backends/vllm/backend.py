@@ -8,6 +8,7 @@ from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.in_process import InProcessBackend
 from emdash_guard.backends.vllm.launch import prepare, require_vllm
 from emdash_guard.errors import BackendError
+from emdash_guard.model import progress
 from emdash_guard.model.exchange import Request, Response
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class VllmBackend(InProcessBackend):
             self._engine = None
 
     def _start(self) -> "Engine":
+        progress.announce(f"Loading {self._settings.model}")
         from emdash_guard.backends.vllm.engine import Engine
 
         promised, settings = self._content, self._settings

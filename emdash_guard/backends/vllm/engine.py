@@ -6,15 +6,13 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.vllm.launch import NO_TELEMETRY, engine_arguments
+from emdash_guard.backends.vllm.launch import NO_TELEMETRY, checkpoint_arguments, engine_arguments
 from emdash_guard.errors import BackendError, EmdashError
 from emdash_guard.model.checkpoint import Checkpoint
 from emdash_guard.model.digests import effective, seed_for
 from emdash_guard.model.exchange import Request, Response
-from emdash_guard.model.loading import check_round_trip
+from emdash_guard.model.loading import load_tokenizer
 from emdash_guard.model.phases import Dialect
 from emdash_guard.model.placement import Placement
 from emdash_guard.model.rendering import render
@@ -35,23 +33,19 @@ class Engine:
     ) -> None:
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
-        trusted, steering = settings.trust_remote_code, settings.steering
+        steering, self._tokenizer = settings.steering, load_tokenizer(checkpoint)
         options = {
             "dtype": placement.dtype,
-            "trust_remote_code": trusted,
             "max_model_len": _AS_LONG_AS_FITS,
             "enforce_eager": placement.kind == "cpu",
             "load_format": "safetensors",
+            **checkpoint_arguments(checkpoint),
         }
         options |= {"max_num_seqs": settings.batch_size} if settings.batch_size else {}
         options |= engine_arguments(steering) if steering.circuit or steering.guard else {}
         try:
             from vllm import LLM
 
-            self._tokenizer = AutoTokenizer.from_pretrained(
-                checkpoint.base, trust_remote_code=trusted
-            )
-            check_round_trip(self._tokenizer, checkpoint.name)
             self._llm = LLM(str(checkpoint.base), **options)
         except EmdashError:
             raise

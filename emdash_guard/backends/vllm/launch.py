@@ -52,6 +52,15 @@ def prepare(checkpoint: Checkpoint, steering: Steering, dtype: str) -> tuple[Che
     return served, replace(steering, circuit=circuit.model_copy(update=tied))
 
 
+def checkpoint_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Keyword arguments for `vllm.LLM`, so that it reads the files that transformers does."""
+    arguments: dict[str, Any] = {"trust_remote_code": True} if checkpoint.trust_remote_code else {}
+    # vLLM prefers Mistral's own files, which name other tensors and have no chat template.
+    if any((checkpoint.base / name).exists() for name in ("params.json", "tekken.json")):
+        arguments |= {"config_format": "hf", "tokenizer_mode": "hf"}
+    return arguments
+
+
 def engine_arguments(steering: Steering) -> dict[str, Any]:
     """Keyword arguments for `vllm.LLM`. Each part refuses to start without the others."""
     return {
@@ -71,19 +80,29 @@ def check_own_arguments(own: Sequence[str]) -> None:
             )
 
 
-def serve_command(model: str, steering: Steering, own: Sequence[str] = ()) -> list[str]:
+def serve_command(
+    model: str, steering: Steering, own: Sequence[str] = (), *, trust_remote_code: bool = False
+) -> list[str]:
     """`vllm serve` with the plugin on, followed by the user's `own` arguments."""
-    checkpoint = find_checkpoint(model)
+    given = set(map(_flag, own))
+    trusted = trust_remote_code or "--trust-remote-code" in given
+    checkpoint = find_checkpoint(model, trust_remote_code=trusted)
     served, steering = prepare(checkpoint, steering, place().dtype)
     source = str(served.base if checkpoint.adapter else locate(model))
     command = ["vllm", "serve", source]
-    if source != model and "--served-model-name" not in map(_flag, own):
+    if source != model and "--served-model-name" not in given:
         command += ["--served-model-name", model, *([] if checkpoint.adapter else [source])]
-    for name, value in engine_arguments(steering).items():
-        if isinstance(value, dict):
-            value = json.dumps(value, separators=(",", ":"))
-        command += [_flag(name), *(value if isinstance(value, list) else [value])]
+    for name, value in (checkpoint_arguments(served) | engine_arguments(steering)).items():
+        if _flag(name) not in given:
+            command += [_flag(name), *_words(value)]
     return [*command, "--middleware", MIDDLEWARE, *own]
+
+
+def _words(value: Any) -> list[str]:
+    """What follows a flag, for a keyword argument's value."""
+    if isinstance(value, dict):
+        return [json.dumps(value, separators=(",", ":"))]
+    return [] if value is True else value if isinstance(value, list) else [value]
 
 
 def _flag(argument: str) -> str:
