@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from emdash_guard.errors import InputError, SteeringError, did_you_mean
+from emdash_guard.markers.library import LIBRARY
 from emdash_guard.markers.marker import Marker, custom_marker
 from emdash_guard.markers.punctuation import PUNCTUATION
 
-BUILT_IN: Mapping[str, Marker] = MappingProxyType({one.name: one for one in PUNCTUATION})
+BUILT_IN: Mapping[str, Marker] = MappingProxyType(
+    {one.name: one for one in (*PUNCTUATION, *LIBRARY)}
+)
 RESERVED = frozenset(one.name for one in PUNCTUATION)
 """The names that users cannot define. Their own definition of any other wins."""
 EXPECTED_MARKERS = tuple(one.name for one in PUNCTUATION if set(map(len, one.spellings)) == {1})

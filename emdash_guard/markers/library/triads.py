@@ -1,0 +1,173 @@
+"""Lists of exactly three, told from other commas by the words around them. There is no parser."""
+
+import re
+from collections.abc import Iterator
+
+from emdash_guard.markers.prose import Span
+
+_Words = list[str]
+
+# From a comma to where its sentence, quotation or bracket ends.
+_BREAKS = r".;:!?()—–\"“”|\n"
+_FROM_A_COMMA = re.compile(rf", [^{_BREAKS}]*+")
+_TO_A_BREAK = re.compile(rf"[^{_BREAKS}]*+")
+# What every list holds: two items that are not far apart.
+_SIGN = re.compile(r", (?:[^ ,]++ ){1,3}?(?:and|or) |, (?!(?:and|or|but) )[^,]{1,100}+, ")
+_LONGEST_ITEM = 12
+_LONGEST_WORD = 40
+
+
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+_AND = ("and", "or")
+_SUBJECTS = _set(
+    "i you he she it we they there this that let i'm i'd i'll i've you're you'll he'd he's she'd "
+    "she's it's we're we'll they're they'd there's that's"
+)
+_AUXILIARIES = _set(
+    "is are was were am has have had does did can could will would should may might must"
+)
+_SUBORDINATORS = _set(
+    "if when while as because although though since after before once unless until whether where"
+)
+_PREPOSITIONS = _set(
+    "in on at by for with without from to of through over under despite during like among across"
+)
+_ADVERBS = _set(
+    "however moreover furthermore therefore thus instead meanwhile then now today still yet so but "
+    "and or first second third next later sometimes often yes no oh well also here too perhaps "
+    "overall nevertheless nonetheless again together maybe even not just rather only please"
+)
+_ASIDES = _set("which who whose whom such including especially particularly said asked each all")
+_DETERMINERS = _set("a an the my his her its our their your")
+_NO_ITEM = _SUBJECTS | _SUBORDINATORS | _ADVERBS | _ASIDES | _PREPOSITIONS
+_INTRODUCES = _SUBORDINATORS | _PREPOSITIONS | _ADVERBS
+
+
+def find_triads(text: str) -> list[Span]:
+    """Each mark runs from the first item's last word to the third item's first."""
+    spans = []
+    done = 0
+    for tail in _FROM_A_COMMA.finditer(text):
+        if _SIGN.search(tail[0]):
+            head = _TO_A_BREAK.match(text[done : tail.start()][::-1])
+            start = tail.start() - (head.end() if head else 0)
+            spans += [(start + a, start + b) for a, b in _triads(text[start : tail.end()])]
+        done = tail.end()
+    return spans
+
+
+def _triads(stretch: str) -> Iterator[Span]:
+    pieces = stretch.split(", ")
+    parts = [piece.split() for piece in stretch.lower().replace("’", "'").split(", ")]
+    if not all(parts):
+        return
+    end, taken = len(pieces[0]), 0
+    for at in range(1, len(parts)):
+        start, end = end + 2, end + 2 + len(pieces[at])
+        first, third = _series_ending_at(parts, at)
+        if first >= 0 and not _continues_a_list(parts, first):
+            comma = start - 2 if first == at - 1 else start - 4 - len(pieces[at - 1])
+            begin = comma - len(pieces[first].rsplit(" ", 1)[-1])
+            if begin >= taken:
+                taken = start + len(" ".join(pieces[at].split()[: third + 1]))
+                yield begin, taken
+
+
+def _series_ending_at(parts: list[_Words], at: int) -> tuple[int, int]:
+    """The part that the first item ends, and where in this part the third begins. Or -1."""
+    last = parts[at]
+    if last[0] in _AND:
+        found = at > 1 and len(last) > 1 and _are_items(parts, at - 2, parts[at - 1], last[1:])
+        return (at - 2 if found else -1), 1
+    following = parts[at + 1 : at + 3]
+    if any(part[0] in _AND for part in following):
+        return -1, 0
+    for split, word in enumerate(last[1:-1][:3], 1):
+        if word in _AND:  # "A, B and C"
+            second, third = last[:split], last[split + 1 :]
+            found = _are_items(parts, at - 1, second, third) and _fits(parts, at - 1, second, third)
+            return (at - 1 if found else -1), split + 1
+    second = parts[at - 1]
+    if at < 2 or following:
+        return -1, 0
+    is_alike = second[0] == last[0] or (len(second) <= 2 and len(last) <= 2)
+    return (at - 2 if is_alike and _are_items(parts, at - 2, second, last) else -1), 0
+
+
+def _are_items(parts: list[_Words], first: int, second: _Words, third: _Words) -> bool:
+    lead = parts[first]
+    if second[0] in _SUBJECTS or third[0] in _SUBJECTS or second[0] in _AND:
+        return False
+    if lead[-1] in _ASIDES or len(lead[-1]) > _LONGEST_WORD:
+        return False
+    if second[0] == third[0] and second[0] in lead:
+        return True
+    if not _is_item(second) or third[0] in _SUBORDINATORS or third[0] in ("yet", "so", "but"):
+        return False
+    if first == 0 and _is_introduction(lead, 3 if len(second) < 3 else 7):
+        return False
+    return not (_is_aside(lead, second, third) or _is_new_clause(second, third))
+
+
+def _is_aside(lead: _Words, second: _Words, third: _Words) -> bool:
+    """As in "she left, slamming the door, and ran", or "he came home, tired, and went to bed"."""
+    word, then = second[0], second[1] if len(second) > 1 else ""
+    if word.endswith("ing") and (then in _DETERMINERS or then in _PREPOSITIONS):
+        return not (third[0].endswith("ing") and any(one.endswith("ing") for one in lead))
+    if word.endswith(("ed", "own")) and (not then or then in _INTRODUCES):
+        return len(third) > 2 and not any(one.endswith("ed") for one in (*lead[-4:], third[0]))
+    is_adverb = word.endswith(("ously", "ally", "tly", "ely")) and not then
+    return is_adverb and not lead[-1].endswith("ly")
+
+
+def _is_new_clause(second: _Words, third: _Words) -> bool:
+    if third[0] not in _DETERMINERS:
+        return False
+    has_verb = not _AUXILIARIES.isdisjoint(third[:4]) and len(second) > 3
+    return has_verb or second[0] in _AUXILIARIES or (len(second) == 3 and second[1] == "and")
+
+
+def _fits(parts: list[_Words], first: int, second: _Words, third: _Words) -> bool:
+    """Without the last comma, a pair after an introduction or in an aside looks the same."""
+    if first == 0 and parts[0][0] in _INTRODUCES and len(parts[0]) < 11:
+        return False
+    if first and parts[first][0] in _INTRODUCES and len(parts[first]) < 4:
+        return False
+    if second[0].endswith("ing"):
+        return third[0].endswith("ing") and any(word.endswith("ing") for word in parts[first][-3:])
+    lead = parts[first]
+    if second[0] in _DETERMINERS:
+        return len(second) > 1 and second[0] in lead[-4:] and third[0] in _DETERMINERS
+    # "It hung in the air, cold and still" describes its noun.
+    return not (len(third) == 1 and len(lead) > 1 and lead[-2] in _DETERMINERS)
+
+
+def _continues_a_list(parts: list[_Words], first: int) -> bool:
+    """Whether the supposed first item is itself one of a longer list."""
+    item, second = parts[first], parts[first + 1]
+    if not first or (first == 1 and _is_introduction(parts[0], 4)):
+        return False
+    if item[0] == second[0] and item[0] in _NO_ITEM:
+        return item[0] in parts[first - 1][-len(item) - 2 :]
+    if item[0].endswith("ing") and not second[0].endswith("ing") and len(item) > len(second):
+        return False
+    slack = 1 if parts[first - 1][0] in _INTRODUCES else 2
+    return _is_item(item) and len(item) <= max(len(second), 1) + slack
+
+
+def _is_item(words: _Words) -> bool:
+    return (
+        len(words) <= _LONGEST_ITEM
+        and words[0] not in _NO_ITEM
+        and _AUXILIARIES.isdisjoint(words[1:4])
+    )
+
+
+def _is_introduction(words: _Words, longest: int) -> bool:
+    is_adverb = len(words) == 1 and words[0].endswith("ly")
+    return is_adverb or (
+        words[0] in _INTRODUCES and len(words) <= longest and _AUXILIARIES.isdisjoint(words)
+    )
