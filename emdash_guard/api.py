@@ -1,19 +1,23 @@
 """The public Python API: counting marks in text, and steering a model. All else is internal."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from emdash_guard.errors import EmdashError, InputError, did_you_mean
-from emdash_guard.gate.evidence import is_answer
-from emdash_guard.gate.loading import find_marker
-from emdash_guard.markers.document import Counting, Document, Unit
+from emdash_guard.markers.built_in import find_marker, with_built_in
+from emdash_guard.markers.document import Counting, Document, Unit, is_answer
+from emdash_guard.markers.marker import Marker
 from emdash_guard.stats import intervals
 from emdash_guard.stats.tally import Tally
 
 if TYPE_CHECKING:
     from emdash_guard.steering.own_generate import GuardLogitsProcessor, steer
 
-__all__ = ["EmdashError", "GuardLogitsProcessor", "count", "rate", "share", "steer"]
+__all__ = ["EmdashError", "GuardLogitsProcessor", "count", "rate", "read_markers", "share", "steer"]
+
+Markers = str | Path | Iterable[str | Path] | Mapping[str, Marker] | None
+"""A markers file, several, or what `read_markers` gave."""
 
 
 def __getattr__(name: str) -> Any:
@@ -25,10 +29,19 @@ def __getattr__(name: str) -> Any:
     return getattr(own_generate, name)
 
 
-def count(text: str, marker: str = "em_dash", counting: Counting = "prose") -> int:
+def read_markers(*files: str | Path) -> Mapping[str, Marker]:
+    """A team's markers, read once, to pass as `markers` to many calls."""
+    from emdash_guard.files import markers
+
+    return markers.read_markers(*map(Path, files))
+
+
+def count(
+    text: str, marker: str = "em_dash", counting: Counting = "prose", *, markers: Markers = None
+) -> int:
     """The marks in one text."""
     _require("counting", counting, Counting)
-    return Document(text, counting).count(find_marker(marker))
+    return Document(text, counting).count(_find(marker, markers))
 
 
 def rate(
@@ -36,20 +49,37 @@ def rate(
     marker: str = "em_dash",
     per: Unit = "chars",
     counting: Counting = "prose",
+    *,
+    markers: Markers = None,
 ) -> float:
     """Marks per 1,000 units, pooled over the answers."""
-    return intervals.rate(_tally(answers, marker, per, counting), None).value
+    return intervals.rate(_tally(answers, _find(marker, markers), per, counting), None).value
 
 
-def share(answers: Iterable[str], marker: str = "em_dash", counting: Counting = "prose") -> float:
+def share(
+    answers: Iterable[str],
+    marker: str = "em_dash",
+    counting: Counting = "prose",
+    *,
+    markers: Markers = None,
+) -> float:
     """The share of answers with at least one mark."""
-    return intervals.share(_tally(answers, marker, "chars", counting), None).value
+    return intervals.share(_tally(answers, _find(marker, markers), "chars", counting), None).value
 
 
-def _tally(answers: Iterable[str], name: str, per: Unit, counting: Counting) -> Tally:
+def _find(name: str, markers: Markers) -> Marker:
+    if markers is None:
+        return find_marker(name)
+    if not isinstance(markers, Mapping):
+        markers = read_markers(*([markers] if isinstance(markers, str | Path) else markers))
+    if not all(isinstance(marker, Marker) for marker in markers.values()):
+        raise InputError("`markers` takes a markers file, several, or what read_markers() gave.")
+    return find_marker(name, with_built_in(markers))
+
+
+def _tally(answers: Iterable[str], marker: Marker, per: Unit, counting: Counting) -> Tally:
     _require("unit", per, Unit)
     _require("counting", counting, Counting)
-    marker = find_marker(name)
     texts = [answers] if isinstance(answers, str) else answers
     documents = [d for text in texts if is_answer(d := Document(text, counting), marker)]
     sizes = [document.size(per) for document in documents]

@@ -16,12 +16,24 @@ def test_the_counters():
     assert api.share(ANSWERS) == 0.5
 
 
+def test_a_teams_markers_file(tmp_path):
+    path, texts = tmp_path / "house.yaml", ["We delved—and delve.", "We dig."]
+    path.write_text("markers:\n  digging: {words: [delve], inflect: true}\n  emoji: {words: [dig]}")
+    for markers in (path, str(path), [path], api.read_markers(str(path))):
+        assert api.count(texts[0], "digging", markers=markers) == 2
+        assert api.rate(texts, "digging", "words", markers=markers) == pytest.approx(2000 / 6)
+        assert api.share(texts, "em_dash", markers=markers) == 0.5
+        assert api.count(texts[1], "emoji", markers=markers) == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"answers": ["", "```\ncode\n```"]}, "No evidence"),
         ({"answers": ["—"], "per": "words"}, "No evidence"),
         ({"answers": ANSWERS, "marker": "emdash"}, "Did you mean 'em_dash'"),
+        ({"answers": ANSWERS, "markers": "absent.yaml"}, "no such file"),
+        ({"answers": ANSWERS, "markers": {"x": {"words": ["y"]}}}, "takes a markers file"),
         ({"answers": ANSWERS, "per": "word"}, "Did you mean 'words'"),
         ({"answers": ANSWERS, "counting": "Literal"}, "Did you mean 'literal'"),
     ],

@@ -86,7 +86,8 @@ def _print_readings(options: "InspectOptions", prompt: str, answer: str | None) 
     from emdash_guard.dial.inspection import Inspection, ReadPassage, as_json
     from emdash_guard.dial.loading import load_inspector
 
-    inspector = load_inspector(options)
+    with shared.narrating():
+        inspector = load_inspector(options)
     setup, passage = inspector.setup, ReadPassage(request=inspector.request(prompt))
     if answer is None:
         inspector.generate(setup, passage, [], passage.tokens.extend)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from emdash_guard.cli.model_options import OtherWeights, TrustRemoteCode
+from emdash_guard.cli.model_options import OtherWeights, TrustRemoteCode, narrating
 
 
 def serve(
@@ -40,7 +40,8 @@ def serve(
     steering.require_own_circuit()
     if not print_only:
         launch.require_vllm()
-    command = launch.serve_command(model, steering, own, trust_remote_code=trust_remote_code)
+    with narrating():
+        command = launch.serve_command(model, steering, own, trust_remote_code=trust_remote_code)
     if print_only:
         print(shlex.join(command))
         return

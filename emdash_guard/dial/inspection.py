@@ -14,13 +14,15 @@ from pydantic import (
     PlainValidator,
     ValidationError,
     ValidationInfo,
+    field_validator,
     model_validator,
 )
 
-from emdash_guard.errors import InputError
+from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.files.destination import write_file
 from emdash_guard.files.problems import first_problem
 from emdash_guard.files.text_file import read_text
+from emdash_guard.markers.built_in import token_marker
 from emdash_guard.model.exchange import DEFAULT_SAMPLING, Request, Sampling
 from emdash_guard.model.shape import ModelShape
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron
@@ -64,6 +66,14 @@ class Setup(_Data):
     circuit: Circuit | None
     added: tuple[CircuitNeuron, ...] = ()
     """Neurons from outside the circuit. They have no part in the dial."""
+
+    @field_validator("marker", "contrast")
+    @classmethod
+    def _spelt_by_tokens(cls, name: str) -> str:
+        try:
+            return token_marker(name).name
+        except SteeringError as error:
+            raise ValueError(str(error).rstrip(".")) from error
 
     @cached_property
     def neurons(self) -> dict[str, CircuitNeuron]:

@@ -4,18 +4,17 @@ from dataclasses import replace
 
 from emdash_guard.dial.inspection import ReadPassage
 from emdash_guard.files.prompts import with_last_user_turn
+from emdash_guard.markers.built_in import token_marker
 from emdash_guard.model.exchange import Request
 
 PLAIN_STYLE = "Keep the prose plain and the punctuation simple."
-_PLURALS = {"dash": "dashes", "em_dash": "em dashes", "en_dash": "en dashes"}
 
 
 def instructions(passage: ReadPassage, marker: str, own: str = "") -> dict[str, str]:
     """By name. The one that a test gave is among them, if it is not a standard one."""
-    plural = _PLURALS.get(marker, f"{marker.replace('_', ' ')}s" if marker[0].isalpha() else marker)
     named = {
         "no instruction": "",
-        "prohibition": f"Do not use {plural}.",
+        "prohibition": f"Do not use {token_marker(marker).plural}.",
         "plain style": PLAIN_STYLE,
     }
     if passage.instruction and passage.instruction not in named.values():

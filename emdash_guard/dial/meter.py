@@ -9,12 +9,12 @@ from torch import Tensor
 
 from emdash_guard.dial.inspection import Alternative, Setup, Token
 from emdash_guard.errors import BackendError
+from emdash_guard.markers.built_in import token_marker
 from emdash_guard.mining.subject import Subject
 from emdash_guard.model.decoding import Observer
 from emdash_guard.model.phases import Phase
 from emdash_guard.model.rows import Row
 from emdash_guard.steering.hooks import Reader, dial_reading
-from emdash_guard.steering.vocabulary import SPELLINGS
 
 _ALTERNATIVES = 8
 _DIGITS = 5
@@ -25,6 +25,7 @@ class Meter:
 
     def __init__(self, subject: Subject, setup: Setup, reader: Reader | None) -> None:
         self._subject, self._setup, self._reader = subject, setup, reader
+        self._markers = token_marker(setup.marker), token_marker(setup.contrast)
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
     def activations(self) -> Tensor:
@@ -66,10 +67,7 @@ class Meter:
         return round(dial_reading(circuit, activations[: len(circuit.neurons)]).item(), _DIGITS)
 
     def _wrote(self, text: str) -> Literal["mark", "contrast"] | None:
-        mark, contrast = (
-            any(spelling in text for spelling in SPELLINGS.get(name, (name,)))
-            for name in (self._setup.marker, self._setup.contrast)
-        )
+        mark, contrast = (any(s in text for s in marker.spellings) for marker in self._markers)
         return "mark" if mark else "contrast" if contrast else None
 
     def _spelling(self, token: int) -> bytes:

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from emdash_guard.files.prompts import Message
+from emdash_guard.markers.built_in import EXPECTED_MARKERS as EXPECTED_MARKERS
 
 Format = Literal["chat", "raw"]
 Effort = Literal["default", "none", "low", "medium", "high"]
 Reading = Literal["expected", "dial", "separation"]
-EXPECTED_MARKERS = ("em_dash", "en_dash", "dash", "horizontal_bar", "colon", "semicolon")
-"""The markers that are single characters, so that a token's probability is theirs."""
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from emdash_guard.errors import RequestError, SteeringError
+from emdash_guard.markers.built_in import EXPECTED_MARKERS
 from emdash_guard.model.decoding import Decoder, Observer
-from emdash_guard.model.exchange import EXPECTED_MARKERS, Request, Response, SavedTokens
+from emdash_guard.model.exchange import Request, Response, SavedTokens
 from emdash_guard.model.layout import Layout
 from emdash_guard.model.loading import require_room, vocabulary_digest
 from emdash_guard.model.phases import Phase

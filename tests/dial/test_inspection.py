@@ -67,6 +67,7 @@ def test_an_inspection_survives_saving(tmp_path, encoding):
         (lambda data: data | {"edits": {"muted": ["L0 N0"]}}, "L0 N0 is edited"),
         (lambda data: data | {"passage": {"request": {"messages": []}}}, "has no prompt"),
         (lambda data: data | {"passage": {"tokens": 3}}, "damaged at passage.request"),
+        (lambda data: {"setup": data["setup"] | {"marker": "bold"}}, "damaged at setup.marker"),
         (lambda data: [data], "not a saved inspection"),
     ],
 )

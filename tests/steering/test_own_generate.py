@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -238,3 +240,14 @@ def test_a_redirect_spares_the_callers_scores_and_what_they_ruled_out(dtype):
 def test_a_mistaken_guard_is_refused(arguments, message):
     with pytest.raises(EmdashError, match=message):
         GuardLogitsProcessor(*arguments)
+
+
+def test_the_manuals_example_on_the_demo_model(monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    blocks = re.findall(r"```python\n(.*?)```", Path("docs/python.md").read_text("utf-8"), re.S)
+    exec(blocks[1], names := {})
+    model, tokenizer, inputs = names["model"], names["tokenizer"], names["inputs"]
+    with steer(model, "demo"):
+        muted = model.generate(**inputs, max_new_tokens=16)
+    after = model.generate(**inputs, max_new_tokens=16)
+    assert ["—" in tokenizer.decode(output[0]) for output in (muted, after)] == [False, True]

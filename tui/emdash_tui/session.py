@@ -17,6 +17,7 @@ from emdash_guard.dial.instructions import instructions
 from emdash_guard.dial.loading import load_inspector
 from emdash_guard.dial.opening import Recorded
 from emdash_guard.errors import InputError
+from emdash_guard.model import progress
 from emdash_tui.jobs import Call, Job, Jobs
 from emdash_tui.view import View
 
@@ -37,6 +38,7 @@ class Session:
         self.view = View()
         self.jobs = Jobs(deliver, self._fail)
         self.loading_step: int | None = None
+        self.loading_note = ""
         self.load_problem: str | None = None
         self._inspector: Inspector | None = None
 
@@ -45,7 +47,10 @@ class Session:
             return
 
         def work(job: Job) -> None:
-            self._inspector = load_inspector(options, lambda n: job.post(partial(self._step, n)))
+            with progress.listen(lambda line: job.post(partial(self._note, line)), every=0.3):
+                self._inspector = load_inspector(
+                    options, lambda n: job.post(partial(self._step, n))
+                )
             job.post(partial(self._loaded, Inspection(setup=self._inspector.setup)))
 
         self.loading_step = 0
@@ -179,7 +184,10 @@ class Session:
             raise InputError(self.load_problem)
 
     def _step(self, number: int) -> None:
-        self.loading_step = number
+        self.loading_step, self.loading_note = number, ""
+
+    def _note(self, line: str) -> None:
+        self.loading_note = line
 
     def _loaded(self, blank: Inspection) -> None:
         self.loading_step = None

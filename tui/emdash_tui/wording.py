@@ -1,14 +1,17 @@
 """Figures and models' text, as they are written on the screen."""
 
+from functools import cache
+
+from emdash_guard.markers.built_in import token_marker
 from emdash_guard.report.safe_text import printable
 from emdash_guard.steering.steering import Steering
-from emdash_guard.steering.vocabulary import SPELLINGS
 
 NEWLINE = "↵"
 
 
+@cache
 def symbol(marker: str) -> str:
-    return printable(SPELLINGS.get(marker, (marker,))[0])
+    return printable(token_marker(marker).spellings[0])
 
 
 def noun(marker: str) -> str:

@@ -25,7 +25,7 @@ def welcome(session: Session, ink: Ink) -> list[Text]:
         return [
             Text(f"Loading {model}", ink.strong),
             Text.assemble(progress, f"  {step + 1}/{len(STEPS)} {STEPS[step]}"),
-            Text(),
+            Text(one_line(session.loading_note), ink.quiet),
             Text("Type a prompt meanwhile. It runs as soon as the model is ready.", ink.quiet),
         ]
     keys = (("enter", "answer the prompt"), ("ctrl+t", "paste text"), ("ctrl+o", "open a run"))
