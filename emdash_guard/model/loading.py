@@ -1,5 +1,8 @@
 """Loading a model and its tokenizer, and refusing those that would measure wrongly."""
 
+import ctypes
+import os
+import platform
 import re
 import unicodedata
 import warnings
@@ -232,10 +235,11 @@ def _notice_offload(checkpoint: Checkpoint, network: Any, *, refuse: bool) -> No
 
 @contextmanager
 def _reading_tensor_by_tensor() -> Iterator[None]:
-    """Have transformers read each tensor and not map whole files, and report how far it is.
+    """Have transformers hold one tensor at a time beside the model, and report how far it is.
 
-    Mapped pages stay resident until loading ends: half as much again, for bfloat16 files loaded
-    as float32. transformers has no option for this, so its name for the opener is replaced.
+    It would read ahead in threads, and map whole files, whose pages stay resident until loading
+    ends: half as much again, for bfloat16 files loaded as float32. It has no option for the
+    latter, so its name for the function that opens them is replaced.
     """
 
     def opener(*args: Any, **kwargs: Any) -> Any:
@@ -248,13 +252,17 @@ def _reading_tensor_by_tensor() -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(set_tqdm_hook, set_tqdm_hook(reporter))
         undo.enter_context(patch.object(modeling_utils, "safe_open", opener, create=True))
+        undo.enter_context(patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
         yield
 
 
 def _reported(tensors: Collection[Any]) -> Iterator[Any]:
+    glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
     for done, tensor in enumerate(tensors):
         progress.update(f"Loading weights: {done} of {len(tensors)} tensors")
         yield tensor
+        if glibc:
+            glibc.malloc_trim(0)  # or it keeps the gaps that conversions leave between tensors
 
 
 def _with_adapter(network: Any, adapter: Path) -> Any:
