@@ -19,10 +19,10 @@ OPENERS = (
     r"(?:to|you asked)\b|(?:happy|glad|i['’]d love) to help\b|i can (?:certainly |definitely )?help"
     r"|i love (?:this|that|your) (?:question|idea)|thank(?:s| you) for (?:asking|sharing|reaching "
     r"out|(?:the|your|this) (?:\w+ )?question))",
-    _START + rf"(?:(?:(?:what|(?:that|this)(?:['’]s| is| sounds like)|such) an? ){_PRAISE}"
-    rf"(?:,? (?:and )?[\w-]+)?? (?:question|idea|point|topic|request|prompt|observation|plan)s?\b"
-    rf"|{_PRAISE} (?:question|idea|point|choice|catch|observation)s?{_STOP}"
-    rf"|that(?:['’]s| is| sounds) {_PRAISE}{_STOP})",
+    _START + rf"(?:what|(?:that|this)(?:['’]s| is| sounds like)|such) an? {_PRAISE}"
+    r"(?:,? (?:and )?[\w-]+)?? (?:question|idea|point|topic|request|prompt|observation|plan)s?\b",
+    _START + rf"{_PRAISE} (?:question|idea|point|choice|catch|observation)s?{_STOP}",
+    _START + rf"that(?:['’]s| is| sounds) {_PRAISE}{_STOP}",
     _START + r"(?:here(?:['’]s| is)|below is) (?:an?|your|the|my) (?:[\w,'’-]+ ){0,4}?"
     r"(?:essay|story|poem|draft|version|rewrite|attempt|response|e-?mail|letter|message|post"
     r"|description|paragraph)\b(?=[^\n]{0,200}:[ *]*$)",
@@ -30,7 +30,8 @@ OPENERS = (
 
 # An offer inside quotation marks is a character's.
 CLOSING_OFFERS = (
-    r"(?i)\b(?:let me know(?: if| whether| wh\w+| how| and\b|(?=[.!,]))"
+    r"(?i)\b(?:let me know(?<=(?:^|[^\w ] ?|\b(?:please|just|and|or|so|but|do|to) )let me know)"
+    r"(?: if| whether| wh\w+| how| and\b|(?=[.!,]))"
     r"|(?:would|do) you (?:like|want|need) (?:me to|(?:any |some )?(?:more|help|further|another))"
     r"|would you like(?: an?| some| to (?:know|hear|see|explore|learn|go|dive|discuss))"
     r"|want me to(?=[^.!\n]{1,200}\?)"

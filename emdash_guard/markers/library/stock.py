@@ -20,14 +20,16 @@ _WORDS = """
     delve underscore showcase leverage foster bolster embark revolutionize revolutionise reshape
     streamline empower elevate unleash harnessing navigate transcend resonate exemplify spearhead
     utilize utilise thrive grapple intertwine unveil illuminate redefine usher
+    cultivate garner revitalize galvanize catalyze captivate epitomize encapsulate tailored
+    amidst catalyst confluence beacon kaleidoscope granular cutting-edge
     tapestry testament realm interplay intricacy complexities cornerstone linchpin bedrock hallmark
-    myriad plethora multitude synergy paradigm forefront advent advancements trepidation camaraderie
+    myriad plethora multitude synergy paradigm advent advancements trepidation camaraderie
     multifaceted nuanced intricate intricately pivotal crucial crucially paramount vital profound
     profoundly transformative groundbreaking unprecedented vibrant bustling meticulous meticulously
     seamless seamlessly holistic robust invaluable indispensable unwavering unyielding newfound
-    otherworldly ethereal palpable indelible poignant captivating enigmatic daunting exhilarating
+    otherworldly palpable indelible poignant captivating enigmatic daunting exhilarating
     fraught poised burgeoning interconnected interconnectedness tirelessly actionable impactful
-    unparalleled cutting-edge game-changer ever-evolving ever-changing far-reaching
+    unparalleled game-changer ever-evolving ever-changing far-reaching
     """
 WORDS = tuple(_WORDS.split())
 
@@ -56,14 +58,15 @@ PHRASES = _spell_out(
     an essential/integral aspect/component/part of
     underscore/underscores/underscored/underscoring the importance/need
     highlight/highlights/highlighted/highlighting the importance/need
-    a profound/significant/lasting impact/effect
-    profound/significant/far-reaching implications/consequences
+    a profound/lasting/transformative impact/effect
+    a significant impact
+    profound/far-reaching implications/consequences
     a deeper/more_nuanced/nuanced/more_comprehensive/comprehensive understanding/appreciation
     valuable insights/lessons
     complex and multifaceted/nuanced
     complex/intricate/delicate interplay/web/dance/balance/tapestry
     rich tapestry/history/heritage
-    navigate/navigates/navigating the complexities/challenges
+    navigate/navigates/navigating the complexities
     continue/continues/continued/continuing to evolve
     rapidly evolving/changing
     ever-evolving/ever-changing/evolving/shifting/digital/competitive landscape
@@ -80,8 +83,21 @@ PHRASES = _spell_out(
     harness/harnessing the power
     foster/fosters/fostering a culture/sense of
     embark/embarks/embarked/embarking on a journey
-    in_the_realm_of/at_the_forefront/in_the_face_of/ahead_of_the_curve/a_double-edged_sword
-    not/isn't without its
+    in_the_realm_of/at_the_forefront_of/in_the_face_of/ahead_of_the_curve/a_double-edged_sword
+    not/isn't/not_been without its/challenges
+    serve/serves/served/serving as a catalyst/beacon/model/foundation
+    changed/change/changing/transformed/revolutionized the way we
+    increasingly interconnected/complex/digital/globalized/competitive world
+    fraught with
+    amidst/amid the chaos
+    in_this_essay,_i/in_this_essay,_we/the_enduring_legacy/a_lasting_legacy/a_driving_force
+    food_for_thought/a_stark_contrast/in_stark_contrast/a_turning_point/a_wake-up_call/set_the_stage
+    a_one-size-fits-all/a_holistic_approach/a_multifaceted_approach/the_key_takeaway/a_game_changer
+    one_thing_was_certain/one_thing_was_clear/spread_like_wildfire/on_the_brink_of/against_all_odds
+    reap the rewards/benefits
+    worked/work/working tirelessly
+    stand/stands/stood the test of time
+    hang/hangs/hung/hanging in the balance
     challenges_and_opportunities/opportunities_and_challenges/informed_decisions/a_brighter_future
     the_way_we_live/for_generations_to_come/for_years_to_come/only_time_will_tell/a_paradigm_shift
     the_very_fabric_of/the_fabric_of_reality/the_fabric_of_society/a_beacon_of/an_indelible_mark
@@ -104,5 +120,19 @@ PHRASES = _spell_out(
     what felt like an_eternity/hours
     couldn't shake the feeling
     never be the same
+    with a deep breath
+    eyes fixed_on/locked_on/locked_onto/narrowed/widened/gleaming/glinting/sparkling/twinkling
+    eyes blazing/shining/brimming/wide with
+    a thrill/surge/rush/jolt/spark of anticipation/adrenaline/excitement/curiosity/recognition
+    a mix/mixture of horror/wonder/confusion/amusement/anger/shock/concern/pride/anxiety
+    the sun began_to_set/dipped_below
+    casting long_shadows/a_warm_glow/a_golden_glow
+    curiosity got the better of
+    blood ran/run cold
+    breath caught in
+    tears streaming/streamed down
+    every fiber/cell of/in my/his/her being/body
+    a smile played/playing/tugged/tugging/spread/spreading
+    lost_in_thought/sprang_into_action/the_rest_is_history/with_a_heavy_heart/a_newfound_sense
     """
 )

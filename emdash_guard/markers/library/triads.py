@@ -33,7 +33,8 @@ _SUBORDINATORS = _set(
     "if when while as because although though since after before once unless until whether where"
 )
 _PREPOSITIONS = _set(
-    "in on at by for with without from to of through over under despite during like among across"
+    "about in on at by for with without from to of through over under despite during "
+    "like among across"
 )
 _ADVERBS = _set(
     "however moreover furthermore therefore thus instead meanwhile then now today still yet so but "
@@ -41,7 +42,8 @@ _ADVERBS = _set(
     "overall nevertheless nonetheless again together maybe even not just rather only please"
 )
 _ASIDES = _set("which who whose whom such including especially particularly said asked each all")
-_DETERMINERS = _set("a an the my his her its our their your")
+_ARTICLES = _set("a an the")
+_DETERMINERS = _ARTICLES | _set("my his her its our their your")
 _NO_ITEM = _SUBJECTS | _SUBORDINATORS | _ADVERBS | _ASIDES | _PREPOSITIONS
 _INTRODUCES = _SUBORDINATORS | _PREPOSITIONS | _ADVERBS
 
@@ -80,7 +82,8 @@ def _series_ending_at(parts: list[_Words], at: int) -> tuple[int, int]:
     """The part that the first item ends, and where in this part the third begins. Or -1."""
     last = parts[at]
     if last[0] in _AND:
-        found = at > 1 and len(last) > 1 and _are_items(parts, at - 2, parts[at - 1], last[1:])
+        third = last[2:] if last[1:2] in (["even"], ["ultimately"]) else last[1:]
+        found = at > 1 and third and _are_items(parts, at - 2, parts[at - 1], third)
         return (at - 2 if found else -1), 1
     following = parts[at + 1 : at + 3]
     if any(part[0] in _AND for part in following):
@@ -93,8 +96,19 @@ def _series_ending_at(parts: list[_Words], at: int) -> tuple[int, int]:
     second = parts[at - 1]
     if at < 2 or following:
         return -1, 0
-    is_alike = second[0] == last[0] or (len(second) <= 2 and len(last) <= 2)
-    return (at - 2 if is_alike and _are_items(parts, at - 2, second, last) else -1), 0
+    found = _are_alike(parts[at - 2], second, last) and _are_items(parts, at - 2, second, last)
+    return (at - 2 if found else -1), 0
+
+
+def _are_alike(lead: _Words, second: _Words, third: _Words) -> bool:
+    """With no "and", only their form shows that the items belong together."""
+    if second[0] in _ARTICLES and third[0] in _ARTICLES:
+        return not _ARTICLES.isdisjoint(lead) and second[1:2] != ["one"]
+    if second[0].endswith("ed") and third[0].endswith("ed"):
+        return any(word.endswith("ed") for word in lead)
+    if len(second) <= 2 and len(third) <= 2:
+        return _SUBJECTS.isdisjoint(second) and (len(second) == 1 or second[0] not in _DETERMINERS)
+    return second[0] == third[0] or second[1:2] == third[1:2] == ["that"]
 
 
 def _are_items(parts: list[_Words], first: int, second: _Words, third: _Words) -> bool:
@@ -137,7 +151,7 @@ def _fits(parts: list[_Words], first: int, second: _Words, third: _Words) -> boo
     if first and parts[first][0] in _INTRODUCES and len(parts[first]) < 4:
         return False
     if second[0].endswith("ing"):
-        return third[0].endswith("ing") and any(word.endswith("ing") for word in parts[first][-3:])
+        return third[0].endswith("ing") and any(word.endswith("ing") for word in parts[first][-2:])
     lead = parts[first]
     if second[0] in _DETERMINERS:
         return len(second) > 1 and second[0] in lead[-4:] and third[0] in _DETERMINERS
@@ -154,8 +168,9 @@ def _continues_a_list(parts: list[_Words], first: int) -> bool:
         return item[0] in parts[first - 1][-len(item) - 2 :]
     if item[0].endswith("ing") and not second[0].endswith("ing") and len(item) > len(second):
         return False
-    slack = 1 if parts[first - 1][0] in _INTRODUCES else 2
-    return _is_item(item) and len(item) <= max(len(second), 1) + slack
+    is_clause = not _PREPOSITIONS.isdisjoint(item[2:]) or parts[first - 1][0] in _INTRODUCES
+    slack = 1 if is_clause else 2
+    return _is_item(item) and len(item) <= len(second) + slack
 
 
 def _is_item(words: _Words) -> bool:

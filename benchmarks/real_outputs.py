@@ -1,0 +1,51 @@
+"""The public model outputs that are kept beside the checkout, split by prompt into three parts."""
+
+import argparse
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+from emdash_guard.files.responses import read_responses
+
+STORIES = {
+    "claude": "slopscore_claude-sonnet-4-5.json",
+    "gpt": "slopscore_gpt-5-mini.json",
+    "llama": "slopscore_llama-4-maverick.json",
+}
+ESSAYS = ("stylometry_base_vs_instruct.json", "stylometry_tulu3_base_sft_dpo.json")
+JAPANESE = "shaberi_ja_gpt-oss-20b_harmony.jsonl"
+PARTS = ("tuning",) * 4 + ("held-out",) * 3 + ("reserve",) * 3
+
+
+class Output(NamedTuple):
+    file: str
+    row: int
+    model: str
+    prompt: str
+    text: str
+
+    @property
+    def part(self) -> str:
+        return PARTS[int(hashlib.sha256(self.prompt.encode()).hexdigest(), 16) % len(PARTS)]
+
+
+def add_data_option(parser: argparse.ArgumentParser) -> None:
+    beside = Path(__file__).resolve().parents[2] / "shared" / "data"
+    parser.add_argument("--data", type=Path, default=beside, help="the folder of public outputs")
+
+
+def read_outputs(folder: Path, *files: str) -> list[Output]:
+    """The answers that are not blank."""
+    return [
+        Output(
+            file, row, response.record.get("model", file), response.prompt or "", response.answer
+        )
+        for file in files
+        for row, response in enumerate(read_responses(folder / file))
+        if response.answer.strip()
+    ]
+
+
+def read_all(folder: Path) -> list[Output]:
+    chats = sorted(path.name for path in folder.glob("smollm3-3b_*.jsonl"))
+    return read_outputs(folder, *STORIES.values(), *ESSAYS, JAPANESE, *chats)
