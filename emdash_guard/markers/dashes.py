@@ -1,42 +1,75 @@
 """Dashes as a reader sees them: a run is one mark, and a range, a minus or a flag is none."""
 
 import re
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 
 from emdash_guard.markers.prose import Span
 
 EM_DASHES = "\u2014\u2e3a\u2e3b\ufe31\ufe58"
-EN_DASHES = "\u2013\ufe32"
+EN_DASHES = "\u2013\ufe32\u2012"
 HORIZONTAL_BAR = "\u2015"
+RANGE_DASHES = "\u2013\u2012"
+BOX_LINE = "\u2500"
+HYPHENS = "-\u2010\u2011"
+WIDE_HYPHENS = "\uff0d\ufe63"
 FLAG_OPENERS = "([`'\"/="
 """What may stand before `--flag`, besides a space."""
 
-_SPACES = " \t\xa0\u2009\u200a\u202f"
+SPACES = " \t\xa0\u2009\u200a\u202f"
 _CONTEXT = 24
 
-# Each pattern opens with a single character or class, which `re` scans for quickly.
-_EM = re.compile(f"[{EM_DASHES}][{EM_DASHES}]*")
-_EN = re.compile(f"[{EN_DASHES}][{EN_DASHES}]*")
+_EM = re.compile(f"[{EM_DASHES}]+")
+_EN = re.compile(f"[{EN_DASHES}]+")
 _BAR = re.compile(
-    "[\u2015\u2500](?:(?<=\u2015)\u2015*|(?<![\u2500-\u257f].)\u2500(?![\u2500-\u257f]))"
+    "[\u2015\u2500](?:(?<=\u2015)\u2015*|(?<![\u2500-\u257f].)\u2500?+(?![\u2500-\u257f]))"
 )
-_DOUBLE_HYPHEN = re.compile(r"--(?<![-<|]--)(?<!<!--)(?<!\|:--)-?+(?![->|]|:\|)")
-_SPACED_HYPHEN = re.compile(f"-(?<=[{_SPACES}]-)(?=[{_SPACES}])")
+_DOUBLE_HYPHEN = re.compile(r"--(?<![-<|]--)(?<!<!--)(?<!\|:--)(?<!\bxn--)-*+(?![>|]|:\|)")
+_SPACED_HYPHEN = re.compile(f"[{HYPHENS}](?=[{SPACES}])(?:(?<=[{SPACES}].)|(?<=[a-zà-ÿ]{{2}}-))")
+_WIDE_HYPHEN = re.compile(f"[{WIDE_HYPHENS}]+")
 # What a cut leaves of a range or a flag when it falls right after the mark or the dollar sign.
 _UNFINISHED = re.compile(
-    rf"(?<=\d)\u2013(?:\Z|\$)|(?<![^\n{_SPACES}{re.escape(FLAG_OPENERS)}])--\Z"
+    rf"(?<=\d)[{RANGE_DASHES}](?:\Z|\$)|(?<![^\n{SPACES}{re.escape(FLAG_OPENERS)}])--\Z"
 )
 
 _UNIT = r"(?:%|°[CF]?|[kKMs]|st|nd|rd|th|[年月日時时点]|\s?(?:[ap]\.?m\.?|[AP]\.?M\.?|BCE?|AD|CE))?"
-_NUMBER_BEFORE = re.compile(rf"(\d+){_UNIT}[{_SPACES}]?\Z")
-_NUMBER_AFTER = re.compile(rf"[{_SPACES}]?[$€£¥]?(\d+)")
+_NUMBER_BEFORE = re.compile(rf"(\d+){_UNIT}[{SPACES}]?\Z")
+_NUMBER_AFTER = re.compile(rf"[{SPACES}]?[$€£¥]?(\d+)")
 _NAME_BEFORE = re.compile(r"\b[A-Z]\w*\.?\Z")
-_TERM_BEFORE = re.compile(r"(?:\d|(?<![^\s(\d])[b-z]) \Z")
-_TERM_AFTER = re.compile(r" (?:\d|[b-z](?![\w'’-]))")
+_FLAG = re.compile(r"\d?[a-zA-Z]")
+# The second half of "pre- and post-war" or "Ein- und Ausgang".
+_SUSPENDED = re.compile(
+    r"\s(?:and|n?or|to|through|vs|versus|und|oder|bis|bzw|en|of|och|og|eller|ja)\b"
+)
+
+_VARIABLE = "[b-zα-ω]"
+_TERM_BEFORE = re.compile(rf"(?:\d|(?<![^\s(\[\d=+*/^]){_VARIABLE}|[}}²³]) \Z")
+_TERM_AFTER = re.compile(rf" \(?(?:\d|{_VARIABLE}(?![^\W\d²³]|['’.-]\w)|\\[a-z])")
+_EXPRESSION_BEFORE = re.compile(
+    r"(?:\([^()]*[\w)] ?[+*×^] ?[\w(][^()]*|\w\(\w{1,3}|\(\w - \w)\) \Z"
+)
+_EQUATION = re.compile(r"= [^\s,]+ - [^\s,]+(?:\s*\Z| [-+*/×=])|(?:\A|\s)[^\s,]+ - [^\s,]+ = ")
+_LATEX = re.compile(
+    r"\$\$[^$]++\$\$|\$(?!\s)[^$\n]++(?<!\s)\$(?!\d)|\\[(\[](?:[^\\]++|\\[^()\[\]])*+\\[)\]]"
+)
+
+
+def scan(pattern: re.Pattern[str], signs: str, text: str) -> Iterator[re.Match[str]]:
+    """`finditer` for a pattern that starts at one of these signs, which `find` reaches sooner."""
+    starts = []
+    for sign in signs:
+        at = -1
+        while (at := text.find(sign, at + 1)) >= 0:
+            starts.append(at)
+    end = 0
+    for at in sorted(starts):
+        if at >= end and (match := pattern.match(text, at)):
+            end = match.end()
+            yield match
 
 
 def em_dashes(text: str) -> list[Span]:
-    return [run.span() for run in _EM.finditer(text) if not _is_rising_range(run)]
+    return [run.span() for run in scan(_EM, EM_DASHES, text) if not _is_rising_range(run)]
 
 
 def en_dashes(text: str) -> list[Span]:
@@ -44,8 +77,9 @@ def en_dashes(text: str) -> list[Span]:
 
 
 def horizontal_bars(text: str) -> list[Span]:
-    """U+2015, and the pair of box-drawing lines that Chinese and Japanese text uses for it."""
-    return [run.span() for run in _BAR.finditer(text) if not _is_rising_range(run)]
+    """U+2015, and the one or two box-drawing lines that stand in for it."""
+    runs = scan(_BAR, HORIZONTAL_BAR + BOX_LINE, text)
+    return [run.span() for run in runs if _bar_breaks(run)]
 
 
 def double_hyphens(text: str) -> list[Span]:
@@ -53,7 +87,14 @@ def double_hyphens(text: str) -> list[Span]:
 
 
 def spaced_hyphens(text: str) -> list[Span]:
-    return [run.span() for run in _SPACED_HYPHEN.finditer(text) if _spaced_hyphen_breaks(run)]
+    """A hyphen with a space after it, or a full-width one, which brings its own."""
+    runs = scan(_SPACED_HYPHEN, HYPHENS, text)
+    spans = [run.span() for run in runs if _spaced_hyphen_breaks(run)]
+    if spans and ("$" in text or "\\" in text):
+        edges = [edge for formula in _LATEX.finditer(text) for edge in formula.span()]
+        spans = [span for span in spans if bisect_right(edges, span[0]) % 2 == 0]
+    wide = scan(_WIDE_HYPHEN, WIDE_HYPHENS, text)
+    return sorted(spans + [run.span() for run in wide if _is_between_words(run)])
 
 
 def em_and_en_dashes(text: str) -> list[Span]:
@@ -71,7 +112,7 @@ def any_prose_dashes(text: str) -> list[Span]:
 
 
 def _en_dashes(text: str) -> list[Span]:
-    return [run.span() for run in _EN.finditer(text) if not _is_range_or_minus(run)]
+    return [run.span() for run in scan(_EN, EN_DASHES, text) if not _is_range_or_minus(run)]
 
 
 def _double_hyphens(text: str) -> list[Span]:
@@ -128,19 +169,43 @@ def _is_range_or_minus(run: re.Match[str]) -> bool:
     return _joins_numbers(run) or (right.isupper() and bool(_NAME_BEFORE.search(before)))
 
 
+def _is_between_words(run: re.Match[str]) -> bool:
+    """For marks that mostly draw lines, list items or join numbers."""
+    before, after = _around(run)
+    before = before.rpartition("<br>")[2]
+    has_words = any(map(str.isalnum, before)) and any(map(str.isalpha, after))
+    return has_words and not (after[:1].isdigit() or _joins_numbers(run))
+
+
+def _bar_breaks(run: re.Match[str]) -> bool:
+    return _is_between_words(run) if run[0] == BOX_LINE else not _is_rising_range(run)
+
+
 def _double_hyphen_breaks(run: re.Match[str]) -> bool:
     before, after = _around(run)
-    is_flag = after[:1].isalpha() and after[0].isascii() and before[-1:] in _SPACES + FLAG_OPENERS
-    is_rule = not (before + after).strip(f"{_SPACES}\r|:-")
+    if len(run[0]) > 3:
+        return bool(re.search(r"\w[,.!?]? ?\Z", before) and re.match(r" ?[^\W\d_]", after))
+    # The stars of "**--force**" open with the flag, and those of "**Term**--next" close before it.
+    is_flag = _FLAG.match(after) and before.rstrip("*_")[-1:] in f"{SPACES}{FLAG_OPENERS}“‘"
+    is_rule = not (before + after).strip(f"{SPACES}\r|:-")
     return not (is_flag or is_rule or _joins_numbers(run))
 
 
 def _spaced_hyphen_breaks(run: re.Match[str]) -> bool:
     before, after = _around(run)
-    is_bullet = not before.strip(f"{_SPACES}>*+-")
+    is_bullet = not before.strip(f"{SPACES}>*+-")
     opens_a_cell = before.rstrip().endswith(("|", "│", "<br>")) or after.lstrip().startswith("|")
     if is_bullet or opens_a_cell or not after.strip():
         return False
-    has_variable = before[-2].isalpha() or after[1].isalpha()
-    is_subtraction = has_variable and _TERM_AFTER.match(after) and _TERM_BEFORE.search(before)
-    return not (is_subtraction or _joins_numbers(run))
+    if before[-1].isalpha():
+        return after[1].isalpha() and not _SUSPENDED.match(after)
+    return not (_is_subtraction(before, after) or _joins_numbers(run))
+
+
+def _is_subtraction(before: str, after: str) -> bool:
+    if _TERM_AFTER.match(after):
+        # Between plain numbers, it is for `_joins_numbers` to say.
+        has_variable = not (before[-2].isdecimal() and after[1].isdecimal())
+        if (has_variable and _TERM_BEFORE.search(before)) or _EXPRESSION_BEFORE.search(before):
+            return True
+    return "=" in before + after and bool(_EQUATION.search(f"{before}-{after}"))

@@ -1,20 +1,15 @@
 """One answer, with its marks and its size."""
 
-import re
 from collections import Counter
 from functools import cached_property
 from typing import Literal
 
-from emdash_guard.markers.dashes import EM_DASHES, EN_DASHES, HORIZONTAL_BAR
 from emdash_guard.markers.marker import Marker
 from emdash_guard.markers.prose import Prose, Span
+from emdash_guard.markers.sizes import WORD, count_chars, count_words, without_padding
 
 Counting = Literal["prose", "literal"]
 Unit = Literal["chars", "words", "morphemes"]
-
-_HAN_AND_KANA = "\u3041-\u3096\u30a1-\u30fa\u30fc\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
-_ENDS_A_WORD = rf"\s|{EM_DASHES}{EN_DASHES}{HORIZONTAL_BAR}{_HAN_AND_KANA}"
-_WORD = re.compile(rf"[^\W_](?:(?<=[{_HAN_AND_KANA}])|[^{_ENDS_A_WORD}]*+)")
 
 
 class Document:
@@ -53,7 +48,7 @@ class Document:
         """Whether the size in words is above zero, without counting them all."""
         if self.counting == "literal":
             return bool(self.text.strip())
-        return _WORD.search(self.prose.text) is not None
+        return WORD.search(self._unpadded) is not None
 
     @property
     def left_out(self) -> int:
@@ -64,6 +59,10 @@ class Document:
     def prose(self) -> Prose:
         """The prose, under either kind of counting."""
         return Prose(self.text)
+
+    @cached_property
+    def _unpadded(self) -> str:
+        return without_padding(self.prose.text)
 
     @property
     def _counted_text(self) -> str:
@@ -78,11 +77,11 @@ class Document:
 
     def _measure(self, unit: Unit) -> int:
         literal = self.counting == "literal"
+        text = self.text if literal else self._unpadded
         if unit == "chars":
-            return len(self.text) if literal else self.prose.chars
-        text = self.text if literal else self.prose.text
+            return len(text) if literal else count_chars(text)
         if unit == "words":
-            return len(text.split() if literal else _WORD.findall(text.replace("--", " ")))
+            return len(text.split()) if literal else count_words(text)
         # Only this unit pays for importing the analyser.
         from emdash_guard.markers.morphemes import count_morphemes
 

@@ -20,8 +20,19 @@ class _Matches:
         return [match.span(match.lastindex or 0) for match in self._pattern.finditer(text)]
 
 
-_COLON = _Matches(r"[:：](?:(?<!\d.)|(?!\d))(?<!::)(?!:|(?<=\s:)-?[()])", ":", "：")
-_SEMICOLON = _Matches(r"[;；](?!(?<=\s;)-?\))", ";", "；")
+class _Signs:
+    """Finds a pattern that starts at one of these signs."""
+
+    def __init__(self, signs: str, rest: str) -> None:
+        self._signs = signs
+        self._pattern = re.compile(f"[{signs}]{rest}")
+
+    def __call__(self, text: str) -> list[Span]:
+        return [match.span() for match in dashes.scan(self._pattern, self._signs, text)]
+
+
+_COLON = _Signs(":：", r"(?:(?<!\d.)|(?!\d))(?<!::)(?!:|(?<=\s:)-?[()])")
+_SEMICOLON = _Signs(";；", r"(?!(?<=\s;)-?\))")
 _BULLET = _Matches(r"^[ \t>]*+([-*+](?=[ \t]++\S)|[•◦▪‣●・](?=[ \t]*+[^\s・]))", *"-*+•◦▪‣●・")
 _HEADING = _Matches(
     rf"^[ >]*+(#{{1,6}})[ \t]++\S|(?:\A|(?<=\n\n))(\w.{{0,79}}+)(?<![.!?:。！？])\n{RULE}",

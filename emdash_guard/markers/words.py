@@ -10,7 +10,7 @@ from os.path import commonprefix
 from emdash_guard.markers.prose import Span
 
 # Thai, Lao, Khmer, Hangul, kana and Han put no space between words, or attach particles to them.
-_UNSPACED = (
+UNSPACED = (
     "\u0e00-\u0eff\u1100-\u11ff\u1780-\u17ff\u2e80-\u9fff\uac00-\ud7ff\uf900-\ufaff"
     "\uff66-\uffdc\U00020000-\U0003ffff"
 )
@@ -29,7 +29,7 @@ class WordList:
     def find(self, text: str, start: int = 0) -> Iterator[Span]:
         """Where entries overlap, the first wins, and then the longest."""
         # The space gives the first word a character before it, and shifts every offset by one.
-        folded, at = " " + _fold(text), start
+        folded, at = " " + fold(text), start
         while match := self.pattern.search(folded, at):
             begin, end = match.span(1)
             if begin > at and _edge().match(folded, begin):
@@ -46,7 +46,7 @@ class WordList:
     def pattern(self) -> re.Pattern[str]:
         forms = sorted(self._entries)
         # `re` skips quickly to a leading class. It is only a first sieve: `find` tests the edge.
-        whole_words = all(re.match(_letter(), first) for first in {form[0] for form in forms})
+        whole_words = all(re.match(letter(), first) for first in {form[0] for form in forms})
         before = "[^a-z0-9]" if whole_words else "(?s:.)"
         return re.compile(f"{before}({_trie(forms)}){_edge().pattern}")
 
@@ -58,7 +58,7 @@ class WordList:
         return {form: word for key, word in listed.items() for form in _phrase_forms(key)} | listed
 
 
-def _fold(text: str) -> str:
+def fold(text: str) -> str:
     """One spelling for each letter, apostrophe and hyphen, with every offset kept."""
     text = text.replace("İ", "i").lower()
     for variant, plain in _ALIKE.items():
@@ -67,20 +67,20 @@ def _fold(text: str) -> str:
 
 
 def _key(phrase: str) -> str:
-    return " ".join(_fold(phrase).split())
+    return " ".join(fold(phrase).split())
 
 
 @cache
-def _letter() -> str:
+def letter() -> str:
     """A pattern for what a word is made of. To `re`, accents and vowel signs are not part of it."""
     codes = (*range(0x300, 0xE00), *range(0xF00, 0x1100), *range(0x1AB0, 0x1E00))
     marks = "".join(c for c in map(chr, codes) if unicodedata.category(c)[0] == "M")
-    return rf"(?:[^\W_{_UNSPACED}]|[{marks}\u200c\u200d])"
+    return rf"(?:[^\W_{UNSPACED}]|[{marks}\u200c\u200d])"
 
 
 @cache
 def _edge() -> re.Pattern[str]:
-    return re.compile(f"(?:(?<!{_letter()})|(?!{_letter()}))")
+    return re.compile(f"(?:(?<!{letter()})|(?!{letter()}))")
 
 
 def _trie(forms: Sequence[str]) -> str:

@@ -6,10 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from emdash_guard.errors import InputError
-from emdash_guard.markers import morphemes
+from emdash_guard.markers import morphemes, sizes
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.mojibake import garbled
+from emdash_guard.markers.punctuation import PUNCTUATION
 from tests.support.study_data import study_file
 
 EM = {"em_dash": 1, "dash": 1, "any_dash": 1}
@@ -21,7 +22,7 @@ BAR = {"horizontal_bar": 1, "any_dash": 1}
 
 def counts(text, counting="prose"):
     document = Document(text, counting)
-    return {name: n for name, marker in BUILT_IN.items() if (n := document.count(marker))}
+    return {marker.name: n for marker in PUNCTUATION if (n := document.count(marker))}
 
 
 @pytest.mark.parametrize(
@@ -49,6 +50,19 @@ def counts(text, counting="prose"):
         ("failed---badly", DOUBLE),
         ("The plan failed - badly.", SPACED),
         ("failed\u202f-\u202fbadly", SPACED),
+        ("it rained \u2012 again", EN),
+        ("it rained \u2500 again", BAR),
+        ("他停下－然后", SPACED),
+        ("it rained \u2011 again", SPACED),
+        ("it rained- again", SPACED),
+        ("it rained-----again", DOUBLE),
+        ("**Rain**--again", {**DOUBLE, "bold": 1}),
+        ("Plan B - 3 days", SPACED),
+        ("rain (on Monday) - 3 days", SPACED),
+        ("only $5 - a bargain, not $9", SPACED),
+        ("rain &amp;amp;#8212; again", EM),
+        (r'It said {"a" "rain\u2014again"}', EM),
+        ("use **--quiet**", {"bold": 1}),
         ("待って――", BAR),
         ("他停下──然后", BAR),
         ("Note: this; that", {"colon": 1, "semicolon": 1}),
@@ -89,6 +103,12 @@ def test_prose_counts(text, expected):
         "https://example.org:8080/a--b?x=1&copy=2 at 10:30, 3:1",
         "[text](docs/a--b.md) &amp; std::vector :)",
         "2 ** 3 ** 4",
+        r"$p - q = 7$, \(\alpha - AB\), $$" + "\nrate - cost\n$$",
+        "(p + q) - r, f(t) - g(t), 2x - 3, x² - 1, $20 - $5, 4 - (n + 1)",
+        "profit = revenue - cost",
+        "pre- and post-war, two- or three-way, Ein- und Ausgang, a B- grade",
+        "-----BEGIN KEY-----\n+----+----+\nxn--bcher.example, _--all_, “--3way”",
+        "555\u20120100, 03－1234, －5度\n－ item\n─ item",
     ],
 )
 def test_prose_counts_nothing(text):
@@ -122,10 +142,83 @@ def test_words(text, prose, literal):
     assert Document(text, "literal").size("words") == literal
 
 
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.text("a1_.-|—“é猫 \n\x1c\xa0\ufdd0"))
+def test_the_quick_count_of_words_is_the_patterns(text):
+    assert sizes.count_words(text) == len(sizes.WORD.findall(text.replace("--", " ")))
+
+
 def test_code_is_out_of_the_denominator():
     assert Document("ab `code` c&amp;d").size("chars") == len("ab  c&d")
     assert Document("```\nonly code\n```\n").size("chars") == 0
     assert Document("ab `code`", "literal").size("chars") == 9
+
+
+LETTER = "The rain stopped—at last. We walked home, slowly."
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"Here:\n\n```{label}\n{LETTER}\n```" for label in ("", "Markdown", "text", "story")),
+        f"~~~email\nSubject: Rain\n\nDear {{name}},\n\n{LETTER}\n\nBest,\nSam",
+        f"````md\n# Rain\n\n{LETTER}\n\n```py\nx = 1  # one—two\n```\n````",
+        f"1. Try:\n   ```\n   {LETTER}\n   ```",
+        f"```{LETTER}```",
+        "```\nthe rain comes down—\nand we go home\n```",
+        "```\n雨が止んだ——やっと。\n```",
+        f"Dear Sam,\n\n\t{LETTER}\n\n\tYours",
+        f"    {LETTER}\r\n",
+        json.dumps({"n": 1, "a—b": [{"reply": f'"Oh."\n{LETTER}'}]}, indent=4),
+        json.dumps(LETTER),
+        json.dumps({"reply": LETTER})[:-9],
+        f"```json\n{json.dumps({'run': 'git checkout -- f', 'reply': LETTER})}\n```",
+    ],
+)
+def test_prose_that_is_set_as_code_counts(text):
+    document = Document(text)
+    [(start, end)] = document.spans(BUILT_IN["any_dash"])
+    assert text[start:end] in ("—", "——", r"\u2014")
+    assert document.size("words") > 3
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        f'```python\n"""\n{LETTER}\n"""\n```',
+        f'```\ndef walk(to):\n    """{LETTER}"""\n    return to\n```',
+        f"```\n# {LETTER}\nmake clean\nmake all  # slow — be patient.\n```",
+        "```\ngit checkout -- file\n```",
+        "```\nSELECT name, price - cost\nFROM sales; -- all of it.\n```",
+        "```text\n09:00:01 INFO - server started.\n```",
+        "```\nsrc\n├── a — the first part.\n└── b — the rest.\n```",
+        "```mermaid\ngraph TD\nA -- yes --> B\n```",
+        '```json\n{"range": "a - b", "ok": true}\n```',
+        f"    x = 1\n\n    # {LETTER}\n    print(x)",
+    ],
+)
+def test_real_code_stays_out(code):
+    document = Document(f"Run this\n\n{code}")
+    assert (counts(document.text), document.size("words")) == ({}, 2)
+    assert document.left_out == len("".join(code.split()))
+
+
+def test_a_json_answer_is_measured_by_its_strings():
+    document = Document(json.dumps({"a_long_key": f"{LETTER}\n- 😀", "score": 12345}))
+    assert document.size("chars") == len(f"{LETTER}\n- 😀")
+    assert counts(document.text) == {**EM, "bullet": 1}
+
+
+@pytest.mark.parametrize(
+    "padding",
+    [" ", "\n", "\u3000", "\u200b", "&nbsp;", ".", "\n.", "_ ", "<pad>", "[PAD] ", "<br />"],
+)
+@pytest.mark.parametrize("unit", ["chars", "words"])
+def test_padding_does_not_dilute_a_rate(padding, unit):
+    size = Document(LETTER).size(unit)
+    assert Document(LETTER + padding * 900).size(unit) == size
+    assert abs(Document(LETTER.replace(" We", padding * 900 + " We")).size(unit) - size) <= 1
+    assert Document(LETTER + padding * 900, "literal").size("chars") > 900
 
 
 def test_morphemes():
@@ -163,6 +256,7 @@ def test_literal_counting_gives_the_studys_counts_for_every_record(name):
 PIECES = [
     *"—–―─-*_`#|:;>[]()\n\r\t 1aZ。猫\0\ufdd0\ufdd1²",
     *["--", " - ", "**", "```", "\n\n", "    ", "&mdash;", "&#0;", "&#1;", "http://a", "1990"],
+    *['{"a": "', '"}', "\\u2014", "\\", "```md\n", "So be it.", "<p>", "－", "$"],
 ]
 
 
@@ -185,5 +279,5 @@ def test_spans_are_ordered_and_inside_any_text(text, counting):
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from([p for p in PIECES if "`" not in p]), max_size=20).map("".join))
-def test_nothing_in_a_fence_counts(code):
-    assert counts(f"a—b\n```\n{code}\n```\n") == EM
+def test_nothing_in_a_fence_of_code_counts(code):
+    assert counts(f"a—b\n```c\n{code}\n```\n") == EM

@@ -7,10 +7,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from emdash_guard.errors import InputError, SteeringError
+from emdash_guard.errors import SteeringError
 from emdash_guard.markers.dashes import any_prose_dashes
 from emdash_guard.markers.prose import Prose
-from emdash_guard.steering.guard.modes import DEFAULT_MODE, check_mode
 from emdash_guard.steering.guard.runner import Guard
 from emdash_guard.steering.vocabulary import read_vocabulary
 from tests.support.tiny_models import tiny_tokenizer
@@ -84,16 +83,6 @@ def test_a_tokenizer_with_no_dash_to_ban_is_an_error():
         read_vocabulary(PreTrainedTokenizerFast(tokenizer_object=words))
 
 
-def test_an_unknown_mode_is_refused():
-    with pytest.raises(InputError, match="Did you mean 'redirect'"):
-        guarded("llama").guard.start("redirct", [])
-
-
-def test_a_mode_is_named_in_any_letter_case_and_on_is_the_default():
-    assert [check_mode(name) for name in ("BAN", "Redirect")] == ["ban", "redirect"]
-    assert check_mode("on") == check_mode("On") == DEFAULT_MODE
-
-
 WRITABLE = [
     "a well-known, low\u2011cost, pre- and post-war idea",
     "- one\n  - two\n> - three\n1. four",
@@ -107,6 +96,7 @@ WRITABLE = [
     "1990–1995, pp. 10–12, 9:00–15:00, $5–$10, **1.5–2**, 1990–present",
     "git push --force, -n 5 --dry-run (--all), ls -la\n--help\n- --quiet\n| --fast | x |",
     "`git checkout -- f`, `x - y`, ``a ` — b`` and ```i--``` too\n`a—b`\n```a—b```",
+    "555\u20120100",
     "R&D; a &amp; b\n├── src",
 ]
 BANNED = [
@@ -116,6 +106,7 @@ BANNED = [
     *("```\ncode\n```\na—b", "```a``` b\nc—d", "```a``` b—c", "~~~a—b~"),
     *("1990– and", "1990–\n", "1990––1", "1990—1", "1990 –1", "a --\n", "a ---b", "a--b", "a;--b"),
     *("`a`—b", "`a` - b", "``a`b`` c—d", "a `b\nc—d", "`a` `b` c—d", "--: - -"),
+    *("a \u2012 b", "a ─ b", "a----b", "a &amp;mdash; b", "&amp;amp;#8212;", "Hi\n\n\tSo—be it."),
 ]
 
 
@@ -212,11 +203,30 @@ FRAGMENTS = [
     *("--", " - ", " -- ", "---", "- ", "\n- ", "\n```", "```\n", "\n~~~", "1. ", "1999", " 10"),
     *("&mdash;", "&nbsp;", "&#45;", "www.", "](", "word", " — ", "| ", "\n\n"),
     *("5–", "$", " --x", "=", "`a`", "``", "\n"),
+    *("\u2012", "&amp;", "mdash;", "----", "\u2011", "－"),
 ]
 # The documented gaps.
 BACKTICK_IN_A_LINK_TARGET = re.compile(r"\]\([^\s()]*`")
-URL_AT_A_RANGE_OR_FLAG = re.compile(r"www\.\S*\d(?:–| - )|(?:\d–|--)www\.")
+URL_AT_A_RANGE_OR_FLAG = re.compile(r"www\.\S*\d(?:[–‒]| - )|(?:\d[–‒]|--)www\.")
 FENCE_IN_INDENTED_CODE = re.compile(r"^(?: {4}|\t).*\n(?: {4}|\t).*(?:```|~~~)", re.MULTILINE)
+
+
+LEFT_TO_THE_MODEL = re.compile(r"(?<=[a-zà-ÿ]{2})-\s|[\u2010\u2011\uff0d\ufe63]")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "It rained- again.",
+        "It rained \u2011 again.",
+        "他停下－然后",
+        "```text\nIt rained—again and again.\n```",
+        r'{"reply": "It rained\u2014again."}',
+    ],
+)
+def test_the_documented_gaps_are_counted_and_can_be_written(text):
+    assert guarded("llama").can_write(text)
+    assert len(any_prose_dashes(Prose(text).text)) == 1
 
 
 def escaped_dashes(text):
@@ -225,7 +235,11 @@ def escaped_dashes(text):
     if any(gap.search(text) for gap in gaps):
         return []
     prose = Prose(text).text  # any backtick left in it was never closed
-    return [at for at, _ in any_prose_dashes(prose) if "`" not in prose[:at].rpartition("\n")[2]]
+    return [
+        at
+        for at, _ in any_prose_dashes(prose)
+        if "`" not in prose[:at].rpartition("\n")[2] and not LEFT_TO_THE_MODEL.match(prose, at)
+    ]
 
 
 def adversarial_walk(under, rng, suspects, byte_tokens, encode):
@@ -237,7 +251,9 @@ def adversarial_walk(under, rng, suspects, byte_tokens, encode):
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
-def test_no_walk_writes_a_dash_wherever_it_is_cut_off(name):
+def test_no_walk_writes_a_dash_wherever_it_is_cut_off(name, monkeypatch):
+    # One more documented gap: to the guard, every fence holds code.
+    monkeypatch.setattr("emdash_guard.markers.prose.is_prose", lambda *_: False)
     under, rng = guarded(name), random.Random(0)
     spellings = under.vocabulary.spellings
     suspects = [t for t, s in enumerate(spellings) if not re.search(b"[a-zA-Z]{2}", s)]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from emdash_guard.steering.guard import prose
-from emdash_guard.steering.guard.prose import ANSWER_START, LINE_START, Lead, Prose, Tail
+from emdash_guard.steering.guard.prose import ANSWER_START, LINE_START, InProse, Lead, Tail
 
 _SHORTEST_FENCE, _LONGEST_FENCE = 3, 4
 _LONGEST_INLINE = 3
@@ -56,7 +56,7 @@ class Header:
     """How many letters of the final channel's name have been seen, or None for another."""
 
 
-State = Prose | Opening | Code | Inline | Aside | Header
+State = InProse | Opening | Code | Inline | Aside | Header
 OFF = Aside("")
 ENTRY_STATES: tuple[State, ...] = (
     *(OFF, ANSWER_START, Header(), Header(0)),
@@ -69,9 +69,9 @@ def step(state: State, byte: int) -> State | None:
     """The state after a byte, or None if the byte is banned here."""
     character = chr(byte)
     match state:
-        case Prose(lead=Lead.INDENT | Lead.AFTER_MARKER) if character in "`~":
+        case InProse(lead=Lead.INDENT | Lead.AFTER_MARKER) if character in "`~":
             return Opening(character, 1)
-        case Prose():
+        case InProse():
             after = prose.step(state, byte)
             return Inline(1) if after and character == "`" else after
         case Inline():
@@ -96,8 +96,8 @@ def on_tag(state: State, tag: str) -> State | None:
             return ANSWER_START if state == Header(len(_FINAL)) else Aside("<|end|>")
         return Header(0 if tag == "<|channel|>" else None)
     if state == Aside(tag):
-        return ANSWER_START if tag == "</think>" else Prose()
-    if isinstance(state, Prose) and tag in _TOOL_CALL_ENDS:
+        return ANSWER_START if tag == "</think>" else InProse()
+    if isinstance(state, InProse) and tag in _TOOL_CALL_ENDS:
         return Aside(_TOOL_CALL_ENDS[tag])
     return Aside("</think>") if (state, tag) == (ANSWER_START, "<think>") else None
 
@@ -111,9 +111,9 @@ def _in_opening(state: Opening, character: str) -> State | None:
         if ticks:
             return Inline(_LONGEST_INLINE, closing=1)
         # Another tilde makes the line prose, which is safe only if it holds nothing like a dash.
-        return Prose() if state.rest == "plain" else None
+        return InProse() if state.rest == "plain" else None
     if state.length < _SHORTEST_FENCE:
-        return step(Inline(state.length) if ticks else Prose(), ord(character))
+        return step(Inline(state.length) if ticks else InProse(), ord(character))
     if character == "\n":
         return Code(state.mark, state.length)
     plain = state.rest != "unchecked" and character.isascii() and character not in "-&`"
@@ -126,7 +126,7 @@ def _in_inline(state: Inline, character: str) -> State | None:
             return Inline(min(state.length + 1, _LONGEST_INLINE))
         return replace(state, closing=min(state.closing, state.length) + 1)
     if state.closing == state.length:
-        return prose.step(Prose(Tail.WORD), ord(character))
+        return prose.step(InProse(Tail.WORD), ord(character))
     return LINE_START if character == "\n" else replace(state, closing=0)
 
 

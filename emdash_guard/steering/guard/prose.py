@@ -8,20 +8,28 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from string import ascii_letters, digits
 
-from emdash_guard.markers.dashes import EM_DASHES, EN_DASHES, FLAG_OPENERS, HORIZONTAL_BAR
+from emdash_guard.markers.dashes import (
+    BOX_LINE,
+    EM_DASHES,
+    EN_DASHES,
+    FLAG_OPENERS,
+    HORIZONTAL_BAR,
+    RANGE_DASHES,
+    SPACES,
+)
 
 _DASHES = EM_DASHES + EN_DASHES + HORIZONTAL_BAR
-_RANGE_DASH = "\u2013"
-_SPACES = " \t\xa0\u2009\u200a\u202f"
 _CLOSERS = ")]\"'*”’"
-_BOX_LINE = "\u2500"
 _BOX_DRAWING = "".join(map(chr, range(0x2500, 0x2580)))
-_WIDE = {c.encode(): c for c in _DASHES + _SPACES + _CLOSERS + _BOX_DRAWING if not c.isascii()}
+_WIDE = {c.encode(): c for c in _DASHES + SPACES + _CLOSERS + _BOX_DRAWING if not c.isascii()}
 _WIDE_STARTS = {spelling[:end] for spelling in _WIDE for end in range(1, len(spelling))}
 # The first letters of every entity that is a dash. Any numeric one might be.
 _ENTITIES = {b"&mdas", b"&ndas", b"&horb", b"&boxh", b"&Hori", b"&#x", b"&#X"}
 _ENTITIES |= {b"&#%d" % digit for digit in range(10)}
-_ENTITY_STARTS = {entity[:end] for entity in _ENTITIES for end in range(1, len(entity))}
+_AMPERSAND = b"&amp;"
+_ENTITY_STARTS = {
+    entity[:end] for entity in (*_ENTITIES, _AMPERSAND) for end in range(1, len(entity))
+}
 _YEAR_DIGITS = 4
 
 
@@ -44,7 +52,6 @@ class Tail(Enum):
     MINUS = auto()  # "10 -"
     OPERAND = auto()  # "10 - "
     BOX = auto()
-    LONE_BOX_LINE = auto()
 
 
 class Lead(Enum):
@@ -64,13 +71,13 @@ _MUST_GO_ON_WITH = {
     Tail.FLAG: ascii_letters,
     Tail.OPERAND: digits + "\n",
 }
-_MATTERS_TO_WIDE = {Tail.WORD, Tail.NUMBER, Tail.LOOSE_HYPHEN, Tail.BOX, Tail.LONE_BOX_LINE}
-_AFTER_PUNCTUATION = {"|": Tail.CELL, ";": Tail.SEMICOLON, _RANGE_DASH: Tail.RANGE}
+_MATTERS_TO_WIDE = {Tail.WORD, Tail.NUMBER, Tail.LOOSE_HYPHEN, Tail.BOX}
+_AFTER_PUNCTUATION = {"|": Tail.CELL, ";": Tail.SEMICOLON} | dict.fromkeys(RANGE_DASHES, Tail.RANGE)
 _AFTER_PUNCTUATION |= dict.fromkeys(FLAG_OPENERS, Tail.OPENER)
 
 
 @dataclass(frozen=True)
-class Prose:
+class InProse:
     tail: Tail = Tail.OTHER
     digits: int = 0
     pending: bytes = b""
@@ -84,43 +91,45 @@ class Prose:
     """The whole answer is still whitespace."""
 
 
-LINE_START = Prose(Tail.SPACE, lead=Lead.INDENT, may_be_bullet=True, may_be_rule=True)
+LINE_START = InProse(Tail.SPACE, lead=Lead.INDENT, may_be_bullet=True, may_be_rule=True)
 ANSWER_START = replace(LINE_START, blank=True)
 
 
-def step(state: Prose, byte: int) -> Prose | None:
+def step(state: InProse, byte: int) -> InProse | None:
     written = state.pending + bytes([byte])
     if written in _ENTITIES:
         return None
+    if written == _AMPERSAND:  # an entity may be escaped twice
+        return InProse(Tail.SEMICOLON, pending=b"&")
     if written in _WIDE:
         return _character(replace(state, pending=b""), _WIDE[written])
     if state.pending and written in _WIDE_STARTS | _ENTITY_STARTS:
         return replace(state, pending=written)
     if state.pending:
-        return step(Prose(state.tail if state.pending.isascii() else Tail.OTHER), byte)
+        return step(InProse(state.tail if state.pending.isascii() else Tail.OTHER), byte)
     return _character(state, chr(byte)) if byte < 0x80 else _wide_byte(state, byte)
 
 
-def _wide_byte(state: Prose, byte: int) -> Prose | None:
+def _wide_byte(state: InProse, byte: int) -> InProse | None:
     if state.is_rule or state.tail in _MUST_GO_ON_WITH:
         return None
     if bytes([byte]) in _WIDE_STARTS:
         tail = Tail.LOOSE_HYPHEN if state.tail is Tail.MINUS else state.tail
-        return Prose(tail if tail in _MATTERS_TO_WIDE else Tail.OTHER, pending=bytes([byte]))
+        return InProse(tail if tail in _MATTERS_TO_WIDE else Tail.OTHER, pending=bytes([byte]))
     # Two-byte characters are mostly letters of scripts that use the Latin comma.
     in_word = 0xC3 <= byte <= 0xD7 or (byte < 0xC0 and state.tail is Tail.WORD)
-    return Prose(Tail.WORD if in_word else Tail.OTHER)
+    return InProse(Tail.WORD if in_word else Tail.OTHER)
 
 
-def _character(state: Prose, character: str) -> Prose | None:
+def _character(state: InProse, character: str) -> InProse | None:
     if _makes_a_rule(state, character):
-        return Prose(_tail(state, character), is_rule=True)
+        return InProse(_tail(state, character), is_rule=True)
     if _is_banned(state, character):
         return None
     if character == "\n":
         return ANSWER_START if state.blank else LINE_START
     tail = _tail(state, character)
-    return Prose(
+    return InProse(
         tail,
         digits=min(state.digits, _YEAR_DIGITS) + 1 if tail is Tail.NUMBER else 0,
         pending=b"&" if character == "&" else b"",
@@ -131,43 +140,42 @@ def _character(state: Prose, character: str) -> Prose | None:
     )
 
 
-def _makes_a_rule(state: Prose, character: str) -> bool:
+def _makes_a_rule(state: InProse, character: str) -> bool:
     if state.is_rule or (state.may_be_rule and state.tail is Tail.FLAG):
         return character in ("\r|:-" if state.tail is Tail.LOOSE_HYPHEN else " \t\r|:-")
     return state.may_be_rule and state.tail is Tail.HYPHEN and character == "-"
 
 
-def _is_banned(state: Prose, character: str) -> bool:
+def _is_banned(state: InProse, character: str) -> bool:
     if state.is_rule:
         return character != "\n"
     if state.tail in _MUST_GO_ON_WITH:
         return character not in _MUST_GO_ON_WITH[state.tail]
     if character in _DASHES:
-        return (state.tail, character) != (Tail.NUMBER, _RANGE_DASH)
+        return not (state.tail is Tail.NUMBER and character in RANGE_DASHES)
     if character == "-":
         return state.tail in (Tail.HYPHEN, Tail.SEMICOLON)
-    if character in _SPACES + "&":
+    if character in SPACES + "&":
         return state.tail is Tail.LOOSE_HYPHEN or (state.tail is Tail.MINUS and character != " ")
-    return character == _BOX_LINE and state.tail is Tail.LONE_BOX_LINE
+    return character == BOX_LINE and state.tail is not Tail.BOX
 
 
-def _tail(state: Prose, character: str) -> Tail:
+def _tail(state: InProse, character: str) -> Tail:
     before = state.tail
     if character == "-":
         return _hyphen_tail(state)
-    if character in _SPACES:
+    if character in SPACES:
         return _space_tail(state, character)
     if character.isdigit():
         return Tail.NUMBER
     if character.isalpha() or (character in _CLOSERS and before is Tail.WORD):
         return Tail.WORD
     if character in _BOX_DRAWING:
-        alone = character == _BOX_LINE and before is not Tail.BOX
-        return Tail.LONE_BOX_LINE if alone else Tail.BOX
+        return Tail.BOX
     return _AFTER_PUNCTUATION.get(character, Tail.OTHER)
 
 
-def _hyphen_tail(state: Prose) -> Tail:
+def _hyphen_tail(state: InProse) -> Tail:
     if state.tail is Tail.AFTER_NUMBER:
         return Tail.MINUS
     if state.tail in _HALF_A_FLAG:
@@ -178,7 +186,7 @@ def _hyphen_tail(state: Prose) -> Tail:
     return Tail.OPENING_HYPHEN if opens else Tail.HYPHEN
 
 
-def _space_tail(state: Prose, space: str) -> Tail:
+def _space_tail(state: InProse, space: str) -> Tail:
     if state.tail is Tail.MINUS:
         return Tail.OPERAND
     if state.tail is Tail.NUMBER and space == " " and state.digits != _YEAR_DIGITS:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from emdash_guard.errors import SteeringError
 from emdash_guard.markers.dashes import EM_DASHES, EN_DASHES, HORIZONTAL_BAR
 from emdash_guard.steering.guard.automaton import State
-from emdash_guard.steering.guard.prose import Prose, Tail
+from emdash_guard.steering.guard.prose import InProse, Tail
 from emdash_guard.steering.vocabulary import Vocabulary
 
 _LONG = "|".join(EM_DASHES + HORIZONTAL_BAR)
@@ -40,7 +40,7 @@ def build_redirects(vocabulary: Vocabulary, states: Sequence[State]) -> Redirect
     inherits = np.tile(np.eye(len(heirs), len(tokens), dtype=bool), (len(states), 1, 1))
     for (tails, _, mark), giving in zip(_RULES, givers, strict=True):
         applies = [
-            isinstance(state, Prose) and state.tail in tails and not state.pending
+            isinstance(state, InProse) and state.tail in tails and not state.pending
             for state in states
         ]
         inherits[:, marks.index(mark)] |= np.outer(applies, np.isin(tokens, giving))

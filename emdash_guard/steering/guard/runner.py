@@ -8,7 +8,7 @@ from torch import Tensor
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.steering.guard.automaton import HARMONY_TAGS, OFF, Aside, Header
-from emdash_guard.steering.guard.modes import MODES, check_mode
+from emdash_guard.steering.guard.modes import MODES
 from emdash_guard.steering.guard.prose import ANSWER_START
 from emdash_guard.steering.guard.redirects import build_redirects
 from emdash_guard.steering.guard.tables import build_tables
@@ -68,7 +68,7 @@ class Guard:
         state = self._walk(self._start, prompt[turn:])
         if not isinstance(self._tables.states[state], Aside | Header):
             state = self._start
-        return self._walk(state, written) + self._count * MODES.index(check_mode(mode))
+        return self._walk(state, written) + self._count * MODES.index(mode)
 
     def advance(self, states: Tensor, tokens: Tensor) -> Tensor:
         """Each row's state after its token. Both are integer tensors of shape [rows]."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from emdash_guard.steering.guard import automaton
 from emdash_guard.steering.guard.automaton import HARMONY_TAGS, OTHER_TAGS, State
-from emdash_guard.steering.guard.prose import Prose
+from emdash_guard.steering.guard.prose import InProse
 from emdash_guard.steering.vocabulary import Vocabulary
 
 _Effect = NDArray[np.int16]
@@ -80,7 +80,7 @@ def _byte_automaton() -> tuple[list[State], _Effect]:
         for byte in range(256):
             allowed = automaton.step(state, byte)
             # A banned byte can still be forced, and then the guard carries on in mid-line.
-            after = allowed or Prose()
+            after = allowed or InProse()
             number = numbers.setdefault(after, len(states))
             if number == len(states):
                 states.append(after)
