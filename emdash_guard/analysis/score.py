@@ -1,21 +1,28 @@
 """Running totals of marks over many answers, in flat memory."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
-from emdash_guard.markers.definition import Marker
-from emdash_guard.markers.document import Document, Unit
+from emdash_guard.files.responses import StoredResponse
+from emdash_guard.files.selecting import field_label, label_key
+from emdash_guard.files.shapes import model_of
+from emdash_guard.markers.document import Counting, Document, Unit
+from emdash_guard.markers.marker import Marker
 from emdash_guard.markers.mojibake import garbled
+
+_MODELS_KEPT = 10
 
 
 @dataclass
-class _Totals:
-    count: int
-    responses: int
+class _MarkerTotals:
     rate_sums: dict[Unit, float]
+    count: int = 0
+    responses: int = 0
+    by_word: Counter[str] = field(default_factory=Counter)
 
 
-class Tally:
+class Score:
     """Rates are per 1,000 units, and None where there is nothing to divide by."""
 
     def __init__(self, name: str, markers: Sequence[Marker], units: Sequence[Unit]) -> None:
@@ -24,11 +31,28 @@ class Tally:
         self.responses = 0
         self.empty = 0
         self.reasoning_only = 0
+        self.failed = 0
+        """They are among the empty."""
+        self.first_fault: str | None = None
+        self.truncated = 0
         self.garbled = 0
         self.garbled_sign: str | None = None
+        self.read_from: dict[str, None] = {}
+        self.models: dict[str, str] = {}
         self.sizes = dict.fromkeys(units, 0)
         self._sized = dict.fromkeys(units, 0)
-        self._totals = {m.name: _Totals(0, 0, dict.fromkeys(units, 0.0)) for m in markers}
+        self._totals = {m.name: _MarkerTotals(dict.fromkeys(units, 0.0)) for m in markers}
+
+    def add_stored(self, response: StoredResponse, counting: Counting) -> None:
+        self.add(Document(response.answer, counting), response.reasoning)
+        self.truncated += response.truncated
+        if response.fault:
+            self.failed += 1
+            self.first_fault = self.first_fault or f"{response.record.where}: {response.fault}"
+        if response.read_from:
+            self.read_from[response.read_from] = None
+        if len(self.models) < _MODELS_KEPT and (model := model_of(response.record)):
+            self.models.setdefault(label_key(field_label(model)), field_label(model))
 
     def add(self, answer: Document, reasoning: str = "") -> None:
         self.responses += 1
@@ -50,6 +74,7 @@ class Tally:
                 totals = self._totals[marker.name]
                 totals.count += count
                 totals.responses += 1
+                totals.by_word.update(answer.count_by_word(marker))
                 for unit, size in sizes.items():
                     totals.rate_sums[unit] += 1000 * count / size
 
@@ -63,6 +88,10 @@ class Tally:
     def responses_with(self, marker: Marker) -> int:
         return self._totals[marker.name].responses
 
+    def by_word(self, marker: Marker) -> dict[str, int]:
+        """The marks under each entry of a word list that was seen, the most frequent first."""
+        return dict(self._totals[marker.name].by_word.most_common())
+
     def share(self, marker: Marker) -> float | None:
         return _ratio(self.responses_with(marker), self.answered)
 
@@ -73,6 +102,21 @@ class Tally:
     def mean_rate(self, marker: Marker, unit: Unit) -> float | None:
         """The mean of each answer's own rate, which is what the stylometry study tests."""
         return _ratio(self._totals[marker.name].rate_sums[unit], self._sized[unit])
+
+
+def score_groups(
+    responses: Iterable[tuple[str, StoredResponse]],
+    markers: Sequence[Marker],
+    units: Sequence[Unit],
+    counting: Counting,
+) -> list[Score]:
+    """A score for each name that the responses come with."""
+    scores: dict[str, Score] = {}
+    for name, response in responses:
+        if name not in scores:
+            scores[name] = Score(name, markers, units)
+        scores[name].add_stored(response, counting)
+    return list(scores.values())
 
 
 def _ratio(part: float, whole: int) -> float | None:

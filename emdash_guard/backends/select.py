@@ -1,15 +1,17 @@
 """Choosing the backend that the settings call for."""
 
 from dataclasses import fields
-from pathlib import Path
 
 from emdash_guard.backends.base import Backend, BackendSettings
+from emdash_guard.backends.recorded import RecordedBackend
 from emdash_guard.backends.vllm.launch import vllm_problem
 from emdash_guard.errors import InputError, SteeringError, did_you_mean
-from emdash_guard.model.names import locate
+from emdash_guard.files.prompts import Prompt
+from emdash_guard.model.names import recording
 from emdash_guard.model.placement import place
+from emdash_guard.steering.steering import UNSTEERED
 
-_LOCAL_SETTINGS = ("dtype", "batch_size", "trust_remote_code", "other_weights")
+_LOCAL_SETTINGS = ("dtype", "batch_size", "trust_remote_code")
 # The settings that only some backends can honour.
 _OWN_SETTINGS = {
     "transformers": ("device", *_LOCAL_SETTINGS),
@@ -27,15 +29,15 @@ def open_backend(settings: BackendSettings) -> Backend:
         from emdash_guard.backends.endpoint.backend import EndpointBackend
 
         return EndpointBackend(settings)
-    recording = _recording(settings.model)
+    file = recording(settings.model)
     if name == "recorded":
-        if recording is None:
+        if file is None:
             raise InputError(f"The recorded backend needs a file, and '{settings.model}' is none.")
-        from emdash_guard.backends.recorded import RecordedBackend
-
-        return RecordedBackend(recording)
-    if recording is not None:
-        raise InputError(f"'{settings.model}' is a file, and {name} needs a model's folder.")
+        return RecordedBackend(file, settings)
+    if file is not None:
+        raise InputError(
+            f"'{settings.model}' is a file or a run, and {name} needs a model's folder."
+        )
     if name == "vllm":
         from emdash_guard.backends.vllm.backend import VllmBackend
 
@@ -43,6 +45,15 @@ def open_backend(settings: BackendSettings) -> Backend:
     from emdash_guard.backends.local import TransformersBackend
 
     return TransformersBackend(settings)
+
+
+def recorded_prompts(settings: BackendSettings) -> list[Prompt] | None:
+    """What the responses in `--model`'s file answer. None if it names no file or run folder."""
+    if _backend_name(settings) != "recorded":
+        return None
+    backend = open_backend(settings)
+    assert isinstance(backend, RecordedBackend)
+    return backend.prompts()
 
 
 def _backend_name(settings: BackendSettings) -> str:
@@ -55,7 +66,7 @@ def _backend_name(settings: BackendSettings) -> str:
         return name
     if settings.endpoint is not None:
         return "endpoint"
-    if _recording(settings.model):
+    if recording(settings.model):
         return "recorded"
     return "vllm" if _vllm_is_faster(settings) else "transformers"
 
@@ -64,18 +75,6 @@ def _vllm_is_faster(settings: BackendSettings) -> bool:
     if settings.needs_readings or settings.device != "auto" or place().kind != "cuda":
         return False
     return vllm_problem() is None
-
-
-def _recording(model: str) -> Path | None:
-    found = locate(model)
-    if not isinstance(found, Path) or not found.is_file():
-        return None
-    if found.suffix.casefold() in (".safetensors", ".gguf", ".bin", ".pt", ".pth"):
-        raise InputError(
-            f"'{model}' is a file of weights. Name the folder that holds config.json and "
-            "safetensors files, or serve the model and give its endpoint."
-        )
-    return found
 
 
 def _check(settings: BackendSettings, name: str) -> None:
@@ -91,5 +90,9 @@ def _check(settings: BackendSettings, name: str) -> None:
         value = getattr(settings, setting)
         if value is not None and not value > 0:
             raise InputError(f"The setting '{setting}' must be above 0, not {value}.")
-    if name == "recorded" and (settings.circuit is not None or settings.guard is not None):
+    if name == "endpoint" and settings.steering.other_weights:
+        raise InputError(
+            f"The setting 'other_weights' is for a local backend, and this run uses {name}."
+        )
+    if name == "recorded" and settings.steering != UNSTEERED:
         raise SteeringError(f"The {name} backend cannot apply a circuit or a guard.")

@@ -1,6 +1,7 @@
 """`emdash-guard audit`: which marks preference or SFT data would teach."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,12 +10,13 @@ from emdash_guard.cli.response_options import (
     CountingChoice,
     CountingOption,
     JsonOption,
+    MarkersOption,
     PatternOption,
+    PromptFieldOption,
     UnitChoice,
     WhereOption,
     WordsOption,
     chosen_markers,
-    parse_where,
 )
 
 
@@ -27,13 +29,14 @@ def audit(
         str,
         typer.Argument(
             metavar="PAIRS",
-            help="A JSONL, JSON, CSV or Parquet file, a folder of them, or a hub data set.",
+            help="A file of records, a folder of them, or a hub data set.",
         ),
     ],
     chosen: Annotated[str | None, _text_option("F", "The field with the preferred answer.")] = None,
     rejected: Annotated[str | None, _text_option("F", "The field with the other answer.")] = None,
     text_field: Annotated[str | None, _text_option("F", "Audit this field as SFT data.")] = None,
     by: Annotated[str | None, _text_option("F", "A table for each value of this field.")] = None,
+    prompt_field: PromptFieldOption = None,
     where: WhereOption = None,
     split: Annotated[str | None, _text_option("NAME", "A data set's split, if not train.")] = None,
     config: Annotated[str | None, _text_option("NAME", "A data set's configuration.")] = None,
@@ -49,26 +52,27 @@ def audit(
     ] = UnitChoice.words,
     words: WordsOption = None,
     pattern: PatternOption = None,
+    markers: MarkersOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show which markers preference data favours, or how often SFT data uses them."""
-    from emdash_guard.analysis.audit.auditing import AuditOptions, audit_records
-    from emdash_guard.analysis.audit.fields import KNOWN_FIELDS, named_fields
+    from emdash_guard.analysis.audit.auditing import AuditOptions, audit_records, named_fields
     from emdash_guard.analysis.audit.sources import read_source
+    from emdash_guard.files.shapes import reply_fields
     from emdash_guard.report.audit import audit_json, print_audit
 
-    fields = named_fields(chosen, rejected, text_field)
     options = AuditOptions(
-        markers=chosen_markers(words, pattern),
+        markers=chosen_markers(words, pattern, markers, [Path(source).expanduser()]),
         counting=counting.value,
         per=per.value,
-        fields=fields,
+        fields=named_fields(chosen, rejected, text_field),
+        prompt_field=prompt_field,
         by=by,
-        where=parse_where(where),
+        where=where or (),
         limit=limit,
         top=top,
     )
-    records = read_source(source, list(fields.values()) if fields else KNOWN_FIELDS, split, config)
+    records = read_source(source, reply_fields(*options.fields.values()), split, config)
     result = audit_records(source, records, options)
     if as_json:
         print(json.dumps(audit_json(result), indent=2))

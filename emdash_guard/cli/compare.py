@@ -2,30 +2,33 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from emdash_guard.cli.html_option import HtmlOption
+from emdash_guard.cli.model_options import TrustRemoteCode, narrating
 from emdash_guard.cli.response_options import (
     ByOption,
     CountingChoice,
     CountingOption,
     JsonOption,
+    MarkersOption,
     PatternOption,
+    PromptFieldOption,
     TextFieldOption,
     UnitChoice,
     WhereOption,
     WordsOption,
     chosen_markers,
-    parse_where,
 )
 from emdash_guard.errors import InputError
 
 if TYPE_CHECKING:
     from emdash_guard.analysis.compare.generation import ModelSource
-    from emdash_guard.files.responses import StoredResponse, Where
+    from emdash_guard.files.responses import StoredResponse
 
     Staged = Iterator[tuple[str, StoredResponse]]
 
@@ -47,6 +50,7 @@ def compare(
         str | None, typer.Option(metavar="F", help="The field that says which prompts match.")
     ] = None,
     text_field: TextFieldOption = None,
+    prompt_field: PromptFieldOption = None,
     where: WhereOption = None,
     counting: CountingOption = CountingChoice.prose,
     per: Annotated[
@@ -58,6 +62,7 @@ def compare(
     ] = None,
     words: WordsOption = None,
     pattern: PatternOption = None,
+    markers: MarkersOption = None,
     as_json: JsonOption = False,
     html: HtmlOption = None,
     prompts: Annotated[Path | None, _for_models("FILE", "Ask these, not the essays.")] = None,
@@ -66,28 +71,29 @@ def compare(
     cache: Annotated[Path | None, _for_models("DIR", "Where responses are kept.")] = None,
     device: Annotated[str | None, _for_models("NAME", "Such as cpu or cuda:1.")] = None,
     dtype: Annotated[str | None, _for_models("NAME", "Such as bfloat16.")] = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Show which markers change from one model or training stage to the next."""
     from emdash_guard.analysis.compare.comparison import compare_stages
     from emdash_guard.analysis.compare.observations import Measure
     from emdash_guard.analysis.compare.sources import stored_path
     from emdash_guard.markers.morphemes import require_analyser
-    from emdash_guard.report.compare import print_comparison
-    from emdash_guard.report.compare_json import comparison_json
+    from emdash_guard.report.compare import comparison_json, print_comparison
 
     if per == UnitChoice.morphemes:
         require_analyser()
-    markers = chosen_markers(words, pattern)
-    measure = Measure(markers, counting.value, per.value if per else None, pair_by)
-    generation = _given(prompts=prompts, samples=samples, max_tokens=max_tokens, cache=cache)
-    placement = _given(device=device, dtype=dtype)
     paths = [stored_path(source) for source in sources]
+    counted = chosen_markers(words, pattern, markers, filter(None, paths))
+    measure = Measure(counted, counting.value, per.value if per else None, pair_by)
+    reading = {"text_field": text_field, "prompt_field": prompt_field, "where": where or ()}
+    generation = _given(prompts=prompts, samples=samples, max_tokens=max_tokens, cache=cache)
+    placement = _given(device=device, dtype=dtype, trust_remote_code=trust_remote_code or None)
     if all(paths) and (unused := [*generation, *placement]):
         raise InputError(f"--{unused[0].replace('_', '-')} is for models, and none is named.")
     if by is not None or groups is not None:
-        responses = _groups(paths, text_field, parse_where(where), by, groups)
+        responses = _groups(paths, reading, by, groups)
     else:
-        responses = _stages(sources, paths, text_field, parse_where(where), generation, placement)
+        responses = _stages(sources, paths, reading, generation, placement)
     comparison = compare_stages(responses, measure)
     if as_json:
         print(json.dumps(comparison_json(comparison), indent=2))
@@ -106,26 +112,27 @@ def _given(**options: Any) -> dict[str, Any]:
 
 def _groups(
     paths: list[Path | None],
-    text_field: str | None,
-    where: "Where",
+    reading: dict[str, Any],
     by: str | None,
     groups: str | None,
 ) -> "Staged":
     from emdash_guard.analysis.compare.sources import grouped_stages
+    from emdash_guard.files.responses import grouped_responses
 
     if by is None:
         raise InputError("--groups needs --by, to name the field that holds them.")
     if not all(paths):
         raise InputError("--by splits files and run folders into groups, and cannot split a model.")
     names = [name.strip() for name in (groups or "").split(",") if name.strip()]
-    return grouped_stages([path for path in paths if path], text_field, where, by, names)
+    return grouped_stages(
+        partial(grouped_responses, list(filter(None, paths)), by=by, **reading), by, names
+    )
 
 
 def _stages(
     sources: list[str],
     paths: list[Path | None],
-    text_field: str | None,
-    where: "Where",
+    reading: dict[str, Any],
     generation: dict[str, Any],
     placement: dict[str, Any],
 ) -> "Staged":
@@ -136,15 +143,16 @@ def _stages(
 
     if len(sources) < 2:
         raise InputError("name two or more things to compare, or split one file with --by FIELD.")
+    asking = Generation(prompt_field=reading["prompt_field"], **generation)
     places = [
-        path or ModelSource(BackendSettings(source, **placement), Generation(**generation), where)
+        path or ModelSource(BackendSettings(source, **placement), asking, reading["where"])
         for source, path in zip(sources, paths, strict=True)
     ]
     for name, place in zip(stage_names(sources), places, strict=True):
-        if isinstance(place, Path):
-            yield from ((name, each) for each in read_responses(place, text_field, where))
-        else:
-            yield from ((name, each) for each in _generate(name, place))
+        read = (
+            read_responses(place, **reading) if isinstance(place, Path) else _generate(name, place)
+        )
+        yield from ((name, response) for response in read)
 
 
 def _generate(name: str, model: "ModelSource") -> list["StoredResponse"]:
@@ -154,6 +162,7 @@ def _generate(name: str, model: "ModelSource") -> list["StoredResponse"]:
     from emdash_guard.report.safe_text import printable
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+    bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+    with bar, narrating():
         task = bar.add_task(printable(name), total=None)
         return list(model.responses(lambda done, of: bar.update(task, completed=done, total=of)))

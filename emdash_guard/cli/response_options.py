@@ -1,14 +1,14 @@
 """The options of every command that reads and counts stored responses."""
 
+from collections.abc import Iterable
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from emdash_guard.errors import InputError
-
 if TYPE_CHECKING:
-    from emdash_guard.markers.definition import Marker
+    from emdash_guard.markers.marker import Marker
 
 
 class CountingChoice(StrEnum):
@@ -25,7 +25,13 @@ class UnitChoice(StrEnum):
 TextFieldOption = Annotated[
     str | None,
     typer.Option(
-        "--text-field", metavar="F", help="The field with the response, if its name is unusual."
+        "--text-field", metavar="F", help="The field with the response, if that is unclear."
+    ),
+]
+PromptFieldOption = Annotated[
+    str | None,
+    typer.Option(
+        "--prompt-field", metavar="F", help="The field with the prompt, if that is unclear."
     ),
 ]
 ByOption = Annotated[
@@ -53,23 +59,32 @@ PatternOption = Annotated[
     list[str] | None,
     typer.Option("--pattern", metavar="REGEX", help="Also count this pattern. Repeatable."),
 ]
+MarkersOption = Annotated[
+    list[Path] | None,
+    typer.Option("--markers", metavar="FILE", help="Also count this file's markers. Repeatable."),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
 
-def parse_where(conditions: list[str] | None) -> list[tuple[str, str]]:
-    pairs = []
-    for condition in conditions or ():
-        name, equals, value = condition.partition("=")
-        if not (equals and name.strip()):
-            raise InputError(f"--where {condition!r}: write FIELD=VALUE, like --where lang=en.")
-        pairs.append((name.strip(), value))
-    return pairs
+def chosen_markers(
+    words: list[str] | None,
+    patterns: list[str] | None,
+    files: list[Path] | None = None,
+    sources: Iterable[Path] = (),
+) -> list["Marker"]:
+    """The built-in markers, then those of any run among the sources, then the user's own.
 
+    Of two with one name the later stands, so that every source is counted alike.
+    """
+    from emdash_guard.files.responses import run_markers
+    from emdash_guard.markers.built_in import with_built_in
+    from emdash_guard.markers.marker import custom_marker
 
-def chosen_markers(words: list[str] | None, patterns: list[str] | None) -> list["Marker"]:
-    """Every built-in marker, then the user's own, named `words:A,B` and `pattern:REGEX`."""
-    from emdash_guard.markers.definition import BUILT_IN, custom_marker
+    own: dict[str, Marker] = {}
+    for paths in filter(None, [*map(run_markers, sources), files]):
+        from emdash_guard.files.markers import read_markers
 
-    own = [custom_marker(f"words:{text}", words=text.split(",")) for text in words or ()]
-    own += [custom_marker(f"pattern:{text}", pattern=text) for text in patterns or ()]
-    return list({**BUILT_IN, **{marker.name: marker for marker in own}}.values())
+        own |= read_markers(*paths)
+    typed = [custom_marker(f"words:{text}", words=text.split(",")) for text in words or ()]
+    typed += [custom_marker(f"pattern:{text}", pattern=text) for text in patterns or ()]
+    return list(with_built_in(own | {marker.name: marker for marker in typed}).values())

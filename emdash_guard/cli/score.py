@@ -12,13 +12,14 @@ from emdash_guard.cli.response_options import (
     CountingChoice,
     CountingOption,
     JsonOption,
+    MarkersOption,
     PatternOption,
+    PromptFieldOption,
     TextFieldOption,
     UnitChoice,
     WhereOption,
     WordsOption,
     chosen_markers,
-    parse_where,
 )
 
 
@@ -26,11 +27,12 @@ def score(
     files: Annotated[
         list[Path],
         typer.Argument(
-            metavar="FILE...", help="Text, Markdown, JSON, JSONL, CSV or TSV files, or run folders."
+            metavar="FILE...", help="Files of responses, logs, plain text, or run folders."
         ),
     ],
     text_field: TextFieldOption = None,
     by: ByOption = None,
+    prompt_field: PromptFieldOption = None,
     where: WhereOption = None,
     counting: CountingOption = CountingChoice.prose,
     per: Annotated[
@@ -42,27 +44,25 @@ def score(
     ] = None,
     words: WordsOption = None,
     pattern: PatternOption = None,
+    markers: MarkersOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Count dashes and other style markers in existing text."""
-    from emdash_guard.analysis.score import Tally
-    from emdash_guard.files.groups import grouped_responses
-    from emdash_guard.markers.document import Document, Unit
+    from emdash_guard.analysis.score import score_groups
+    from emdash_guard.files.responses import grouped_responses
+    from emdash_guard.markers.document import Unit
     from emdash_guard.markers.morphemes import require_analyser
     from emdash_guard.report.score import print_scores, score_json, score_warnings
 
     always: list[Unit] = ["chars", "words"]
     asked: list[Unit] = [unit.value for unit in dict.fromkeys(per or ())]
     analyser = require_analyser() if "morphemes" in asked else None
-    markers = chosen_markers(words, pattern)
-
-    tallies: dict[str, Tally] = {}
-    for name, response in grouped_responses(files, text_field, parse_where(where), by):
-        if name not in tallies:
-            tallies[name] = Tally(name, markers, always + asked)
-        tallies[name].add(Document(response.answer, counting.value), response.reasoning)
-    groups = list(tallies.values())
-
+    groups = score_groups(
+        grouped_responses(files, text_field, where or (), by, prompt_field),
+        chosen_markers(words, pattern, markers, files),
+        always + asked,
+        counting.value,
+    )
     if as_json:
         print(json.dumps(score_json(groups, counting.value, analyser), indent=2))
     else:

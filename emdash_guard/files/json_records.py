@@ -1,15 +1,18 @@
-"""Records in JSON and JSON Lines files."""
+"""Records in JSON and JSON Lines files, and in inspect-ai's archives of JSON."""
 
 import json
+import sys
+import zlib
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from emdash_guard.errors import InputError
 from emdash_guard.files.json_stream import JsonStream, invalid_json
-from emdash_guard.files.record import Record, as_record, has_any
-from emdash_guard.files.text_file import open_text, read_lines
+from emdash_guard.files.record import Record, Wanted, as_record
+from emdash_guard.files.shapes import known_shape
+from emdash_guard.files.text_file import MAX_RECORD_CHARS, open_text, read_lines, record_too_long
 
 _MAX_DEPTH = 32
 
@@ -30,7 +33,7 @@ def read_json_lines(path: Path) -> Iterator[Record]:
         yield as_record(value, path, number)
 
 
-def read_json(path: Path, wanted: Collection[str]) -> Iterator[Record]:
+def read_json(path: Path, wanted: Wanted) -> Iterator[Record]:
     """The items of the file's list of records, or else its top-level values."""
     chosen = _find_list(path, wanted)
     with open_text(path) as file:
@@ -45,6 +48,29 @@ def read_json(path: Path, wanted: Collection[str]) -> Iterator[Record]:
                     yield from (as_record(item, path, line) for line, item in stream.items())
                 else:
                     _skim(stream)
+
+
+def read_eval(path: Path) -> Iterator[Record]:
+    """The samples of an inspect-ai log. A record's `line` is its place in the archive, from 1."""
+    if sys.version_info >= (3, 14):
+        import zipfile
+
+        from compression.zstd import ZstdError
+    else:
+        from backports.zstd import ZstdError, zipfile
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # A sample that was run again is stored again, and the later one stands.
+            members = {member.filename: member for member in archive.infolist()}
+            names = [n for n in members if n.startswith("samples/") and n.endswith(".json")]
+            for number, name in enumerate(names, 1):
+                if members[name].file_size > MAX_RECORD_CHARS:
+                    raise record_too_long(f"{path}:{number}")
+                yield as_record(json.loads(archive.read(members[name])), path, number)
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file.") from None
+    except (zipfile.BadZipFile, ZstdError, zlib.error, OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"{path}: cannot be read as an inspect-ai log ({error}).") from None
 
 
 def _leaves(stream: JsonStream, keys: Keys = ()) -> Iterator[Keys]:
@@ -66,9 +92,16 @@ def _skim(stream: JsonStream) -> Any:
     return [first]
 
 
-def _find_list(path: Path, wanted: Collection[str]) -> Keys | None:
+def _is_one_value(keys: Keys, first: dict[str, Any]) -> bool:
+    """Whether a list is one record's conversation, or an API's choices or parts."""
+    in_a_reply = keys[-1] in ("choices", "candidates", "output", "content", "parts")
+    is_part = in_a_reply and not first.keys().isdisjoint(("type", "index", "message", "content"))
+    return is_part or "role" in first or {"from", "value"} <= first.keys()
+
+
+def _find_list(path: Path, wanted: Wanted) -> Keys | None:
     """The keys that lead to the records. None means that each top-level value is a record."""
-    objects: dict[Keys, Collection[str]] = {}
+    objects: dict[Keys, dict[str, Any]] = {}
     strings: list[Keys] = []
     is_record = False
     with open_text(path) as file:
@@ -77,16 +110,19 @@ def _find_list(path: Path, wanted: Collection[str]) -> Keys | None:
             return () if stream.peek() == "[" else None
         for keys in _leaves(stream):
             match _skim(stream):
-                case [dict() as first] if "role" not in first:  # A conversation is one value.
-                    objects[keys] = first.keys()
-                    is_record = is_record or has_any(keys[:1], wanted)
+                case [dict() as first] if not _is_one_value(keys, first):
+                    objects[keys] = first
+                    is_record = is_record or any(map(wanted, keys[:1]))
                 case [str()]:
                     strings.append(keys)
                 case _:
-                    is_record = is_record or has_any(keys[:1], wanted)
+                    is_record = is_record or any(map(wanted, keys[:1]))
         if stream.peek() == "{":
             return None
-    found = [keys for keys, names in objects.items() if has_any(names, wanted)]
+    for keys, first in objects.items():
+        if (shape := known_shape(Record(first, path, 1))) and shape.inside == ".".join(keys):
+            return keys
+    found = [keys for keys, names in objects.items() if any(map(wanted, names))]
     if not found and not is_record:
         found = list(objects) or strings
     if len(found) > 1:

@@ -2,9 +2,11 @@
 
 import difflib
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import count
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import (
     AfterValidator,
@@ -22,15 +24,23 @@ from pydantic import (
 from pydantic_core import CoreSchema
 
 from emdash_guard.errors import InputError
+from emdash_guard.files.asked import Asked, read_asked
+from emdash_guard.files.conversations import ROLES, ToolCall, Turn, parse_json
+from emdash_guard.files.logs import exchanges
 from emdash_guard.files.problems import list_problems
-from emdash_guard.files.records import RECORD_SUFFIXES, Record, read_records, unknown_format
-from emdash_guard.files.text_file import read_lines
+from emdash_guard.files.record import Record, first_of, is_blank
+from emdash_guard.files.records import RECORD_SUFFIXES, read_records, unknown_format
+from emdash_guard.files.responses import responses_file
+from emdash_guard.files.selecting import Where, selected
+from emdash_guard.files.shapes import NAME_THE_PROMPT, UNFOLDED, Shape, known_shape, prompt_fields
+from emdash_guard.files.text_file import read_lines, suffix_of
 from emdash_guard.files.yaml_file import load_yaml
 from emdash_guard.files.yaml_hints import QUOTE_IT
 
-PROMPT_FIELDS = ("prompt", "question", "instruction", "input")
+LABELS = ("tags", "category", "pair")
 _YAML_SUFFIXES = (".yaml", ".yml")
 _LINE_SUFFIXES = (".txt", ".text", ".md", "")
+_TOOL_FIELDS = ("tools", "functions", "request.tools", "body.tools", "params.tools")
 
 
 def _not_blank(text: str) -> str:
@@ -66,16 +76,26 @@ _Tags = Annotated[
 class Message:
     """One turn of a conversation."""
 
-    role: Literal["system", "user", "assistant"]
-    content: _Text
+    role: Literal["system", "user", "assistant", "tool"]
+    content: StrictStr
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
 
     def as_data(self) -> dict[str, Any]:
         """The turn as OpenAI's chat API takes it. Cache keys are made of this."""
-        return {"role": self.role, "content": self.content}
+        data: dict[str, Any] = {"role": self.role, "content": self.content}
+        if self.tool_calls:
+            data["tool_calls"] = [asdict(call) for call in self.tool_calls]
+        if self.tool_call_id is not None:
+            data["tool_call_id"] = self.tool_call_id
+        return data
 
     def for_template(self) -> dict[str, Any]:
-        """The turn as a chat template takes it."""
-        return self.as_data()
+        """The turn as a chat template takes it, with a call's arguments parsed."""
+        data = self.as_data()
+        for function in (call["function"] for call in data.get("tool_calls", ())):
+            function["arguments"] = parse_json(function["arguments"]) or {}
+        return data
 
 
 def with_last_user_turn(messages: tuple[Message, ...], text: str) -> tuple[Message, ...]:
@@ -91,7 +111,7 @@ class Prompt(BaseModel):
 
     prompt: _Text | None = Field(default=None, description="The user's message.")
     messages: tuple[Message, ...] | None = Field(
-        default=None, description="A conversation that ends in a user turn."
+        default=None, description="A conversation that ends in a user's or a tool's turn."
     )
     tags: _Tags = Field(default=(), description="Labels by which a test selects prompts.")
     category: _Label | None = Field(
@@ -118,8 +138,12 @@ class Prompt(BaseModel):
     def _asks_something(self) -> Self:
         if (self.prompt is None) == (self.messages is None):
             raise ValueError("give exactly one of 'prompt' and 'messages'.")
-        if not self.turns or self.turns[-1].role != "user":
+        roles = [turn.role for turn in self.turns]
+        if "user" not in roles or roles[-1] not in ("user", "tool"):
             raise ValueError("'messages' must end in a user turn, for the model to answer.")
+        for turn in self.turns:
+            if turn.role != "tool" and not turn.tool_calls:
+                _not_blank(turn.content)
         return self
 
     @classmethod
@@ -140,7 +164,7 @@ class Prompt(BaseModel):
     @property
     def text(self) -> str:
         """The last user turn."""
-        return self.turns[-1].content
+        return next(turn.content for turn in reversed(self.turns) if turn.role == "user")
 
     @property
     def labels(self) -> frozenset[str]:
@@ -148,38 +172,95 @@ class Prompt(BaseModel):
         return frozenset(label.casefold() for label in (*self.tags, self.category) if label)
 
 
-def read_prompts(path: Path | str) -> list[Prompt]:
-    """The prompts in a YAML list, a JSON, JSONL, CSV or TSV file, or a file with one a line."""
-    path = Path(path)
-    suffix = path.suffix.lower()
+@dataclass(frozen=True)
+class PromptFile:
+    prompts: list[Prompt]
+    read_from: str | None = None
+    """The fields that were read, in words. None for a YAML list or a text file."""
+
+
+def read_prompts(
+    path: Path | str, *, prompt_field: str | None = None, where: Where = ()
+) -> list[Prompt]:
+    return read_prompt_file(path, prompt_field=prompt_field, where=where).prompts
+
+
+def read_prompt_file(
+    path: Path | str, *, prompt_field: str | None = None, where: Where = ()
+) -> PromptFile:
+    """A YAML list, a file with a prompt a line, or any file of records, less their last replies."""
+    path = responses_file(Path(path))
+    suffix = suffix_of(path)
+    if suffix in RECORD_SUFFIXES:
+        records = exchanges(read_records(path, prompt_fields(prompt_field)), whole=True)
+        return _from_records(selected(records, where, path, "prompts"), prompt_field)
     if suffix in _YAML_SUFFIXES:
         prompts = load_yaml(path).validate(list[Prompt])
-    elif suffix in RECORD_SUFFIXES:
-        records = read_records(path, (*PROMPT_FIELDS, "messages", "text"))
-        prompts = [_from_record(record) for record in records]
     elif suffix in _LINE_SUFFIXES:
         prompts = [Prompt(prompt=line.strip()) for line in read_lines(path) if line.strip()]
     else:
         raise unknown_format(path, (*_YAML_SUFFIXES, *RECORD_SUFFIXES, ".txt"))
-    if not prompts:
-        raise InputError(f"{path}: there are no prompts in this file.")
-    return prompts
+    if prompt_field:
+        raise InputError(f"{path}: this file has no fields, so it takes no prompt field.")
+    rows = (Record(prompt.model_dump(mode="json"), path, at) for at, prompt in enumerate(prompts))
+    return PromptFile([prompts[row.line] for row in selected(rows, where, path, "prompts")])
 
 
-def _from_record(record: Record) -> Prompt:
-    """Data files often have columns of their own, such as an id. Those are ignored."""
-    names = [name for name in ("prompt", "messages", *PROMPT_FIELDS, "text") if record.has(name)]
-    if not names:
-        raise record.error(f"no field 'prompt' or 'messages' among {list(record.fields)[:30]}.")
-    asked = record.get(names[0]) or record.get("messages") or ""
-    if names[0] == "instruction" and (material := record.get("input")):
-        asked = f"{asked}\n\n{material}"
-    data = {"messages" if isinstance(asked, list) else "prompt": asked}
-    for name in ("tags", "category", "pair"):
-        if (value := record.get(name)) is not None and str(value).strip():
-            data[name] = value
+def as_prompt(record: Record, turns: Sequence[Turn]) -> Prompt:
+    """These turns, with the record's labels."""
+    if unknown := [turn.role for turn in turns if turn.role not in ROLES]:
+        raise record.error(f"the role {unknown[0][:40]!r} is not user, assistant, system or tool.")
+    data = {n: v for n in LABELS if not is_blank(v := record.get(n))}
+    messages = as_messages(turns)
+    if len(messages) > 1 or (messages and messages[0].role != "user"):
+        data["messages"] = messages
+    else:
+        data["prompt"] = messages[0].content if messages else ""
     try:
         return Prompt.model_validate(data)
     except ValidationError as failure:
         problems = list_problems(TypeAdapter(Prompt), failure)
         raise record.error(" ".join(message for _, message in problems)) from None
+
+
+def as_messages(turns: Sequence[Turn]) -> tuple[Message, ...]:
+    """Servers need each tool's turn tied to its call, so calls get the ids that a log left out."""
+    messages: list[Message] = []
+    unanswered: list[str] = []
+    numbers = count()
+    for turn in turns:
+        # Mistral's templates take only ids of nine letters and digits.
+        calls = tuple(replace(c, id=c.id or f"call{next(numbers):05}") for c in turn.calls)
+        unanswered = [call.id for call in calls] or unanswered
+        call_id = None
+        if turn.role == "tool":
+            call_id = turn.call_id or (unanswered.pop(0) if unanswered else None)
+        if calls or turn.text.strip() or turn.role in ("user", "tool"):
+            messages.append(Message(cast(Any, turn.role), turn.text, calls, call_id))
+    return tuple(messages)
+
+
+def _from_records(records: Iterable[Record], prompt_field: str | None) -> PromptFile:
+    prompts, fields, has_tools = [], dict[str, None](), False
+    for record in records:
+        shape = known_shape(record) or Shape()
+        asked = read_asked(record, shape, prompt_field)
+        _require_whole(record, asked)
+        prompts.append(as_prompt(record, asked.turns))
+        fields |= dict.fromkeys(asked.fields)
+        has_tools = has_tools or first_of(record.fields, _TOOL_FIELDS) is not None
+    read_from = record.fields.get(UNFOLDED) or shape.describe(", ".join(fields))
+    return PromptFile(prompts, read_from + ("; tool definitions are not sent" if has_tools else ""))
+
+
+def _require_whole(record: Record, asked: Asked) -> None:
+    if not asked.fields:
+        raise record.error(
+            f"no field 'prompt' or 'messages' among {list(record.fields)[:30]}. "
+            f"If another holds the prompt, name it with {NAME_THE_PROMPT}."
+        )
+    if kinds := [kind for turn in asked.turns for kind in turn.attachments]:
+        raise record.error(
+            f"this prompt has a part that is not text ({kinds[0][:40]}), and only text can be "
+            "sent. Remove the record, or leave it out with `where`."
+        )

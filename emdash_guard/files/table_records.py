@@ -1,19 +1,19 @@
 """Records in CSV and TSV files, as spreadsheets save them."""
 
 import csv
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import islice, zip_longest
 from pathlib import Path
 
 from emdash_guard.errors import InputError
-from emdash_guard.files.record import Record, field_key, has_any
-from emdash_guard.files.text_file import MAX_RECORD_CHARS, read_lines
+from emdash_guard.files.record import Record, Wanted, field_key
+from emdash_guard.files.text_file import MAX_RECORD_CHARS, read_lines, suffix_of
 
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN = 20
 
 
-def read_table(path: Path, wanted: Collection[str]) -> Iterator[Record]:
+def read_table(path: Path, wanted: Wanted) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     skipped, separator = _find_header(path, wanted)
     rows = _rows(path, skipped, separator)
@@ -54,18 +54,18 @@ def _rows(path: Path, skipped: int, separator: str) -> Iterator[tuple[int, list[
         ) from None
 
 
-def _find_header(path: Path, wanted: Collection[str]) -> tuple[int, str]:
+def _find_header(path: Path, wanted: Wanted) -> tuple[int, str]:
     """How many lines lie above the header, and its separator.
 
     The header is the first line that names a wanted field, or else the first with several cells.
     """
-    separators = "\t" + _SEPARATORS if path.suffix.lower() == ".tsv" else _SEPARATORS
+    separators = "\t" + _SEPARATORS if suffix_of(path) == ".tsv" else _SEPARATORS
     best, best_rank = (0, separators[0]), (False, False, False)
     for number, line in enumerate(islice(read_lines(path), _HEADER_WITHIN)):
         splits = {separator: _names(line, separator) for separator in separators}
-        separator = max(splits, key=lambda s: (has_any(splits[s], wanted), len(splits[s])))
+        separator = max(splits, key=lambda s: (any(map(wanted, splits[s])), len(splits[s])))
         names = splits[separator]
-        rank = (has_any(names, wanted), len(names) > 1, bool(names))
+        rank = (any(map(wanted, names)), len(names) > 1, bool(names))
         if rank > best_rank:
             best, best_rank = (number, separator), rank
     return best

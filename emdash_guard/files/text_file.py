@@ -1,7 +1,9 @@
 """Opening a user's file as text."""
 
+import gzip
 import io
 import json
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,16 +14,23 @@ from emdash_guard.errors import InputError
 MAX_RECORD_CHARS = 10_000_000
 
 
+def suffix_of(path: Path) -> str:
+    """What kind of file this is, in lower case, whether or not it is gzipped."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """Read UTF-8, or the Unicode encoding that a BOM names, with every line end as `\\n`."""
     if "\0" in str(path):
         raise InputError(f"{str(path)!r} is not a file name.")
     try:
-        with path.open("rb") as raw:
+        with gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
             yield io.TextIOWrapper(raw, encoding=json.detect_encoding(raw.peek(4)))
     except FileNotFoundError:
         raise InputError(f"{path}: no such file.") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: cannot be unpacked ({error}).") from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
     except UnicodeError:

@@ -6,6 +6,9 @@ from pathlib import Path
 
 from emdash_guard import shipped
 from emdash_guard.errors import InputError
+from emdash_guard.files.records import RECORD_SUFFIXES
+from emdash_guard.files.responses import RESPONSES_FILE, RUN_FILE
+from emdash_guard.files.text_file import suffix_of
 
 SHORT_NAMES = {
     "gpt-oss-20b": "openai/gpt-oss-20b",
@@ -31,7 +34,7 @@ SHORT_NAMES = {
     "tulu-3-8b-dpo": "allenai/Llama-3.1-Tulu-3-8B-DPO",
     "gpt2": "openai-community/gpt2",
 }
-RECORDED_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_MODEL_FILES = ("config.json", "adapter_config.json", "params.json")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -56,11 +59,28 @@ def locate(name: str) -> Path | str:
         return hub_id
     if path.exists():
         return path
-    if path.suffix.casefold() in RECORDED_SUFFIXES:
+    if suffix_of(path) in RECORD_SUFFIXES:
         raise InputError(f"There is no file of recorded responses at '{name}'.")
     if _HUB_ID.fullmatch(name):
         return name
     raise InputError(_unknown(name))
+
+
+def recording(name: str) -> Path | None:
+    """The file of responses or the run folder that a name stands for, or None for a model."""
+    path = locate(name)
+    if isinstance(path, str) or any((path / file).is_file() for file in _MODEL_FILES):
+        return None
+    if (
+        path.suffix.casefold() in (".safetensors", ".gguf", ".bin", ".pt", ".pth")
+        and path.is_file()
+    ):
+        raise InputError(
+            f"'{name}' is a file of weights. Name the folder that holds config.json and "
+            "safetensors files, or serve the model and give its endpoint."
+        )
+    is_run = any((path / file).is_file() for file in (RESPONSES_FILE, RUN_FILE))
+    return path if is_run or path.is_file() else None
 
 
 def _unknown(name: str) -> str:

@@ -7,17 +7,18 @@ from typing import Any
 from rich.padding import Padding
 from rich.table import Table
 
-from emdash_guard.analysis.audit.result import Audit, Finding, Group
+from emdash_guard.analysis.audit.result import Audit, AuditGroup, MarkerFinding
 from emdash_guard.report.compare_cells import (
-    Page,
+    TerminalPage,
     counted,
     effect,
+    has_row,
     left_out,
     marker_table,
     p_value,
     plain,
+    without_infinities,
 )
-from emdash_guard.report.compare_json import without_infinities
 
 JSON_FORMAT = 1
 _VERDICTS = {"chosen": "CHOSEN", "rejected": "REJECTED", "ranks_only": "ranks only", "unclear": "~"}
@@ -34,21 +35,30 @@ def audit_json(audit: Audit) -> Any:
 
 
 def print_audit(audit: Audit) -> None:
-    page, paired = Page(), audit.kind == "preference"
+    page, paired = TerminalPage(), audit.kind == "preference"
     for group in audit.groups:
         page.say(group.name, "bold")
         page.say(_summary(audit, group))
         seen = [f for f in group.findings if any(usage.count for usage in f.sides.values())]
-        if seen:
+        rows = [f for f in seen if has_row(f.marker, _has_verdict(f))]
+        if rows or (seen and not paired):
             page.say()
-            page.console.print(_paired_table(page, seen) if paired else _rate_table(page, seen))
+            page.console.print(_paired_table(page, rows) if paired else _rate_table(page, seen))
             page.say()
+        if paired and (rest := [_both_rates(f) for f in seen if f not in rows]):
+            page.say(f"No difference shown (chosen, rejected): {'; '.join(rest)}.", "dim")
         if group.counted and (unseen := [f.marker for f in group.findings if f not in seen]):
             page.say(f"Not seen: {', '.join(unseen)}.", "dim")
         for warning in _warnings(group):
             page.say(warning, "yellow")
-        _print_contributors(page, seen)
+        _print_contributors(page, rows)
         page.say()
+    sides = (
+        f"{side} from {field}" if paired else f"from {field}"
+        for side, field in audit.read_from.items()
+        if field
+    )
+    page.say(f"Read {', and '.join(sides) or 'nothing'}.")
     note = f"Counting: {audit.counting}. Rates are the mean of the answers' own."
     if paired:
         note += (
@@ -58,7 +68,15 @@ def print_audit(audit: Audit) -> None:
     page.say(note, "dim")
 
 
-def _summary(audit: Audit, group: Group) -> str:
+def _has_verdict(finding: MarkerFinding) -> bool:
+    return finding.test is not None and finding.test.verdict in finding.sides
+
+
+def _both_rates(finding: MarkerFinding) -> str:
+    return f"{finding.marker} " + ", ".join(f"{u.rate:.2f}" for u in finding.sides.values())
+
+
+def _summary(audit: Audit, group: AuditGroup) -> str:
     noun = "pair" if audit.kind == "preference" else "SFT example"
     summary = counted(group.counted, noun) + left_out(empty=group.empty, no_prose=group.no_prose)
     if not group.counted:
@@ -67,7 +85,7 @@ def _summary(audit: Audit, group: Group) -> str:
     return f"{summary}. Mean {audit.per}: {sizes}. Rates per 1,000 {audit.per}."
 
 
-def _warnings(group: Group) -> Iterator[str]:
+def _warnings(group: AuditGroup) -> Iterator[str]:
     if not group.counted:
         yield "No evidence: no record has text on every side, so nothing was measured."
     if group.identical:
@@ -81,7 +99,7 @@ def _warnings(group: Group) -> Iterator[str]:
         )
 
 
-def _paired_table(page: Page, findings: list[Finding]) -> Table:
+def _paired_table(page: TerminalPage, findings: list[MarkerFinding]) -> Table:
     table = marker_table(page, ["chosen", "rejected", "difference", "p", "effect", "Holm p"])
     for finding in findings:
         if test := finding.test:
@@ -92,12 +110,12 @@ def _paired_table(page: Page, findings: list[Finding]) -> Table:
                 p_value(test.wilcoxon_p),
                 effect(test.rank_biserial),
                 p_value(test.corrected_p),
-                plain(_VERDICTS[test.verdict], "bold" if test.verdict in finding.sides else ""),
+                plain(_VERDICTS[test.verdict], "bold" if _has_verdict(finding) else ""),
             )
     return table
 
 
-def _rate_table(page: Page, findings: list[Finding]) -> Table:
+def _rate_table(page: TerminalPage, findings: list[MarkerFinding]) -> Table:
     table = marker_table(page, ["count", "rate", "pooled rate", "share of examples"], last=None)
     for finding in findings:
         usage = finding.sides["response"]
@@ -106,11 +124,11 @@ def _rate_table(page: Page, findings: list[Finding]) -> Table:
     return table
 
 
-def _print_contributors(page: Page, findings: list[Finding]) -> None:
+def _print_contributors(page: TerminalPage, findings: list[MarkerFinding]) -> None:
     """Of the em dash, and of markers with a verdict. Markers that list the same share a list."""
     lists: dict[tuple[str, ...], list[str]] = {}
     for finding in findings:
-        decided = finding.test is None or finding.test.verdict in finding.sides
+        decided = finding.test is None or _has_verdict(finding)
         if finding.top and (decided or finding.marker == "em_dash"):
             lines = tuple(
                 f"{top.where}  {', '.join(f'{side} {n}' for side, n in top.counts.items())}\n"

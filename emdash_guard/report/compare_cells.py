@@ -1,20 +1,23 @@
-"""The pieces that the tables of `compare` and `audit` share."""
+"""The pieces that the tables of `score`, `compare` and `audit` share."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from emdash_guard.markers.built_in import BUILT_IN, RESERVED
 from emdash_guard.report.safe_text import printable
 from emdash_guard.stats.intervals import Estimate
 
 _WIDE = 116
+_FEW = 8
 
 
-class Page:
+class TerminalPage:
     """Prints text that may come from users or models, and is never read as markup."""
 
     def __init__(self) -> None:
@@ -38,7 +41,7 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style=style)
 
 
-def marker_table(page: Page, figures: Sequence[str], last: str | None = "verdict") -> Table:
+def marker_table(page: TerminalPage, figures: Sequence[str], last: str | None = "verdict") -> Table:
     padding = (0, 0, 0, int(page.wide))
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=padding)
     table.add_column("marker", overflow="fold")
@@ -47,6 +50,16 @@ def marker_table(page: Page, figures: Sequence[str], last: str | None = "verdict
     if last:
         table.add_column(last, overflow="fold")
     return table
+
+
+def has_row(marker: str, has_verdict: bool) -> bool:
+    """The library's markers get a row only with a verdict, so that a table stays short."""
+    return has_verdict or marker in RESERVED or marker not in BUILT_IN
+
+
+def first_few(items: Sequence[str]) -> str:
+    more = f", and {len(items) - _FEW:,} more" if len(items) > _FEW else ""
+    return ", ".join(items[:_FEW]) + more
 
 
 def p_value(p: float | None) -> str:
@@ -76,3 +89,12 @@ def _brief(value: float) -> str:
     if value > 999:
         return ">999"
     return format(value, ".0f" if abs(value) >= 10 else ".1f" if abs(value) >= 0.1 else ".2f")
+
+
+def without_infinities(value: Any) -> Any:
+    """JSON has no infinity, so an unbounded figure is null."""
+    if isinstance(value, dict):
+        return {key: without_infinities(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_infinities(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -8,15 +8,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from emdash_guard.analysis.score import Tally
-from emdash_guard.markers.definition import Marker
+from emdash_guard.analysis.score import Score
 from emdash_guard.markers.document import Counting, Unit
+from emdash_guard.markers.marker import Marker
+from emdash_guard.report.compare_cells import first_few
 from emdash_guard.report.safe_text import printable
 
 JSON_FORMAT = 1
 
 
-def score_json(groups: Sequence[Tally], counting: Counting, analyser: str | None) -> dict[str, Any]:
+def score_json(groups: Sequence[Score], counting: Counting, analyser: str | None) -> dict[str, Any]:
     return {
         "format": JSON_FORMAT,
         "counting": counting,
@@ -24,10 +25,13 @@ def score_json(groups: Sequence[Tally], counting: Counting, analyser: str | None
         "groups": [
             {
                 "name": group.name,
+                "read_from": ", ".join(group.read_from) or None,
                 "responses": group.responses,
                 "answered": group.answered,
                 "empty": group.empty,
                 "reasoning_only": group.reasoning_only,
+                "failed": group.failed,
+                "truncated": group.truncated,
                 "garbled": group.garbled,
                 **{str(unit): size for unit, size in group.sizes.items()},
                 "markers": {marker.name: _marker_json(group, marker) for marker in group.markers},
@@ -37,29 +41,37 @@ def score_json(groups: Sequence[Tally], counting: Counting, analyser: str | None
     }
 
 
-def _marker_json(group: Tally, marker: Marker) -> dict[str, Any]:
+def _marker_json(group: Score, marker: Marker) -> dict[str, Any]:
     return {
         "count": group.count(marker),
         "responses": group.responses_with(marker),
         "share": group.share(marker),
         "rate": {unit: group.rate(marker, unit) for unit in group.sizes},
         "mean_rate": {unit: group.mean_rate(marker, unit) for unit in group.sizes},
+        "by_word": group.by_word(marker),
     }
 
 
 def print_scores(
-    groups: Sequence[Tally], units: Sequence[Unit], counting: Counting, analyser: str | None
+    groups: Sequence[Score], units: Sequence[Unit], counting: Counting, analyser: str | None
 ) -> None:
     console = Console()
     for group in groups:
         console.print(Text(printable(group.name), style="bold"), soft_wrap=True)
         console.print(Text(_summary(group, units)), soft_wrap=True)
+        if group.read_from:
+            console.print(
+                Text(printable(f"Read from {', '.join(group.read_from)}")), soft_wrap=True
+            )
         console.print(_table(group, units))
+        for marker in group.markers:
+            if words := [f"{word} {count:,}" for word, count in group.by_word(marker).items()]:
+                console.print(Text(printable(f"{marker.name}: {first_few(words)}")))
     note = f"Counting: {counting}." + (f" Morphemes: {analyser}." if analyser else "")
     console.print(Text(note, style="dim"), soft_wrap=True)
 
 
-def score_warnings(groups: Sequence[Tally]) -> Iterator[str]:
+def score_warnings(groups: Sequence[Score]) -> Iterator[str]:
     for group in groups:
         name = printable(group.name)
         if group.garbled:
@@ -67,21 +79,31 @@ def score_warnings(groups: Sequence[Tally]) -> Iterator[str]:
                 f"{name}: {group.garbled:,} of {group.answered:,} answers look garbled, so their "
                 f"dashes may be missed. The first holds {group.garbled_sign}."
             )
+        if group.first_fault:
+            yield f"{name}: {group.failed:,} failed. The first is {printable(group.first_fault)}"
+        if len(group.models) > 1:
+            models = printable(", ".join(group.models.values()))
+            yield f"{name}: several models are pooled ({models}). --by model sets them apart."
         if not group.answered:
             yield f"{name}: no response has an answer, so nothing was measured."
         elif not group.sizes["chars"]:
             yield f"{name}: the answers hold no prose. --counting literal counts code too."
 
 
-def _summary(group: Tally, units: Sequence[Unit]) -> str:
+def _summary(group: Score, units: Sequence[Unit]) -> str:
     summary = f"{group.responses:,} response{'' if group.responses == 1 else 's'}"
-    unanswered = {"empty": group.empty, "reasoning only": group.reasoning_only}
-    if kinds := [f"{number:,} {kind}" for kind, number in unanswered.items() if number]:
+    numbers = {
+        "cut short": group.truncated,
+        "empty": group.empty - group.failed,
+        "failed": group.failed,
+        "reasoning only": group.reasoning_only,
+    }
+    if kinds := [f"{number:,} {kind}" for kind, number in numbers.items() if number]:
         summary += f" ({group.answered:,} answered, {', '.join(kinds)})"
     return ", ".join([summary, *(f"{group.sizes[unit]:,} {unit}" for unit in units)])
 
 
-def _table(group: Tally, units: Sequence[Unit]) -> Table:
+def _table(group: Score, units: Sequence[Unit]) -> Table:
     table = Table(box=box.SIMPLE_HEAD)
     table.add_column("marker", overflow="fold")
     for heading in ("count", *(f"per 1,000\n{unit}" for unit in units), "share of\nanswers"):

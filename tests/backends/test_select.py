@@ -5,6 +5,7 @@ from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import EmdashError
 from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.model.names import locate
+from emdash_guard.steering.steering import Steering
 
 URL = "http://127.0.0.1:1/v1"
 
@@ -49,7 +50,7 @@ def test_the_backend_follows_from_the_settings(settings, name):
         (BackendSettings("m", endpoint=URL, concurrency=0), "above 0"),
         (BackendSettings("m", endpoint=URL, api_key_env="NOT_SET_ANYWHERE"), "is not set"),
         (BackendSettings("demo", device="gpu"), "Unknown device"),
-        (BackendSettings("rows.jsonl", guard="ban"), "guard"),
+        (BackendSettings("rows.jsonl", steering=Steering(guard="ban")), "guard"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(settings, message):
@@ -71,4 +72,6 @@ def test_the_demo_is_an_adapter_on_its_base():
 @pytest.mark.parametrize("setting", ["circuit", "guard"])
 def test_steering_from_an_unset_shell_variable_is_refused(setting, endpoint):
     with pytest.raises(EmdashError):
-        open_backend(BackendSettings("demo", endpoint=endpoint, **{setting: ""}))
+        open_backend(
+            BackendSettings("demo", endpoint=endpoint, steering=Steering.parse(**{setting: ""}))
+        )

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from emdash_guard.cli.app import app
 from emdash_guard.errors import InputError
-from emdash_guard.markers.definition import BUILT_IN
+from emdash_guard.markers.built_in import BUILT_IN
 from tests.support.study_data import study_file
 
 ROWS = [

@@ -93,7 +93,7 @@ def test_json_is_the_same_however_it_is_cut(tmp_path, monkeypatch, chunk):
         ("r.json", "[]", "no responses"),
         ("r.csv", "", "no responses"),
         ("r.jsonl", LINES + '{"response": "cut', ":3: not valid JSON"),
-        ("r.jsonl", LINES + '{"error": "x"}', ":3: this record has no field 'response'"),
+        ("r.jsonl", LINES + '{"note": "x"}', ":3: this record has no field 'response'"),
         ("r.jsonl", "[" * 100_000, "nested too deeply"),
         ("r.json", '{"a":' * 100_000, "nested too deeply"),
         ("r.json", '[\n{"text": "a"},\n{"text" 1}]', ":3: not valid JSON"),

@@ -21,7 +21,7 @@ class Contributor:
 
 
 @dataclass(frozen=True)
-class Usage:
+class MarkerUsage:
     """One marker on one side."""
 
     count: int
@@ -43,9 +43,9 @@ class PairedTest:
 
 
 @dataclass(frozen=True)
-class Finding:
+class MarkerFinding:
     marker: str
-    sides: dict[str, Usage]
+    sides: dict[str, MarkerUsage]
     """`chosen` and `rejected`, or in SFT data `response`."""
     test: PairedTest | None
     """None in SFT data."""
@@ -53,7 +53,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Group:
+class AuditGroup:
     name: str
     records: int
     counted: int
@@ -66,13 +66,15 @@ class Group:
     garbled: int
     mean_size: dict[str, float | None]
     """By side."""
-    findings: list[Finding]
+    findings: list[MarkerFinding]
 
 
 @dataclass(frozen=True)
 class Audit:
     kind: Kind
+    read_from: dict[str, str]
+    """By side, the field that held the answers."""
     counting: Counting
     per: Unit
     alpha: float
-    groups: list[Group]
+    groups: list[AuditGroup]

@@ -1,37 +1,34 @@
 """Streaming training data from a file, a folder of shards, or the `datasets` library."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from emdash_guard.errors import InputError
 from emdash_guard.files.parquet_records import INSTALL_DATA, json_like
-from emdash_guard.files.records import RECORD_SUFFIXES, Record, read_records
+from emdash_guard.files.record import Record, Wanted
+from emdash_guard.files.records import RECORD_SUFFIXES, read_records
+from emdash_guard.files.responses import RUN_FILE, responses_file
+from emdash_guard.files.text_file import suffix_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (*RECORD_SUFFIXES, ".gz", ".zst", ".arrow", ".txt")
-_NOT_DATA = (
-    "dataset_info.json",
-    "dataset_infos.json",
-    "dataset_dict.json",
-    "state.json",
-    "run.json",
-)
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
 def read_source(
-    source: str, wanted: Collection[str], split: str | None = None, config: str | None = None
+    source: str, wanted: Wanted, split: str | None = None, config: str | None = None
 ) -> Iterator[Record]:
     path = Path(source).expanduser()
-    if path.is_dir():
+    if path.is_dir() and not (path / RUN_FILE).is_file():
         by_library = split is not None or config is not None
         return _stream(str(path), split, config) if by_library else _shards(path, wanted)
     if not path.exists() and _is_hub_id(source):
         return _stream(source, split, config)
     if split is not None or config is not None:
         raise InputError(f"{source}: --split and --config are for a hub data set or its folder.")
-    return read_records(path, wanted)
+    return read_records(responses_file(path), wanted)
 
 
 def _is_hub_id(source: str) -> bool:
@@ -41,19 +38,19 @@ def _is_hub_id(source: str) -> bool:
     return bool(_HUB_ID.fullmatch(source)) and not is_local
 
 
-def _shards(folder: Path, wanted: Collection[str]) -> Iterator[Record]:
+def _shards(folder: Path, wanted: Wanted) -> Iterator[Record]:
     files = [
         path
         for path in sorted(folder.rglob("*"))
         if path.is_file() and path.name not in _NOT_DATA
         if not any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
     ]
-    if packed := [path for path in files if path.suffix.lower() in (".gz", ".zst", ".arrow")]:
+    if packed := [path for path in files if path.suffix.lower() in (".zst", ".arrow")]:
         raise InputError(
             f"{packed[0]}: this shard is packed. Add --split train, to read the folder with the "
             "datasets library."
         )
-    shards = [path for path in files if path.suffix.lower() in RECORD_SUFFIXES]
+    shards = [path for path in files if suffix_of(path) in RECORD_SUFFIXES]
     if not shards:
         raise InputError(f"{folder}: this folder has no {', '.join(RECORD_SUFFIXES)} file.")
     for shard in shards:

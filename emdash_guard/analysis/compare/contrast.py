@@ -1,16 +1,23 @@
 """Measuring how every marker differs between two sides."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
 
 from emdash_guard.analysis.compare.languages import UNKNOWN, UNSPACED
-from emdash_guard.analysis.compare.matching import Cell
+from emdash_guard.analysis.compare.matching import Cell, Clusters, Paired
 from emdash_guard.analysis.compare.observations import Measure
-from emdash_guard.analysis.compare.pairing import Clusters, Paired
-from emdash_guard.analysis.compare.result import Change, Contrast, Direction, Role, Side
+from emdash_guard.analysis.compare.result import (
+    Change,
+    Direction,
+    Role,
+    Side,
+    StageContrast,
+    WordChange,
+)
 from emdash_guard.analysis.compare.settings import differences
 from emdash_guard.markers.document import Unit
 from emdash_guard.stats import intervals
@@ -27,19 +34,32 @@ class _Answers:
         kept = {
             key: usable
             for key, responses in clusters.items()
-            if (usable := [each for each in responses if not each.missing and each.sizes[unit]])
+            if (
+                usable := [
+                    observation
+                    for observation in responses
+                    if not observation.missing and observation.sizes[unit]
+                ]
+            )
         }
-        answers = [each for usable in kept.values() for each in usable]
-        self.counts = np.array([each.counts for each in answers], float).reshape(-1, markers)
-        self.sizes = np.array([each.sizes[unit] for each in answers], float)
+        answers = [observation for usable in kept.values() for observation in usable]
+        self.counts = np.array([observation.counts for observation in answers], float).reshape(
+            -1, markers
+        )
+        self.sizes = np.array([observation.sizes[unit] for observation in answers], float)
         self.rates = intervals.PER * self.counts / self.sizes[:, None]
+        self.words = Counter[tuple[int, str]]()
+        for answer in answers:
+            self.words.update(dict(answer.words))
         samples = np.array([len(usable) for usable in kept.values()], int)
         self.prompts = np.repeat(np.arange(len(kept)), samples)
         blocks = np.split(np.column_stack([self.sizes, self.counts]), samples.cumsum())[:-1]
         self.by_prompt: dict[Hashable, Floats] = dict(zip(kept, blocks, strict=True))
 
 
-def measure_contrast(a: Cell, b: Cell, role: Role, paired: Paired, measure: Measure) -> Contrast:
+def measure_contrast(
+    a: Cell, b: Cell, role: Role, paired: Paired, measure: Measure
+) -> StageContrast:
     """Its p-values are corrected for the markers, and not yet for other contrasts."""
     unit = measure.per or _natural_unit(a)
     first, second = (_Answers(side, unit, len(measure.markers)) for side in (paired.a, paired.b))
@@ -51,7 +71,7 @@ def measure_contrast(a: Cell, b: Cell, role: Role, paired: Paired, measure: Meas
     prompts, least_p = min(len(rows_a), len(rows_b)), 1.0
     if prompts:
         least_p = _test(changes, [*rows_a.values()], [*rows_b.values()], paired.pairing != "none")
-    return Contrast(
+    return StageContrast(
         a=_side(a, paired.a, first),
         b=_side(b, paired.b, second),
         role=role,
@@ -80,7 +100,7 @@ def _test(changes: list[Change], a: list[Floats], b: list[Floats], paired: bool)
 
 
 def _natural_unit(cell: Cell) -> Unit:
-    unspaced = sum(each.prompt_script in UNSPACED for each in cell.observations)
+    unspaced = sum(observation.prompt_script in UNSPACED for observation in cell.observations)
     by_name = cell.language[:3].rstrip("-_") in ("ja", "zh", "th")
     return "chars" if by_name or 2 * unspaced > len(cell.observations) else "words"
 
@@ -93,6 +113,7 @@ def _direction(change: float) -> Direction:
 
 def _change(marker: str, column: int, a: _Answers, b: _Answers) -> Change:
     change = Change(marker, int(a.counts[:, column].sum()), int(b.counts[:, column].sum()))
+    change.by_word = _by_word(column, a, b)
     before, after = (
         clustered_tally(side.counts[:, column], side.sizes, side.prompts)
         if side.by_prompt
@@ -112,6 +133,16 @@ def _change(marker: str, column: int, a: _Answers, b: _Answers) -> Change:
     return change
 
 
+def _by_word(column: int, a: _Answers, b: _Answers) -> dict[str, WordChange]:
+    size_a, size_b = (float(side.sizes.sum()) / intervals.PER or 1 for side in (a, b))
+    words = {
+        key[1]: WordChange(a.words[key], b.words[key], a.words[key] / size_a, b.words[key] / size_b)
+        for key in sorted(a.words.keys() | b.words.keys())
+        if key[0] == column
+    }
+    return dict(sorted(words.items(), key=lambda item: -abs(item[1].rate_b - item[1].rate_a)))
+
+
 def _unbounded_if_alone(estimate: intervals.Estimate, *sides: _Answers) -> intervals.Estimate:
     """One prompt says nothing of how prompts vary."""
     alone = any(len(side.by_prompt) == 1 for side in sides)
@@ -120,7 +151,7 @@ def _unbounded_if_alone(estimate: intervals.Estimate, *sides: _Answers) -> inter
 
 def _prompt_confounds(paired: Paired) -> list[str]:
     asked_a, asked_b = (
-        {each.prompt for responses in side.values() for each in responses} - {""}
+        {observation.prompt for responses in side.values() for observation in responses} - {""}
         for side in (paired.a, paired.b)
     )
     if not (asked_a and asked_b) or (asked_a == asked_b and paired.pairing != "none"):
@@ -129,10 +160,11 @@ def _prompt_confounds(paired: Paired) -> list[str]:
 
 
 def _side(cell: Cell, clusters: Clusters, answers: _Answers) -> Side:
-    kept = [each for responses in clusters.values() for each in responses]
-    missing = [each.missing for each in kept]
+    kept = [observation for responses in clusters.values() for observation in responses]
+    missing = [observation.missing for observation in kept]
     return Side(
         name=cell.stage,
+        read_from=", ".join(dict.fromkeys(o.read_from for o in kept if o.read_from)) or None,
         setting=dict(cell.setting),
         prompts=len(clusters),
         responses=len(kept),
@@ -140,11 +172,12 @@ def _side(cell: Cell, clusters: Clusters, answers: _Answers) -> Side:
         empty=missing.count("empty"),
         reasoning_only=missing.count("reasoning_only"),
         no_prose=missing.count(None) - len(answers.sizes),
-        garbled=sum(each.garbled for each in kept),
+        truncated=sum(observation.truncated for observation in kept),
+        garbled=sum(observation.garbled for observation in kept),
         other_script=sum(
-            each.answer_script != each.prompt_script
-            for each in kept
-            if UNKNOWN not in (each.answer_script, each.prompt_script)
+            observation.answer_script != observation.prompt_script
+            for observation in kept
+            if UNKNOWN not in (observation.answer_script, observation.prompt_script)
         ),
         unshared=len(cell.observations) - len(kept),
         size=int(answers.sizes.sum()),

@@ -12,13 +12,13 @@ from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import InputError
 from emdash_guard.files.prompts import read_prompts
 from emdash_guard.files.record import Record
-from emdash_guard.files.responses import Selection, StoredResponse, Where
+from emdash_guard.files.responses import StoredResponse
+from emdash_guard.files.selecting import Where, selected
+from emdash_guard.files.shapes import Shape, known_shape
 from emdash_guard.gate.record import response_row
 from emdash_guard.gate.responder import Progress, Responder
 from emdash_guard.model.checkpoint import find_checkpoint
-from emdash_guard.model.exchange import Format, Request, Response, Sampling
-
-STUDY_SAMPLING = Sampling(temperature=0.7, top_p=0.9)
+from emdash_guard.model.exchange import DEFAULT_SAMPLING, Format, Request, Response
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Generation:
 
     prompts: Path | None = None
     """Asked both in chat and raw. None is the shipped essays in chat and their openings raw."""
+    prompt_field: str | None = None
     samples: int = 5
     max_tokens: int = 256
     cache: Path | None = None
@@ -39,18 +40,18 @@ class ModelSource:
         self._backend = open_backend(settings)
         self._cache = generation.cache
         self._name = Path(settings.model)
-        chats = _has_chat_template(find_checkpoint(settings.model).tokenizer)
+        checkpoint = find_checkpoint(settings.model, trust_remote_code=settings.trust_remote_code)
+        chats = _has_chat_template(checkpoint.tokenizer)
         formats: Sequence[Format] = ("chat", "raw") if chats else ("raw",)
-        asked = [each for form in formats for each in _requests(generation, form)]
+        asked = [request for form in formats for request in _requests(generation, form)]
         if not asked:
             raise InputError(
                 f"{settings.model} has no chat template, so it cannot be asked conversations. "
                 "Give it plain prompts."
             )
-        selection = Selection(where)
-        self._asked = [each for each in asked if selection.admits(self._record(*each))]
-        if not self._asked:
-            raise InputError(f"the prompts for {settings.model}: {selection.explain_no_match()}")
+        rows = (self._record(request, labels, at) for at, (request, labels) in enumerate(asked))
+        kept = selected(rows, where, f"the prompts for {settings.model}", "prompts")
+        self._asked = [asked[row.line] for row in kept]
 
     def responses(self, progress: Progress | None = None) -> Iterator[StoredResponse]:
         responder = Responder(self._backend, self._cache)
@@ -59,22 +60,27 @@ class ModelSource:
         finally:
             responder.close()
         for (request, labels), response in zip(self._asked, responses, strict=True):
-            record = self._record(request, labels, response)
-            yield StoredResponse(response.answer, response.reasoning, record)
+            record = self._record(request, labels, 0, response)
+            shape = known_shape(record) or Shape()
+            yield StoredResponse(
+                response.answer, response.reasoning, record, response.truncated, shape=shape
+            )
 
     def _record(
-        self, request: Request, labels: dict[str, Any], response: Response | None = None
+        self, request: Request, labels: dict[str, Any], line: int, response: Response | None = None
     ) -> Record:
-        return Record(response_row(request, response or Response("")) | labels, self._name, 1)
+        return Record(response_row(request, response or Response("")) | labels, self._name, line)
 
 
 def _requests(generation: Generation, form: Format) -> Iterator[tuple[Request, dict[str, Any]]]:
     own = shipped.SUITES / "prompts" / ("essays.yaml" if form == "chat" else "completions.yaml")
-    prompts = {prompt.turns: prompt for prompt in read_prompts(generation.prompts or own)}
+    field = generation.prompt_field if generation.prompts else None
+    listed = read_prompts(generation.prompts or own, prompt_field=field)
+    prompts = {prompt.turns: prompt for prompt in listed}
     for turns, prompt in prompts.items():
         if form == "raw" and len(turns) > 1:
             continue
-        request = Request(turns, form, STUDY_SAMPLING, generation.max_tokens)
+        request = Request(turns, form, DEFAULT_SAMPLING, generation.max_tokens)
         labels: dict[str, Any] = {"tags": list(prompt.tags), "category": prompt.category}
         if generation.prompts is None:
             labels["lang"] = prompt.tags[0]

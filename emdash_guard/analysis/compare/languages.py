@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import regex
 
 from emdash_guard.files.record import Record
-from emdash_guard.files.responses import field_label
+from emdash_guard.files.selecting import field_label
 
 UNKNOWN = "unknown"
 UNSPACED = ("ja", "zh", "thai")

@@ -7,15 +7,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from emdash_guard.analysis.compare.languages import UNKNOWN, declared_language, script, script_names
-from emdash_guard.analysis.compare.settings import (
-    Setting,
-    conversation,
-    read_setting,
-    split_instructions,
-)
-from emdash_guard.files.responses import StoredResponse, field_label, label_key
-from emdash_guard.markers.definition import Marker
+from emdash_guard.analysis.compare.settings import Setting, read_setting, split_instructions
+from emdash_guard.files.responses import StoredResponse
+from emdash_guard.files.selecting import field_label, label_key
 from emdash_guard.markers.document import Counting, Document, Unit
+from emdash_guard.markers.marker import Marker
 from emdash_guard.markers.mojibake import garbled
 
 PAIR_FIELDS = (
@@ -24,6 +20,7 @@ PAIR_FIELDS = (
     "prompt_index",
     "prompt_id",
     "question_id",
+    "custom_id",
     "topic",
     "category",
 )
@@ -53,9 +50,13 @@ class Observation:
     prompt_script: str
     answer_script: str
     missing: Literal["empty", "reasoning_only"] | None
+    read_from: str
+    truncated: bool
     garbled: bool
     sizes: dict[Unit, int]
     counts: tuple[int, ...]
+    words: tuple[tuple[tuple[int, str], int], ...]
+    """The count under each (marker's place, entry of its word list) that was seen."""
 
 
 Cells = dict[str, dict[Setting, list[Observation]]]
@@ -66,15 +67,27 @@ def observe(responses: Iterable[tuple[str, StoredResponse]], measure: Measure) -
     """Count responses, each given with its stage's name. No answer's text is kept."""
     seen = [(stage, _observe(response, measure)) for stage, response in responses]
     everything = [observation for _, observation in seen]
-    _separate_instructions([each for each in everything if each.from_run])
-    scripts = {prompt: script(prompt) for prompt in {each.prompt for each in everything}}
-    names = script_names((scripts[each.prompt], each.language) for each in everything)
-    declared = {each.prompt: each.language for each in everything if each.prompt and each.language}
+    _separate_instructions([observation for observation in everything if observation.from_run])
+    scripts = {
+        prompt: script(prompt) for prompt in {observation.prompt for observation in everything}
+    }
+    names = script_names(
+        (scripts[observation.prompt], observation.language) for observation in everything
+    )
+    declared = {
+        observation.prompt: observation.language
+        for observation in everything
+        if observation.prompt and observation.language
+    }
     stages: dict[str, Cells] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
-    for stage, each in seen:
-        each.prompt_script = scripts[each.prompt]
-        language = each.language or declared.get(each.prompt) or names[each.prompt_script]
-        stages[stage][language][each.setting].append(each)
+    for stage, observation in seen:
+        observation.prompt_script = scripts[observation.prompt]
+        language = (
+            observation.language
+            or declared.get(observation.prompt)
+            or names[observation.prompt_script]
+        )
+        stages[stage][language][observation.setting].append(observation)
     return {name: {k: dict(v) for k, v in cells.items()} for name, cells in stages.items()}
 
 
@@ -85,7 +98,7 @@ def _observe(response: StoredResponse, measure: Measure) -> Observation:
         labels = {measure.pair_by: record.require(measure.pair_by)}
     else:
         labels = {name: record.get(name) for name in PAIR_FIELDS}
-    earlier = [text for role, text in conversation(record)[:-1] if role != "system"]
+    earlier = [turn.text for turn in response.asked.turns[:-1] if turn.role != "system"]
     missing: Literal["empty", "reasoning_only"] | None = None
     if not answer.text.strip():
         missing = "reasoning_only" if response.reasoning.strip() else "empty"
@@ -93,20 +106,28 @@ def _observe(response: StoredResponse, measure: Measure) -> Observation:
         prompt=sys.intern((response.prompt or "").strip()),
         earlier_turns=sys.intern("\n".join(earlier)),
         labels={k: label_key(field_label(v)) for k, v in labels.items() if v not in (None, "")},
-        setting=read_setting(record),
+        setting=read_setting(record, response.asked),
         from_run=record.has("sampling") and record.has("messages"),
         language=declared_language(record),
         prompt_script=UNKNOWN,
         answer_script=script(answer.text),
         missing=missing,
+        read_from=sys.intern(response.read_from),
+        truncated=response.truncated,
         garbled=garbled(answer.text) is not None,
         sizes={unit: answer.size(unit) for unit in units},
         counts=tuple(answer.count(marker) for marker in measure.markers),
+        words=tuple(
+            ((column, word), count)
+            for column, marker in enumerate(measure.markers)
+            if answer.count(marker)
+            for word, count in answer.count_by_word(marker).items()
+        ),
     )
 
 
 def _separate_instructions(from_runs: Sequence[Observation]) -> None:
-    split = split_instructions({each.prompt for each in from_runs})
-    for each in from_runs:
-        each.prompt, instruction = split[each.prompt]
-        each.setting += (("instruction", instruction),)
+    split = split_instructions({observation.prompt for observation in from_runs})
+    for observation in from_runs:
+        observation.prompt, instruction = split[observation.prompt]
+        observation.setting += (("instruction", instruction),)

@@ -18,6 +18,8 @@ class Side:
     """The responses of one stage, in one language, under one setting."""
 
     name: str
+    read_from: str | None
+    """The field that held the answers. None for a model."""
     setting: dict[str, str]
     """What the records say of format, decoding, budget, system prompt and instruction."""
     prompts: int
@@ -27,12 +29,23 @@ class Side:
     reasoning_only: int
     no_prose: int
     """Answers with nothing to divide by, such as code alone."""
+    truncated: int
     garbled: int
     other_script: int
     """Answers in another script than their prompt. They are counted all the same."""
     unshared: int
     """Responses to prompts that the other side was not asked. They are in no other figure."""
     size: int
+
+
+@dataclass(frozen=True)
+class WordChange:
+    """One entry of a word list. Its rates are all marks over all text, and are not tested."""
+
+    count_a: int
+    count_b: int
+    rate_a: float
+    rate_b: float
 
 
 @dataclass
@@ -55,6 +68,8 @@ class Change:
     verdict: Verdict = "no_evidence"
     cause: Cause | None = None
     """Only of a change whose verdict is up or down."""
+    by_word: dict[str, WordChange] = field(default_factory=dict)
+    """The entries of a word list that were seen, those that moved most first."""
 
     @property
     def real(self) -> bool:
@@ -62,7 +77,7 @@ class Change:
 
 
 @dataclass
-class Contrast:
+class StageContrast:
     """Two sides, and how every marker differs between them."""
 
     a: Side
@@ -83,10 +98,10 @@ class Contrast:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class StageComparison:
     stages: list[str]
     counting: Counting
     alpha: float
     """The most often that any verdict of the whole comparison is a false alarm."""
-    contrasts: list[Contrast]
+    contrasts: list[StageContrast]
     notes: list[str]

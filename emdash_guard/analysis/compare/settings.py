@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
+from emdash_guard.files.asked import Asked
 from emdash_guard.files.record import Record
-from emdash_guard.files.responses import field_label
+from emdash_guard.files.selecting import field_label
 from emdash_guard.model.exchange import Sampling
 
 Setting = tuple[tuple[str, str], ...]
@@ -17,7 +18,7 @@ _NONE_UNLESS_STATED = {"system": "", "instruction": ""}
 _FEWEST_WITH_INSTRUCTION = 3
 
 
-def read_setting(record: Record) -> Setting:
+def read_setting(record: Record, asked: Asked) -> Setting:
     facets = {}
     if (form := str(record.get("format")).strip().casefold()) in ("chat", "raw"):
         facets["format"] = form
@@ -28,26 +29,14 @@ def read_setting(record: Record) -> Setting:
         facets["decoding"] = decoding
     if budget := record.get("max_tokens"):
         facets["max_tokens"] = _number(budget)
-    if turns := conversation(record):
-        facets["system"] = "\n".join(text for role, text in turns if role == "system")
-    for name in ("system", "system_prompt"):
-        if record.has(name):
-            facets["system"] = field_label(record.get(name) or "")
+    if system := [turn.text.strip() for turn in asked.turns if turn.role == "system"]:
+        facets["system"] = "\n".join(system)
+    elif record.has("messages"):
+        facets["system"] = ""
     for name in ("reasoning_effort", "template_args"):
         if record.has(name):
             facets[name] = field_label(record.get(name) or "")
     return tuple(facets.items())
-
-
-def conversation(record: Record) -> list[tuple[str, str]]:
-    """The (role, text) turns that were put to the model, if the record holds them."""
-    turns = record.get("messages")
-    if not isinstance(turns, list | tuple) or not all(isinstance(t, dict) for t in turns):
-        return []
-    asked = [(str(turn.get("role")), field_label(turn.get("content"))) for turn in turns]
-    while asked and asked[-1][0] == "assistant":
-        asked.pop()
-    return asked
 
 
 def differences(a: Setting, b: Setting) -> list[str]:

@@ -1,29 +1,22 @@
 """The stages that a command line names: models, run folders, files, or groups within files."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from emdash_guard.errors import InputError, did_you_mean
-from emdash_guard.files.groups import grouped_responses
 from emdash_guard.files.records import RECORD_SUFFIXES
-from emdash_guard.files.responses import StoredResponse, Where, label_key
-from emdash_guard.gate.record import RESPONSES_FILE, RUN_FILE
-from emdash_guard.model.names import locate
-
-_MODEL_FILES = ("config.json", "adapter_config.json")
+from emdash_guard.files.responses import StoredResponse
+from emdash_guard.files.selecting import label_key
+from emdash_guard.files.text_file import suffix_of
+from emdash_guard.model.names import recording
 
 
 def stored_path(source: str) -> Path | None:
     """Where the source's responses are stored, or None if it names a model."""
     path = Path(source).expanduser()
-    if path.name == RUN_FILE and (path.parent / RESPONSES_FILE).is_file():
-        return path.parent
-    if path.suffix.lower() in RECORD_SUFFIXES and not path.exists():
+    if suffix_of(path) in RECORD_SUFFIXES and not path.exists():
         raise InputError(f"{source}: no such file.")
-    place = locate(source)
-    if isinstance(place, str) or any((place / name).is_file() for name in _MODEL_FILES):
-        return None
-    return place
+    return recording(source)
 
 
 def stage_names(sources: Sequence[str]) -> list[str]:
@@ -35,18 +28,18 @@ def stage_names(sources: Sequence[str]) -> list[str]:
 
 
 def grouped_stages(
-    paths: Sequence[Path], text_field: str | None, where: Where, by: str, groups: Sequence[str]
+    read: Callable[[], Iterator[tuple[str, StoredResponse]]], by: str, groups: Sequence[str]
 ) -> Iterator[tuple[str, StoredResponse]]:
     """The responses of the named groups in that order, or of every group if none is named."""
     if not groups:
-        yield from grouped_responses(paths, text_field, where, by)
+        yield from read()
         return
     if len({label_key(group) for group in groups}) != len(groups):
         raise InputError("--groups names a group twice.")
     for group in groups:
         others: dict[str, None] = {}
         found = False
-        for name, response in grouped_responses(paths, text_field, where, by):
+        for name, response in read():
             if label_key(name) == label_key(group):
                 found = True
                 yield name, response

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from emdash_guard.analysis.compare.result import Change, Comparison, Contrast
+from emdash_guard.analysis.compare.result import Change, StageComparison, StageContrast
 from emdash_guard.report import compare as terminal
 from emdash_guard.report.compare_cells import effect, p_value
 from emdash_guard.report.html.blocks import (
@@ -22,7 +22,7 @@ from emdash_guard.report.html.blocks import (
 _NAME = 20
 
 
-def comparison_page(comparison: Comparison) -> Page:
+def comparison_page(comparison: StageComparison) -> Page:
     notes = [Text(note, "unsure") for note in comparison.notes]
     sections = [
         *(Section(terminal.heading(c), list(_contrast(c))) for c in comparison.contrasts),
@@ -35,20 +35,21 @@ def comparison_page(comparison: Comparison) -> Page:
     return Page(" → ".join(comparison.stages), sections, _headline(comparison))
 
 
-def _headline(comparison: Comparison) -> Text:
+def _headline(comparison: StageComparison) -> Text:
     steps = [contrast for contrast in comparison.contrasts if contrast.role == "step"]
     moved = {f"{c.marker} {c.verdict}": None for step in steps for c in step.changes if c.real}
     return Text(f"Changed: {', '.join(moved)}" if moved else "No change was shown", "muted")
 
 
-def _contrast(contrast: Contrast) -> Iterator[Block]:
+def _contrast(contrast: StageContrast) -> Iterator[Block]:
     yield from (Text(line, "muted") for line in terminal.basis(contrast))
-    if seen := [change for change in contrast.changes if change.count_a or change.count_b]:
+    if seen := terminal.tabled(contrast):
         headings = ["marker", "verdict", "A", "B", "B/A", "MW p", "effect", "prompt p"]
         yield Table(headings, list(map(_row, seen)), words=2)
         rows = [row for change in seen for row in _dots(change)]
         yield DotPlot(f"Marks per 1,000 {contrast.per}", rows)
-    yield from (Text(line, "muted") for line in terminal.unseen(contrast))
+    yield from map(Text, terminal.by_word(contrast))
+    yield from (Text(line, "muted") for line in terminal.untabled(contrast))
     yield from map(Text, terminal.causes(contrast))
     yield from (Text(note, "unsure") for note in contrast.notes)
 
@@ -76,11 +77,10 @@ def _dots(change: Change) -> Iterator[Dot]:
         yield Dot(f"{change.marker} B", change.rate_b, spread(change.rate_b), _tone(change))
 
 
-def _stages(steps: list[Contrast]) -> Iterator[Block]:
+def _stages(steps: list[StageContrast]) -> Iterator[Block]:
     stages = [steps[0].a.name, *(step.b.name for step in steps)]
     names = [name if len(name) <= _NAME else f"…{name[-_NAME:]}" for name in stages]
-    for changes in zip(*(step.changes for step in steps), strict=True):
-        if any(change.count_a or change.count_b for change in changes):
-            marker, rates = changes[0].marker, [changes[0].rate_a, *(c.rate_b for c in changes)]
-            line = Line(marker, [(x, rate) for x, rate in enumerate(rates) if rate])
-            yield LinePlot(f"{marker} per 1,000 {steps[0].per}", "", [line], x_names=names)
+    for changes in terminal.courses(steps):
+        marker, rates = changes[0].marker, [changes[0].rate_a, *(c.rate_b for c in changes)]
+        line = Line(marker, [(x, rate) for x, rate in enumerate(rates) if rate])
+        yield LinePlot(f"{marker} per 1,000 {steps[0].per}", "", [line], x_names=names)
