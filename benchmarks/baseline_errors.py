@@ -14,8 +14,8 @@ from benchmarks.simulated_model import Habit, Truth
 from benchmarks.verdict_errors import CHARS_BY_FILE, ESSAY, HABITS, TYPICAL, shipped_cases
 from emdash_guard.gate.baseline import RiseRule
 from emdash_guard.gate.case import Case
-from emdash_guard.gate.deciding import decide
 from emdash_guard.gate.result import Rise
+from emdash_guard.gate.running import decide
 from emdash_guard.stats.rise import Pairs, PerPrompt
 from emdash_guard.stats.tally import Tally
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import brentq
 
 from emdash_guard.gate.assertions import Assertion
-from emdash_guard.gate.deciding import Decision, decide
+from emdash_guard.gate.running import Decision, decide
 from emdash_guard.stats.tally import Tally
 
 

@@ -16,7 +16,7 @@ from emdash_guard.files.prompts import read_prompts
 from emdash_guard.gate.loading import load_suite
 from emdash_guard.gate.schema import Suite
 from emdash_guard.steering.circuit import load_circuit
-from tests.support.gate_runs import CLEAN
+from tests.support.gate_runs import CLEAN, varied
 from tests.support.loopback import LoopbackServer
 
 ROOT = Path(__file__).parents[1]
@@ -102,7 +102,7 @@ def test_python_examples_run(pytester):
     # This one needs a client and a vLLM server.
     examples = [text for text in blocks("python") if "vllm_xargs" not in text]
     pytester.makepyfile(test_examples="\n".join(examples))
-    with LoopbackServer(lambda body: CLEAN) as server:
+    with LoopbackServer(lambda body: varied(CLEAN, body)) as server:
         options = ["--model=m", f"--emdash-endpoint={server.url}", "--emdash-cache=cache"]
         pytester.runpytest_subprocess(*options).assert_outcomes(passed=2)
 

@@ -12,6 +12,11 @@ def _in_a_folder(path: Path | None) -> Path | None:
         raise typer.BadParameter("its folder does not exist.")
     if path and path.suffix.casefold() not in (".html", ".htm"):
         raise typer.BadParameter("give a name that ends in .html.")
+    if path and path.exists():
+        from emdash_guard.files.destination import require_own
+        from emdash_guard.report.html.page import SIGNATURE
+
+        require_own(path, SIGNATURE)
     return path
 
 

@@ -1,10 +1,11 @@
 """Each assertion: its keys in a suite, the groups of prompts it needs, and its checks."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -13,13 +14,16 @@ from emdash_guard.files.prompts import Prompt
 from emdash_guard.files.values import Rate, Section, Share, Text, Words
 from emdash_guard.gate.contexts import Contexts, load_contexts
 from emdash_guard.gate.result import Check, Scale
+from emdash_guard.markers.built_in import EXPECTED_MARKERS
 from emdash_guard.markers.document import Unit
-from emdash_guard.model.exchange import EXPECTED_MARKERS, Reading
+from emdash_guard.model.exchange import Reading
 from emdash_guard.stats import intervals
 from emdash_guard.stats.intervals import Estimate, agreement
 from emdash_guard.stats.tally import Tally
 from emdash_guard.stats.verdicts import Bound, Standing, judge
 from emdash_guard.steering.circuit import Circuit, load_circuit
+
+Policy = Literal["estimate", "fail", "pass"]
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,12 @@ class Examiner:
 
     def _check(self, measure: str, scale: Scale, estimate: Estimate, bound: Bound) -> Check:
         return _as_check(measure, scale, estimate, bound, self._judge(estimate, bound))
+
+
+def passes(checks: Sequence[Check], settled: bool, policy: Policy) -> bool:
+    if settled or policy == "estimate":
+        return all(check.holds for check in checks)
+    return policy == "pass"
 
 
 def judged(measure: str, reading: Estimate, bound: Bound) -> Check:
@@ -138,12 +148,15 @@ class RatioAssertion(Assertion):
         return self.floor or _DEFAULT_FLOORS[self.per]
 
 
-def checked_bound(least: float | None, most: float | None) -> Bound:
-    if most is None and not least:
-        raise ValueError("there is no bound, so this could never fail. Add `max:`.")
+def require_bound(
+    least: float | None, most: float | None, lowest: float = 0, highest: float = math.inf
+) -> None:
+    """`lowest` and `highest` are the values that the measure can take."""
+    if (least is None or least <= lowest) and (most is None or most >= highest):
+        advice = "Add `max:`" if most is None else "Lower `max`"
+        raise ValueError(f"there is no bound, so this could never fail. {advice}.")
     if least is not None and most is not None and least > most:
         raise ValueError("`min` is above `max`, so this could never pass. Swap them.")
-    return Bound(least, most)
 
 
 def tagged(prompts: Sequence[Prompt], tags: Sequence[str]) -> list[Prompt]:
@@ -167,7 +180,7 @@ class RateAssertion(Assertion):
 
     @model_validator(mode="after")
     def _can_be_judged(self) -> Self:
-        checked_bound(self.min, self.max)
+        require_bound(self.min, self.max)
         if self.expected and self.marker not in EXPECTED_MARKERS:
             raise ValueError(
                 f"`expected` needs one of these markers: {', '.join(EXPECTED_MARKERS)}."
@@ -191,7 +204,7 @@ class ShareAssertion(Assertion):
 
     @model_validator(mode="after")
     def _is_bounded(self) -> Self:
-        checked_bound(self.min, self.max)
+        require_bound(self.min, self.max, highest=1)
         return self
 
     def checks(self, examiner: Examiner) -> list[Check]:
@@ -236,6 +249,8 @@ class CliffAssertion(RatioAssertion):
                 raise ValueError(f"`{key}` needs `{needed}` beside it. Add `{needed}:`.")
         if self.high and self.min_ratio is None and self.max_low is None:
             raise ValueError("`high` and `low` have no bound. Add `min_ratio:` or `max_low:`.")
+        if self.min_agreement == 0 and not (self.high or self.silent):
+            raise ValueError("there is no bound, so this could never fail. Raise `min_agreement`.")
         if not (self.high or self.silent or self.order):
             raise ValueError(
                 "there is nothing to check. Add `high` and `low`, `silent` or `order`."
@@ -302,10 +317,10 @@ class ComplianceAssertion(RatioAssertion):
 
     @model_validator(mode="after")
     def _is_bounded(self) -> Self:
-        if self.max_share is None and self.min_reduction is None and self.max_rise is None:
+        if self.max_share in (None, 1) and self.min_reduction is None and self.max_rise is None:
             raise ValueError(
                 "there is no bound, so this could never fail. "
-                "Add `max_share:`, `min_reduction:` or `max_rise:`."
+                "Add `max_share:` under 100%, `min_reduction:` or `max_rise:`."
             )
         return self
 
@@ -353,7 +368,7 @@ class DialAssertion(Assertion):
 
     @model_validator(mode="after")
     def _is_bounded(self) -> Self:
-        checked_bound(self.min, self.max)
+        require_bound(self.min, self.max, lowest=-math.inf)
         return self
 
     @property
@@ -366,7 +381,12 @@ class DialAssertion(Assertion):
         circuit = load_circuit(self.circuit if self.circuit == "demo" else folder / self.circuit)
         if not circuit.has_dial:
             raise InputError("this circuit has no dial. `emdash-guard mine` calibrates one.")
+        self.require_match(circuit)
         return circuit
+
+    def require_match(self, circuit: Circuit) -> None:
+        if "marker" in self.model_fields_set and self.marker != circuit.marker:
+            raise InputError(f"this circuit's dial reads {circuit.marker}, not {self.marker}.")
 
     def checks(self, examiner: Examiner) -> list[Check]:
         return [examiner.reading("peak dial", ALL, Bound(self.min, self.max))]

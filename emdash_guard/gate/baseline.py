@@ -8,7 +8,7 @@ from pathlib import Path
 from emdash_guard.errors import InputError
 from emdash_guard.gate.assertions import Group
 from emdash_guard.gate.case import Case
-from emdash_guard.gate.record import Run, read_run
+from emdash_guard.gate.record import KEPT_BASELINE_FILE, Run, read_run, run_file
 from emdash_guard.gate.result import AgainstBaseline, Result, Rise, Scale
 from emdash_guard.model.digests import digest, effective
 from emdash_guard.model.exchange import Sampling
@@ -27,8 +27,11 @@ class Baseline:
 
 
 def read_baseline(path: Path) -> Run:
-    run = read_run(path)
-    if not any(r.separations or any(g.figures for g in r.groups) for r in run.results.values()):
+    """A run that was written over its own baseline takes that one's place only by passing whole."""
+    run, kept = read_run(path), run_file(path).with_name(KEPT_BASELINE_FILE)
+    if run.baseline and run.baseline.kept and (run.partial or not run.passed) and kept.is_file():
+        run = read_run(kept)
+    if not any(result.has_evidence for result in run.results.values()):
         raise InputError(f"{path} holds no test with answers. Give a run that has verdicts.")
     return run
 
@@ -77,7 +80,7 @@ def counterpart(run: Run, case: Case) -> tuple[Result | None, str | None]:
     nearest = min(namesakes, key=lambda result: len(differences(result.conditions, now)))
     if differing := differences(nearest.conditions, now):
         return None, f"they differ in {' and '.join(differing)}"
-    if not nearest.checks:
+    if not nearest.has_evidence:
         return None, "this test had no evidence in the baseline"
     return nearest, None
 
@@ -136,9 +139,6 @@ def conditions_of(case: Case) -> dict[str, str]:
         contexts = digest([each.model_dump() for each in case.contexts.contexts])
         return {"contexts": f"#{contexts[:10]}", "dial": case.dial.digest()[:8]}
     test, watched = case.test, case.watched
-    neutral = asdict(Sampling())
-    sampling = asdict(effective(case.decoding.sampling))
-    changed = [f"{key} {value:g}" for key, value in sampling.items() if value != neutral[key]]
     measure = f"{test.assertion.reading or ''} {case.scale}".strip()
     conditions = {
         "run": "quick" if case.is_quick else "full",
@@ -147,13 +147,11 @@ def conditions_of(case: Case) -> dict[str, str]:
         "system": _brief(test.system),
         "format": test.format,
         "template_args": _brief(sorted(test.template_args.items())),
-        "decoding": ", ".join(changed)
-        if sampling["temperature"]
-        else " ".join(["greedy", *changed]),
+        "decoding": _decoding(case),
         "max_tokens": str(test.max_tokens),
-        "reasoning": f"{test.reasoning_effort or 'least'}, {test.reasoning_tokens} tokens",
+        "reasoning": f"{case.effort or 'least'}, {test.reasoning_tokens} tokens",
         "counting": test.counting,
-        "marker": f"{case.marker.name} {_brief(case.marker_definition)}".strip(),
+        "marker": f"{case.marker.name} {_brief(case.marker.fingerprint)}".strip(),
         "measure": f"{measure} per {test.assertion.per}" if case.scale == "rate" else measure,
         "dial": case.dial.digest()[:8] if case.dial else "",
     }
@@ -167,6 +165,14 @@ def differences(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     return [
         f"{name} ({then.get(name, 'none')} then; {now.get(name, 'none')} now)" for name in names
     ]
+
+
+def _decoding(case: Case) -> str:
+    if case.server_samples:
+        return "the server's own"
+    neutral, sampling = asdict(Sampling()), asdict(effective(case.decoding.sampling))
+    changed = [f"{key} {value:g}" for key, value in sampling.items() if value != neutral[key]]
+    return ", ".join(changed) if sampling["temperature"] else " ".join(["greedy", *changed])
 
 
 def _prompts(group: Group) -> str:

@@ -14,6 +14,7 @@ from emdash_guard.model.exchange import Response
 
 FORMAT = 1
 _LOCK_WAIT_SECONDS = 60
+# The scope's column keeps its released name.
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS responses (
@@ -30,7 +31,7 @@ class CacheError(EmdashError):
 
 
 class ResponseCache:
-    """Responses by shelf (what answered) and request key. Each write is committed at once."""
+    """Responses by scope (what answered) and request key. Each write is committed at once."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder.expanduser() / "responses.sqlite"
@@ -46,7 +47,7 @@ class ResponseCache:
                 self._db.close()
                 raise
 
-    def get(self, shelf: str, keys: Iterable[str]) -> dict[str, Response]:
+    def get(self, scope: str, keys: Iterable[str]) -> dict[str, Response]:
         """The stored responses among `keys`. One that fails its checksum counts as absent."""
         query = (
             "SELECT CAST(response AS BLOB), CAST(checksum AS BLOB) FROM responses "
@@ -55,22 +56,24 @@ class ResponseCache:
         found = {}
         with self._explained():
             for key in keys:
-                for stored, checksum in self._db.execute(query, (shelf, key)).fetchall():
-                    if stored and checksum == _checksum(shelf, key, stored).encode():
+                for stored, checksum in self._db.execute(query, (scope, key)).fetchall():
+                    if stored and checksum == _checksum(scope, key, stored).encode():
                         found[key] = _parse(stored)
         return found
 
-    def put(self, shelf: str, key: str, response: Response) -> None:
-        stored = json.dumps(asdict(response)).encode()
-        row = (shelf, key, stored, _checksum(shelf, key, stored), time.time())
+    def put(self, scope: str, key: str, response: Response) -> None:
+        # Only answers are kept, so format 1 needs no field for a fault.
+        fields = {name: value for name, value in asdict(response).items() if name != "fault"}
+        stored = json.dumps(fields).encode()
+        row = (scope, key, stored, _checksum(scope, key, stored), time.time())
         with self._explained():
             self._db.execute("INSERT OR REPLACE INTO responses VALUES (?, ?, ?, ?, ?)", row)
 
-    def discard(self, shelf: str, before: float) -> None:
-        """Forget what was put on a shelf before a time."""
+    def discard(self, scope: str, before: float) -> None:
+        """Forget what was put in a scope before a time."""
         with self._explained():
             self._db.execute(
-                "DELETE FROM responses WHERE shelf = ? AND stored < ?", (shelf, before)
+                "DELETE FROM responses WHERE shelf = ? AND stored < ?", (scope, before)
             )
 
     def close(self) -> None:
@@ -102,8 +105,8 @@ class ResponseCache:
             ) from error
 
 
-def _checksum(shelf: str, key: str, stored: bytes) -> str:
-    return digest([shelf, key, stored.decode("latin-1")])
+def _checksum(scope: str, key: str, stored: bytes) -> str:
+    return digest([scope, key, stored.decode("latin-1")])
 
 
 def _parse(stored: bytes) -> Response:

@@ -4,13 +4,13 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from emdash_guard.files.prompts import Message, Prompt
+from emdash_guard.files.prompts import Message, Prompt, with_last_user_turn
 from emdash_guard.gate.assertions import Group
 from emdash_guard.gate.contexts import Contexts
 from emdash_guard.gate.result import Scale
-from emdash_guard.gate.schema import Decoding, Settings, SuiteTest
-from emdash_guard.markers.definition import Marker
-from emdash_guard.model.exchange import Request
+from emdash_guard.gate.schema import Decoding, SuiteTest
+from emdash_guard.markers.marker import Marker
+from emdash_guard.model.exchange import Effort, Request
 from emdash_guard.steering.circuit import Circuit
 
 QUICK_PROMPTS = 16
@@ -28,11 +28,13 @@ class Case:
     groups: list[Group]
     dial: Circuit | None = None
     """The circuit that a dial test reads."""
-    marker_definition: list[str] | str | None = None
-    """The words or pattern of a user's own marker."""
     is_quick: bool = False
     contexts: Contexts | None = None
     """What a separation test replays, in place of sampling."""
+    effort: Effort | None = None
+    """The one of the test's reasoning modes that this case asks for."""
+    server_samples: bool = False
+    """The server chooses the sampling parameters."""
 
     @property
     def name(self) -> str:
@@ -52,9 +54,31 @@ class Case:
         """Of what is held against a baseline."""
         return "share" if self.test.share else "reading" if self.test.dial else "rate"
 
+    @property
+    def asks_least_reasoning(self) -> bool:
+        chooses = self.test.template_args.get("enable_thinking") is True or (
+            "reasoning_effort" in self.test.template_args
+        )
+        return self.test.format == "chat" and self.effort in (None, "none") and not chooses
+
     def request(self, group: Group, prompt: Prompt, sample: int) -> Request:
-        request = make_request(self.test, self.decoding, prompt, sample, group.instruction)
-        return replace(request, dial=self.dial)
+        test, messages = self.test, prompt.turns
+        if group.instruction:
+            messages = with_last_user_turn(messages, f"{prompt.text}\n\n{group.instruction}")
+        if test.system and messages[0].role != "system":
+            messages = (Message("system", test.system), *messages)
+        return Request(
+            messages=messages,
+            format=test.format,
+            sampling=self.decoding.sampling,
+            max_tokens=test.max_tokens,
+            reasoning_effort=self.effort,
+            reasoning_tokens=test.reasoning_tokens,
+            template_args=test.template_args,
+            seed=test.seed,
+            sample=sample,
+            dial=self.dial,
+        )
 
     def first_requests(self) -> Iterator[Request]:
         """What the first round is sure to ask for. Nothing, where a circuit has to be read."""
@@ -70,6 +94,12 @@ class Case:
         most = self.decoding.rounds[-1]
         return replace(self, decoding=self.decoding.model_copy(update={"samples": most}))
 
+    def with_server_sampling(self) -> "Case":
+        """No parameter is sent, so even a greedy test gets sampled text, and is judged as such."""
+        rounds = self.decoding.rounds
+        decoding = Decoding(temperature=1, samples=rounds[0], max_samples=rounds[-1])
+        return replace(self, decoding=decoding, server_samples=True)
+
     def quick(self) -> "Case":
         """A smoke test: a few prompts, one short sample of each."""
         # Tests over many categories share the allowance, and two-sided ones keep it whole.
@@ -83,31 +113,6 @@ class Case:
             decoding=self.decoding.model_copy(update={"samples": 1, "max_samples": 1}),
             groups=[replace(g, prompts=sorted(g.prompts, key=_lot)[:keep]) for g in self.groups],
         )
-
-
-def make_request(
-    settings: Settings,
-    decoding: Decoding,
-    prompt: Prompt,
-    sample: int,
-    instruction: str | None = None,
-) -> Request:
-    messages = prompt.turns
-    if instruction:
-        messages = (*messages[:-1], Message("user", f"{prompt.text}\n\n{instruction}"))
-    if settings.system and messages[0].role != "system":
-        messages = (Message("system", settings.system), *messages)
-    return Request(
-        messages=messages,
-        format=settings.format,
-        sampling=decoding.sampling,
-        max_tokens=settings.max_tokens,
-        reasoning_effort=settings.reasoning_effort,
-        reasoning_tokens=settings.reasoning_tokens,
-        template_args=settings.template_args,
-        seed=settings.seed,
-        sample=sample,
-    )
 
 
 def _lot(prompt: Prompt) -> bytes:

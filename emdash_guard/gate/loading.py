@@ -1,22 +1,25 @@
 """From a suite file to its cases. Every mistake is found here, before any model loads."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 
-from emdash_guard.errors import InputError, did_you_mean
+from emdash_guard.errors import InputError
+from emdash_guard.files.markers import define_markers, read_markers
 from emdash_guard.files.prompts import Prompt, read_prompts
-from emdash_guard.files.yaml_file import load_yaml
+from emdash_guard.files.values import Loc
+from emdash_guard.files.yaml_file import load_yaml, located
 from emdash_guard.gate.assertions import tagged
 from emdash_guard.gate.case import Case
-from emdash_guard.gate.schema import ASSERTIONS, Decoding, Settings, Suite, SuiteTest
-from emdash_guard.markers.definition import BUILT_IN, Marker, custom_marker
+from emdash_guard.gate.schema import ASSERTIONS, Decoding, Suite, SuiteSettings, SuiteTest
+from emdash_guard.markers.built_in import find_marker, with_built_in
+from emdash_guard.markers.marker import Marker
 from emdash_guard.markers.morphemes import require_analyser
+from emdash_guard.model.exchange import Effort
 
-Location = tuple[str | int, ...]
-Locate = Callable[[Location, str], InputError]
+Locate = Callable[[Loc, str], InputError]
 """Makes the error for a message about one place in a suite."""
 
 
@@ -47,13 +50,10 @@ class Resolver:
         return cases
 
     def _markers(self) -> dict[str, Marker]:
-        markers = dict(BUILT_IN)
-        for name, own in self._suite.markers.items():
-            with self._at(("markers", name)):
-                if name in BUILT_IN:
-                    raise InputError(f"'{name}' is a built-in marker. Choose another name.")
-                markers[name] = custom_marker(name, words=own.words or (), pattern=own.pattern)
-        return markers
+        suite, folder = self._suite, self._path.parent
+        with self._at(("markers_file",)):
+            included = read_markers(*(folder / name for name in suite.markers_file or ()))
+        return with_built_in(define_markers(suite.markers, folder, self._locate, included))
 
     def _cases_of(self, index: int, markers: Mapping[str, Marker]) -> list[Case]:
         test = self._with_suite_settings(self._suite.tests[index])
@@ -70,11 +70,14 @@ class Resolver:
             groups = assertion.groups(prompts)
         with self._at(("tests", index, "dial", "circuit")):
             dial = test.dial.own_circuit(self._path.parent) if test.dial else None
-        own = self._suite.markers.get(marker.name)
-        definition = (own.pattern or sorted(own.words or [])) if own else None
+        with self._at_setting(index, "format"):
+            modes = _modes(test)
         return [
-            Case(self._path.name, test, name, decoding, marker, groups, dial, definition)
+            Case(
+                self._path.name, test, name + suffix, decoding, marker, groups, dial, effort=effort
+            )
             for name, decoding in test.decoding.items()
+            for suffix, effort in modes.items()
         ]
 
     def _replay_case(self, index: int, test: SuiteTest, marker: Marker) -> Case:
@@ -89,7 +92,7 @@ class Resolver:
         return Case(self._path.name, test, "replay", once, marker, groups, dial, contexts=saved)
 
     def _with_suite_settings(self, test: SuiteTest) -> SuiteTest:
-        inherited = Settings.model_fields.keys() - test.model_fields_set
+        inherited = SuiteSettings.model_fields.keys() - test.model_fields_set
         return test.model_copy(update={key: getattr(self._suite, key) for key in inherited})
 
     def _prompts(self, index: int, test: SuiteTest) -> list[Prompt]:
@@ -111,36 +114,38 @@ class Resolver:
             if not kept:
                 raise InputError("no prompt is left. Exclude fewer tags.")
         with self._at_setting(index, "format"):
-            require_fit_for_format(test, kept)
+            _require_fit_for_format(test, kept)
         return kept
 
     def _at_setting(self, index: int, key: str) -> AbstractContextManager[None]:
         own = key in self._suite.tests[index].model_fields_set
         return self._at(("tests", index, key) if own else (key,))
 
-    @contextmanager
-    def _at(self, location: Location) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            raise self._locate(location, str(error)) from error
+    def _at(self, location: Loc) -> AbstractContextManager[None]:
+        return located(self._locate, location)
 
 
-def find_marker(name: str, markers: Mapping[str, Marker] = BUILT_IN) -> Marker:
-    if name not in markers:
-        raise InputError(f"there is no marker '{name}'. {did_you_mean(name, markers)}")
-    return markers[name]
+def _modes(test: SuiteTest) -> dict[str, Effort | None]:
+    """Each reasoning mode, by what it adds to the item's name."""
+    efforts = list(dict.fromkeys(test.reasoning_effort or []))
+    # Raw text has no template to set a mode in, and so is always in the default one.
+    if not efforts or (test.format == "raw" and "default" in efforts):
+        return {"": None}
+    if test.format == "raw":
+        raise _needs_template("reasoning_effort")
+    return {f"-{effort}" if len(efforts) > 1 else "": effort for effort in efforts}
 
 
-def require_fit_for_format(settings: Settings, prompts: Sequence[Prompt]) -> None:
+def _needs_template(key: str) -> InputError:
+    return InputError(f"`{key}` needs the chat template. Remove it, or use `format: chat`.")
+
+
+def _require_fit_for_format(settings: SuiteSettings, prompts: Sequence[Prompt]) -> None:
     if settings.format != "raw":
         return
-    for key in ("system", "template_args", "reasoning_effort"):
-        if getattr(settings, key) and (key, settings.reasoning_effort) != (
-            "reasoning_effort",
-            "default",
-        ):
-            raise InputError(f"`{key}` needs the chat template. Remove it, or use `format: chat`.")
+    for key in ("system", "template_args"):
+        if getattr(settings, key):
+            raise _needs_template(key)
     if any(len(prompt.turns) > 1 for prompt in prompts):
         raise InputError("a prompt with several turns needs `format: chat`.")
 

@@ -1,7 +1,6 @@
 """A run folder: `run.json` holds the verdicts, and `responses.jsonl` what they rest on."""
 
 import json
-from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ from pydantic import ValidationError
 
 from emdash_guard import __version__
 from emdash_guard.errors import InputError
-from emdash_guard.files.destination import write_file, write_lines
 from emdash_guard.files.problems import first_problem
 from emdash_guard.gate.result import Result, Stored
 from emdash_guard.model.digests import digest
@@ -19,6 +17,8 @@ from emdash_guard.model.exchange import Request, Response
 VERSION = 1
 RUN_FILE = "run.json"
 RESPONSES_FILE = "responses.jsonl"
+MARKERS_FILE = "run.markers.yaml"
+KEPT_BASELINE_FILE = "previous-run.json"
 
 
 class BaselineUsed(Stored):
@@ -27,6 +27,8 @@ class BaselineUsed(Stored):
     started: datetime
     unused: int
     """Its tests that this run did not have."""
+    kept: bool = False
+    """This run was written over it, and it lies beside this one as `previous-run.json`."""
 
 
 class Run(Stored):
@@ -37,7 +39,7 @@ class Run(Stored):
     backend: dict[str, Any]
     quick: bool
     passed: bool
-    """The whole pytest run's outcome."""
+    """Every verdict passed, and so did the whole pytest run."""
     generated: int
     reused: int
     results: dict[str, Result]
@@ -45,6 +47,10 @@ class Run(Stored):
     errors: dict[str, str]
     """Tests that ended without a verdict, and why."""
     baseline: BaselineUsed | None = None
+    finished: bool = True
+    """False in the record that a run leaves while it is under way."""
+    partial: str | None = None
+    """Which of the gate's tests did not run."""
 
 
 def response_row(request: Request, response: Response) -> dict[str, Any]:
@@ -57,11 +63,6 @@ def response_row(request: Request, response: Response) -> dict[str, Any]:
         **asked,
         **{key: value for key, value in vars(response).items() if key != "answer"},
     }
-
-
-def write_run(folder: Path, run: Run, rows: Iterable[dict[str, Any]]) -> None:
-    write_lines(folder / RESPONSES_FILE, (json.dumps(row, ensure_ascii=False) for row in rows))
-    write_file(folder / RUN_FILE, run.model_dump_json(indent=1))
 
 
 def run_file(path: Path) -> Path:

@@ -8,11 +8,10 @@ from scipy import special
 
 from emdash_guard.errors import BackendError
 from emdash_guard.files.prompts import Message
-from emdash_guard.gate.assertions import ALL, judged
+from emdash_guard.gate.assertions import ALL, judged, passes
 from emdash_guard.gate.baseline import Baseline, conditions_of, counterpart
 from emdash_guard.gate.case import Case
 from emdash_guard.gate.contexts import Contexts
-from emdash_guard.gate.deciding import Decision
 from emdash_guard.gate.result import AgainstBaseline, Result, Rise
 from emdash_guard.gate.separation import Floats, by_prompt, separation
 from emdash_guard.model.exchange import Request, Response, SavedTokens
@@ -38,7 +37,7 @@ def run_replay(
     check = judged("separation", separation(saved.contexts, readings), bound)
     values = np.array([*by_prompt(saved.contexts, readings).values()]).round(6)
     against = _against(baseline, case, values) if baseline else None
-    passed = Decision([check], check.settled, 1).passed(test.unsettled)
+    passed = passes([check], check.settled, test.unsettled)
     notes = [f"{len(readings):,} contexts of {saved.model}, from {len(values):,} prompts."]
     if not check.settled:
         notes.append(f"Unsettled: save more contexts. `unsettled: {test.unsettled}` decided.")

@@ -71,11 +71,11 @@ class Responder:
         return {key: request for key, request in wanted.items() if key not in self._known}
 
     def _recall(self, wanted: dict[str, Request]) -> None:
-        shelf = self.backend.shelf()
-        if shelf is not None:
+        scope = self.backend.cache_scope()
+        if scope is not None:
             self._cache = self._cache or ResponseCache(self._cache_dir)
             if self.backend.identity() is not None:
-                stored = self._cache.get(shelf, self._missing(wanted))
+                stored = self._cache.get(scope, self._missing(wanted))
                 self._known |= stored
                 self.reused += len(stored)
 
@@ -95,11 +95,11 @@ class Responder:
         progress(done, len(wanted))
         if not keys:
             return
-        shelf = self.backend.shelf()
+        scope = self.backend.cache_scope()
         finished = self.backend.generate([wanted[key] for key in keys])
         try:
             for position, response in finished:
-                self._keep(shelf, keys[position], response)
+                self._keep(scope, keys[position], response)
                 done += 1
                 progress(done, len(wanted))
         finally:
@@ -108,16 +108,16 @@ class Responder:
         if self._missing(wanted):
             raise BackendError(f"The {self.backend.name} backend left requests unanswered.")
 
-    def _keep(self, shelf: str | None, key: str, response: Response) -> None:
+    def _keep(self, scope: str | None, key: str, response: Response) -> None:
         self._known[key] = response
         self.generated += 1
         # A fault may pass, so the next run asks again.
-        if shelf is None or self._cache is None or response.fault:
+        if scope is None or self._cache is None or response.fault:
             return
         if self.generated == 1 and self.backend.identity() is None:
             # Resuming this run must not mix in what other weights said at the same address.
-            self._cache.discard(shelf, before=self._started)
-        self._cache.put(shelf, key, response)
+            self._cache.discard(scope, before=self._started)
+        self._cache.put(scope, key, response)
 
     @contextmanager
     def _remembering_failure(self) -> Iterator[None]:

@@ -51,6 +51,18 @@ class Stored(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
 
 
+TextRule = Literal["loop", "echo", "alike"]
+Rule = Literal["fault", "empty", "garbled"] | TextRule
+
+
+class SetAside(Stored):
+    """The responses that one rule found to be no evidence."""
+
+    rule: Rule
+    count: int
+    example: _Storable
+
+
 class Check(Stored):
     """One estimate held against one bound."""
 
@@ -88,6 +100,12 @@ class GroupSummary(Stored):
     """The same rate and limits for each category of prompts."""
     figures: Figures | None = None
     """What a later run is compared with. A group that is only a reference has none."""
+    set_aside: list[SetAside] = []
+    """Why the unanswered are so."""
+    left_out: float = 0
+    """The share of the answers' text that was not counted, as code or links."""
+    words: dict[_Storable, int] = {}
+    """The marks of a word list, by word."""
 
 
 class Rise(Stored):
@@ -153,6 +171,16 @@ class Result(Stored):
     baseline: AgainstBaseline | None = None
     separations: list[FiniteFloat] = []
     """Of a separation test, which has no groups: each prompt's, for a later run to pair with."""
+    no_evidence: str | None = None
+    """Why the responses could not have passed it, whatever its checks say."""
+    reasoning_off: bool = False
+    """The model was asked for less reasoning than it may be served with."""
+    prompts_from: str | None = None
+    """Which fields of a data file held the prompts."""
+
+    @property
+    def has_evidence(self) -> bool:
+        return bool(self.checks) and not self.no_evidence
 
     @property
     def answers(self) -> int:

@@ -1,21 +1,34 @@
-"""Runs one case: requests out, responses in, a result back."""
+"""One case from requests to result: draw a round, measure it, and stop once it is settled."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from emdash_guard.backends.base import Backend
-from emdash_guard.errors import InputError
+from emdash_guard.errors import BackendError, InputError
+from emdash_guard.gate.assertions import Assertion, Examiner, Group, Policy, passes
 from emdash_guard.gate.baseline import Baseline, GroupFigures, Watch, conditions_of
 from emdash_guard.gate.case import Case
-from emdash_guard.gate.deciding import FEWEST_ANSWERS, Decision, Tallies, decide
-from emdash_guard.gate.evidence import Evidence
+from emdash_guard.gate.evidence import Answer, Evidence
 from emdash_guard.gate.replaying import run_replay
-from emdash_guard.gate.result import AgainstBaseline, Example, Result
+from emdash_guard.gate.result import AgainstBaseline, Check, Example, GroupSummary, Result
+from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.markers.marker import Marker
 from emdash_guard.model.exchange import Request, Response
+from emdash_guard.stats import intervals
+from emdash_guard.stats.intervals import Estimate
+from emdash_guard.stats.rise import PerPrompt
+from emdash_guard.stats.tally import Tally
+from emdash_guard.stats.verdicts import ERROR_RATE, alpha_per_look
+
+FEWEST_ANSWERS = 10
+"""A pass on fewer answers than this, in any group, is unsettled."""
+_MOST_DOUBLINGS = 12
+_WORST_SHOWN = 3
 
 Respond = Callable[[Sequence[Request]], list[Response]]
-_WORST_SHOWN = 3
+Tallies = Mapping[str, Tally]
 
 
 class _NoEvidenceError(Exception):
@@ -39,12 +52,11 @@ def run_case(
             may_stop=lambda: watch is None or watch.has_seen_enough(sampler.figures()),
         )
     except _NoEvidenceError as error:
-        no_verdict = Decision(checks=[], settled=True, samples=sampler.drawn)
-        return _result(sampler, no_verdict, passed=False, notes=[f"No evidence: {error}."])
-    against = watch.outcome(sampler.figures()) if watch else None
-    passed = decision.passed(case.test.unsettled) and (against is None or against.holds)
-    notes = [] if decision.settled else [_why_unsettled(sampler, decision)]
-    return _result(sampler, decision, passed=passed, notes=notes + sampler.notes, baseline=against)
+        return sampler.result(sampler.broken_anyway(), no_evidence=str(error))
+    if all(check.holds for check in decision.checks) and (doubt := sampler.unseen_endings()):
+        checks = [check.model_copy(update={"settled": False}) for check in decision.checks]
+        decision = Decision(checks, False, decision.samples, doubt=doubt)
+    return sampler.result(decision, against=watch.outcome(sampler.figures()) if watch else None)
 
 
 def _with_readings(case: Case, backend: Backend) -> Case:
@@ -54,102 +66,337 @@ def _with_readings(case: Case, backend: Backend) -> Case:
             f"This test needs the '{reading}' reading, which the transformers backend has and "
             f"the {backend.name} backend does not."
         )
-    if not case.reads_circuit or case.dial:
+    dial = case.test.dial or case.test.separation
+    if dial is None or case.dial:
         return case
     if backend.circuit is None:
         raise InputError("This test reads a circuit. Give it `circuit:`, or add --emdash-circuit.")
+    dial.require_match(backend.circuit)
     return replace(case, dial=backend.circuit)
+
+
+@dataclass(frozen=True)
+class Decision:
+    checks: list[Check]
+    settled: bool
+    samples: int
+    samples_needed: int | None = None
+    """What would settle it if further samples looked like these. None if no number would."""
+    doubt: str | None = None
+    """Why it is unsettled, where that is no matter of samples."""
+
+    def passed(self, policy: Policy) -> bool:
+        return passes(self.checks, self.settled, policy)
+
+
+def decide(
+    assertion: Assertion,
+    rounds: Sequence[int],
+    draw: Callable[[int], Tallies],
+    *,
+    greedy: bool,
+    may_stop: Callable[[], bool] = lambda: True,
+) -> Decision:
+    """`draw(n)` gives each group's tally over the first n samples of every prompt.
+
+    `may_stop` lets a comparison with a baseline ask for more rounds than the bounds need.
+    """
+    for samples in rounds:
+        tallies = draw(samples)
+        as_measured = assertion.checks(Examiner(tallies, None))
+        alpha = None if greedy else alpha_per_look(len(rounds), len(as_measured))
+        checks = assertion.checks(Examiner(tallies, alpha))
+        if _is_settled(checks, tallies) and (samples == rounds[-1] or may_stop()):
+            return Decision(checks, True, samples)
+    factor = None if greedy else _factor_to_settle(assertion, tallies, alpha)
+    return Decision(checks, False, samples, factor and samples * factor)
+
+
+def _is_settled(checks: Sequence[Check], tallies: Tallies) -> bool:
+    if any(check.settled and not check.holds for check in checks):
+        return True
+    enough = min(tally.answers for tally in tallies.values()) >= FEWEST_ANSWERS
+    return enough and all(check.settled for check in checks)
+
+
+def _factor_to_settle(assertion: Assertion, tallies: Tallies, alpha: float | None) -> int | None:
+    for doublings in range(1, _MOST_DOUBLINGS + 1):
+        factor = 1 << doublings
+        more = {name: tally.times(factor) for name, tally in tallies.items()}
+        if _is_settled(assertion.checks(Examiner(more, alpha)), more):
+            return factor
+    return None
 
 
 class _Sampler:
     """Draws each round's new samples for all of a case's groups in one batch."""
 
     def __init__(self, case: Case, backend: Backend, respond: Respond) -> None:
-        self.case = case
-        self.evidence = [Evidence(case, group) for group in case.groups]
-        self.drawn = 0
+        self._case = case
+        self._backend = backend
         self._respond = respond
+        self._pools = [_Pool(case, group) for group in case.groups]
+        self._drawn = 0
         self._prompts = [
-            (evidence, index, request, backend.samples_held(request))
-            for evidence in self.evidence
-            for index, (request, _) in enumerate(evidence.asked)
+            (pool, index, request, backend.samples_held(request))
+            for pool in self._pools
+            for index, (request, _) in enumerate(pool.asked)
         ]
         self.rounds = case.decoding.rounds
-        self.notes: list[str] = []
+        self._notes: list[str] = []
         held = [count for *_, count in self._prompts if count is not None]
         if held:
-            most = max(1, *held)
-            if most > self.rounds[-1]:
-                self.notes.append(f"Used {self.rounds[-1]} of up to {most} recorded rows a prompt.")
+            most, used = max(1, *held), self.rounds[-1]
+            if most > used:
+                self._notes.append(f"Used {used} of up to {most} recorded rows a prompt.")
             self.rounds = sorted({min(samples, most) for samples in self.rounds})
 
     def draw(self, samples: int) -> Tallies:
         wanted = [
-            (evidence, index, replace(request, sample=sample))
-            for evidence, index, request, held in self._prompts
+            (pool, index, replace(request, sample=sample))
+            for pool, index, request, held in self._prompts
             # A prompt with no recorded row is still asked, so that the backend names it.
-            for sample in range(self.drawn, samples if held is None else min(samples, held or 1))
+            for sample in range(self._drawn, samples if held is None else min(samples, held or 1))
         ]
         responses = self._respond([request for *_, request in wanted])
-        for (evidence, index, request), response in zip(wanted, responses, strict=True):
-            evidence.add(index, request, response)
-        self.drawn = samples
-        for evidence in self.evidence:
-            if shortfall := evidence.shortfall():
-                where = f"in '{evidence.group.name}', " if len(self.evidence) > 1 else ""
-                raise _NoEvidenceError(where + shortfall)
-        return {evidence.group.name: evidence.tally() for evidence in self.evidence}
+        for (pool, index, request), response in zip(wanted, responses, strict=True):
+            pool.drawn.append(Answer.of(index, request, response, self._case.test.counting))
+        self._drawn = samples
+        shortfalls = {pool.group.name: pool.sort_out() for pool in self._pools}
+        for name, shortfall in shortfalls.items():
+            if shortfall:
+                raise _NoEvidenceError(f"in '{name}', " * (len(shortfalls) > 1) + shortfall)
+        return self._tallies()
 
     def figures(self) -> GroupFigures:
-        return {e.group.name: e.figures() for e in self.evidence if not e.group.is_reference}
+        return {p.group.name: p.figures() for p in self._pools if not p.group.is_reference}
+
+    def broken_anyway(self) -> Decision:
+        """Text that is no ground for a pass can still break a bound, which is worth showing."""
+        for pool in self._pools:
+            pool.answers = pool.evidence.readable
+        tallies, case = self._tallies(), self._case
+        if all(tally.size for tally in tallies.values()):
+            greedy = case.decoding.sampling.greedy
+            decision = decide(case.test.assertion, [self._drawn], lambda _: tallies, greedy=greedy)
+            if not decision.passed("pass"):
+                return decision
+        for pool in self._pools:
+            pool.answers = pool.evidence.answers
+        return Decision(checks=[], settled=True, samples=self._drawn)
+
+    def unseen_endings(self) -> str | None:
+        """A habit that closes an answer cannot show in one that was cut short."""
+        case, drawn = self._case, [a for pool in self._pools for a in pool.evidence.answers]
+        cut = sum(answer.response.truncated for answer in drawn)
+        if case.marker.at_ending:
+            unseen = cut > case.test.max_unanswered * len(drawn)
+        else:
+            # Nothing says where a user's own marker belongs, so some endings must have been seen.
+            phrasing = case.marker.phrasing
+            anywhere = (
+                phrasing and not phrasing.at and case.marker is not BUILT_IN.get(case.marker.name)
+            )
+            unseen = bool(anywhere) and len(drawn) - cut < min(cut, FEWEST_ANSWERS)
+        if not unseen:
+            return None
+        return f"{cut} of {len(drawn)} answers were cut before their ending; raise max_tokens"
+
+    def result(
+        self,
+        decision: Decision,
+        *,
+        against: AgainstBaseline | None = None,
+        no_evidence: str | None = None,
+    ) -> Result:
+        case, test = self._case, self._case.test
+        passed = decision.passed(test.unsettled) and (against is None or against.holds)
+        passed = passed and not no_evidence
+        notes = [f"No evidence: {no_evidence}."] if no_evidence else []
+        notes += [] if decision.settled else [self._why_unsettled(decision)]
+        return Result(
+            suite=case.suite,
+            test=test.name,
+            decoding=case.decoding_name,
+            assertion=test.kind,
+            marker=case.marker.name,
+            per=test.assertion.per,
+            counting=test.counting,
+            greedy=case.decoding.sampling.greedy,
+            passed=passed,
+            settled=decision.settled,
+            samples=decision.samples,
+            samples_needed=decision.samples_needed,
+            checks=decision.checks,
+            notes=notes + self._notes,
+            groups=[pool.summary() for pool in self._pools],
+            worst=self._worst(1 if passed else _WORST_SHOWN),
+            prompt_set=Path(test.prompts).stem if isinstance(test.prompts, str) else None,
+            conditions=conditions_of(case),
+            baseline=against,
+            no_evidence=no_evidence,
+            reasoning_off=self._reasoning_was_off(),
+        )
+
+    def _tallies(self) -> Tallies:
+        return {pool.group.name: pool.tally() for pool in self._pools}
+
+    def _reasoning_was_off(self) -> bool:
+        described, test = self._backend.describe(), self._case.test
+        if described.get("reasoning_switch") is False or test.format == "raw":
+            return False
+        if self._backend.name != "recorded":
+            return self._case.asks_least_reasoning
+        # Recorded responses were asked for by someone else, and only their rows can say how.
+        rows = [answer.response.details for pool in self._pools for answer in pool.drawn]
+        return any(row.get("reasoning_effort", "default") in (None, "none") for row in rows)
+
+    def _why_unsettled(self, decision: Decision) -> str:
+        fewest = min(len(pool.answers) for pool in self._pools)
+        if decision.doubt:
+            need = decision.doubt
+        elif self._case.decoding.sampling.greedy:
+            cause = f"only {fewest} answers" if fewest < FEWEST_ANSWERS else "too little text"
+            need = f"{cause} to show that the bound is kept; add prompts"
+        elif decision.samples_needed:
+            need = f"about {decision.samples_needed} samples a prompt would settle it"
+        else:
+            need = "the estimate is too near its bound for more samples to settle it"
+        policy = self._case.test.unsettled
+        decider = "the estimate" if policy == "estimate" else f"`unsettled: {policy}`"
+        return f"Unsettled: {need}. Decided by {decider}."
+
+    def _worst(self, most: int) -> list[Example]:
+        examples = [e for p in self._pools if not p.group.is_reference for e in p.worst(most)]
+        return sorted(examples, key=lambda example: -len(example.spans))[:most]
 
 
-def _why_unsettled(sampler: _Sampler, decision: Decision) -> str:
-    fewest = min(len(evidence.answers) for evidence in sampler.evidence)
-    if sampler.case.decoding.sampling.greedy:
-        cause = f"only {fewest} answers" if fewest < FEWEST_ANSWERS else "too little text"
-        need = f"{cause} to show that the bound is kept; add prompts"
-    elif decision.samples_needed:
-        need = f"about {decision.samples_needed} samples a prompt would settle it"
-    else:
-        need = "the estimate is too near its bound for more samples to settle it"
-    policy = sampler.case.test.unsettled
-    decider = "the estimate" if policy == "estimate" else f"`unsettled: {policy}`"
-    return f"Unsettled: {need}. Decided by {decider}."
+class _Pool:
+    """The responses that one group of prompts has drawn so far, measured."""
 
+    evidence: Evidence
+    answers: list[Answer]
 
-def _worst(evidence: Sequence[Evidence], most: int) -> list[Example]:
-    examples = [e for each in evidence if not each.group.is_reference for e in each.worst(most)]
-    return sorted(examples, key=lambda example: -len(example.spans))[:most]
+    def __init__(self, case: Case, group: Group) -> None:
+        self.case = case
+        self.group = group
+        self.drawn: list[Answer] = []
+        pairs = ((case.request(group, prompt, sample=0), prompt) for prompt in group.prompts)
+        # A prompt listed twice is still one prompt: its responses must not count twice.
+        self.asked = list({request.messages: (request, p) for request, p in pairs}.values())
 
+    def sort_out(self) -> str | None:
+        """Choose the answers to count. Gives the reason if they are no ground for a verdict."""
+        self.evidence = Evidence(self.drawn, self.case.marker, self.case.test)
+        self.answers = self.evidence.answers
+        if self.case.marker.at_ending:
+            # Counting a cut answer as one without the mark would flatter.
+            self.answers = [a for a in self.answers if not a.response.truncated] or self.answers
+        if shortfall := self.evidence.shortfall():
+            return shortfall
+        if not any(self._sizes()):
+            return f"the answers hold no {self.case.test.assertion.per} to measure a rate by"
+        return None
 
-def _result(
-    sampler: _Sampler,
-    decision: Decision,
-    *,
-    passed: bool,
-    notes: list[str],
-    baseline: AgainstBaseline | None = None,
-) -> Result:
-    case, prompts = sampler.case, sampler.case.test.prompts
-    return Result(
-        suite=case.suite,
-        test=case.test.name,
-        decoding=case.decoding_name,
-        assertion=case.test.kind,
-        marker=case.marker.name,
-        per=case.test.assertion.per,
-        counting=case.test.counting,
-        greedy=case.decoding.sampling.greedy,
-        passed=passed,
-        settled=decision.settled,
-        samples=decision.samples,
-        samples_needed=decision.samples_needed,
-        checks=decision.checks,
-        notes=notes,
-        groups=[evidence.summary() for evidence in sampler.evidence],
-        worst=_worst(sampler.evidence, 1 if passed else _WORST_SHOWN),
-        prompt_set=Path(prompts).stem if isinstance(prompts, str) else None,
-        conditions=conditions_of(case),
-        baseline=baseline,
-    )
+    def tally(self) -> Tally:
+        prompts = [answer.prompt_index for answer in self.answers]
+        values = [self._value(answer) for answer in self.answers]
+        reading = self.case.test.assertion.reading
+        sizes = [1] * len(values) if reading == "dial" else list(self._sizes())
+        return Tally.of(values, sizes, prompts, counted=reading is None)
+
+    def figures(self) -> PerPrompt:
+        """In the order of the prompts' text, so that a reordered file still pairs up."""
+        texts = [[(m.role, m.content) for m in request.messages] for request, _ in self.asked]
+        order = sorted(range(len(texts)), key=texts.__getitem__)
+        rank = {index: place for place, index in enumerate(order)}
+        # A dial can read below zero, where a ratio means nothing.
+        values = [max(self._value(answer), 0) for answer in self.answers]
+        if self.case.scale == "share":
+            values = [min(value, 1) for value in values]
+        sizes = list(self._sizes()) if self.case.scale == "rate" else [1] * len(values)
+        return PerPrompt.of(values, sizes, [rank[a.prompt_index] for a in self.answers], len(rank))
+
+    def summary(self) -> GroupSummary:
+        marker = self.case.marker
+        expected = [(a.response.expected or {}).get(marker.name) for a in self.answers]
+        known = [value for value in expected if value is not None]
+        documents = [answer.document for answer in self.answers]
+        written = sum(document.left_out + document.size("chars") for document in documents)
+        words = sum((document.count_by_word(marker) for document in documents), Counter[str]())
+        return GroupSummary(
+            name=self.group.name,
+            instruction=self.group.instruction,
+            prompts=len(self.group.prompts),
+            answers=len(self.answers),
+            unanswered=self.evidence.unanswered,
+            truncated=sum(a.response.truncated for a in self.drawn),
+            marks=sum(self._counts(marker)),
+            size=sum(self._sizes()),
+            expected=sum(known) if known and len(known) == len(expected) else None,
+            substitutes={m.name: sum(self._counts(m)) for m in marker.substitutes},
+            rate=self._rate(self.answers),
+            categories=self._categories() if self.case.test.rate else {},
+            figures=self.figures() if self.answers and not self.group.is_reference else None,
+            set_aside=self.evidence.set_aside,
+            left_out=round(sum(d.left_out for d in documents) / max(written, 1), 4),
+            words=dict(words.most_common()),
+        )
+
+    def worst(self, most: int) -> list[Example]:
+        """The answers that weigh most against the test, one to a prompt, or else any one."""
+        marker = self.case.marker
+        ranked = sorted(self.answers, key=lambda a: (-self._value(a), len(a.document.text)))
+        per_prompt: dict[int, Answer] = {}
+        for answer in ranked:
+            per_prompt.setdefault(answer.prompt_index, answer)
+        weighty = [answer for answer in per_prompt.values() if self._value(answer) > 0]
+        return [
+            Example(
+                group=self.group.name,
+                prompt=a.request.prompt,
+                answer=a.document.text,
+                spans=a.document.spans(marker),
+            )
+            for a in weighty[:most] or self.answers[:1]
+        ]
+
+    def _rate(self, answers: Sequence[Answer]) -> Estimate | None:
+        tally = Tally.of(
+            [a.document.count(self.case.marker) for a in answers],
+            [a.document.size(self.case.test.assertion.per) for a in answers],
+            [a.prompt_index for a in answers],
+        )
+        alpha = None if self.case.decoding.sampling.greedy else ERROR_RATE
+        return intervals.rate(tally, alpha) if tally.size else None
+
+    def _categories(self) -> dict[str, tuple[float, float, float]]:
+        members = defaultdict(list)
+        for answer in self.answers:
+            if category := self.asked[answer.prompt_index][1].category:
+                members[category].append(answer)
+        if len(members) == len(self.asked):
+            return {}  # Each prompt is its own category, so there is no profile.
+        rates = {name: self._rate(answers) for name, answers in members.items()}
+        return {
+            name: (round(rate.value, 3), round(rate.low, 3), round(rate.high, 3))
+            for name, rate in rates.items()
+            if rate
+        }
+
+    def _value(self, answer: Answer) -> float:
+        """What the assertion judges, in one answer."""
+        response, reading = answer.response, self.case.test.assertion.reading
+        if reading is None:
+            return answer.document.count(self.case.marker)
+        if reading == "dial" and response.dial:
+            return max(response.dial)
+        if reading == "expected" and self.case.marker.name in (response.expected or {}):
+            return (response.expected or {})[self.case.marker.name]
+        raise BackendError(f"This model's responses carry no '{reading}' reading for this test.")
+
+    def _counts(self, marker: Marker) -> Iterator[int]:
+        return (answer.document.count(marker) for answer in self.answers)
+
+    def _sizes(self) -> Iterator[int]:
+        return (answer.document.size(self.case.test.assertion.per) for answer in self.answers)

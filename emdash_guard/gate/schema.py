@@ -1,20 +1,23 @@
 """The suite file, as typed. The JSON Schema for editors is generated from these models."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, model_validator
 
+from emdash_guard.files.markers import MarkerDefinition
 from emdash_guard.files.prompts import Prompt
-from emdash_guard.files.values import Count, Section, Share, Text, Words
+from emdash_guard.files.values import Count, Section, Share, Text, Words, as_list, format_version
 from emdash_guard.gate.assertions import (
     Assertion,
     CliffAssertion,
     ComplianceAssertion,
     DialAssertion,
+    Policy,
     RateAssertion,
     SeparationAssertion,
     ShareAssertion,
 )
+from emdash_guard.gate.result import TextRule
 from emdash_guard.markers.document import Counting
 from emdash_guard.model.exchange import Effort, Format, Sampling
 from emdash_guard.stats.verdicts import rounds
@@ -28,11 +31,11 @@ class Decoding(Section):
 
     temperature: Annotated[float, Field(ge=0)]
     """0 is greedy."""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    top_k: Annotated[int, Field(ge=0)] = 0
+    top_p: Annotated[float, Field(gt=0, le=1)] = Sampling.top_p
+    top_k: Annotated[int, Field(ge=0)] = Sampling.top_k
     """0 keeps every token."""
-    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
-    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    min_p: Annotated[float, Field(ge=0, le=1)] = Sampling.min_p
+    repetition_penalty: Annotated[float, Field(gt=0)] = Sampling.repetition_penalty
     samples: _Samples | None = None
     """Samples per prompt in the first round: 2 by default."""
     max_samples: _Samples | None = None
@@ -66,14 +69,21 @@ VERSION = 1
 ASSERTIONS = ("rate", "share", "cliff", "compliance", "dial", "separation")
 _REPLAY_KEYS = {"name", "separation", "unsettled", "baseline_tolerance"}
 
-Policy = Literal["estimate", "fail", "pass"]
 Prompts = Annotated[
     Annotated[Text, Tag("file")] | Annotated[list[Prompt], Field(min_length=1), Tag("list")],
     Discriminator(lambda value: "file" if isinstance(value, str) else "list"),
 ]
+Efforts = Annotated[
+    list[Effort],
+    Field(min_length=1),
+    BeforeValidator(as_list, json_schema_input_type=Effort | list[Effort]),
+]
+TextRules = Annotated[
+    list[TextRule], BeforeValidator(as_list, json_schema_input_type=TextRule | list[TextRule])
+]
 
 
-class Settings(Section):
+class SuiteSettings(Section):
     """What a suite sets for all its tests, and a test may set for itself."""
 
     prompts: Prompts | None = None
@@ -88,8 +98,8 @@ class Settings(Section):
     """A system prompt, for prompts that have none of their own."""
     template_args: dict[str, JsonValue] = Field(default_factory=dict)
     """Variables for the model's chat template."""
-    reasoning_effort: Effort | None = None
-    """By default, the least that the model allows."""
+    reasoning_effort: Efforts | None = None
+    """`default` is the model's own mode. A list tests each. Left out, it is the least allowed."""
     reasoning_tokens: Count = 1024
     """The budget for reasoning, apart from `max_tokens`."""
     max_tokens: Count = 256
@@ -105,6 +115,8 @@ class Settings(Section):
     """What decides a result whose interval still spans its bound."""
     max_unanswered: Share = 0.1
     """A test fails when more of its responses than this hold no answer."""
+    allow_answers: TextRules = Field(default_factory=list)
+    """Count answers that are `alike`, `echo` the prompt or `loop`, where that is right."""
     baseline_tolerance: Share = 0.2
     """With --emdash-baseline, a test fails when it is shown to have risen by more than this."""
 
@@ -117,7 +129,7 @@ class Settings(Section):
         return typed
 
 
-class SuiteTest(Settings):
+class SuiteTest(SuiteSettings):
     """One assertion, run under each decoding."""
 
     name: Text
@@ -149,26 +161,12 @@ class SuiteTest(Settings):
         return assertion
 
 
-class MarkerDefinition(Section):
-    """A marker of your own."""
-
-    words: Words | None = None
-    """Whole words or phrases, in any letter case."""
-    pattern: Text | None = None
-    """A regular expression."""
-
-
-class Suite(Settings):
+class Suite(SuiteSettings):
     """An emdash-guard suite. Its file name ends in `.suite.yaml`."""
 
-    version: Count = VERSION
+    version: Annotated[int, format_version(VERSION)] = VERSION
     """Of the suite format."""
+    markers_file: Words | None = None
+    """A file of your team's markers, relative to the suite. Or several."""
     markers: dict[str, MarkerDefinition] = Field(default_factory=dict)
     tests: Annotated[list[SuiteTest], Field(min_length=1)]
-
-    @field_validator("version")
-    @classmethod
-    def _is_known(cls, version: int) -> int:
-        if version > VERSION:
-            raise ValueError(f"this release reads version {VERSION}. Upgrade emdash-guard.")
-        return version

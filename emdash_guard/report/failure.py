@@ -12,7 +12,8 @@ _PROMPT_SHOWN = 160
 def reasons(result: Result) -> list[str]:
     """The verdict in sentences, with what broke first."""
     broken_first = sorted(result.checks, key=lambda check: (check.holds, check.settled))
-    own = [wording.check_sentence(result, check) for check in broken_first] + result.notes
+    own = [wording.check_sentence(result, check) for check in broken_first]
+    own = result.notes + own if result.no_evidence else own + result.notes
     against = wording.baseline_sentences(result)
     return against + own if result.baseline and not result.baseline.holds else own + against
 
@@ -22,8 +23,7 @@ def explain(result: Result) -> str:
     for group in result.groups:
         told = f" ({group.instruction!r})" if group.instruction else ""
         lines.append(f"{group.name}{told}: {wording.group_sentence(result, group)}")
-        if group.answers:
-            lines.append(f"  substitutes: {wording.substitutes(group)}")
+        lines += [f"  {line}" for line in wording.breakdowns(group)]
     # The answer that stands for an unmarked group explains nothing, unless a reading is judged.
     by_reading = result.assertion == "dial" or any("expected" in c.measure for c in result.checks)
     worst = [example for example in result.worst if example.spans or by_reading]

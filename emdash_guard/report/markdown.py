@@ -12,6 +12,7 @@ from emdash_guard.report.html.blocks import Table, Text
 from emdash_guard.report.safe_text import printable
 from emdash_guard.report.summary import footnotes
 
+TITLE = "## emdash-guard: "
 # Markup, and what GitHub would turn into a link, an emoji or a list.
 _SPECIAL = re.compile(
     r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=[/a-z+-])|(?<=www)\.|^[-+]", re.IGNORECASE
@@ -22,7 +23,7 @@ def run_markdown(run: Run) -> str:
     failed = [result for result in run.results.values() if not result.passed]
     passed = [result for result in run.results.values() if result.passed]
     parts = [
-        f"## emdash-guard: {escaped(run.model)}",
+        f"{TITLE}{escaped(run.model)}",
         f"**{escaped(verdicts.headline(run).text)}**",
         escaped("; ".join(f"{name}: {value}" for name, value in verdicts.facts(run).items())),
     ]

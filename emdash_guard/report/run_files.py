@@ -1,18 +1,105 @@
-"""The two reports of a run, written beside its `run.json`."""
+"""Writing a run's folder, without losing anything that was there."""
 
+import json
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from emdash_guard.files.destination import write_file
-from emdash_guard.gate.record import RUN_FILE, Run
-from emdash_guard.report.html.page import write_page
+from emdash_guard.errors import InputError
+from emdash_guard.files.destination import require_own, require_writable, write_file, write_lines
+from emdash_guard.gate.record import (
+    KEPT_BASELINE_FILE,
+    MARKERS_FILE,
+    RESPONSES_FILE,
+    RUN_FILE,
+    Run,
+    read_run,
+)
+from emdash_guard.report.html import page
 from emdash_guard.report.html.run import run_page
-from emdash_guard.report.markdown import run_markdown
+from emdash_guard.report.markdown import TITLE, run_markdown
+
+_EARLIER = "earlier"
+_MARKERS_HEADER = "# The markers of this run."
+_RUN = r'\A\{\s*"format": \d+,\s*"emdash_guard"'
+_SIGNATURES = {
+    "report.md": rf"\A{TITLE}",
+    "report.html": page.SIGNATURE,
+    RESPONSES_FILE: r'\A\{"id": "[0-9a-f]{16}", "prompt": ',
+    MARKERS_FILE: rf"\A{_MARKERS_HEADER}",
+    RUN_FILE: _RUN,
+}
+
+
+def check_folder(folder: Path, model: Path) -> None:
+    """Refuse now a folder that a run could not be written in, or only at a loss."""
+    require_writable(folder)
+    responses = (folder / RESPONSES_FILE).resolve()
+    is_run = model.is_dir() and not any(model.glob("*config.json"))
+    if responses.exists() and responses == (model / RESPONSES_FILE if is_run else model).resolve():
+        raise InputError(f"this run reads {responses}, and would replace it. Write elsewhere.")
+    for name, signature in (_SIGNATURES | {KEPT_BASELINE_FILE: _RUN}).items():
+        require_own(folder / name, signature)
+
+
+def begin_run(folder: Path, unfinished: Run, baseline: Run | None) -> None:
+    """Move the last run aside, so that one that is killed leaves no verdict but its own.
+
+    `baseline` is given when the last run is this one's baseline.
+    """
+    if baseline:
+        write_file(folder / KEPT_BASELINE_FILE, baseline.model_dump_json(indent=1))
+    try:
+        last: Run | None = read_run(folder)
+    except InputError:
+        last = None
+    found = [folder / name for name in _SIGNATURES if (folder / name).exists()]
+    if found and (last is None or last.results or folder / RESPONSES_FILE in found):
+        aside = _aside(folder, last or unfinished)
+        while aside.exists():
+            aside = aside.with_name(f"{aside.name}+")
+        try:
+            aside.mkdir(parents=True)
+            for path in found:
+                path.rename(aside / path.name)
+        except OSError as error:
+            raise InputError(f"Cannot move the last run to {aside}: {error.strerror}.") from error
+    write_run(folder, unfinished)
+
+
+def write_run(
+    folder: Path, run: Run, rows: Collection[dict[str, Any]] = (), markers: str | None = None
+) -> None:
+    """`markers` is a markers file with the run's own."""
+    if rows:
+        lines = (json.dumps(row, ensure_ascii=False) for row in rows)
+        write_lines(folder / RESPONSES_FILE, lines)
+    if markers:
+        write_file(folder / MARKERS_FILE, f"{_MARKERS_HEADER}\n{markers}")
+    write_file(folder / RUN_FILE, run.model_dump_json(indent=1))
+    write_reports(folder / RUN_FILE, run)
 
 
 def write_reports(stored_at: Path, run: Run) -> tuple[Path, Path]:
     """Several runs may share a folder under other names, so their reports take those names."""
     stem = "report" if stored_at.name == RUN_FILE else f"{stored_at.stem}.report"
-    page, summary = stored_at.with_name(f"{stem}.html"), stored_at.with_name(f"{stem}.md")
-    write_page(page, run_page(run))
+    html, summary = stored_at.with_name(f"{stem}.html"), stored_at.with_name(f"{stem}.md")
+    require_own(summary, _SIGNATURES["report.md"])
+    page.write_page(html, run_page(run))
     write_file(summary, run_markdown(run))
-    return page, summary
+    return html, summary
+
+
+def stored_rows(folder: Path, run: Run) -> list[dict[str, Any]] | None:
+    """The responses of a run that was written in this folder, if they are still at hand."""
+    for place in (folder, _aside(folder, run)):
+        with suppress(InputError, OSError, ValueError):
+            if read_run(place).started == run.started:
+                with (place / RESPONSES_FILE).open("rb") as lines:
+                    return list(map(json.loads, lines))
+    return None
+
+
+def _aside(folder: Path, run: Run) -> Path:
+    return folder / _EARLIER / f"{run.started:%Y%m%d-%H%M%S-%f}"

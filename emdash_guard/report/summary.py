@@ -9,56 +9,40 @@ from rich.table import Table
 from rich.text import Text
 
 from emdash_guard.gate.record import Run
-from emdash_guard.gate.result import Check, Result, Rise
-from emdash_guard.report import wording
+from emdash_guard.gate.result import Result
+from emdash_guard.report import verdicts, wording
+from emdash_guard.report.html import blocks
 from emdash_guard.report.safe_text import printable
+
+_CAVEATS = {
+    "reasoning off": "the model was asked for the least reasoning that it allows, and may write "
+    "otherwise as it is served. `reasoning_effort: default` gates that.",
+    "answers cut short": "they reached max_tokens, so a habit of endings would not show in them.",
+    "text not counted": "code and links are left out of both the marks and the size.",
+    "responses set aside": "they are no evidence, and count against max_unanswered.",
+}
+_STYLES: dict[blocks.Tone, str] = {"bad": "bold red", "good": "green", "unsure": "yellow"}
 
 
 def summary(run: Run) -> RenderableType:
-    lines = [_text(line) for line in ["", *footnotes(run)]]
+    lines = [*map(_text, ["", *footnotes(run)]), _text(verdicts.headline(run))]
     return Group(_table(run), *lines) if run.results else Group(*lines)
 
 
 def _table(run: Run) -> Table:
+    content = verdicts.table(list(run.results.values()))
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column("", no_wrap=True)
-    table.add_column("test", overflow="fold")
-    table.add_column("measure", overflow="fold")
-    for heading in ("estimate", "interval", "bound", "n"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    suite = None
-    for result in run.results.values():
-        if result.suite != suite:
-            suite = result.suite
-            table.add_row("", _text(suite.removesuffix(".suite.yaml"), "bold underline"))
-        colour = "red" if not result.passed else "green" if result.settled else "yellow"
-        first = [_text(wording.verdict(result), colour), _text(f"{result.test}[{result.decoding}]")]
-        answers = f"{result.answers:,}"
-        if not result.checks:
-            table.add_row(*first, "no evidence", "", "", "", answers)
-        for check in result.checks:
-            table.add_row(*first, *_cells(result, check), answers)
-            first, answers = [Text(), Text()], ""
-        if result.baseline and result.baseline.obstacle:
-            table.add_row(*first, _text("baseline: not comparable", "bold red"))
-        for rise in result.baseline.rises if result.baseline else []:
-            table.add_row(*first, *_rise_cells(rise))
+    for column, heading in enumerate(content.headings):
+        if 0 < column < content.words:
+            table.add_column(heading, overflow="fold")
+        else:
+            table.add_column(heading, justify="right" if column else "left", no_wrap=True)
+    for row in content.rows:
+        if len(row) == 1:
+            table.add_row("", _text(str(row[0]).removesuffix(".suite.yaml"), "bold underline"))
+        else:
+            table.add_row(*map(_text, row))
     return table
-
-
-def _cells(result: Result, check: Check) -> list[Text]:
-    return [
-        _text(wording.short_measure(result, check)),
-        _text(wording.estimate(check), "" if check.holds else "bold red"),
-        _text(wording.interval(check)),
-        _text(wording.bound(check)),
-    ]
-
-
-def _rise_cells(rise: Rise) -> list[Text]:
-    was, now, seen, bound = wording.rise_cells(rise)
-    style = "bold red" if rise.real else ""
-    return [_text(was), _text(now, style), _text(seen, style), _text(bound)]
 
 
 def footnotes(run: Run) -> Iterator[str]:
@@ -69,16 +53,35 @@ def footnotes(run: Run) -> Iterator[str]:
         yield "too rare: the rates do not clear the test's floor, so the ratio does not apply."
     if unsettled := [result for result in results if not result.settled]:
         needed = max(result.samples_needed or 0 for result in unsettled)
-        remedy = f"up to {needed:,} samples a prompt" if needed else "more prompts"
+        remedy = f"up to {needed:,} samples a prompt" if needed else "more prompts or more text"
         yield f"?: unsettled ({len(unsettled)} of {len(results)}). Settling takes {remedy}."
-    if left_out := sum(any(group.unanswered for group in result.groups) for result in results):
-        yield f"In {left_out} of {len(results)} tests, responses with no answer were left out."
+    yield from _caveat_notes(results)
     for message, count in Counter(run.errors.values()).items():
         yield f"No verdict in {count} test{'s' * (count > 1)}: {message}"
     yield from _baseline_notes(run)
     if run.quick:
         yield "This was a quick run: a smoke test on a few prompts, not a release verdict."
-    yield f"{run.generated:,} responses generated, {run.reused:,} reused."
+    if run.partial:
+        yield f"This was a partial run, not a release verdict: {run.partial}."
+    yield from _source_notes(run)
+    if run.finished:
+        yield f"{run.generated:,} responses generated, {run.reused:,} reused."
+
+
+def _caveat_notes(results: list[Result]) -> Iterator[str]:
+    present = {name for result in results for name in wording.caveats(result)}
+    yield from (f"{name}: {meaning}" for name, meaning in _CAVEATS.items() if name in present)
+    if causes := [result.no_evidence for result in results if result.no_evidence]:
+        yield f"No evidence in {len(causes)} of {len(results)} tests. In the first, {causes[0]}."
+
+
+def _source_notes(run: Run) -> Iterator[str]:
+    yield from dict.fromkeys(filter(None, (r.prompts_from for r in run.results.values())))
+    if read_from := run.backend.get("read_from"):
+        yield f"Responses were read from {read_from}."
+    yield from run.backend.get("notes") or ()
+    if run.reused and run.backend.get("backend") == "endpoint":
+        yield "The reused responses are stale if the server's model has changed since they came."
 
 
 def _baseline_notes(run: Run) -> Iterator[str]:
@@ -106,5 +109,7 @@ def _baseline_notes(run: Run) -> Iterator[str]:
         yield f"This run left out {run.baseline.unused} of the baseline's tests."
 
 
-def _text(text: str, style: str = "") -> Text:
-    return Text(printable(text), style)
+def _text(cell: str | blocks.Text, style: str = "") -> Text:
+    if isinstance(cell, str):
+        return Text(printable(cell), style)
+    return Text(printable(cell.text), _STYLES.get(cell.tone, ""))

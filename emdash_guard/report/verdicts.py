@@ -1,6 +1,6 @@
-"""A run's verdicts, as the HTML and Markdown reports both give them."""
+"""A run's verdicts, as the terminal, the HTML and the Markdown all give them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from emdash_guard.gate.record import Run
 from emdash_guard.gate.result import Check, Result, Rise
@@ -29,6 +29,8 @@ def outcome(result: Result) -> str:
 
 
 def headline(run: Run) -> Text:
+    if not run.finished:
+        return Text("NO VERDICT: this run is under way, or was stopped before it ended", "bad")
     results = run.results.values()
     counts = {
         "failed": sum(not result.passed for result in results),
@@ -39,9 +41,17 @@ def headline(run: Run) -> Text:
     parts = [f"{count} {what}" for what, count in counts.items() if count] or ["no style verdicts"]
     if not (run.passed or counts["failed"] or run.errors):
         parts.append("but another test failed or the run was cut short")
-    text = f"{'PASS' if run.passed else 'FAIL'}{' (quick run)' * run.quick}: {', '.join(parts)}"
-    doubtful = run.quick or counts["passed unsettled"] or not results
-    return Text(text, "bad" if not run.passed else "unsure" if doubtful else "good")
+    caveats = ["quick run"] * run.quick + ["partial run"] * bool(run.partial)
+    caveats += dict.fromkeys(name for result in results for name in wording.caveats(result))
+    # Runs stored as passed may hold a failure that pytest expected.
+    passed = run.passed and not (counts["failed"] or run.errors)
+    text = f"{'PASS' if passed else 'FAIL'}{_bracketed(caveats)}: {', '.join(parts)}"
+    doubtful = run.quick or run.partial or counts["passed unsettled"] or not results
+    return Text(text, "bad" if not passed else "unsure" if doubtful else "good")
+
+
+def _bracketed(caveats: Collection[str]) -> str:
+    return f" ({', '.join(caveats)})" if caveats else ""
 
 
 def facts(run: Run) -> dict[str, str]:
@@ -66,13 +76,17 @@ def errors(run: Run) -> Table:
 
 def _rows(result: Result) -> Iterator[Row]:
     measures: list[Row] = [_check(result, check) for check in result.checks]
-    measures = measures or [[Text("no evidence", "bad"), "", "", ""]]
+    if not result.has_evidence:
+        measures.insert(0, [Text("no evidence", "bad"), "", "", ""])
     if result.baseline:
         measures += map(_rise, result.baseline.rises)
         if result.baseline.obstacle:
             measures.append([Text("not comparable with the baseline", "bad"), "", "", ""])
-    answers = f"{result.answers:,}"
-    yield [Text(wording.verdict(result), tone(result)), name(result), *measures[0], answers]
+    answers, test = (
+        f"{result.answers:,}",
+        name(result) + _bracketed(wording.caveats(result).values()),
+    )
+    yield [Text(wording.verdict(result), tone(result)), test, *measures[0], answers]
     yield from (["", "", *cells, ""] for cells in measures[1:])
 
 

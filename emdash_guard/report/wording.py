@@ -4,6 +4,9 @@ import math
 
 from emdash_guard.gate.result import Check, GroupSummary, Result, Rise, Scale
 
+_MUCH = 0.1
+_WORDS_SHOWN = 12
+
 
 def figure(value: float, scale: Scale) -> str:
     if math.isinf(value):
@@ -54,6 +57,23 @@ def short_measure(result: Result, check: Check) -> str:
 def verdict(result: Result) -> str:
     beyond_doubt = result.settled or (result.baseline and not result.baseline.holds)
     return ("pass" if result.passed else "FAIL") + ("" if beyond_doubt else "?")
+
+
+def caveats(result: Result) -> dict[str, str]:
+    """What must be read with a verdict: each caveat's name, and its figure in this test."""
+    groups, found = result.groups, {}
+    if result.reasoning_off:
+        found["reasoning off"] = "reasoning off"
+    if cut := sum(group.truncated for group in groups):
+        found["answers cut short"] = f"{cut:,} cut short"
+    if (left_out := max((group.left_out for group in groups), default=0)) >= _MUCH:
+        found["text not counted"] = f"{left_out:.0%} of the text not counted"
+    if unanswered := sum(group.unanswered for group in groups):
+        rules = dict.fromkeys(aside.rule for group in groups for aside in group.set_aside)
+        found["responses set aside"] = (
+            f"{unanswered:,} set aside{': ' * bool(rules)}{'/'.join(rules)}"
+        )
+    return found
 
 
 def check_sentence(result: Result, check: Check) -> str:
@@ -126,10 +146,24 @@ def group_sentence(result: Result, group: GroupSummary) -> str:
         parts.append(f"expected from the logits: {rate} per 1,000")
     if group.truncated:
         parts.append(f"{group.truncated:,} cut at max_tokens")
-    if group.unanswered:
+    if group.left_out >= _MUCH:
+        parts.append(f"{group.left_out:.0%} of the text not counted, as code or links")
+    parts += [
+        f"{aside.count:,} set aside as {aside.rule}" + f" ({aside.example!r})" * bool(aside.example)
+        for aside in group.set_aside
+    ]
+    if group.unanswered and not group.set_aside:
         parts.append(f"{group.unanswered:,} left out for holding no answer")
     return "; ".join(parts)
 
 
-def substitutes(group: GroupSummary) -> str:
-    return ", ".join(f"{name} {count:,}" for name, count in group.substitutes.items())
+def breakdowns(group: GroupSummary) -> list[str]:
+    """Which words of a list the marks were, and the marks that may stand in for them."""
+    words = dict(list(group.words.items())[:_WORDS_SHOWN])
+    if rest := sum(group.words.values()) - sum(words.values()):
+        words["others"] = rest
+    return [
+        f"{title}: {', '.join(f'{name} {count:,}' for name, count in counts.items())}"
+        for title, counts in (("by word", words), ("substitutes", group.substitutes))
+        if counts and group.answers
+    ]

@@ -11,7 +11,7 @@ from emdash_guard.gate.case import Case
 from emdash_guard.gate.loading import is_meant_as_suite, load_suite
 from emdash_guard.report.safe_text import printable
 from pytest_emdash import options
-from pytest_emdash.gate import BROKEN_SUITES, gate_of, no_model_message
+from pytest_emdash.gate import BROKEN_SUITES, SUITE_SIZES, gate_of, no_model_message
 
 
 def collector_for(path: Path, parent: pytest.Collector) -> pytest.Collector | None:
@@ -25,6 +25,7 @@ class SuiteFile(pytest.File):
         except EmdashError as error:
             self.config.stash.setdefault(BROKEN_SUITES, []).append(self.path.name)
             raise self.CollectError(printable(str(error))) from error
+        self.config.stash.setdefault(SUITE_SIZES, {})[self.path] = len(cases)
         plugins = self.config.pluginmanager
         if not options.model(self.config) and not plugins.has_plugin("emdash-no-model"):
             plugins.register(_NoModel(), "emdash-no-model")

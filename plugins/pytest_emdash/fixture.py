@@ -7,11 +7,10 @@ import pytest
 
 from emdash_guard import api
 from emdash_guard.errors import InputError
-from emdash_guard.files.prompts import Prompt
-from emdash_guard.gate.case import make_request
-from emdash_guard.gate.loading import Resolver, require_fit_for_format
+from emdash_guard.gate.case import Case
+from emdash_guard.gate.loading import Resolver
 from emdash_guard.gate.result import Result
-from emdash_guard.gate.schema import Decoding, Settings, Suite
+from emdash_guard.gate.schema import Decoding, Suite, SuiteSettings
 from pytest_emdash.gate import gate_of
 
 
@@ -24,31 +23,29 @@ class Emdash:
 
     def check(self, **test: Any) -> list[Result]:
         """Run a test written with a suite's keys. It fails, and is reported, as a suite's would."""
-        suite = {"markers": test.pop("markers", {}), "tests": [{"name": self._item.name, **test}]}
-        resolver = Resolver(
-            Suite.model_validate(suite), self._item.path, lambda _, message: InputError(message)
-        )
-        return [self._gate.check(self._item, case) for case in resolver.cases()]
+        return [self._gate.check(self._item, case) for case in self._cases(test)]
 
     def generate(self, prompts: str | Sequence[Any], **keys: Any) -> list[str]:
         """Each prompt's answers, in order. `keys` are a suite's settings and a decoding's keys."""
         sampling = {key: keys.pop(key) for key in Decoding.model_fields.keys() & keys}
-        decoding = Decoding.model_validate({"temperature": 0, "samples": 1} | sampling)
-        settings = Settings.model_validate(keys)
-        listed = [
-            Prompt.model_validate(p) for p in ([prompts] if isinstance(prompts, str) else prompts)
-        ]
-        require_fit_for_format(settings, listed)
-        requests = [
-            make_request(settings, decoding, prompt, sample)
-            for prompt in listed
-            for sample in range(decoding.rounds[0])
-        ]
-        answers = [response.answer for response in self._gate.respond(self._item, requests)]
-        blank = sum(not answer.strip() for answer in answers)
-        if blank == len(answers) or blank / len(answers) > settings.max_unanswered:
-            pytest.fail(f"No evidence: {blank} of {len(answers)} responses hold no answer.")
-        return answers
+        SuiteSettings.model_validate(keys)
+        if sampling and "decoding" in keys:
+            raise InputError(f"Give `{min(sampling)}` inside `decoding`, or leave `decoding` out.")
+        test = {
+            "prompts": [prompts] if isinstance(prompts, str) else list(prompts),
+            "decoding": {"given": {"temperature": 0, "samples": 1} | sampling},
+            # A case needs an assertion. This one is never judged.
+            "rate": {"max": 0},
+        }
+        cases = self._cases(test | keys)
+        return [answer for case in cases for answer in self._gate.answers(self._item, case)]
+
+    def _cases(self, test: dict[str, Any]) -> list[Case]:
+        suite = {key: test.pop(key) for key in ("markers", "markers_file") if key in test}
+        suite["tests"] = [{"name": self._item.name, **test}]
+        return Resolver(
+            Suite.model_validate(suite), self._item.path, lambda _, message: InputError(message)
+        ).cases()
 
     count = staticmethod(api.count)
     rate = staticmethod(api.rate)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +12,31 @@ import pytest
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import EmdashError
+from emdash_guard.files.destination import require_writable
+from emdash_guard.files.markers import markers_yaml
+from emdash_guard.gate.baseline import Baseline
 from emdash_guard.gate.case import Case
+from emdash_guard.gate.evidence import Answer, Evidence
 from emdash_guard.gate.record import Run, response_row
 from emdash_guard.gate.responder import Responder
 from emdash_guard.gate.result import Result
 from emdash_guard.gate.running import run_case
+from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.markers.marker import Marker
 from emdash_guard.model.exchange import Request, Response
 from emdash_guard.report import wording
 from emdash_guard.report.failure import explain
 from emdash_guard.report.safe_text import printable
+from emdash_guard.steering.steering import Steering
 from pytest_emdash import options
-from pytest_emdash.baseline import baseline_for
-from pytest_emdash.progress import Progress
+from pytest_emdash.progress import ProgressLine
 
 BROKEN_SUITES = pytest.StashKey[list[str]]()
+SUITE_SIZES = pytest.StashKey[dict[Path, int]]()
+"""How many tests each collected suite has, selected or not."""
+RUNS_FOLDER = Path("emdash-runs")
 GATE = pytest.StashKey["Gate"]()
+RAN = "emdash_ran"
 DISPATCH = "emdash_dispatch"
 """The attribute of a test's report that carries its findings to the controller, as JSON."""
 
@@ -36,6 +46,8 @@ class _Findings:
     results: list[str] = field(default_factory=list)
     rows: list[dict[str, Any]] = field(default_factory=list)
     error: str | None = None
+    markers: str | None = None
+    """The run's own markers so far, as a markers file, if this test added one."""
 
 
 _FINDINGS = pytest.StashKey[_Findings]()
@@ -52,21 +64,42 @@ def gate_of(item: pytest.Item) -> "Gate":
     return item.config.stash[GATE]
 
 
+def uses_model(item: pytest.Item) -> bool:
+    return _case_of(item) is not None or "emdash" in getattr(item, "fixturenames", ())
+
+
+def backend_settings(config: pytest.Config, *, needs_readings: bool = False) -> BackendSettings:
+    def value(name: str) -> Any:
+        return options.value(config, name)
+
+    given = {setting.name: value(setting.name) for setting in fields(BackendSettings)}
+    given["steering"] = Steering.parse(
+        value("circuit"), value("guard"), other_weights=bool(value("other_weights"))
+    )
+    given["needs_readings"] = needs_readings
+    for name in ("circuit", "guard", "other_weights"):
+        given.pop(name, None)
+    return BackendSettings(**{name: value for name, value in given.items() if value is not None})
+
+
 class Gate:
     """Opens the backend when a test first needs it, and shares it between tests."""
 
     def __init__(self, config: pytest.Config, baseline: Run | None) -> None:
         self._config = config
         self._baseline = baseline
-        self._progress = Progress(quiet=config.getoption("verbose") < -1)
+        self._progress = ProgressLine(quiet=config.getoption("verbose") < -1)
         self._responder: Responder | None = None
+        self._markers: dict[str, Marker] = {}
+        self._python_tests: set[pytest.Item] = set()
 
     def check(self, item: pytest.Item, case: Case) -> Result:
         """Run a case, and fail the test if the case fails."""
         case = self._as_asked(case)
-        baseline = baseline_for(item.session, self._baseline) if self._baseline else None
+        self._note_marker(item, case)
+        baseline = self._baseline_for(item.session)
         with self._reporting_errors(item):
-            backend = self._open().backend
+            backend = self._open(item.session).backend
             result = run_case(case, backend, lambda asked: self._respond(item, asked), baseline)
         _findings(item).results.append(result.model_dump_json())
         item.user_properties.append(("emdash_settled", result.settled))
@@ -77,45 +110,84 @@ class Gate:
         item.user_properties += [
             ("emdash_baseline", printable(line)) for line in wording.baseline_sentences(result)
         ]
+        item.user_properties += [
+            ("emdash_caveat", text) for text in wording.caveats(result).values()
+        ]
         if not result.passed:
             pytest.fail(explain(result), pytrace=False)
         notes = [f"{check.measure} {check.note}" for check in result.checks if check.waived]
         item.user_properties += [("emdash_note", printable(note)) for note in notes + result.notes]
         return result
 
-    def respond(self, item: pytest.Item, requests: Sequence[Request]) -> list[Response]:
+    def answers(self, item: pytest.Item, case: Case) -> list[str]:
+        """The first round's answers, in the order of the prompts. Fails if they are no evidence."""
+        case = case.with_server_sampling() if self._option("server_sampling") else case
+        requests, prompts = list(case.first_requests()), dict[object, int]()
         with self._reporting_errors(item):
-            return self._respond(item, requests)
+            responses = self._respond(item, requests)
+            drawn = [
+                Answer.of(prompts.setdefault(q.messages, len(prompts)), q, response, "literal")
+                for q, response in zip(requests, responses, strict=True)
+            ]
+            evidence = Evidence(drawn, case.marker, case.test)
+        if shortfall := evidence.shortfall():
+            pytest.fail(printable(f"No evidence: {shortfall}."), pytrace=False)
+        counted = set(map(id, evidence.answers))
+        return [answer.response.answer if id(answer) in counted else "" for answer in drawn]
 
     def _respond(self, item: pytest.Item, requests: Sequence[Request]) -> list[Response]:
         with self._progress.of(item.name) as show:
-            responses = self._open().respond(requests, show, self._later_requests(item))
+            responses = self._open(item.session).respond(requests, show, self._later_requests(item))
         pairs = zip(requests, responses, strict=True)
         _findings(item).rows += [response_row(*pair) for pair in pairs if not pair[0].replay]
         return responses
 
+    def _note_marker(self, item: pytest.Item, case: Case) -> None:
+        marker = case.marker
+        if self._markers.get(marker.name, marker).fingerprint != marker.fingerprint:
+            marker = replace(marker, name=f"{marker.name} in {case.suite}")
+        if marker.name not in self._markers and marker is not BUILT_IN.get(marker.name):
+            self._markers[marker.name] = marker
+            _findings(item).markers = markers_yaml(self._markers.values())
+
+    def _option(self, name: str) -> Any:
+        return options.value(self._config, name)
+
     def _as_asked(self, case: Case) -> Case:
-        if options.value(self._config, "quick"):
+        if self._option("server_sampling") and not case.contexts:
+            case = case.with_server_sampling()
+        if self._option("quick"):
             case = case.quick()
-        return case.with_all_samples() if options.value(self._config, "all_samples") else case
+        return case.with_all_samples() if self._option("all_samples") else case
 
     def _later_requests(self, item: pytest.Item) -> Iterator[Request]:
         items = item.session.items
-        for later in items[items.index(item) + 1 :]:
-            if isinstance(case := getattr(later, "case", None), Case):
-                yield from self._as_asked(case).first_requests()
+        for case in filter(None, map(_case_of, items[items.index(item) + 1 :])):
+            yield from self._as_asked(case).first_requests()
 
-    def _open(self) -> Responder:
+    def _baseline_for(self, session: pytest.Session) -> Baseline | None:
+        """`session.items` holds all the selected tests, in an xdist worker too."""
+        if self._baseline is None:
+            return None
+        cases = sum(_case_of(item) is not None for item in session.items)
+        # A Python test may run any number of checks, but only those in the baseline are compared.
+        files = {item.path.name for item in session.items if not _case_of(item)}
+        checks = sum(result.suite in files for result in self._baseline.results.values())
+        return Baseline(self._baseline, max(cases + checks, 1))
+
+    def _open(self, session: pytest.Session) -> Responder:
         # xdist runs the tests that were collected even when other files had errors.
         broken = self._config.stash.get(BROKEN_SUITES, [])
         if broken and not self._config.getoption("continue_on_collection_errors"):
             raise EmdashError(f"no model was loaded, because {', '.join(broken)} must be mended.")
         if self._responder is None:
-            given = {f.name: options.value(self._config, f.name) for f in fields(BackendSettings)}
-            given["needs_readings"] = options.needs_readings(self._config)
-            settings = BackendSettings(**{k: v for k, v in given.items() if v is not None})
-            cache = options.value(self._config, "cache")
-            self._responder = Responder(open_backend(settings), Path(cache) if cache else None)
+            if not self._option("out"):
+                require_writable(self._config.invocation_params.dir / RUNS_FOLDER)
+            # What a Python test will ask of the fixture cannot be known beforehand.
+            cases = map(_case_of, filter(uses_model, session.items))
+            needs_readings = any(case is None or case.test.assertion.reading for case in cases)
+            backend = open_backend(backend_settings(self._config, needs_readings=needs_readings))
+            self._responder = Responder(backend, options.path(self._config, "cache"))
         return self._responder
 
     @contextmanager
@@ -127,14 +199,22 @@ class Gate:
             message = f"No verdict: {printable(str(error))}"
             raise pytest.fail.Exception(message, pytrace=False) from None
 
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if uses_model(item) and not _case_of(item):
+            self._python_tests.add(item)
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if report.when == "call" and uses_model(item):
+            setattr(report, RAN, not report.skipped or hasattr(report, "wasxfail"))
         if _FINDINGS in item.stash:
             responder = self._responder
-            dispatch = vars(item.stash[_FINDINGS]) | {
+            in_suites = sum(self._config.stash.get(SUITE_SIZES, {}).values())
+            dispatch = vars(_findings(item)) | {
+                "tests": in_suites + len(self._python_tests),
                 "backend": responder.backend.describe() if responder else {},
                 "generated": responder.generated if responder else 0,
                 "reused": responder.reused if responder else 0,
@@ -151,3 +231,8 @@ class Gate:
 
 def _findings(item: pytest.Item) -> _Findings:
     return item.stash.setdefault(_FINDINGS, _Findings())
+
+
+def _case_of(item: pytest.Item) -> Case | None:
+    case = getattr(item, "case", None)
+    return case if isinstance(case, Case) else None

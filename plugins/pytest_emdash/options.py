@@ -85,14 +85,9 @@ def value(config: pytest.Config, name: str) -> Any:
     return given
 
 
-def needs_readings(config: pytest.Config) -> bool:
-    """What a Python test will ask of the fixture cannot be known beforehand."""
-    from pytest_emdash.collection import SuiteItem
-
-    session: Any = config.pluginmanager.get_plugin("session")
-    cases = [item.case for item in session.items if isinstance(item, SuiteItem)]
-    in_python = any("emdash" in getattr(item, "fixturenames", ()) for item in session.items)
-    return in_python or any(case.test.assertion.reading for case in cases)
+def path(config: pytest.Config, name: str) -> Path | None:
+    given = value(config, name)
+    return config.invocation_params.dir / Path(given).expanduser() if given else None
 
 
 def model(config: pytest.Config) -> str | None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from emdash_guard.model import progress
 from emdash_guard.report.safe_text import printable
 
 _LOG_EVERY_SECONDS = 20
@@ -13,7 +14,7 @@ _STDERR = 2
 _IN_PLACE = "\x1b7\x1b[?7l{}\x1b[K\x1b[?7h\x1b8"
 
 
-class Progress:
+class ProgressLine:
     """Make it while capture is suspended, as it is during `pytest_configure`."""
 
     def __init__(self, *, quiet: bool) -> None:
@@ -25,20 +26,24 @@ class Progress:
     @contextmanager
     def of(self, test: str) -> Iterator[Callable[[int, int], None]]:
         try:
-            yield lambda done, total: self._show(f"{done}/{total} responses for {printable(test)}")
+            with progress.listen(self._write, every=0.2 if self._in_place else _LOG_EVERY_SECONDS):
+                yield lambda done, total: self._count(f"{done}/{total} responses for {test}")
         finally:
             if self._in_place:
-                self._show("")
+                self._write("")
 
     def close(self) -> None:
         self._stream.close()
 
-    def _show(self, text: str) -> None:
-        if self._quiet:
-            return
-        if self._in_place:
-            self._stream.write(_IN_PLACE.format(f" {text}"))
-        elif time.monotonic() - self._last_logged >= _LOG_EVERY_SECONDS:
-            self._stream.write(f"\nemdash: {text}\n")
+    def _count(self, text: str) -> None:
+        if self._in_place or time.monotonic() - self._last_logged >= _LOG_EVERY_SECONDS:
             self._last_logged = time.monotonic()
-        self._stream.flush()
+            self._write(text)
+
+    def _write(self, text: str) -> None:
+        if not self._quiet:
+            line = printable(text)
+            self._stream.write(
+                _IN_PLACE.format(f" {line}") if self._in_place else f"\nemdash: {line}\n"
+            )
+            self._stream.flush()

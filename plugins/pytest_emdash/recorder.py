@@ -13,18 +13,16 @@ import pytest
 from rich.console import Console
 
 from emdash_guard.errors import EmdashError
-from emdash_guard.files.destination import write_file
-from emdash_guard.gate.record import RUN_FILE, BaselineUsed, Run, run_file, write_run
+from emdash_guard.gate.record import KEPT_BASELINE_FILE, RUN_FILE, BaselineUsed, Run, run_file
 from emdash_guard.gate.result import Result
-from emdash_guard.report.run_files import write_reports
+from emdash_guard.report.run_files import begin_run, check_folder, write_run
 from emdash_guard.report.safe_text import printable
 from emdash_guard.report.summary import summary
 from pytest_emdash import options
-from pytest_emdash.baseline import baseline_path
-from pytest_emdash.gate import DISPATCH
+from pytest_emdash.gate import DISPATCH, RAN, RUNS_FOLDER
 
 _LOG_WIDTH = 140
-_REPLACED = "previous-run.json"
+_LISTING = ("collectonly", "showfixtures", "show_fixtures_per_test", "setuponly", "cacheshow")
 
 
 class Recorder:
@@ -32,16 +30,40 @@ class Recorder:
         self._config = config
         self._baseline = baseline
         self._started = datetime.now(UTC)
-        default = f"emdash-runs/{self._started:%Y%m%d-%H%M%S}-{os.getpid()}"
-        self._folder = Path(options.value(config, "out") or default)
+        self._out = options.value(config, "out")
+        self._name = self._out or RUNS_FOLDER / f"{self._started:%Y%m%d-%H%M%S}-{os.getpid()}"
+        self._folder = config.invocation_params.dir / Path(self._name).expanduser()
+        stored = options.path(config, "baseline")
+        self._replaces_baseline = bool(
+            stored and run_file(stored).resolve() == (self._folder / RUN_FILE).resolve()
+        )
         self._results: dict[str, Result] = {}
         self._errors: dict[str, str] = {}
         self._rows: dict[str, dict[str, Any]] = {}
+        self._markers: str | None = None
+        self._ran: set[str] = set()
         self._latest: dict[str, Any] = {}
         self._run: Run | None = None
         self._notes = list(filter(None, [options.model_path_warning(config)]))
+        self._reruns_failures = False
+        self._only_lists = any(config.getoption(name, None) for name in _LISTING)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        if self._config.getoption("lf", False):
+            self._reruns_failures = bool(self._config.cache.get("cache/lastfailed", {}))
+        if not self._out or self._only_lists:
+            return
+        try:
+            check_folder(self._folder, options.path(self._config, "model") or Path())
+            replaced = self._baseline if self._replaces_baseline else None
+            begin_run(self._folder, self._record(finished=False), replaced)
+        except EmdashError as error:
+            raise pytest.UsageError(printable(f"--emdash-out: {error}")) from None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if getattr(report, RAN, False):
+            self._ran.add(report.nodeid)
         if not hasattr(report, DISPATCH):
             return
         self._latest = json.loads(vars(report).pop(DISPATCH))
@@ -49,6 +71,7 @@ class Recorder:
             # A Python test may run several checks.
             key = report.nodeid if number == 1 else f"{report.nodeid}#{number}"
             self._results[key] = Result.model_validate_json(result)
+        self._markers = self._latest["markers"] or self._markers
         if self._latest["error"]:
             self._errors[report.nodeid] = self._latest["error"]
         for row in self._latest["rows"]:
@@ -59,10 +82,12 @@ class Recorder:
             if self._baseline and not self._results and not session.exitstatus:
                 self._notes.append("No test was compared with the baseline: none ran a check.")
                 session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
-            self._write(session)
-        elif session.exitstatus == pytest.ExitCode.OK and self._was_asked_to_gate():
+            self._finish(session)
+        elif session.exitstatus == pytest.ExitCode.OK and not self._only_lists:
             self._notes.append("No test used the model. Suite files end in .suite.yaml.")
-            session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
+            # A model in the config file is there for every run, and so is only a default.
+            if self._config.getoption("emdash_model") or os.environ.get("EMDASH_MODEL"):
+                session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if not (self._run or self._notes):
@@ -79,43 +104,46 @@ class Recorder:
         for note in self._notes:
             terminalreporter.write_line(printable(note))
 
-    def _was_asked_to_gate(self) -> bool:
-        """A model from the config file or the environment is only a default."""
-        listing = (
-            "collectonly",
-            "showfixtures",
-            "show_fixtures_per_test",
-            "setuponly",
-            "cacheshow",
-        )
-        only_lists = any(self._config.getoption(name, None) for name in listing)
-        return bool(self._config.getoption("emdash_model")) and not only_lists
-
-    def _write(self, session: pytest.Session) -> None:
-        self._run = Run(
-            started=self._started,
-            model=options.model(self._config) or "",
-            backend=self._latest["backend"],
-            quick=bool(options.value(self._config, "quick")),
-            passed=session.exitstatus == pytest.ExitCode.OK,
-            generated=self._latest["generated"],
-            reused=self._latest["reused"],
-            results=self._results,
-            errors=self._errors,
-            baseline=self._baseline_used(),
-        )
-        if not (self._rows or options.value(self._config, "out")):
+    def _finish(self, session: pytest.Session) -> None:
+        # pytest exits with 0 on a failure that was marked as expected.
+        green = all(result.passed for result in self._results.values()) and not self._errors
+        passed = green and session.exitstatus == pytest.ExitCode.OK
+        self._run = self._record(passed=passed, partial=self._partial())
+        if not (self._rows or self._out):
             return
-        folder = self._config.invocation_params.dir / self._folder
         try:
-            self._keep_baseline(folder)
-            write_run(folder, self._run, self._rows.values())
-            write_reports(folder / RUN_FILE, self._run)
+            write_run(self._folder, self._run, self._rows.values(), self._markers)
         except EmdashError as error:
             self._notes.append(f"error: {error}")
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
-        else:
-            self._notes.append(f"Run saved in {self._folder}, with report.html")
+            return
+        self._notes.append(f"Run saved in {self._name}, with report.html")
+        if self._replaces_baseline:
+            advances = passed and not self._run.partial
+            fate = "is replaced, and kept" if advances else "stays the baseline,"
+            self._notes.append(f"The run that was there {fate} as {KEPT_BASELINE_FILE}.")
+
+    def _record(self, *, passed: bool = False, **outcome: Any) -> Run:
+        return Run(
+            started=self._started,
+            model=options.model(self._config) or "",
+            backend=self._latest.get("backend", {}),
+            quick=bool(options.value(self._config, "quick")),
+            passed=passed,
+            generated=self._latest.get("generated", 0),
+            reused=self._latest.get("reused", 0),
+            results=self._results,
+            errors=self._errors,
+            baseline=self._baseline_used(),
+            **outcome,
+        )
+
+    def _partial(self) -> str | None:
+        ran, tests = len(self._ran), self._latest["tests"]
+        # --lf does not even collect the files in which nothing failed.
+        if self._reruns_failures:
+            return "--lf ran only the tests that failed last time, perhaps on another model"
+        return f"{ran} of the {tests} tests that were collected ran" if ran < tests else None
 
     def _baseline_used(self) -> BaselineUsed | None:
         if self._baseline is None:
@@ -127,10 +155,5 @@ class Recorder:
             model=self._baseline.model,
             started=self._baseline.started,
             unused=len(stored - ran),
+            kept=self._replaces_baseline,
         )
-
-    def _keep_baseline(self, folder: Path) -> None:
-        path = baseline_path(self._config)
-        if self._baseline and path and run_file(path).resolve() == (folder / RUN_FILE).resolve():
-            write_file(folder / _REPLACED, self._baseline.model_dump_json(indent=1))
-            self._notes.append(f"This run replaces its baseline, which is kept as {_REPLACED}.")

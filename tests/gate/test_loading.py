@@ -33,6 +33,12 @@ def load(tmp_path):
         ("rate: {per: word, max: 1}", 7, "Did you mean 'words'"),
         ("rate: {marker: em_dash}", 7, "Add `max:`"),
         ("rate: {min: 0}", 7, "could never fail"),
+        ("share: {max: 100%}", 7, "could never fail. Lower `max`"),
+        ("compliance: {instruction: Stop., max_share: 100%}", 7, "could never fail"),
+        ("cliff: {order: [punchy, plain], min_agreement: 0}", 7, "could never fail"),
+        ("dial: {marker: bold, circuit: demo, max: 1}", 7, "reads em_dash, not bold"),
+        ("rate: {max: 1}\n    reasoning_effort: [default, hihg]", 8, "Did you mean 'high'"),
+        ("rate: {max: 1}\n    format: raw\n    reasoning_effort: low", 8, "chat template"),
         ("rate: {min: 2, max: 1}", 7, "Swap them"),
         ("rate: {max: .nan}", 7, "max"),
         ("rate: {max: true}", 7, "number"),
@@ -131,3 +137,18 @@ def test_the_request_carries_every_setting(load):
     assert request.template_args == {"enable_thinking": True}
     assert (request.reasoning_effort, request.reasoning_tokens) == ("high", 77)
     assert (request.seed, request.sample) == (5, 3)
+
+
+def test_a_dial_may_be_held_above_zero(load):
+    [case] = load(f"{HEAD}tests: [{{name: it, dial: {{min: 0, circuit: demo}}}}]")
+    assert case.test.dial.min == 0
+
+
+def test_each_reasoning_mode_is_an_item_but_raw_text_has_one(load):
+    tests = "[{name: a, rate: {max: 1}}, {name: b, rate: {max: 1}, format: raw}]"
+    cases = load(f"{HEAD}reasoning_effort: [default, none]\ntests: {tests}")
+    assert [(case.name, case.effort) for case in cases] == [
+        ("a[greedy-default]", "default"),
+        ("a[greedy-none]", "none"),
+        ("b[greedy]", None),
+    ]

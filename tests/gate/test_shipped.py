@@ -3,7 +3,7 @@ from collections import Counter
 from emdash_guard import shipped
 from emdash_guard.files.prompts import read_prompts
 from emdash_guard.gate.loading import load_suite
-from emdash_guard.markers.definition import BUILT_IN
+from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document
 
 SETS = {path.stem: read_prompts(path) for path in (shipped.SUITES / "prompts").glob("*.yaml")}
@@ -53,3 +53,10 @@ def test_a_quick_run_keeps_pairs_together():
     punchy, plain = ([p.pair for p in group.prompts] for group in case.quick().groups)
     assert punchy == plain
     assert len(punchy) == 16
+
+
+def test_chat_models_are_judged_in_their_own_mode():
+    assert {(case.test.format, case.effort) for case in CASES} == {
+        ("chat", "default"),
+        ("raw", None),
+    }

@@ -87,9 +87,9 @@ def test_a_prompt_listed_twice_counts_once(run):
 
 @pytest.mark.parametrize("answers", [answered(3, 0), dict.fromkeys(prompts(30), "Yes.")])
 def test_too_little_text_passes_only_as_unsettled(run, answers):
-    result = run("rate: {max: 0.5}", answers)
+    result = run("rate: {max: 0.5}", answers, "allow_answers: alike")
     assert (result.passed, result.settled) == (True, False)
-    assert not run("rate: {max: 0.5}", answers, "unsettled: fail").passed
+    assert not run("rate: {max: 0.5}", answers, "allow_answers: alike\nunsettled: fail").passed
 
 
 @pytest.mark.parametrize("nothing", ["", " \n", None, "<think>Hmm—let me", "```\nx = 1\n```"])

@@ -132,6 +132,23 @@ def test_a_run_written_over_its_baseline_is_judged_first_and_keeps_it(project):
     gate(project, "dashed", "--emdash-out=old").assert_outcomes(passed=1, failed=1)
     assert read_run(project.path / "old").model == "dashed.jsonl"
     assert read_run(project.path / "old/previous-run.json") == before
+    gate(project, "dashed", "--emdash-out=old", "-n1").assert_outcomes(passed=1, failed=1)
+    assert gate(project, "dashed", "--emdash-out=old", "-k", "colons").ret == 0
+    gate(project, "dashed").assert_outcomes(passed=1, failed=1)
+    assert read_run(project.path / "old/previous-run.json") == before
+
+
+def test_a_whole_run_that_passes_over_its_baseline_becomes_the_baseline(project):
+    assert gate(stored(project, model="dashed"), "clean", "--emdash-out=old").ret == 0
+    gate(project, "dashed").assert_outcomes(passed=1, failed=1)
+
+
+def test_a_model_that_refuses_passes_no_baseline_and_makes_none(project):
+    recording(stored(project).path, dict.fromkeys(ASKED, ["I cannot do that."] * 4), "no.jsonl")
+    gate(project, "no").assert_outcomes(failed=2)
+    gate(project, "clean", "--emdash-out=next", baseline="new").stderr.fnmatch_lines(
+        ["*holds no test with answers*"]
+    )
 
 
 def test_python_checks_are_compared_and_a_run_without_any_is_not_green(project):

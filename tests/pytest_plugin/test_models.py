@@ -12,12 +12,14 @@ from emdash_guard.mining.export import export
 from emdash_guard.model.exchange import Sampling
 from emdash_guard.steering.circuit import load_circuit
 from tests.support.asking import ask, responses
-from tests.support.gate_runs import CLEAN, prompts, suite
+from tests.support.gate_runs import CLEAN, prompts, suite, varied
 from tests.support.loopback import LoopbackServer, dead_url, refusal
 from tests.support.tiny_models import save_tiny_model
 
 ASKED = [f"Go {number}" for number in range(200, 230)]
-HEAD = "max_tokens: 24\ndecoding: {sampled: {temperature: 0.7, top_p: 0.9, samples: 1}}\ntests:\n"
+# The tiny models know a few sentences.
+HEAD = "allow_answers: [alike, loop]\nmax_tokens: 24\n"
+HEAD += "decoding: {sampled: {temperature: 0.7, top_p: 0.9, samples: 1}}\ntests:\n"
 
 
 @pytest.fixture
@@ -172,7 +174,7 @@ def test_a_dead_server_is_never_green(project):
 
 def test_the_key_is_sent_and_never_stored_or_shown(project, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-value")
-    with LoopbackServer(lambda body: CLEAN) as server:
+    with LoopbackServer(lambda body: varied(CLEAN, body)) as server:
         run = served(project, server.url, "--junitxml=out.xml")
     assert (run.ret, set(server.authorizations)) == (0, {"Bearer sk-secret-value"})
     written = [path.read_bytes() for path in project.path.rglob("*") if path.is_file()]

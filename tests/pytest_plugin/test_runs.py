@@ -6,8 +6,9 @@ import xml.etree.ElementTree as ET
 import pytest
 
 from emdash_guard.errors import InputError
+from emdash_guard.files.markers import read_markers
 from emdash_guard.gate.record import read_run
-from tests.support.gate_runs import DASHED, prompts, recording, suite
+from tests.support.gate_runs import DASHED, prompts, recording, suite, varied
 
 
 def test_a_clean_model_is_green_and_ends_with_one_table(project):
@@ -59,7 +60,11 @@ def test_the_run_folder_is_complete_and_replays(project):
     first = read_run(project.path / "run")
     lines = (project.path / "run/responses.jsonl").read_text(encoding="utf-8").splitlines()
     row = json.loads(lines[0])
-    assert (row["prompt"], row["response"], len(row["tests"])) == ("Question 0?", DASHED, 2)
+    assert (row["prompt"], row["response"], len(row["tests"])) == (
+        "Question 0?",
+        varied(DASHED, ("Question 0?", 0)),
+        2,
+    )
     assert (first.passed, len(first.results), len(lines)) == (False, 4, 180)
     project.runpytest("suites", "--model=run/responses.jsonl", "--emdash-out=again")
     again = read_run(project.path / "again")
@@ -78,7 +83,8 @@ def test_an_unreadable_run_is_named(tmp_path, content, advice):
 
 
 def test_a_run_that_cannot_be_saved_is_not_green(project):
-    run = project.runpytest("suites", "--model=clean.jsonl", "--emdash-out=clean.jsonl/run")
+    project.makeconftest("import os\ndef pytest_runtestloop(): os.mkdir('run/responses.jsonl')")
+    run = project.runpytest("suites", "--model=clean.jsonl", "--emdash-out=run")
     assert run.ret == 1
     run.stdout.fnmatch_lines(["error: Cannot write *responses.jsonl*"])
 
@@ -162,3 +168,37 @@ def test_the_fixture(project):
     run.assert_outcomes(passed=2, failed=2)
     run.stdout.fnmatch_lines(["*No evidence*", "FAIL*test_failing_check?greedy?*"])
     assert project.runpytest("test_style.py").ret == 1
+
+
+def test_generate_honours_tags_and_decodings_and_needs_evidence(project):
+    refusing = recording(project.path, dict.fromkeys(prompts(20), "No, I will not."), "no.jsonl")
+    project.makepyfile(
+        test_style="""
+        import pytest
+        from emdash_guard.api import EmdashError
+
+        ASKED = [{"prompt": f"Question {n}?", "tags": ["even", "odd"][n % 2]} for n in range(20)]
+        BOTH = {"greedy": {"temperature": 0}, "warm": {"temperature": 0.7, "samples": 3}}
+
+        def test_keys(emdash):
+            assert emdash.generate(ASKED, tags="odd") == emdash.generate(ASKED)[1::2]
+            assert len(emdash.generate(ASKED, exclude_tags="odd", decoding=BOTH)) == 10 + 30
+            with pytest.raises(EmdashError, match="inside `decoding`"):
+                emdash.generate(ASKED, decoding=BOTH, temperature=1)
+        """
+    )
+    project.runpytest("test_style.py", "--model=clean.jsonl").assert_outcomes(passed=1)
+    run = project.runpytest("test_style.py", f"--model={refusing}")
+    run.stdout.fnmatch_lines(["*No evidence: 10 of 10 responses are alike*"])
+
+
+def test_a_team_markers_file_is_included_and_the_run_carries_it(project):
+    (project.path / "suites/words.txt").write_text("sentence\nnothing odd\nzebra\n")
+    own = "markers: {house: {words_file: words.txt, inflect: true, substitutes: colon}}"
+    (project.path / "suites/markers.yaml").write_text(own)
+    tests = "markers_file: markers.yaml\ntests: [{name: it, rate: {marker: house, max: 1}}]"
+    suite(project.path / "suites", prompts(10), tests)
+    run = project.runpytest("suites", "--model=clean.jsonl", "--emdash-out=run")
+    run.stdout.fnmatch_lines(["  by word: sentence 70, nothing odd *", "  substitutes: colon 0"])
+    [carried] = read_markers(project.path / "run/run.markers.yaml").values()
+    assert (carried.name, carried.phrasing.words[-1]) == ("house", "zebra")

@@ -9,10 +9,11 @@ from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 from emdash_guard.cli.app import app
-from emdash_guard.gate.record import Run, read_run, write_run
+from emdash_guard.gate.record import Run, read_run
 from emdash_guard.report.html.page import render_page
 from emdash_guard.report.html.run import run_page
 from emdash_guard.report.markdown import escaped, run_markdown
+from emdash_guard.report.run_files import write_run
 from tests.support.browser import dom_of
 from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, results, suite
 

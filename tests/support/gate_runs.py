@@ -1,6 +1,7 @@
 """Writing suites and recorded responses, and running the real pytest on them."""
 
 import json
+import random
 import textwrap
 from pathlib import Path
 
@@ -12,6 +13,15 @@ from emdash_guard.gate.running import run_case
 
 CLEAN = "A calm and ordinary sentence, with nothing odd about it. " * 7
 DASHED = "A bold claim—and a twist. " + CLEAN
+
+
+def varied(text, seed):
+    """The text with CLEAN's words in another order: the same counts, in an answer of its own."""
+    if not isinstance(text, str):
+        return text
+    words = CLEAN.split()
+    random.Random(str(seed)).shuffle(words)
+    return text.replace(CLEAN, " ".join(words) + " ")
 
 
 def prompts(count, stem="Question"):
@@ -26,9 +36,9 @@ def write_rows(path, rows):
 def recording(folder, answers, name="recorded.jsonl"):
     """`answers` maps each prompt to its response, or to a list of samples."""
     rows = [
-        {"prompt": prompt, "response": response}
+        {"prompt": prompt, "response": varied(response, (prompt, sample))}
         for prompt, given in answers.items()
-        for response in (given if isinstance(given, list) else [given])
+        for sample, response in enumerate(given if isinstance(given, list) else [given])
     ]
     return write_rows(Path(folder) / name, rows)
 

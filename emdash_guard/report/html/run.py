@@ -53,8 +53,8 @@ def _evidence(results: list[Result]) -> Table:
         rows.append([f"{wording.verdict(result)} {verdicts.name(result)}"])
         rows += [["", line] for line in reasons(result)]
         for group in result.groups:
-            others = f"Substitutes: {wording.substitutes(group)}."
-            rows.append([group.name, f"{wording.group_sentence(result, group)}. {others}"])
+            parts = [wording.group_sentence(result, group), *wording.breakdowns(group)]
+            rows.append([group.name, "; ".join(parts)])
     return Table(("group", ""), rows, words=2)
 
 
