@@ -99,8 +99,8 @@ def test_yaml_loads(text, tmp_path):
 
 
 def test_python_examples_run(pytester):
-    # This one needs a client and a vLLM server.
-    examples = [text for text in blocks("python") if "vllm_xargs" not in text]
+    # One needs a vLLM server, and the tests of `steer` run another.
+    examples = [text for text in blocks("python") if not re.search("vllm_xargs|with steer", text)]
     pytester.makepyfile(test_examples="\n".join(examples))
     with LoopbackServer(lambda body: varied(CLEAN, body)) as server:
         options = ["--model=m", f"--emdash-endpoint={server.url}", "--emdash-cache=cache"]
