@@ -52,10 +52,6 @@ class Checkpoint:
     def needs_hub_kernels(self) -> bool:
         return self.quantisation in _HUB_KERNEL_METHODS
 
-    @property
-    def is_mxfp4(self) -> bool:
-        return b'"mxfp4"' in (self.base / "config.json").read_bytes()
-
     def runs_packed(self) -> bool:
         """Whether transformers keeps quantised weights packed, with kernels from the hub."""
         return self.needs_hub_kernels and self.trust_remote_code and _kernels_are_installed()

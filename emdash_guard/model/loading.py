@@ -1,9 +1,9 @@
 """Loading a model and its tokenizer, and refusing those that would measure wrongly."""
 
 import ctypes
+import json
 import os
 import platform
-import re
 import unicodedata
 import warnings
 from collections.abc import Collection, Iterator, Sequence
@@ -27,7 +27,6 @@ from emdash_guard.model.layout import auto_class
 from emdash_guard.model.placement import Placement, place
 
 _UNPACKABLE = ("mxfp4", "fp8", "mxfp8", "metal")
-_HUB_LAYER = re.compile(r'_implementation"\s*:\s*"([^"]*/[^"]*)"')
 _TRUST = "If you trust it, add --trust-remote-code (--emdash-trust-remote-code in pytest)."
 _PROBES = ("a—b c", "a – b", "a―b", "a -- b - c", "a: b; c", "a\n- b\n# c **d**")
 
@@ -182,7 +181,7 @@ def _load_weights(checkpoint: Checkpoint, placement: Placement, unpack: bool) ->
             f"The kernels for {checkpoint.quantisation} cannot run here, so {checkpoint.name} can "
             "only run unpacked. Run it without trusting remote code."
         )
-    _notice_offload(checkpoint, network, refuse=unpack)
+    _notice_offload(checkpoint, network, placement.kind, refuse=unpack)
     return _with_adapter(network, checkpoint.adapter) if checkpoint.adapter else network
 
 
@@ -192,11 +191,17 @@ def _device_map(placement: Placement) -> str:
 
 def _refuse_hub_layers(checkpoint: Checkpoint) -> None:
     """config.json may name a repository as the model's attention, which transformers would run."""
-    found = _HUB_LAYER.search((checkpoint.base / "config.json").read_text("utf-8"))
-    if found:
-        raise BackendError(
-            f"The config.json of {checkpoint.name} asks for code from the hub, {found[1]}. {_TRUST}"
-        )
+
+    def check(settings: dict[str, Any]) -> dict[str, Any]:
+        for key, value in settings.items():
+            if key.endswith("_implementation") and "/" in str(value):
+                raise BackendError(
+                    f"The config.json of {checkpoint.name} asks for code from the hub, {value}. "
+                    + _TRUST
+                )
+        return settings
+
+    json.loads((checkpoint.base / "config.json").read_bytes(), object_hook=check)
 
 
 def _ask_to_unpack(checkpoint: Checkpoint, config: Any) -> None:
@@ -216,15 +221,13 @@ def _was_unpacked(network: Any) -> bool:
     return settings is None or getattr(settings, "dequantize", False)
 
 
-def _notice_offload(checkpoint: Checkpoint, network: Any, *, refuse: bool) -> None:
+def _notice_offload(checkpoint: Checkpoint, network: Any, kind: str, *, refuse: bool) -> None:
     """What does not fit on the GPUs is left in memory or on disk, and is moved for every token."""
-    places = getattr(network, "hf_device_map", {})
-    if not (offloaded := [name for name, place in places.items() if place in ("cpu", "disk")]):
+    weights = list(network.parameters())
+    if not (offloaded := sum(weight.nbytes for weight in weights if weight.device.type != kind)):
         return
-    problem = (
-        f"{checkpoint.name} does not fit on the GPUs: {len(offloaded)} of its {len(places)} parts "
-        "were left off them"
-    )
+    share = progress.gigabytes(offloaded, sum(weight.nbytes for weight in weights))
+    problem = f"{checkpoint.name} does not fit on the GPUs: {share} were left off them"
     remedy = "Free or add GPU memory, or choose device 'cpu'."
     if refuse:
         raise BackendError(f"{problem}, and neurons cannot be read there. {remedy}")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -157,6 +157,7 @@ class _Pass:
 
 def _plan_passes(prompts: dict[int, Tokens], start: int, budget: int) -> Iterator[_Pass]:
     """Passes that read a shared prefix once, such as each of a batch's system prompts."""
+    worth_a_pass = budget // 8  # tokens that it must save
     shared = _shared_prefix(list(prompts.values()))
     if len(shared) > start:
         yield _Pass(start, [shared])
@@ -166,16 +167,17 @@ def _plan_passes(prompts: dict[int, Tokens], start: int, budget: int) -> Iterato
         branches[prompt[start : start + 1]][row] = prompt
     rest: list[int] = []
     for branch in branches.values():
-        # Only a branch that saves this many tokens is worth passes of its own.
-        if len(branches) > 1 and _repeated_tokens(list(branch.values()), start) >= budget // 4:
+        if len(branches) > 1 and _repeated_tokens(list(branch.values()), start) > worth_a_pass:
             yield from _plan_passes(branch, start, budget)
         else:
             rest += branch
     rest.sort(key=lambda row: -len(prompts[row]))
     while rest:
         longest = len(prompts[rest[0]])
-        # Each row of a pass also holds a copy of the prefix.
-        count = max(1, budget // max(1, longest - start, longest // 8))
+        # Each row of a pass also holds a copy of the prefix, which is cheaper but not free.
+        most = max(1, budget // max(1, longest - start, longest // 8))
+        paddings = accumulate(longest - len(prompts[row]) for row in rest[:most])
+        count = sum(padding <= worth_a_pass for padding in paddings)
         rows, rest = rest[:count], rest[count:]
         yield _Pass(start, [prompts[row] for row in rows], rows)
 

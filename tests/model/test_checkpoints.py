@@ -1,9 +1,12 @@
 """Finding, identifying and loading a model's files."""
 
+import hashlib
+import json
 import os
 import shutil
 import subprocess
 import sys
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 import torch
@@ -143,3 +146,50 @@ def test_an_unknown_model_and_an_unreachable_hub(tmp_path):
     for result in (unknown, unreachable):
         assert result.stderr.splitlines()[-1].startswith("emdash_guard.errors.")
         assert "'nobody/nothing'" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("shared_store", [False, True])
+def test_a_file_in_the_hubs_cache_is_not_hashed_again(tmp_path, shared_store):
+    """The names are not the content's hash here, which shows that nothing was read."""
+    repository, sha256, other_hash = tmp_path / "models--a--b", "1" * 64, "2" * 64
+    blob, link = repository / "blobs" / sha256, repository / "snapshots/main/model.safetensors"
+    stored = tmp_path / "blobs" / "22" / other_hash if shared_store else blob
+    for path in (blob, link, stored):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    stored.write_bytes(b"weights")
+    if shared_store:
+        blob.symlink_to(f"../../blobs/22/{other_hash}")
+    link.symlink_to(f"../../blobs/{sha256}")
+    assert digests.file_digest(link) == sha256
+    if shared_store:
+        assert digests.file_digest(stored) == hashlib.sha256(b"weights").hexdigest()
+
+
+def test_a_download_is_reported(folder, tmp_path):
+    commit, files = "c" * 40, {path.name: path.read_bytes() for path in folder.iterdir()}
+    tree = [{"type": "file", "path": n, "size": len(b), "oid": commit} for n, b in files.items()]
+    model = {"id": "a/b", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            listing = json.dumps(tree if "/tree/" in self.path else model).encode()
+            content = files.get(self.path.rpartition("/")[2], listing)
+            self.send_response(200)
+            self.send_header("Content-Length", len(content))
+            self.send_header("ETag", hashlib.sha256(content).hexdigest())
+            self.send_header("X-Repo-Commit", commit)
+            self.end_headers()
+            self.wfile.write(content if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+    code = """
+from emdash_guard.model import checkpoint, progress
+with progress.listen(print, every=0):
+    print(checkpoint.find_checkpoint("a/b").fingerprint())
+"""
+    with LoopbackServer() as hub:
+        hub.RequestHandlerClass = Hub
+        result = python(code, HF_ENDPOINT=hub.url, HF_HOME=str(tmp_path / "hub"))
+    assert "Downloading a/b: 0.0 of 0.0 GB" in result.stdout, result.stderr
+    assert result.stdout.split()[-1] == find_checkpoint(str(folder)).fingerprint()

@@ -1,5 +1,7 @@
 """The decode loop, held against `model.generate` on every architecture."""
 
+import random
+
 import pytest
 import torch
 from transformers import generation
@@ -8,6 +10,7 @@ from emdash_guard.errors import BackendError, RequestError
 from emdash_guard.model.decoding import Decoder, Observer
 from emdash_guard.model.exchange import Sampling
 from emdash_guard.model.loading import LoadedModel
+from emdash_guard.model.runner import ModelRunner
 from emdash_guard.model.sampling import distribution, draw
 from tests.support.asking import ask
 from tests.support.tiny_models import ARCHITECTURES, tiny_model, tiny_tokenizer
@@ -183,3 +186,40 @@ def test_a_row_resumed_from_its_own_tokens_ends_as_it_did():
             row.keep(token)
         decoder.resume(row)
         assert row.tokens == whole.tokens
+
+
+def test_each_system_prompt_is_read_once_however_they_are_mixed():
+    loaded, read = tiny(), []
+    systems = ["Be brief. " * 25, "Answer at length. " * 15, None]
+    prompts = [f"{n}" + " the rain" * (n % 4) for n in range(9)] + ["Why? " * 30]
+    requests = [ask(prompt, system, max_tokens=2) for system in systems for prompt in prompts]
+    with loaded.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: read.append(inputs[0].flatten().tolist())
+    ):
+        rows = rows_of(Decoder(loaded), requests)
+    text = "".join(loaded.tokenizer.batch_decode(read))
+    assert (text.count("Be brief."), text.count("Answer at length.")) == (25, 15)
+    assert sum(map(len, read)) < sum(len(row.prompt.tokens) for row in rows) / 3
+    for row in rows:
+        assert row.tokens == generated_alone(loaded, row)
+
+
+def test_prompts_that_begin_one_another_get_their_own_logits():
+    model, chance = tiny().model, random.Random(0)
+    stems = [tuple(chance.choices(range(300), k=150)) for _ in range(2)]
+    prompts = [stem[:length] for stem in stems for length in (1, 2, 90, 149, 150)]
+    prompts += [(*stems[0][:89], 7), (*stems[1][:100], *stems[0])]
+    with torch.inference_mode():
+        for batch in (prompts, prompts[::5][:2]):
+            alone = torch.cat([model(torch.tensor([p])).logits[:, -1] for p in batch])
+            torch.testing.assert_close(ModelRunner(model).prefill(batch), alone, atol=1e-4, rtol=0)
+
+
+def test_cudnn_attention_is_off_in_the_loop_and_only_there():
+    loaded, enabled = tiny(), set()
+    loaded.model.register_forward_pre_hook(
+        lambda *_: enabled.add(torch.backends.cuda.cudnn_sdp_enabled())
+    )
+    for _ in Decoder(loaded).generate(samples(2)):
+        assert torch.backends.cuda.cudnn_sdp_enabled()
+    assert enabled == {False}
