@@ -50,7 +50,9 @@ def main() -> None:
     if given.side:
         print(json.dumps(measure(given.side, given.model, given.dtype)))
         return
-    print("| | weights | peak | peak / weights | less the imports | CPU time |\n" + "|---" * 6 + "|")
+    print(
+        "| | weights | peak | peak / weights | less the imports | CPU time |\n" + "|---" * 6 + "|"
+    )
     for side in SIDES[: 1 if given.ours_only else 2]:
         command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], f"--side={side}"]
         found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)

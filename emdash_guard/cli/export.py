@@ -8,6 +8,8 @@ import typer
 from emdash_guard.cli import model_options as shared
 from emdash_guard.report.safe_text import printable
 
+_MOST_NAMED = 8
+
 
 def export(
     model: shared.Model,
@@ -36,4 +38,8 @@ def export(
             dtype=dtype,
             trust_remote_code=trust_remote_code,
         )
-    print(printable(f"Wrote {out}, with {', '.join(map(str, loaded.clamps))} clamped."))
+    clamps = loaded.clamps
+    neurons = (
+        ", ".join(map(str, clamps)) if len(clamps) <= _MOST_NAMED else f"{len(clamps)} neurons"
+    )
+    print(printable(f"Wrote {out}, with {neurons} clamped."))

@@ -37,8 +37,7 @@ def check(
     ] = None,
 ) -> None:
     """Validate suites and their prompts, without a model."""
-    from emdash_guard.gate.loading import load_suite
-    from emdash_guard.gate.loading import suite_files
+    from emdash_guard.gate.loading import load_suite, suite_files
 
     failed = False
     for file in [file for path in paths or [Path("suites")] for file in suite_files(path)]:

@@ -3,6 +3,8 @@
 import io
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -132,32 +134,17 @@ def _folder(name: str, with_code: bool, revision: str | None = None) -> Path:
 
 def _download(hub_id: str, with_code: bool, revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
-    from tqdm import tqdm
-
-    counters: list[Any] = []
-
-    class Download(tqdm):  # type: ignore[misc]
-        """Draws nothing. The hub may count bytes twice: as received, and as written."""
-
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            kwargs.pop("name", None)
-            super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False})
-            counters.extend([self] if self.unit == "B" else [])
-
-        def display(self, *_: Any, **__: Any) -> None:
-            if total := min((counter.total or 0 for counter in counters), default=0):
-                done = min(total, max(counter.n for counter in counters))
-                progress.update(f"Downloading {hub_id}: {progress.gigabytes(done, total)}")
 
     try:
-        folder = snapshot_download(
-            hub_id,
-            revision=revision,
-            allow_patterns=["*.safetensors", *SETTINGS, *(["*.py"] if with_code else [])],
-            # Subfolders and Mistral's "consolidated" files hold the same weights again.
-            ignore_patterns=["*/*", "consolidated*"],
-            tqdm_class=Download,
-        )
+        with _reporting_download(hub_id) as bar_class:
+            folder = snapshot_download(
+                hub_id,
+                revision=revision,
+                allow_patterns=["*.safetensors", *SETTINGS, *(["*.py"] if with_code else [])],
+                # Subfolders and Mistral's "consolidated" files hold the same weights again.
+                ignore_patterns=["*/*", "consolidated*"],
+                tqdm_class=bar_class,
+            )
     except errors.GatedRepoError as error:
         raise InputError(
             f"{hub_id} is gated. Accept its terms on the hub, then set HF_TOKEN."
@@ -173,3 +160,30 @@ def _download(hub_id: str, with_code: bool, revision: str | None) -> Path:
             f"'{hub_id}' is not a folder here, and cannot be fetched from the hub: {cause}"
         ) from error
     return Path(folder)
+
+
+@contextmanager
+def _reporting_download(hub_id: str) -> Iterator[Any]:
+    """A class of progress bar that draws nothing, and reports the bytes as status lines."""
+    from tqdm import tqdm
+
+    bars: list[Any] = []
+
+    class SilentBar(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            kwargs.pop("name", None)
+            super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False})
+            bars.append(self)
+
+        def display(self, *_: Any, **__: Any) -> None:
+            # The hub may count the bytes twice: as they are received, and as they are written.
+            counts = [bar for bar in bars if bar.unit == "B"]
+            if total := min((bar.total or 0 for bar in counts), default=0):
+                done = min(total, max(bar.n for bar in counts))
+                progress.update(f"Downloading {hub_id}: {progress.sizes(done, total)}")
+
+    try:
+        yield SilentBar
+    finally:
+        for bar in bars:
+            bar.close()

@@ -104,5 +104,5 @@ def _read_digest(path: Path) -> str:
         while block := file.read(_BLOCK):
             found.update(block)
             if len(block) == _BLOCK:
-                progress.update(f"Hashing {path.name}: {progress.gigabytes(file.tell(), size)}")
+                progress.update(f"Hashing {path.name}: {progress.sizes(file.tell(), size)}")
     return found.hexdigest()

@@ -7,7 +7,7 @@ import platform
 import unicodedata
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -157,8 +157,7 @@ def _load_weights(checkpoint: Checkpoint, placement: Placement, unpack: bool) ->
         _refuse_hub_layers(checkpoint)
     if checkpoint.needs_hub_kernels and not packed:
         _ask_to_unpack(checkpoint, config)
-    progress.update(f"Loading the weights of {checkpoint.name}")
-    with _reading_tensor_by_tensor():
+    with _one_tensor_at_a_time(), reporting_bars():
         network, report = auto_class(config).from_pretrained(
             checkpoint.base,
             config=config,
@@ -226,7 +225,7 @@ def _notice_offload(checkpoint: Checkpoint, network: Any, kind: str, *, refuse: 
     weights = list(network.parameters())
     if not (offloaded := sum(weight.nbytes for weight in weights if weight.device.type != kind)):
         return
-    share = progress.gigabytes(offloaded, sum(weight.nbytes for weight in weights))
+    share = progress.sizes(offloaded, sum(weight.nbytes for weight in weights))
     problem = f"{checkpoint.name} does not fit on the GPUs: {share} were left off them"
     remedy = "Free or add GPU memory, or choose device 'cpu'."
     if refuse:
@@ -237,8 +236,8 @@ def _notice_offload(checkpoint: Checkpoint, network: Any, kind: str, *, refuse: 
 
 
 @contextmanager
-def _reading_tensor_by_tensor() -> Iterator[None]:
-    """Have transformers hold one tensor at a time beside the model, and report how far it is.
+def _one_tensor_at_a_time() -> Iterator[None]:
+    """Keep what transformers holds beside the model to one tensor.
 
     It would read ahead in threads, and map whole files, whose pages stay resident until loading
     ends: half as much again, for bfloat16 files loaded as float32. It has no option for the
@@ -248,22 +247,34 @@ def _reading_tensor_by_tensor() -> Iterator[None]:
     def opener(*args: Any, **kwargs: Any) -> Any:
         return safe_open(*args, **kwargs | {"backend": "pread"})
 
-    def reporter(factory: Any, args: Any, kwargs: Any) -> Any:
-        is_loading = kwargs.get("desc") == "Loading weights"
-        return _reported(args[0]) if is_loading else factory(*args, **kwargs)
-
-    with ExitStack() as undo:
-        undo.callback(set_tqdm_hook, set_tqdm_hook(reporter))
-        undo.enter_context(patch.object(modeling_utils, "safe_open", opener, create=True))
-        undo.enter_context(patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
+    with (
+        patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+        patch.object(modeling_utils, "safe_open", opener, create=True),
+    ):
         yield
 
 
-def _reported(tensors: Collection[Any]) -> Iterator[Any]:
+@contextmanager
+def reporting_bars() -> Iterator[None]:
+    """transformers' progress bars, over tensors and shards, become our status lines."""
+
+    def hook(factory: Any, args: Any, kwargs: Any) -> Any:
+        if args and isinstance(args[0], Collection) and "desc" in kwargs:
+            return _reported(kwargs["desc"], args[0])
+        return factory(*args, **kwargs)
+
+    previous = set_tqdm_hook(hook)
+    try:
+        yield
+    finally:
+        set_tqdm_hook(previous)
+
+
+def _reported(step: str, items: Collection[Any]) -> Iterator[Any]:
     glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-    for done, tensor in enumerate(tensors):
-        progress.update(f"Loading weights: {done} of {len(tensors)} tensors")
-        yield tensor
+    for number, item in enumerate(items, 1):
+        progress.update(f"{step}: {number} of {len(items)}")
+        yield item
         if glibc:
             glibc.malloc_trim(0)  # or it keeps the gaps that conversions leave between tensors
 

@@ -49,8 +49,10 @@ def update(line: str) -> None:
             _send(listener, line)
 
 
-def gigabytes(done: float, total: float) -> str:
-    return f"{done / 1e9:.1f} of {total / 1e9:.1f} GB"
+def sizes(done: float, total: float) -> str:
+    """Two counts of bytes, as "1.2 of 6.2 GB"."""
+    unit, name = (1e9, "GB") if total >= 1e9 else (1e6, "MB")
+    return f"{done / unit:.1f} of {total / unit:.1f} {name}"
 
 
 def _send(listener: _Listener, line: str) -> None:

@@ -22,7 +22,7 @@ from torch import Tensor
 from emdash_guard.errors import InputError
 from emdash_guard.model import progress
 from emdash_guard.model.checkpoint import SETTINGS, Checkpoint
-from emdash_guard.model.loading import load_model, load_tokenizer
+from emdash_guard.model.loading import load_model, load_tokenizer, reporting_bars
 from emdash_guard.model.placement import place
 
 _SINGLE = "model.safetensors"
@@ -65,7 +65,7 @@ def save_checkpoint(
         merged = _MergedTensors(checkpoint, dtype, Path(scratch)) if checkpoint.adapter else None
         steps = [step for step in (merged, edits) if step]
         for number, shard in enumerate(shards, 1):
-            progress.update(f"Writing shard {number} of {len(shards)}")
+            progress.update(f"Editing shard {number} of {len(shards)}")
             added = merged.added if merged and number == len(shards) else {}
             _write_shard(shard, folder / shard.name, steps, added)
             # safetensors makes files that only their owner can read, unlike a server's user.
@@ -89,9 +89,9 @@ class _MergedTensors:
         self._keep_dtypes = dtype.strip().casefold() == "auto"
         dtype = _stored_dtype(checkpoint.base) if self._keep_dtypes else place("cpu", dtype).dtype
         model = load_model(checkpoint, device="cpu", dtype=dtype).model
-        progress.update("Saving the merged tensors")
         # This undoes what loading did to the tensors, such as renaming them or fusing experts.
-        model.save_pretrained(scratch, max_shard_size="2GB")
+        with reporting_bars():
+            model.save_pretrained(scratch, max_shard_size="2GB")
         prefix, head = f"{model.base_model_prefix}.", model.get_output_embeddings().weight
         self._sources: dict[str, tuple[Path, str]] = {}
         self.added: dict[str, Tensor] = {}

@@ -191,5 +191,5 @@ with progress.listen(print, every=0):
     with LoopbackServer() as hub:
         hub.RequestHandlerClass = Hub
         result = python(code, HF_ENDPOINT=hub.url, HF_HOME=str(tmp_path / "hub"))
-    assert "Downloading a/b: 0.0 of 0.0 GB" in result.stdout, result.stderr
+    assert "Downloading a/b: 0.5 of 0.5 MB" in result.stdout, result.stderr
     assert result.stdout.split()[-1] == find_checkpoint(str(folder)).fingerprint()
