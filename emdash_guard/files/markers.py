@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -122,7 +122,7 @@ def _keys(marker: Marker) -> Iterator[str]:
     assert phrasing, "only built-in markers are found by code"
     if phrasing.inflect:
         yield "inflect: true"
-    values = {
+    values: dict[str, Sequence[str]] = {
         "description": [marker.description] if marker.description.strip() else [],
         "at": [phrasing.at] if phrasing.at else [],
         "words": phrasing.words,

@@ -1,17 +1,94 @@
-"""Telling a model's reasoning from its answer, in decoded text."""
+"""How models mark their reasoning, and telling it from the answer in decoded text.
+
+The decode loop and the guard read the same table, so a new format is one row of FORMATS.
+"""
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 
-_THINK_OPEN = re.compile(r"\s*+<think>")
-_THINK_CLOSE = "</think>"
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    """Reasoning between two tags. Each may be one token, or be spelled out in several."""
+
+    opens: str
+    closes: str
+    label: str = ""
+    """What follows the opening tag, and is no part of the reasoning."""
+    gap: str = ""
+    """What the model's template puts between the closing tag and the answer."""
+    around_answer: tuple[tuple[str, str], ...] = ()
+    """Pairs of tags in which the answer may come."""
+
+    @property
+    def ending(self) -> str:
+        """The text that ends the reasoning for a model that has spent its budget."""
+        return f"\n{self.closes}{self.gap}"
+
+
+_XML_ANSWER = (("<answer>", "</answer>"), ("<response>", "</response>"))
+_COHERE_ANSWER = (("<|START_RESPONSE|>", "<|END_RESPONSE|>"), ("<|START_TEXT|>", "<|END_TEXT|>"))
+
+FORMATS = (
+    # Qwen, DeepSeek, SmolLM3, GLM, Kimi K2, OLMo, Hunyuan, ERNIE, Granite and most others
+    ReasoningFormat("<think>", "</think>", gap="\n\n", around_answer=_XML_ANSWER),
+    ReasoningFormat("[THINK]", "[/THINK]"),  # Mistral
+    ReasoningFormat("<seed:think>", "</seed:think>"),  # Seed-OSS
+    ReasoningFormat("<|channel>", "<channel|>", label="thought"),  # Gemma 4
+    ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>", around_answer=_COHERE_ANSWER),
+    ReasoningFormat("◁think▷", "◁/think▷"),  # Kimi-VL
+    ReasoningFormat(  # Kimi K3
+        "<|open|>think<|sep|>",
+        "<|close|>think<|sep|>",
+        around_answer=(("<|open|>response<|sep|>", "<|close|>response<|sep|>"),),
+    ),
+    ReasoningFormat("<mm:think>", "</mm:think>"),  # MiniMax M3
+    ReasoningFormat("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
+    ReasoningFormat("<|plamo:begin_think:plamo|>", "<|plamo:end_think:plamo|>"),  # PLaMo
+    ReasoningFormat(  # OpenThinker
+        "<|begin_of_thought|>",
+        "<|end_of_thought|>",
+        around_answer=(("<|begin_of_solution|>", "<|end_of_solution|>"),),
+    ),
+    # Written by gateways, and by models that a prompt asks to think.
+    ReasoningFormat("<thinking>", "</thinking>", around_answer=_XML_ANSWER),
+    ReasoningFormat("<thought>", "</thought>"),
+    ReasoningFormat("<reasoning>", "</reasoning>", around_answer=_XML_ANSWER),
+)
+
+
+class Harmony:
+    """gpt-oss's messages, `<|start|>role<|channel|>name<|message|>text<|end|>`.
+
+    Only the channel called final is the answer.
+    """
+
+    START, CHANNEL, MESSAGE, END = TAGS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
+    ENDS_OF_TURN = ("<|return|>", "<|call|>")
+    FINAL = "final"
+    NEXT_MESSAGE = f"{END}{START}assistant"
+    ENDING = f"{NEXT_MESSAGE}{CHANNEL}{FINAL}{MESSAGE}"
+
+
+def _any_of(*tags: str) -> str:
+    return f"(?:{'|'.join(map(re.escape, tags))})"
+
+
+FORMAT_OF = {tag: one for one in FORMATS for tag in (one.opens, one.closes)}
+TAG_PARTS = frozenset(part for tag in FORMAT_OF for part in re.findall(r"<\|\w+\|>", tag))
+"""The special tokens that a spelled tag may be built from."""
+_OPENING = re.compile(rf"\s*+({_any_of(*(one.opens for one in FORMATS))})")
+_CLOSERS = tuple(one.closes for one in FORMATS)
+# `<answer>` with no reasoning before it is the answer's own text. A control token never is.
+_CONTROL_PAIRS = tuple(pair for one in FORMATS for pair in one.around_answer if "|" in pair[0])
 
 _HARMONY_START = re.compile(
-    r"\s*+(?:(?:<\|start\|>)?(?:assistant)?<\|channel\|>|(?:analysis|final)<\|message\|>)"
+    rf"\s*+(?:{_any_of(Harmony.START)}?(?:assistant)?{_any_of(Harmony.CHANNEL)}"
+    rf"|(?:analysis|{Harmony.FINAL}){_any_of(Harmony.MESSAGE)})"
 )
-_HARMONY_NEXT = "<|end|><|start|>assistant"
-_HARMONY_END = re.compile(r"<\|(?:end|return|call|start)\|>")
-_FINAL_HEADER = re.compile(r"(?:^\s*|<\|channel\|>\s*)final\b")
+_HARMONY_END = re.compile(_any_of(Harmony.END, Harmony.START, *Harmony.ENDS_OF_TURN))
+_FINAL_HEADER = re.compile(rf"(?:^|{_any_of(Harmony.CHANNEL)})\s*{Harmony.FINAL}\b")
 
 # With its control tokens dropped, harmony's channel names are glued to the text around them.
 _ANALYSIS = re.compile(r"\s*+(?:assistant)?analysis")
@@ -19,7 +96,7 @@ _GLUED_ANALYSIS = re.compile(r"\s*+(?:assistant)?analysis(?=[A-Z\u3400-\u9fff])"
 _FINAL = "assistantfinal"
 _GLUED_FINAL = re.compile(r"\s*+assistantfinal(?=[^\sa-z?.,:])")
 
-_QUOTED = re.compile(r"(?:[`“‘「(]|(?:^|\s)(?:[\"']|\*\*?))\Z")
+_OPEN_QUOTE = re.compile(r"(?:[“‘「(]|(?:^|[\s(])(?:[`\"']|\*\*?))\Z")
 _MID_SENTENCE = re.compile(r"[^\s.!?。] \Z")
 
 
@@ -31,74 +108,124 @@ class Split:
 
 
 def split_reasoning(text: str, *, starts_in_reasoning: bool = False) -> Split:
-    """Split off `<think>` or harmony reasoning. Text without any is the answer, unchanged.
+    """Split off the reasoning. Text without any is the answer, unchanged.
 
     `starts_in_reasoning` says that the prompt left the reasoning open.
     """
-    if _HARMONY_START.match(text) or (starts_in_reasoning and _HARMONY_NEXT in text):
+    if _HARMONY_START.match(text) or (starts_in_reasoning and Harmony.NEXT_MESSAGE in text):
         return _split_harmony(text)
-    if _THINK_OPEN.match(text):
-        return _split_think(text)
+    if _OPENING.match(text):
+        return _split_tagged(text)
     if analysis := _ANALYSIS.match(text):
-        final = _find_unquoted(text, _FINAL)
+        final = _find_used(text, _FINAL)
         if final >= 0 or _GLUED_ANALYSIS.match(text):
             return _cut(text, analysis.end(), final, _FINAL)
     if final_only := _GLUED_FINAL.match(text):
         return Split("", text[final_only.end() :].strip())
-    return _split_unopened(text, starts_in_reasoning)
+    return _split_left_open(text) if starts_in_reasoning else _split_unopened(text)
+
+
+def left_open(prompt: str) -> ReasoningFormat | None:
+    """The format in which this prompt's end has opened the reasoning, if it has."""
+    prompt = prompt.rstrip()
+    return next(
+        (one for one in FORMATS if prompt.endswith((one.opens, one.opens + one.label))), None
+    )
+
+
+def token_tags(tokens: Container[str]) -> tuple[str, ...]:
+    """The tags of every format that a tokenizer with these added tokens has whole."""
+    if all(tag in tokens for tag in Harmony.TAGS):
+        return Harmony.TAGS
+    whole = [one for one in FORMATS if one.opens in tokens and one.closes in tokens]
+    return tuple(tag for one in whole for tag in (one.opens, one.closes))
+
+
+def is_quoted(text: str, start: int, end: int) -> bool:
+    """Whether the tag at this place is set off as a quotation."""
+    before = text[max(start - 3, 0) : start]
+    in_backticks = before.endswith("`") and text[end : end + 1] == "`" and "```" not in before
+    return in_backticks or bool(_OPEN_QUOTE.search(before))
+
+
+def unwrapped(answer: str, closer: str = "") -> str:
+    """The answer without the tags that it came in. `closer` is the tag that ended the reasoning."""
+    for opens, closes in FORMAT_OF[closer].around_answer if closer in FORMAT_OF else _CONTROL_PAIRS:
+        bare = answer.strip()
+        if bare.startswith(opens) or ((opens, closes) in _CONTROL_PAIRS and bare.endswith(closes)):
+            inside, _, after = bare.removeprefix(opens).partition(closes)
+            return (inside if (opens, closes) in _CONTROL_PAIRS else inside + after).strip()
+    return answer
 
 
 def _cut(text: str, start: int, at: int, closer: str) -> Split:
     if at < 0:
         return Split(text[start:].strip(), "")
-    return Split(text[start:at].strip(), text[at + len(closer) :].strip())
+    return Split(text[start:at].strip(), unwrapped(text[at + len(closer) :].strip(), closer))
 
 
-def _split_think(text: str) -> Split:
-    thoughts, at = [], 0
-    while opening := _THINK_OPEN.match(text, at):
-        close = text.find(_THINK_CLOSE, opening.end())
+def _split_tagged(text: str) -> Split:
+    thoughts, at, closer = [], 0, ""
+    while opening := _OPENING.match(text, at):
+        form = FORMAT_OF[opening[1]]
+        close, closer = _find_close(text, form, opening.end()), form.closes
         end = len(text) if close < 0 else close
-        thoughts.append(text[opening.end() : end])
-        at = min(end + len(_THINK_CLOSE), len(text))
-    return Split("\n".join(thoughts).strip(), text[at:].strip())
+        thoughts.append(text[opening.end() : end].removeprefix(form.label))
+        at = min(end + len(closer), len(text))
+    return Split("\n".join(thoughts).strip(), unwrapped(text[at:].strip(), closer))
 
 
-def _split_unopened(text: str, starts_in_reasoning: bool) -> Split:
-    if starts_in_reasoning:
-        if (close := text.find(_THINK_CLOSE)) >= 0:
-            return _cut(text, 0, close, _THINK_CLOSE)
-        return _cut(text, 0, _find_unquoted(text, _FINAL), _FINAL)
-    close = _find_unquoted(text, _THINK_CLOSE)
-    if close >= 0 and text.count("```", 0, close) % 2 == 0 and "<think>" not in text[:close]:
-        return _cut(text, 0, close, _THINK_CLOSE)
-    close = _find_unquoted(text, _HARMONY_NEXT)
-    if close >= 0 and "<|channel|>" not in text[:close]:
+def _split_left_open(text: str) -> Split:
+    closes = [(at, one.closes) for one in FORMATS if (at := _find_close(text, one, 0)) >= 0]
+    return _cut(text, 0, *min(closes, default=(_find_used(text, _FINAL), _FINAL)))
+
+
+def _split_unopened(text: str) -> Split:
+    """Some templates open the reasoning themselves, and a log does not say so."""
+    for close, closer in sorted((_find_used(text, tag), tag) for tag in _CLOSERS if tag in text):
+        in_a_fence = text.count("```", 0, close) % 2
+        if close >= 0 and not in_a_fence and FORMAT_OF[closer].opens not in text[:close]:
+            return _cut(text, 0, close, closer)
+    close = _find_used(text, Harmony.NEXT_MESSAGE)
+    if close >= 0 and Harmony.CHANNEL not in text[:close]:
         return _split_harmony(text)
-    return Split("", text)
+    return Split("", unwrapped(text))
 
 
 def _split_harmony(text: str) -> Split:
     reasoning, answer = [], []
     for message in _HARMONY_END.split(text):
-        header, found, body = message.partition("<|message|>")
+        header, found, body = message.partition(Harmony.MESSAGE)
         if found and _FINAL_HEADER.search(header):
             answer.append(body)
         elif found:
             reasoning.append(body)
-        elif not reasoning and "<|channel|>" not in header:  # Its header was in the prompt.
+        elif not reasoning and Harmony.CHANNEL not in header:  # Its header was in the prompt.
             reasoning.append(header)
     return Split("\n".join(reasoning).strip(), "\n".join(answer).strip())
 
 
-def _find_unquoted(text: str, delimiter: str) -> int:
-    """Where the delimiter is first used rather than talked about, or -1."""
-    at = text.find(delimiter)
+def _find_close(text: str, form: ReasoningFormat, start: int) -> int:
+    """Where reasoning that is known to be open ends, or -1. It may talk about its own tag."""
+    first = text.find(form.closes, start)
+    while first >= 0 and is_quoted(text, first, first + len(form.closes)):
+        first = text.find(form.closes, first + 1)
+    if first < 0:
+        return -1
+    # Between spaces it may be a word of the sentence, but only if a plainer one follows.
+    again = text.find(form.opens, first)
+    return max(first, _find_used(text, form.closes, first, len(text) if again < 0 else again))
+
+
+def _find_used(text: str, tag: str, start: int = 0, limit: int | None = None) -> int:
+    """Where the tag is first used rather than talked about, or -1."""
+    at = text.find(tag, start, limit)
     while at >= 0:
-        end = at + len(delimiter)
-        before, after = text[max(at - 3, 0) : at], text[end : end + 1]
-        as_a_word = _MID_SENTENCE.search(before) and after in " .,:;?!)"
-        if not (as_a_word or _QUOTED.search(before)):
+        end = at + len(tag)
+        as_a_word = (
+            _MID_SENTENCE.search(text[max(at - 2, 0) : at]) and text[end : end + 1] in " .,:;?!)"
+        )
+        if not (as_a_word or is_quoted(text, at, end)):
             break
-        at = text.find(delimiter, end)
+        at = text.find(tag, end, limit)
     return at

@@ -1,21 +1,24 @@
-"""One response while it is being written, and once it is finished."""
+"""One response while it is being generated, and once it is finished."""
 
 import random
 from typing import Any
 
-from emdash_guard.markers.reasoning import split_reasoning
 from emdash_guard.model.digests import seed_for
 from emdash_guard.model.exchange import Request, Response
-from emdash_guard.model.loading import decode_text
 from emdash_guard.model.phases import Dialect, Phase
-from emdash_guard.model.rendering import Prompt
+from emdash_guard.model.rendering import RenderedPrompt
 
 
 class Row:
     """A request's place in a batch: its tokens so far, its budgets and its random numbers."""
 
     def __init__(
-        self, index: int, request: Request, prompt: Prompt, dialect: Dialect, context: int | None
+        self,
+        index: int,
+        request: Request,
+        prompt: RenderedPrompt,
+        dialect: Dialect,
+        context: int | None,
     ) -> None:
         self.index = index
         """The request's position among those given."""
@@ -40,13 +43,20 @@ class Row:
 
     @property
     def phases(self) -> list[Phase]:
-        """What each of `tokens` is. A late `</think>` turns earlier tokens into reasoning."""
+        """What each of `tokens` is. A late closing tag turns earlier tokens into reasoning."""
         return self._tracker.phases
 
     @property
     def phase(self) -> Phase:
         """What the next token will be, unless it is a tag or ends the turn."""
         return Phase.MARKUP if self._closing else self._tracker.phase
+
+    @property
+    def expected_length(self) -> int:
+        """The most tokens that the row is likely to reach, with its prompt."""
+        reasons = self._dialect.is_likely_to_reason(self.prompt.tokens)
+        budget = self.request.max_tokens + reasons * self.request.reasoning_tokens
+        return len(self.prompt.tokens) + min(budget, self._room or budget)
 
     @property
     def forced(self) -> int | None:
@@ -69,22 +79,15 @@ class Row:
         """The tokens that must come before an answer, where the prompt leaves reasoning open."""
         return [] if self._tracker.phase is Phase.ANSWER else self._tracker.closing()
 
-    def response(self, tokenizer: Any) -> Response:
-        answer = decode_text(tokenizer, self._tracker.tokens_in(Phase.ANSWER))
-        reasoning = decode_text(tokenizer, self._tracker.tokens_in(Phase.REASONING))
-        if not self._dialect.tags:  # the model may still spell the tags out
-            opened = self.prompt.text.rstrip().endswith("<think>")
-            split = split_reasoning(answer, starts_in_reasoning=opened)
-            reasoning, answer = split.reasoning, split.answer
-        elif Phase.MARKUP in self.phases[:-1]:
-            answer = answer.lstrip()
+    def response(self, _tokenizer: Any = None) -> Response:
+        split = self._tracker.split()
         details: dict[str, Any] = {"rendered_prompt": self.prompt.text}
         if not self.request.sampling.greedy:
             details["seed"] = seed_for(self.request)
         if self.reasoning_cut:
             details["reasoning_cut"] = True
         return Response(
-            answer, reasoning.strip(), self.truncated, len(self.tokens), details=details
+            split.answer, split.reasoning, self.truncated, len(self.tokens), details=details
         )
 
     def _keep_to_budgets(self) -> None:

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.markers.built_in import EXPECTED_MARKERS, token_marker
+from emdash_guard.markers.built_in import token_marker
+from emdash_guard.markers.reasoning import FORMAT_OF
 
-SPELLINGS = {
-    name: token_marker(name).spellings for name in (*EXPECTED_MARKERS, "double_hyphen", "comma")
-}
 _PROBE = "a—b c"
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies write a printable byte as itself, and number the others from U+0100.
@@ -58,7 +56,8 @@ def read_vocabulary(tokenizer: Any) -> Vocabulary:
             f"Cannot tell which tokens spell a dash: {type(tokenizer).__name__} does not keep "
             f"{_PROBE!r}, or is neither byte-level nor SentencePiece."
         )
-    tags = {entry.content: token for token, entry in added.items() if entry.content[0] in "<["}
+    contents = {entry.content: token for token, entry in added.items()}
+    tags = {text: token for text, token in contents.items() if text[0] in "<[" or text in FORMAT_OF}
     return Vocabulary(tuple(spellings), tags)
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from emdash_guard.markers.reasoning import Split, split_reasoning
+from emdash_guard.markers.reasoning import FORMATS, Split, left_open, split_reasoning
 
 ANALYSIS = "<|channel|>analysis<|message|>"
 NEXT = "<|end|><|start|>assistant"
@@ -27,6 +27,16 @@ FINAL = "<|channel|>final<|message|>"
         ('analysis"Hi" is asked.assistantfinal[1]', '"Hi" is asked.', "[1]"),
         ('analysisSay "no."assistantfinalNo.', 'Say "no."', "No."),
         ("assistantfinalHello", "", "Hello"),
+        ("<|channel>thought\nHmm<channel|>Hello", "Hmm", "Hello"),
+        ("<|channel>thought\nHmm", "Hmm", ""),
+        ("<think>End with `</think>`—so.</think>Hello", "End with `</think>`—so.", "Hello"),
+        ('<think>End with "</think>"—so', 'End with "</think>"—so', ""),
+        ("<think>The </think> tag—so.</think>Hello", "The </think> tag—so.", "Hello"),
+        ("<think>Use `ls`</think>Hello", "Use `ls`", "Hello"),
+        ("<think>Hmm </think> Hi <think>a</think>", "Hmm", "Hi <think>a</think>"),
+        ("<think>Hmm</think>\n<answer>\nHello\n</answer>", "Hmm", "Hello"),
+        ("<|START_THINKING|>Hmm<|END_THINKING|><|START_TEXT|>Hello<|END_TEXT|>", "Hmm", "Hello"),
+        ("<|START_RESPONSE|>Hello<|END_RESPONSE|><|END_OF_TURN_TOKEN|>", "", "Hello"),
         (
             'analysisAsked about "assistantfinal".assistantfinalThe assistantfinal is glue.',
             'Asked about "assistantfinal".',
@@ -50,6 +60,7 @@ def test_split(text, reasoning, answer):
         "Qwen ends with `</think>` and answers.",
         "The </think> tag closes it.",
         "It writes <think>a</think> first.",
+        "<answer>Hello</answer>",
         "Like so:\n```\n</think>\n```",
         f"Harmony looks like {ANALYSIS}a{NEXT}{FINAL}b",
     ],
@@ -64,6 +75,17 @@ def test_an_ordinary_answer_is_unchanged(text):
 )
 def test_prompt_left_the_reasoning_open(text, answer):
     assert split_reasoning(text, starts_in_reasoning=True) == Split("Hmm", answer)
+
+
+@pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.opens)
+def test_every_format(form):
+    opens, rest = f"{form.opens}{form.label}\n", f"Hmm—yes\n{form.closes}Hello"
+    assert split_reasoning(opens + rest) == split_reasoning(rest) == Split("Hmm—yes", "Hello")
+    assert split_reasoning(rest, starts_in_reasoning=True).answer == "Hello"
+    assert split_reasoning(f"{opens}Hmm—") == Split("Hmm—", "")
+    assert (left_open(f"Q{opens}"), left_open(f"Q{opens}{form.closes}")) == (form, None)
+    talk = f"It ends—with `{form.closes}`."
+    assert split_reasoning(talk) == Split("", talk)
 
 
 PIECES = ["<think>", "</think>", ANALYSIS, NEXT, FINAL, "analysis", "assistantfinal", *"A—` \n"]

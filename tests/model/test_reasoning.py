@@ -1,9 +1,12 @@
 """Rendering prompts, and telling reasoning from the answer while generating."""
 
+from functools import cache
+
 import pytest
 from tokenizers.processors import TemplateProcessing
 
 from emdash_guard.errors import RequestError
+from emdash_guard.markers.reasoning import FORMAT_OF, FORMATS
 from emdash_guard.model.phases import Dialect, Phase
 from emdash_guard.model.rendering import render
 from emdash_guard.model.rows import Row
@@ -17,7 +20,8 @@ FINAL = "<|channel|>final<|message|>"
 
 def write(architecture, *texts, **settings):
     """A row whose model writes the first text, and the next after each forced closing."""
-    tokenizer, request = tiny_tokenizer(architecture), ask(**settings)
+    tokenizer = tiny_tokenizer(architecture) if isinstance(architecture, str) else architecture
+    request = ask(**settings)
     row = Row(0, request, render(tokenizer, request), Dialect(tokenizer), None)
     for text in texts:
         for token in tokenizer.encode(text):
@@ -26,7 +30,7 @@ def write(architecture, *texts, **settings):
             row.add(token)
         while row.forced is not None:
             row.add(row.forced)
-    return row, row.response(tokenizer), tokenizer.decode(row.tokens)
+    return row, row.response(), tokenizer.decode(row.tokens)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +52,53 @@ def test_only_the_answer_is_the_answer(architecture, text, reasoning, answer):
     _, response, written = write(architecture, text, reasoning_effort="low")
     assert written == text
     assert (response.reasoning, response.answer) == (reasoning, answer)
+
+
+@cache
+def tokenizer_with(tags):
+    tokenizer = tiny_tokenizer()
+    if tags == "spelled":
+        tokenizer.add_special_tokens({"extra_special_tokens": ["<|open|>", "<|close|>", "<|sep|>"]})
+    else:
+        tokenizer.add_tokens(list(FORMAT_OF), special_tokens=tags == "special")
+    return tokenizer
+
+
+@pytest.mark.parametrize("tags", ["special", "added", "spelled"])
+@pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.opens)
+def test_every_format_is_followed(form, tags):
+    tokenizer, opens = tokenizer_with(tags), f"{form.opens}{form.label}\n"
+    rest = f"Hmm—yes.{form.closes}Hello<|im_end|>"
+    for prompt, text in [("Q", opens + rest), ("Q", rest), (f"Q{opens}", rest)]:
+        row, response, _ = write(tokenizer, text, prompt=prompt, format="raw")
+        assert (response.reasoning, response.answer) == ("Hmm—yes.", "Hello")
+        answered = [t for t, p in zip(row.tokens, row.phases, strict=True) if p is Phase.ANSWER]
+        assert tokenizer.decode(answered) == "Hello"
+    assert write(tokenizer, f"{opens}Hmm—")[1].answer == ""
+    talk = f"Use {form.opens} and {form.closes} here"
+    assert write(tokenizer, talk)[1].answer.startswith("Use ")
+
+    _, cut, written = write(
+        tokenizer, opens + "x" * 99, "y" * 99, reasoning_tokens=50, max_tokens=40
+    )
+    assert written.endswith(f"x{form.ending}{'y' * 40}")
+    assert (cut.answer, cut.details["reasoning_cut"]) == ("y" * 40, True)
+
+
+def test_a_token_may_hold_the_end_of_a_tag_and_the_start_of_the_answer():
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens([">So", ".</"])
+    _, response, _ = write(tokenizer, "<think>So `</think>` ends it.</think>So<answer>")
+    assert (response.reasoning, response.answer) == ("So `</think>` ends it.", "So<answer>")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "effort", "budget"),
+    [("llama", "low", 10), ("qwen3", None, 10), ("qwen3", "low", 110), ("gpt_oss", None, 110)],
+)
+def test_only_a_row_that_can_reason_is_expected_to(architecture, effort, budget):
+    row = write(architecture, reasoning_effort=effort, max_tokens=10, reasoning_tokens=100)[0]
+    assert row.expected_length == len(row.prompt.tokens) + budget
 
 
 def test_a_prompt_may_open_the_reasoning():

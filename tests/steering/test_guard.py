@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from emdash_guard.errors import SteeringError
 from emdash_guard.markers.dashes import any_prose_dashes
 from emdash_guard.markers.prose import Prose
+from emdash_guard.markers.reasoning import FORMAT_OF, FORMATS
 from emdash_guard.steering.guard.runner import Guard
 from emdash_guard.steering.vocabulary import read_vocabulary
 from tests.support.tiny_models import tiny_tokenizer
@@ -32,6 +33,9 @@ class Guarded:
     def __init__(self, name):
         if name == "sentencepiece":
             self.tokenizer = sentencepiece()
+        elif name == "every format":
+            self.tokenizer = tiny_tokenizer()
+            self.tokenizer.add_tokens(list(FORMAT_OF), special_tokens=True)
         else:
             self.tokenizer = (AutoTokenizer.from_pretrained if "/" in name else tiny_tokenizer)(
                 name
@@ -152,6 +156,15 @@ THOUGHT = "<|channel|>analysis<|message|>a—b<|end|><|start|>assistant"
 )
 def test_reasoning_and_tool_calls_are_left_alone(name, prompt, response, writable):
     assert guarded(name).can_write(response, prompt) == writable
+
+
+@pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.opens)
+def test_reasoning_is_left_alone_in_every_format(form):
+    can_write, opens = guarded("every format").can_write, f"{form.opens}{form.label}\n"
+    assert can_write(f"{opens}a—b{form.closes}c")
+    assert can_write("a—b", prompt=opens)
+    assert not can_write(f"{opens}```\n{form.closes}c—d")
+    assert not can_write("a—b", prompt=opens + form.closes)
 
 
 def probabilities_after(text, mode, **wanted):

@@ -3,15 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from emdash_guard.markers.reasoning import FORMAT_OF, FORMATS, Harmony
 from emdash_guard.steering.guard import prose
 from emdash_guard.steering.guard.prose import ANSWER_START, LINE_START, InProse, Lead, Tail
 
 _SHORTEST_FENCE, _LONGEST_FENCE = 3, 4
 _LONGEST_INLINE = 3
-_FINAL = "final"
-_TOOL_CALL_ENDS = {"<tool_call>": "</tool_call>", "[TOOL_CALLS]": "", "<|python_tag|>": ""}
-HARMONY_TAGS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
-OTHER_TAGS = ("<think>", "</think>", "</tool_call>", *_TOOL_CALL_ENDS)
+_TOOL_CALL_ENDS = {
+    "<tool_call>": "</tool_call>",
+    "[TOOL_CALLS]": "",
+    "<|python_tag|>": "",
+}
+TOOL_CALL_TAGS = tuple(filter(None, (*_TOOL_CALL_ENDS, *_TOOL_CALL_ENDS.values())))
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,8 @@ State = InProse | Opening | Code | Inline | Aside | Header
 OFF = Aside("")
 ENTRY_STATES: tuple[State, ...] = (
     *(OFF, ANSWER_START, Header(), Header(0)),
-    *(Aside(end) for end in ("</think>", "</tool_call>", "<|end|>")),
+    *(Aside(end) for end in (Harmony.END, *filter(None, _TOOL_CALL_ENDS.values()))),
+    *(Aside(form.closes) for form in FORMATS),
 )
 """The states that bytes alone may not reach."""
 
@@ -80,10 +84,10 @@ def step(state: State, byte: int) -> State | None:
             return _in_opening(state, character)
         case Code():
             return _in_code(state, character)
-        case Header(matched=int(matched)) if matched < len(_FINAL):
+        case Header(matched=int(matched)) if matched < len(Harmony.FINAL):
             if matched == 0 and character in " \n":
                 return state
-            return Header(matched + 1 if character == _FINAL[matched] else None)
+            return Header(matched + 1 if character == Harmony.FINAL[matched] else None)
     return state
 
 
@@ -91,15 +95,16 @@ def on_tag(state: State, tag: str) -> State | None:
     """The state after a control token, or None where it is only text."""
     if state == OFF:
         return OFF
-    if tag in HARMONY_TAGS:
-        if tag == "<|message|>":
-            return ANSWER_START if state == Header(len(_FINAL)) else Aside("<|end|>")
-        return Header(0 if tag == "<|channel|>" else None)
+    if tag in Harmony.TAGS:
+        if tag == Harmony.MESSAGE:
+            return ANSWER_START if state == Header(len(Harmony.FINAL)) else Aside(Harmony.END)
+        return Header(0 if tag == Harmony.CHANNEL else None)
     if state == Aside(tag):
-        return ANSWER_START if tag == "</think>" else InProse()
+        return ANSWER_START if tag in FORMAT_OF else InProse()
     if isinstance(state, InProse) and tag in _TOOL_CALL_ENDS:
         return Aside(_TOOL_CALL_ENDS[tag])
-    return Aside("</think>") if (state, tag) == (ANSWER_START, "<think>") else None
+    form = FORMAT_OF.get(tag)
+    return Aside(form.closes) if form and (state, tag) == (ANSWER_START, form.opens) else None
 
 
 def _in_opening(state: Opening, character: str) -> State | None:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.steering.guard.automaton import HARMONY_TAGS, OFF, Aside, Header
+from emdash_guard.markers.reasoning import Harmony, token_tags
+from emdash_guard.steering.guard.automaton import OFF, Aside, Header
 from emdash_guard.steering.guard.modes import MODES
 from emdash_guard.steering.guard.prose import ANSWER_START
 from emdash_guard.steering.guard.redirects import build_redirects
@@ -98,6 +99,6 @@ class Guard:
 
 def _turn_starts(vocabulary: Vocabulary) -> set[int]:
     """Tokens such that nothing before the last of them bears on the response."""
-    if vocabulary.tags.keys() >= set(HARMONY_TAGS):
-        return {vocabulary.tags["<|start|>"]}
+    if token_tags(vocabulary.tags) == Harmony.TAGS:
+        return {vocabulary.tags[Harmony.START]}
     return set(vocabulary.tags.values())

@@ -7,8 +7,9 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from emdash_guard.markers.reasoning import Harmony, token_tags
 from emdash_guard.steering.guard import automaton
-from emdash_guard.steering.guard.automaton import HARMONY_TAGS, OTHER_TAGS, State
+from emdash_guard.steering.guard.automaton import TOOL_CALL_TAGS, State
 from emdash_guard.steering.guard.prose import InProse
 from emdash_guard.steering.vocabulary import Vocabulary
 
@@ -31,8 +32,8 @@ def build_tables(vocabulary: Vocabulary) -> Tables:
     states, byte_effects = _byte_automaton()
     effects = _Effects(byte_effects)
     classes = [effects.of(spelling) for spelling in vocabulary.spellings]
-    is_harmony = vocabulary.tags.keys() >= set(HARMONY_TAGS)
-    for tag in HARMONY_TAGS if is_harmony else OTHER_TAGS:
+    tags = token_tags(vocabulary.tags)
+    for tag in tags if tags == Harmony.TAGS else tags + TOOL_CALL_TAGS:
         if (token := vocabulary.tags.get(tag)) is not None:
             classes[token] = effects.number(_tag_effect(states, tag, effects.all[classes[token]]))
     used, token_class = np.unique([0, *classes], return_inverse=True)
