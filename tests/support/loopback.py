@@ -11,8 +11,12 @@ import json
 import socket
 import struct
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from emdash_guard.backends.base import BackendSettings
+from emdash_guard.backends.select import open_backend
 
 HANG = object()
 RESET = object()
@@ -21,8 +25,10 @@ RESET = object()
 @dataclass
 class Raw:
     status: int = 200
-    content: bytes | dict = b""
+    content: bytes | dict | list | Iterable[bytes] = b""
+    """Chunks from an iterator are sent with no length, for as long as the client reads."""
     headers: dict = field(default_factory=dict)
+    phrase: str | None = None
 
 
 def refusal(status, message, headers=None, **error):
@@ -33,7 +39,7 @@ def completion(body, text, finish_reason="stop", tokens=None, **message):
     """The reply to `body`. `message` adds fields such as `reasoning`."""
     chat = {"message": {"role": "assistant", "content": text, **message}}
     choice = chat if "messages" in body else {"text": text}
-    tokens = tokens or len((text or "").split())
+    tokens = tokens or len(str(text or "").split())
     return {
         "model": body["model"],
         "choices": [{"index": 0, "finish_reason": finish_reason, **choice}],
@@ -51,19 +57,29 @@ def dead_url():
         return server.url
 
 
+def in_turn(*replies):
+    """Gives these replies one after another, and then the last for ever."""
+    waiting = list(replies)
+    return lambda body: waiting.pop(0) if len(waiting) > 1 else waiting[0]
+
+
 class LoopbackServer(ThreadingHTTPServer):
-    """`models` is what /v1/models lists; without it, that route is absent."""
+    """`models` is what /v1/models lists, and `status` what any other GET gives."""
 
     request_queue_size = 256
 
-    def __init__(self, reply=prompt_of, models=None):
+    def __init__(self, reply=prompt_of, models=None, status=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.reply = reply
         self.models = models
+        self.status = status
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.bodies = []
         self.authorizations = []
         self.stopped = threading.Event()
+
+    def backend(self, model="m", **settings):
+        return open_backend(BackendSettings(model, endpoint=self.url, **settings))
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -83,7 +99,9 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        if self.server.models is None:
+        if self.server.status and not self.path.endswith("/models"):
+            self._send(Raw(200, self.server.status))
+        elif self.server.models is None:
             self._send(refusal(404, "no such route"))
         else:
             self._send(Raw(200, {"data": [{"id": name} for name in self.server.models]}))
@@ -108,14 +126,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, raw):
         content = raw.content
-        if isinstance(content, dict):
+        if isinstance(content, dict | list):
             content = json.dumps(content, ensure_ascii=False).encode()
-        self.send_response(raw.status)
-        headers = {"Content-Type": "application/json", "Content-Length": len(content)}
+        whole = isinstance(content, bytes)
+        self.send_response(raw.status, raw.phrase)
+        headers = {"Content-Type": "application/json"}
+        headers |= {"Content-Length": len(content)} if whole else {"Connection": "close"}
         for name, value in (headers | raw.headers).items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(content)
+        self.wfile.writelines([content] if whole else content)
 
     def log_message(self, *arguments):
         pass

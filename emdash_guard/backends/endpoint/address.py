@@ -9,21 +9,15 @@ from emdash_guard.backends.base import BackendSettings
 from emdash_guard.errors import InputError
 
 _EXAMPLE = "such as http://127.0.0.1:8000/v1"
+_ACCOUNT = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
 
 
 @dataclass(frozen=True)
 class Address:
     url: str
     """Without a user or password, so safe to show."""
-    key: str = field(repr=False)
     headers: dict[str, str] = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)
-
-    def redact(self, text: str) -> str:
-        """Servers quote a refused key back."""
-        for secret in self.secrets:
-            text = text.replace(secret, "***")
-        return text
 
 
 def read_address(settings: BackendSettings) -> Address:
@@ -42,14 +36,15 @@ def read_address(settings: BackendSettings) -> Address:
             f"A key goes in the variable {settings.api_key_env}."
         )
     key = _key(settings.api_key_env)
-    secrets, headers = [key], {}
+    secrets, headers = [key], {"Authorization": f"Bearer {key or 'none'}"}
+    headers |= {header: os.environ[name] for header, name in _ACCOUNT.items() if os.getenv(name)}
     if parts.username or parts.password:
         user, password = unquote(parts.username or ""), unquote(parts.password or "")
         token = base64.b64encode(f"{user}:{password}".encode()).decode()
         secrets += [token, password or user]
         headers["Authorization"] = f"Basic {token}"
     url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
-    return Address(url, key, headers, tuple(filter(None, secrets)))
+    return Address(url, headers, tuple(secrets))
 
 
 def _key(variable: str) -> str:

@@ -10,9 +10,9 @@ from typing import Any
 from emdash_guard import __version__
 from emdash_guard.backends.base import Backend, BackendSettings
 from emdash_guard.backends.endpoint.address import read_address
-from emdash_guard.backends.endpoint.parameters import Parameters
-from emdash_guard.backends.endpoint.steering import AskedSteering, plugin_status
-from emdash_guard.backends.vllm.steering import STATUS_PATH
+from emdash_guard.backends.endpoint.served_model import ServedModel
+from emdash_guard.backends.endpoint.steering import confirm_steering, plugin_status
+from emdash_guard.backends.vllm.steering import STATUS_PATH, as_arguments
 from emdash_guard.model.digests import digest
 from emdash_guard.model.exchange import Request, Response
 
@@ -27,27 +27,30 @@ class EndpointBackend(Backend):
     def __init__(self, settings: BackendSettings) -> None:
         self._settings = settings
         self._address = read_address(settings)
-        self._steering = AskedSteering(settings)
-        self._parameters = Parameters(settings.model, self._steering.arguments)
+        self._model = ServedModel(settings)
         self._status: Any = None
-        self._served: str | None = None
 
     def identity(self) -> str | None:
         """A server's weights cannot be seen, so only the user can vouch that they are the same."""
-        return self.shelf() if self._settings.reuse_endpoint else None
+        return self.cache_scope() if self._settings.reuse_endpoint else None
 
-    def shelf(self) -> str:
-        steering = [self._steering.arguments, self._steering.digest]
-        return digest([self.name, self._address.url, self._settings.model, __version__, steering])
+    def cache_scope(self) -> str:
+        settings, circuit = self._settings, self._settings.steering.circuit
+        steering = [as_arguments(settings.steering), circuit and circuit.digest()]
+        scope: list[Any] = [self.name, self._address.url, settings.model, __version__, steering]
+        # Only when they are set, so that responses stored without them are still found.
+        if settings.server_sampling or settings.served_as:
+            scope += [settings.server_sampling, settings.served_as]
+        return digest(scope)
 
     def describe(self) -> dict[str, Any]:
         return {
             "backend": self.name,
             "model": self._settings.model,
             "endpoint": self._address.url,
-            "served_as": self._served,
-            "refused_parameters": sorted(self._parameters.refused),
-            "steering_asked": self._steering.arguments,
+            **self._model.describe(),
+            "server_sampling": self._settings.server_sampling,
+            "steering_asked": as_arguments(self._settings.steering),
             "server_status": self._status,
         }
 
@@ -80,26 +83,23 @@ class EndpointBackend(Backend):
     ) -> None:
         # The client takes a while to import, and a cached run has no use for it.
         from emdash_guard.backends.endpoint.connection import Connection
-        from emdash_guard.backends.endpoint.served_model import ServedModel, served_name
 
         settings, waiting = self._settings, list(enumerate(requests))[::-1]
         connection = Connection(self._address, settings.timeout, settings.api_key_env)
 
-        async def work(model: ServedModel) -> None:
+        async def work() -> None:
             while waiting:
                 position, request = waiting.pop()
-                deliver((position, await model.answer(request)))
+                deliver((position, await self._model.answer(request)))
 
         workers: list[asyncio.Task[None]] = []
         try:
-            if self._served is None:
-                self._served = await served_name(connection, settings.model, requests[0])
+            await self._model.connect(connection, requests[0])
             # Read for every batch, since the server may have been restarted without its plugin.
             self._status = plugin_status(await connection.get(STATUS_PATH))
-            self._steering.confirm(self._status, self._address.url)
-            model = ServedModel(connection, self._served, self._parameters)
+            confirm_steering(settings.steering, self._status, self._address.url)
             count = min(settings.concurrency, len(requests))
-            workers = [asyncio.create_task(work(model)) for _ in range(count)]
+            workers = [asyncio.create_task(work()) for _ in range(count)]
             await asyncio.gather(*workers)
         except Exception:
             # Answers that are about to arrive are already paid for.

@@ -1,109 +1,200 @@
-"""HTTP to one server: bounded retries, one deadline, and errors that hold no secret."""
+"""HTTP to one server: retries, a deadline, a size limit, and replies that hold no secret."""
 
 import asyncio
 import json
-from collections.abc import Awaitable
+import logging
+import random
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any
 
-import openai
+import httpx2
+from pydantic_core import from_json
 
 from emdash_guard.backends.endpoint.address import Address
-from emdash_guard.errors import BackendError, RequestError
+from emdash_guard.backends.endpoint.failures import (
+    Complaint,
+    ExchangeError,
+    FatalError,
+    Outage,
+    Refusal,
+)
+from emdash_guard.backends.endpoint.redaction import Redactor
+from emdash_guard.errors import BackendError
 
 RETRIES = 4
+FIRST_WAIT = 0.5
+THROTTLE_PATIENCE = 90.0
+"""Seconds in which no request gets through, after which a limit is not one of so many a minute."""
+_LONGEST_WAIT = 10.0
 _CONNECT_SECONDS = 5
-_ABOUT_ONE_REQUEST = (400, 413, 422)
-
-
-class Refusal(RequestError):
-    """The server objects to something in one request."""
-
-    def __init__(self, message: str, complaint: str) -> None:
-        super().__init__(message)
-        self.complaint = complaint
+_REPLY_BYTES = 2**20
+_BYTES_PER_TOKEN = 32
+_LISTING_BYTES = 2**24
+_PAGE_BYTES = 2**13
+_WRONG_PLACE = "Check the model's name, and that the URL ends in /v1."
+_FATAL = {
+    401: ("denied access", "Check the key in {key_variable}."),
+    402: ("wants payment", "Check the account's credit."),
+    404: ("found nothing", _WRONG_PLACE),
+    405: ("takes no such request", _WRONG_PLACE),
+    501: ("takes no such request", _WRONG_PLACE),
+}
+_MAY_PASS = (408, 409, 425)
+# These log the status line and the headers, where a server may repeat the key.
+_HTTP_LOGS = ("httpx2", "httpcore2.http11")
 
 
 class Connection:
-    """The client waits as `Retry-After` says, or backs off. `timeout` covers all the tries."""
+    """`timeout` covers a request's tries together, but not the waits for a rate limit."""
 
     def __init__(self, address: Address, timeout: float, key_variable: str) -> None:
-        self._address = address
+        self.url = address.url
         self._timeout = timeout
         self._key_variable = key_variable
-        self._client = openai.AsyncOpenAI(
+        self._redactor = Redactor(address.secrets)
+        self._throttled_since: float | None = None
+        self._client = httpx2.AsyncClient(
             base_url=address.url,
-            api_key=address.key or "none",
-            default_headers=address.headers,
-            max_retries=RETRIES,
-            timeout=openai.Timeout(None, connect=_CONNECT_SECONDS),
-            http_client=openai.DefaultAsyncHttpxClient(
-                event_hooks={"response": [_give_up_without_quota]}
-            ),
+            headers={"Content-Type": "application/json", **address.headers},
+            timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None),
+            follow_redirects=True,
         )
-
-    async def models(self) -> list[str]:
-        """The names that the server lists. Not every server keeps a list."""
-        try:
-            return [str(entry["id"]) for entry in (await self.get("/models"))["data"]]
-        except (LookupError, TypeError):
-            return []
+        for name in _HTTP_LOGS:
+            logging.getLogger(name).addFilter(self._redact_log)
 
     async def get(self, path: str) -> Any:
         """The JSON at a path, or None if the server has none there."""
         try:
-            return json.loads(await self._timed(self._client.get(path, cast_to=bytes)))
-        except (openai.APIStatusError, ValueError):
+            return await self._retried(path, None)
+        except ExchangeError as failure:
+            if failure.status is None:
+                raise
             return None
 
-    async def post(self, path: str, body: dict[str, Any], *, retry: bool = True) -> bytes:
-        client = self._client if retry else self._client.with_options(max_retries=0)
-        try:
-            return await self._timed(client.post(path, cast_to=bytes, body=body))
-        except openai.APIStatusError as error:
-            raise self._explain(error.status_code, error.response.content) from None
+    async def post(self, path: str, body: dict[str, Any], *, retry: bool = True) -> Any:
+        """The parsed reply, which has `choices`."""
+        if retry:
+            return await self._retried(path, body)
+        return await self._send(path, body, self._timeout)
 
     def failure(self, what: str) -> BackendError:
-        return BackendError(self._address.redact(f"The server at {self._address.url} {what}"))
+        return BackendError(f"The server at {self.url} {what}")
 
-    def quote(self, raw: bytes) -> str:
+    def quote(self, said: Any) -> str:
         """The start of what a server said, with control characters escaped."""
-        return repr(self._address.redact(raw.decode(errors="replace"))[:400])
+        text = said if isinstance(said, str) else json.dumps(said, ensure_ascii=False)
+        return repr(self._redactor.message(text)[:400])
 
     async def close(self) -> None:
-        await self._client.close()
+        await self._client.aclose()
+        for name in _HTTP_LOGS:
+            logging.getLogger(name).removeFilter(self._redact_log)
 
-    async def _timed(self, call: Awaitable[bytes]) -> bytes:
+    async def _retried(self, path: str, body: dict[str, Any] | None) -> Any:
+        deadline, faults, backoff = time.monotonic() + self._timeout, 0, FIRST_WAIT
+        while True:
+            try:
+                return await self._send(path, body, deadline - time.monotonic())
+            except Outage as outage:
+                now = time.monotonic()
+                wait = max(outage.retry_after or 0, backoff * random.uniform(0.75, 1))
+                backoff = min(2 * backoff, _LONGEST_WAIT)
+                if outage.status == 429:
+                    self._throttled_since = self._throttled_since or now
+                    patience = self._timeout if outage.retry_after else THROTTLE_PATIENCE
+                    give_up = self._throttled_since + min(patience, self._timeout)
+                    deadline = now + wait + self._timeout
+                else:
+                    faults += 1
+                    give_up = deadline
+                if faults <= RETRIES and now + wait < give_up:
+                    await asyncio.sleep(wait)
+                elif isinstance(outage.__context__, httpx2.ConnectError | httpx2.ConnectTimeout):
+                    raise FatalError(self.url, outage.what) from None
+                else:
+                    raise
+
+    async def _send(self, path: str, body: dict[str, Any] | None, seconds: float) -> Any:
+        sent = None if body is None else json.dumps(body).encode()
+        limit = _LISTING_BYTES if body is None else _limit(body) + len(sent or b"")
+        content = bytearray()
         try:
-            return await asyncio.wait_for(call, self._timeout)
+            stream = self._client.stream("POST" if sent else "GET", path, content=sent)
+            async with asyncio.timeout(seconds), stream as response:
+                async for chunk in response.aiter_bytes():
+                    content += chunk
+                    if len(content) > limit:
+                        break
         except TimeoutError:
-            raise self.failure(f"gave no answer within {self._timeout:g} seconds.") from None
-        except openai.APIConnectionError as error:
-            cause = str(error.__cause__ or "") or error.message
-            raise self.failure(f"cannot be reached, or dropped the connection: {cause}") from None
+            what = f"gave no answer within {self._timeout:g} seconds."
+            raise ExchangeError(self.url, what) from None
+        except httpx2.RequestError as error:
+            cause = self.quote(str(error) or type(error).__name__)
+            what = f"cannot be reached, or dropped the connection: {cause}."
+            raise Outage(self.url, what) from None
+        if len(content) > limit and response.is_success:
+            what = f"sent a reply over the size limit of {limit / 2**20:.1f} MiB."
+            raise ExchangeError(self.url, what, response.status_code)
+        try:
+            reply = self._redactor.data(from_json(content))
+        except ValueError:
+            reply = self._redactor.data(content[:_PAGE_BYTES].decode(errors="replace"))
+        if not response.is_success:
+            raise self._explain(response.status_code, reply, _retry_after(response.headers))
+        if body is None:
+            return None if isinstance(reply, str) else reply
+        return self._completion(reply)
 
-    def _explain(self, status: int, content: bytes) -> BackendError:
-        said = f"(HTTP {status}): {self.quote(content)}"
-        if status in _ABOUT_ONE_REQUEST:
-            complaint = self._address.redact(content.decode(errors="replace"))
-            return Refusal(str(self.failure(f"refused a request {said}")), complaint)
-        if status in (401, 403):
-            return self.failure(f"denied access {said}. Check the key in {self._key_variable}.")
-        if status == 404:
-            return self.failure(
-                f"found nothing {said}. Check the model's name, and that the URL ends in /v1."
-            )
+    def _completion(self, reply: Any) -> Any:
+        match reply:
+            # A router that has begun its reply can no longer change the status.
+            case {"error": {"code": int() | str() as code}} if str(code) in map(
+                str, range(400, 600)
+            ):
+                raise self._explain(int(code), reply)
+            case {"error": error} if error:
+                raise Outage(self.url, f"failed: {self.quote(reply)}.", 200)
+            case {"choices": [dict(), *_]}:
+                self._throttled_since = None
+                return reply
+        raise Outage(
+            self.url, f"sent something that is not a completion: {self.quote(reply)}.", 200
+        )
+
+    def _explain(self, status: int, reply: Any, retry_after: float | None = None) -> ExchangeError:
+        said, complaint = f"(HTTP {status}): {self.quote(reply)}.", Complaint.read(reply)
+        if status in _FATAL:
+            what, advice = _FATAL[status]
+            advice = advice.format(key_variable=self._key_variable)
+            return FatalError(self.url, f"{what} {said} {advice}", status)
+        # Waiting mends a rate limit and not a spent quota. Only the error's code tells them apart.
+        if "insufficient_quota" in complaint.codes:
+            return FatalError(self.url, f"says that the quota is spent {said}", status)
         if status == 429:
-            return self.failure(f"is throttling {said}. Check the quota, or lower the concurrency.")
-        return self.failure(f"failed {said}")
+            what = f"is throttling {said} Check the quota, or lower --emdash-concurrency."
+            return Outage(self.url, what, status, retry_after)
+        if status >= 500 or status in _MAY_PASS:
+            return Outage(self.url, f"failed {said}", status, retry_after)
+        return Refusal(self.url, f"refused a request {said}", status, complaint)
+
+    def _redact_log(self, record: logging.LogRecord) -> bool:
+        record.msg, record.args = self._redactor.message(record.getMessage()), ()
+        return True
 
 
-async def _give_up_without_quota(response: Any) -> None:
-    """Waiting mends a rate limit and not a spent quota. Only the error's code tells them apart."""
-    if response.status_code != 429:
-        return
-    try:
-        code = json.loads(await response.aread())["error"]["code"]
-    except (ValueError, LookupError, TypeError):
-        return
-    if code == "insufficient_quota":
-        response.headers["x-should-retry"] = "false"
+def _limit(body: dict[str, Any]) -> int:
+    budget: int = body.get("max_tokens") or body.get("max_completion_tokens", 0)
+    return _REPLY_BYTES + _BYTES_PER_TOKEN * budget
+
+
+def _retry_after(headers: httpx2.Headers) -> float | None:
+    """The header holds seconds or a date."""
+    value = headers.get("retry-after", "")
+    with suppress(ValueError):
+        return float(value)
+    with suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(value).timestamp() - time.time()
+    return None

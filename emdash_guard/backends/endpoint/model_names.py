@@ -15,6 +15,14 @@ def same_model(asked: str, served: str) -> bool:
     return any(_alike(a, b) for a in wanted for b in found)
 
 
+def answers_for(asked: str, answered: str) -> bool:
+    """A router also takes a suffix that picks a route, as in `model:fast`, and leaves it off."""
+    unrouted = asked.rpartition(":")[0]
+    if unrouted and ":" not in answered and same_model(unrouted, answered):
+        return True
+    return same_model(asked, answered)
+
+
 def _plain(name: str) -> str:
     return _DEFAULT_VERSION.sub("", name.strip().casefold()).rstrip("/").replace(":", "-")
 

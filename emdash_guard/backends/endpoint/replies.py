@@ -1,28 +1,27 @@
 """From a server's reply to a response."""
 
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
-from emdash_guard.markers.mojibake import garbled
+from emdash_guard.files.conversations import read_content, reasoning_in
+from emdash_guard.files.replies import CUT_SHORT, FINISHED
 from emdash_guard.markers.reasoning import split_reasoning
 from emdash_guard.model.exchange import Request, Response
 
-_LOST_BETWEEN_WORDS = re.compile("[A-Za-z]{2} ?\ufffd{1,3} ?[A-Za-z]{2}")
-
-
-class _Message(BaseModel):
-    content: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
+_FILTERS = ("filter", "safety", "refusal", "sensitive")
+_BYTES_PER_TOKEN = 4
+# However short the budget, this much is taken, since not every server heeds it.
+_ANSWER_CHARACTERS = 2**16
+_CHARACTERS_PER_TOKEN = 64
 
 
 class _Choice(BaseModel):
-    message: _Message | None = None
+    message: dict[str, Any] | None = None
     text: str | None = None
     finish_reason: str | None = None
+    error: Any = None
 
 
 class _TokenDetails(BaseModel):
@@ -32,75 +31,127 @@ class _TokenDetails(BaseModel):
 class _Usage(BaseModel):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    total_tokens: int | None = None
     completion_tokens_details: _TokenDetails | None = None
+
+    @property
+    def reasoning(self) -> int:
+        return (self.completion_tokens_details or _TokenDetails()).reasoning_tokens or 0
+
+    @property
+    def answer(self) -> int | None:
+        """The answer's own tokens, if the counts tell them from the reasoning's."""
+        if self.completion_tokens is None:
+            return None
+        # Gemini and xAI leave reasoning out of completion_tokens, and OpenAI counts it in.
+        counted = (self.prompt_tokens or 0) + self.completion_tokens
+        in_total_only = self.prompt_tokens and (self.total_tokens or 0) > counted
+        if in_total_only or self.reasoning > self.completion_tokens:
+            return self.completion_tokens
+        return self.completion_tokens - self.reasoning if self.reasoning else None
 
 
 class _Completion(BaseModel):
     model: str | None = None
-    choices: list[_Choice] = Field(min_length=1)
+    system_fingerprint: str | None = None
+    choices: list[_Choice]
     usage: _Usage | None = None
 
 
 @dataclass(frozen=True)
-class Reply:
+class ServerReply:
     response: Response
     model: str | None
-    answer_tokens: float
-    """An estimate, where the server does not count reasoning apart."""
+    fingerprint: str | None
+    interrupted: bool
+    """Its fault may pass."""
+    reasoned: bool
+    fewest_tokens: float
+    most_tokens: float
+    """Bounds on the answer's tokens. A server's count may include reasoning that it hides."""
 
     def starved(self, max_tokens: int) -> bool:
-        """Whether reasoning took tokens that the answer needed."""
-        return self.response.truncated and self.answer_tokens < 0.9 * max_tokens
+        """Whether the budget ran out before the answer had its share."""
+        response = self.response
+        return response.truncated and not response.fault and self.most_tokens < 0.9 * max_tokens
 
     def within(self, max_tokens: int) -> Response:
         """The answer cut to about its own budget, where it ran on into the reasoning's."""
-        if self.answer_tokens <= max_tokens:
+        if self.fewest_tokens <= max_tokens:
             return self.response
         answer = self.response.answer
-        kept = answer[: round(len(answer) * max_tokens / self.answer_tokens)]
+        kept = answer[: round(len(answer) * max_tokens / self.fewest_tokens)]
         return replace(self.response, answer=kept, truncated=True)
 
 
-def read_reply(raw: bytes, request: Request, sent: dict[str, Any]) -> Reply:
-    """Raises ValueError unless `raw` is a finished completion in UTF-8 JSON."""
-    completion = _Completion.model_validate_json(raw)
+def read_reply(data: Any, request: Request, sent: dict[str, Any]) -> ServerReply:
+    """Raises ValueError unless `data` has the form of a completion."""
+    completion = _Completion.model_validate(data)
     choice, usage = completion.choices[0], completion.usage or _Usage()
-    textless = choice.message is None and choice.text is None
-    if textless or choice.finish_reason in ("abort", "error"):
-        raise ValueError("no finished text")
-    message = choice.message or _Message(content=choice.text)
+    message = choice.message or {"content": choice.text}
+    turn = read_content(message.get("content"))
     opened = request.format == "raw" and request.prompt.rstrip().endswith("<think>")
-    split = split_reasoning(message.content or "", starts_in_reasoning=opened)
-    reasoning = message.reasoning or message.reasoning_content or split.reasoning
+    split = split_reasoning(turn.text, starts_in_reasoning=opened)
+    reasoning = reasoning_in(message) or turn.reasoning or split.reasoning
     # Reasoning that is repeated as the content is still no answer.
     answer = "" if split.answer.strip() == reasoning.strip() else split.answer
+    budget = sent.get("max_tokens") or sent["max_completion_tokens"]
+    reason = _finish_reason(choice, answer, used_up=(usage.completion_tokens or 0) >= budget)
+    fault, interrupted = _fault(reason, message.get("refusal") or turn.refusal)
+    if len(answer) > _ANSWER_CHARACTERS + _CHARACTERS_PER_TOKEN * budget:
+        fault = f"the answer is over the size limit for a budget of {budget:,} tokens"
+        answer = ""
     details = {
         "sent": sent,
         "model": completion.model,
         "finish_reason": choice.finish_reason,
         "usage": usage.model_dump(exclude_none=True),
     }
-    truncated = choice.finish_reason == "length"
-    response = Response(answer, reasoning, truncated, usage.completion_tokens, details=details)
-    budget = sent.get("max_tokens") or sent["max_completion_tokens"]
-    return Reply(response, completion.model, _answer_tokens(response, usage, budget))
+    truncated = reason in CUT_SHORT
+    response = Response(
+        answer, reasoning, truncated, usage.completion_tokens, details=details, fault=fault
+    )
+    return ServerReply(
+        response,
+        completion.model,
+        completion.system_fingerprint,
+        interrupted,
+        bool(reasoning.strip()) or usage.answer is not None,
+        *_answer_tokens(response, usage, budget),
+    )
 
 
-def hidden_marks(answer: str) -> str | None:
-    """The sign, if any, that wrong decoding hides this answer's marks from the counters.
+def _finish_reason(choice: _Choice, answer: str, used_up: bool) -> str:
+    if choice.error:
+        return "error"
+    if choice.finish_reason:
+        return choice.finish_reason.strip().casefold()
+    if used_up:
+        return "length"
+    # Some servers never give a reason. Others leave it null when generation breaks off.
+    broke_off = "finish_reason" in choice.model_fields_set and answer.rstrip()[-1:].isalnum()
+    return "null" if broke_off or (choice.message is None and choice.text is None) else "stop"
 
-    A model may sample a broken character by itself, and Maltese has the letters Ġ and Ċ. So U+FFFD
-    counts only where a dash would stand, and those letters only in text that has no spaces.
-    """
-    if not _LOST_BETWEEN_WORDS.search(answer):
-        answer = answer.replace("\ufffd", "")
-    if " " in answer.strip():
-        answer = answer.replace("Ġ", "").replace("Ċ", "")
-    return garbled(answer)
+
+def _fault(reason: str, refusal: Any) -> tuple[str | None, bool]:
+    """Why a reply is no answer, and whether asking again may help."""
+    if refusal:
+        return f"the provider refused: {str(refusal)[:200]!r}", False
+    if reason in FINISHED or reason in CUT_SHORT:
+        return None, False
+    if any(word in reason for word in _FILTERS):
+        return f"a filter stopped it (finish reason {reason[:60]!r})", False
+    return f"it was interrupted (finish reason {reason[:60]!r})", True
 
 
-def _answer_tokens(response: Response, usage: _Usage, budget: int) -> float:
-    spent = budget if response.truncated else min(usage.completion_tokens or 0, budget)
-    if (details := usage.completion_tokens_details) and details.reasoning_tokens:
-        return spent - details.reasoning_tokens
-    return spent * len(response.answer) / max(1, len(response.answer) + len(response.reasoning))
+def _answer_tokens(response: Response, usage: _Usage, budget: int) -> tuple[float, float]:
+    answer = response.answer
+    if not answer:
+        return 0, 0
+    if usage.answer is not None:
+        return usage.answer, usage.answer
+    spent = usage.completion_tokens or budget
+    share = spent * len(answer) / (len(answer) + len(response.reasoning))
+    by_length = len(answer.encode()) / _BYTES_PER_TOKEN
+    # Code and digits take twice the tokens of prose, and a few words can take any number.
+    return min(share, by_length), min(share, 2 * by_length + 8)

@@ -1,6 +1,5 @@
 """Checking from outside that a running server steers as its status says."""
 
-import json
 import uuid
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -8,7 +7,8 @@ from typing import Any
 
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.endpoint.address import read_address
-from emdash_guard.backends.endpoint.connection import Connection, Refusal
+from emdash_guard.backends.endpoint.connection import Connection
+from emdash_guard.backends.endpoint.failures import Refusal
 from emdash_guard.backends.endpoint.steering import plugin_status
 from emdash_guard.backends.vllm.steering import CIRCUIT_KEY, GUARD_KEY, STATUS_PATH
 
@@ -102,4 +102,4 @@ class _Probe:
     async def _complete(self, arguments: dict[str, Any], **fields: Any) -> list[Any]:
         body = {"prompt": _PROMPT, "max_tokens": 1, "temperature": 0, "ignore_eos": True}
         body |= {"return_token_ids": True, "vllm_xargs": arguments, **fields}
-        return list(json.loads(await self._connection.post("/completions", body))["choices"])
+        return list((await self._connection.post("/completions", body))["choices"])

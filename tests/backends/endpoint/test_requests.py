@@ -4,24 +4,24 @@ import threading
 
 import pytest
 
-from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.endpoint.model_names import same_model
-from emdash_guard.backends.select import open_backend
+from emdash_guard import __version__
+from emdash_guard.backends.endpoint.model_names import answers_for
 from emdash_guard.errors import BackendError, RequestError
+from emdash_guard.model.digests import digest
 from emdash_guard.model.exchange import Sampling
 from tests.support.asking import ask, responses
 from tests.support.loopback import LoopbackServer, Raw, completion, prompt_of, refusal
 
 
 def run(server, *requests, model="m", **settings):
-    backend = open_backend(BackendSettings(model, endpoint=server.url, **settings))
-    return responses(backend, requests or [ask()])
+    return responses(server.backend(model, **settings), requests or [ask()])
 
 
 def test_every_parameter_is_sent_and_each_sample_has_its_own_request():
     with LoopbackServer() as server:
         got = run(server, *(ask(sampling=Sampling(1), sample=i) for i in range(3)))
     neutral = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+    neutral["repeat_penalty"] = 1
     assert all(body.items() >= neutral.items() and "n" not in body for body in server.bodies)
     assert len({body["seed"] for body in server.bodies}) == 3
     assert got[0].details["sent"]["max_tokens"] == 256
@@ -49,6 +49,14 @@ def test_requests_run_side_by_side_and_come_back_in_place():
         ("Hmm—yes</think>Hello", {}, "Hello"),
         ("<think>Hmm—yes</think>Hello", {"reasoning_content": "Hmm—yes"}, "Hello"),
         ("analysisHmm—yesassistantfinalHello", {}, "Hello"),
+        (
+            [
+                {"type": "thinking", "thinking": [{"type": "text", "text": "Hmm—yes"}]},
+                {"type": "text", "text": "Hello"},
+            ],
+            {},
+            "Hello",
+        ),
         ("<think>Hmm—yes", {}, ""),
         (None, {"reasoning": "Hmm—yes"}, ""),
         ("Hmm—yes", {"reasoning": "Hmm—yes"}, ""),
@@ -60,49 +68,82 @@ def test_reasoning_is_never_the_answer(content, fields, answer):
     assert (response.answer, response.reasoning) == (answer, "Hmm—yes")
 
 
-def thinker(thought, said):
-    """A model that reasons for `thought` tokens and then answers with `said`."""
+@pytest.mark.parametrize(
+    ("reason", "truncated"), [("eos", False), ("STOP", False), (None, False), ("max_tokens", True)]
+)
+def test_other_words_for_an_ordinary_finish(reason, truncated):
+    with LoopbackServer(lambda body: completion(body, "Hello there.", reason)) as server:
+        [response] = run(server, ask(max_tokens=3))
+    assert (response.answer, response.truncated, response.fault) == (
+        "Hello there.",
+        truncated,
+        None,
+    )
 
-    def reply(body):
-        budget = body["max_tokens"]
-        thinking = min(thought, budget)
-        saying = min(said, budget - thinking)
-        reason = "length" if thinking + saying < thought + said else "stop"
-        text, tokens = "word " * saying or None, thinking + saying
-        return completion(body, text, reason, tokens, reasoning="hmmm " * thinking)
 
-    return reply
+def test_the_default_mode_says_nothing_about_reasoning():
+    own = {"tone": "dry"}
+    with LoopbackServer() as server:
+        requests = [ask(reasoning_effort="default", template_args=args) for args in ({}, own)]
+        bare, with_own = run(server, *requests, model="gpt-oss-20b")
+    assert not {"reasoning_effort", "chat_template_kwargs"} & bare.details["sent"].keys()
+    assert with_own.details["sent"] == bare.details["sent"] | {"chat_template_kwargs": own}
 
 
 @pytest.mark.parametrize(
-    ("model", "thought", "budgets", "words"),
+    ("model", "least", "words", "efforts"),
     [
-        ("m", 0, [20], 20),
-        ("m", 50, [20, 120], 20),
-        ("m", 15, [20, 120], 20),
-        ("m", 5000, [20, 120], 0),
-        ("gpt-oss-20b", 10, [120], 20),
-        ("gpt-oss-20b", 200, [120, 420], 20),
+        ("gpt-oss-20b", "low", "", ["low"]),
+        ("m", "low", "reasoning_effort='none' is not supported by Harmony", ["none", "low"]),
+        ("m", "low", "Thinking cannot be disabled.", ["none", "low"]),
+        ("m", "minimal", "Reasoning takes minimal, low or high.", ["none", "minimal"]),
+        ("m", "high", "Bad reasoning_effort.", ["none", "low", "medium", "high"]),
+        ("m", "low", "该模型必须思考", ["none", "none", "low", "low"]),
     ],
 )
-def test_the_answer_gets_its_own_budget(model, thought, budgets, words):
-    with LoopbackServer(thinker(thought, 1000)) as server:
-        [response] = run(server, ask(max_tokens=20, reasoning_tokens=100), model=model)
-    assert [body["max_tokens"] for body in server.bodies] == budgets
-    assert len(response.answer.split()) == words
-    assert response.truncated
-
-
-def test_gpt_oss_is_asked_for_low_effort_under_any_name():
+def test_the_effort_steps_up_to_the_least_that_is_taken(model, least, words, efforts):
     def reply(body):
-        if body["reasoning_effort"] == "none":
-            return refusal(400, "reasoning_effort='none' is not supported by Harmony")
-        return "Hi"
+        return "Hi" if body["reasoning_effort"] == least else refusal(400, words)
 
     with LoopbackServer(reply) as server:
-        run(server, model="gpt-oss-20b")
-        run(server, model="release-candidate")
-    assert [body["reasoning_effort"] for body in server.bodies] == ["low", "none", "low"]
+        backend = server.backend(model, concurrency=1)
+        assert {r.answer for r in responses(backend, [ask("a"), ask("b")])} == {"Hi"}
+    assert [body["reasoning_effort"] for body in server.bodies] == [*efforts, least]
+    [note] = backend.describe()["notes"]
+    assert f"'{least}'" in note
+
+
+def test_one_prompts_refusal_changes_no_other_request():
+    def reply(body):
+        blocked = refusal(400, "No asking about reasoning, or the seed.")
+        return blocked if prompt_of(body) == "bad" else "Hi"
+
+    with LoopbackServer(reply) as server:
+        requests = [ask(prompt, sampling=Sampling(1)) for prompt in ("bad", "good")]
+        bad, good = run(server, *requests, concurrency=1)
+    assert bad.fault
+    assert good.details["sent"].keys() >= {"seed", "reasoning_effort"}
+
+
+@pytest.mark.parametrize(
+    "complain",
+    [
+        lambda body, extra: {"detail": [{"loc": ["body", key], "input": body} for key in extra]},
+        lambda body, extra: [{"error": {"message": f'Unknown name "{extra[0]}"'}}],
+        lambda body, extra: {"error": "Bad request."},
+    ],
+)
+def test_refused_extras_are_dropped_and_the_effort_is_kept(complain):
+    standard = {"model", "messages", "max_tokens", "temperature", "top_p", "reasoning_effort"}
+
+    def reply(body):
+        extra = sorted(body.keys() - standard)
+        return Raw(422, complain(body, extra)) if extra else "Hi"
+
+    with LoopbackServer(reply) as server:
+        [response] = run(server, ask(reasoning_effort="high"))
+    assert (response.answer, server.bodies[-1].keys()) == ("Hi", standard)
+    assert response.details["sent"]["reasoning_effort"] == "high"
 
 
 def strict(body):
@@ -118,10 +159,11 @@ def strict(body):
 
 def test_refused_neutral_parameters_are_dropped_and_recorded():
     with LoopbackServer(strict) as server:
-        backend = open_backend(BackendSettings("m", endpoint=server.url))
+        backend = server.backend()
         got = responses(backend, [ask(sampling=Sampling(1), sample=i) for i in range(5)])
     assert {r.answer for r in got} == {"Hi"}
     assert "top_k" in backend.describe()["refused_parameters"]
+    assert "top_k" in backend.describe()["notes"][0]
 
 
 @pytest.mark.parametrize(
@@ -138,22 +180,45 @@ def test_a_parameter_that_matters_is_never_dropped(request_, field):
         run(server, request_)
 
 
+@pytest.mark.parametrize(
+    "objects",
+    [
+        lambda body: "temperature" in body,
+        lambda body: body.get("temperature", 1) != 1,
+        lambda body: body.keys() >= {"temperature", "top_p"},
+    ],
+)
+def test_a_model_that_refuses_sampling_is_gated_with_its_own(objects):
+    def reply(body):
+        return refusal(400, "Not with that `temperature`.") if objects(body) else "Hi"
+
+    with LoopbackServer(reply) as server:
+        with pytest.raises(RequestError, match="--emdash-server-sampling"):
+            run(server, ask(sampling=Sampling(0.7, top_p=0.9)))
+        backend = server.backend(server_sampling=True)
+        [response] = responses(backend, [ask(sampling=Sampling(1), reasoning_effort="default")])
+    assert (response.answer, response.details["sent"]) == ("Hi", {"max_tokens": 256})
+    assert backend.describe()["server_sampling"]
+    assert "--emdash-server-sampling" in backend.describe()["notes"][0]
+
+
+def test_the_cache_scope_is_the_released_one_unless_an_option_changes_the_answers():
+    with LoopbackServer() as server:
+        options = ({}, {"server_sampling": True}, {"served_as": "other"})
+        scopes = [server.backend(**option).cache_scope() for option in options]
+    assert scopes[0] == digest(["endpoint", server.url, "m", __version__, [{}, None]])
+    assert len(set(scopes)) == 3
+
+
 def test_utf8_is_read_whatever_the_header_says():
     latin = {"Content-Type": "application/json; charset=iso-8859-1"}
     with LoopbackServer(lambda body: Raw(200, completion(body, "a—b"), latin)) as server:
         assert run(server)[0].answer == "a—b"
 
 
-@pytest.mark.parametrize("text", ["rainâ€”sun", "rainâĢĶsun", "TheĠrain", "rain\ufffdthen sun"])
-def test_garbled_text_is_an_error(text):
-    with LoopbackServer(lambda _: text) as server, pytest.raises(BackendError, match="garbled"):
-        run(server)
-
-
-@pytest.mark.parametrize("text", ["日本\ufffd", "Ġużeppi jgħix hawn."])
-def test_a_cut_character_and_maltese_are_not_garbled(text):
-    with LoopbackServer(lambda _: text) as server:
-        assert run(server)[0].answer == text
+def test_a_lost_character_is_left_for_the_gate_to_judge():
+    with LoopbackServer(lambda _: "The caf\ufffd shut.") as server:
+        assert run(server)[0].answer == "The caf\ufffd shut."
 
 
 def test_a_short_name_finds_the_served_one():
@@ -162,15 +227,17 @@ def test_a_short_name_finds_the_served_one():
     assert server.bodies[0]["model"] == "openai/gpt-oss-20b"
 
 
-def test_another_model_is_refused():
-    server = LoopbackServer(lambda body: completion({**body, "model": "other"}, "Hi"))
-    with server, pytest.raises(BackendError, match="answered with 'other'"):
-        run(server)
-
-
-def test_a_server_that_answers_to_any_name_must_list_the_model():
-    with LoopbackServer(models=["other"]) as server, pytest.raises(BackendError, match="other"):
-        run(server)
+@pytest.mark.parametrize("listed", [None, ["other"]])
+def test_another_name_is_refused_until_it_is_vouched_for(listed):
+    with LoopbackServer(lambda body: completion(body | {"model": "other"}, "Hi"), listed) as server:
+        for served_as in (None, "third"):
+            with pytest.raises(BackendError, match=r"'other'.*--emdash-served-as"):
+                run(server, served_as=served_as)
+        backend = server.backend(served_as="other")
+        assert responses(backend, [ask()])[0].answer == "Hi"
+    assert server.bodies[-1]["model"] == "m"
+    assert backend.describe()["served_as"] == "other"
+    assert backend.describe()["notes"] == ["The server answered as 'other'."]
 
 
 @pytest.mark.parametrize(
@@ -179,6 +246,9 @@ def test_a_server_that_answers_to_any_name_must_list_the_model():
         ("gpt-4o", "gpt-4o-2024-08-06", True),
         ("org/model", "org/model@main", True),
         ("gpt-oss-20b", "gpt-oss:20b", True),
+        ("org/model:nitro", "org/model", True),
+        ("qwen3:8b", "qwen3:latest", False),
+        ("qwen3:8b", "qwen3:14b", False),
         ("gpt-4o", "gpt-4o-mini", False),
         ("gpt-4o-2024-05-13", "gpt-4o-2024-08-06", False),
         ("qwen3-8b", "Qwen/Qwen3-8B-Base", False),
@@ -187,4 +257,4 @@ def test_a_server_that_answers_to_any_name_must_list_the_model():
     ],
 )
 def test_names_of_one_model(asked, served, same):
-    assert same_model(asked, served) is same
+    assert answers_for(asked, served) is same

@@ -1,10 +1,6 @@
 """The endpoint backend against a real server."""
 
-import os
-import socket
-import subprocess
 import sys
-import time
 
 import pytest
 
@@ -13,35 +9,19 @@ from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import BackendError
 from emdash_guard.model.exchange import Sampling
 from tests.support.asking import ask, responses
+from tests.support.programs import free_port, running
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    with socket.create_server(("127.0.0.1", 0)) as reserved:
-        port = reserved.getsockname()[1]
-    log = tmp_path_factory.mktemp("serve") / "log"
+    port, log = free_port(), tmp_path_factory.mktemp("serve") / "log"
     command = [sys.executable, "-m", "transformers.cli.transformers", "serve", MODEL]
     command += ["--host=127.0.0.1", f"--port={port}", "--device=cpu", "--dtype=float32"]
     quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
-    with log.open("w") as output:
-        server = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | quiet)
-    try:
-        deadline = time.monotonic() + 240
-        while not _listening(port):
-            assert server.poll() is None, log.read_text()
-            assert time.monotonic() < deadline, log.read_text()
-            time.sleep(0.2)
+    with running(command, f"http://127.0.0.1:{port}/health", log, quiet):
         yield f"http://127.0.0.1:{port}/v1"
-    finally:
-        server.terminate()
-        server.wait(60)
-
-
-def _listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def test_greedy_text_is_the_local_backends(url):
