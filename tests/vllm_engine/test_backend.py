@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -48,6 +49,20 @@ def test_responses_equal_those_of_transformers(kind, tmp_path):
     assert any(response.details.get("reasoning_cut") for response in got)
     assert [vars(r) | {"expected": None} for r in expected] == [vars(r) for r in got]
     assert first == again != second
+
+
+def test_mistrals_own_files_are_passed_over(tmp_path):
+    model, circuit, guard = steered_settings("mistral", tmp_path).values()
+    for name in ("params.json", "tekken.json", "consolidated.safetensors"):
+        Path(model, name).write_text("{}")
+    answers = []
+    for name in ("transformers", "vllm"):
+        settings = BackendSettings(
+            model, name, batch_size=2, steering=Steering.parse(circuit, guard)
+        )
+        with closing(open_backend(settings)) as backend:
+            answers += [response.answer for response in responses(backend, [ask(max_tokens=4)])]
+    assert answers[0] == answers[1] != ""
 
 
 def test_pytest_runs_a_suite_and_then_needs_no_engine(tmp_path, monkeypatch):
