@@ -57,17 +57,8 @@ def inspect(
         circuit = circuit or ("demo" if model.strip().casefold() == "demo" else None)
         mined = load_circuit(circuit) if circuit else None
         sampling = replace(DEFAULT_SAMPLING, temperature=temperature)
-        options = InspectOptions(
-            model,
-            mined,
-            other_weights,
-            sampling,
-            max_tokens,
-            seed,
-            device,
-            dtype,
-            trust_remote_code,
-        )
+        loading = device, dtype, trust_remote_code
+        options = InspectOptions(model, mined, other_weights, sampling, max_tokens, seed, *loading)
     elif as_json or circuit or not isinstance(opened, Inspection):
         raise InputError("Name a model, such as --model demo, or open a saved inspection.")
     if as_json:

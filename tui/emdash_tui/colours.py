@@ -1,12 +1,16 @@
-"""The two themes, and the styles that readings are drawn in under any theme."""
+"""How readings are coloured: the two themes, the scale of a reading, and its styles."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import Literal
 
 from rich.style import Style
 from textual.color import Color
 from textual.theme import Theme
 
-from emdash_tui.scales import Scale
+from emdash_guard.dial.inspection import NEAR_MISS, ReadPassage, Setup, Token
+from emdash_tui.wording import symbol
 
 DARK = Theme(
     "emdash-dark",
@@ -36,6 +40,41 @@ _HUES = {
     False: ("#16749b", "#b36b00", "#cc2f3c", "#7c4dcc"),
 }
 _SHADES = 8
+
+
+@dataclass(frozen=True)
+class Scale:
+    kind: Literal["dial", "probability", "neuron"]
+    name: str
+    low: float
+    high: float
+    top: float
+    calibrated: bool = False
+    """Whether `low` and `high` are the circuit's thresholds, or only steps of colour."""
+
+    def value(self, token: Token) -> float:
+        if self.kind == "neuron":
+            return abs(token.activations.get(self.name, 0.0))
+        return token.p_mark if self.kind == "probability" else token.dial or 0.0
+
+    def zone(self, value: float) -> int:
+        """0 below the lower step, 2 above the higher, and 1 between."""
+        return (value >= self.low) + (value > self.high)
+
+
+def dial_scale(setup: Setup) -> Scale:
+    """The dial, or the mark's probability where there is none."""
+    if not (setup.circuit and setup.has_dial):
+        return Scale("probability", f"P({symbol(setup.marker)})", NEAR_MISS, 0.5, 1.0)
+    if dial := setup.circuit.dial:
+        return Scale("dial", "dial", dial.low, dial.high, max(1.5, dial.high + 0.5), True)
+    return Scale("dial", "dial", 0.5, 1.0, 1.5)
+
+
+def neuron_scale(name: str, passages: Sequence[ReadPassage]) -> Scale:
+    sizes = (abs(token.activations.get(name, 0.0)) for side in passages for token in side.tokens)
+    top = max(sizes, default=0.0) or 1.0
+    return Scale("neuron", name, top / 3, 2 * top / 3, top)
 
 
 class Ink:

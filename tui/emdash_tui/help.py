@@ -8,9 +8,8 @@ from textual.binding import Binding
 from textual.containers import VerticalScroll
 from textual.widgets import Static
 
-from emdash_tui.colours import Ink
+from emdash_tui.colours import Ink, Scale
 from emdash_tui.dialogs import Dialog
-from emdash_tui.scales import Scale
 
 _MOVING = [
     ("←→↑↓", "Move over tokens, or click"),

@@ -4,7 +4,7 @@ from rich.style import Style
 from rich.text import Text
 
 from emdash_guard.dial.inspection import Alternative, Setup, Token
-from emdash_tui.scales import dial_scale
+from emdash_tui.colours import dial_scale
 from emdash_tui.widgets.canvas import Canvas, fitted, spread
 from emdash_tui.widgets.gauge import Gauge, bar
 from emdash_tui.wording import noun, percent, spelled, symbol

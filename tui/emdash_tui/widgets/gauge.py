@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from rich.style import Style
 from rich.text import Text
 
-from emdash_tui.colours import Ink
-from emdash_tui.scales import Scale
+from emdash_tui.colours import Ink, Scale
 
 
 def bar(share: float, width: int, style: Style, ink: Ink) -> Text:

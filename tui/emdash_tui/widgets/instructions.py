@@ -3,7 +3,7 @@
 from rich.text import Text
 
 from emdash_guard.dial.inspection import Instructed, Setup
-from emdash_tui.scales import dial_scale
+from emdash_tui.colours import dial_scale
 from emdash_tui.widgets.canvas import Canvas, fitted
 from emdash_tui.widgets.gauge import Gauge
 from emdash_tui.wording import one_line, percent, spelled, symbol

@@ -5,8 +5,9 @@ from textual.binding import Binding
 from textual.message import Message
 from textual.widgets import Input
 
-from emdash_tui.widgets.welcome import EXAMPLE
 from emdash_tui.wording import NEWLINE, one_line
+
+EXAMPLE = "In one punchy sentence, what is the secret of good coffee?"
 
 
 class PromptBox(Input):

@@ -6,12 +6,13 @@ from textual import events
 from textual.binding import Binding
 
 from emdash_guard.dial.inspection import ReadPassage
-from emdash_tui.colours import Ink
-from emdash_tui.scales import Scale
+from emdash_guard.dial.loading import STEPS
+from emdash_guard.report.safe_text import printable
+from emdash_tui.colours import Ink, Scale
 from emdash_tui.session import Session
 from emdash_tui.widgets.canvas import Canvas
-from emdash_tui.widgets.welcome import welcome
-from emdash_tui.wording import counted, described, noun
+from emdash_tui.widgets.gauge import bar
+from emdash_tui.wording import counted, described, noun, one_line
 from emdash_tui.wrapping import Piece, Wrapping
 
 
@@ -53,7 +54,7 @@ class ResponsePanel(Canvas, can_focus=True):
         scale, passage, ink = self.view.scale, self.passage, self.ink
         if not (scale and passage):
             return [
-                line for text in welcome(self.session, ink) for line in self.paragraph(text, width)
+                line for text in _welcome(self.session, ink) for line in self.paragraph(text, width)
             ]
         wrapping = self._wrapped(width)
         self._scroll(wrapping, height)
@@ -137,3 +138,28 @@ def _counts(passage: ReadPassage, marker: str) -> str:
     marks = counted(sum(token.wrote == "mark" for token in passage.tokens), noun(marker))
     misses = sum(token.near_miss for token in passage.tokens)
     return f"{marks} · {counted(misses, 'near miss')}" if misses else marks
+
+
+def _welcome(session: Session, ink: Ink) -> list[Text]:
+    """What stands in for a response before there is one."""
+    model = one_line(session.options.model) if session.options else ""
+    if session.load_problem:
+        return [
+            Text(f"✗ Cannot inspect {model}", ink.hot + ink.strong.without_color),
+            Text(printable(session.load_problem)),
+            Text("ctrl+q quits.", ink.quiet),
+        ]
+    if (step := session.loading_step) is not None:
+        progress = bar((step + 0.5) / len(STEPS), 24, ink.cool, ink)
+        return [
+            Text(f"Loading {model}", ink.strong),
+            Text.assemble(progress, f"  {step + 1}/{len(STEPS)} {STEPS[step]}"),
+            Text(one_line(session.loading_note), ink.quiet),
+            Text("Type a prompt meanwhile. It runs as soon as the model is ready.", ink.quiet),
+        ]
+    keys = (("enter", "answer the prompt"), ("ctrl+t", "paste text"), ("ctrl+o", "open a run"))
+    return [
+        Text("Why was that dash written, and what would have stopped it?", ink.strong),
+        Text(),
+        Text("   ").join(Text.assemble((key, ink.warm), " ", does) for key, does in keys),
+    ]
