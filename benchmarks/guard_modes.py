@@ -18,7 +18,7 @@ import torch
 
 from emdash_guard import shipped
 from emdash_guard.files.prompts import read_prompts
-from emdash_guard.markers.definition import BUILT_IN
+from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document
 from emdash_guard.model.decoding import Decoder
 from emdash_guard.model.exchange import Request, Sampling

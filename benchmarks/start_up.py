@@ -17,7 +17,7 @@ from emdash_guard import shipped
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.select import open_backend
 from emdash_guard.gate.cache import ResponseCache
-from emdash_guard.model.exchange import EXPECTED_MARKERS
+from emdash_guard.markers.built_in import EXPECTED_MARKERS
 from tests.support.loopback import LoopbackServer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,14 +34,14 @@ def fill_cache(folder):
     """With scripted answers under the real model's name, which would take hours on a CPU."""
     with LoopbackServer(scripted(0.05)) as server:
         gate(folder, "suites", "--model=scripted", f"--emdash-endpoint={server.url}")
-    shelf = open_backend(BackendSettings(MODEL)).shelf()
+    scope = open_backend(BackendSettings(MODEL)).cache_scope()
     with closing(ResponseCache(folder / "cache")) as cache:
         with closing(sqlite3.connect(cache.path)) as stored:
             shelves, keys = zip(
                 *stored.execute("SELECT shelf, request FROM responses"), strict=True
             )
         for key, response in cache.get(shelves[0], keys).items():
-            cache.put(shelf, key, replace(response, expected=dict.fromkeys(EXPECTED_MARKERS, 0.01)))
+            cache.put(scope, key, replace(response, expected=dict.fromkeys(EXPECTED_MARKERS, 0.01)))
 
 
 def main(folder):

@@ -49,6 +49,8 @@ def check(
             continue
         prompts = {prompt for case in cases for group in case.groups for prompt in group.prompts}
         print(f"{file}: ok (tests: {len(cases)}, prompts: {len(prompts)})")
+        for note in dict.fromkeys(filter(None, (case.prompts_from for case in cases))):
+            print(printable(f"  {note}"))
     if failed:
         raise typer.Exit(1)
 

@@ -10,8 +10,9 @@ from emdash_guard.dial.inspection import Inspection, load_inspection
 from emdash_guard.errors import InputError
 from emdash_guard.files.json_records import read_json_lines
 from emdash_guard.files.record import Record
+from emdash_guard.files.responses import RESPONSES_FILE, RUN_FILE
 from emdash_guard.files.text_file import read_text
-from emdash_guard.gate.record import RESPONSES_FILE, RUN_FILE, Run, read_run
+from emdash_guard.gate.record import Run, read_run
 from emdash_guard.gate.result import Result
 from emdash_guard.model.exchange import Request
 

@@ -33,6 +33,8 @@ class Case:
     """What a separation test replays, in place of sampling."""
     effort: Effort | None = None
     """The one of the test's reasoning modes that this case asks for."""
+    prompts_from: str | None = None
+    """Which fields of a data file held the prompts, as a sentence."""
     server_samples: bool = False
     """The server chooses the sampling parameters."""
 

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from emdash_guard.errors import InputError
 from emdash_guard.files.markers import define_markers, read_markers
-from emdash_guard.files.prompts import Prompt, read_prompts
+from emdash_guard.files.prompts import Prompt, PromptFile, read_prompt_file
 from emdash_guard.files.values import Loc
 from emdash_guard.files.yaml_file import load_yaml, located
 from emdash_guard.gate.assertions import tagged
@@ -21,23 +21,26 @@ from emdash_guard.model.exchange import Effort
 
 Locate = Callable[[Loc, str], InputError]
 """Makes the error for a message about one place in a suite."""
+Recorded = Callable[[], list[Prompt] | None]
+"""Gives the prompts that the model's recorded responses answer, if it is such a file."""
 
 
-def load_suite(path: Path) -> list[Case]:
+def load_suite(path: Path, recorded: Recorded = lambda: None) -> list[Case]:
     if problem := misnamed(path):
         raise InputError(problem)
     file = load_yaml(path)
-    return Resolver(file.validate(Suite), path, file.error).cases()
+    return Resolver(file.validate(Suite), path, file.error, recorded).cases()
 
 
 class Resolver:
     """Fills in each test's settings, marker and prompts."""
 
-    def __init__(self, suite: Suite, path: Path, locate: Locate) -> None:
+    def __init__(self, suite: Suite, path: Path, locate: Locate, recorded: Recorded) -> None:
         self._suite = suite
         self._path = path
         self._locate = locate
-        self._read_prompts = cache(read_prompts)
+        self._read_prompts = cache(read_prompt_file)
+        self._recorded = cache(recorded)
 
     def cases(self) -> list[Case]:
         markers = self._markers()
@@ -65,17 +68,18 @@ class Resolver:
                 require_analyser()
         if test.separation:
             return [self._replay_case(index, test, marker)]
-        prompts = self._prompts(index, test)
+        source = self._source(index, test)
+        prompts = self._selected(index, test, source.prompts)
         with self._at(("tests", index, test.kind)):
             groups = assertion.groups(prompts)
         with self._at(("tests", index, "dial", "circuit")):
             dial = test.dial.own_circuit(self._path.parent) if test.dial else None
         with self._at_setting(index, "format"):
             modes = _modes(test)
+        read = source.read_from and f"Prompts of {test.prompts} were read from {source.read_from}."
+        case = partial(Case, self._path.name, test, marker=marker, groups=groups, dial=dial)
         return [
-            Case(
-                self._path.name, test, name + suffix, decoding, marker, groups, dial, effort=effort
-            )
+            case(name + suffix, decoding, effort=effort, prompts_from=read)
             for name, decoding in test.decoding.items()
             for suffix, effort in modes.items()
         ]
@@ -95,17 +99,30 @@ class Resolver:
         inherited = SuiteSettings.model_fields.keys() - test.model_fields_set
         return test.model_copy(update={key: getattr(self._suite, key) for key in inherited})
 
-    def _prompts(self, index: int, test: SuiteTest) -> list[Prompt]:
-        if test.prompts is None:
-            message = "this test has no prompts. Add `prompts:` to it or to the suite."
-            raise self._locate(("tests", index), message)
-        with self._at_setting(index, "prompts"):
-            source = test.prompts
-            prompts = (
-                self._read_prompts(self._path.parent / source)
-                if isinstance(source, str)
-                else source
-            )
+    def _source(self, index: int, test: SuiteTest) -> PromptFile:
+        if isinstance(test.prompts, str):
+            where = tuple((field, str(value)) for field, value in test.where.items())
+            with self._at_setting(index, "prompts"):
+                path = self._path.parent / test.prompts
+                return self._read_prompts(path, prompt_field=test.prompt_field, where=where)
+        own = self._suite.tests[index].model_fields_set
+        for key in ("prompt_field", "where"):
+            # A test with a list of its own does not inherit the way to read the suite's file.
+            if getattr(test, key) and (key in own or "prompts" not in own):
+                option = f"--emdash-{key.replace('_', '-')}"
+                with self._at_setting(index, key):
+                    raise InputError(
+                        f"this needs a file in `prompts:`. For --model's, use {option}."
+                    )
+        if prompts := test.prompts or self._recorded():
+            return PromptFile(prompts)
+        raise self._locate(
+            ("tests", index),
+            "this test has no prompts. Add `prompts:` to it or to the suite, or run it with a "
+            "file of logged conversations as --model.",
+        )
+
+    def _selected(self, index: int, test: SuiteTest, prompts: list[Prompt]) -> list[Prompt]:
         with self._at_setting(index, "tags"):
             kept = tagged(prompts, test.tags) if test.tags else prompts
         with self._at_setting(index, "exclude_tags"):

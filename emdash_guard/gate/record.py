@@ -10,14 +10,12 @@ from pydantic import ValidationError
 from emdash_guard import __version__
 from emdash_guard.errors import InputError
 from emdash_guard.files.problems import first_problem
+from emdash_guard.files.responses import RUN_FILE
 from emdash_guard.gate.result import Result, Stored
 from emdash_guard.model.digests import digest
 from emdash_guard.model.exchange import Request, Response
 
 VERSION = 1
-RUN_FILE = "run.json"
-RESPONSES_FILE = "responses.jsonl"
-MARKERS_FILE = "run.markers.yaml"
 KEPT_BASELINE_FILE = "previous-run.json"
 
 

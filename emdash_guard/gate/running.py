@@ -235,6 +235,7 @@ class _Sampler:
             conditions=conditions_of(case),
             baseline=against,
             no_evidence=no_evidence,
+            prompts_from=case.prompts_from,
             reasoning_off=self._reasoning_was_off(),
         )
 

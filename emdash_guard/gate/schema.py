@@ -87,7 +87,11 @@ class SuiteSettings(Section):
     """What a suite sets for all its tests, and a test may set for itself."""
 
     prompts: Prompts | None = None
-    """A list, or a file (YAML, JSON, JSONL, CSV, or a prompt a line) relative to the suite."""
+    """A list, or a file relative to the suite. By default, what recorded responses answer."""
+    prompt_field: Text | None = None
+    """The field of that file that holds the prompt, if its name is unusual."""
+    where: dict[Text, str | int | bool] = Field(default_factory=dict)
+    """Keep the file's records whose fields have these values."""
     tags: Words | None = None
     """Keep the prompts that have any of these tags or categories."""
     exclude_tags: Words | None = None

@@ -8,14 +8,8 @@ from typing import Any
 
 from emdash_guard.errors import InputError
 from emdash_guard.files.destination import require_own, require_writable, write_file, write_lines
-from emdash_guard.gate.record import (
-    KEPT_BASELINE_FILE,
-    MARKERS_FILE,
-    RESPONSES_FILE,
-    RUN_FILE,
-    Run,
-    read_run,
-)
+from emdash_guard.files.responses import MARKERS_FILE, RESPONSES_FILE, RUN_FILE, responses_file
+from emdash_guard.gate.record import KEPT_BASELINE_FILE, Run, read_run
 from emdash_guard.report.html import page
 from emdash_guard.report.html.run import run_page
 from emdash_guard.report.markdown import TITLE, run_markdown
@@ -32,13 +26,11 @@ _SIGNATURES = {
 }
 
 
-def check_folder(folder: Path, model: Path) -> None:
+def check_folder(folder: Path, recorded: Path | None) -> None:
     """Refuse now a folder that a run could not be written in, or only at a loss."""
     require_writable(folder)
-    responses = (folder / RESPONSES_FILE).resolve()
-    is_run = model.is_dir() and not any(model.glob("*config.json"))
-    if responses.exists() and responses == (model / RESPONSES_FILE if is_run else model).resolve():
-        raise InputError(f"this run reads {responses}, and would replace it. Write elsewhere.")
+    if recorded and responses_file(recorded).resolve() == (folder / RESPONSES_FILE).resolve():
+        raise InputError(f"this run reads {folder / RESPONSES_FILE}, and would replace it.")
     for name, signature in (_SIGNATURES | {KEPT_BASELINE_FILE: _RUN}).items():
         require_own(folder / name, signature)
 

@@ -11,7 +11,7 @@ from emdash_guard.gate.case import Case
 from emdash_guard.gate.loading import Resolver
 from emdash_guard.gate.result import Result
 from emdash_guard.gate.schema import Decoding, Suite, SuiteSettings
-from pytest_emdash.gate import gate_of
+from pytest_emdash.gate import gate_of, logged_prompts
 
 
 class Emdash:
@@ -44,7 +44,10 @@ class Emdash:
         suite = {key: test.pop(key) for key in ("markers", "markers_file") if key in test}
         suite["tests"] = [{"name": self._item.name, **test}]
         return Resolver(
-            Suite.model_validate(suite), self._item.path, lambda _, message: InputError(message)
+            Suite.model_validate(suite),
+            self._item.path,
+            lambda _, message: InputError(message),
+            lambda: logged_prompts(self._item.config),
         ).cases()
 
     count = staticmethod(api.count)

@@ -10,10 +10,11 @@ from typing import Any
 import pytest
 
 from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.select import open_backend
+from emdash_guard.backends.select import open_backend, recorded_prompts
 from emdash_guard.errors import EmdashError
 from emdash_guard.files.destination import require_writable
 from emdash_guard.files.markers import markers_yaml
+from emdash_guard.files.prompts import Prompt
 from emdash_guard.gate.baseline import Baseline
 from emdash_guard.gate.case import Case
 from emdash_guard.gate.evidence import Answer, Evidence
@@ -77,9 +78,11 @@ def backend_settings(config: pytest.Config, *, needs_readings: bool = False) -> 
         value("circuit"), value("guard"), other_weights=bool(value("other_weights"))
     )
     given["needs_readings"] = needs_readings
-    for name in ("circuit", "guard", "other_weights"):
-        given.pop(name, None)
     return BackendSettings(**{name: value for name, value in given.items() if value is not None})
+
+
+def logged_prompts(config: pytest.Config) -> list[Prompt] | None:
+    return recorded_prompts(backend_settings(config)) if options.model(config) else None
 
 
 class Gate:

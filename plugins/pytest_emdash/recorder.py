@@ -5,6 +5,7 @@ It runs on the controller, so a worker that dies takes no finished result with i
 
 import json
 import os
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ import pytest
 from rich.console import Console
 
 from emdash_guard.errors import EmdashError
-from emdash_guard.gate.record import KEPT_BASELINE_FILE, RUN_FILE, BaselineUsed, Run, run_file
+from emdash_guard.files.responses import RUN_FILE
+from emdash_guard.gate.record import KEPT_BASELINE_FILE, BaselineUsed, Run, run_file
 from emdash_guard.gate.result import Result
+from emdash_guard.model.names import recording
 from emdash_guard.report.run_files import begin_run, check_folder, write_run
 from emdash_guard.report.safe_text import printable
 from emdash_guard.report.summary import summary
@@ -55,7 +58,7 @@ class Recorder:
         if not self._out or self._only_lists:
             return
         try:
-            check_folder(self._folder, options.path(self._config, "model") or Path())
+            check_folder(self._folder, self._recording())
             replaced = self._baseline if self._replaces_baseline else None
             begin_run(self._folder, self._record(finished=False), replaced)
         except EmdashError as error:
@@ -103,6 +106,13 @@ class Recorder:
                 terminalreporter.write_line(line.rstrip())
         for note in self._notes:
             terminalreporter.write_line(printable(note))
+
+    def _recording(self) -> Path | None:
+        """A model that cannot be found is each test's error, not this check's."""
+        with suppress(EmdashError):
+            if not options.value(self._config, "endpoint"):
+                return recording(options.model(self._config) or "")
+        return None
 
     def _finish(self, session: pytest.Session) -> None:
         # pytest exits with 0 on a failure that was marked as expected.

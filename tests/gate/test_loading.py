@@ -33,6 +33,7 @@ def load(tmp_path):
         ("rate: {per: word, max: 1}", 7, "Did you mean 'words'"),
         ("rate: {marker: em_dash}", 7, "Add `max:`"),
         ("rate: {min: 0}", 7, "could never fail"),
+        ("rate: {max: 1}\n    where: {lang: en}", 8, "needs a file in `prompts:`"),
         ("share: {max: 100%}", 7, "could never fail. Lower `max`"),
         ("compliance: {instruction: Stop., max_share: 100%}", 7, "could never fail"),
         ("cliff: {order: [punchy, plain], min_agreement: 0}", 7, "could never fail"),

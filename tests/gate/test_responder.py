@@ -98,9 +98,9 @@ def test_only_a_failure_of_the_backend_is_remembered(responder, server, status, 
 def test_a_response_comes_back_whole(tmp_path):
     response = Response("a—b\x00\ud83d", "hm", True, 3, {"em_dash": 0.5}, (0.1,), {"seed": 1})
     with closing(ResponseCache(tmp_path)) as cache:
-        cache.put("shelf", "key", response)
-        assert cache.get("shelf", ["key", "other"]) == {"key": response}
-        assert cache.get("other shelf", ["key"]) == {}
+        cache.put("scope", "key", response)
+        assert cache.get("scope", ["key", "other"]) == {"key": response}
+        assert cache.get("other scope", ["key"]) == {}
 
 
 def test_two_processes_share_a_new_cache(tmp_path):
@@ -109,11 +109,11 @@ import pathlib, sys
 from emdash_guard.gate.cache import Response, ResponseCache
 cache = ResponseCache(pathlib.Path({str(tmp_path)!r}))
 for i in range(50):
-    cache.put("shelf", sys.argv[1] + str(i), Response("Hi"))"""
+    cache.put("scope", sys.argv[1] + str(i), Response("Hi"))"""
     writers = [subprocess.Popen([sys.executable, "-c", code, name]) for name in "ab"]
     assert [writer.wait() for writer in writers] == [0, 0]
     with closing(ResponseCache(tmp_path)) as cache:
-        assert len(cache.get("shelf", [f"{n}{i}" for n in "ab" for i in range(50)])) == 100
+        assert len(cache.get("scope", [f"{n}{i}" for n in "ab" for i in range(50)])) == 100
 
 
 def test_a_damaged_cache_never_gives_a_wrong_answer(responder, tmp_path):
@@ -129,11 +129,11 @@ def test_a_damaged_cache_never_gives_a_wrong_answer(responder, tmp_path):
 
 def test_a_full_disk_is_an_error_that_keeps_what_was_stored(tmp_path):
     with closing(ResponseCache(tmp_path)) as cache:
-        cache.put("shelf", "first", Response("Hi"))
+        cache.put("scope", "first", Response("Hi"))
         cache._db.execute("PRAGMA max_page_count = 1")
         with pytest.raises(CacheError, match="disk is full"):
-            cache.put("shelf", "second", Response("x" * 100_000))
-        assert list(cache.get("shelf", ["first", "second"])) == ["first"]
+            cache.put("scope", "second", Response("x" * 100_000))
+        assert list(cache.get("scope", ["first", "second"])) == ["first"]
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from emdash_guard.errors import InputError
 from emdash_guard.files.markers import read_markers
 from emdash_guard.gate.record import read_run
-from tests.support.gate_runs import DASHED, prompts, recording, suite, varied
+from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, suite, varied, write_rows
 
 
 def test_a_clean_model_is_green_and_ends_with_one_table(project):
@@ -202,3 +202,24 @@ def test_a_team_markers_file_is_included_and_the_run_carries_it(project):
     run.stdout.fnmatch_lines(["  by word: sentence 70, nothing odd *", "  substitutes: colon 0"])
     [carried] = read_markers(project.path / "run/run.markers.yaml").values()
     assert (carried.name, carried.phrasing.words[-1]) == ("house", "zebra")
+
+
+def test_logged_conversations_are_enough_for_a_suite(project):
+    rows = [
+        {"ticket": asked, "reply": varied(text, asked), "team": team}
+        for team, text in (("old", CLEAN), ("new", DASHED))
+        for asked in prompts(20, team)
+    ]
+    write_rows(project.path / "log.jsonl", rows)
+    path, tests = project.path / "log.suite.yaml", "tests: [{name: it, rate: {max: 0.5}}]"
+    options = [path.name, "--model=log.jsonl", "--emdash-prompt-field=ticket"]
+    path.write_text(tests)
+    run = project.runpytest(*options, "--emdash-where=team=new")
+    run.stdout.fnmatch_lines(
+        ["FAIL*it?greedy?*2.35* 20", "Responses were read from *reply*ticket*"]
+    )
+    path.write_text(f"prompts: log.jsonl\nprompt_field: ticket\nwhere: {{team: old}}\n{tests}")
+    run = project.runpytest(*options)
+    run.stdout.fnmatch_lines(
+        ["pass*it?greedy?* 20", "Prompts of log.jsonl were read from *ticket*"]
+    )
