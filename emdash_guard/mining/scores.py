@@ -1,6 +1,6 @@
 """A score for every neuron. Sums are accumulated, so memory does not grow with the text.
 
-Each result is flat, in the order of `ModelShape.neuron_at`.
+Each result is in the order of `ModelShape.position`.
 """
 
 from collections.abc import Sequence
@@ -15,13 +15,13 @@ from emdash_guard.steering.recording import record
 
 
 def mean_activations(subject: Subject, excerpts: Sequence[Excerpt]) -> Tensor:
-    total = torch.zeros(subject.layout.shape.grid)
+    total = torch.zeros(subject.layout.shape.size)
     for replay in replays(excerpts):
         with record(subject.layout, replay.where) as recording:
             replay.logits(subject.loaded.model)
-        for layer in recording.activations():
-            total[layer.layer] += layer.total().cpu()
-    return total.flatten() / positions_in(excerpts)
+        for part in recording.activations():
+            total[part.mlp.span] += part.total().cpu()
+    return total / positions_in(excerpts)
 
 
 def gaps(subject: Subject, marks: Sequence[Excerpt], contrasts: Sequence[Excerpt]) -> Tensor:
@@ -34,7 +34,7 @@ def effects(subject: Subject, excerpts: Sequence[Excerpt]) -> Tensor:
     The habit is the sum of -log(1 - P(mark)), which unlike P(mark) still responds when the model
     is sure. One standard error is taken off: among so many neurons, some look good by chance.
     """
-    total, squares = (torch.zeros(subject.layout.shape.grid) for _ in range(2))
+    total, squares = (torch.zeros(subject.layout.shape.size) for _ in range(2))
     habit = 0.0
     for replay in replays(excerpts):
         upstream = _up_to_last_chosen(replay)
@@ -42,12 +42,12 @@ def effects(subject: Subject, excerpts: Sequence[Excerpt]) -> Tensor:
             odds = subject.log_odds(replay.logits(subject.loaded.model))
             scalar = torch.nn.functional.softplus(odds).sum()
         habit += scalar.item()
-        for layer in recording.attributions(scalar):
-            per_excerpt = layer.totals(upstream.nonzero()[:, 0], len(upstream))
-            total[layer.layer] += per_excerpt.sum(0).cpu()
-            squares[layer.layer] += per_excerpt.square().sum(0).cpu()
+        for part in recording.attributions(scalar):
+            per_excerpt = part.totals(upstream.nonzero()[:, 0], len(upstream))
+            total[part.mlp.span] += per_excerpt.sum(0).cpu()
+            squares[part.mlp.span] += per_excerpt.square().sum(0).cpu()
     error = (squares - total.square() / len(excerpts)).clamp(min=0).sqrt()
-    return ((total - error) / habit).flatten()
+    return (total - error) / habit
 
 
 def costs(subject: Subject, excerpts: Sequence[Excerpt]) -> Tensor:
@@ -55,7 +55,7 @@ def costs(subject: Subject, excerpts: Sequence[Excerpt]) -> Tensor:
 
     This is half the diagonal of the Fisher information, from tokens that the model itself draws.
     """
-    total = torch.zeros(subject.layout.shape.grid)
+    total = torch.zeros(subject.layout.shape.size)
     generator = torch.Generator().manual_seed(0)
     for replay in replays(excerpts):
         with record(subject.layout, _up_to_last_chosen(replay), gradients=True) as recording:
@@ -64,9 +64,9 @@ def costs(subject: Subject, excerpts: Sequence[Excerpt]) -> Tensor:
             loss = torch.nn.functional.cross_entropy(
                 logits, drawn.to(logits.device), reduction="sum"
             )
-        for layer in recording.attributions(loss):
-            total[layer.layer] += layer.squared().total().cpu()
-    return total.flatten() / (2 * max(positions_in(excerpts), 1))
+        for part in recording.attributions(loss):
+            total[part.mlp.span] += part.squared().total().cpu()
+    return total / (2 * max(positions_in(excerpts), 1))
 
 
 def best(scores: Tensor, count: int) -> list[int]:

@@ -12,9 +12,13 @@ from emdash_guard.model.checkpoint import Checkpoint
 from emdash_guard.model.decoding import Decoder
 from emdash_guard.model.layout import Layout
 from emdash_guard.model.loading import LoadedModel, load_model, read_config
-from emdash_guard.model.shape import Neuron, shape_of
+from emdash_guard.model.push import measure_push
+from emdash_guard.model.shape import Neuron
+from emdash_guard.steering.fit import stored_shape
 from emdash_guard.steering.hooks import steer
 from emdash_guard.steering.vocabulary import read_vocabulary
+
+_PLAIN_TEXT = "The rain had stopped by noon, and the two of them walked down to the harbour"
 
 
 class Subject:
@@ -36,8 +40,9 @@ class Subject:
 
     @cached_property
     def push(self) -> Tensor:
-        """Every neuron's, flattened."""
-        return self.layout.push(self.mark_tokens, self.contrast_tokens).flatten()
+        """Every neuron's, in the order of `ModelShape.position`."""
+        text = self.loaded.tokenizer.encode(_PLAIN_TEXT)
+        return measure_push(self.layout, text, self.mark_tokens, self.contrast_tokens)
 
     def log_odds(self, logits: Tensor) -> Tensor:
         """Of the mark against every other token, at each position."""
@@ -69,7 +74,7 @@ def load_subject(
     device: str = "auto",
     dtype: str = "auto",
 ) -> Subject:
-    shape_of(read_config(checkpoint))  # refuses another architecture before its weights load
+    stored_shape(checkpoint)  # refuses what it can before the weights load
     return Subject(
         load_model(checkpoint, device=device, dtype=dtype, unpack=True), marker, contrast
     )

@@ -1,25 +1,248 @@
-"""The neurons of a loaded transformers model: what they write, and which way they push."""
+"""Where a transformers model keeps its neurons: found by structure, and proved by a forward pass.
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+The blocks are the text decoder's outermost list of modules that holds MLPs. Within a block, a
+module that takes a mask, a cache or positions mixes tokens. Of the projections outside those, the
+widest that leads back to the hidden size is the dense MLP's down projection. A module with a stack
+of down projections holds the routed experts.
+"""
+
+import inspect
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    PreTrainedModel,
 )
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.model import shape
-from emdash_guard.model.mlps import DenseLayer, GptOssLayer, Layer, Qwen3MoeLayer, plain_weight
+from emdash_guard.model.mlps import (
+    DenseMlp,
+    Experts,
+    Inputs,
+    InputWeightedExperts,
+    Mlp,
+    linear_sizes,
+)
 from emdash_guard.model.shape import ModelShape, Neuron
+
+_MIXING_ARGUMENT = re.compile("attention_mask|cache|past|position")
+_PROOF_BATCH = (2, 5)
+
+
+class Layout:
+    """Making one changes nothing in the model. `prove=False` is for a model with no weights."""
+
+    def __init__(self, model: nn.Module, *, prove: bool = True) -> None:
+        # An adapter or torch.compile wraps the model proper.
+        self.model: Any = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
+        if self.model is None:
+            raise SteeringError(f"{type(model).__name__} is not a transformers model.")
+        self._config = self.model.config.get_text_config(decoder=True)
+        self._hidden: int = getattr(self._config, "hidden_size", 0)
+        self.names: dict[nn.Module, str] = {m: name for name, m in self.model.named_modules()}
+        self.blocks, self.mlps = self._find_blocks()
+        self.decoder = self.parent(self.blocks)
+        self.shape = self._shape()
+        self._batch_axis = 0
+        self._require_own_weights()
+        if prove:
+            self._prove()
+
+    @classmethod
+    def from_config(cls, config: Any) -> "Layout":
+        """The layout of a model whose weights are not loaded."""
+        # A configuration of the model's own making has been trusted already.
+        trusted = type(config).__module__.startswith("transformers_modules")
+        try:
+            with torch.device("meta"):
+                model = auto_class(config).from_config(deepcopy(config), trust_remote_code=trusted)
+        except Exception as error:  # a model's constructor can raise almost any type
+            cause = str(error).strip().partition("\n")[0]
+            raise SteeringError(
+                f"transformers cannot build this '{config.model_type}' model as a text generator, "
+                f"so its neurons cannot be found: {cause}"
+            ) from error
+        return cls(model, prove=False)
+
+    def mlp_of(self, neuron: Neuron) -> Mlp:
+        """Raises unless the model has this neuron."""
+        shape = self.shape.mlp_of(neuron)
+        return next(m for m in self.mlps if (m.layer, m.experts) == (shape.layer, shape.experts))
+
+    def by_mlp(self, neurons: Iterable[Neuron]) -> dict[Mlp, list[Neuron]]:
+        groups: dict[Mlp, list[Neuron]] = {}
+        for neuron in neurons:
+            groups.setdefault(self.mlp_of(neuron), []).append(neuron)
+        return groups
+
+    def parent(self, module: nn.Module) -> nn.Module:
+        found: nn.Module = self.model.get_submodule(self.names[module].rpartition(".")[0])
+        return found
+
+    def on_pass(self, begun: Callable[[torch.Size], None]) -> RemovableHandle:
+        """Call `begun` with [batch, positions] as each forward pass reaches the first block."""
+        return self._on_stream(lambda stream: begun(stream.shape[self._batch_axis :][:2]))
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """For passes of our own: no dropout, and each module's mode put back afterwards."""
+        training = [module for module in self.model.modules() if module.training]
+        self.model.eval()
+        try:
+            yield
+        finally:
+            for module in training:
+                module.training = True
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise SteeringError(
+            f"Neurons cannot be addressed in this '{self._config.model_type}' model: {reason}."
+        )
+
+    def _find_blocks(self) -> tuple[nn.ModuleList, list[Mlp]]:
+        lists = defaultdict(list)
+        for name, module in self.model.get_decoder().named_modules():
+            if isinstance(module, nn.ModuleList):
+                lists[name.count(".")].append(module)
+        for depth in sorted(lists):
+            stacks = [
+                (blocks, [mlp for at, block in enumerate(blocks) for mlp in self._mlps(at, block)])
+                for blocks in lists[depth]
+            ]
+            if len(found := [stack for stack in stacks if stack[1]]) > 1:
+                self.refuse("it has several stacks of layers, so a layer's number is ambiguous")
+            if found:
+                return found[0]
+        self.refuse("no layer has an MLP of two projections, or experts in a known form")
+
+    def _mlps(self, layer: int, block: nn.Module) -> Iterator[Mlp]:
+        parts = list(_positionwise(block))
+        linears = [(part, *linear_sizes(part)) for part in parts if all(linear_sizes(part))]
+        widened = {outputs for _, inputs, outputs in linears if inputs == self._hidden}
+        downs = [
+            (part, inputs)
+            for part, inputs, outputs in linears
+            if outputs == self._hidden and widened & {inputs, 2 * inputs}
+        ]
+        if downs:
+            width = max(inputs for _, inputs in downs)
+            *rivals, down = (part for part, inputs in downs if inputs == width)
+            if rivals and width != self._hidden:
+                self.refuse(f"layer {layer} has {len(rivals) + 1} MLPs, each a module of its own")
+            sizes = {(self._hidden, width), (self._hidden, 2 * width)}
+            ups = [part for part, *own in linears if tuple(own) in sizes and part is not down]
+            siblings = [up for up in ups if self.parent(up) is self.parent(down)]
+            if ups:
+                yield DenseMlp(layer, down, siblings or ups)
+        experts = [part for part in parts if "expert" in type(part).__name__.casefold()]
+        stacks = [part for part in experts if _has_stacked_weights(part)]
+        if len(stacks) > 1:
+            self.refuse(f"layer {layer} has {len(stacks)} sets of experts")
+        for stack in stacks:
+            yield self._experts(layer, stack)
+
+    def _experts(self, layer: int, module: Any) -> Experts:
+        name = type(module).__name__
+        if "mxfp4" in name.casefold():
+            self.refuse(
+                "its experts are packed as MXFP4, which bypasses every hook. Load it with "
+                "quantization_config=Mxfp4Config(dequantize=True), or mute it with "
+                "`emdash-guard export`, which keeps it packed"
+            )
+        if getattr(module, "has_post_expert_norm", False):
+            self.refuse(f"{name} has a norm after each expert, so their outputs do not add up")
+        if not isinstance(getattr(module, "down_proj", None), Tensor):
+            self.refuse(f"its experts, {name}, are in an unknown form")
+        kind = Experts if hasattr(module, "is_transposed") else InputWeightedExperts
+        experts = kind(layer, module)
+        if experts.hidden != self._hidden:
+            self.refuse("its experts do not write to the residual stream directly")
+        return experts
+
+    def _shape(self) -> ModelShape:
+        counts = {mlp.experts for mlp in self.mlps if mlp.experts}
+        if len(counts) > 1:
+            self.refuse("its layers have different numbers of experts")
+        found = {(mlp.layer, bool(mlp.experts)): mlp.width for mlp in self.mlps}
+        widths = [
+            (found.get((layer, False), 0), found.get((layer, True), 0))
+            for layer in range(len(self.blocks))
+        ]
+        return ModelShape.of(
+            self._config.model_type, self._hidden, max(counts, default=None), widths
+        )
+
+    def _require_own_weights(self) -> None:
+        uses = Counter(id(p) for _, p in self.model.named_parameters(remove_duplicate=False))
+        for mlp in self.mlps:
+            if any(uses[id(weight)] > 1 for weight in mlp.module.parameters()):
+                self.refuse(f"layer {mlp.layer} shares its MLP's weights with another")
+
+    def _on_stream(self, see: Callable[[Tensor], None]) -> RemovableHandle:
+        def hook(_: nn.Module, args: Inputs, named: dict[str, Any]) -> None:
+            see(args[0] if args else next(iter(named.values())))
+
+        return self.blocks[0].register_forward_pre_hook(hook, with_kwargs=True)
+
+    def _prove(self) -> None:
+        """Each MLP runs once, in its turn, on every token, and writes what its weights imply."""
+        calls: list[nn.Module] = []
+        streams: list[torch.Size] = []
+
+        def check(mlp: Mlp, _: nn.Module, args: Inputs, output: Tensor) -> None:
+            positions = mlp.terms(output).shape[1]
+            if positions != tokens.numel() or not mlp.explains(args, output):
+                self.refuse(f"{self.names[mlp.module]} does not compute what its weights imply")
+
+        vocabulary = self._config.vocab_size
+        tokens = torch.linspace(vocabulary / 8, vocabulary / 2, torch.Size(_PROOF_BATCH).numel())
+        with ExitStack() as hooks, self.evaluating(), torch.no_grad():
+            hooks.enter_context(self._on_stream(lambda stream: streams.append(stream.shape)))
+            for mlp in self.mlps:
+                hook = mlp.module.register_forward_hook(partial(check, mlp), prepend=True)
+                hooks.enter_context(hook)
+            for module in [self.decoder, *(m for mlp in self.mlps for m in _modules(mlp))]:
+                hooks.enter_context(module.register_forward_hook(lambda m, *_: calls.append(m)))
+            try:
+                batch = tokens.long().view(_PROOF_BATCH).to(self.model.device)
+                self.model(input_ids=batch, use_cache=False)
+            except (SteeringError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:  # a model's own code can raise almost any type
+                raise SteeringError(
+                    f"This '{self._config.model_type}' model fails a forward pass with its MLPs "
+                    f"watched, so its neurons cannot be addressed: {error}"
+                ) from error
+        self._require_order(calls)
+        axes = [at for at in range(len(streams[0])) if streams[0][at : at + 2] == _PROOF_BATCH]
+        if not axes:
+            self.refuse("its layers do not take a batch of sequences")
+        self._batch_axis = axes[0]
+
+    def _require_order(self, calls: Sequence[nn.Module]) -> None:
+        counts, turns = Counter(calls), {module: turn for turn, module in enumerate(calls)}
+        for module in [*(mlp.module for mlp in self.mlps), self.decoder]:
+            if counts[module] != 1:
+                self.refuse(f"{self.names[module]} runs {counts[module]} times in a pass over text")
+        for mlp in self.mlps:
+            if any(turns.get(module, -1) > turns[mlp.module] for module in _modules(mlp)):
+                self.refuse(f"{self.names[mlp.module]} is not the last projection of its MLP")
 
 
 def shape_of(config: Any) -> ModelShape:
-    return shape.shape_of(config)
+    return Layout.from_config(config).shape
 
 
 def auto_class(config: Any) -> Any:
@@ -31,67 +254,22 @@ def auto_class(config: Any) -> Any:
     return AutoModelForCausalLM
 
 
-class Layout:
-    """Finds a causal language model's neurons. Making one changes nothing in the model."""
+def mixes_tokens(module: nn.Module) -> bool:
+    """Attention, or a recurrence or convolution in its place."""
+    return any(map(_MIXING_ARGUMENT.search, inspect.signature(type(module).forward).parameters))
 
-    def __init__(self, model: Any) -> None:
-        self.shape = shape_of(model.config)
-        self._model = model.get_base_model() if hasattr(model, "get_base_model") else model
-        backbone = self._model.base_model
-        self.decoder = getattr(backbone, "language_model", backbone)
-        self._blocks = self.decoder.h if self._is("gpt2") else self.decoder.layers
-        self.layers = [self._layer(block.mlp) for block in self._blocks]
 
-    def by_layer(self, neurons: Iterable[Neuron]) -> dict[int, list[Neuron]]:
-        """Group neurons, refusing any that the model lacks."""
-        groups: dict[int, list[Neuron]] = {}
-        for neuron in neurons:
-            self.shape.require(neuron)
-            groups.setdefault(neuron.layer, []).append(neuron)
-        return groups
+def _positionwise(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if not mixes_tokens(child):
+            yield child
+            if not all(linear_sizes(child)):
+                yield from _positionwise(child)
 
-    def push(self, mark_tokens: Sequence[int], contrast_tokens: Sequence[int]) -> Tensor:
-        """Each neuron's direct pull towards the mark and from the contrast, as `shape.grid`."""
-        if not mark_tokens or not contrast_tokens:
-            raise SteeringError("A push needs at least one token for each of the two marks.")
-        unembedding = plain_weight(self._model.get_output_embeddings(), "weight")
-        mark, contrast = (
-            unembedding[list(tokens)].float().mean(0).cpu()
-            for tokens in (mark_tokens, contrast_tokens)
-        )
-        readout = self._through_final_norm(mark - contrast)
-        pushes = torch.empty(self.shape.grid)
-        for number, layer in enumerate(self.layers):
-            directions = layer.directions()
-            scaled = (readout * self._output_scale(number)).to(directions.device)
-            # An expert at a time, since a float32 copy of a whole layer can take gigabytes.
-            pushes[number] = torch.stack([expert.float() @ scaled for expert in directions]).cpu()
-        return pushes
 
-    def _is(self, *architectures: str) -> bool:
-        return self.shape.architecture in architectures
+def _has_stacked_weights(module: nn.Module) -> bool:
+    return any(weight.ndim > 2 for weight in module.parameters(recurse=False))
 
-    def _layer(self, mlp: Any) -> Layer:
-        if self._is("gpt_oss"):
-            return GptOssLayer(mlp)
-        if self._is("qwen3_moe"):
-            return Qwen3MoeLayer(mlp)
-        if self._is("gpt2"):
-            return DenseLayer(mlp.c_proj, self.shape.neurons, transposed=True)
-        return DenseLayer(mlp.down_proj, self.shape.neurons, transposed=False)
 
-    def _output_scale(self, layer: int) -> Tensor:
-        """Of a norm after the MLP. Its divisor is positive and differs by position: left out."""
-        if self._is("gemma2", "gemma3_text"):
-            return self._norm_scale(self._blocks[layer].post_feedforward_layernorm)
-        return torch.ones(self.shape.hidden)
-
-    def _through_final_norm(self, readout: Tensor) -> Tensor:
-        if not self._is("gpt2"):
-            return readout * self._norm_scale(self.decoder.norm)
-        scaled = readout * self._norm_scale(self.decoder.ln_f)
-        return scaled - scaled.mean()  # LayerNorm removes the mean of whatever is written
-
-    def _norm_scale(self, norm: Any) -> Tensor:
-        weight = plain_weight(norm, "weight").float().cpu()
-        return 1 + weight if self._is("gemma", "gemma2", "gemma3_text") else weight
+def _modules(mlp: Mlp) -> list[nn.Module]:
+    return [*(mlp.ups if isinstance(mlp, DenseMlp) else ()), mlp.module]

@@ -1,7 +1,7 @@
-"""Where each architecture keeps a layer's neurons, and how to watch and change them.
+"""How to watch and change the neurons of a dense MLP, and of a layer's routed experts.
 
-Dense and expert layers share one form: at a position, a layer runs a few experts, each with a row
-of neurons. A dense layer always runs its only one.
+Both share one form: at a position, an MLP runs a few experts, each with a row of neurons. A dense
+MLP always runs its only one. Positions are those of a whole batch, one sequence after another.
 """
 
 from abc import ABC, abstractmethod
@@ -11,21 +11,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from transformers.pytorch_utils import Conv1D
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.model.shape import Neuron
 
 Inputs = tuple[Tensor, ...]
-"""What a layer's activations are computed from. Each tensor starts with the same position axes."""
+"""What activations are computed from. Each tensor has a row for each position."""
 Watcher = Callable[[Inputs, Tensor], None]
-"""Gets a layer's inputs, and the tensor whose gradient `Layer.gradients` needs."""
+"""Gets an MLP's inputs, and the tensor whose gradient `Mlp.gradients` needs."""
 
 
-class Layer(ABC):
-    """The neurons of one MLP."""
+class Mlp(ABC):
+    width: int
+    experts: int | None = None
+
+    def __init__(self, layer: int, module: Any) -> None:
+        self.layer = layer
+        self.module = module
+        """Its output is what the neurons write: the down projection, or all the experts."""
 
     @abstractmethod
-    def watch(self, watcher: Watcher) -> list[RemovableHandle]:
+    def watch(self, watcher: Watcher) -> RemovableHandle:
         """Call `watcher` in every forward pass, ahead of any change."""
 
     @abstractmethod
@@ -36,7 +43,7 @@ class Layer(ABC):
 
     @abstractmethod
     def reader(self, neurons: Sequence[Neuron]) -> Callable[[Inputs], Tensor]:
-        """A function from inputs to these neurons' activations, [..., neurons]."""
+        """A function from inputs to these neurons' activations, [positions, neurons]."""
 
     @abstractmethod
     def activations(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -50,23 +57,35 @@ class Layer(ABC):
     def directions(self) -> Tensor:
         """What each neuron writes per unit of activation, [experts, neurons, hidden]. A view."""
 
+    @abstractmethod
+    def explains(self, args: Inputs, output: Tensor) -> bool:
+        """Whether a call of `module` gave what its activations and directions imply."""
 
-class DenseLayer(Layer):
-    def __init__(self, down: nn.Module, width: int, transposed: bool) -> None:
-        self._down, self._width, self._transposed = down, width, transposed
+    def terms(self, output: Tensor) -> Tensor:
+        """An output of `module` as the terms that the model adds up, [terms, positions, size]."""
+        return output.reshape(1, -1, output.shape[-1])
 
-    def watch(self, watcher: Watcher) -> list[RemovableHandle]:
+
+class DenseMlp(Mlp):
+    def __init__(self, layer: int, down: nn.Module, ups: Sequence[nn.Module]) -> None:
+        super().__init__(layer, down)
+        self.ups = ups
+        """The projections that its neurons are computed from."""
+        self.width = linear_sizes(down)[0]
+
+    def watch(self, watcher: Watcher) -> RemovableHandle:
         def hook(_: nn.Module, args: Inputs) -> None:
-            watcher(args[:1], args[0])
+            watcher((args[0].flatten(0, -2),), args[0])
 
-        return [self._down.register_forward_pre_hook(hook, prepend=True)]
+        handle: RemovableHandle = self.module.register_forward_pre_hook(hook, prepend=True)
+        return handle
 
     def change(
         self, neurons: Sequence[Neuron], scale: Tensor, offset: Tensor, fired: Callable[[], None]
     ) -> RemovableHandle:
         indices = [neuron.index for neuron in neurons]
         # Full-width vectors make a step one fused operation, which is exact for other neurons.
-        affine = torch.stack([torch.ones(self._width), torch.zeros(self._width)])
+        affine = torch.stack([torch.ones(self.width), torch.zeros(self.width)])
         affine[:, indices] = torch.stack([scale, offset])
 
         def hook(_: nn.Module, args: Inputs) -> Inputs:
@@ -75,7 +94,8 @@ class DenseLayer(Layer):
             affine = affine.to(args[0])
             return (torch.addcmul(affine[1], args[0], affine[0]), *args[1:])
 
-        return self._down.register_forward_pre_hook(hook)
+        handle: RemovableHandle = self.module.register_forward_pre_hook(hook)
+        return handle
 
     def reader(self, neurons: Sequence[Neuron]) -> Callable[[Inputs], Tensor]:
         indices = torch.tensor([neuron.index for neuron in neurons])
@@ -95,37 +115,65 @@ class DenseLayer(Layer):
         return watched_gradient[:, None].float()
 
     def directions(self) -> Tensor:
-        weight = plain_weight(self._down, "weight")
-        return (weight if self._transposed else weight.T)[None]
+        return by_output(self.module, plain_weight(self.module, "weight")).T[None]
+
+    def explains(self, args: Inputs, output: Tensor) -> bool:
+        # Hooks need no weights, so a quantised or adapted projection can still be steered.
+        if _unreadable(self.module, "weight"):
+            return True
+        bias = self.module.bias
+        return alike(args[0] @ self.directions()[0] + (0 if bias is None else bias), output)
 
 
-class ExpertLayer(Layer):
-    """Fused experts have no module per expert to hook, so their neurons are computed again."""
+class Experts(Mlp):
+    """Experts in transformers' common form, whose attributes say how their weights are laid out.
 
-    def __init__(self, mlp: Any) -> None:
-        self._mlp, self._experts = mlp, mlp.experts
+    They have no module each to hook, so the neurons that are wanted are computed again.
+    """
 
-    @abstractmethod
-    def _projections(self) -> tuple[Tensor, Tensor | None]:
-        """Views of the gate and up weights, [experts, neurons, 2, hidden], and of their biases."""
+    experts: int
 
-    @abstractmethod
-    def _combine(self, gate: Tensor, up: Tensor) -> Tensor: ...
+    def __init__(self, layer: int, module: Any) -> None:
+        super().__init__(layer, module)
+        self.experts, self.width, self.hidden = self.by_neuron(module.down_proj).shape
+        self.up_name = "gate_up_proj" if hasattr(module, "gate_up_proj") else "up_proj"
+        self.has_bias = getattr(module, "has_bias", False)
 
-    def watch(self, watcher: Watcher) -> list[RemovableHandle]:
-        batch_shape = torch.Size()
+    @property
+    def transposed(self) -> bool:
+        """Whether a weight is [experts, inputs, outputs]."""
+        return bool(self.module.is_transposed)
 
-        def note_shape(_: nn.Module, args: Inputs) -> None:
-            nonlocal batch_shape
-            batch_shape = args[0].shape[:-1]
+    @property
+    def interleaved(self) -> bool:
+        """Whether each neuron's gate and up rows are side by side."""
+        return not self.module.is_concatenated
 
+    def by_neuron(self, down: Tensor) -> Tensor:
+        """A view of down weights as [..., neurons, hidden]."""
+        return down if self.transposed else down.mT
+
+    def up_rows(self, parameter: str, tensor: Tensor) -> Tensor:
+        """A view of one expert's part of a parameter as [neurons, gate and up, ...]."""
+        rows = tensor.T if self.transposed and parameter == self.up_name else tensor
+        if self.interleaved:
+            return rows.unflatten(0, (self.width, -1))
+        return rows.unflatten(0, (-1, self.width)).transpose(0, 1)
+
+    def activation(self, pairs: Tensor) -> Tensor:
+        """The model's own activation, from [..., neurons, gate and up] to [..., neurons]."""
+        rows = (pairs if self.interleaved else pairs.mT).flatten(-2)
+        # transformers' kernels call these two, whatever the family.
+        activate = self.module._apply_gate if pairs.shape[-1] == 2 else self.module.act_fn
+        values: Tensor = activate(rows.flatten(0, -2))
+        return values.reshape(pairs.shape[:-1])
+
+    def watch(self, watcher: Watcher) -> RemovableHandle:
         def hook(_: nn.Module, args: Inputs, output: Tensor) -> None:
-            watcher(tuple(arg.reshape(*batch_shape, -1) for arg in args), output)
+            watcher(self._inputs(args), output)
 
-        return [
-            self._mlp.register_forward_pre_hook(note_shape),
-            self._experts.register_forward_hook(hook, prepend=True),
-        ]
+        handle: RemovableHandle = self.module.register_forward_hook(hook, prepend=True)
+        return handle
 
     def change(
         self, neurons: Sequence[Neuron], scale: Tensor, offset: Tensor, fired: Callable[[], None]
@@ -136,108 +184,138 @@ class ExpertLayer(Layer):
 
         def hook(_: nn.Module, args: Inputs, output: Tensor) -> Tensor:
             fired()
-            routing, values = evaluate(args)
-            difference = routing * torch.addcmul(offset, values, slope)
-            return (output + difference @ directions).to(output.dtype)
+            routing, values = evaluate(self._inputs(args))
+            difference = (routing * torch.addcmul(offset, values, slope)).sum(1)
+            changed = output.clone(memory_format=torch.contiguous_format)
+            self.terms(changed)[0].add_(difference @ directions)
+            return changed
 
-        handle: RemovableHandle = self._experts.register_forward_hook(hook)
+        handle: RemovableHandle = self.module.register_forward_hook(hook)
         return handle
 
     def reader(self, neurons: Sequence[Neuron]) -> Callable[[Inputs], Tensor]:
         evaluate = self._evaluator(neurons)
-        return lambda inputs: torch.mul(*evaluate(inputs))
+        return lambda inputs: torch.mul(*evaluate(inputs)).sum(1)
 
     def activations(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         hidden, routed, routing = inputs
-        weights, biases = self._projections()
-
-        def values(expert: int, rows: Tensor) -> Tensor:
-            return self._values(rows, weights[expert], None if biases is None else biases[expert])
-
-        return routed, self._per_expert(values, hidden, routed) * routing[..., None].float()
+        values = _per_expert(lambda e, rows: self._values(rows, *self._projections(e)), hidden, routed)
+        return routed, values * routing[..., None].float()
 
     def gradients(self, inputs: Inputs, watched_gradient: Tensor) -> Tensor:
         directions = self.directions()
-        return self._per_expert(
-            lambda expert, rows: rows @ directions[expert].T, watched_gradient, inputs[1]
+        return _per_expert(
+            lambda expert, rows: rows @ directions[expert].T, watched_gradient[:, None], inputs[1]
         )
 
-    def _per_expert(
-        self, compute: Callable[[int, Tensor], Tensor], rows: Tensor, routed: Tensor
-    ) -> Tensor:
-        result = rows.new_zeros(*routed.shape, self.directions().shape[1], dtype=torch.float32)
-        for expert in routed.unique().tolist():
-            positions, slots = torch.where(routed == expert)
-            result[positions, slots] = compute(expert, rows[positions]).float()
-        return result
+    def directions(self) -> Tensor:
+        return self.by_neuron(plain_weight(self.module, "down_proj"))
+
+    def explains(self, args: Inputs, output: Tensor) -> bool:
+        inputs, directions = self._inputs(args), self.directions()
+        routed, activations = self.activations(inputs)
+        written = _per_expert(lambda e, rows: rows.to(directions) @ directions[e], activations, routed)
+        if self.has_bias:
+            written += inputs[2][..., None] * self.module.down_proj_bias[routed]
+        return alike(written.sum(1), self.terms(output).sum(0))
+
+    def _inputs(self, args: Inputs) -> Inputs:
+        """Hidden states [positions, 1 or run, hidden], then the experts run and their weights."""
+        hidden, routed, routing = args
+        return hidden.flatten(0, -2)[:, None], routed.flatten(0, -2), routing.flatten(0, -2)
+
+    def _projections(self, expert: int) -> tuple[Tensor, Tensor]:
+        """One expert's weights, [neurons, gate and up, hidden], and their biases."""
+
+        def rows(name: str) -> Tensor:
+            return self.up_rows(name, plain_weight(self.module, name)[expert])
+
+        weights = rows(self.up_name)
+        biases = rows(f"{self.up_name}_bias") if self.has_bias else weights.new_zeros(weights.shape[:2])
+        return weights, biases
 
     def _evaluator(self, neurons: Sequence[Neuron]) -> Callable[[Inputs], tuple[Tensor, Tensor]]:
         """A function giving each neuron's routing weight (0 where not routed) and its value."""
-        at = _addresses(neurons)
-        all_weights, all_biases = self._projections()
-        weights, biases = all_weights[at], None if all_biases is None else all_biases[at]
-        experts = at[0].to(weights.device)
+        own = [[part[n.index] for part in self._projections(n.expert or 0)] for n in neurons]
+        weights, biases = map(torch.stack, zip(*own, strict=True))
+        experts = _addresses(neurons)[0].to(weights.device)
 
         def evaluate(inputs: Inputs) -> tuple[Tensor, Tensor]:
             hidden, routed, routing = inputs
-            own_routing = ((routed[..., None] == experts) * routing[..., None]).sum(-2)
+            own_routing = (routed[..., None] == experts) * routing[..., None]
             return own_routing.float(), self._values(hidden, weights, biases)
 
         return evaluate
 
-    def _values(self, hidden: Tensor, weights: Tensor, biases: Tensor | None) -> Tensor:
-        flat_biases = None if biases is None else biases.flatten().to(hidden.dtype)
-        both = nn.functional.linear(hidden, weights.flatten(0, 1), flat_biases)
-        return self._combine(both[..., 0::2], both[..., 1::2]).float()
+    def _values(self, hidden: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
+        rows = nn.functional.linear(hidden, weights.flatten(0, 1), biases.flatten().to(hidden.dtype))
+        return self.activation(rows.unflatten(-1, weights.shape[:2])).float()
 
 
-class GptOssLayer(ExpertLayer):
-    def __init__(self, mlp: Any) -> None:
-        if "mxfp4" in f"{type(mlp).__name__}{type(mlp.experts).__name__}".casefold():
-            raise SteeringError(
-                "This model's experts are packed as MXFP4, which bypasses every hook. Load it with "
-                "quantization_config=Mxfp4Config(dequantize=True), or mute it with "
-                "`emdash-guard export`, which keeps it packed."
-            )
-        super().__init__(mlp)
+class InputWeightedExperts(Experts):
+    """Each expert gets every position times its routing weight, and so zeros where not routed."""
 
-    def directions(self) -> Tensor:
-        return plain_weight(self._experts, "down_proj")
+    transposed, interleaved = True, False
 
-    def _projections(self) -> tuple[Tensor, Tensor | None]:
-        weights = plain_weight(self._experts, "gate_up_proj").mT.unflatten(1, (-1, 2))
-        return weights, plain_weight(self._experts, "gate_up_proj_bias").unflatten(1, (-1, 2))
+    def activation(self, pairs: Tensor) -> Tensor:
+        values: Tensor = self.module.act_fn(pairs[..., 0]) * pairs[..., 1]
+        return values
 
-    def _combine(self, gate: Tensor, up: Tensor) -> Tensor:
-        value: Tensor = self._experts._apply_gate(torch.stack([gate, up], -1).flatten(-2))
-        return value
+    def terms(self, output: Tensor) -> Tensor:
+        return output.reshape(self.experts, -1, output.shape[-1])
+
+    def _inputs(self, args: Inputs) -> Inputs:
+        hidden = self.terms(args[0]).transpose(0, 1)
+        used = hidden.any(-1)
+        routing, routed = used.float().topk(max(1, int(used.sum(-1).max())))
+        return hidden.take_along_dim(routed[..., None], 1), routed, routing
 
 
-class Qwen3MoeLayer(ExpertLayer):
-    def directions(self) -> Tensor:
-        return plain_weight(self._experts, "down_proj").mT
+def linear_sizes(module: Any) -> tuple[int, int]:
+    """A projection's inputs and outputs, be it quantised or adapted. Zeros for other modules."""
+    if isinstance(module, Conv1D):
+        return module.nx, module.nf
+    return getattr(module, "in_features", 0), getattr(module, "out_features", 0)
 
-    def _projections(self) -> tuple[Tensor, Tensor | None]:
-        weights = plain_weight(self._experts, "gate_up_proj")
-        return weights.unflatten(1, (2, -1)).transpose(1, 2), None
 
-    def _combine(self, gate: Tensor, up: Tensor) -> Tensor:
-        value: Tensor = self._experts.act_fn(gate) * up
-        return value
+def by_output(linear: nn.Module, weight: Tensor) -> Tensor:
+    """A view of a projection's weight as [outputs, inputs]."""
+    return weight.T if isinstance(linear, Conv1D) else weight
+
+
+def alike(computed: Tensor, actual: Tensor) -> bool:
+    """Equal but for rounding, which in bfloat16 reaches a few parts in a hundred."""
+    return bool((computed.float() - actual.float()).norm() <= 0.05 * actual.float().norm())
 
 
 def plain_weight(module: nn.Module, name: str) -> Tensor:
     """A parameter whose numbers are the ones that the module computes with."""
+    if problem := _unreadable(module, name):
+        raise SteeringError(f"Cannot read the weights of {type(module).__name__}: it {problem}.")
+    weight: Tensor = getattr(module, name).detach()
+    return weight
+
+
+def _unreadable(module: nn.Module, name: str) -> str | None:
     weight = getattr(module, name, None)
     if hasattr(module, "base_layer"):
-        problem = "has an unmerged adapter. Call merge_and_unload() first"
-    elif not isinstance(weight, Tensor) or not weight.is_floating_point() or weight.itemsize < 2:
-        problem = "is quantised. Load the unquantised checkpoint"
-    elif weight.is_meta:
-        problem = "is offloaded. Give the model enough memory to hold every layer"
-    else:
-        return weight.detach()
-    raise SteeringError(f"Cannot read the weights of {type(module).__name__}: it {problem}.")
+        return "has an unmerged adapter. Call merge_and_unload() first"
+    if not isinstance(weight, Tensor) or not weight.is_floating_point() or weight.itemsize < 2:
+        return "is quantised. Load the unquantised checkpoint"
+    if weight.is_meta:
+        return "is offloaded. Give the model enough memory to hold every layer"
+    return None
+
+
+def _per_expert(compute: Callable[[int, Tensor], Tensor], rows: Tensor, routed: Tensor) -> Tensor:
+    """`rows` are [positions, 1 or run, ...], and the result is [positions, run, ...] in float32."""
+    rows = rows.expand(*routed.shape, -1)
+    size = compute(0, rows[:0, 0]).shape[-1]
+    result = rows.new_zeros(*routed.shape, size, dtype=torch.float32)
+    for expert in routed.unique().tolist():
+        at = torch.where(routed == expert)
+        result[at] = compute(expert, rows[at]).float()
+    return result
 
 
 def _addresses(neurons: Sequence[Neuron]) -> tuple[Tensor, Tensor]:

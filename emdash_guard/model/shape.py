@@ -1,21 +1,30 @@
-"""How a neuron is named, and which neurons a model has."""
+"""How a neuron is named, and which neurons a model has. Nothing here imports torch."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    NonNegativeInt,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from emdash_guard.errors import SteeringError
 
-ARCHITECTURES = (
-    *("llama", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2"),
-    *("gpt_oss", "qwen3_moe"),
-)
+_BY_LAYER = ("dense_by_layer", "expert_by_layer")
 
 
 @dataclass(frozen=True)
 class Neuron:
-    """One coordinate of the input to a down projection."""
+    """One coordinate of the input to a down projection.
+
+    With no `expert`, it is in the layer's dense MLP. Beside routed experts, that is the shared one.
+    """
 
     layer: int
     index: int
@@ -24,6 +33,21 @@ class Neuron:
     def __str__(self) -> str:
         expert = "" if self.expert is None else f" E{self.expert}"
         return f"L{self.layer}{expert} N{self.index}"
+
+
+@dataclass(frozen=True)
+class MlpShape:
+    """A layer's dense MLP, or its routed experts."""
+
+    layer: int
+    experts: int | None
+    width: int
+    start: int
+    """Where its neurons begin, in an array with a value for each of the model's."""
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + (self.experts or 1) * self.width)
 
 
 class ModelShape(BaseModel):
@@ -35,72 +59,90 @@ class ModelShape(BaseModel):
     layers: PositiveInt
     hidden: PositiveInt
     neurons: PositiveInt
-    """Per layer, or per expert."""
+    """Per expert if there are any, or else per layer. Where layers differ, the most."""
     experts: PositiveInt | None = None
+    dense_by_layer: tuple[NonNegativeInt, ...] | None = None
+    expert_by_layer: tuple[NonNegativeInt, ...] | None = None
+    """Each layer's neurons, dense and per expert, where the fields above do not imply them."""
+
+    @classmethod
+    def of(
+        cls, architecture: str, hidden: int, experts: int | None, widths: Sequence[tuple[int, int]]
+    ) -> Self:
+        """`widths` are each layer's neurons, dense and per expert."""
+        dense, routed = zip(*widths, strict=True)
+        even = cls(
+            architecture=architecture,
+            layers=len(widths),
+            hidden=hidden,
+            neurons=max(routed) or max(dense),
+            experts=experts,
+        )
+        fields = zip(_BY_LAYER, (dense, routed), even._widths(), strict=True)
+        return even.model_copy(update={name: own for name, own, usual in fields if own != usual})
+
+    @model_validator(mode="after")
+    def _a_width_for_each_layer(self) -> Self:
+        if any(len(widths) != self.layers for widths in self._widths()):
+            raise ValueError(f"{' and '.join(_BY_LAYER)} need a number for each layer")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Stored digests cover a shape's keys, so a model with even layers has no others."""
+        return {key: value for key, value in dump(self).items() if value or key not in _BY_LAYER}
 
     def __str__(self) -> str:
         experts = f"{self.experts} experts x " if self.experts else ""
+        uneven = f" ({self.size:,} in all)" if self.dense_by_layer or self.expert_by_layer else ""
         return (
-            f"{self.architecture}, {self.layers} layers x {experts}{self.neurons} neurons, "
+            f"{self.architecture}, {self.layers} layers x {experts}{self.neurons} neurons{uneven}, "
             f"hidden size {self.hidden}"
         )
 
     @property
     def grid(self) -> tuple[int, int, int]:
-        """The size of an array with a value per neuron. A dense layer counts as one expert."""
         return self.layers, self.experts or 1, self.neurons
 
+    @property
+    def size(self) -> int:
+        """How many neurons there are."""
+        return max(mlp.span.stop for mlp in self.mlps())
+
+    def mlps(self) -> Iterator[MlpShape]:
+        start = 0
+        for layer, widths in enumerate(zip(*self._widths(), strict=True)):
+            for experts, width in zip((None, self.experts), widths, strict=True):
+                if width:
+                    yield (mlp := MlpShape(layer, experts, width, start))
+                    start = mlp.span.stop
+
+    def mlp_of(self, neuron: Neuron) -> MlpShape:
+        """Raises unless the model has this neuron."""
+        in_layer = [mlp for mlp in self.mlps() if mlp.layer == neuron.layer]
+        mlp = next((m for m in in_layer if (m.experts is None) == (neuron.expert is None)), None)
+        if not in_layer and 0 <= neuron.layer < self.layers:
+            raise SteeringError(f"Neuron {neuron} is in a layer that has no MLP ({self}).")
+        if in_layer and not mlp:
+            problem = "needs an `expert` in" if neuron.expert is None else "names an expert, unlike"
+            raise SteeringError(f"Neuron {neuron} {problem} this layer of the model ({self}).")
+        if mlp and 0 <= neuron.index < mlp.width and 0 <= (neuron.expert or 0) < (mlp.experts or 1):
+            return mlp
+        raise SteeringError(
+            f"Neuron {neuron} is out of range for this model ({self}). Counting starts at 0."
+        )
+
     def position(self, neuron: Neuron) -> int:
-        """The neuron's place in an array with a value per neuron."""
-        return (neuron.layer * self.grid[1] + (neuron.expert or 0)) * self.neurons + neuron.index
+        """The neuron's place in an array with a value for each neuron."""
+        mlp = self.mlp_of(neuron)
+        return mlp.start + (neuron.expert or 0) * mlp.width + neuron.index
 
     def neuron_at(self, position: int) -> Neuron:
-        """The neuron at a position of the flattened `grid`."""
-        block, index = divmod(position, self.neurons)
-        layer, expert = divmod(block, self.experts or 1)
-        return Neuron(layer, index, expert if self.experts else None)
+        mlp = next(mlp for mlp in self.mlps() if position < mlp.span.stop)
+        expert, index = divmod(position - mlp.start, mlp.width)
+        return Neuron(mlp.layer, index, expert if mlp.experts else None)
 
-    def require(self, neuron: Neuron) -> None:
-        """Raise unless the model has this neuron."""
-        if (neuron.expert is None) != (self.experts is None):
-            problem = "needs an `expert` in" if self.experts else "names an expert, unlike"
-            raise SteeringError(f"Neuron {neuron} {problem} this model ({self}).")
-        place = (neuron.layer, neuron.expert or 0, neuron.index)
-        if not all(0 <= at < size for at, size in zip(place, self.grid, strict=True)):
-            raise SteeringError(
-                f"Neuron {neuron} is out of range for this model ({self}). Counting starts at 0."
-            )
-
-
-def shape_of(config: Any) -> ModelShape:
-    """The shape that a transformers configuration describes. Other architectures are refused."""
-    text = config.text_config if config.model_type == "gemma3" else config
-    architecture = text.model_type
-    if architecture not in ARCHITECTURES:
-        raise SteeringError(
-            f"Neurons cannot be addressed in the '{architecture}' architecture. "
-            f"Supported: {', '.join(ARCHITECTURES)}."
-        )
-    neurons, experts = _layer_size(text)
-    return ModelShape(
-        architecture=architecture,
-        layers=text.num_hidden_layers,
-        hidden=text.hidden_size,
-        neurons=neurons,
-        experts=experts,
-    )
-
-
-def _layer_size(config: Any) -> tuple[int, int | None]:
-    match config.model_type:
-        case "gpt2":
-            return config.n_inner or 4 * config.hidden_size, None
-        case "gpt_oss":
-            return config.intermediate_size, config.num_local_experts
-        case "qwen3_moe" if config.mlp_only_layers or config.decoder_sparse_step != 1:
-            raise SteeringError(
-                "Neurons cannot be addressed in a qwen3_moe that mixes dense and expert layers."
-            )
-        case "qwen3_moe":
-            return config.moe_intermediate_size, config.num_experts
-    return config.intermediate_size, None
+    def _widths(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        none, even = (0,) * self.layers, (self.neurons,) * self.layers
+        dense, routed = (none, even) if self.experts else (even, none)
+        return self.dense_by_layer or dense, self.expert_by_layer or routed

@@ -68,7 +68,7 @@ def _check_shape(circuit: Circuit, intended: ModelShape | None, shape: ModelShap
             f"but this model has another shape ({shape})."
         )
     for entry in circuit.neurons:
-        shape.require(entry.neuron)
+        shape.mlp_of(entry.neuron)
 
 
 def _intended_shape(

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.model.layout import Layout
-from emdash_guard.model.mlps import Inputs
+from emdash_guard.model.mlps import Inputs, Mlp
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit
 
 
 @contextmanager
 def steer(
-    model: Layout,
+    layout: Layout,
     clamps: Mapping[Neuron, float] | None = None,
     scales: Mapping[Neuron, float] | None = None,
     strength: float = 1.0,
@@ -24,40 +24,45 @@ def steer(
     """Hold some neurons at a value and multiply others, `strength` of the way.
 
     An expert's neuron is changed before its routing weight applies, so only where it is routed.
-    Raises if a forward pass, or the whole block, ends with a hook that has not fired.
+    Raises if any forward pass leaves a hook silent, or if the block runs none.
     """
     changes = _affine_changes(clamps or {}, scales or {}, strength)
-    groups = model.by_layer(changes)
-    silent = set(groups)
+    groups = layout.by_mlp(changes)
+    silent, passed = set(groups), False
+
+    def end_pass(*_: object) -> None:
+        nonlocal passed
+        require_fired([mlp.layer for mlp in silent])
+        silent.update(groups)
+        passed = True
+
     with ExitStack() as hooks:
-        for layer, neurons in groups.items():
+        for mlp, neurons in groups.items():
             scale, offset = torch.tensor([changes[neuron] for neuron in neurons]).T
-            fired = partial(silent.discard, layer)
-            hooks.enter_context(model.layers[layer].change(neurons, scale, offset, fired))
-        hooks.enter_context(model.decoder.register_forward_hook(lambda *_: require_fired(silent)))
+            hooks.enter_context(mlp.change(neurons, scale, offset, partial(silent.discard, mlp)))
+        hooks.enter_context(layout.decoder.register_forward_hook(end_pass))
         yield
-    require_fired(silent)
+    if not passed:
+        end_pass()
 
 
 class Reader:
     """Reads chosen neurons, ahead of any clamp, in the forward passes inside its `with` block."""
 
-    def __init__(self, model: Layout, neurons: Sequence[Neuron]) -> None:
-        self._model = model
-        self._groups = model.by_layer(neurons)
+    def __init__(self, layout: Layout, neurons: Sequence[Neuron]) -> None:
+        self._layout = layout
+        self._groups = layout.by_mlp(neurons)
         grouped = [neuron for group in self._groups.values() for neuron in group]
         self._order = torch.tensor([grouped.index(neuron) for neuron in neurons])
-        self._latest: dict[int, Tensor] = {}
+        self._batch = torch.Size()
+        self._latest: dict[Mlp, Tensor] = {}
         self._hooks = ExitStack()
 
     def __enter__(self) -> "Reader":
         with ExitStack() as hooks:
-            start = self._model.decoder.register_forward_pre_hook(lambda *_: self._latest.clear())
-            hooks.enter_context(start)
-            for number, neurons in self._groups.items():
-                layer = self._model.layers[number]
-                for handle in layer.watch(partial(self._keep, number, layer.reader(neurons))):
-                    hooks.enter_context(handle)
+            hooks.enter_context(self._layout.on_pass(self._begin))
+            for mlp, neurons in self._groups.items():
+                hooks.enter_context(mlp.watch(partial(self._keep, mlp, mlp.reader(neurons))))
             self._hooks = hooks.pop_all()
         return self
 
@@ -66,16 +71,18 @@ class Reader:
 
     def activations(self) -> Tensor:
         """The latest pass, [batch, positions, neurons]. Position t decides token t + 1."""
-        require_fired(self._groups.keys() - self._latest.keys())
-        parts = [self._latest[layer] for layer in self._groups]
+        require_fired([mlp.layer for mlp in self._groups if mlp not in self._latest])
+        parts = [self._latest[mlp] for mlp in self._groups]
         self._order = self._order.to(parts[0].device)
         joined = torch.cat([part.to(parts[0].device) for part in parts], -1)
-        return joined.index_select(-1, self._order)
+        return joined.index_select(-1, self._order).unflatten(0, self._batch)
 
-    def _keep(
-        self, layer: int, read: Callable[[Inputs], Tensor], inputs: Inputs, _: Tensor
-    ) -> None:
-        self._latest[layer] = read(inputs).detach()
+    def _begin(self, batch: torch.Size) -> None:
+        self._batch = batch
+        self._latest.clear()
+
+    def _keep(self, mlp: Mlp, read: Callable[[Inputs], Tensor], inputs: Inputs, _: Tensor) -> None:
+        self._latest[mlp] = read(inputs).detach()
 
 
 def dial_reading(circuit: Circuit, activations: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Every neuron's activation and attribution in one forward pass, a layer at a time."""
+"""Every neuron's activation and attribution in one forward pass, an MLP at a time."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,94 +10,95 @@ from torch import Tensor
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.model.layout import Layout
-from emdash_guard.model.mlps import Inputs
+from emdash_guard.model.mlps import Inputs, Mlp
+from emdash_guard.model.shape import MlpShape
 from emdash_guard.steering.hooks import require_fired
 
 
 @dataclass(frozen=True)
-class LayerValues:
-    """A value per neuron of one layer at each recorded position, on that layer's device.
+class MlpValues:
+    """A value per neuron of one MLP at each recorded position, on that MLP's device.
 
-    Only routed experts are held; every other neuron's value is 0. A dense layer is one expert.
+    Only routed experts are held; every other neuron's value is 0. A dense MLP is one expert.
     """
 
-    layer: int
-    expert_count: int
+    mlp: MlpShape
     experts: Tensor
     """[positions, routed]. Positions come in the order of `where.nonzero()`."""
     values: Tensor
     """[positions, routed, neurons], in float32."""
 
     def total(self) -> Tensor:
-        """The sum over positions, [experts, neurons]."""
+        """The sum over positions, for the neurons in `mlp.span`."""
         return self.totals(torch.zeros_like(self.experts[:, 0]), 1)[0]
 
     def totals(self, groups: Tensor, count: int) -> Tensor:
-        """Sums within groups, [count, experts, neurons]. `groups` numbers each position.
+        """Sums within groups, [count, neurons in `mlp.span`]. `groups` numbers each position.
 
         For sums per sequence, pass `where.nonzero()[:, 0]`.
         """
-        rows = groups.to(self.experts)[:, None] * self.expert_count + self.experts
-        sums = self.values.new_zeros(count * self.expert_count, self.values.shape[-1])
+        experts = self.mlp.experts or 1
+        rows = groups.to(self.experts)[:, None] * experts + self.experts
+        sums = self.values.new_zeros(count * experts, self.mlp.width)
         sums.index_add_(0, rows.flatten(), self.values.flatten(0, 1))
-        return sums.view(count, self.expert_count, -1)
+        return sums.view(count, -1)
 
-    def squared(self) -> "LayerValues":
+    def squared(self) -> "MlpValues":
         return replace(self, values=self.values.square())
 
 
 class Recording:
     """What `record` kept of a forward pass."""
 
-    def __init__(self, model: Layout, where: Tensor, gradients: bool) -> None:
-        self._model, self._where, self._gradients = model, where.bool(), gradients
-        self._inputs: dict[int, Inputs] = {}
-        self._watched: dict[int, Tensor] = {}
+    def __init__(self, layout: Layout, where: Tensor, gradients: bool) -> None:
+        self._layout, self._where, self._gradients = layout, where.bool(), gradients
+        self._inputs: dict[Mlp, Inputs] = {}
+        self._watched: dict[Mlp, Tensor] = {}
 
-    def activations(self) -> Iterator[LayerValues]:
+    def activations(self) -> Iterator[MlpValues]:
         """An expert's activation includes its routing weight."""
-        require_fired(set(range(self._model.shape.layers)) - self._inputs.keys())
-        for number, layer in enumerate(self._model.layers):
-            experts, values = layer.activations(self._inputs[number])
-            yield LayerValues(number, self._model.shape.grid[1], experts, values)
+        require_fired([mlp.layer for mlp in self._layout.mlps if mlp not in self._inputs])
+        for mlp, shape in zip(self._layout.mlps, self._layout.shape.mlps(), strict=True):
+            yield MlpValues(shape, *mlp.activations(self._inputs[mlp]))
 
-    def attributions(self, scalar: Tensor, keep_graph: bool = False) -> Iterator[LayerValues]:
+    def attributions(self, scalar: Tensor, keep_graph: bool = False) -> Iterator[MlpValues]:
         """Activation x gradient of `scalar`: to first order, what muting there would take off it.
 
         Sequences do not affect each other, so sum their scalars and group the result by sequence.
         `keep_graph` allows another call. Ignore the values of neurons that are being steered.
         """
-        require_fired(set(range(self._model.shape.layers)) - self._watched.keys())
-        watched = [self._watched[number] for number in sorted(self._watched)]
+        require_fired([mlp.layer for mlp in self._layout.mlps if mlp not in self._watched])
+        watched = [self._watched[mlp] for mlp in self._layout.mlps]
         return self._products(torch.autograd.grad(scalar, watched, retain_graph=keep_graph))
 
-    def keep(self, layer: int, inputs: Inputs, watched: Tensor) -> None:
-        if layer in self._inputs or inputs[0].shape[:-1] != self._where.shape:
+    def begin(self, batch: torch.Size) -> None:
+        if self._inputs or batch != self._where.shape:
             raise SteeringError("A recording takes one forward pass, with the shape of `where`.")
-        self._inputs[layer] = tuple(self._chosen(tensor.detach()) for tensor in inputs)
+
+    def keep(self, mlp: Mlp, inputs: Inputs, watched: Tensor) -> None:
+        self._inputs[mlp] = tuple(self._chosen(tensor.detach()) for tensor in inputs)
         if self._gradients:
             # Starts the graph here when the weights are frozen.
-            self._watched[layer] = watched if watched.requires_grad else watched.requires_grad_()
+            self._watched[mlp] = watched if watched.requires_grad else watched.requires_grad_()
 
-    def _products(self, gradients: tuple[Tensor, ...]) -> Iterator[LayerValues]:
-        for found, gradient in zip(self.activations(), gradients, strict=True):
-            layer, inputs = self._model.layers[found.layer], self._inputs[found.layer]
-            slopes = layer.gradients(inputs, self._chosen(gradient))
+    def _products(self, gradients: tuple[Tensor, ...]) -> Iterator[MlpValues]:
+        for mlp, found, gradient in zip(self._layout.mlps, self.activations(), gradients, strict=True):
+            slopes = mlp.gradients(self._inputs[mlp], self._chosen(mlp.terms(gradient)[0]))
             yield replace(found, values=found.values * slopes)
 
     def _chosen(self, tensor: Tensor) -> Tensor:
-        return tensor.reshape(*self._where.shape, -1)[self._where.to(tensor.device)]
+        return tensor[self._where.flatten().to(tensor.device)]
 
 
 @contextmanager
-def record(model: Layout, where: Tensor, gradients: bool = False) -> Iterator[Recording]:
+def record(layout: Layout, where: Tensor, gradients: bool = False) -> Iterator[Recording]:
     """Record the one forward pass made in the block, at the true positions of `where`.
 
     `where` is [batch, positions]. With `gradients`, compute the scalar inside the block too.
     """
-    recording = Recording(model, where, gradients)
+    recording = Recording(layout, where, gradients)
     with ExitStack() as hooks, torch.set_grad_enabled(gradients):
-        for number, layer in enumerate(model.layers):
-            for handle in layer.watch(partial(recording.keep, number)):
-                hooks.enter_context(handle)
+        hooks.enter_context(layout.on_pass(recording.begin))
+        for mlp in layout.mlps:
+            hooks.enter_context(mlp.watch(partial(recording.keep, mlp)))
         yield recording

@@ -1,37 +1,36 @@
 """A circuit as edits to a checkpoint's tensors, each made alone and in any order."""
 
+import inspect
 import math
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.model.shape import ModelShape, Neuron, shape_of
+from emdash_guard.model.layout import Layout
+from emdash_guard.model.mlps import DenseMlp, Experts, by_output, linear_sizes
+from emdash_guard.model.shape import Neuron
+from emdash_guard.model.stored import StoredNames, StoredTensor
 
-_MLP_TENSOR = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.mlp\.(.+)")
-_ALL = slice(None)
 # SiLU and GELU both return this unchanged, and dividing by it is exact.
 _OPEN_GATE = 32.0
-
-
-@dataclass(frozen=True)
-class _Place:
-    """Part of a tensor, by its name within the MLP, and that tensor's expected leading sizes."""
-
-    tensor: str
-    sizes: tuple[int, ...]
-    index: tuple[int | slice, ...]
+# The most that gpt-oss's kernels let through.
+_EXPERT_UP = 7.0
 
 
 @dataclass(frozen=True, eq=False)
 class _Edit:
-    """Sets, or multiplies, whichever one of `places` the checkpoint's layout has."""
+    """Sets, or multiplies, a neuron's part of one parameter. Experts' come one expert at a time."""
 
-    places: tuple[_Place, ...]
+    module: nn.Module
+    parameter: str
+    select: Callable[[Tensor], Tensor]
     value: float = 0.0
     multiply: bool = False
 
@@ -40,32 +39,29 @@ class WeightEdits:
     """Pass every tensor of a checkpoint through `apply`, then call `require_applied`."""
 
     def __init__(self, clamps: Mapping[Neuron, float], config: Any) -> None:
-        shape = shape_of(config)
-        _require_known_format(config, shape)
-        self._edits: dict[tuple[int, str], list[tuple[_Edit, _Place]]] = defaultdict(list)
+        self._layout = layout = Layout.from_config(config)
+        self._stored = StoredNames(layout.model)
+        self._edits: dict[str, list[tuple[_Edit, Neuron]]] = defaultdict(list)
         self._unapplied: dict[_Edit, Neuron] = {}
         for neuron, clamp in clamps.items():
-            shape.require(neuron)
-            for edit in _edits(neuron, clamp, shape, config):
+            for edit in _edits(layout, neuron, clamp, quantisation(config)):
                 self._unapplied[edit] = neuron
-                for place in edit.places:
-                    self._edits[neuron.layer, place.tensor].append((edit, place))
+                self._edits[self._name(edit)].append((edit, neuron))
 
     def touches(self, name: str) -> bool:
-        return bool(self._edits_for(name))
+        return bool(self._edits_for(self._stored.find(name)))
 
     def apply(self, name: str, tensor: Tensor) -> Tensor:
         """An edited copy of the tensor, or the tensor itself if no edit concerns it."""
-        edits = self._edits_for(name)
-        edited = tensor.clone() if edits else tensor
-        for edit, place in edits:
-            if edited.shape[: len(place.sizes)] != place.sizes:
-                raise SteeringError(
-                    f"{name} has the shape {tuple(edited.shape)}, where the model's configuration "
-                    f"implies {place.sizes}. The circuit cannot be written into it."
-                )
-            edited[place.index] = edited[place.index] * edit.value if edit.multiply else edit.value
-            self._unapplied.pop(edit, None)
+        stored = self._stored.find(name)
+        if stored is None or not (edits := self._edits_for(stored)):
+            return tensor
+        edited = tensor.clone()
+        for edit, neuron in edits:
+            if (own := stored.of_expert(edited, neuron.expert)) is not None:
+                part = edit.select(own)
+                part[...] = part * edit.value if edit.multiply else edit.value
+                self._unapplied.pop(edit, None)
         return edited
 
     def require_applied(self, layers: range | None = None) -> None:
@@ -73,97 +69,121 @@ class WeightEdits:
         for edit, neuron in self._unapplied.items():
             if layers is None or neuron.layer in layers:
                 raise SteeringError(
-                    f"Neuron {neuron} was not steered: the checkpoint has no tensor named like "
-                    f"layers.{neuron.layer}.mlp.{edit.places[0].tensor}."
+                    f"Neuron {neuron} was not steered: the checkpoint has no tensor that loads "
+                    f"plainly as {self._name(edit)}."
                 )
 
-    def _edits_for(self, name: str) -> list[tuple[_Edit, _Place]]:
-        found = _MLP_TENSOR.search(name)
-        return self._edits.get((int(found[1]), found[2]), []) if found else []
+    def _name(self, edit: _Edit) -> str:
+        return f"{self._layout.names[edit.module]}.{edit.parameter}"
+
+    def _edits_for(self, stored: StoredTensor | None) -> list[tuple[_Edit, Neuron]]:
+        if stored is None or stored.part is not None:
+            return []
+        edits = self._edits.get(stored.parameter, [])
+        return [(edit, neuron) for edit, neuron in edits if stored.expert in (None, neuron.expert)]
 
 
-def can_hold_clamps(config: Any) -> bool:
-    """Whether the architecture has the biases that a non-zero clamp is written into."""
-    architecture = shape_of(config).architecture
-    return architecture in ("gpt2", "gpt_oss") or (architecture == "llama" and config.mlp_bias)
-
-
-def _require_known_format(config: Any, shape: ModelShape) -> None:
+def quantisation(config: Any) -> str | None:
     settings = getattr(config, "quantization_config", None)
-    if not settings:
-        return
-    method = dict(settings).get("quant_method", "an unnamed method")
-    if (method, shape.architecture) != ("mxfp4", "gpt_oss"):
+    return dict(settings).get("quant_method", "an unnamed method") if settings else None
+
+
+def _edits(layout: Layout, neuron: Neuron, clamp: float, method: str | None) -> Iterator[_Edit]:
+    mlp = layout.mlp_of(neuron)
+    packed = method == "mxfp4" and isinstance(mlp, Experts) and mlp.has_bias
+    if method and not packed:
         raise SteeringError(
             f"A circuit cannot be written into weights quantised with {method}. Export from the "
             "unquantised checkpoint, then quantise the result."
         )
+    if isinstance(mlp, Experts):
+        return _expert_edits(mlp, neuron, clamp, packed)
+    assert isinstance(mlp, DenseMlp)
+    return _dense_edits(mlp, layout.parent(mlp.module), neuron, clamp)
 
 
-def _edits(neuron: Neuron, clamp: float, shape: ModelShape, config: Any) -> Iterator[_Edit]:
-    if clamp and not can_hold_clamps(config):
-        raise SteeringError(
-            f"Neuron {neuron} is clamped to {clamp:g}, but this {shape.architecture} model has no "
-            "MLP bias to hold a constant. Only a clamp of 0 can be written into its weights."
-        )
-    if shape.architecture == "gpt_oss":
-        return _gpt_oss_edits(neuron, clamp, shape, config)
-    if shape.architecture == "gpt2":
-        return _gpt2_edits(neuron.index, clamp, shape)
-    if shape.architecture == "qwen3_moe":
-        return _qwen3_moe_edits(neuron, shape)
-    return _gated_edits(neuron.index, clamp, shape)
-
-
-def _gated_edits(index: int, clamp: float, shape: ModelShape) -> Iterator[_Edit]:
+def _dense_edits(mlp: DenseMlp, owner: nn.Module, neuron: Neuron, clamp: float) -> Iterator[_Edit]:
+    down, index = mlp.module, neuron.index
+    direction = partial(_Edit, down, "weight", lambda weight: by_output(down, weight)[:, index])
     if not clamp:
         # The activation stays as it was, so the dial can still be read.
-        yield _Edit((_Place("down_proj.weight", (shape.hidden, shape.neurons), (_ALL, index)),))
+        yield direction()
         return
-    for projection, bias in (("gate_proj", _OPEN_GATE), ("up_proj", clamp / _OPEN_GATE)):
-        yield _Edit((_Place(f"{projection}.weight", (shape.neurons, shape.hidden), (index,)),))
-        yield _Edit((_Place(f"{projection}.bias", (shape.neurons,), (index,)),), bias)
+    if any(getattr(up, "bias", None) is None for up in mlp.ups):
+        _refuse_clamp(neuron, clamp, "this model has no MLP bias to hold a constant")
+    biases = [_OPEN_GATE, clamp / _OPEN_GATE][: len(mlp.ups)]
+    if not (constant := _constant(mlp, owner, biases)):
+        _refuse_clamp(neuron, clamp, "this model's MLP cannot be made to hold a constant")
+    for up, bias in zip(mlp.ups, biases, strict=True):
+        yield _Edit(up, "weight", partial(lambda up, weight: by_output(up, weight)[index], up))
+        yield _Edit(up, "bias", lambda values: values[index], bias)
+    if not math.isclose(constant, clamp, rel_tol=1e-6):
+        yield direction(clamp / constant, multiply=True)
 
 
-def _gpt2_edits(index: int, clamp: float, shape: ModelShape) -> Iterator[_Edit]:
-    direction = _Place("c_proj.weight", (shape.neurons, shape.hidden), (index,))
-    yield _Edit((direction,), clamp / _OPEN_GATE, multiply=True)
-    if clamp:
-        yield _Edit((_Place("c_fc.weight", (shape.hidden, shape.neurons), (_ALL, index)),))
-        yield _Edit((_Place("c_fc.bias", (shape.neurons,), (index,)),), _OPEN_GATE)
+def _constant(mlp: DenseMlp, owner: nn.Module, biases: list[float]) -> float | None:
+    """The activation that the MLP's own code makes of these, if it depends on nothing else."""
+    projections = {weight for part in (*mlp.ups, mlp.module) for weight in part.parameters()}
+    arguments = inspect.signature(owner.forward).parameters.values()
+    if (
+        set(owner.parameters()) != projections
+        or any(owner.buffers())
+        or [linear_sizes(up)[1] for up in mlp.ups] != [mlp.width] * len(biases)
+        or sum(argument.default is argument.empty for argument in arguments) != 1
+    ):
+        return None
+    found = []
+
+    def keep(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        found.append(args[0].flatten()[0].item())
+        return args[0].to(mlp.module.weight)
+
+    with ExitStack() as hooks:
+        for up, bias in zip(mlp.ups, biases, strict=True):
+            fill = partial(lambda bias, _, __, output: torch.full(output.shape, bias), bias)
+            hooks.enter_context(up.register_forward_hook(fill))
+        hooks.enter_context(mlp.module.register_forward_pre_hook(keep))
+        owner.eval()(mlp.module.weight.new_zeros(1, 1, linear_sizes(mlp.module)[1]))
+    return float(found[0])
 
 
-def _qwen3_moe_edits(neuron: Neuron, shape: ModelShape) -> Iterator[_Edit]:
-    sizes, column = (shape.hidden, shape.neurons), (_ALL, neuron.index)
-    separate = _Place(f"experts.{neuron.expert}.down_proj.weight", sizes, column)
-    fused = _Place("experts.down_proj", (shape.grid[1], *sizes), (neuron.expert or 0, *column))
-    yield _Edit((separate, fused))
+def _expert_edits(mlp: Experts, neuron: Neuron, clamp: float, packed: bool) -> Iterator[_Edit]:
+    module, index = mlp.module, neuron.index
+    if not (clamp or packed):
+        yield _Edit(module, "down_proj", lambda weight: mlp.by_neuron(weight)[index])
+        return
+    if not mlp.has_bias:
+        _refuse_clamp(neuron, clamp, "this model's experts have no bias to hold a constant")
+
+    def row(parameter: str, which: int, value: float) -> _Edit:
+        return _Edit(module, parameter, lambda t: mlp.up_rows(parameter, t)[index, which], value)
+
+    # Whole rows are zeroed, which MXFP4 holds exactly. A shut gate is enough to mute.
+    weights = f"{mlp.up_name}_blocks" if packed else mlp.up_name
+    for which, bias in enumerate(_expert_biases(mlp, neuron, clamp) if clamp else (0.0,)):
+        yield row(weights, which, 0)
+        yield row(f"{mlp.up_name}_bias", which, bias)
 
 
-def _gpt_oss_edits(neuron: Neuron, clamp: float, shape: ModelShape, config: Any) -> Iterator[_Edit]:
-    """Whole rows are zeroed, which MXFP4 holds exactly. Gate rows are even, and up rows odd."""
-    experts, rows, expert = shape.grid[1], 2 * shape.neurons, neuron.expert or 0
-    biases = _gpt_oss_biases(neuron, clamp, config) if clamp else (0.0,)
-    for row, bias in enumerate(biases, start=2 * neuron.index):
-        plain = _Place("experts.gate_up_proj", (experts, shape.hidden, rows), (expert, _ALL, row))
-        packed = _Place("experts.gate_up_proj_blocks", (experts, rows), (expert, row))
-        yield _Edit((plain, packed))
-        yield _Edit((_Place("experts.gate_up_proj_bias", (experts, rows), (expert, row)),), bias)
-
-
-def _gpt_oss_biases(neuron: Neuron, clamp: float, config: Any) -> tuple[float, float]:
-    """The gate and up values, within the model's limit, whose activation is `clamp`."""
+def _expert_biases(mlp: Experts, neuron: Neuron, clamp: float) -> tuple[float, float]:
+    """The gate and up values whose activation is `clamp`."""
     from scipy.optimize import brentq
 
-    limit, alpha = config.swiglu_limit, getattr(config, "swiglu_alpha", 1.702)
-    up = math.copysign(limit, clamp)
+    up = math.copysign(_EXPERT_UP, clamp)
 
     def activation(gate: float) -> float:
-        return (up + 1) * gate / (1 + math.exp(-alpha * gate))
+        return mlp.activation(torch.tensor([[[gate, up]]], dtype=torch.float64)).item()
 
-    if abs(clamp) > abs(activation(limit)):
+    if abs(clamp) > abs(most := activation(_OPEN_GATE)):
         raise SteeringError(
-            f"Neuron {neuron} is clamped to {clamp:g}, but its activation stops at "
-            f"{activation(limit):.3g} in this model."
+            f"Neuron {neuron} is clamped to {clamp:g}, but its activation stops at {most:.3g} in "
+            "this model."
         )
-    return float(brentq(lambda gate: activation(gate) - clamp, 0, limit)), up
+    return float(brentq(lambda gate: activation(gate) - clamp, 0, _OPEN_GATE)), up
+
+
+def _refuse_clamp(neuron: Neuron, clamp: float, reason: str) -> NoReturn:
+    raise SteeringError(
+        f"Neuron {neuron} is clamped to {clamp:g}, but {reason}. Only a clamp of 0 can be written "
+        "into its weights."
+    )

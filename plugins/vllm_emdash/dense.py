@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from emdash_guard.errors import SteeringError
-from emdash_guard.model.shape import ModelShape, Neuron
+from emdash_guard.model.shape import Neuron
 
 
 class DenseMute(nn.Module):
@@ -41,17 +40,14 @@ def shard_of(neurons: int, rank: int, ranks: int) -> range:
 
 
 def mute_dense(
-    mlp: Any, clamps: Mapping[Neuron, float], shape: ModelShape, strengths: Tensor
+    mlp: nn.Module, down: Any, width: int, clamps: Mapping[Neuron, float], strengths: Tensor
 ) -> list[Neuron]:
     """Attach a mute to one of vLLM's MLPs, and return the neurons that this rank holds."""
-    down = mlp.c_proj if shape.architecture == "gpt2" else mlp.down_proj
     # A projection that splits its own input gets every neuron.
     split = getattr(down, "input_is_parallel", False)
-    shard = shard_of(shape.neurons, *((down.tp_rank, down.tp_size) if split else (0, 1)))
+    shard = shard_of(width, *((down.tp_rank, down.tp_size) if split else (0, 1)))
     _keep_activations_unquantised(mlp)
-    mute = attach(down, DenseMute(clamps, shard, strengths))
-    _require_effect(mlp, down, shape, strengths)
-    return mute.neurons
+    return attach(down, DenseMute(clamps, shard, strengths)).neurons
 
 
 def attach(down: nn.Module, mute: DenseMute) -> DenseMute:
@@ -78,15 +74,3 @@ def _keep_activations_unquantised(mlp: Any) -> None:
     for name, child in list(mlp.named_children()):
         if type(child).__name__ == "ActAndMulQuant":
             setattr(mlp, name, _PlainActivation(child.act))
-
-
-def _require_effect(mlp: Any, down: Any, shape: ModelShape, strengths: Tensor) -> None:
-    """Run the MLP at a strength of NaN, which must arrive at the projection."""
-    arrived: list[Tensor] = []
-    before = strengths.clone()
-    strengths.fill_(torch.nan)
-    with down.register_forward_pre_hook(lambda _, inputs: arrived.append(inputs[0])):
-        mlp(strengths.new_zeros(1, shape.hidden))
-    strengths.copy_(before)
-    if not (arrived and arrived[0].isnan().all()):
-        raise SteeringError(f"{type(mlp).__name__} bypasses its down projection's hook.")

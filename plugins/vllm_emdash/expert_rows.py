@@ -1,95 +1,80 @@
 """A few expert neurons' own weights, picked out of a checkpoint's tensors as they stream by."""
 
-import re
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.model.shape import ModelShape, Neuron
+from emdash_guard.model.layout import Layout
+from emdash_guard.model.mlps import Experts
+from emdash_guard.model.shape import Neuron
+from emdash_guard.model.stored import StoredNames
 
-_MLP_TENSOR = re.compile(r"(?:^|\.)layers\.(\d+)\.mlp\.(.+)")
 _MXFP4_BLOCK = 32
 _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-_ALL = slice(None)
-_Index = tuple[int | slice, ...]
 
 
 class ExpertRows:
     """Kernels repack and shard their weights after loading, so the rows are kept beforehand."""
 
-    def __init__(self, neurons: Iterable[Neuron], shape: ModelShape) -> None:
-        self._shape = shape
-        self._kept: dict[Neuron, dict[str, Tensor]] = {neuron: {} for neuron in neurons}
+    def __init__(self, neurons: Iterable[Neuron], layout: Layout) -> None:
+        self._layout, self._stored = layout, StoredNames(layout.model)
+        self._groups = {
+            layout.names[mlp.module]: (mlp, group)
+            for mlp, group in layout.by_mlp(neurons).items()
+            if isinstance(mlp, Experts)
+        }
+        self._kept: dict[tuple[Neuron, str, int | None], Tensor] = {}
 
     def see(self, name: str, tensor: Tensor) -> None:
-        if not (found := _MLP_TENSOR.search(name)):
+        if not self._groups or not (stored := self._stored.find(name)):
             return
-        for neuron, kept in self._kept.items():
-            if neuron.layer == int(found[1]) and (index := self._places(neuron).get(found[2])):
-                kept[found[2].removeprefix("experts.")] = tensor[index].to("cpu", copy=True)
+        module, _, parameter = stored.parameter.rpartition(".")
+        if module not in self._groups:
+            return
+        mlp, neurons = self._groups[module]
+        for neuron in neurons:
+            if (own := stored.of_expert(tensor, neuron.expert)) is not None:
+                rows = own[neuron.index] if stored.part is not None else _rows(mlp, parameter, own, neuron.index)
+                self._kept[neuron, parameter, stored.part] = rows.to("cpu", copy=True)
 
     def of(self, neuron: Neuron) -> tuple[Tensor, Tensor, Tensor]:
         """Gate and up weights [2, hidden], their biases [2], and the direction written [hidden]."""
-        part = partial(self._part, neuron)
-        read = _gpt_oss_rows if self._shape.architecture == "gpt_oss" else _qwen3_rows
-        weights, biases, direction = read(neuron, part, self._kept[neuron].keys())
-        if (weights.shape, direction.shape) != ((2, self._shape.hidden), (self._shape.hidden,)):
-            raise SteeringError(f"The experts of layer {neuron.layer} have an unknown layout.")
+        mlp = self._layout.mlp_of(neuron)
+        assert isinstance(mlp, Experts)
+
+        def kept(parameter: str, part: int | None = None) -> Tensor:
+            if (neuron, parameter, part) not in self._kept:
+                raise SteeringError(
+                    f"Neuron {neuron} was not steered: the checkpoint has no tensor that loads "
+                    f"plainly as {self._layout.names[mlp.module]}.{parameter}."
+                )
+            return self._kept[neuron, parameter, part]
+
+        if (neuron, "gate_up_proj_blocks", None) in self._kept:
+            weights = _unpack(kept("gate_up_proj_blocks"), kept("gate_up_proj_scales")).flatten(1)
+            block = _unpack(kept("down_proj_blocks"), kept("down_proj_scales"))
+            direction = block[:, neuron.index % _MXFP4_BLOCK]
+        elif (neuron, "gate_up_proj", 0) in self._kept:
+            weights = torch.stack([kept("gate_up_proj", 0), kept("gate_up_proj", 1)])
+            direction = kept("down_proj")
+        else:
+            weights, direction = kept("gate_up_proj"), kept("down_proj")
+        biases = kept("gate_up_proj_bias") if mlp.has_bias else torch.zeros(2)
         return weights.float(), biases.float(), direction.float()
 
-    def _part(self, neuron: Neuron, name: str) -> Tensor:
-        if name not in self._kept[neuron]:
-            raise SteeringError(
-                f"Neuron {neuron} was not steered: the checkpoint has no tensor named like "
-                f"layers.{neuron.layer}.mlp.experts.{name}."
-            )
-        return self._kept[neuron][name]
 
-    def _places(self, neuron: Neuron) -> dict[str, _Index]:
-        expert, index = neuron.expert or 0, neuron.index
-        if self._shape.architecture == "gpt_oss":
-            pair, block = slice(2 * index, 2 * index + 2), index // _MXFP4_BLOCK
-            return {
-                "experts.gate_up_proj": (expert, _ALL, pair),
-                "experts.gate_up_proj_bias": (expert, pair),
-                "experts.gate_up_proj_blocks": (expert, pair),
-                "experts.gate_up_proj_scales": (expert, pair),
-                "experts.down_proj": (expert, index),
-                "experts.down_proj_blocks": (expert, _ALL, block),
-                "experts.down_proj_scales": (expert, _ALL, block),
-            }
-        return {
-            "experts.gate_up_proj": (expert, slice(index, None, self._shape.neurons)),
-            "experts.down_proj": (expert, _ALL, index),
-            f"experts.{expert}.gate_proj.weight": (index,),
-            f"experts.{expert}.up_proj.weight": (index,),
-            f"experts.{expert}.down_proj.weight": (_ALL, index),
-        }
-
-
-def _gpt_oss_rows(
-    neuron: Neuron, part: Callable[[str], Tensor], names: Iterable[str]
-) -> tuple[Tensor, Tensor, Tensor]:
-    biases = part("gate_up_proj_bias")
-    if "gate_up_proj_blocks" not in names:
-        return part("gate_up_proj").T, biases, part("down_proj")
-    weights = _unpack(part("gate_up_proj_blocks"), part("gate_up_proj_scales")).flatten(1)
-    block = _unpack(part("down_proj_blocks"), part("down_proj_scales"))
-    return weights, biases, block[:, neuron.index % _MXFP4_BLOCK]
-
-
-def _qwen3_rows(
-    neuron: Neuron, part: Callable[[str], Tensor], names: Iterable[str]
-) -> tuple[Tensor, Tensor, Tensor]:
-    if "gate_up_proj" in names:
-        return part("gate_up_proj"), torch.zeros(2), part("down_proj")
-    gate, up, down = (
-        part(f"{neuron.expert}.{name}_proj.weight") for name in ("gate", "up", "down")
-    )
-    return torch.stack([gate, up]), torch.zeros(2), down
+def _rows(mlp: Experts, parameter: str, tensor: Tensor, index: int) -> Tensor:
+    """A neuron's part of one expert's tensor."""
+    match parameter:
+        case "down_proj":
+            return mlp.by_neuron(tensor)[index]
+        case "down_proj_blocks" | "down_proj_scales":
+            return tensor[:, index // _MXFP4_BLOCK]
+        case "gate_up_proj" | "gate_up_proj_bias" | "gate_up_proj_blocks" | "gate_up_proj_scales":
+            return mlp.up_rows(parameter, tensor)[index]
+    return tensor[:0]
 
 
 def _unpack(blocks: Tensor, scales: Tensor) -> Tensor:

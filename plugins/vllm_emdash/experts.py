@@ -5,6 +5,7 @@ computed again beside it, and what they wrote is taken back out of the layer's o
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,21 @@ from vllm_emdash.expert_rows import ExpertRows
 _SWIGLU_ALPHA, _SWIGLU_LIMIT = 1.702, 7.0
 
 
+def _swigluoai(gate: Tensor, up: Tensor) -> Tensor:
+    gate, up = gate.clamp(max=_SWIGLU_LIMIT), up.clamp(-_SWIGLU_LIMIT, _SWIGLU_LIMIT)
+    return gate * torch.sigmoid(_SWIGLU_ALPHA * gate) * (up + 1)
+
+
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return nn.functional.silu(gate) * up
+
+
+_ACTIVATIONS = {"silu": _swiglu, "swigluoai": _swigluoai}
+
+
 class ExpertMute(nn.Module):
+    """Gives what to add to the output of experts that are routed by a softmax's top few."""
+
     weights: Tensor
     biases: Tensor
     directions: Tensor
@@ -27,12 +42,17 @@ class ExpertMute(nn.Module):
     strengths: Tensor
 
     def __init__(
-        self, clamps: Mapping[Neuron, float], rows: ExpertRows, config: Any, strengths: Tensor
+        self,
+        clamps: Mapping[Neuron, float],
+        rows: ExpertRows,
+        strengths: Tensor,
+        activation: str,
+        routed: int,
+        renormalised: bool,
     ) -> None:
         super().__init__()
-        self.is_gpt_oss = config.model_type == "gpt_oss"
-        self._routed = config.num_experts_per_tok
-        self._renormalised = self.is_gpt_oss or config.norm_topk_prob
+        self._activation = _ACTIVATIONS[activation]
+        self._routed, self._renormalised = routed, renormalised
         weights, biases, directions = zip(*map(rows.of, clamps), strict=True)
         for name, values in {
             "weights": torch.cat(weights).to(strengths),
@@ -44,17 +64,14 @@ class ExpertMute(nn.Module):
         }.items():
             self.register_buffer(name, values, persistent=False)
 
-    def forward(self, hidden: Tensor, router_logits: Tensor, output: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, router_logits: Tensor, chunk: int = 0) -> Tensor:
+        """Under sequence parallelism, `hidden` is one of a step's equal chunks of tokens."""
         both = nn.functional.linear(hidden, self.weights, self.biases).float()
         shortfall = self.clamps - self._activation(both[:, 0::2], both[:, 1::2])
-        shares = self.strengths[: hidden.shape[0], None] * self._routing(router_logits.float())
-        return torch.addmm(output, (shares * shortfall).to(output.dtype), self.directions)
-
-    def _activation(self, gate: Tensor, up: Tensor) -> Tensor:
-        if not self.is_gpt_oss:
-            return nn.functional.silu(gate) * up
-        gate, up = gate.clamp(max=_SWIGLU_LIMIT), up.clamp(-_SWIGLU_LIMIT, _SWIGLU_LIMIT)
-        return gate * torch.sigmoid(_SWIGLU_ALPHA * gate) * (up + 1)
+        tokens = torch.arange(hidden.shape[0], device=hidden.device) + chunk * hidden.shape[0]
+        strengths = self.strengths[tokens.clamp(max=len(self.strengths) - 1), None]
+        shares = strengths * self._routing(router_logits.float())
+        return (shares * shortfall).to(hidden.dtype) @ self.directions
 
     def _routing(self, logits: Tensor) -> Tensor:
         """The routing weight of each neuron's expert. A tie goes to the earlier expert."""
@@ -67,22 +84,46 @@ class ExpertMute(nn.Module):
         return weights[:, self.experts]
 
 
+def require_plain(runner: Any) -> None:
+    """Raise unless `ExpertMute` computes what this one of vLLM's `MoERunner`s does."""
+    experts = runner.routed_experts
+    obstacles = {
+        "a router of their own": experts.custom_routing_function is not None,
+        "grouped, biased or sigmoid routing": experts.use_grouped_topk
+        or experts.e_score_correction_bias is not None
+        or experts.scoring_func != "softmax",
+        "routing weights on their inputs": experts.apply_router_weight_on_input,
+        "scaled or projected outputs": runner.routed_output_transform is not None
+        or {runner.routed_scaling_factor, experts.routed_scaling_factor} != {1},
+        "outputs that are summed later": runner.moe_config.skip_final_all_reduce,
+        "another activation": experts.activation.value not in _ACTIVATIONS
+        or any((experts.swiglu_limit, experts.swiglu_alpha, experts.swiglu_beta)),
+    }
+    for obstacle, present in obstacles.items():
+        if present:
+            raise SteeringError(f"Experts with {obstacle} cannot be steered per request.")
+
+
 def mute_experts(
-    mlp: Any, clamps: Mapping[Neuron, float], rows: ExpertRows, config: Any, strengths: Tensor
+    runner: Any, clamps: Mapping[Neuron, float], rows: ExpertRows, strengths: Tensor
 ) -> list[Neuron]:
-    """Attach a mute to one of vLLM's expert blocks. Every rank corrects the summed output."""
-    mute = ExpertMute(clamps, rows, config, strengths)
-    if type(mlp).__name__ not in ("MLPBlock", "Qwen3MoeSparseMoeBlock"):
-        raise SteeringError(
-            f"Experts in {type(mlp).__name__} cannot be muted per request. Use vLLM's own "
-            "implementation of the model, or --always-on."
-        )
-    mlp.emdash_mute = mute
-    mlp.register_forward_hook(_run_mute)
+    """Attach a mute to one of vLLM's `MoERunner`s. Every rank corrects the summed output."""
+    from vllm.distributed import get_tensor_model_parallel_rank
+
+    experts = runner.routed_experts
+    runner.emdash_mute = ExpertMute(
+        clamps, rows, strengths, experts.activation.value, experts.top_k, experts.renormalize
+    )
+    chunk = get_tensor_model_parallel_rank() if runner.moe_config.is_sequence_parallel else 0
+    runner.forward = partial(_run_muted, runner, chunk)
     return list(clamps)
 
 
-def _run_mute(mlp: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Any:
-    [hidden] = inputs
-    router_logits = mlp.router(hidden) if mlp.emdash_mute.is_gpt_oss else mlp.gate(hidden)[0]
-    return mlp.emdash_mute(hidden, router_logits, output)
+def _run_muted(
+    runner: Any, chunk: int, hidden_states: Tensor, router_logits: Tensor, *rest: Any, **named: Any
+) -> Any:
+    logits = router_logits if runner.gate is None else runner.gate(hidden_states)[0]
+    # Taken first, since a kernel may overwrite its input.
+    change = runner.emdash_mute(hidden_states, logits, chunk)
+    output = type(runner).forward(runner, hidden_states, router_logits, *rest, **named)
+    return output[:, : change.shape[1]] + change

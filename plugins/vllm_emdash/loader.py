@@ -28,11 +28,9 @@ class SteeringLoader(DefaultModelLoader):
 
         steering = checked_steering(vllm_config, rust_front_end=envs.VLLM_USE_RUST_FRONTEND)
         if steering.circuit:
-            self._check_fit(steering.circuit, model_config)
+            config = self._fitting_config(steering.circuit, model_config)
             layers = range(*model_config.get_layers_start_end_indices(vllm_config.parallel_config))
-            self._muting = Muting(
-                steering.circuit, model_config.hf_config, layers, always_on=steering.always_on
-            )
+            self._muting = Muting(steering.circuit, config, layers, always_on=steering.always_on)
         model = super().load_model(
             vllm_config=vllm_config, model_config=model_config, prefix=prefix
         )
@@ -40,18 +38,33 @@ class SteeringLoader(DefaultModelLoader):
         return model
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Tensor]]:
+        if self._muting:
+            self._muting.locate(model)
         for name, tensor in super().get_all_weights(model_config, model):
             yield name, self._muting.edit(name, tensor) if self._muting else tensor
 
     def reload_model(self, *_: Any, **__: Any) -> None:
         raise SteeringError("A steered model's weights cannot be reloaded. Restart the server.")
 
-    def _check_fit(self, circuit: Any, model_config: Any) -> None:
+    def _fitting_config(self, circuit: Any, model_config: Any) -> Any:
+        """transformers' configuration of the model, once the circuit is known to fit it."""
         from emdash_guard.model.checkpoint import Checkpoint
-        from emdash_guard.model.shape import shape_of
+        from emdash_guard.model.layout import shape_of
         from emdash_guard.steering.fit import check_steerable
 
         name = model_config.model
         folder, *_ = self._prepare_weights(name, None, model_config.revision, False, None)
         fingerprint = Checkpoint(name, Path(folder)).fingerprint()
-        check_steerable(circuit, shape_of(model_config.hf_config), [name], fingerprint)
+        config = _as_stored(folder) or model_config.hf_config
+        check_steerable(circuit, shape_of(config), [name], fingerprint)
+        return config
+
+
+def _as_stored(folder: str) -> Any:
+    """vLLM edits its configuration, and for some families gives AutoConfig a class of its own."""
+    import transformers
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    stored, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+    own = CONFIG_MAPPING_NAMES.get(stored.get("model_type", ""))
+    return own and getattr(transformers, own).from_dict(stored)

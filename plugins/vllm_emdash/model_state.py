@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from vllm.forward_context import set_forward_context
 from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 
 from emdash_guard.steering.steering import Steering
@@ -23,8 +24,8 @@ def make_steerable(model: Any, config: Any, steering: Steering, muting: Muting |
         next(model.parameters()).device,
     )
     strengths.per_token.fill_(steering.always_on)
-    with torch.no_grad():
-        neurons = muting.finish(model, strengths.per_token) if muting else []
+    with torch.no_grad(), set_forward_context(None, config):
+        neurons = muting.finish(strengths.per_token) if muting else []
     per_request = muting is not None and not steering.always_on
     stock: Any = resolve_model_state_cls(config, model)
 

@@ -1,42 +1,61 @@
 """One worker's part of a circuit: written into the weights as they load, or attached after."""
 
-import re
 from contextlib import suppress
-from copy import copy
+from itertools import takewhile
 from typing import Any
 
 from torch import Tensor, nn
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.model.shape import Neuron, shape_of
+from emdash_guard.model.layout import Layout
+from emdash_guard.model.mlps import Experts, Mlp, linear_sizes
+from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit
-from emdash_guard.steering.weight_edits import WeightEdits
+from emdash_guard.steering.weight_edits import WeightEdits, quantisation
 from vllm_emdash.dense import mute_dense
 from vllm_emdash.expert_rows import ExpertRows
-from vllm_emdash.experts import mute_experts
+from vllm_emdash.experts import mute_experts, require_plain
 
-_MLP = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.mlp$")
+_USE_ALWAYS_ON = "Add --always-on to `emdash-guard serve`, which writes the circuit into the weights."
 
 
 class Muting:
-    """Pass every tensor through `edit`, then call `finish`. `layers` are this pipeline stage's."""
+    """Call `locate`, pass every tensor through `edit`, then call `finish`.
+
+    `layers` are this pipeline stage's.
+    """
 
     def __init__(self, circuit: Circuit, config: Any, layers: range, *, always_on: bool) -> None:
-        config = _as_stored(config)
-        self._config, self._shape, self._layers = config, shape_of(config), layers
+        self._layout, self._layers = Layout.from_config(config), layers
         self._clamps = {n: clamp for n, clamp in circuit.clamps.items() if n.layer in layers}
         self._edits: WeightEdits | None = None
+        self._otherwise = _USE_ALWAYS_ON
         if always_on:
-            # Weights that cannot hold the circuit get the per-token mute, at full strength.
-            with suppress(SteeringError):
+            try:
                 self._edits = WeightEdits(circuit.clamps, config)
-        self._rows = ExpertRows(self._clamps if self._shape.experts else (), self._shape)
-        if self._shape.experts:
-            _require_readable_experts(config)
+            except SteeringError as error:
+                # Weights that cannot hold the circuit get the per-token mute, at full strength.
+                self._otherwise = str(error)
+        self._rows = ExpertRows(self._clamps, self._layout)
+        self._places: dict[Mlp, tuple[nn.Module, nn.Module]] = {}
+        method = quantisation(config)
+        if method not in (None, "mxfp4") and any(n.expert is not None for n in self._clamps):
+            raise SteeringError(
+                f"Experts quantised with {method} cannot be muted. Run `emdash-guard export` on "
+                "the unquantised checkpoint, then quantise the result."
+            )
 
     @property
     def in_weights(self) -> bool:
         return self._edits is not None
+
+    def locate(self, model: nn.Module) -> None:
+        """Find the circuit's MLPs in vLLM's model, so that a refusal comes before a long load."""
+        try:
+            for mlp in () if self.in_weights else self._layout.by_mlp(self._clamps):
+                self._places[mlp] = self._counterpart(model, mlp)
+        except SteeringError as error:
+            raise SteeringError(f"{error} {self._otherwise}") from None
 
     def edit(self, name: str, tensor: Tensor) -> Tensor:
         if self._edits is not None:
@@ -44,51 +63,70 @@ class Muting:
         self._rows.see(name, tensor)
         return tensor
 
-    def finish(self, model: nn.Module, strengths: Tensor) -> list[Neuron]:
+    def finish(self, strengths: Tensor) -> list[Neuron]:
         """The neurons that this worker steers. Raises if any of its own was left out."""
         if self._edits is not None:
             self._edits.require_applied(self._layers)
             return list(self._clamps)
         steered = []
-        for layer in sorted({neuron.layer for neuron in self._clamps}):
-            clamps = {n: clamp for n, clamp in self._clamps.items() if n.layer == layer}
-            mlp = _find_mlp(model, layer)
-            if self._shape.experts:
-                steered += mute_experts(mlp, clamps, self._rows, self._config, strengths)
+        for mlp, neurons in self._layout.by_mlp(self._clamps).items():
+            clamps = {neuron: self._clamps[neuron] for neuron in neurons}
+            owner, module = self._places[mlp]
+            if isinstance(mlp, Experts):
+                steered += mute_experts(module, clamps, self._rows, strengths)
             else:
-                steered += mute_dense(mlp, clamps, self._shape, strengths)
+                steered += mute_dense(owner, module, mlp.width, clamps, strengths)
+            self._require_reached(owner, module, strengths.new_zeros(1, self._layout.shape.hidden))
         return steered
 
+    def _counterpart(self, model: nn.Module, mlp: Mlp) -> tuple[nn.Module, nn.Module]:
+        """The module of this layer and these sizes whose name ends most as transformers' does."""
+        wanted = self._layout.names[mlp.module].split(".")
+        in_layer = {
+            name: module
+            for name, module in model.named_modules()
+            if next(filter(str.isdigit, name.split(".")), None) == str(mlp.layer)
+        }
+        runners: dict[str, Any] = {n: m for n, m in in_layer.items() if hasattr(m, "routed_experts")}
+        sizes = (mlp.width, self._layout.shape.hidden)
+        found = runners if mlp.experts else [n for n, m in in_layer.items() if _sizes(m) == sizes]
+        likeness = {name: _common_ending(name.split("."), wanted) for name in found}
+        best = [name for name in found if likeness[name] == max([1, *likeness.values()])]
+        if len(best) != 1:
+            raise SteeringError(f"vLLM's model has {len(best)} modules like {'.'.join(wanted)}.")
+        if mlp.experts:
+            require_plain(in_layer[best[0]])
+        elif any(runner.moe_config.is_sequence_parallel for runner in runners.values()):
+            raise SteeringError("Sequence parallelism moves the tokens of a shared expert.")
+        return model.get_submodule(best[0].rpartition(".")[0]), in_layer[best[0]]
 
-def _find_mlp(model: nn.Module, layer: int) -> nn.Module:
-    mlps = [
-        module
-        for name, module in model.named_modules()
-        if (found := _MLP.search(name)) and int(found[1]) == layer and "vision" not in name
-    ]
-    if len(mlps) != 1:
-        raise SteeringError(f"Expected one MLP in layer {layer}, and vLLM's model has {len(mlps)}.")
-    mlp: nn.Module = mlps[0]
-    return mlp
+    def _require_reached(self, owner: nn.Module, module: Any, hidden: Tensor) -> None:
+        """Run the MLP up to its mute, since vLLM's code may use a module's weights without it."""
+
+        def stop(*_: Any) -> None:
+            raise _Reached
+
+        # A TypeError is from an MLP that is no module of its own, and so cannot be run alone.
+        with module.emdash_mute.register_forward_pre_hook(stop), suppress(_Reached):
+            with suppress(TypeError):
+                owner(hidden)
+            raise SteeringError(
+                f"{type(owner).__name__} bypasses the mute, or cannot be shown to run it. "
+                f"{self._otherwise}"
+            )
 
 
-def _quantisation(config: Any) -> str | None:
-    settings = getattr(config, "quantization_config", None)
-    return dict(settings).get("quant_method", "an unnamed method") if settings else None
+class _Reached(Exception):
+    pass
 
 
-def _as_stored(config: Any) -> Any:
-    """vLLM gives gpt-oss's quantisation a name of its own."""
-    if _quantisation(config) == "gpt_oss_mxfp4":
-        config = copy(config)
-        config.quantization_config = {"quant_method": "mxfp4"}
-    return config
+def _sizes(module: Any) -> tuple[int, int]:
+    """Before any sharding."""
+    if hasattr(module, "input_size") and hasattr(module, "output_size"):
+        return module.input_size, module.output_size
+    return linear_sizes(module)
 
 
-def _require_readable_experts(config: Any) -> None:
-    method = _quantisation(config)
-    if method and (method, config.model_type) != ("mxfp4", "gpt_oss"):
-        raise SteeringError(
-            f"Experts quantised with {method} cannot be muted. Run `emdash-guard export` on the "
-            "unquantised checkpoint, then quantise the result."
-        )
+def _common_ending(first: list[str], second: list[str]) -> int:
+    backwards = zip(reversed(first), reversed(second), strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], backwards))

@@ -5,7 +5,8 @@ import pytest
 from transformers import AutoConfig
 
 from emdash_guard.errors import InputError, SteeringError
-from emdash_guard.model.shape import ModelShape, Neuron, shape_of
+from emdash_guard.model.shape import ModelShape, Neuron
+from emdash_guard.model.layout import shape_of
 from emdash_guard.steering.circuit import Circuit, load_circuit, save_circuit
 from emdash_guard.steering.fit import check_readable, check_steerable
 

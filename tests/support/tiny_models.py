@@ -1,16 +1,16 @@
-"""Seeded tiny random models of every supported architecture, with a tokenizer built in code."""
+"""Seeded tiny random models of any family, with a tokenizer built in code."""
 
 from pathlib import Path
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+
+from tests.support.tiny_configs import VOCAB_SIZE, shrunk_config
 
 DENSE = ("llama", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2")
 EXPERTS = ("gpt_oss", "qwen3_moe")
 ARCHITECTURES = DENSE + EXPERTS
-VOCAB_SIZE = 512
-"""Larger than any tokenizer here, as real models pad theirs."""
 
 _MERGED = [
     *("—", " —", "—and", "—the", "——", ".—", "”—", "–", " –", "―", "--", " --", "---", " -"),
@@ -68,19 +68,25 @@ def tiny_tokenizer(architecture="llama"):
 
 
 def tiny_model(architecture, seed=0, **settings):
-    """Two layers of width 64. `settings` override the configuration.
+    """A hidden size of 64. `settings` override the configuration.
 
-    Besides ARCHITECTURES, "gemma3" gives the multimodal wrapper that real Gemma 3 checkpoints use.
+    ARCHITECTURES and "gemma3" have two layers, and other families four. A multimodal family comes
+    in the wrapper that its real checkpoints use.
     """
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(_config(architecture, settings))
+        model = build(tiny_config(architecture, **settings))
         for name, parameter in model.named_parameters():
-            _randomise(name, parameter.data, unit_offset=architecture.startswith("gemma"))
+            _randomise(name, parameter.data)
     if architecture == "gpt_oss":
         stops = tiny_tokenizer(architecture).convert_tokens_to_ids(["<|return|>", "<|call|>"])
         model.generation_config.eos_token_id = stops
     return model.eval()
+
+
+def build(config):
+    wrapper = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs
+    return (AutoModelForImageTextToText if wrapper else AutoModelForCausalLM).from_config(config)
 
 
 def save_tiny_model(architecture, folder, seed=0, **settings) -> Path:
@@ -107,7 +113,7 @@ def _byte_level_bpe():
     return tokenizer
 
 
-def _config(architecture, settings):
+def tiny_config(architecture, **settings):
     tokenizer = tiny_tokenizer(architecture)
     common = {
         "vocab_size": VOCAB_SIZE,
@@ -123,21 +129,23 @@ def _config(architecture, settings):
         vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
         return AutoConfig.for_model(
             "gemma3",
-            text_config=_config("gemma3_text", settings).to_dict(),
+            text_config=tiny_config("gemma3_text", **settings).to_dict(),
             vision_config=vision,
             mm_tokens_per_image=4,
         )
+    if architecture not in ARCHITECTURES:
+        return shrunk_config(architecture, **common | {"bos_token_id": 0} | settings)
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 2048}
     own = _OWN_SETTINGS.get(architecture, {})
     return AutoConfig.for_model(architecture, **common | sizes | own | settings)
 
 
-def _randomise(name, values, unit_offset):
+def _randomise(name, values):
     """Stock initialisation leaves norms at one and biases at zero, which would hide faults."""
     if name.endswith("bias") or name.endswith("sinks"):
         values.normal_(0, 0.1)
     elif values.ndim == 1:
-        values.normal_(0 if unit_offset else 1, 0.2)
+        values.normal_(1 if values.any() else 0, 0.2)  # some norms add 1 to their weight
     else:
         values.normal_(0, 0.12)

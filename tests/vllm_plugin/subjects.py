@@ -16,7 +16,6 @@ from emdash_guard.steering.guard.runner import Guard
 from emdash_guard.steering.hooks import steer
 from emdash_guard.steering.vocabulary import read_vocabulary
 from tests.support.tiny_models import (
-    EXPERTS,
     VOCAB_SIZE,
     save_tiny_model,
     tiny_model,
@@ -46,18 +45,18 @@ class Subject:
 
 
 def make_subject(kind, folder, clamp=1.5, **settings):
-    """`kind` is an architecture, or "mxfp4". Neurons lie in both layers and in both halves."""
+    """`kind` is an architecture, or "mxfp4". Neurons lie in both halves of the first and last MLPs."""
     architecture = "gpt_oss" if kind == "mxfp4" else kind
     save_tiny_model(architecture, folder, **settings)
     model = tiny_model(architecture, **settings)
     if kind == "mxfp4":
         _pack(folder, model)
-    last = 31 if architecture == "qwen3_moe" else 95
-    places = [(0, 0, 0.0), (0, 7, clamp), (0, last, 0.0), (1, 12, 0.0), (1, last - 1, -clamp)]
+    first, *_, last = Layout(model).shape.mlps()
+    places = [(first, 0, 0.0), (first, 7, clamp), (first, first.width - 1, 0.0)]
+    places += [(last, 12, 0.0), (last, last.width - 2, -clamp)]
     neurons = [
-        {"layer": layer, "index": index, "clamp": value}
-        | ({"expert": number % 4} if architecture in EXPERTS else {})
-        for number, (layer, index, value) in enumerate(places)
+        {"layer": mlp.layer, "expert": mlp.experts and number % 4, "index": index, "clamp": value}
+        for number, (mlp, index, value) in enumerate(places)
     ]
     circuit = Circuit(model=str(folder), neurons=neurons)
     return Subject(Path(folder), model, tiny_tokenizer(architecture), circuit)

@@ -14,7 +14,7 @@ from vllm_emdash.strengths import Strengths
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.model.layout import Layout
-from emdash_guard.model.shape import Neuron, shape_of
+from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.hooks import steer
 from tests.vllm_plugin.subjects import make_subject
 
@@ -59,19 +59,18 @@ def steered_mlp(subject, strengths):
     """The first layer with the plugin's mute, as a function of hidden states."""
     config, device = subject.model.config, strengths.per_token.device
     mlp = deepcopy(subject.model.model.layers[0].mlp).to(device)
-    clamps, shape = first_layer(subject), shape_of(config)
-    if not shape.experts:
-        mute_dense(mlp, clamps, shape, strengths.per_token)
+    clamps, layout = first_layer(subject), Layout.from_config(config)
+    if not layout.shape.experts:
+        mute_dense(mlp, mlp.down_proj, layout.shape.neurons, clamps, strengths.per_token)
         return lambda hidden, _: mlp(hidden)
-    rows = ExpertRows(clamps, shape)
+    rows = ExpertRows(clamps, layout)
     for name, tensor in load_file(subject.folder / "model.safetensors").items():
         rows.see(name, tensor)
-    mute = ExpertMute(clamps, rows, config, strengths.per_token)
-    router = mlp.router if mute.is_gpt_oss else mlp.gate
+    router, activation = (mlp.router, "swigluoai") if hasattr(mlp, "router") else (mlp.gate, "silu")
+    routing = config.num_experts_per_tok, getattr(config, "norm_topk_prob", True)
+    mute = ExpertMute(clamps, rows, strengths.per_token, activation, *routing)
     weight, bias = router.weight, getattr(router, "bias", None)
-    return lambda hidden, plain: mute(
-        hidden, torch.nn.functional.linear(hidden, weight, bias), plain
-    )
+    return lambda hidden, plain: plain + mute(hidden, torch.nn.functional.linear(hidden, weight, bias))
 
 
 @pytest.mark.parametrize(
@@ -80,6 +79,7 @@ def steered_mlp(subject, strengths):
         ("qwen3", {}),
         ("gpt_oss", {}),
         ("mxfp4", {}),
+        ("mixtral", {}),
         ("qwen3_moe", {"norm_topk_prob": True}),
         ("qwen3_moe", {"norm_topk_prob": False}),
     ],
@@ -147,19 +147,39 @@ def test_the_buffer_follows_a_batch_that_shrinks_grows_and_reorders():
         assert strengths.per_token[: len(expected)].tolist() == expected.tolist()
 
 
+def test_a_chunk_of_a_step_gets_its_own_tokens_strengths(tmp_path):
+    subject, hidden, scores = make_subject("mixtral", tmp_path), torch.randn(24, 64), torch.randn(24, 4)
+    rows = ExpertRows(first_layer(subject), Layout(subject.model))
+    for name, tensor in load_file(subject.folder / "model.safetensors").items():
+        rows.see(name, tensor)
+    mute = ExpertMute(first_layer(subject), rows, laid_out().per_token, "silu", 2, True)
+    chunks = enumerate(zip(hidden.chunk(2), scores.chunk(2), strict=True))
+    torch.testing.assert_close(torch.cat([mute(*both, n) for n, both in chunks]), mute(hidden, scores))
+
+
 def test_an_mlp_that_bypasses_its_projection_is_refused(tmp_path):
     subject = make_subject("qwen3", tmp_path)
     mlp = subject.model.model.layers[0].mlp
     mlp.forward = lambda hidden: mlp.up_proj(hidden) @ mlp.down_proj.weight.T
-    with pytest.raises(SteeringError, match="bypasses"):
-        mute_dense(mlp, first_layer(subject), shape_of(subject.model.config), torch.zeros(4))
+    muting = Muting(subject.circuit, subject.model.config, range(2), always_on=False)
+    muting.locate(subject.model)
+    with pytest.raises(SteeringError, match=r"bypasses.*--always-on"):
+        muting.finish(torch.zeros(4))
+
+
+def test_an_mlp_that_the_served_model_lacks_is_refused(tmp_path):
+    subject = make_subject("qwen3", tmp_path)
+    muting = Muting(subject.circuit, subject.model.config, range(2), always_on=False)
+    del subject.model.model.layers[1].mlp.down_proj
+    with pytest.raises(SteeringError, match=r"0 modules like model\.layers\.1\.mlp\.down_proj"):
+        muting.locate(subject.model)
 
 
 def test_experts_that_never_came_by_are_refused(tmp_path):
     subject = make_subject("gpt_oss", tmp_path)
-    muting = Muting(subject.circuit, subject.model.config, range(2), always_on=False)
+    rows = ExpertRows(subject.circuit.clamps, Layout(subject.model))
     with pytest.raises(SteeringError, match="L0 E0 N0 was not steered"):
-        muting.finish(subject.model, torch.zeros(4))
+        rows.of(Neuron(0, 0, 0))
 
 
 def test_experts_in_another_quantisation_are_refused(tmp_path):

@@ -28,11 +28,11 @@ def ladder(circuit: Circuit) -> list[Steering]:
 
 
 def random_neurons(circuit: Circuit, shape: ModelShape) -> Steering:
-    """As many other neurons from each of the circuit's layers."""
+    """As many other neurons from each of the circuit's MLPs."""
     rng, chosen = random.Random(0), []
-    width = shape.grid[1] * shape.grid[2]
-    for layer, count in Counter(neuron.layer for neuron in circuit.clamps).items():
-        drawn = rng.sample(range(layer * width, (layer + 1) * width), min(width, 2 * count))
+    for mlp, count in Counter(map(shape.mlp_of, circuit.clamps)).items():
+        positions = range(mlp.span.start, mlp.span.stop)
+        drawn = rng.sample(positions, min(len(positions), 2 * count))
         chosen += [n for n in map(shape.neuron_at, drawn) if n not in circuit.clamps][:count]
     return Steering("random, same layers", dict.fromkeys(chosen, 0.0))
 
@@ -72,7 +72,7 @@ def neuron_effects(
 ) -> list[NeuronEffect]:
     firsts = [Excerpt(d.tokens, d.positions[:1]) for d in decisions if d.positions]
     batches = list(replays(firsts[:_DECISIONS_A_NEURON]))
-    scores = (gaps * subject.push).view(subject.layout.shape.grid)
+    scores = gaps * subject.push
 
     def log_odds() -> Tensor:
         return torch.cat([subject.log_odds(b.logits(subject.loaded.model)) for b in batches]).cpu()
@@ -84,7 +84,7 @@ def neuron_effects(
         effects.append(
             NeuronEffect(
                 neuron=str(neuron),
-                score=float(scores[neuron.layer, neuron.expert or 0, neuron.index]),
+                score=float(scores[subject.layout.shape.position(neuron)]),
                 effect=pooled_mean(changes, [1] * len(changes)),
             )
         )
