@@ -2,8 +2,8 @@
 
 python -m benchmarks.families [--write] [FAMILY...]
 
-With --write, the results replace the table in docs/families.md. Exits with 1 if any family is
-accepted and then gives a wrong result.
+--write puts the results in docs/families.md. The exit status is 1 if any family is accepted and
+then gives a wrong result.
 """
 
 import argparse
@@ -19,51 +19,106 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from emdash_guard.errors import SteeringError
+from emdash_guard.errors import EmdashError, SteeringError
+from emdash_guard.files.prompts import Prompt
+from emdash_guard.mining.scores import effects
+from emdash_guard.mining.subject import Subject
+from emdash_guard.mining.transcripts import write
 from emdash_guard.model.layout import Layout
-from tests.support.family_checks import clamp_error, export_error, load, logits, push_errors
-from tests.support.tiny_models import build, save_tiny_model, tiny_config
+from emdash_guard.model.loading import LoadedModel
+from tests.support import family_checks as checks
+from tests.support.tiny_models import build, save_tiny_model, tiny_config, tiny_tokenizer
 
 MOST_WEIGHTS = 60_000_000
-EXPORT_TOLERANCE, PUSH_TOLERANCE, LEAST_COSINE = 1e-3, 0.02, 0.8
 DOCS = Path(__file__).parents[1] / "docs" / "families.md"
+OUTCOMES = ("pass", "refused", "wrong")
 
 
 @dataclass
-class Finding:
+class Result:
     family: str
-    kind: str
     outcome: str
-    detail: str = ""
+    reason: str = ""
+    kind: str = ""
     errors: tuple = ()
+    """Of the export, of push, and push's cosine."""
+    any_clamp: bool = False
+    mines: bool = False
 
 
 def check(family, folder):
-    source, kind = folder / "source", "unknown"
+    source = folder / "source"
     try:
         with torch.device("meta"):
             outline = build(tiny_config(family))
-        weights = sum(tensor.numel() for tensor in (*outline.parameters(), *outline.buffers()))
-        if weights > MOST_WEIGHTS:
-            return Finding(family, kind, "not built", "it stays too large")
-        model = load(save_tiny_model(family, source))
-        logits(model)
-    except Exception as error:
-        return Finding(family, kind, "not built", f"{type(error).__name__}: {error}")
-    text = model.get_decoder().modules()
-    kind = "experts" if any(re.search("Experts|MoE", type(m).__name__) for m in text) else "dense"
+        if sum(tensor.numel() for tensor in outline.state_dict().values()) > MOST_WEIGHTS:
+            return Result(family, "not built", "it stays too large")
+        model = checks.load(save_tiny_model(family, source))
+        checks.logits(model)
+    except Exception as error:  # a configuration that cannot be shrunk fails in any way
+        return Result(family, "not built", " ".join(str(error).split())[:150])
+    classes = {type(module).__name__ for module in model.get_decoder().modules()}
+    kind = "with experts" if any(re.search("Experts|MoE", name) for name in classes) else "dense"
     try:
         layout = Layout(model)
-        exported = export_error(layout, source, folder / "muted")
-        clamped = clamp_error(layout, source, folder / "clamped")
-        push, cosine = push_errors(layout)
+        muted = checks.export_error(layout, source, folder / "muted")
+        clamped = checks.clamp_error(layout, source, folder / "clamped")
+        push, cosine = checks.push_errors(layout)
     except SteeringError as error:
-        return Finding(family, kind, "refused", str(error))
-    right = exported < EXPORT_TOLERANCE and (clamped or 0) < EXPORT_TOLERANCE
-    right = right and push < PUSH_TOLERANCE and cosine > LEAST_COSINE
-    detail = "" if clamped is None else "any clamp"
-    errors = (max(exported, clamped or 0), push, cosine)
-    return Finding(family, kind, "passes" if right else "WRONG", detail + str(layout.shape), errors)
+        return Result(family, "refused", str(error).partition(": ")[2].removesuffix("."), kind)
+    exported = torch.tensor([muted, clamped or 0]).max().item()
+    right = exported < checks.EXPORT_TOLERANCE and push < checks.PUSH_TOLERANCE
+    outcome = "pass" if right and cosine > checks.LEAST_COSINE else "wrong"
+    errors = exported, push, cosine
+    return Result(family, outcome, "", kind, errors, clamped is not None, can_mine(model))
+
+
+def can_mine(model):
+    """Mining also needs the decode loop to run the model, and gradients through it."""
+    subject = Subject(LoadedModel(model, tiny_tokenizer(), ""))
+    try:
+        transcripts = write(subject, [Prompt("Go"), Prompt("Go on, then")], 3)
+    except EmdashError:
+        return False
+    return bool(effects(subject, [t.whole_answer() for t in transcripts]).isfinite().all())
+
+
+def report(results):
+    def listed(wanted):
+        return ", ".join(f"`{result.family}`" for result in results if wanted(result))
+
+    lines = [f"transformers {transformers.__version__} has {len(results)} families.", ""]
+    lines += ["| | built | pass | refused | wrong |", "|---|---|---|---|---|"]
+    for kind in ("dense", "with experts"):
+        own = [result.outcome for result in results if result.kind == kind]
+        passed, refused, wrong = map(own.count, OUTCOMES)
+        share = f"{passed} ({passed / max(len(own), 1):.1%})"
+        lines.append(f"| {kind} | {len(own)} | {share} | {refused} | {wrong} |")
+    unbuilt = sum(result.outcome == "not built" for result in results)
+    lines += ["", f"The other {unbuilt} could not be built and run as tiny text models."]
+    if errors := [result.errors for result in results if result.outcome == "pass"]:
+        exported, push, cosine = zip(*errors, strict=True)
+        lines.append(
+            f"Among those that pass, the worst errors are {max(exported):.0e} for an export and "
+            f"{max(push):.1%} for push, and the least cosine is {min(cosine):.2f}."
+        )
+    rows = {
+        "Dense, and pass": listed(lambda r: (r.outcome, r.kind) == ("pass", "dense")),
+        "With experts, and pass": listed(lambda r: (r.outcome, r.kind) == ("pass", "with experts")),
+        "Pass, and can hold any clamp": listed(lambda r: r.any_clamp),
+        "Pass, but `mine` cannot sample": listed(lambda r: r.outcome == "pass" and not r.mines),
+        "Wrong": listed(lambda r: r.outcome == "wrong"),
+        "Not built": listed(lambda r: r.outcome == "not built"),
+    }
+    lines += ["", "| result | `model_type` |", "|---|---|"]
+    lines += [f"| {title} | {families} |" for title, families in rows.items() if families]
+    refusals = defaultdict(list)
+    for result in results:
+        if result.outcome == "refused":
+            refusals[result.reason].append(f"`{result.family}`")
+    lines += ["", "| refused | reason given |", "|---|---|"]
+    lines += [f"| {', '.join(families)} | {reason} |" for reason, families in refusals.items()]
+    return "\n".join(lines) + "\n"
 
 
 def main():
@@ -74,15 +129,17 @@ def main():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
-    findings = []
+    results = []
     for family in arguments.families:
         with tempfile.TemporaryDirectory() as folder:
-          try:
-            findings.append(found := check(family, Path(folder)))
-          except Exception as e:
-            import traceback; print(family,"CRASH",traceback.format_exc()[-700:]); continue
-        figures = " ".join(f"{figure:.2g}" for figure in found.errors)
-        print(f"{family} {found.kind} {found.outcome} {figures} {found.detail[:230]}", flush=True)
+            results.append(result := check(family, Path(folder)))
+        figures = [f"{figure:.2g}" for figure in result.errors]
+        print(family, result.outcome, *figures, result.reason, flush=True)
+    print(f"\n{report(results)}")
+    if arguments.write:
+        prose, heading, _ = DOCS.read_text(encoding="utf-8").partition("\n## Results\n")
+        DOCS.write_text(f"{prose}{heading}\n{report(results)}", encoding="utf-8")
+    return any(result.outcome == "wrong" for result in results)
 
 
 if __name__ == "__main__":

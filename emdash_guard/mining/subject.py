@@ -11,7 +11,7 @@ from emdash_guard.errors import InputError
 from emdash_guard.model.checkpoint import Checkpoint
 from emdash_guard.model.decoding import Decoder
 from emdash_guard.model.layout import Layout
-from emdash_guard.model.loading import LoadedModel, load_model, read_config
+from emdash_guard.model.loading import LoadedModel, load_model
 from emdash_guard.model.push import measure_push
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.fit import stored_shape

@@ -38,6 +38,8 @@ from emdash_guard.model.mlps import (
 from emdash_guard.model.shape import ModelShape, Neuron
 
 _MIXING_ARGUMENT = re.compile("attention_mask|cache|past|position")
+# Queries, keys and values can have the output's sizes, so here only the name tells.
+_OUTPUT_NAME = re.compile(r"\.(o_proj|out_proj|c_proj|dense)$")
 _PROOF_BATCH = (2, 5)
 
 
@@ -49,8 +51,8 @@ class Layout:
         self.model: Any = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
         if self.model is None:
             raise SteeringError(f"{type(model).__name__} is not a transformers model.")
-        self._config = self.model.config.get_text_config(decoder=True)
-        self._hidden: int = getattr(self._config, "hidden_size", 0)
+        self.config = self.model.config.get_text_config(decoder=True)
+        self._hidden: int = getattr(self.config, "hidden_size", 0)
         self.names: dict[nn.Module, str] = {m: name for name, m in self.model.named_modules()}
         self.blocks, self.mlps = self._find_blocks()
         self.decoder = self.parent(self.blocks)
@@ -91,6 +93,20 @@ class Layout:
         found: nn.Module = self.model.get_submodule(self.names[module].rpartition(".")[0])
         return found
 
+    def attention_output(self, layer: int) -> nn.Module | None:
+        """The projection that a layer's attention, or what stands in for it, writes through."""
+        mixer = next(filter(_mixes_tokens, self.blocks[layer].children()), nn.Module())
+        outputs = [part for part in mixer.modules() if linear_sizes(part)[1] == self._hidden]
+        named = [part for part in outputs if _OUTPUT_NAME.search(self.names[part])]
+        return named[-1] if named else None
+
+    def feed_forward(self, layer: int) -> nn.Module | None:
+        """The part of a block that holds its first MLP, with any experts that share a router."""
+        first = next((mlp.module for mlp in self.mlps if mlp.layer == layer), None)
+        return next(
+            (part for part in self.blocks[layer].children() if first in part.modules()), None
+        )
+
     def on_pass(self, begun: Callable[[torch.Size], None]) -> RemovableHandle:
         """Call `begun` with [batch, positions] as each forward pass reaches the first block."""
         return self._on_stream(lambda stream: begun(stream.shape[self._batch_axis :][:2]))
@@ -108,12 +124,14 @@ class Layout:
 
     def refuse(self, reason: str) -> NoReturn:
         raise SteeringError(
-            f"Neurons cannot be addressed in this '{self._config.model_type}' model: {reason}."
+            f"Neurons cannot be addressed in this '{self.config.model_type}' model: {reason}."
         )
 
     def _find_blocks(self) -> tuple[nn.ModuleList, list[Mlp]]:
         lists = defaultdict(list)
-        for name, module in self.model.get_decoder().named_modules():
+        decoder = self.model.get_decoder()
+        # transformers gives the head instead, where that is named `decoder`.
+        for name, module in (decoder if any(decoder.children()) else self.model).named_modules():
             if isinstance(module, nn.ModuleList):
                 lists[name.count(".")].append(module)
         for depth in sorted(lists):
@@ -124,10 +142,15 @@ class Layout:
             if len(found := [stack for stack in stacks if stack[1]]) > 1:
                 self.refuse("it has several stacks of layers, so a layer's number is ambiguous")
             if found:
-                return found[0]
-        self.refuse("no layer has an MLP of two projections, or experts in a known form")
+                break
+        else:
+            self.refuse("no layer has an MLP of two projections, or experts in a known form")
+        return found[0]
 
     def _mlps(self, layer: int, block: nn.Module) -> Iterator[Mlp]:
+        mixers = [type(child).__name__ for child in block.children() if _mixes_tokens(child)]
+        if mixers and all("CrossAttention" in name for name in mixers):
+            return  # such a block runs only on images
         parts = list(_positionwise(block))
         linears = [(part, *linear_sizes(part)) for part in parts if all(linear_sizes(part))]
         widened = {outputs for _, inputs, outputs in linears if inputs == self._hidden}
@@ -181,7 +204,7 @@ class Layout:
             for layer in range(len(self.blocks))
         ]
         return ModelShape.of(
-            self._config.model_type, self._hidden, max(counts, default=None), widths
+            self.config.model_type, self._hidden, max(counts, default=None), widths
         )
 
     def _require_own_weights(self) -> None:
@@ -202,11 +225,12 @@ class Layout:
         streams: list[torch.Size] = []
 
         def check(mlp: Mlp, _: nn.Module, args: Inputs, output: Tensor) -> None:
-            positions = mlp.terms(output).shape[1]
-            if positions != tokens.numel() or not mlp.explains(args, output):
+            if mlp.terms(output).shape[1] != tokens.numel():
+                self.refuse(f"{self.names[mlp.module]} does not run once for each token")
+            if not mlp.explains(args, output):
                 self.refuse(f"{self.names[mlp.module]} does not compute what its weights imply")
 
-        vocabulary = self._config.vocab_size
+        vocabulary = self.config.vocab_size
         tokens = torch.linspace(vocabulary / 8, vocabulary / 2, torch.Size(_PROOF_BATCH).numel())
         with ExitStack() as hooks, self.evaluating(), torch.no_grad():
             hooks.enter_context(self._on_stream(lambda stream: streams.append(stream.shape)))
@@ -222,7 +246,7 @@ class Layout:
                 raise
             except Exception as error:  # a model's own code can raise almost any type
                 raise SteeringError(
-                    f"This '{self._config.model_type}' model fails a forward pass with its MLPs "
+                    f"This '{self.config.model_type}' model fails a forward pass with its MLPs "
                     f"watched, so its neurons cannot be addressed: {error}"
                 ) from error
         self._require_order(calls)
@@ -254,14 +278,14 @@ def auto_class(config: Any) -> Any:
     return AutoModelForCausalLM
 
 
-def mixes_tokens(module: nn.Module) -> bool:
+def _mixes_tokens(module: nn.Module) -> bool:
     """Attention, or a recurrence or convolution in its place."""
     return any(map(_MIXING_ARGUMENT.search, inspect.signature(type(module).forward).parameters))
 
 
 def _positionwise(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
-        if not mixes_tokens(child):
+        if not _mixes_tokens(child):
             yield child
             if not all(linear_sizes(child)):
                 yield from _positionwise(child)

@@ -199,7 +199,9 @@ class Experts(Mlp):
 
     def activations(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         hidden, routed, routing = inputs
-        values = _per_expert(lambda e, rows: self._values(rows, *self._projections(e)), hidden, routed)
+        values = _per_expert(
+            lambda e, rows: self._values(rows, *self._projections(e)), hidden, routed
+        )
         return routed, values * routing[..., None].float()
 
     def gradients(self, inputs: Inputs, watched_gradient: Tensor) -> Tensor:
@@ -214,7 +216,9 @@ class Experts(Mlp):
     def explains(self, args: Inputs, output: Tensor) -> bool:
         inputs, directions = self._inputs(args), self.directions()
         routed, activations = self.activations(inputs)
-        written = _per_expert(lambda e, rows: rows.to(directions) @ directions[e], activations, routed)
+        written = _per_expert(
+            lambda e, rows: rows.to(directions) @ directions[e], activations, routed
+        )
         if self.has_bias:
             written += inputs[2][..., None] * self.module.down_proj_bias[routed]
         return alike(written.sum(1), self.terms(output).sum(0))
@@ -231,7 +235,9 @@ class Experts(Mlp):
             return self.up_rows(name, plain_weight(self.module, name)[expert])
 
         weights = rows(self.up_name)
-        biases = rows(f"{self.up_name}_bias") if self.has_bias else weights.new_zeros(weights.shape[:2])
+        biases = (
+            rows(f"{self.up_name}_bias") if self.has_bias else weights.new_zeros(weights.shape[:2])
+        )
         return weights, biases
 
     def _evaluator(self, neurons: Sequence[Neuron]) -> Callable[[Inputs], tuple[Tensor, Tensor]]:
@@ -248,7 +254,9 @@ class Experts(Mlp):
         return evaluate
 
     def _values(self, hidden: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
-        rows = nn.functional.linear(hidden, weights.flatten(0, 1), biases.flatten().to(hidden.dtype))
+        rows = nn.functional.linear(
+            hidden, weights.flatten(0, 1), biases.flatten().to(hidden.dtype)
+        )
         return self.activation(rows.unflatten(-1, weights.shape[:2])).float()
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.model.layout import Layout, mixes_tokens
+from emdash_guard.model.layout import Layout
 from emdash_guard.model.mlps import Mlp, alike
 
 
@@ -33,14 +33,19 @@ def measure_push(
         nudges[mlp] = torch.zeros_like(output, requires_grad=True)
         return output + nudges[mlp]
 
-    with ExitStack() as hooks, layout.evaluating(), torch.inference_mode(False), torch.enable_grad():
+    with (
+        ExitStack() as hooks,
+        layout.evaluating(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
         in_blocks = set(layout.blocks.modules())
         for module in model.modules():
             matrices = any(weight.ndim > 1 for weight in module.parameters(recurse=False))
             if module in in_blocks and matrices and module not in layout.blocks:
                 hooks.enter_context(module.register_forward_pre_hook(_cut, with_kwargs=True))
             elif not matrices and not any(module.children()):
-                hook = partial(_hold_divisor, module in in_blocks)
+                hook = partial(_hold_divisor, module in in_blocks, layout.shape.hidden)
                 hooks.enter_context(module.register_forward_hook(hook))
         for mlp in layout.mlps:
             hooks.enter_context(mlp.module.register_forward_hook(partial(nudge, mlp)))
@@ -48,7 +53,11 @@ def measure_push(
         head = model.get_output_embeddings()
         hooks.enter_context(head.register_forward_hook(lambda _, __, out: out - out.detach()))
         logits = model(input_ids=torch.tensor([text], device=model.device), use_cache=False).logits
-        lead = logits[..., list(mark)].float().mean(-1) - logits[..., list(contrast)].float().mean(-1)
+        lead = logits[..., list(mark)].float().mean(-1) - logits[..., list(contrast)].float().mean(
+            -1
+        )
+        if not lead.requires_grad:
+            layout.refuse("its layers pass no gradient")
         slopes = torch.autograd.grad(
             lead.sum(), [nudges[mlp] for mlp in layout.mlps], materialize_grads=True
         )
@@ -71,15 +80,19 @@ def _cut(_: nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
     return tuple(map(detached, args)), {name: detached(value) for name, value in named.items()}
 
 
-def _hold_divisor(keep: bool, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+def _hold_divisor(
+    keep: bool, hidden: int, module: nn.Module, args: tuple[Any, ...], output: Any
+) -> Any:
     """If the module acts as a norm, give its output the gradient that it has at a fixed divisor.
 
     Otherwise push would shift with how far the text happens to favour one of the two marks.
     """
-    if len(args) != 1 or not all(isinstance(x, Tensor) and x.requires_grad for x in (*args, output)):
+    if len(args) != 1 or not all(
+        isinstance(x, Tensor) and x.requires_grad for x in (*args, output)
+    ):
         return output
     [values] = args
-    if values.shape != output.shape:
+    if values.shape != output.shape or values.shape[-1] % hidden:
         return output
     with torch.no_grad():
         # Alternate signs have a mean of 0 and a mean square of 1, so a norm only scales them.
@@ -91,8 +104,10 @@ def _hold_divisor(keep: bool, module: nn.Module, args: tuple[Any, ...], output: 
     centres = flat.norm() < scale.norm() / 2
     values = values.float()
     linear = scale * (values - values.mean(-1, keepdim=True) if centres else values)
-    moved, fixed = output.detach() - origin, linear.detach()
+    # A model may have several residual streams side by side, each with a divisor of its own.
+    linear, moved = (x.unflatten(-1, (-1, hidden)) for x in (linear, output.detach() - origin))
+    fixed = linear.detach()
     gain = ((moved * fixed).sum(-1, True) / fixed.square().sum(-1, True)).nan_to_num(1)
     if not alike(gain * fixed, moved):
         return output
-    return output.detach() + ((linear - fixed) * (gain if keep else 1)).to(output.dtype)
+    return output.detach() + ((linear - fixed) * (gain if keep else 1)).flatten(-2).to(output.dtype)

@@ -1,4 +1,4 @@
-"""Which of a model's parameters a checkpoint's tensor becomes, by transformers' own loading rules."""
+"""Which of a model's parameters a checkpoint's tensor becomes, by transformers' own rules."""
 
 import re
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ class StoredNames:
         self._prefix, self._parameters = model.base_model_prefix, model.state_dict()
 
     def find(self, name: str) -> StoredTensor | None:
-        """None for a tensor that is reworked in some other way than renaming, stacking or turning."""
+        """None for a tensor that is changed otherwise than by renaming, stacking or turning."""
         known = self._parameters
         parameter, pattern = rename_source_key(
             name, self._renamings, self._converters, self._prefix, known

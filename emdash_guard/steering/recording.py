@@ -82,7 +82,9 @@ class Recording:
             self._watched[mlp] = watched if watched.requires_grad else watched.requires_grad_()
 
     def _products(self, gradients: tuple[Tensor, ...]) -> Iterator[MlpValues]:
-        for mlp, found, gradient in zip(self._layout.mlps, self.activations(), gradients, strict=True):
+        for mlp, found, gradient in zip(
+            self._layout.mlps, self.activations(), gradients, strict=True
+        ):
             slopes = mlp.gradients(self._inputs[mlp], self._chosen(mlp.terms(gradient)[0]))
             yield replace(found, values=found.values * slopes)
 

@@ -36,7 +36,11 @@ class ExpertRows:
         mlp, neurons = self._groups[module]
         for neuron in neurons:
             if (own := stored.of_expert(tensor, neuron.expert)) is not None:
-                rows = own[neuron.index] if stored.part is not None else _rows(mlp, parameter, own, neuron.index)
+                rows = (
+                    own[neuron.index]
+                    if stored.part is not None
+                    else _rows(mlp, parameter, own, neuron.index)
+                )
                 self._kept[neuron, parameter, stored.part] = rows.to("cpu", copy=True)
 
     def of(self, neuron: Neuron) -> tuple[Tensor, Tensor, Tensor]:

@@ -16,7 +16,9 @@ from vllm_emdash.dense import mute_dense
 from vllm_emdash.expert_rows import ExpertRows
 from vllm_emdash.experts import mute_experts, require_plain
 
-_USE_ALWAYS_ON = "Add --always-on to `emdash-guard serve`, which writes the circuit into the weights."
+_USE_ALWAYS_ON = (
+    "Add --always-on to `emdash-guard serve`, which writes the circuit into the weights."
+)
 
 
 class Muting:
@@ -87,7 +89,9 @@ class Muting:
             for name, module in model.named_modules()
             if next(filter(str.isdigit, name.split(".")), None) == str(mlp.layer)
         }
-        runners: dict[str, Any] = {n: m for n, m in in_layer.items() if hasattr(m, "routed_experts")}
+        runners: dict[str, Any] = {
+            n: m for n, m in in_layer.items() if hasattr(m, "routed_experts")
+        }
         sizes = (mlp.width, self._layout.shape.hidden)
         found = runners if mlp.experts else [n for n, m in in_layer.items() if _sizes(m) == sizes]
         likeness = {name: _common_ending(name.split("."), wanted) for name in found}

@@ -6,7 +6,6 @@ from transformers import AutoConfig
 
 from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.model.shape import ModelShape, Neuron
-from emdash_guard.model.layout import shape_of
 from emdash_guard.steering.circuit import Circuit, load_circuit, save_circuit
 from emdash_guard.steering.fit import check_readable, check_steerable
 
@@ -104,13 +103,3 @@ def test_a_typed_circuit_for_an_unknown_model_steers_only_its_namesake():
     check_steerable(typed, SHAPE, ["/models/small"], "f")
     with pytest.raises(SteeringError, match="cannot be found"):
         check_steerable(typed, SHAPE, ["another"], "f")
-
-
-def test_other_architectures_are_refused_by_name():
-    with pytest.raises(SteeringError, match="'mixtral'"):
-        shape_of(AutoConfig.for_model("mixtral"))
-
-
-def test_positions_in_the_grid_name_neurons():
-    assert str(SHAPE.neuron_at(96 + 5)) == "L1 N5"
-    assert str(SHAPE.model_copy(update={"experts": 4}).neuron_at(6 * 96 + 5)) == "L1 E2 N5"

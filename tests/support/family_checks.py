@@ -1,6 +1,9 @@
 """What a family must pass: hooks against the exported checkpoint, and push against differences."""
 
+import re
+from collections import Counter
 from contextlib import ExitStack
+from copy import deepcopy
 from functools import partial
 
 import torch
@@ -16,6 +19,7 @@ from emdash_guard.steering.hooks import steer
 from emdash_guard.steering.recording import record
 
 TOKENS = torch.randint(30, 250, (2, 12), generator=torch.Generator().manual_seed(0))
+EXPORT_TOLERANCE, PUSH_TOLERANCE, LEAST_COSINE = 1e-3, 0.02, 0.8
 MARK, CONTRAST = [11, 12], [13]
 _TEXT = TOKENS[0, :8].tolist()
 _NEURONS, _STEP = 12, 0.01
@@ -105,28 +109,34 @@ def _differences(layout, mlp, neurons, hold):
 
 def _hold_the_rest(layout, mlp, hooks):
     """After a first pass, weighted modules repeat their outputs, and norms their divisors."""
-    first, in_blocks = {}, set(layout.blocks.modules())
+    first, calls, in_blocks = {}, Counter(), set(layout.blocks.modules())
+    hooks.enter_context(layout.model.register_forward_pre_hook(lambda *_: calls.clear()))
+
+    def as_at_first(module, value):
+        calls[module] += 1
+        return deepcopy(first.setdefault((module, calls[module]), deepcopy(value)))
 
     def repeat(module, _, output):
-        kept = first.setdefault(module, output)
-        if kept is output and isinstance(output, torch.Tensor):
-            first[module] = output.clone()
-        return kept
+        return as_at_first(module, output)
 
     def divide_as_before(inner, norm, args, output):
-        values, bias = args[0], norm.forward(torch.zeros_like(args[0]))
+        values = args[0]
+        if values.shape != getattr(output, "shape", None):
+            return output
+        bias = norm.forward(torch.zeros_like(values))
         if torch.allclose(norm.forward(values + 1), output, atol=1e-3):
             values = values - values.mean(-1, keepdim=True)
-        divisor = values.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-9)
+        groups = values.unflatten(-1, (-1, getattr(norm, "group_size", None) or values.shape[-1]))
+        divisor = groups.square().mean(-1, keepdim=True).sqrt().expand_as(groups).flatten(-2)
         undivided = (output - bias) * divisor
-        was_divisor, was_undivided, was = first.setdefault(norm, (divisor, undivided, output))
-        return was + (undivided - was_undivided) / (was_divisor if inner else 1)
+        was_divisor, was_undivided, was = as_at_first(norm, (divisor, undivided, output))
+        return was + (undivided - was_undivided) / (was_divisor.clamp(min=1e-9) if inner else 1)
 
     for module in layout.model.modules():
         weighted = any(weight.ndim > 1 for weight in module.parameters(recurse=False))
         if module in in_blocks and module not in layout.blocks and weighted:
-            if module is not mlp.module:
+            if mlp.module not in module.modules():
                 hooks.enter_context(module.register_forward_hook(repeat))
-        elif "Norm" in type(module).__name__ and "Gated" not in type(module).__name__:
+        elif re.search("Norm(?!Gated)", type(module).__name__) and not any(module.children()):
             hook = partial(divide_as_before, module in in_blocks)
             hooks.enter_context(module.register_forward_hook(hook))

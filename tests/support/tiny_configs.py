@@ -35,19 +35,19 @@ _SIZES = {
     "n_shared_experts": 1,
     "num_kv_shared_layers": 0,
     "max_position_embeddings n_positions": 2048,
-    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "vocab_size_per_layer_input unpadded_vocab_size": VOCAB_SIZE,
     "is_decoder": True,
 }
 _MIXED = ["conv", "full_attention"] * 2
 _SHARED_BLOCK = {"layers_block_type": ["linear_attention", "hybrid"] * 2}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32}
 _OWN_SETTINGS = {
-    "blt": {"encoder_hash_byte_group_vocab": 64},
     "cohere_compass_text": {"rope_parameters": {"full_attention": None}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
-    "dots3_note": {"vision_config": {"num_hidden_layers": 1, "pyramid_num_routed": [-1]}},
+    "emu3": {"vocabulary_map": {}},
     "dots3_note_text": {"per_layer_config": {}},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "kolibri1_1": {"num_key_value_heads": 1},
     "lfm2": {"layer_types": _MIXED},
     "lfm2_moe": {"layer_types": _MIXED},
     "longcat_flash": {"head_dim": 16, "zero_expert_num": 2},

@@ -3,6 +3,7 @@
 import pytest
 from vllm.exceptions import VLLMValidationError
 
+from emdash_guard.errors import SteeringError
 from tests.vllm_engine.engines import (
     Ask,
     assert_matches,
@@ -15,7 +16,13 @@ from tests.vllm_engine.engines import (
 from tests.vllm_plugin.subjects import make_subject
 
 
-@pytest.mark.parametrize("kind", ["mistral", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("mistral", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2"),
+        *("smollm3", "qwen2", "olmo", "olmo2", "opt"),
+    ],
+)
 def test_dense_architectures(kind, tmp_path):
     subject = make_subject(kind, tmp_path)
     with engine(subject) as llm:
@@ -23,7 +30,15 @@ def test_dense_architectures(kind, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "eager"), [("gpt_oss", True), ("mxfp4", True), ("mxfp4", False), ("qwen3_moe", True)]
+    ("kind", "eager"),
+    [
+        ("gpt_oss", True),
+        ("mxfp4", True),
+        ("mxfp4", False),
+        ("qwen3_moe", True),
+        ("mixtral", True),
+        ("qwen2_moe", True),
+    ],
 )
 def test_experts_per_request(kind, eager, tmp_path):
     subject = make_subject(kind, tmp_path)
@@ -40,6 +55,8 @@ def test_experts_per_request(kind, eager, tmp_path):
         ("gpt_oss", 1.5, True),
         ("mxfp4", 0.0, True),
         ("qwen3_moe", 0.0, True),
+        ("mixtral", 0.0, True),
+        ("glm4_moe", 0.0, True),
     ],
 )
 def test_always_on(kind, clamp, in_weights, tmp_path):
@@ -49,6 +66,14 @@ def test_always_on(kind, clamp, in_weights, tmp_path):
         assert workers(llm)[0]["in_weights"] == in_weights
         with pytest.raises(VLLMValidationError, match="always on"):
             generate(llm, [Ask(prompt(4, 0), strength=0.5)])
+
+
+def test_experts_with_other_routing_are_refused_per_request(tmp_path):
+    with (
+        pytest.raises(SteeringError, match=r"sigmoid routing.*--always-on"),
+        engine(make_subject("glm4_moe", tmp_path, 0.0)),
+    ):
+        pass
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ class Subject:
 
 
 def make_subject(kind, folder, clamp=1.5, **settings):
-    """`kind` is an architecture, or "mxfp4". Neurons lie in both halves of the first and last MLPs."""
+    """`kind` is an architecture, or "mxfp4". Neurons span the first and the last MLP."""
     architecture = "gpt_oss" if kind == "mxfp4" else kind
     save_tiny_model(architecture, folder, **settings)
     model = tiny_model(architecture, **settings)

@@ -70,7 +70,9 @@ def steered_mlp(subject, strengths):
     routing = config.num_experts_per_tok, getattr(config, "norm_topk_prob", True)
     mute = ExpertMute(clamps, rows, strengths.per_token, activation, *routing)
     weight, bias = router.weight, getattr(router, "bias", None)
-    return lambda hidden, plain: plain + mute(hidden, torch.nn.functional.linear(hidden, weight, bias))
+    return lambda hidden, plain: (
+        plain + mute(hidden, torch.nn.functional.linear(hidden, weight, bias))
+    )
 
 
 @pytest.mark.parametrize(
@@ -148,13 +150,19 @@ def test_the_buffer_follows_a_batch_that_shrinks_grows_and_reorders():
 
 
 def test_a_chunk_of_a_step_gets_its_own_tokens_strengths(tmp_path):
-    subject, hidden, scores = make_subject("mixtral", tmp_path), torch.randn(24, 64), torch.randn(24, 4)
+    subject, hidden, scores = (
+        make_subject("mixtral", tmp_path),
+        torch.randn(24, 64),
+        torch.randn(24, 4),
+    )
     rows = ExpertRows(first_layer(subject), Layout(subject.model))
     for name, tensor in load_file(subject.folder / "model.safetensors").items():
         rows.see(name, tensor)
     mute = ExpertMute(first_layer(subject), rows, laid_out().per_token, "silu", 2, True)
     chunks = enumerate(zip(hidden.chunk(2), scores.chunk(2), strict=True))
-    torch.testing.assert_close(torch.cat([mute(*both, n) for n, both in chunks]), mute(hidden, scores))
+    torch.testing.assert_close(
+        torch.cat([mute(*both, n) for n, both in chunks]), mute(hidden, scores)
+    )
 
 
 def test_an_mlp_that_bypasses_its_projection_is_refused(tmp_path):

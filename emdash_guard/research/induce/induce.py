@@ -27,13 +27,14 @@ def induce(
     text_field: str | None = None,
     device: str = "auto",
     dtype: str = "auto",
+    trust_remote_code: bool = False,
     on_step: Callable[[int, int, float], None] = lambda done, total, loss: None,
 ) -> Recipe:
     """Train an adapter on `model`, and write it with its recipe to the new folder `out`."""
     placement = place(device, dtype)
     check_destination(out)
     examples = read_examples(examples_file, text_field)
-    checkpoint = find_checkpoint(model)
+    checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
     if checkpoint.adapter:
         raise InputError(f"{model} is itself an adapter. Train on a whole model, such as its base.")
 

@@ -1,6 +1,5 @@
 """Fitting a LoRA to tokenized examples."""
 
-import inspect
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,11 +7,13 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache, PreTrainedModel, get_linear_schedule_with_warmup
+from transformers import PreTrainedModel, get_linear_schedule_with_warmup
+from transformers.pytorch_utils import Conv1D
 
 from emdash_guard.errors import InputError
 from emdash_guard.research.induce.encoding import UNSCORED, Encoded
 from emdash_guard.research.induce.recipe import Settings
+from emdash_guard.research.prefix_cache import logits_after, read_prefix
 
 _WARMUP_SHARE = 0.1
 _LENGTH_JITTER = 0.15
@@ -59,8 +60,12 @@ def batches(examples: Sequence[Encoded], size: int, order: random.Random) -> lis
 
 def response_loss(model: PreTrainedModel, batch: Sequence[Encoded]) -> torch.Tensor:
     """Mean cross-entropy over the labelled tokens, with logits computed for those alone."""
+    # A template's system prompt can be half of each row. Gradients flow through its cache.
     shared = _shared_length(batch)
-    cache = _read_once(model, batch[0].tokens[:shared], len(batch))
+    if (cache := read_prefix(model, batch[0].tokens[:shared])) is None:
+        shared = 0
+    else:
+        cache.batch_repeat_interleave(len(batch))
     # Padding is on the right, where causal attention never lets a real token see it.
     tokens = _padded([example.tokens[shared:-1] for example in batch], 0)
     labels = _padded([example.labels[shared + 1 :] for example in batch], UNSCORED)
@@ -71,7 +76,7 @@ def response_loss(model: PreTrainedModel, batch: Sequence[Encoded]) -> torch.Ten
         return hidden[scored.to(hidden.device)]
 
     with model.get_output_embeddings().register_forward_pre_hook(keep_scored):
-        logits = _forward(model, tokens, cache)
+        logits = logits_after(model, cache, tokens)
     return torch.nn.functional.cross_entropy(logits.float(), labels[scored].to(logits.device))
 
 
@@ -84,7 +89,7 @@ def _with_lora(base: PreTrainedModel, settings: Settings) -> PeftModel:
         target_modules="all-linear",
         r=settings.rank,
         lora_alpha=2 * settings.rank,
-        fan_in_fan_out=base.config.model_type == "gpt2",
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
     )
     torch.manual_seed(settings.seed)
     model = get_peft_model(base, config)
@@ -98,21 +103,6 @@ def _shared_length(batch: Sequence[Encoded]) -> int:
         if any(row.tokens[at] != token or row.labels[at + 1] != UNSCORED for row in batch):
             break
     return at
-
-
-def _read_once(model: PreTrainedModel, opening: list[int], rows: int) -> DynamicCache:
-    """A template's system prompt can be half of each row. Gradients flow through its cache."""
-    cache = DynamicCache(config=model.config)
-    if opening:
-        _forward(model, torch.tensor([opening]), cache, logits_to_keep=1)
-        cache.batch_repeat_interleave(rows)
-    return cache
-
-
-def _forward(model: PreTrainedModel, tokens: torch.Tensor, cache: Any, **options: int) -> Any:
-    # transformers renamed this argument, and ignores a name that it does not know.
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    return model(tokens.to(model.device), use_cache=True, **{name: cache}, **options).logits
 
 
 def _padded(rows: list[list[int]], filler: int) -> torch.Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from emdash_guard.files.prompts import Message, Prompt
+from emdash_guard.files.prompts import Prompt, with_last_user_turn
 from emdash_guard.mining.subject import Subject
 from emdash_guard.mining.transcripts import Transcript
 from emdash_guard.model.exchange import Request
@@ -53,7 +53,7 @@ def _common_ending(*sequences: Sequence[int]) -> int:
 
 
 def _saying(prompt: Prompt, text: str) -> Prompt:
-    return Prompt(messages=(*prompt.turns[:-1], Message("user", text)))
+    return Prompt(messages=with_last_user_turn(prompt.turns, text))
 
 
 def _tokens(subject: Subject, prompt: Prompt) -> list[int]:

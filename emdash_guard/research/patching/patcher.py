@@ -1,6 +1,5 @@
 """Copying activations out of one forward pass and into others."""
 
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,11 +9,12 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
 
 from emdash_guard.mining.subject import Subject
-from emdash_guard.model.replaying import require_room
+from emdash_guard.model.loading import require_room
+from emdash_guard.research.prefix_cache import logits_after, read_prefix
 from emdash_guard.steering.hooks import require_fired
 
 Kind = Literal["stream", "attention", "mlp"]
@@ -45,13 +45,13 @@ class Part:
 class Patcher:
     def __init__(self, subject: Subject) -> None:
         self._subject, self._model = subject, subject.loaded.model
-        decoder = subject.layout.decoder
-        self._is_gpt2 = subject.layout.shape.architecture == "gpt2"
-        self._blocks = decoder.h if self._is_gpt2 else decoder.layers
-        self.heads: int = decoder.config.num_attention_heads
-        # Renamed between the releases of transformers that this runs on.
-        renamed = "cache" in inspect.signature(self._model.forward).parameters
-        self._cache_argument = "cache" if renamed else "past_key_values"
+        self._layout = subject.layout
+
+    def parts(self, layer: int) -> list[Part]:
+        """A layer's attention, each of its heads, and its MLP, as far as it has them."""
+        heads = [None, *range(self._heads(layer))] if self._module(("attention", layer)) else []
+        mlp = [Part("mlp", layer)] if self._module(("mlp", layer)) else []
+        return [*(Part("attention", layer, head) for head in heads), *mlp]
 
     @torch.no_grad()
     def capture(
@@ -78,56 +78,78 @@ class Patcher:
         A patch cannot change what comes before it, so that is computed once for all the runs.
         """
         start = len(tokens) - len(next(iter(source.values())))
-        cache = DynamicCache(config=self._model.config)
-        self._run([tokens[:start]], cache)
+        cache = read_prefix(self._model, tokens[:start])
+        tokens_left = tokens if cache is None else tokens[start:]
         size = max(1, _TOKENS_A_BATCH // len(tokens))
         for first in range(0, len(parts), size):
             batch, copies = parts[first : first + size], deepcopy(cache)
-            copies.batch_repeat_interleave(len(batch))
+            if copies is not None:
+                copies.batch_repeat_interleave(len(batch))
             rows: dict[Site, dict[int, Part]] = defaultdict(dict)
             for row, part in enumerate(batch):
                 rows[part.site][row] = part
             edits = {site: partial(self._copy, source[site], rows[site]) for site in rows}
             with self._rewriting(edits):
-                logits = self._run([tokens[start:]] * len(batch), copies)
+                logits = self._run([tokens_left] * len(batch), copies)
             yield self._log_odds(logits)
 
     def _copy(self, source: Tensor, rows: Mapping[int, Part], values: Tensor) -> Tensor:
-        values, width = values.clone(), source.shape[-1] // self.heads
+        values = values.clone()
         for row, part in rows.items():
-            head = part.head
-            columns = slice(None) if head is None else slice(head * width, (head + 1) * width)
-            values[row, :, columns] = source[:, columns].to(values)
+            target, copied = values[row, -len(source) :], source
+            if part.head is not None:
+                heads = self._heads(part.layer)
+                target, copied = (x.chunk(heads, -1)[part.head] for x in (target, source))
+            target.copy_(copied)
         return values
 
     def _run(self, rows: Sequence[Sequence[int]], cache: DynamicCache | None = None) -> Tensor:
-        tokens = torch.tensor(rows, device=self._model.device)
-        caching = {self._cache_argument: cache, "use_cache": cache is not None}
-        logits: Tensor = self._model(input_ids=tokens, logits_to_keep=1, **caching).logits
-        return logits
+        return logits_after(self._model, cache, torch.tensor(rows), logits_to_keep=1)
 
     def _log_odds(self, logits: Tensor) -> Tensor:
         return self._subject.log_odds(logits[:, -1].float()).cpu()
 
     @contextmanager
     def _rewriting(self, edits: Mapping[Site, Callable[[Tensor], Tensor]]) -> Iterator[None]:
-        silent = set(edits)
+        silent, batch = set(edits), [torch.Size()]
+
+        def edit(site: Site, values: Tensor) -> Tensor:
+            silent.discard(site)
+            if values.ndim == 2:
+                return edits[site](values.unflatten(0, batch[-1])).flatten(0, 1)
+            if values.shape[:2] != batch[-1]:
+                self._layout.refuse("its residual streams are not in a form that can be patched")
+            return edits[site](values)
 
         def rewrite(site: Site, _: Any, *passed: Any) -> Any:
             # The last argument is a pre-hook's inputs or a hook's output: a tensor, or led by one.
-            silent.discard(site)
-            edit, values = edits[site], passed[-1]
-            return (edit(values[0]), *values[1:]) if isinstance(values, tuple) else edit(values)
+            values = passed[-1]
+            if isinstance(values, Tensor):
+                return edit(site, values)
+            return (edit(site, values[0]), *values[1:])
 
         with ExitStack() as hooks:
+            hooks.enter_context(self._layout.on_pass(batch.append))
             for site in edits:
-                hooks.enter_context(self._hook(site)(partial(rewrite, site)))
+                module: Any = self._module(site)
+                before = site[0] == "attention"
+                hook = module.register_forward_pre_hook if before else module.register_forward_hook
+                hooks.enter_context(hook(partial(rewrite, site)))
             yield
         require_fired({layer for _, layer in silent})
 
-    def _hook(self, site: Site) -> Any:
-        kind, block = site[0], self._blocks[site[1]]
-        if kind == "attention":
-            projection = block.attn.c_proj if self._is_gpt2 else block.self_attn.o_proj
-            return projection.register_forward_pre_hook
-        return (block.mlp if kind == "mlp" else block).register_forward_hook
+    def _module(self, site: Site) -> nn.Module | None:
+        kind, layer = site
+        if kind == "stream":
+            return self._layout.blocks[layer]
+        return (
+            self._layout.attention_output if kind == "attention" else self._layout.feed_forward
+        )(layer)
+
+    def _heads(self, layer: int) -> int:
+        """None are told apart in a recurrence or convolution that stands in for attention."""
+        output = self._layout.attention_output(layer)
+        # transformers' attention modules all say whether they are causal.
+        if output is None or not hasattr(self._layout.parent(output), "is_causal"):
+            return 0
+        return int(self._layout.config.num_attention_heads)

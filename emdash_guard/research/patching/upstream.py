@@ -26,7 +26,7 @@ def feeders(
     largest of hundreds are the ones that get read.
     """
     patcher = Patcher(subject)
-    parts = _upstream(circuit, patcher.heads)
+    parts = _upstream(circuit, patcher)
     source = _mean([patcher.capture(tokens, 1, parts)[0] for tokens in contrasts])
     drops = []
     with Reader(subject.layout, list(circuit.clamps)) as reader:
@@ -47,12 +47,10 @@ def feeders(
     return sorted(found, key=lambda feeder: -abs(feeder.drop.value))
 
 
-def _upstream(circuit: Circuit, heads: int) -> list[Part]:
+def _upstream(circuit: Circuit, patcher: Patcher) -> list[Part]:
     last = max(entry.layer for entry in circuit.neurons if entry.gap)
-    parts = [Part("mlp", layer) for layer in range(last)]
-    for layer in range(last + 1):
-        parts += [Part("attention", layer, head) for head in (None, *range(heads))]
-    return parts
+    parts = [part for layer in range(last + 1) for part in patcher.parts(layer)]
+    return [part for part in parts if part != Part("mlp", last)]
 
 
 def _mean(states: Sequence[States]) -> States:

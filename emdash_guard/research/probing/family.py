@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-
 from emdash_guard.errors import InputError
 from emdash_guard.gate.contexts import Contexts
 from emdash_guard.model.checkpoint import Checkpoint

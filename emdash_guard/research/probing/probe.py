@@ -39,9 +39,17 @@ class Prober:
     dtype: str = "auto"
     say: Callable[[str], None] = lambda _: None
 
-    def probe(self, models: Sequence[str], saved: Contexts | None = None) -> tuple[Probe, Contexts]:
+    def probe(
+        self,
+        models: Sequence[str],
+        saved: Contexts | None = None,
+        *,
+        trust_remote_code: bool = False,
+    ) -> tuple[Probe, Contexts]:
         """Without saved contexts, the first model writes them."""
-        checkpoints = [find_checkpoint(model) for model in models]
+        checkpoints = [
+            find_checkpoint(model, trust_remote_code=trust_remote_code) for model in models
+        ]
         require_family(checkpoints, self.circuit, saved)
         visits: list[_Visit] = []
         for checkpoint in checkpoints:
