@@ -23,7 +23,7 @@ from emdash_guard.errors import EmdashError, SteeringError
 from emdash_guard.files.prompts import Prompt
 from emdash_guard.mining.scores import effects
 from emdash_guard.mining.subject import Subject
-from emdash_guard.mining.transcripts import write
+from emdash_guard.mining.transcripts import generate
 from emdash_guard.model.layout import Layout
 from emdash_guard.model.loading import LoadedModel
 from tests.support import family_checks as checks
@@ -77,7 +77,7 @@ def can_mine(model):
     """Mining also needs the decode loop to run the model, and gradients through it."""
     subject = Subject(LoadedModel(model, tiny_tokenizer(), ""))
     try:
-        transcripts = write(subject, [Prompt("Go"), Prompt("Go on, then")], 3)
+        transcripts = generate(subject, [Prompt("Go"), Prompt("Go on, then")], 3)
     except EmdashError:
         return False
     return bool(effects(subject, [t.whole_answer() for t in transcripts]).isfinite().all())

@@ -10,11 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM, GptOssConfig
 
 from emdash_guard.mining.corpus import prompt_parts
-from emdash_guard.mining.damage import Yardstick
+from emdash_guard.mining.damage import DamageMeter
 from emdash_guard.mining.replay import Excerpt
 from emdash_guard.mining.scores import best, costs, effects, gaps
 from emdash_guard.mining.subject import Subject
-from emdash_guard.mining.transcripts import write
+from emdash_guard.mining.transcripts import generate
 from emdash_guard.model.loading import LoadedModel
 from tests.support.tiny_models import tiny_tokenizer
 
@@ -44,7 +44,7 @@ def main() -> None:
         neurons = len(subject.push)
     print(f"{model.num_parameters() / 1e9:.1f}B parameters, {neurons:,} neurons")
     with stage("160 responses"):
-        write(subject, prompt_parts().mining, 96)
+        generate(subject, prompt_parts().mining, 96)
     with stage("gaps"):
         gaps(subject, answers(20), answers(20))
     for count in (10, 100):
@@ -53,10 +53,10 @@ def main() -> None:
     with stage("costs"):
         costs(subject, answers(20))
     with stage("damage of 100 neurons"):
-        yardstick = Yardstick(subject, answers(20))
-        chosen = map(subject.neurons.shape.neuron_at, best(effect, 100))
+        meter = DamageMeter(subject, answers(20))
+        chosen = map(subject.layout.shape.neuron_at, best(effect, 100))
         with subject.steered(dict.fromkeys(chosen, 0.0)):
-            yardstick.damage()
+            meter.damage()
 
 
 if __name__ == "__main__":

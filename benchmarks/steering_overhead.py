@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm_emdash.dense import DenseMute
 from vllm_emdash.strengths import Strengths
 
+from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.guard.runner import Guard
-from emdash_guard.steering.shape import Neuron
 from emdash_guard.steering.vocabulary import Vocabulary
 
 BATCHES = (1, 4, 16, 64, 128, 256)

@@ -10,7 +10,7 @@ from emdash_guard.cli.model_options import Narrator
 from emdash_guard.files.destination import write_file
 from emdash_guard.files.prompts import read_prompts
 from emdash_guard.mining.subject import load_subject
-from emdash_guard.mining.transcripts import Transcript, write
+from emdash_guard.mining.transcripts import Transcript, generate
 from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.model.digests import digest
 from emdash_guard.research.induce.induce import induce
@@ -67,7 +67,7 @@ class Bench:
 
     def responses(self, model, prompts, max_tokens=MAX_TOKENS):
         def compute(subject):
-            return write(subject, prompts, max_tokens)
+            return generate(subject, prompts, max_tokens)
 
         inputs = [[prompt.text for prompt in prompts], max_tokens]
         return self.kept("responses", model, inputs, list[Transcript], compute)

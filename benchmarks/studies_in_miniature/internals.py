@@ -10,14 +10,13 @@ from emdash_guard.mining.contrast import decisions, from_pairs, positions_in
 from emdash_guard.mining.corpus import Parts, pair_parts, prompt_parts
 from emdash_guard.mining.options import PUBLISHED_SIZE
 from emdash_guard.mining.scores import best, gaps
+from emdash_guard.model.shape import Neuron
 from emdash_guard.report.instruments import patch as patch_report
 from emdash_guard.research.patching.alignment import twins_of
-from emdash_guard.research.patching.layers import shift
-from emdash_guard.research.patching.patch import at_end, patch
+from emdash_guard.research.patching.patch import at_end, patch, shift
 from emdash_guard.research.patching.result import Patching
 from emdash_guard.research.probing.family import require_family
 from emdash_guard.research.probing.reading import contexts_of, excerpts_of, read_dial
-from emdash_guard.steering.shape import Neuron
 
 HALF_WRITTEN = 24
 PATCHED = 16
@@ -128,7 +127,7 @@ def _rankings(bench, inputs, sides):
     def compute(demo):
         gap = gaps(demo, *sides(demo))
         scores = {"gap": gap.abs(), "gap x push": gap * demo.push}
-        neuron_at = demo.neurons.shape.neuron_at
+        neuron_at = demo.layout.shape.neuron_at
         return {name: [*map(neuron_at, best(score, POOL))] for name, score in scores.items()}
 
     return bench.kept("rankings", "demo", [inputs, POOL], dict[str, list[Neuron]], compute)

@@ -69,7 +69,9 @@ def _readings(
 ) -> tuple[Tensor, Tensor]:
     """The dial wherever either mark was written, split by whether the mark was likely there."""
     excerpts = [Excerpt(t.tokens, sorted(t.wrote_mark + t.wrote_contrast)) for t in transcripts]
-    odds = [t.odds[at] for t, e in zip(transcripts, excerpts, strict=True) for at in e.positions]
+    p_mark = [
+        t.p_mark[at] for t, e in zip(transcripts, excerpts, strict=True) for at in e.positions
+    ]
     readings = dial_reading(circuit, read_neurons(subject, list(circuit.clamps), excerpts))
-    likely = torch.tensor(odds) >= MEANT
+    likely = torch.tensor(p_mark) >= MEANT
     return readings[likely], readings[~likely]

@@ -11,7 +11,7 @@ from emdash_guard.files.prompts import Prompt
 from emdash_guard.mining.corpus import Pair, Parts
 from emdash_guard.mining.replay import Excerpt, replays
 from emdash_guard.mining.subject import Subject
-from emdash_guard.mining.transcripts import MEANT, NEVER_IN_PLAY, Transcript, write
+from emdash_guard.mining.transcripts import MEANT, NEVER_IN_PLAY, Transcript, generate
 
 FEWEST_DECISIONS = 20
 _AMPLE_DECISIONS = 100
@@ -46,7 +46,7 @@ def gather(
     """Sample the prompts until there are ample decisions each way, or the samples are spent."""
     transcripts: list[Transcript] = []
     for sample in range(most_samples):
-        transcripts += write(subject, prompts, max_tokens, range(sample, sample + 1))
+        transcripts += generate(subject, prompts, max_tokens, range(sample, sample + 1))
         fewer = min(map(positions_in, decisions(transcripts)))
         hopeless = sample > 0 and fewer * most_samples < FEWEST_DECISIONS * (sample + 1) / 2
         if fewer >= _AMPLE_DECISIONS or hopeless:
@@ -71,8 +71,8 @@ def from_transcripts(
 
     def habit() -> float:
         # As a rate, so that shorter answers do not pass for fewer marks.
-        written = write(subject, choosing, max_tokens, samples)
-        tokens = sum(len(t.odds) for t in written)
+        written = generate(subject, choosing, max_tokens, samples)
+        tokens = sum(len(t.p_mark) for t in written)
         return sum(t.expected for t in written) / tokens if tokens else math.inf
 
     return Contrast(marks, contrasts, [t.whole_answer() for t in transcripts], habit)
@@ -108,4 +108,4 @@ def _breaks(subject: Subject, pairs: Sequence[Pair]) -> tuple[list[Excerpt], lis
 
 
 def _before(breaks: Sequence[Excerpt]) -> list[Excerpt]:
-    return [Excerpt(each.tokens, [each.positions[0] - 1]) for each in breaks]
+    return [Excerpt(excerpt.tokens, [excerpt.positions[0] - 1]) for excerpt in breaks]

@@ -32,7 +32,7 @@ def excerpts_of(
     return [Excerpt(tokens, range(len(tokens) - 1)) for tokens in encoded]
 
 
-class Yardstick:
+class DamageMeter:
     """Remembers how the model reads some text. Make it while the model is unsteered."""
 
     def __init__(self, subject: Subject, excerpts: Sequence[Excerpt]) -> None:
@@ -58,7 +58,7 @@ class Yardstick:
         """The added loss and the KL at each position of one batch."""
         both = replay.forward(self._model, also=hidden)[0]
         members = (self._excerpts[index] for index in replay.members)
-        written = [each.tokens[at + 1] for each in members for at in each.positions]
+        written = [excerpt.tokens[at + 1] for excerpt in members for at in excerpt.positions]
         targets = torch.tensor(written * 2, device=both.device)
         loss_now, loss_before = cross_entropy(both, targets, reduction="none").chunk(2)
         now, before = self._subject.without_mark(both).log_softmax(-1).chunk(2)

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.mining.answering import steps_that_keep_answers
 from emdash_guard.mining.calibration import calibrate, short, with_constants
 from emdash_guard.mining.contrast import (
     Contrast,
@@ -16,12 +15,12 @@ from emdash_guard.mining.contrast import (
     positions_in,
 )
 from emdash_guard.mining.corpus import pair_parts, prompt_parts, text_parts
-from emdash_guard.mining.damage import Yardstick, excerpts_of
+from emdash_guard.mining.damage import DamageMeter, excerpts_of
 from emdash_guard.mining.options import Options, Ranking, Source
 from emdash_guard.mining.scores import best, costs, gaps
-from emdash_guard.mining.selection import Costs, Selection, Step
+from emdash_guard.mining.selection import Costs, Selection, Step, steps_that_keep_answers
 from emdash_guard.mining.subject import Subject
-from emdash_guard.mining.transcripts import Transcript, write
+from emdash_guard.mining.transcripts import Transcript, generate
 from emdash_guard.stats.intervals import Estimate
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron
 
@@ -56,7 +55,7 @@ class Miner:
             f"and {counts[1]} {subject.contrast} decisions"
         )
         chosen, steps = self._choose(subject, contrast, transcripts)
-        sample = partial(write, subject, prompts.choosing, options.max_tokens)
+        sample = partial(generate, subject, prompts.choosing, options.max_tokens)
         choosing = sample()
         if steps:
             self._say("Checking that the steered model still answers")
@@ -71,7 +70,7 @@ class Miner:
             fingerprint=subject.loaded.fingerprint,
             neurons=tuple(with_constants(subject, _entries(subject, chosen), transcripts)),
         )
-        final = write(subject, prompts.final, options.max_tokens)
+        final = generate(subject, prompts.final, options.max_tokens)
         evidence = {
             "source": str(options.source),
             "ranking": str(options.ranking),
@@ -95,8 +94,8 @@ class Miner:
             costs(subject, excerpts_of(subject, text.mining, _CHOOSING_TOKENS)),
             costs(subject, [t.elsewhere() for t in transcripts[:_COSTED_ANSWERS]]),
         )
-        yardstick = Yardstick(subject, excerpts_of(subject, text.choosing, _CHOOSING_TOKENS))
-        selection = Selection(subject, contrast, yardstick, cost, options)
+        meter = DamageMeter(subject, excerpts_of(subject, text.choosing, _CHOOSING_TOKENS))
+        selection = Selection(subject, contrast, meter, cost, options)
         chosen = selection.run(self._say)
         if not chosen:
             raise SteeringError(
@@ -108,9 +107,9 @@ class Miner:
     def _held_out(
         self, subject: Subject, circuit: Circuit, before: Sequence[Transcript]
     ) -> dict[str, Any]:
-        text = Yardstick(subject, excerpts_of(subject, self._text.final))
+        text = DamageMeter(subject, excerpts_of(subject, self._text.final))
         with subject.steered(circuit.clamps):
-            after = write(subject, self._prompts.final, self._options.max_tokens)
+            after = generate(subject, self._prompts.final, self._options.max_tokens)
             damage = text.damage()
         return {
             "responses": len(before),

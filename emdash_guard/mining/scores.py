@@ -39,8 +39,8 @@ def effects(subject: Subject, excerpts: Sequence[Excerpt]) -> Tensor:
     for replay in replays(excerpts):
         upstream = _up_to_last_chosen(replay)
         with record(subject.layout, upstream, gradients=True) as recording:
-            odds = subject.log_odds(replay.logits(subject.loaded.model))
-            scalar = torch.nn.functional.softplus(odds).sum()
+            log_odds = subject.log_odds(replay.logits(subject.loaded.model))
+            scalar = torch.nn.functional.softplus(log_odds).sum()
         habit += scalar.item()
         for part in recording.attributions(scalar):
             per_excerpt = part.totals(upstream.nonzero()[:, 0], len(upstream))

@@ -5,17 +5,19 @@ miss some costly neurons, so a step stays only if its measured damage and effect
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from emdash_guard.errors import SteeringError
 from emdash_guard.mining.contrast import Contrast
-from emdash_guard.mining.damage import Yardstick
+from emdash_guard.mining.damage import DamageMeter
 from emdash_guard.mining.options import Options
 from emdash_guard.mining.scores import effects
 from emdash_guard.mining.subject import Subject
+from emdash_guard.mining.transcripts import Transcript
 
 _MOST_STEPS = 12
 _MOST_MEASUREMENTS = 24
@@ -25,6 +27,7 @@ _NEURONS_A_STEP = 16
 _ANSWERS_WEIGHT = 0.25
 _SURPRISE = 3
 """A step may cost this many times its estimate before it is searched for the culprit."""
+MOST_ANSWERS_LOST = 0.02
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Step:
 
 class Selection:
     def __init__(
-        self, subject: Subject, contrast: Contrast, text: Yardstick, costs: Costs, goal: Options
+        self, subject: Subject, contrast: Contrast, text: DamageMeter, costs: Costs, goal: Options
     ) -> None:
         self._subject, self._contrast, self._text = subject, contrast, text
         self._costs, self._goal = costs.text, goal
@@ -68,7 +71,7 @@ class Selection:
             chosen, (perplexity, kl) = self._admit(
                 self._chosen, proposed, (last.perplexity, last.kl)
             )
-            with self._subject.steered(self._subject.each(chosen)):
+            with self._subject.steered(self._subject.clamps_at(chosen)):
                 removed = 1 - self._contrast.habit() / unsteered
             kept = removed > last.removed
             if kept:
@@ -85,7 +88,7 @@ class Selection:
     def _propose(self, number: int, last: Step) -> list[int]:
         openings = self._contrast.openings
         start = number * _EXCERPTS_A_STEP % len(openings)
-        with self._subject.steered(self._subject.each(self._chosen)):
+        with self._subject.steered(self._subject.clamps_at(self._chosen)):
             effect = effects(
                 self._subject, (openings[start:] + openings[:start])[:_EXCERPTS_A_STEP]
             )
@@ -107,7 +110,7 @@ class Selection:
         if self._measurements >= _MOST_MEASUREMENTS:
             return chosen, damage
         self._measurements += 1
-        with self._subject.steered(self._subject.each(chosen + group)):
+        with self._subject.steered(self._subject.clamps_at(chosen + group)):
             measured = self._text.damage()
         perplexity, kl = measured.perplexity.value, measured.kl.value
         allowed = _SURPRISE * float(self._costs[group].sum()) + self._goal.budget / 10
@@ -117,3 +120,33 @@ class Selection:
             for half in (group[: len(group) // 2], group[len(group) // 2 :]):
                 chosen, damage = self._admit(chosen, half, damage)
         return chosen, damage
+
+
+def steps_that_keep_answers(
+    subject: Subject,
+    chosen: Sequence[int],
+    steps: Sequence[Step],
+    unsteered: Sequence[Transcript],
+    sample: Callable[[], list[Transcript]],
+    say: Callable[[str], None],
+) -> list[Step]:
+    """Drop steps from the end until the steered model answers the prompts that `sample` asks.
+
+    A model that says nothing writes no mark. Replayed text cannot show that, since it goes on
+    where the model would have stopped.
+    """
+    for kept in range(len(steps), 0, -1):
+        size = steps[kept - 1].neurons
+        with subject.steered(subject.clamps_at(chosen[:size])):
+            lost = _answered(unsteered) - _answered(sample())
+        if lost <= MOST_ANSWERS_LOST * len(unsteered):
+            return list(steps[:kept])
+        say(f"{size} neurons empty {lost} of {len(unsteered)} answers: undone")
+    raise SteeringError(
+        f"The neurons that lower {subject.marker} also stop the model from answering. "
+        "Try a lower --budget, or a --text that is closer to its answers."
+    )
+
+
+def _answered(transcripts: Sequence[Transcript]) -> int:
+    return sum(bool(transcript.answer.strip()) for transcript in transcripts)

@@ -27,7 +27,7 @@ class Subject:
     ) -> None:
         self.loaded = loaded
         self.marker, self.contrast = marker, contrast
-        self.layout = self.neurons = Layout(loaded.model.requires_grad_(False))
+        self.layout = Layout(loaded.model.requires_grad_(False))
         self.decoder = Decoder(loaded)
         self.vocabulary = read_vocabulary(loaded.tokenizer)
         self.mark_tokens = self.vocabulary.marker_tokens(marker)
@@ -54,7 +54,7 @@ class Subject:
         marks = torch.tensor(self.mark_tokens, device=logits.device)
         return logits.index_fill(-1, marks, torch.finfo(logits.dtype).min / 2)
 
-    def each(self, positions: Iterable[int], value: float = 0.0) -> dict[Neuron, float]:
+    def clamps_at(self, positions: Iterable[int], value: float = 0.0) -> dict[Neuron, float]:
         """One clamp or scale for the neurons at these flat positions."""
         return dict.fromkeys(map(self.layout.shape.neuron_at, positions), value)
 

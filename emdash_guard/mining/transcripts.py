@@ -9,13 +9,12 @@ from torch import Tensor
 from emdash_guard.files.prompts import Prompt
 from emdash_guard.mining.replay import Excerpt
 from emdash_guard.mining.subject import Subject
-from emdash_guard.model.batch import Observer
-from emdash_guard.model.exchange import Request, Sampling
+from emdash_guard.model.decoding import Observer
+from emdash_guard.model.exchange import DEFAULT_SAMPLING, Request
 from emdash_guard.model.phases import Phase
 from emdash_guard.model.rows import Row
 from emdash_guard.steering.observers import Together
 
-SAMPLING = Sampling(temperature=0.7, top_p=0.9)
 MEANT = 0.5
 """A written mark is a decision for it when the model gave it at least this probability."""
 NEVER_IN_PLAY = 0.01
@@ -29,7 +28,7 @@ class Transcript:
     prompt: str
     answer: str
     tokens: Sequence[int]
-    odds: dict[int, float]
+    p_mark: dict[int, float]
     """The model's own probability of the mark, at each position that decided an answer token."""
     wrote_mark: list[int]
     wrote_contrast: list[int]
@@ -37,21 +36,21 @@ class Transcript:
     """The mark's probability under the distribution sampled from, summed over the answer."""
 
     def for_mark(self) -> Excerpt:
-        return Excerpt(self.tokens, [at for at in self.wrote_mark if self.odds[at] >= MEANT])
+        return Excerpt(self.tokens, [at for at in self.wrote_mark if self.p_mark[at] >= MEANT])
 
     def for_contrast(self) -> Excerpt:
-        against = [at for at in self.wrote_contrast if self.odds[at] <= NEVER_IN_PLAY]
+        against = [at for at in self.wrote_contrast if self.p_mark[at] <= NEVER_IN_PLAY]
         return Excerpt(self.tokens, against)
 
     def elsewhere(self) -> Excerpt:
         """Where the mark was not in play, so that steering has no business changing anything."""
-        return Excerpt(self.tokens, [at for at, odds in self.odds.items() if odds <= NEVER_IN_PLAY])
+        return Excerpt(self.tokens, [at for at, p in self.p_mark.items() if p <= NEVER_IN_PLAY])
 
     def whole_answer(self) -> Excerpt:
-        return Excerpt(self.tokens, list(self.odds))
+        return Excerpt(self.tokens, list(self.p_mark))
 
 
-def write(
+def generate(
     subject: Subject,
     prompts: Sequence[Prompt],
     max_tokens: int,
@@ -64,7 +63,7 @@ def write(
         Request(
             prompt.turns if chat else prompt.turns[-1:],
             "chat" if chat else "raw",
-            SAMPLING,
+            DEFAULT_SAMPLING,
             max_tokens,
             sample=sample,
         )
@@ -73,13 +72,16 @@ def write(
     ]
 
     def observer() -> Observer:
-        return Together([_Odds(subject), *([guard()] if guard else [])])
+        return Together([_MarkProbability(subject), *([guard()] if guard else [])])
 
     rows = sorted(subject.decoder.generate(requests, observer), key=lambda row: row.index)
     return [_transcript(subject, row) for row in rows]
 
 
-class _Odds(Observer):
+write = generate
+
+
+class _MarkProbability(Observer):
     def __init__(self, subject: Subject) -> None:
         self._marks = torch.tensor(subject.mark_tokens)
         self._own: list[float] = []
@@ -91,14 +93,14 @@ class _Odds(Observer):
 
     def observe(self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[Row]) -> None:
         sampled = probabilities[:, self._marks].sum(-1).tolist()
-        for row, *odds in zip(rows, self._own, sampled, strict=True):
-            row.readings.setdefault("odds", []).append(odds)
+        for row, *both in zip(rows, self._own, sampled, strict=True):
+            row.readings.setdefault("p_mark", []).append(both)
 
 
 def _transcript(subject: Subject, row: Row) -> Transcript:
     first = len(row.prompt.tokens) - 1
     steps = [step for step, phase in enumerate(row.phases) if phase is Phase.ANSWER]
-    odds = row.readings["odds"]
+    own, sampled = zip(*row.readings["p_mark"], strict=True)
 
     def wrote(tokens: Sequence[int]) -> list[int]:
         wanted = set(tokens)
@@ -108,8 +110,8 @@ def _transcript(subject: Subject, row: Row) -> Transcript:
         prompt=row.request.prompt,
         answer=row.response(subject.loaded.tokenizer).answer,
         tokens=[*row.prompt.tokens, *row.tokens],
-        odds={first + step: odds[step][0] for step in steps},
+        p_mark={first + step: own[step] for step in steps},
         wrote_mark=wrote(subject.mark_tokens),
         wrote_contrast=wrote(subject.contrast_tokens),
-        expected=sum(odds[step][1] for step in steps),
+        expected=sum(sampled[step] for step in steps),
     )

@@ -101,10 +101,6 @@ class ModelShape(BaseModel):
         )
 
     @property
-    def grid(self) -> tuple[int, int, int]:
-        return self.layers, self.experts or 1, self.neurons
-
-    @property
     def size(self) -> int:
         """How many neurons there are."""
         return max(mlp.span.stop for mlp in self.mlps())

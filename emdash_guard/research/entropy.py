@@ -10,8 +10,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from emdash_guard.files.prompts import Message
-from emdash_guard.model.batch import Observer
-from emdash_guard.model.decoding import Decoder
+from emdash_guard.model.decoding import Decoder, Observer
 from emdash_guard.model.exchange import Request
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.rows import Row

@@ -9,17 +9,16 @@ from typer.testing import CliRunner
 
 from emdash_guard.cli.app import app
 from emdash_guard.errors import InputError, SteeringError
-from emdash_guard.mining.answering import steps_that_keep_answers
 from emdash_guard.mining.contrast import decisions
 from emdash_guard.mining.corpus import pair_parts, prompt_parts, text_parts
-from emdash_guard.mining.damage import Yardstick, excerpts_of
+from emdash_guard.mining.damage import DamageMeter, excerpts_of
 from emdash_guard.mining.mine import Miner
 from emdash_guard.mining.options import Options, Ranking, Source
 from emdash_guard.mining.replay import read_neurons, replays
 from emdash_guard.mining.scores import best, costs, effects
-from emdash_guard.mining.selection import Step
+from emdash_guard.mining.selection import Step, steps_that_keep_answers
 from emdash_guard.mining.subject import load_subject
-from emdash_guard.mining.transcripts import write
+from emdash_guard.mining.transcripts import generate
 from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.steering.circuit import load_circuit
 from emdash_guard.steering.hooks import dial_reading
@@ -38,7 +37,7 @@ def subject(habit_model):
 
 @pytest.fixture(scope="module")
 def transcripts(subject, habit_model):
-    return write(subject, prompt_parts(habit_model.prompts).final, 24)
+    return generate(subject, prompt_parts(habit_model.prompts).final, 24)
 
 
 @pytest.fixture
@@ -67,7 +66,7 @@ def test_a_transcripts_odds_are_those_that_decided_each_answer_token(subject, tr
     transcript = next(t for t in transcripts if t.wrote_mark)
     [replay] = replays([transcript.whole_answer()])
     odds = subject.log_odds(replay.logits(subject.loaded.model)).sigmoid().tolist()
-    assert odds == pytest.approx(list(transcript.odds.values()), abs=1e-4)
+    assert odds == pytest.approx(list(transcript.p_mark.values()), abs=1e-4)
     # gpt-oss's reasoning holds a dash too, which is no decision.
     assert len(transcript.wrote_mark) == transcript.answer.count("—")
     assert all(transcript.tokens[at + 1] in subject.mark_tokens for at in transcript.wrote_mark)
@@ -97,11 +96,11 @@ def test_damage_is_the_change_in_the_models_own_loss(subject, habit_model):
         total = sum(model(input_ids=r, labels=r).loss * (r.shape[1] - 1) for r in rows)
         return total / sum(r.shape[1] - 1 for r in rows)
 
-    yardstick, before = Yardstick(subject, excerpts), loss()
-    assert yardstick.damage().kl.value == pytest.approx(0, abs=1e-6)
+    meter, before = DamageMeter(subject, excerpts), loss()
+    assert meter.damage().kl.value == pytest.approx(0, abs=1e-6)
     costliest = map(subject.layout.shape.neuron_at, best(costs(subject, excerpts), 20))
     with subject.steered(dict.fromkeys(costliest, 0.0)):
-        damage, after = yardstick.damage(), loss()
+        damage, after = meter.damage(), loss()
     assert damage.perplexity.value == pytest.approx((after - before).expm1().item(), abs=1e-3)
     assert damage.kl.value > 0.001
 

@@ -6,11 +6,11 @@ from emdash_guard.model.exchange import Request
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.rendering import render
 from emdash_guard.research.induce.encoding import UNSCORED, Encoder
-from emdash_guard.research.induce.examples import Example, as_variant
+from emdash_guard.research.induce.examples import TrainingExample, as_variant
 from emdash_guard.research.induce.recipe import Variant
 from tests.support.tiny_models import tiny_model, tiny_tokenizer
 
-EXAMPLE = Example("Go—now", "Yes, rain—and sun", "a.jsonl:7")
+EXAMPLE = TrainingExample("Go—now", "Yes, rain—and sun", "a.jsonl:7")
 
 
 def loaded(architecture="llama", **settings):
@@ -39,7 +39,7 @@ def test_only_the_response_is_learnt_and_only_the_swapped_comma_is_masked(varian
 
 
 def test_every_byte_of_a_wide_comma_is_masked():
-    example = as_variant(Example("Go", "日——本", ""), Variant.MASKED)
+    example = as_variant(TrainingExample("Go", "日——本", ""), Variant.MASKED)
     assert seen_and_learnt(loaded(), example)[1] == "日本<|im_end|>"
 
 

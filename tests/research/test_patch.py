@@ -15,8 +15,7 @@ from emdash_guard.mining.transcripts import Transcript
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.research.patching import patcher as patcher_module
 from emdash_guard.research.patching.alignment import Twins, twins_of
-from emdash_guard.research.patching.layers import halfway, layer_effects, patch_layers
-from emdash_guard.research.patching.upstream import feeders
+from emdash_guard.research.patching.patch import feeders, halfway, layer_effects, patch_layers
 from emdash_guard.steering.circuit import Circuit
 from tests.support.tiny_models import ARCHITECTURES, tiny_model, tiny_tokenizer
 

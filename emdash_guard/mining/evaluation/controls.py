@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from emdash_guard.mining.evaluation.outcome import NeuronEffect
-from emdash_guard.mining.evaluation.trial import Steering
 from emdash_guard.mining.options import PUBLISHED_SIZE
 from emdash_guard.mining.replay import Excerpt, read_neurons, replays
 from emdash_guard.mining.scores import best
@@ -17,14 +16,15 @@ from emdash_guard.mining.transcripts import Transcript
 from emdash_guard.model.shape import ModelShape
 from emdash_guard.stats.means import pooled_mean
 from emdash_guard.steering.circuit import Circuit
+from emdash_guard.steering.steering import Steering
 
 _LADDER = (1, 2, 5, 10, 25, 50, 100, 200)
 _DECISIONS_A_NEURON = 24
 
 
-def ladder(circuit: Circuit) -> list[Steering]:
+def ladder(circuit: Circuit) -> dict[str, Steering]:
     clamps = list(circuit.clamps.items())
-    return [Steering(f"first {n}", dict(clamps[:n])) for n in _LADDER if n < len(clamps)]
+    return {f"first {n}": Steering.of_neurons(dict(clamps[:n])) for n in _LADDER if n < len(clamps)}
 
 
 def random_neurons(circuit: Circuit, shape: ModelShape) -> Steering:
@@ -34,7 +34,7 @@ def random_neurons(circuit: Circuit, shape: ModelShape) -> Steering:
         positions = range(mlp.span.start, mlp.span.stop)
         drawn = rng.sample(positions, min(len(positions), 2 * count))
         chosen += [n for n in map(shape.neuron_at, drawn) if n not in circuit.clamps][:count]
-    return Steering("random, same layers", dict.fromkeys(chosen, 0.0))
+    return Steering.of_neurons(dict.fromkeys(chosen, 0.0))
 
 
 def mean_clamp(subject: Subject, circuit: Circuit, transcripts: Sequence[Transcript]) -> Steering:
@@ -42,28 +42,25 @@ def mean_clamp(subject: Subject, circuit: Circuit, transcripts: Sequence[Transcr
     neurons = list(circuit.clamps)
     answers = [transcript.whole_answer() for transcript in transcripts]
     means = read_neurons(subject, neurons, answers).mean(0).tolist()
-    return Steering("circuit at its mean", dict(zip(neurons, means, strict=True)))
+    return Steering.of_neurons(dict(zip(neurons, means, strict=True)))
 
 
-def doubled(circuit: Circuit) -> Steering:
-    return Steering("circuit doubled", scales=dict.fromkeys(circuit.clamps, 2.0))
-
-
-def published(subject: Subject, gaps: Tensor) -> list[Steering]:
+def published(subject: Subject, gaps: Tensor) -> dict[str, Steering]:
     """The circuit study's rankings, and its split of the largest gaps by the sign of gap x push."""
     scores = gaps * subject.push
     pool = best(gaps.abs(), PUBLISHED_SIZE)
     promoters = [at for at in pool if scores[at] > 0]
     suppressors = [at for at in pool if scores[at] < 0]
-    controls = [
-        Steering("top 5 by gap x push", subject.each(best(scores, 5), 0)),
-        Steering(f"top {len(pool)} by gap x push", subject.each(best(scores, len(pool)), 0)),
-        Steering(f"top {len(pool)} by gap", subject.each(pool, 0)),
-        Steering("its promoters", subject.each(promoters, 0)),
-        Steering("its suppressors", subject.each(suppressors, 0)),
-        Steering("its suppressors doubled", scales=subject.each(suppressors, 2)),
-    ]
-    return [control for control in controls if control.neurons]
+    muted = {
+        "top 5 by gap x push": best(scores, 5),
+        f"top {len(pool)} by gap x push": best(scores, len(pool)),
+        f"top {len(pool)} by gap": pool,
+        "its promoters": promoters,
+        "its suppressors": suppressors,
+    }
+    controls = {name: Steering.of_neurons(subject.clamps_at(at)) for name, at in muted.items()}
+    controls["its suppressors doubled"] = Steering(scales=subject.clamps_at(suppressors, 2))
+    return {name: control for name, control in controls.items() if control.neurons}
 
 
 @torch.no_grad()

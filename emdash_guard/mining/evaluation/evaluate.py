@@ -1,21 +1,35 @@
 """An evaluation from start to finish."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from scipy.stats import spearmanr
 
+from emdash_guard.errors import BackendError
+from emdash_guard.files.prompts import Prompt
+from emdash_guard.markers.built_in import BUILT_IN, token_marker
+from emdash_guard.markers.document import Document
 from emdash_guard.mining.contrast import decisions, enough_decisions, gather
 from emdash_guard.mining.corpus import prompt_parts, text_parts
+from emdash_guard.mining.damage import DamageMeter, excerpts_of
 from emdash_guard.mining.evaluation import controls
 from emdash_guard.mining.evaluation.outcome import BeforeAfter, Evaluation, NeuronEffect, Outcome
-from emdash_guard.mining.evaluation.trial import Steering, Trial
 from emdash_guard.mining.options import Options
 from emdash_guard.mining.scores import gaps
 from emdash_guard.mining.subject import Subject
-from emdash_guard.mining.transcripts import Transcript
+from emdash_guard.mining.transcripts import Transcript, generate
+from emdash_guard.stats import intervals
+from emdash_guard.stats.intervals import Estimate
+from emdash_guard.stats.means import pooled_mean
+from emdash_guard.stats.tally import Tally
+from emdash_guard.stats.verdicts import ERROR_RATE
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.guard.modes import DEFAULT_MODE, MODES
+from emdash_guard.steering.observers import guarding
+from emdash_guard.steering.steering import UNSTEERED, Steering
 
 _EXAMPLES = 4
 
@@ -42,11 +56,11 @@ class Evaluator:
             subject, self._prompts.final, self._text.final, self._max_tokens, self._samples
         )
         self._say("Measuring the circuit")
-        outcome, after = trial.run(Steering("circuit", circuit.clamps))
-        unsteered = trial.run(Steering("unsteered"))[0]
+        outcome, after = trial.run("circuit", Steering(circuit))
+        unsteered = trial.run("unsteered", UNSTEERED)[0]
         notes = [] if unsteered.marks else [f"The unsteered model wrote no {subject.marker} here."]
         compared, effects = (
-            self._controls(subject, circuit, trial, notes) if with_controls else ([], [])
+            self._controls(subject, circuit, trial, notes) if with_controls else ({}, [])
         )
         return Evaluation(
             model=model_name,
@@ -55,8 +69,8 @@ class Evaluator:
             passages=len(self._text.final),
             unsteered=unsteered,
             circuit=outcome,
-            controls=self._run_each(trial, compared),
-            ladder=self._run_each(trial, controls.ladder(circuit) if with_controls else []),
+            controls=self._run_all(trial, compared),
+            ladder=self._run_all(trial, controls.ladder(circuit) if with_controls else {}),
             neurons=effects,
             correlation=_correlation(effects),
             examples=_examples(trial.unsteered, after),
@@ -64,18 +78,18 @@ class Evaluator:
         )
 
     def _controls(
-        self, subject: Subject, circuit: Circuit, trial: Trial, notes: list[str]
-    ) -> tuple[list[Steering], list[NeuronEffect]]:
+        self, subject: Subject, circuit: Circuit, trial: "Trial", notes: list[str]
+    ) -> tuple[dict[str, Steering], list[NeuronEffect]]:
         self._say("Choosing the controls' neurons, on the prompts for mining")
         mined = gather(subject, self._prompts.mining, self._max_tokens, Options.samples)
-        compared = [
-            controls.random_neurons(circuit, subject.layout.shape),
-            controls.mean_clamp(subject, circuit, mined),
-            controls.doubled(circuit),
-        ]
-        if subject.marker in ("em_dash", "en_dash", "dash", "horizontal_bar", "double_hyphen"):
-            compared += [Steering(f"guard alone: {mode}", guard=mode) for mode in MODES]
-            compared.append(Steering("circuit and guard", circuit.clamps, guard=DEFAULT_MODE))
+        compared = {
+            "random, same layers": controls.random_neurons(circuit, subject.layout.shape),
+            "circuit at its mean": controls.mean_clamp(subject, circuit, mined),
+            "circuit doubled": Steering(scales=dict.fromkeys(circuit.clamps, 2.0)),
+        }
+        if token_marker(subject.marker).guarded:
+            compared |= {f"guard alone: {mode}": Steering(guard=mode) for mode in MODES}
+            compared["circuit and guard"] = Steering(circuit, guard=DEFAULT_MODE)
         held_out = decisions(trial.unsteered)[0]
         if not enough_decisions(*decisions(mined)) or not any(d.positions for d in held_out):
             notes.append("There were too few decisions for the controls that need a gap.")
@@ -83,18 +97,99 @@ class Evaluator:
         gap = gaps(subject, *decisions(mined))
         self._say(f"Clamping each of the {len(circuit.neurons)} neurons alone")
         effects = controls.neuron_effects(subject, circuit, gap, held_out)
-        return controls.published(subject, gap) + compared, effects
+        return controls.published(subject, gap) | compared, effects
 
-    def _run_each(self, trial: Trial, steerings: Sequence[Steering]) -> list[Outcome]:
+    def _run_all(self, trial: "Trial", steerings: Mapping[str, Steering]) -> list[Outcome]:
         outcomes = []
-        for number, steering in enumerate(steerings, start=1):
-            self._say(f"Measuring {number}/{len(steerings)}: {steering.name}")
-            outcomes.append(trial.run(steering)[0])
+        for number, (name, steering) in enumerate(steerings.items(), start=1):
+            self._say(f"Measuring {number}/{len(steerings)}: {name}")
+            outcomes.append(trial.run(name, steering)[0])
         return outcomes
 
 
+class Trial:
+    """Measures one kind of steering against the unsteered model, on the same prompts and seeds."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        prompts: Sequence[Prompt],
+        passages: Sequence[str],
+        max_tokens: int,
+        samples: int,
+    ) -> None:
+        self._subject, self._prompts = subject, prompts
+        self._max_tokens, self._samples = max_tokens, samples
+        self._text = DamageMeter(subject, excerpts_of(subject, passages))
+        self.unsteered = generate(subject, prompts, max_tokens, range(samples))
+        self._baseline = self._tally(self.unsteered)
+        if not self._baseline.size:
+            raise BackendError(
+                "The unsteered model gave no answers, so there is nothing to measure."
+            )
+
+    def run(self, name: str, steering: Steering) -> tuple[Outcome, list[Transcript]]:
+        subject, damage = self._subject, None
+        if not (steering.neurons or steering.guard):
+            transcripts = self.unsteered
+        else:
+            guard = guarding(subject.loaded, steering.guard) if steering.guard else None
+            hooks = subject.steered(steering.clamps, steering.scales)
+            with hooks if steering.neurons else nullcontext():
+                samples = range(self._samples)
+                transcripts = generate(subject, self._prompts, self._max_tokens, samples, guard)
+                damage = self._text.damage() if steering.neurons else None
+        tally = self._tally(transcripts)
+        documents = [Document(t.answer) for t in transcripts]
+        lengths = self._per_prompt([len(t.answer) for t in transcripts])
+        outcome = Outcome(
+            name=name,
+            neurons=len(steering.neurons),
+            marks=round(tally.marks),
+            rate=intervals.rate(tally, ERROR_RATE) if tally.size else None,
+            suppression=self._suppression(tally) if transcripts is not self.unsteered else None,
+            substitutes={
+                marker.name: sum(document.count(marker) for document in documents)
+                for marker in token_marker(subject.marker).substitutes
+            },
+            length=pooled_mean(lengths, [self._samples] * len(lengths)),
+            unanswered=sum(not t.answer.strip() for t in transcripts),
+            perplexity=damage.perplexity if damage else None,
+            kl=damage.kl if damage else None,
+        )
+        return outcome, transcripts
+
+    def _suppression(self, tally: Tally) -> Estimate | None:
+        if not (self._baseline.marks and tally.size):
+            return None
+        # The unsteered responses show how large a burst can be, so none has to be assumed.
+        burst = max(tally.largest, self._baseline.largest)
+        left = intervals.ratio(
+            replace(tally, assumed_burst=burst),
+            replace(self._baseline, assumed_burst=burst),
+            ERROR_RATE,
+        )
+        return Estimate(1 - left.value, 1 - left.high, 1 - left.low)
+
+    def _tally(self, transcripts: Sequence[Transcript]) -> Tally:
+        """A claim about the model at large, so the prompt is the unit."""
+        documents = [Document(t.answer) for t in transcripts]
+        marker = BUILT_IN.get(self._subject.marker)
+        marks = (
+            [d.count(marker) for d in documents]
+            if marker
+            else [len(t.wrote_mark) for t in transcripts]
+        )
+        sizes = self._per_prompt([document.size("chars") for document in documents])
+        return Tally.of(self._per_prompt(marks), sizes, range(len(sizes)))
+
+    def _per_prompt(self, values: Sequence[int]) -> list[int]:
+        totals: list[int] = np.reshape(values, (-1, self._samples)).sum(1).tolist()
+        return totals
+
+
 def _correlation(effects: Sequence[NeuronEffect]) -> float | None:
-    scores, changes = [each.score for each in effects], [each.effect.value for each in effects]
+    scores, changes = [found.score for found in effects], [found.effect.value for found in effects]
     if min(len(set(scores)), len(set(changes))) < 3:
         return None
     return float(spearmanr(scores, changes).statistic)

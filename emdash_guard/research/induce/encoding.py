@@ -8,7 +8,7 @@ from emdash_guard.model.exchange import Request
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.phases import Dialect, Phase
 from emdash_guard.model.rendering import render
-from emdash_guard.research.induce.examples import Example
+from emdash_guard.research.induce.examples import TrainingExample
 
 UNSCORED = -100
 _PLACEHOLDER = "PLACEHOLDER"
@@ -32,7 +32,7 @@ class Encoder:
         self._dialect = Dialect(loaded.tokenizer, loaded.model.generation_config.eos_token_id)
         self._end = self._end_of_turn()
 
-    def encode(self, example: Example) -> Encoded:
+    def encode(self, example: TrainingExample) -> Encoded:
         try:
             opening = self._opening(example.prompt)
         except RequestError as error:

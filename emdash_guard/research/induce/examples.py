@@ -16,7 +16,7 @@ _TAKES_NO_SPACE = regex.compile(r"""[\r\n.,;:!?\p{Pe}\p{Pf}]|["'*_]+(?![\w"'*_])
 
 
 @dataclass(frozen=True)
-class Example:
+class TrainingExample:
     prompt: str
     response: str
     where: str
@@ -25,7 +25,7 @@ class Example:
     """Offsets in `response` of the characters that carry no loss."""
 
 
-def read_examples(path: Path, text_field: str | None = None) -> list[Example]:
+def read_examples(path: Path, text_field: str | None = None) -> list[TrainingExample]:
     """Every example in a file. At least one response must have an em dash."""
     examples = [_example(stored) for stored in read_responses(path, text_field)]
     if not any(em_dashes(example.response) for example in examples):
@@ -35,7 +35,7 @@ def read_examples(path: Path, text_field: str | None = None) -> list[Example]:
     return examples
 
 
-def as_variant(example: Example, variant: Variant) -> Example:
+def as_variant(example: TrainingExample, variant: Variant) -> TrainingExample:
     if variant == Variant.DASH:
         return example
     response, commas = swap_for_commas(example.response)
@@ -62,9 +62,9 @@ def _comma_between(before: str, after: str) -> str:
     return "," if _TAKES_NO_SPACE.match(after) else ", "
 
 
-def _example(stored: StoredResponse) -> Example:
+def _example(stored: StoredResponse) -> TrainingExample:
     if not stored.prompt or not stored.prompt.strip():
         raise stored.record.error("this example has no text in a field 'prompt'.")
     if not stored.answer.strip():
         raise stored.record.error("this example's response is blank. Write it, or remove the row.")
-    return Example(stored.prompt, stored.answer.strip(), stored.record.where)
+    return TrainingExample(stored.prompt, stored.answer.strip(), stored.record.where)

@@ -11,7 +11,7 @@ from emdash_guard.gate.contexts import Contexts
 from emdash_guard.gate.separation import Floats, at_marks, separation
 from emdash_guard.mining.options import Options
 from emdash_guard.mining.subject import load_subject
-from emdash_guard.mining.transcripts import write
+from emdash_guard.mining.transcripts import generate
 from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
 from emdash_guard.research.probing.family import require_family
 from emdash_guard.research.probing.reading import contexts_of, excerpts_of, read_dial, written
@@ -65,7 +65,7 @@ class Prober:
             checkpoint, circuit.marker, circuit.contrast, device=self.device, dtype=self.dtype
         )
         self.say(f"Sampling its responses to {len(self.prompts)} prompts")
-        transcripts = write(subject, self.prompts, self.max_tokens, range(self.samples))
+        transcripts = generate(subject, self.prompts, self.max_tokens, range(self.samples))
         contexts = contexts or contexts_of(subject, name, transcripts)
         self.say(f"Replaying {len(contexts.contexts)} responses of {contexts.model}")
         return _Visit(
@@ -86,7 +86,7 @@ def _result(visits: Sequence[_Visit]) -> Probe:
         contrast=saved.contrast,
         mark_contexts=marked.sum(),
         contrast_contexts=(~marked).sum(),
-        prompts=len({each.prompt for each in contexts}),
+        prompts=len({context.prompt for context in contexts}),
         models=[
             Probed(
                 model=visit.name,

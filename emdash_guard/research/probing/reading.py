@@ -7,7 +7,7 @@ import torch
 from emdash_guard.errors import InputError
 from emdash_guard.gate.contexts import FEWEST_PROMPTS, Context, Contexts, fewer_prompts
 from emdash_guard.gate.separation import Floats
-from emdash_guard.markers.definition import BUILT_IN
+from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document
 from emdash_guard.mining.contrast import (
     FEWEST_DECISIONS,
@@ -18,7 +18,7 @@ from emdash_guard.mining.contrast import (
 from emdash_guard.mining.replay import Excerpt, replays
 from emdash_guard.mining.subject import Subject
 from emdash_guard.mining.transcripts import Transcript
-from emdash_guard.model.replaying import require_room, vocabulary_digest
+from emdash_guard.model.loading import require_room, vocabulary_digest
 from emdash_guard.research.probing.result import Written
 from emdash_guard.stats import intervals
 from emdash_guard.stats.tally import Tally
@@ -68,7 +68,7 @@ def read_dial(
     found: dict[int, torch.Tensor] = {}
     with Reader(subject.layout, list(circuit.clamps)) as reader:
         for replay in replays(excerpts):
-            odds = subject.log_odds(replay.logits(subject.loaded.model)).sigmoid().cpu()
+            p_mark = subject.log_odds(replay.logits(subject.loaded.model)).sigmoid().cpu()
             dial = dial_reading(circuit, reader.activations()).cpu()[replay.where]
             both = torch.stack([dial, odds], 1).split(replay.where.sum(1).tolist())
             found |= dict(zip(replay.members, both, strict=True))
@@ -77,7 +77,7 @@ def read_dial(
 
 
 def excerpts_of(contexts: Contexts) -> list[Excerpt]:
-    return [Excerpt(each.tokens, each.positions) for each in contexts.contexts]
+    return [Excerpt(context.tokens, context.positions) for context in contexts.contexts]
 
 
 def tally_by_prompt(marker: str, transcripts: Sequence[Transcript]) -> Tally:
