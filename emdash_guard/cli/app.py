@@ -7,6 +7,7 @@ import typer
 
 from emdash_guard.cli.audit import audit
 from emdash_guard.cli.compare import compare
+from emdash_guard.cli.discover import discover
 from emdash_guard.cli.evaluate import evaluate
 from emdash_guard.cli.export import export
 from emdash_guard.cli.induce import induce
@@ -31,6 +32,7 @@ app.command()(check)
 app.command()(schema)
 app.command()(report)
 app.command()(score)
+app.command()(discover)
 app.command()(compare)
 app.command()(audit)
 app.command()(induce)

@@ -3,6 +3,7 @@
 import re
 
 from emdash_guard.markers.prose import Span
+from emdash_guard.markers.words import fold
 
 _REACH = 400
 _DENIAL = re.compile(r"n(?:ot(?<!\wnot)|'t|o longer(?<!\wno longer))\b\*{0,3}")
@@ -67,7 +68,7 @@ _SAME_AS = {"this": "it", "that": "it", "these": "they", "those": "they"}
 
 def find_contrasts(text: str) -> list[Span]:
     """Each mark runs from the denial to the start of what replaces it."""
-    plain = text.replace("İ", "i").lower().replace("’", "'")
+    plain = fold(text)
     spans: list[Span] = []
     for denial in _DENIAL.finditer(plain):
         start, at = denial.span()

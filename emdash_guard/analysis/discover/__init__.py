@@ -1,0 +1,1 @@
+"""Finding a model's habits with no list: what it overuses against a reference."""

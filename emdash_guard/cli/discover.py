@@ -1,0 +1,89 @@
+"""`emdash-guard discover`: find a model's habits with no list."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from emdash_guard.cli.response_options import (
+    JsonOption,
+    MarkersOption,
+    PromptFieldOption,
+    TextFieldOption,
+    WhereOption,
+    chosen_markers,
+)
+from emdash_guard.errors import InputError
+
+
+def discover(
+    responses: Annotated[
+        Path, typer.Argument(metavar="RESPONSES", help="A file of responses, or a run folder.")
+    ],
+    against: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="REFERENCE",
+            help="The last release, a base model or human text. Ordinary English by default.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the habits as a markers file.")
+    ] = None,
+    text_field: TextFieldOption = None,
+    prompt_field: PromptFieldOption = None,
+    where: WhereOption = None,
+    against_where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="F=V", help="For the reference, in place of --where. Repeatable."),
+    ] = None,
+    markers: MarkersOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Find the words, phrases, openings, endings and punctuation that a model overuses."""
+    from emdash_guard.analysis.discover import habits
+    from emdash_guard.analysis.discover.corpus import Answered
+    from emdash_guard.files.destination import require_own, require_writable, write_file
+    from emdash_guard.files.responses import read_responses
+    from emdash_guard.report import discover as report
+
+    if against_where and not against:
+        raise InputError("--against-where selects from a reference. Name one with --against.")
+    sources = [responses, against] if against else [responses]
+    if out:
+        if out.exists() and any(p.exists() and out.samefile(p) for p in (*sources, *markers or ())):
+            raise InputError(f"--out {out} is one of the inputs. Choose another file.")
+        require_own(out, report.SIGNATURE)
+        require_writable(out.resolve().parent)
+    fields: list[dict[str, None]] = [{} for _ in sources]
+
+    def read(side: int, conditions: list[str] | None) -> Iterator[Answered]:
+        for row in read_responses(sources[side], text_field, conditions or (), prompt_field):
+            fields[side][row.read_from] = None
+            yield row.prompt, row.answer, row.truncated
+
+    known = chosen_markers(None, None, markers, sources)
+    found = habits.discover(
+        read(0, where), read(1, against_where or where) if against else None, known
+    )
+    for source, side in zip(sources, found.corpus.sides, strict=True):
+        if side.foreign and not side.answers:
+            raise InputError(f"{source}: text that is not English needs a reference: use --against.")
+        if not (side.answers or side.unmatched):
+            raise InputError(f"{source}: no response has any prose, so there is nothing to compare.")
+
+    names = [str(source) for source in sources]
+    read_from = [", ".join(filter(None, side)) for side in fields]
+    if out:
+        write_file(out, report.discovery_yaml(found, names))
+    if as_json:
+        print(json.dumps(report.discovery_json(found, read_from), indent=2))
+        if not (found.habits or found.enough_evidence):
+            print(f"warning: {report.conclusion(found)}", file=sys.stderr)
+    else:
+        report.print_discovery(found, names, read_from)
+    if out:
+        print(f"Wrote {out}.", file=sys.stderr)

@@ -1,0 +1,151 @@
+"""What `emdash-guard discover` prints and writes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rich.console import Console
+from rich.padding import Padding
+
+from emdash_guard.analysis.discover.corpus import AnswerSet
+from emdash_guard.analysis.discover.habits import Discovery, Habit, HabitRate
+from emdash_guard.files.markers import markers_yaml
+from emdash_guard.report.cells import line, notes
+
+JSON_FORMAT = 1
+SIGNATURE = "Written by `emdash-guard discover`, which may replace it. Delete this line to keep it."
+
+_SIDES = ("responses", "reference")
+
+
+def habit_title(habit: Habit) -> str:
+    return f'"{habit.text}"' if habit.kind in ("word", "phrase") else f'{habit.kind} "{habit.text}"'
+
+
+def habit_rates(habit: Habit) -> str:
+    """Both rates, as a clause."""
+    ours, theirs = habit.responses, habit.reference
+    if theirs.share is None:
+        bound = "at most " if habit.kind == "phrase" else ""
+        return (
+            f"{_rate(ours)} per 1,000 words against {bound}{_rate(theirs)} in ordinary English, "
+            f"in {_share(ours)} of answers"
+        )
+    shares = f"in {_share(ours)} of answers against {_share(theirs)}"
+    if habit.kind in ("opening", "ending"):
+        return shares
+    return f"{_rate(ours)} per 1,000 words against {_rate(theirs)}, {shares}"
+
+
+def print_discovery(found: Discovery, sources: Sequence[str], fields: Sequence[str]) -> None:
+    console = Console(soft_wrap=True)
+    for label, source, field, side in zip(
+        _SIDES, sources, fields, found.corpus.sides, strict=False
+    ):
+        read = f", read from {field}" if field else ""
+        console.print(line(f"{label.capitalize()}: {source}{read}: {_size(side)}"))
+    console.print()
+    for rank, habit in enumerate(found.habits, 1):
+        counted = f" (counted by {habit.covered_by})" if habit.covered_by else ""
+        title = line(f"{rank:3} ").append_text(line(habit_title(habit), "bold"))
+        console.print(title.append_text(line(f"  {habit_rates(habit)}{counted}")))
+        console.print(Padding.indent(line(habit.example, "dim"), 4), soft_wrap=False)
+    console.print(line("\n" * bool(found.habits) + conclusion(found)))
+    for note in notes(discovery_notes(found)):
+        console.print(note)
+
+
+def conclusion(found: Discovery) -> str:
+    count, groups = len(found.habits), found.corpus.groups
+    if not (count or found.enough_evidence):
+        return (
+            f"Too little evidence to look for habits: {groups:,} "
+            f"{'prompt' if groups == 1 else 'prompts'} to compare, and a finding needs about "
+            f"{found.needed:,}. More answers to the same prompts do not help."
+        )
+    verb = (
+        "1 habit stands"
+        if count == 1
+        else f"{count:,} habits stand"
+        if count
+        else "No habit stands"
+    )
+    return f"{verb} out in {groups:,} prompts, after correcting for {found.tried:,} candidates."
+
+
+def discovery_notes(found: Discovery) -> Iterator[str]:
+    corpus = found.corpus
+    if not corpus.has_reference:
+        yield (
+            "With no reference, this compares with English of every kind, so words that are usual "
+            "in these answers' genre are listed too. Openings, endings, punctuation and phrases of "
+            "common words need --against."
+        )
+    elif corpus.paired < corpus.groups:
+        yield (
+            f"Only {corpus.paired:,} prompts are on both sides. Where the prompts differ, so may "
+            "the subjects, and a subject that no prompt names can pass for a habit."
+        )
+    if (found.habits or found.enough_evidence) and found.needed * 10 > corpus.groups:
+        yield f"A habit of fewer than about {found.needed:,} of these prompts may be missed."
+    if not corpus.prompt_tokens:
+        yield "No prompts were found, so words that they ask for are not discounted."
+    for label, side in zip(_SIDES, corpus.sides, strict=False):
+        for count, what in (
+            (side.unanswered, "left out for having no prose"),
+            (side.foreign, "left out for not being in English, which needs --against"),
+            (side.unmatched, "left out because the other side lacks their prompts"),
+            (side.truncated * corpus.has_reference, "cut short, so their endings were not read"),
+            (side.books, "so long that they were cut into passages, which count as answers"),
+        ):
+            if count:
+                yield f"Texts in the {label} that were {what}: {count:,}."
+
+
+def discovery_json(found: Discovery, fields: Sequence[str]) -> dict[str, Any]:
+    sides = [
+        {"answers": len(side.answers), "words": side.words, "read_from": field or None}
+        for side, field in zip(found.corpus.sides, fields, strict=True)
+    ]
+    return {
+        "format": JSON_FORMAT,
+        "habits": [
+            {
+                "text": habit.text,
+                "kind": habit.kind,
+                **asdict(habit.responses),
+                **{f"reference_{key}": value for key, value in asdict(habit.reference).items()},
+                "prompts": habit.prompts,
+                "p": habit.p,
+                "example": habit.example,
+                "marker": habit.marker.name,
+                "covered_by": habit.covered_by,
+            }
+            for habit in found.habits
+        ],
+        "enough_evidence": found.enough_evidence,
+        "prompts": found.corpus.groups,
+        "paired": found.corpus.paired,
+        "tried": found.tried,
+        "responses": sides[0],
+        "reference": sides[1] if found.corpus.has_reference else None,
+        "notes": [conclusion(found), *discovery_notes(found)],
+    }
+
+
+def discovery_yaml(found: Discovery, sources: Sequence[str]) -> str:
+    header = f"{SIGNATURE}\nThe habits of {' against '.join(sources)}.\n{conclusion(found)}"
+    comments = {h.marker.name: f"{habit_rates(h)}\n{h.example}" for h in found.habits}
+    return markers_yaml([habit.marker for habit in found.habits], header, comments)
+
+
+def _size(side: AnswerSet) -> str:
+    return f"{len(side.answers):,} answers, {side.words:,} words"
+
+
+def _rate(use: HabitRate) -> str:
+    return f"{use.rate:.2f}" if use.rate >= 0.01 else f"{use.rate:.5f}".rstrip("0").rstrip(".")
+
+
+def _share(use: HabitRate) -> str:
+    return f"{use.share:.0%}" if not use.share or use.share >= 0.01 else f"{use.share:.2%}"
