@@ -40,7 +40,7 @@ MALFORMED = {
 def respond(loaded, requests, mode):
     observer = None if mode == UNGUARDED else guarding(loaded, mode)
     rows = sorted(Decoder(loaded).generate(requests, observer), key=lambda row: row.index)
-    return [row.response(loaded.tokenizer) for row in rows]
+    return [row.response() for row in rows]
 
 
 def counts(response):

@@ -36,14 +36,6 @@ class BackendSettings:
     steering: Steering = UNSTEERED
     needs_readings: bool = False
     """Whether a reading may be asked for, which rules out vLLM when no backend is named."""
-    circuit: str | None = None
-    guard: str | None = None
-    other_weights: bool = False
-
-    def __post_init__(self) -> None:
-        if self.steering == UNSTEERED:
-            steering = Steering.parse(self.circuit, self.guard, other_weights=self.other_weights)
-            object.__setattr__(self, "steering", steering)
 
 
 class Backend(ABC):
@@ -76,12 +68,7 @@ class Backend(ABC):
 
         With a scope and no identity, responses are kept but not read back.
         """
-        if type(self).shelf is not Backend.shelf:
-            return self.shelf()
         return self.identity()
-
-    def shelf(self) -> str | None:
-        return self.cache_scope()
 
     def samples_held(self, request: Request) -> int | None:
         """How many distinct samples of this request exist, or None if any number can be drawn."""

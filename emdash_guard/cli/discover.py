@@ -54,8 +54,6 @@ def discover(
         raise InputError("--against-where selects from a reference. Name one with --against.")
     sources = [responses, against] if against else [responses]
     if out:
-        if out.exists() and any(p.exists() and out.samefile(p) for p in (*sources, *markers or ())):
-            raise InputError(f"--out {out} is one of the inputs. Choose another file.")
         require_own(out, report.SIGNATURE)
         require_writable(out.resolve().parent)
     fields: list[dict[str, None]] = [{} for _ in sources]
@@ -71,9 +69,9 @@ def discover(
     )
     for source, side in zip(sources, found.corpus.sides, strict=True):
         if side.foreign and not side.answers:
-            raise InputError(f"{source}: text that is not English needs a reference: use --against.")
+            raise InputError(f"{source}: text that is not English needs --against.")
         if not (side.answers or side.unmatched):
-            raise InputError(f"{source}: no response has any prose, so there is nothing to compare.")
+            raise InputError(f"{source}: no response has any prose to compare.")
 
     names = [str(source) for source in sources]
     read_from = [", ".join(filter(None, side)) for side in fields]

@@ -189,7 +189,7 @@ def _degenerate(answer: Answer, common: set[int], allowed: Iterable[Rule]) -> Ru
         rule = "echo"
     elif wording.is_made_of(common):
         rule = "alike"
-    return None if rule in allowed else rule
+    return rule if rule and rule not in allowed else None
 
 
 def _common_phrases(answers: Sequence[Answer]) -> set[int]:

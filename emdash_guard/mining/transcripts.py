@@ -108,7 +108,7 @@ def _transcript(subject: Subject, row: Row) -> Transcript:
 
     return Transcript(
         prompt=row.request.prompt,
-        answer=row.response(subject.loaded.tokenizer).answer,
+        answer=row.response().answer,
         tokens=[*row.prompt.tokens, *row.tokens],
         p_mark={first + step: own[step] for step in steps},
         wrote_mark=wrote(subject.mark_tokens),

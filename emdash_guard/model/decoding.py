@@ -107,7 +107,7 @@ class Decoder:
         """The size of equal batches, as a last one of a few rows would take nearly as long."""
         most = _MOST_ROWS
         if self.loaded.model.device.type == "cpu":
-            length = max(len(row.prompt.tokens) + row.request.max_tokens for row in waiting[:most])
+            length = max(row.expected_length for row in waiting[:most])
             most = max(1, min(most, _CPU_CACHE_BYTES // (length * self._cache_bytes_per_token())))
         batches = -(-len(waiting) // most)
         return -(-len(waiting) // batches)

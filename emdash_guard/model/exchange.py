@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from emdash_guard.files.prompts import Message
-from emdash_guard.markers.built_in import EXPECTED_MARKERS as EXPECTED_MARKERS
 
 Format = Literal["chat", "raw"]
 Effort = Literal["default", "none", "low", "medium", "high"]

@@ -102,7 +102,7 @@ class Layout:
 
     def feed_forward(self, layer: int) -> nn.Module | None:
         """The part of a block that holds its first MLP, with any experts that share a router."""
-        first = next((mlp.module for mlp in self.mlps if mlp.layer == layer), None)
+        first: Any = next((mlp.module for mlp in self.mlps if mlp.layer == layer), None)
         return next(
             (part for part in self.blocks[layer].children() if first in part.modules()), None
         )

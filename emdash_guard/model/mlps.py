@@ -157,8 +157,8 @@ class Experts(Mlp):
         """A view of one expert's part of a parameter as [neurons, gate and up, ...]."""
         rows = tensor.T if self.transposed and parameter == self.up_name else tensor
         if self.interleaved:
-            return rows.unflatten(0, (self.width, -1))
-        return rows.unflatten(0, (-1, self.width)).transpose(0, 1)
+            return torch.unflatten(rows, 0, (self.width, -1))
+        return torch.unflatten(rows, 0, (-1, self.width)).transpose(0, 1)
 
     def activation(self, pairs: Tensor) -> Tensor:
         """The model's own activation, from [..., neurons, gate and up] to [..., neurons]."""

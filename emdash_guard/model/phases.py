@@ -104,7 +104,7 @@ class TagTracker(Tracker):
         elif not self._is_in_use(form, tag, length):
             return self.phase
         # Some models write only the closing tag: what came before was reasoning after all.
-        before = [Phase.REASONING if p is Phase.ANSWER else p for p in self.phases]
+        before: list[Phase] = [Phase.REASONING if p is Phase.ANSWER else p for p in self.phases]
         self.phases = before[: len(before) - length + 1] + [Phase.MARKUP] * (length - 1)
         self._format, self.answer_length = form, 0
         self.phase = Phase.REASONING if tag == form.opens else Phase.ANSWER

@@ -53,9 +53,8 @@ def measure_push(
         head = model.get_output_embeddings()
         hooks.enter_context(head.register_forward_hook(lambda _, __, out: out - out.detach()))
         logits = model(input_ids=torch.tensor([text], device=model.device), use_cache=False).logits
-        lead = logits[..., list(mark)].float().mean(-1) - logits[..., list(contrast)].float().mean(
-            -1
-        )
+        ours, theirs = (logits[..., list(tokens)].float().mean(-1) for tokens in (mark, contrast))
+        lead = ours - theirs
         if not lead.requires_grad:
             layout.refuse("its layers pass no gradient")
         slopes = torch.autograd.grad(

@@ -23,9 +23,6 @@ class RenderedPrompt:
     tokens: tuple[int, ...]
 
 
-Prompt = RenderedPrompt
-
-
 def render(tokenizer: Any, request: Request, context: int | None = None) -> RenderedPrompt:
     """The prompt as the model sees it. It must leave room to answer within `context` tokens."""
     raw = request.format == "raw"

@@ -79,7 +79,7 @@ class Row:
         """The tokens that must come before an answer, where the prompt leaves reasoning open."""
         return [] if self._tracker.phase is Phase.ANSWER else self._tracker.closing()
 
-    def response(self, _tokenizer: Any = None) -> Response:
+    def response(self) -> Response:
         split = self._tracker.split()
         details: dict[str, Any] = {"rendered_prompt": self.prompt.text}
         if not self.request.sampling.greedy:

@@ -103,7 +103,7 @@ class ModelShape(BaseModel):
     @property
     def size(self) -> int:
         """How many neurons there are."""
-        return max(mlp.span.stop for mlp in self.mlps())
+        return int(max(mlp.span.stop for mlp in self.mlps()))
 
     def mlps(self) -> Iterator[MlpShape]:
         start = 0

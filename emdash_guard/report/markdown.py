@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from emdash_guard.gate.record import Run
 from emdash_guard.gate.result import Result
 from emdash_guard.report import verdicts
+from emdash_guard.report.blocks import Table, Text
 from emdash_guard.report.failure import highlighted, reasons, shorten
-from emdash_guard.report.html.blocks import Table, Text
 from emdash_guard.report.safe_text import printable
 from emdash_guard.report.summary import footnotes
 

@@ -10,8 +10,7 @@ from rich.text import Text
 
 from emdash_guard.gate.record import Run
 from emdash_guard.gate.result import Result
-from emdash_guard.report import verdicts, wording
-from emdash_guard.report.html import blocks
+from emdash_guard.report import blocks, verdicts, wording
 from emdash_guard.report.safe_text import printable
 
 _CAVEATS = {

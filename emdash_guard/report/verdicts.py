@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from emdash_guard.gate.record import Run
 from emdash_guard.gate.result import Check, Result, Rise
 from emdash_guard.report import wording
-from emdash_guard.report.html.blocks import Table, Text, Tone
+from emdash_guard.report.blocks import Table, Text, Tone
 
 _HEADINGS = ("", "test", "measure", "estimate", "interval", "bound", "n")
 _SETTINGS = ("backend", "endpoint", "device", "dtype", "circuit", "guard")

@@ -92,7 +92,7 @@ class SteeredDecoder:
 
     def _response(self, row: Row) -> Response:
         answered = [step for step, phase in enumerate(row.phases) if phase is Phase.ANSWER]
-        response = row.response(self.decoder.loaded.tokenizer)
+        response = row.response()
         if steps := row.readings.get("expected"):
             # The step that ended the turn could have drawn a mark too.
             open_steps = answered + [len(steps) - 1] * bool(answered and not row.truncated)

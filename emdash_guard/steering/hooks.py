@@ -75,7 +75,7 @@ class Reader:
         parts = [self._latest[mlp] for mlp in self._groups]
         self._order = self._order.to(parts[0].device)
         joined = torch.cat([part.to(parts[0].device) for part in parts], -1)
-        return joined.index_select(-1, self._order).unflatten(0, self._batch)
+        return torch.unflatten(joined.index_select(-1, self._order), 0, self._batch)
 
     def _begin(self, batch: torch.Size) -> None:
         self._batch = batch

@@ -37,7 +37,7 @@ def steer(model: Any, circuit: str | Path, strength: float = 1.0) -> AbstractCon
     network = _unwrapped(model)
     with _uncompiled():
         layout = Layout(network)
-    check_readable(loaded, layout.shape, [network.name_or_path])
+    check_readable(loaded, layout.shape, [network.name_or_path or ""])
 
     @contextmanager
     def block() -> Iterator[None]:

@@ -41,7 +41,9 @@ class Emdash:
         return [answer for case in cases for answer in self._gate.answers(self._item, case)]
 
     def _cases(self, test: dict[str, Any]) -> list[Case]:
-        suite = {key: test.pop(key) for key in ("markers", "markers_file") if key in test}
+        suite: dict[str, Any] = {
+            key: test.pop(key) for key in ("markers", "markers_file") if key in test
+        }
         suite["tests"] = [{"name": self._item.name, **test}]
         return Resolver(
             Suite.model_validate(suite),

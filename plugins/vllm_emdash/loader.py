@@ -63,7 +63,9 @@ class SteeringLoader(DefaultModelLoader):
 def _as_stored(folder: str) -> Any:
     """vLLM edits its configuration, and for some families gives AutoConfig a class of its own."""
     import transformers
-    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+    from transformers.models.auto.configuration_auto import (  # type: ignore[attr-defined]
+        CONFIG_MAPPING_NAMES,
+    )
 
     stored, _ = transformers.PreTrainedConfig.get_config_dict(folder)
     own = CONFIG_MAPPING_NAMES.get(stored.get("model_type", ""))

@@ -1,4 +1,4 @@
-"""Loading the checkpoints that people have: quantised, multimodal, large, or with their own code."""
+"""Loading real checkpoints: quantised, multimodal, large, or with their own code."""
 
 import json
 import sys

@@ -10,8 +10,8 @@ import numpy as np
 from scipy import special
 
 from emdash_guard.analysis.discover.corpus import Corpus, Place
-from emdash_guard.analysis.discover.phrases import MIN_GROUPS, Phrase, PhraseIndex, owners
-from emdash_guard.analysis.discover.tokens import CONTENT, Ints, Kind, as_ids, commonness
+from emdash_guard.analysis.discover.phrases import MIN_GROUPS, PhraseIndex, owners
+from emdash_guard.analysis.discover.tokens import CONTENT, Ints, Kind, Phrase, as_ids, commonness
 from emdash_guard.analysis.discover.votes import Floats, Votes
 
 MAX_BURST = 3.0
@@ -88,7 +88,7 @@ class Search:
             kinds[word] is Kind.WORD and zipf[word] < CONTENT
             for word, zipf in zip(rarest, self._zipf, strict=True)
         ]
-        return self._corpus.stems[np.array(rarest, dtype=np.int64)] * np.array(carries, dtype=int)
+        return np.where(carries, self._corpus.stems[np.array(rarest, dtype=np.int64)], 0)
 
     def _candidates(self) -> Iterator[Candidate]:
         votes, lexicon = self.votes, self._corpus.lexicon

@@ -21,7 +21,7 @@ def chance_finds(candidates: Sequence[Candidate], has_reference: bool) -> Floats
     Against a reference, candidates are weighted (Genovese, Roeder and Wasserman, 2006), and one
     that has too few voters to be so strong costs nothing (Tarone, 1990).
     """
-    p = np.array([candidate.p for candidate in candidates])
+    p: Floats = np.array([candidate.p for candidate in candidates])
     if not has_reference:
         return p * (ENGLISH_WORDS + len(p))
     weights = _weights(candidates)

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from emdash_guard.analysis.discover.candidates import MIN_GROUPS, Candidate, Search
+from emdash_guard.analysis.discover.candidates import Candidate, Search
 from emdash_guard.analysis.discover.corpus import PLACES, Answered, AnswerSet, Corpus, Place
 from emdash_guard.analysis.discover.correction import ALPHA, chance_finds, cutoff
 from emdash_guard.analysis.discover.merging import Merged, merge
+from emdash_guard.analysis.discover.phrases import MIN_GROUPS
 from emdash_guard.analysis.discover.tokens import as_ids
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.marker import Marker, custom_marker

@@ -2,29 +2,40 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from emdash_guard.analysis.discover.candidates import Candidate, Search
 from emdash_guard.analysis.discover.corpus import Corpus, Place
-from emdash_guard.analysis.discover.phrases import Phrase, owners
-from emdash_guard.analysis.discover.tokens import Ints, as_ids
+from emdash_guard.analysis.discover.phrases import owners
+from emdash_guard.analysis.discover.tokens import Ints, Phrase, as_ids
 
 _MOST = 0.6
 _APART = 3.0
 
 
+@dataclass(frozen=True)
+class Merged:
+    named: Candidate
+    """The finding that names the habit."""
+    findings: list[Candidate]
+    holders: list[int]
+    """The sampled responses that have it."""
+
+
 def merge(
     found: Sequence[Candidate], corpus: Corpus, searches: Mapping[Place, Search]
-) -> list[list[Candidate]]:
-    """The findings of each habit, strongest habit first. A habit's first finding names it."""
+) -> list[Merged]:
+    """Strongest habit first."""
     starts = _locate(found, corpus, searches)
     found = sorted(
         (c for c in found if c in starts), key=lambda c: (-c.strength, -c.length, c.text)
     )
     narrower = _narrower(found)
-    owner = np.full(sum(len(a.tokens["anywhere"]) // 4 for a, _ in corpus.sides[0].sample), -1)
-    habits: list[list[Candidate]] = []
+    answer_at = owners([answer.tokens["anywhere"] for answer, _ in corpus.sides[0].sample])
+    owner = np.full(len(answer_at), -1)
+    habits: list[Merged] = []
     for candidate in found:
         named = max(
             (c for c in narrower[candidate] if _excess(c) >= _MOST * _excess(candidate)),
@@ -35,11 +46,12 @@ def merge(
         overlaps = owner[covered].max(axis=1)
         if (overlaps >= 0).mean() >= 0.5:
             habit = habits[np.bincount(overlaps[overlaps >= 0]).argmax()]
-            if not _stands_apart(named, habit[0]):
-                habit.append(candidate)
+            if not _stands_apart(named, habit.named):
+                habit.findings.append(candidate)
                 continue
         owner[covered] = len(habits)
-        habits.append([named, candidate])
+        holders = np.unique(answer_at[starts[named]]).tolist()
+        habits.append(Merged(named, [named, candidate], holders))
     return habits
 
 
@@ -73,7 +85,7 @@ def _locate(
     """Where each finding starts, in the tokens of the sampled responses end to end."""
     sample = [answer for answer, _ in corpus.sides[0].sample]
     sizes = np.array([len(answer.tokens["anywhere"]) // 4 for answer in sample])
-    located = {}
+    located: dict[Candidate, Ints] = {}
     for place, search in searches.items():
         wanted = {c.number: c for c in found if c.place == place}
         encoded = [answer.tokens.get(place, b"") for answer in sample]

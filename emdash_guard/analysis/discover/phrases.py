@@ -6,6 +6,8 @@ import numpy as np
 
 from emdash_guard.analysis.discover.tokens import Ints, Kind, Lexicon, Phrase
 
+MIN_GROUPS = 3
+"""What fewer prompts show is never a habit."""
 MAX_LENGTH = 12
 """In tokens. A longer phrase is found by its parts."""
 MAX_PER_LENGTH = 25_000

@@ -50,8 +50,10 @@ class Votes:
         self.allowance = max(float(longer), 1.0)
         weights = counts * [self.allowance, 1]
         chances = weights[:, 0] / np.maximum(weights.sum(axis=1), 1)
-        usable = counts.all(axis=1) if len(corpus.sides) == 2 else counts.any(axis=1)
+        usable = (counts > 0).sum(axis=1) == len(corpus.sides)
         self.groups = int(usable.sum())
+        self.chance = float(chances[usable].mean()) if self.groups else 0.5
+        """That a group's vote goes to the responses, if the two sides write alike."""
 
         named = np.flatnonzero(subjects)
         self._by_stem = _ones(subjects[named], named, (len(self._stems), size))
@@ -77,7 +79,7 @@ class Votes:
         self.expected += chances @ voting
 
     def _count(self, groups: Sequence[list[list[bytes]]], side: int) -> sparse.csr_array:
-        """The uses of each phrase in each group. AnswerSet 2 is the prompts."""
+        """The uses of each phrase in each group. Side 2 is the prompts."""
         size = len(self._index.phrases)
         counts = sparse.csr_array((len(groups), size))
         texts = [(number, text) for number, group in enumerate(groups) for text in group[side]]

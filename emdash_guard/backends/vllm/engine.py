@@ -70,7 +70,7 @@ class Engine:
                     while row.forced is not None and not row.finished:
                         row.add(row.forced)
                     if row.finished:
-                        yield row.index, row.response(self._tokenizer)
+                        yield row.index, row.response()
                     else:
                         running[self._submit(row)] = row
                 rows = self._step(running) if running else []

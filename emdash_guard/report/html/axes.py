@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from emdash_guard.report.html.blocks import Dot, DotPlot, LinePlot, exact
+from emdash_guard.report.blocks import Dot, DotPlot, LinePlot, exact
 from emdash_guard.stats.intervals import Estimate
 
 _MOST_STEPS = 6

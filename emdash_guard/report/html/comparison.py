@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from emdash_guard.analysis.compare.result import Change, StageComparison, StageContrast
 from emdash_guard.report import compare as terminal
-from emdash_guard.report.compare_cells import effect, p_value
-from emdash_guard.report.html.blocks import (
+from emdash_guard.report.blocks import (
     Block,
     Dot,
     DotPlot,
@@ -18,6 +17,7 @@ from emdash_guard.report.html.blocks import (
     Tone,
     spread,
 )
+from emdash_guard.report.compare_cells import effect, p_value
 
 _NAME = 20
 

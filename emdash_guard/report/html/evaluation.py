@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document
 from emdash_guard.mining.evaluation.outcome import Evaluation, Outcome
-from emdash_guard.report.html.blocks import (
+from emdash_guard.report.blocks import (
     Block,
     Dot,
     DotPlot,

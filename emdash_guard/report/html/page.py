@@ -7,8 +7,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from emdash_guard import __version__
 from emdash_guard.files.destination import require_own, write_file
+from emdash_guard.report.blocks import Page
 from emdash_guard.report.html.axes import dot_axis, line_axes
-from emdash_guard.report.html.blocks import Page
 from emdash_guard.report.safe_text import printable
 
 SIGNATURE = '<footer class="muted">emdash-guard '

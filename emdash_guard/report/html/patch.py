@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from emdash_guard.report.html.blocks import (
+from emdash_guard.report.blocks import (
     Block,
     Dot,
     DotPlot,

@@ -1,6 +1,6 @@
 """The page of `emdash-guard probe`: what each model holds inside, beside what it writes."""
 
-from emdash_guard.report.html.blocks import Block, Dot, DotPlot, Page, Section, Table, Text, spread
+from emdash_guard.report.blocks import Block, Dot, DotPlot, Page, Section, Table, Text, spread
 from emdash_guard.report.instruments.probe import summary
 from emdash_guard.research.probing.result import Probe
 

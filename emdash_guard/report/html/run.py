@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from emdash_guard.gate.record import Run
 from emdash_guard.gate.result import Result
 from emdash_guard.report import verdicts, wording
+from emdash_guard.report.blocks import Block, Folded, Page, Passage, Section, Table, Text
 from emdash_guard.report.failure import reasons
-from emdash_guard.report.html.blocks import Block, Folded, Page, Passage, Section, Table, Text
 from emdash_guard.report.html.run_instructions import ladder_section, priming_section
 from emdash_guard.report.html.run_published import published_section
 from emdash_guard.report.html.run_rates import categories_section, rates_section

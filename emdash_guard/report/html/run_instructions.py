@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from emdash_guard.gate.result import Result
 from emdash_guard.report import published, verdicts, wording
-from emdash_guard.report.html.blocks import (
+from emdash_guard.report.blocks import (
     Block,
     Dot,
     DotPlot,

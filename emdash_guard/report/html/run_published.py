@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from emdash_guard.gate.result import Result
 from emdash_guard.report import published, verdicts
-from emdash_guard.report.html.blocks import Block, Dot, DotPlot, Section, Table, Text, exact, spread
+from emdash_guard.report.blocks import Block, Dot, DotPlot, Section, Table, Text, exact, spread
 
 
 def published_section(results: list[Result]) -> Section:

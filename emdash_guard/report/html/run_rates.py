@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from emdash_guard.gate.result import Check, Result
 from emdash_guard.report import published, verdicts, wording
-from emdash_guard.report.html.blocks import (
+from emdash_guard.report.blocks import (
     Block,
     Dot,
     DotPlot,

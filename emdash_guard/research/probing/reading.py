@@ -70,7 +70,7 @@ def read_dial(
         for replay in replays(excerpts):
             p_mark = subject.log_odds(replay.logits(subject.loaded.model)).sigmoid().cpu()
             dial = dial_reading(circuit, reader.activations()).cpu()[replay.where]
-            both = torch.stack([dial, odds], 1).split(replay.where.sum(1).tolist())
+            both = torch.stack([dial, p_mark], 1).split(replay.where.sum(1).tolist())
             found |= dict(zip(replay.members, both, strict=True))
     dials, probabilities = torch.cat([found[index] for index in sorted(found)]).double().numpy().T
     return dials, probabilities

@@ -1,3 +1,0 @@
-from emdash_guard.model.decoding import Observer
-
-__all__ = ["Observer"]
