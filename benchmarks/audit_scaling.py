@@ -1,19 +1,17 @@
 """Time and peak memory of `emdash-guard audit` on N and on 10 N responses, two to a pair.
 
-python benchmarks/audit_scaling.py [--responses 100000] [--formats jsonl parquet]
+python -m benchmarks.audit_scaling [--responses 100000] [--formats jsonl parquet]
 """
 
 import argparse
 import json
 import multiprocessing
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-from score_scaling import rows
+from benchmarks.score_scaling import rows
+from benchmarks.whole_command import Measured, measure
 
 
 def write(path: Path, responses: int) -> None:
@@ -32,21 +30,15 @@ def write(path: Path, responses: int) -> None:
             file.writelines(f"{json.dumps(pair)}\n" for pair in pairs)
 
 
-def measure(path: Path, responses: int) -> tuple[float, float, float]:
-    """Wall seconds, CPU seconds and peak megabytes of one whole run."""
-    # A child's peak memory starts from its parent's, so the file is written in another process.
+def audit(path: Path, responses: int) -> Measured:
+    # In another process, which keeps this one small.
     writer = multiprocessing.Process(target=write, args=(path, responses))
     writer.start()
     writer.join()
-    command = [Path(sys.executable).with_name("emdash-guard"), "audit", path, "--json"]
-    started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        [group] = json.load(process.stdout)["groups"]
-        usage = os.wait4(process.pid, 0)[2]
-    if 2 * group["records"] != responses:
+    measured = measure("audit", path)
+    if 2 * measured.printed["groups"][0]["records"] != responses:
         sys.exit(f"{path.name}: some pairs were not read")
-    megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, megabytes
+    return measured
 
 
 def main() -> None:
@@ -57,13 +49,8 @@ def main() -> None:
     for suffix in arguments.formats:
         with tempfile.TemporaryDirectory() as folder:
             sizes = (arguments.responses // 10, arguments.responses)
-            small, large = (measure(Path(folder, f"pairs.{suffix}"), size) for size in sizes)
-        print(
-            f"{suffix}: {arguments.responses:,} responses in {large[0]:.0f} s "
-            f"({large[1]:.0f} s of CPU) and {large[2]:.0f} MB. Against a tenth of them: "
-            f"{large[1] / small[1]:.1f} times the CPU, {large[2] / small[2]:.2f} the memory",
-            flush=True,
-        )
+            small, large = (audit(Path(folder, f"pairs.{suffix}"), size) for size in sizes)
+        print(f"{suffix}: {arguments.responses:,} responses in {large.against(small)}", flush=True)
 
 
 if __name__ == "__main__":

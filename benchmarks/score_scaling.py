@@ -1,19 +1,18 @@
 """Time and peak memory of `emdash-guard score` on N and on 10 N responses, in each file format.
 
-python benchmarks/score_scaling.py [--responses 100000] [--formats jsonl json csv]
+python -m benchmarks.score_scaling [--responses 100000] [--formats jsonl json csv]
 """
 
 import argparse
 import csv
 import json
-import os
 import random
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
+
+from benchmarks.whole_command import Measured, measure
 
 SENTENCES = [
     "The harbour was quiet that morning, and the boats lay still on the grey water. ",
@@ -49,23 +48,12 @@ def write(path: Path, count: int) -> None:
             file.write("]}")
 
 
-def measure(path: Path, count: int) -> tuple[float, float, float]:
-    """Wall seconds, CPU seconds and peak megabytes of one whole run."""
-    command = [
-        Path(sys.executable).with_name("emdash-guard"),
-        "score",
-        path,
-        "--by=model",
-        "--json",
-    ]
-    started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        groups = json.load(process.stdout)["groups"]
-        usage = os.wait4(process.pid, 0)[2]
-    if sum(group["responses"] for group in groups) != count:
+def score(path: Path, count: int) -> Measured:
+    write(path, count)
+    measured = measure("score", path, "--by=model")
+    if sum(group["responses"] for group in measured.printed["groups"]) != count:
         sys.exit(f"{path.name}: some responses were not counted")
-    megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, megabytes
+    return measured
 
 
 def main() -> None:
@@ -73,19 +61,11 @@ def main() -> None:
     parser.add_argument("--responses", type=int, default=100_000)
     parser.add_argument("--formats", nargs="+", default=["jsonl", "json", "csv"])
     arguments = parser.parse_args()
-    print("format  responses  wall s   CPU s  peak MB")
-    with tempfile.TemporaryDirectory() as folder:
-        for suffix in arguments.formats:
-            path, results = Path(folder, f"responses.{suffix}"), []
-            for count in (arguments.responses // 10, arguments.responses):
-                write(path, count)
-                wall, cpu, megabytes = measure(path, count)
-                results.append((cpu, megabytes))
-                print(f"{suffix:6} {count:10,} {wall:7.1f} {cpu:7.1f} {megabytes:8.0f}", flush=True)
-            cpu, memory = (large / small for small, large in zip(*results, strict=True))
-            print(
-                f"{suffix:6} 10 times the input: {cpu:.1f} times the CPU, {memory:.2f} the memory"
-            )
+    sizes = (arguments.responses // 10, arguments.responses)
+    for suffix in arguments.formats:
+        with tempfile.TemporaryDirectory() as folder:
+            small, large = (score(Path(folder, f"responses.{suffix}"), size) for size in sizes)
+        print(f"{suffix}: {arguments.responses:,} responses in {large.against(small)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from emdash_guard import __version__
 from emdash_guard.errors import InputError
@@ -27,6 +27,8 @@ class BaselineUsed(Stored):
     """Its tests that this run did not have."""
     kept: bool = False
     """This run was written over it, and it lies beside this one as `previous-run.json`."""
+    new_habits: list[str] = Field(default_factory=list)
+    """What this run overuses against it, and no test counts, in sentences."""
 
 
 class Run(Stored):

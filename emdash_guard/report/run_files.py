@@ -83,13 +83,12 @@ def write_reports(stored_at: Path, run: Run) -> tuple[Path, Path]:
     return html, summary
 
 
-def stored_rows(folder: Path, run: Run) -> list[dict[str, Any]] | None:
-    """The responses of a run that was written in this folder, if they are still at hand."""
+def responses_folder(folder: Path, run: Run) -> Path | None:
+    """Where the responses of a run that was written in this folder are, if they were kept."""
     for place in (folder, _aside(folder, run)):
-        with suppress(InputError, OSError, ValueError):
-            if read_run(place).started == run.started:
-                with (place / RESPONSES_FILE).open("rb") as lines:
-                    return list(map(json.loads, lines))
+        with suppress(InputError):
+            if read_run(place).started == run.started and (place / RESPONSES_FILE).is_file():
+                return place
     return None
 
 

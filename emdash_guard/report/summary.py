@@ -65,6 +65,7 @@ def footnotes(run: Run) -> Iterator[str]:
     yield from _source_notes(run)
     if run.finished:
         yield f"{run.generated:,} responses generated, {run.reused:,} reused."
+    yield from run.baseline.new_habits if run.baseline else ()
 
 
 def _caveat_notes(results: list[Result]) -> Iterator[str]:

@@ -18,7 +18,7 @@ from emdash_guard.files.responses import RUN_FILE
 from emdash_guard.gate.record import KEPT_BASELINE_FILE, BaselineUsed, Run, run_file
 from emdash_guard.gate.result import Result
 from emdash_guard.model.names import recording
-from emdash_guard.report.run_files import begin_run, check_folder, write_run
+from emdash_guard.report.run_files import begin_run, check_folder, responses_folder, write_run
 from emdash_guard.report.safe_text import printable
 from emdash_guard.report.summary import summary
 from pytest_emdash import options
@@ -123,6 +123,7 @@ class Recorder:
             return
         try:
             write_run(self._folder, self._run, self._rows.values(), self._markers)
+            self._add_new_habits(self._run)
         except EmdashError as error:
             self._notes.append(f"error: {error}")
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
@@ -132,6 +133,17 @@ class Recorder:
             advances = passed and not self._run.partial
             fate = "is replaced, and kept" if advances else "stays the baseline,"
             self._notes.append(f"The run that was there {fate} as {KEPT_BASELINE_FILE}.")
+
+    def _add_new_habits(self, run: Run) -> None:
+        """After the verdict is stored, since the search takes a while and decides nothing."""
+        stored = options.path(self._config, "baseline")
+        if not (self._baseline and run.baseline and stored and self._rows):
+            return
+        from emdash_guard.report.new_habits import new_habits
+
+        kept = responses_folder(run_file(stored).parent, self._baseline)
+        run.baseline.new_habits.extend(new_habits(run, self._folder, kept))
+        write_run(self._folder, run)
 
     def _record(self, *, passed: bool = False, **outcome: Any) -> Run:
         return Run(

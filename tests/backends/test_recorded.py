@@ -4,6 +4,7 @@ from dataclasses import asdict
 import pytest
 
 from emdash_guard.backends.base import BackendSettings
+from emdash_guard.backends.recorded import _RecordedRow
 from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import InputError, RequestError
 from emdash_guard.gate.responder import Responder
@@ -86,3 +87,19 @@ def test_a_spreadsheet_with_empty_cells(tmp_path):
     path.write_text("Prompt;Response;Sample;Truncated\r\np;a—b;;\r\np;c;1;TRUE\r\n", "utf-8-sig")
     got = responses(open_backend(BackendSettings(str(path))), [ask("p"), ask("p", sample=1)])
     assert [(r.answer, r.truncated) for r in got] == [("a—b", False), ("c", True)]
+
+
+def test_two_models_are_refused_until_one_is_chosen(recorded, tmp_path):
+    backend = recorded(*({"model": name, "prompt": "p", "response": name} for name in "ab"))
+    with pytest.raises(InputError, match=r"'a', 'b'.*--emdash-where=model=b"):
+        backend.samples_held(ask("p"))
+    chosen = open_backend(BackendSettings(str(tmp_path / "rows.jsonl"), where=["model=b"]))
+    assert [response.answer for response in responses(chosen, [ask("p")])] == ["b"]
+
+
+def test_each_row_is_matched_once_however_many_samples_are_asked(recorded, monkeypatch):
+    matched = []
+    monkeypatch.setattr(_RecordedRow, "answers", lambda row, *_: not matched.append(row))
+    backend = recorded(*({"prompt": "p", "response": str(n)} for n in range(500)))
+    got = responses(backend, [ask("p", sample=n) for n in range(500)])
+    assert ([int(response.answer) for response in got], len(matched)) == (list(range(500)), 500)

@@ -167,3 +167,25 @@ def test_python_checks_are_compared_and_a_run_without_any_is_not_green(project):
     gate(stored(project), "dashed", "-k", "test_checks").assert_outcomes(failed=1)
     assert first_rise(project).alpha == pytest.approx(0.05 / 2)
     assert gate(project, "dashed", "-k", "by_hand").ret == pytest.ExitCode.NO_TESTS_COLLECTED
+
+
+def test_a_run_ends_by_naming_new_habits_that_no_test_covers(project):
+    stored(project)
+    habits = {asked: [f"{DASHED}And so. Truth be told." for _ in range(4)] for asked in ASKED}
+    recording(project.path, habits, "tic.jsonl")
+    named = gate(project, "tic").stdout.str()
+    assert 'New habit that no test covers: ending "truth be told", in 100% of answers' in named
+    assert "emdash-guard discover new --against old --out habits.yaml" in named
+    assert '"—"' not in named, "a test counts the dashes"
+    assert "truth be told" in (project.path / "new/report.md").read_text("utf-8")
+
+    own = "  - {name: tic, rate: {marker: tic, max: 50}}\nmarkers: {tic: {words: [truth be told]}}"
+    suite(project.path / "suites", ASKED, TESTS + own)
+    assert "truth be told" not in gate(project, "tic").stdout.str().partition("Rates are per")[2]
+    assert "No new habit stands out" in gate(project, "clean").stdout.str()
+
+
+def test_new_habits_need_the_baselines_responses(project):
+    shutil.move(stored(project).path / "old/run.json", "baseline.json")
+    run = gate(project, "clean", baseline="baseline.json")
+    run.stdout.fnmatch_lines(["New habits were not looked for: *whole run folder."])

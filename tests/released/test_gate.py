@@ -1,0 +1,92 @@
+"""Suites, runs, a cache, probe contexts and a command's JSON, all written by release 0.1.0.
+
+`house` was a scripted model on loopback, and `serve-model` is a tiny random Qwen3.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from emdash_guard.backends.endpoint.backend import EndpointBackend
+from emdash_guard.backends.local import TransformersBackend
+from emdash_guard.cli.app import app
+from emdash_guard.gate.contexts import load_contexts
+from emdash_guard.gate.record import read_run
+from tests.pytest_plugin.conftest import pytester as pytester
+
+HERE = Path(__file__).parent
+HOUSE = ["house.suite.yaml", "--model=house", "--emdash-reuse-endpoint"]
+
+
+def stored(name):
+    return json.loads((HERE / name).read_text("utf-8"))
+
+
+def within(old, new):
+    """Whether all that was stored is there, unchanged. New keys may stand beside it."""
+    if isinstance(old, dict):
+        return all(key in new and within(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(within, old, new))
+    return old == new
+
+
+@pytest.fixture
+def gate(pytester, monkeypatch):
+    """Runs beside copies of the files, and may take responses only from their cache."""
+
+    def generate(_, requests):
+        assert not requests, "the cache's keys have changed"
+        yield from ()
+
+    shutil.copytree(HERE, pytester.path, dirs_exist_ok=True)
+    for backend in (EndpointBackend, TransformersBackend):
+        monkeypatch.setattr(backend, "generate", generate)
+    # Versions are part of a key.
+    versions = stored("local-run.json")["backend"]["versions"]
+    monkeypatch.setattr(TransformersBackend, "_versions", versions)
+    monkeypatch.setattr("emdash_guard.backends.endpoint.backend.__version__", "0.1.0")
+    return lambda *arguments: pytester.runpytest(*arguments, "--emdash-cache=cache")
+
+
+@pytest.mark.parametrize("name", ["run/run.json", "local-run.json"])
+def test_a_run_opens_whole(name):
+    assert within(stored(name), json.loads(read_run(HERE / name).model_dump_json()))
+
+
+@pytest.mark.parametrize("source", ["the cache", "the run"])
+def test_a_suite_gives_its_old_verdicts_and_is_comparable_with_its_old_run(gate, source):
+    old = read_run(Path("run"))
+    cached = [*HOUSE, f"--emdash-endpoint={old.backend['endpoint']}"]
+    model = cached if source == "the cache" else ["house.suite.yaml", "--model=run"]
+    gate(*model, "--emdash-baseline=run", "--emdash-out=new").assert_outcomes(failed=1, passed=5)
+    new = read_run(Path("new"))
+    # Two of its markers have names that are now built in, and the suite's own win.
+    assert [r.checks for r in new.results.values()] == [r.checks for r in old.results.values()]
+    assert not any(result.baseline.obstacle for result in new.results.values())
+
+
+def test_a_local_models_responses_are_found_in_the_cache(gate):
+    run = gate("local.suite.yaml", "--model=./serve-model", "--emdash-device=cpu")
+    run.assert_outcomes(passed=1)
+    run.stdout.fnmatch_lines(["0 responses generated, 2 reused."])
+
+
+def test_an_old_run_folder_can_be_written_in_again_and_is_kept(gate):
+    endpoint = stored("run/run.json")["backend"]["endpoint"]
+    gate(*HOUSE, f"--emdash-endpoint={endpoint}", "--emdash-out=run").assert_outcomes(5, 0, 1)
+    [kept] = Path("run/earlier").iterdir()
+    assert (kept / "responses.jsonl").read_bytes() == (HERE / "run/responses.jsonl").read_bytes()
+
+
+def test_score_prints_every_key_and_figure_that_it_did():
+    printed = CliRunner().invoke(app, ["score", str(HERE / "run/responses.jsonl"), "--json"])
+    assert within(stored("score.json"), json.loads(printed.stdout))
+
+
+def test_probe_contexts_open_whole():
+    opened = load_contexts(HERE / "contexts.json")
+    assert within(stored("contexts.json"), json.loads(opened.model_dump_json()))
