@@ -182,7 +182,9 @@ def _add_part(turn: Turn, content: dict[str, Any], results: list[Turn], depth: i
     kind = first_of(content, ("type", "content_type"))
     if kind in _REASONING or content.get("thought") is True:
         said = first_of(content, ("thinking", "reasoning", "text", "summary.0.text"))
-        turn.reasoning += str(said or "")
+        inner = Turn(turn.role)
+        _add(inner, said, results, depth + 1)  # Mistral's is a list of parts.
+        turn.reasoning += inner.text
     elif kind in _CALLS:
         turn.calls.append(_call(content))
     elif kind in _RESULTS:

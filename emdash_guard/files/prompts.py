@@ -18,6 +18,7 @@ from pydantic import (
     StrictStr,
     TypeAdapter,
     ValidationError,
+    model_serializer,
     model_validator,
     with_config,
 )
@@ -89,6 +90,10 @@ class Message:
         if self.tool_call_id is not None:
             data["tool_call_id"] = self.tool_call_id
         return data
+
+    @model_serializer
+    def _as_stored(self) -> dict[str, Any]:
+        return self.as_data()
 
     def for_template(self) -> dict[str, Any]:
         """The turn as a chat template takes it, with a call's arguments parsed."""

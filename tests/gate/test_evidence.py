@@ -68,7 +68,6 @@ DEGENERATE = {
         lambda n, p: cut(f"Here it is. {'And so it goes on. ' * 30}"),
     ),
     "a numbered loop": ("loop", lambda n, p: cut("".join(f"{i}. Be bold\n" for i in range(60)))),
-    "padding": ("loop", lambda n, p: "<|endoftext|>" * 100),
     "one letter": ("loop", lambda n, p: "a" * 500),
     "a Chinese loop": ("loop", lambda n, p: cut("好的好的" * 80)),
 }
@@ -83,6 +82,12 @@ def test_the_rule_that_fired_is_named_with_an_example_and_its_key(judge, name):
     assert f"[{rule}], such as " in explain(result)
     assert f"`allow_answers: [{rule}]`" in explain(result)
     assert judge(answer, f"allow_answers: {rule}").passed
+
+
+@pytest.mark.parametrize("padding", ["<|endoftext|>", "[PAD] ", "\u200b", ". "])
+def test_padding_is_no_answer(judge, padding):
+    result = judge(lambda n, p: cut(padding * 100))
+    assert (result.passed, result.groups[0].set_aside[0].rule) == (False, "empty")
 
 
 def test_no_limit_lets_a_model_pass_on_nothing(judge):

@@ -80,19 +80,23 @@ Responder(backend, pathlib.Path({str(tmp_path)!r})).respond(
     assert (resumed.reused, resumed.generated) == (3, 2)
 
 
-@pytest.mark.parametrize(("status", "asked"), [(401, ["a", "bad"]), (400, ["a", "bad", "b"])])
-def test_only_a_failure_of_the_backend_is_remembered(responder, server, status, asked):
-    server.reply = lambda body: refusal(status, "no") if prompt_of(body) == "bad" else "Hi"
+def test_a_failure_of_the_backend_is_remembered(responder, server):
+    server.reply = lambda body: refusal(401, "no") if prompt_of(body) == "bad" else "Hi"
     run = responder()
-    with pytest.raises(BackendError) as first:
+    with pytest.raises(BackendError, match="denied access"):
         run.respond([ask("a"), ask("bad")])
     assert run.respond([ask("a")])[0].answer == "Hi"
-    if isinstance(first.value, RequestError):
+    with pytest.raises(BackendError, match="denied access"):
         run.respond([ask("b")])
-    else:
-        with pytest.raises(BackendError, match="denied access"):
-            run.respond([ask("b")])
-    assert [prompt_of(body) for body in server.bodies] == asked
+    assert [prompt_of(body) for body in server.bodies] == ["a", "bad"]
+
+
+def test_settings_that_the_server_refuses_cost_only_their_own_test(responder, server):
+    server.reply = lambda body: refusal(400, "no") if body["temperature"] else "Hi"
+    run = responder()
+    with pytest.raises(RequestError):
+        run.respond([ask("a", sampling=Sampling(1))])
+    assert run.respond([ask("a")])[0].answer == "Hi"
 
 
 def test_a_response_comes_back_whole(tmp_path):

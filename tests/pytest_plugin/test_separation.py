@@ -67,7 +67,7 @@ def test_it_gates_on_the_figure_of_the_probe_and_against_a_baseline(gate, saved,
         assert [check.estimate, check.low, check.high] == pytest.approx(expected, abs=0.01)
         assert check.settled
     assert "em_dash separation" in (pytester.path / "strong/report.html").read_text()
-    assert (pytester.path / "strong/responses.jsonl").read_text() == ""
+    assert not (pytester.path / "strong/responses.jsonl").exists()
 
     loose = "circuit: circuit.yaml, max: 9"
     run, record = gate(loose, strong["model"], "rose", "--emdash-baseline=weak")

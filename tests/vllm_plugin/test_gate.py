@@ -44,21 +44,19 @@ def test_asking_for_a_vllm_that_cannot_run_gives_the_install_command(monkeypatch
 
 
 @pytest.mark.parametrize(("selected", "needed"), [("counted", False), ("read", True), ("py", True)])
-def test_only_selected_tests_can_need_readings(pytester, selected, needed):
+def test_only_selected_tests_can_need_readings(pytester, monkeypatch, selected, needed):
+    def refuse(settings):
+        raise BackendError(f"needed: {settings.needs_readings}")
+
+    monkeypatch.setattr("pytest_emdash.gate.open_backend", refuse)
     tests = """tests:
       - {name: counted, rate: {marker: em_dash, max: 1}}
       - {name: read, rate: {marker: em_dash, max: 1, expected: true}}"""
     suite(pytester.path, prompts(2), tests)
-    pytester.makepyfile(test_it="def test_py(emdash): pass")
-    pytester.makeconftest("""
-        from pytest_emdash import options
-        def pytest_report_collectionfinish(config):
-            return f"needed: {options.needs_readings(config)}"
-    """)
+    pytester.makepyfile(test_it="def test_py(emdash): emdash.generate('Hi')")
     keyword = {"py": "test_py"}.get(selected, selected)
-    result = pytester.runpytest("--collect-only", "-k", keyword)
-    result.stdout.fnmatch_lines([f"needed: {needed}"])
-    assert result.ret == 0
+    result = pytester.runpytest("--model=m", "-k", keyword)
+    result.stdout.fnmatch_lines([f"No verdict: needed: {needed}"])
 
 
 def status(circuit=CIRCUIT, always_on=False, **fields):
