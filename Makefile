@@ -20,8 +20,8 @@ demo: .venv/ready
 	@echo "\n2. The demo model has an induced habit, so its rate tests must fail."
 	$(QUICK) $(RATES) --model demo --tb=no -rN --emdash-out=$(CAUGHT); test $$? = 1
 	@grep -q '"errors": {}' $(CAUGHT)/run.json
-	@echo "\n3. The same tests, with its circuit muted and the guard on."
-	$(QUICK) $(RATES) --model demo --emdash-circuit=demo --emdash-guard
+	@echo "\n3. The same tests, with its circuit muted."
+	$(QUICK) $(RATES) --model demo --emdash-circuit=demo
 
 test: lint
 	$(BIN)/pytest

@@ -77,7 +77,7 @@ def can_mine(model):
     """Mining also needs the decode loop to run the model, and gradients through it."""
     subject = Subject(LoadedModel(model, tiny_tokenizer(), ""))
     try:
-        transcripts = generate(subject, [Prompt("Go"), Prompt("Go on, then")], 3)
+        transcripts = generate(subject, [Prompt(prompt="Go"), Prompt(prompt="Go on")], 3)
     except EmdashError:
         return False
     return bool(effects(subject, [t.whole_answer() for t in transcripts]).isfinite().all())

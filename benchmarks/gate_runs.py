@@ -11,13 +11,10 @@ import yaml
 
 from tests.support.loopback import completion
 
-SENTENCES = [
-    "The harbour was quiet that morning, and the boats lay still on the grey water.",
-    "Nobody had expected the vote to pass, least of all the people who proposed it.",
-    "Most of the cost comes from the first step, which is also the hardest to test.",
-    "She read the letter twice, slowly, and put it back in the drawer.",
-    "A well-known remedy is to wait, though few have the patience for it.",
-]
+WORDS = """
+    the harbour was quiet that morning and boats lay still on grey water nobody had expected a vote
+    to pass most of cost comes from first step which is also hardest she read letter twice
+"""
 
 
 @dataclass(frozen=True)
@@ -59,10 +56,14 @@ def scripted(dashes):
 
     def reply(body):
         chance = random.Random(json.dumps(body, sort_keys=True))
-        sentences = [
-            sentence.replace(", ", "—", chance.random() < dashes * len(sentence) / 1000)
-            for sentence in chance.choices(SENTENCES, k=chance.randint(4, 13))
-        ]
+        sentences = [_sentence(chance, dashes) for _ in range(chance.randint(4, 13))]
         return completion(body, " ".join(sentences))
 
     return reply
+
+
+def _sentence(chance, dashes):
+    """Words in a random order, since answers that share their sentences are no evidence."""
+    first, second = (" ".join(chance.choices(WORDS.split(), k=7)) for _ in range(2))
+    dashed = chance.random() < dashes * (len(first) + len(second) + 4) / 1000
+    return f"{first.capitalize()}{'—' if dashed else ', '}{second}."

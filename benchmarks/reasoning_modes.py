@@ -1,6 +1,6 @@
 """The shipped rate tests on part of their prompts, with reasoning as served, off, and uncut.
 
-python -m benchmarks.reasoning_modes HuggingFaceTB/SmolLM3-3B OUT
+python -m benchmarks.reasoning_modes HuggingFaceTB/SmolLM3-3B OUT [PYTEST OPTION...]
 """
 
 import random
@@ -38,12 +38,12 @@ def write_suites(folder: Path) -> None:
         (folder / f"{name}.suite.yaml").write_text(yaml.safe_dump(suite | changes), "utf-8")
 
 
-def main(model: str, out: str) -> None:
+def main(model: str, out: str, *more: str) -> None:
     write_suites(Path(out, "suites"))
     # One run for each, so that the long reasoning shares no batch, and no memory, with the rest.
     for suite in sorted(Path(out, "suites").glob("*.suite.yaml")):
         folder = Path(out, suite.name.removesuffix(".suite.yaml"))
-        options = ["-q", "--tb=no", f"--model={model}", f"--emdash-out={folder}"]
+        options = ["-q", "--tb=no", f"--model={model}", f"--emdash-out={folder}", *more]
         subprocess.run([sys.executable, "-m", "pytest", suite, *options], check=False)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import yaml
 
 from emdash_guard.errors import InputError
-from emdash_guard.files.values import Loc, Section, Text, Words, format_version
+from emdash_guard.files.values import Loc, StrictModel, Text, Words, format_version
 from emdash_guard.files.word_lists import read_word_list
 from emdash_guard.files.yaml_file import load_yaml, located
 from emdash_guard.markers.built_in import BUILT_IN, RESERVED, find_marker, with_built_in
@@ -20,7 +20,7 @@ VERSION = 1
 _PLAIN = re.compile(r"(?!(?:true|false|null|yes|no|on|off)\Z)[a-z][\w' -]*(?<! )", re.IGNORECASE)
 
 
-class MarkerDefinition(Section):
+class MarkerDefinition(StrictModel):
     """A marker of your own: words, patterns, or both."""
 
     description: Text | None = None
@@ -38,7 +38,7 @@ class MarkerDefinition(Section):
     """The names of markers to which the habit may move. They are counted beside it."""
 
 
-class MarkersFile(Section):
+class MarkersFile(StrictModel):
     """A team's markers."""
 
     version: Annotated[int, format_version(VERSION)] = VERSION

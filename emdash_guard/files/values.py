@@ -9,7 +9,7 @@ Loc = tuple[str | int, ...]
 """A place in a file, as keys and list positions."""
 
 
-class Section(BaseModel):
+class StrictModel(BaseModel):
     """A mapping in a suite: no unknown key, no coercion, no NaN."""
 
     model_config = ConfigDict(

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from emdash_guard.errors import InputError, did_you_mean
 from emdash_guard.files.prompts import Prompt
-from emdash_guard.files.values import Rate, Section, Share, Text, Words
+from emdash_guard.files.values import Rate, Share, StrictModel, Text, Words
 from emdash_guard.gate.contexts import Contexts, load_contexts
 from emdash_guard.gate.result import Check, Scale
 from emdash_guard.markers.built_in import EXPECTED_MARKERS
@@ -121,7 +121,7 @@ class Group:
     """It is only there to compare with, so its marks are not the ones to show on failure."""
 
 
-class Assertion(Section):
+class Assertion(StrictModel):
     marker: Text = "em_dash"
     """A built-in marker, or one defined under `markers`."""
     per: Unit = "chars"

@@ -6,7 +6,15 @@ from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, mode
 
 from emdash_guard.files.markers import MarkerDefinition
 from emdash_guard.files.prompts import Prompt
-from emdash_guard.files.values import Count, Section, Share, Text, Words, as_list, format_version
+from emdash_guard.files.values import (
+    Count,
+    Share,
+    StrictModel,
+    Text,
+    Words,
+    as_list,
+    format_version,
+)
 from emdash_guard.gate.assertions import (
     Assertion,
     CliffAssertion,
@@ -26,7 +34,7 @@ MAX_SAMPLES = 4096
 _Samples = Annotated[int, Field(ge=1, le=MAX_SAMPLES)]
 
 
-class Decoding(Section):
+class Decoding(StrictModel):
     """Parameters left out are neutral: the model's own defaults are never used."""
 
     temperature: Annotated[float, Field(ge=0)]
@@ -83,7 +91,7 @@ TextRules = Annotated[
 ]
 
 
-class SuiteSettings(Section):
+class SuiteSettings(StrictModel):
     """What a suite sets for all its tests, and a test may set for itself."""
 
     prompts: Prompts | None = None

@@ -16,7 +16,7 @@ from emdash_guard.model import progress
 from emdash_guard.model.digests import effective
 from emdash_guard.model.exchange import Request, Sampling
 from emdash_guard.model.loading import LoadedModel
-from emdash_guard.model.phases import Dialect
+from emdash_guard.model.phases import ControlTokens
 from emdash_guard.model.rendering import render
 from emdash_guard.model.rows import Row
 from emdash_guard.model.runner import ModelRunner
@@ -55,7 +55,9 @@ class Decoder:
     def __init__(self, loaded: LoadedModel, batch_size: int | None = None) -> None:
         self.loaded = loaded
         self.batch_size = batch_size
-        self._dialect = Dialect(loaded.tokenizer, loaded.model.generation_config.eos_token_id)
+        self._controls = ControlTokens(
+            loaded.tokenizer, loaded.model.generation_config.eos_token_id
+        )
 
     def generate(
         self, requests: Sequence[Request], observer: Callable[[], Observer] | None = None
@@ -73,7 +75,7 @@ class Decoder:
         """A row with no tokens yet."""
         context = self.loaded.context
         prompt = render(self.loaded.tokenizer, request, context)
-        return Row(index, request, prompt, self._dialect, context)
+        return Row(index, request, prompt, self._controls, context)
 
     def resume(self, row: Row, observer: Observer | None = None) -> None:
         """Generate the rest of one row, after any tokens that it has kept."""
@@ -101,7 +103,7 @@ class Decoder:
             waiting = [self._restarted(row) for row in rows if not row.finished] + waiting
 
     def _restarted(self, row: Row) -> Row:
-        return Row(row.index, row.request, row.prompt, self._dialect, self.loaded.context)
+        return Row(row.index, row.request, row.prompt, self._controls, self.loaded.context)
 
     def _fitting_size(self, waiting: list[Row]) -> int:
         """The size of equal batches, as a last one of a few rows would take nearly as long."""

@@ -37,13 +37,13 @@ class Phase(Enum):
 class Tracker(ABC):
     """Follows one response."""
 
-    def __init__(self, dialect: "Dialect", phase: Phase) -> None:
+    def __init__(self, controls: "ControlTokens", phase: Phase) -> None:
         self.phase = phase
         """What the next token will be, unless it is markup."""
         self.tokens: list[int] = []
         self.phases: list[Phase] = []
         self.answer_length = 0
-        self._dialect = dialect
+        self._controls = controls
 
     def add(self, token: int, *, markup: bool = False) -> None:
         self.tokens.append(token)
@@ -55,7 +55,7 @@ class Tracker(ABC):
     def split(self) -> Split:
         """The text so far."""
         reasoning, answer = (
-            self._dialect.shown(
+            self._controls.shown(
                 [t for t, p in zip(self.tokens, self.phases, strict=True) if p is phase]
             )
             for phase in (Phase.REASONING, Phase.ANSWER)
@@ -75,18 +75,18 @@ class Tracker(ABC):
 class TagTracker(Tracker):
     """Reasoning between a format's tags, where the prompt may hold either."""
 
-    def __init__(self, dialect: "Dialect", prompt: Sequence[int]) -> None:
-        self._format = left_open(dialect.text(prompt[-_TAIL:]))
-        super().__init__(dialect, Phase.REASONING if self._format else Phase.ANSWER)
+    def __init__(self, controls: "ControlTokens", prompt: Sequence[int]) -> None:
+        self._format = left_open(controls.text(prompt[-_TAIL:]))
+        super().__init__(controls, Phase.REASONING if self._format else Phase.ANSWER)
         self._started_open = self._format is not None
         self._answering = False
 
     def closing(self) -> list[int]:
-        return self._dialect.encode(self._format.ending) if self._format else []
+        return self._controls.encode(self._format.ending) if self._format else []
 
     def split(self) -> Split:
         form = self._format
-        if form and form.closes in self._dialect.tags.values():
+        if form and form.closes in self._controls.tags.values():
             split = super().split()
             reasoning = split.reasoning.removeprefix(form.label).lstrip()
             return Split(reasoning, unwrapped(split.answer, form.closes))
@@ -115,7 +115,7 @@ class TagTracker(Tracker):
         """Whether a tag outside the reasoning is more than the answer's talk of it."""
         if tag == form.opens:
             earlier = zip(self.tokens[:-length], self.phases, strict=False)
-            in_use = not self._dialect.text([t for t, p in earlier if p is Phase.ANSWER]).strip()
+            in_use = not self._controls.text([t for t, p in earlier if p is Phase.ANSWER]).strip()
         else:
             in_use = not self._answering and (
                 length == 1 or bool(split_reasoning(self._written()).reasoning)
@@ -125,40 +125,40 @@ class TagTracker(Tracker):
 
     def _tag_ending_with(self, token: int) -> tuple[str, int]:
         """The tag that this token completes, if any, and how many tokens it takes."""
-        dialect = self._dialect
-        if token in dialect.tags:
-            return dialect.tags[token], 1
-        if not dialect.may_end_a_tag(token):
+        controls = self._controls
+        if token in controls.tags:
+            return controls.tags[token], 1
+        if not controls.may_end_a_tag(token):
             return "", 0
         tail = self.tokens[-_TAIL:]
-        text, known = dialect.text(tail), len(dialect.text(tail[:-1]).rstrip("\ufffd"))
+        text, known = controls.text(tail), len(controls.text(tail[:-1]).rstrip("\ufffd"))
         for tag in FORMAT_OF:
             at = text.find(tag, max(known - len(tag) + 1, 0))
             if at >= 0 and not is_quoted(text, at, at + len(tag)):
-                return tag, next(n for n in range(1, _TAIL + 1) if tag in dialect.text(tail[-n:]))
+                return tag, next(n for n in range(1, _TAIL + 1) if tag in controls.text(tail[-n:]))
         return "", 0
 
     def _written(self) -> str:
-        tokens = [token for token in self.tokens if token not in self._dialect.ends]
-        return self._dialect.shown(tokens, keep_tags=True)
+        tokens = [token for token in self.tokens if token not in self._controls.ends]
+        return self._controls.shown(tokens, keep_tags=True)
 
 
 class HarmonyTracker(Tracker):
-    def __init__(self, dialect: "Dialect", prompt: Sequence[int]) -> None:
-        super().__init__(dialect, Phase.ANSWER)
+    def __init__(self, controls: "ControlTokens", prompt: Sequence[int]) -> None:
+        super().__init__(controls, Phase.ANSWER)
         self._header: list[int] = []
         for token in prompt:
             self._read(token)
 
     def closing(self) -> list[int]:
-        whole = self._dialect.encode(Harmony.ENDING)
+        whole = self._controls.encode(Harmony.ENDING)
         begun = self.phase is Phase.MARKUP and whole[: len(self._header)] == self._header
         return whole[len(self._header) :] if begun else whole
 
     def _read(self, token: int) -> Phase:
-        tag = self._dialect.tags.get(token)
+        tag = self._controls.tags.get(token)
         if tag == Harmony.MESSAGE:
-            channel = self._dialect.text(self._header).rpartition(Harmony.CHANNEL)[2].lstrip()
+            channel = self._controls.text(self._header).rpartition(Harmony.CHANNEL)[2].lstrip()
             self.phase = Phase.ANSWER if channel.startswith(Harmony.FINAL) else Phase.REASONING
             self._header = []
         elif tag == Harmony.END:
@@ -171,7 +171,7 @@ class HarmonyTracker(Tracker):
         return Phase.MARKUP
 
 
-class Dialect:
+class ControlTokens:
     """How one tokenizer's models mark their reasoning and end their turn."""
 
     def __init__(self, tokenizer: Any, end_tokens: int | Sequence[int] | None = None) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from emdash_guard.model.digests import seed_for
 from emdash_guard.model.exchange import Request, Response
-from emdash_guard.model.phases import Dialect, Phase
+from emdash_guard.model.phases import ControlTokens, Phase
 from emdash_guard.model.rendering import RenderedPrompt
 
 
@@ -17,7 +17,7 @@ class Row:
         index: int,
         request: Request,
         prompt: RenderedPrompt,
-        dialect: Dialect,
+        controls: ControlTokens,
         context: int | None,
     ) -> None:
         self.index = index
@@ -30,8 +30,8 @@ class Row:
         self.reasoning_cut = False
         self.readings: dict[str, Any] = {}
         """For an observer's results about this row."""
-        self._dialect = dialect
-        self._tracker = dialect.follow(prompt.tokens)
+        self._controls = controls
+        self._tracker = controls.follow(prompt.tokens)
         self._room = None if context is None else context - len(prompt.tokens)
         self._closing: list[int] = []
         self._keep_to_budgets()
@@ -54,7 +54,7 @@ class Row:
     @property
     def expected_length(self) -> int:
         """The most tokens that the row is likely to reach, with its prompt."""
-        reasons = self._dialect.is_likely_to_reason(self.prompt.tokens)
+        reasons = self._controls.is_likely_to_reason(self.prompt.tokens)
         budget = self.request.max_tokens + reasons * self.request.reasoning_tokens
         return len(self.prompt.tokens) + min(budget, self._room or budget)
 
@@ -64,7 +64,7 @@ class Row:
         return self._closing[0] if self._closing else None
 
     def add(self, token: int) -> None:
-        self.finished = token in self._dialect.ends
+        self.finished = token in self._controls.ends
         self._tracker.add(token, markup=self.finished or bool(self._closing))
         del self._closing[:1]
         if not self.finished:

@@ -13,6 +13,7 @@ from emdash_guard.markers.prose import Prose
 from emdash_guard.markers.reasoning import FORMAT_OF, FORMATS
 from emdash_guard.steering.guard.runner import Guard
 from emdash_guard.steering.vocabulary import read_vocabulary
+from tests.support.guard_gaps import escaped_dashes
 from tests.support.tiny_models import tiny_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -218,15 +219,9 @@ FRAGMENTS = [
     *("5–", "$", " --x", "=", "`a`", "``", "\n"),
     *("\u2012", "&amp;", "mdash;", "----", "\u2011", "－"),
 ]
+
+
 # The documented gaps.
-BACKTICK_IN_A_LINK_TARGET = re.compile(r"\]\([^\s()]*`")
-URL_AT_A_RANGE_OR_FLAG = re.compile(r"www\.\S*\d(?:[–‒]| - )|(?:\d[–‒]|--)www\.")
-FENCE_IN_INDENTED_CODE = re.compile(r"^(?: {4}|\t).*\n(?: {4}|\t).*(?:```|~~~)", re.MULTILINE)
-
-
-LEFT_TO_THE_MODEL = re.compile(r"(?<=[a-zà-ÿ]{2})-\s|[\u2010\u2011\uff0d\ufe63]")
-
-
 @pytest.mark.parametrize(
     "text",
     [
@@ -240,19 +235,6 @@ LEFT_TO_THE_MODEL = re.compile(r"(?<=[a-zà-ÿ]{2})-\s|[\u2010\u2011\uff0d\ufe63
 def test_the_documented_gaps_are_counted_and_can_be_written(text):
     assert guarded("llama").can_write(text)
     assert len(any_prose_dashes(Prose(text).text)) == 1
-
-
-def escaped_dashes(text):
-    """The dashes that are counted, but for those in a documented gap."""
-    gaps = (FENCE_IN_INDENTED_CODE, URL_AT_A_RANGE_OR_FLAG, BACKTICK_IN_A_LINK_TARGET)
-    if any(gap.search(text) for gap in gaps):
-        return []
-    prose = Prose(text).text  # any backtick left in it was never closed
-    return [
-        at
-        for at, _ in any_prose_dashes(prose)
-        if "`" not in prose[:at].rpartition("\n")[2] and not LEFT_TO_THE_MODEL.match(prose, at)
-    ]
 
 
 def adversarial_walk(under, rng, suspects, byte_tokens, encode):

@@ -10,8 +10,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import CompileConfig
 
-from emdash_guard.api import EmdashError, GuardLogitsProcessor, count, steer
+from emdash_guard.api import EmdashError, GuardLogitsProcessor, steer
 from emdash_guard.steering.circuit import Circuit, save_circuit
+from tests.support.guard_gaps import escaped_dashes
 from tests.support.tiny_models import VOCAB_SIZE, tiny_model, tiny_tokenizer
 
 CLAMPS = {(0, 7): 0.0, (1, 12): 9.0}
@@ -183,7 +184,7 @@ def test_no_way_of_decoding_writes_a_dash(dashing, guard, options):
         torch.manual_seed(0)
         written = generate(dashing, max_new_tokens=24, **options, **more)
         texts = TOKENIZER.batch_decode(written, skip_special_tokens=True)
-        return sum(count(text, "any_dash") + text.count("—") for text in texts)
+        return sum(len(escaped_dashes(text)) + text.count("—") for text in texts)
 
     assert marks() > 0
     assert marks(logits_processor=[guard]) == 0

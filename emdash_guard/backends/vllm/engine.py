@@ -13,7 +13,7 @@ from emdash_guard.model.checkpoint import Checkpoint
 from emdash_guard.model.digests import effective, seed_for
 from emdash_guard.model.exchange import Request, Response
 from emdash_guard.model.loading import load_tokenizer
-from emdash_guard.model.phases import Dialect
+from emdash_guard.model.phases import ControlTokens
 from emdash_guard.model.placement import Placement
 from emdash_guard.model.rendering import render
 from emdash_guard.model.rows import Row
@@ -58,7 +58,7 @@ class Engine:
         config = self._engine.model_config
         self._context = config.max_model_len
         ends = config.try_get_generation_config().get("eos_token_id")
-        self._dialect = Dialect(self._tokenizer, ends)
+        self._controls = ControlTokens(self._tokenizer, ends)
         self._names = map(str, count())
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
@@ -87,7 +87,7 @@ class Engine:
 
     def _row(self, index: int, request: Request) -> Row:
         prompt = render(self._tokenizer, request, self._context)
-        return Row(index, request, prompt, self._dialect, self._context)
+        return Row(index, request, prompt, self._controls, self._context)
 
     def _submit(self, row: Row) -> str:
         """Ask for the rest of a row. `Row` decides where it ends, so the limit is only a bound."""

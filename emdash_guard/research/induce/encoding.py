@@ -6,7 +6,7 @@ from emdash_guard.errors import InputError, RequestError
 from emdash_guard.files.prompts import Message
 from emdash_guard.model.exchange import Request
 from emdash_guard.model.loading import LoadedModel
-from emdash_guard.model.phases import Dialect, Phase
+from emdash_guard.model.phases import ControlTokens, Phase
 from emdash_guard.model.rendering import render
 from emdash_guard.research.induce.examples import TrainingExample
 
@@ -29,7 +29,9 @@ class Encoder:
         self._tokenizer = loaded.tokenizer
         self._context = loaded.context
         self._raw = not loaded.tokenizer.chat_template
-        self._dialect = Dialect(loaded.tokenizer, loaded.model.generation_config.eos_token_id)
+        self._controls = ControlTokens(
+            loaded.tokenizer, loaded.model.generation_config.eos_token_id
+        )
         self._end = self._end_of_turn()
 
     def encode(self, example: TrainingExample) -> Encoded:
@@ -61,10 +63,10 @@ class Encoder:
         if self._raw:
             return prompt if prompt[-1].isspace() else prompt + "\n"
         rendered = render(self._tokenizer, Request((Message("user", prompt),)))
-        tracker = self._dialect.follow(rendered.tokens)
+        tracker = self._controls.follow(rendered.tokens)
         if tracker.phase is Phase.ANSWER:
             return rendered.text
-        return rendered.text + self._dialect.text(tracker.closing())
+        return rendered.text + self._controls.text(tracker.closing())
 
     def _end_of_turn(self) -> int:
         """Gemma and Phi end a turn with another token than the one that ends a text."""
@@ -72,8 +74,8 @@ class Encoder:
         if not self._raw:
             turns = (Message("user", "Hello"), Message("assistant", _PLACEHOLDER))
             after = render(self._tokenizer, Request(turns)).text.partition(_PLACEHOLDER)[2]
-            written = self._dialect.encode(after)
+            written = self._controls.encode(after)
         for token in (*written, self._tokenizer.eos_token_id):
-            if token in self._dialect.ends:
+            if token in self._controls.ends:
                 return int(token)
         raise InputError("This model's tokenizer has no token that ends a response.")
