@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from emdash_guard.errors import BackendError, RequestError
+from emdash_guard.errors import BackendError, EmdashError, RequestError
 from emdash_guard.model import progress
 from emdash_guard.model.digests import effective
 from emdash_guard.model.exchange import Request, Sampling
@@ -91,7 +91,9 @@ class Decoder:
             try:
                 yield from Batch(self.loaded.model, rows, observer() if observer else None).run()
                 continue
-            except (RuntimeError, MemoryError, IndexError) as error:
+            except EmdashError:
+                raise
+            except Exception as error:  # a model's own code can raise almost any type
                 if not _is_out_of_memory(error):
                     raise BackendError(f"The model failed while generating: {error}") from error
             # Out here the traceback is gone, and the batch's tensors with it.
