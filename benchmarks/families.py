@@ -68,18 +68,21 @@ def check(family, folder):
         return Result(family, "refused", str(error).partition(": ")[2].removesuffix("."), kind)
     exported = torch.tensor([muted, clamped or 0]).max().item()
     right = exported < checks.EXPORT_TOLERANCE and push < checks.PUSH_TOLERANCE
-    outcome = "pass" if right and cosine > checks.LEAST_COSINE else "wrong"
-    errors = exported, push, cosine
-    return Result(family, outcome, "", kind, errors, clamped is not None, can_mine(model))
-
-
-def can_mine(model):
-    """Mining also needs the decode loop to run the model, and gradients through it."""
-    subject = Subject(LoadedModel(model, tiny_tokenizer(), ""))
+    errors, loaded = (exported, push, cosine), LoadedModel(model, tiny_tokenizer(), "")
     try:
-        transcripts = generate(subject, [Prompt(prompt="Go"), Prompt(prompt="Go on")], 3)
+        decoded = checks.decoding_error(loaded)
     except EmdashError:
-        return False
+        decoded = None
+    if decoded is not None and not decoded < checks.EXPORT_TOLERANCE:
+        return Result(family, "wrong", f"the decode loop is {decoded:.2g} off", kind, errors)
+    outcome = "pass" if right and cosine > checks.LEAST_COSINE else "wrong"
+    mines = decoded is not None and has_gradients(loaded)
+    return Result(family, outcome, "", kind, errors, clamped is not None, mines)
+
+
+def has_gradients(loaded):
+    subject = Subject(loaded)
+    transcripts = generate(subject, [Prompt(prompt="Go"), Prompt(prompt="Go on")], 3)
     return bool(effects(subject, [t.whole_answer() for t in transcripts]).isfinite().all())
 
 
@@ -106,7 +109,9 @@ def report(results):
         "Dense, and pass": listed(lambda r: (r.outcome, r.kind) == ("pass", "dense")),
         "With experts, and pass": listed(lambda r: (r.outcome, r.kind) == ("pass", "with experts")),
         "Pass, and can hold any clamp": listed(lambda r: r.any_clamp),
-        "Pass, but `mine` cannot sample": listed(lambda r: r.outcome == "pass" and not r.mines),
+        "Pass, but the gate and `mine` cannot sample from them": listed(
+            lambda r: r.outcome == "pass" and not r.mines
+        ),
         "Wrong": listed(lambda r: r.outcome == "wrong"),
         "Not built": listed(lambda r: r.outcome == "not built"),
     }
@@ -132,7 +137,11 @@ def main():
     results = []
     for family in arguments.families:
         with tempfile.TemporaryDirectory() as folder:
-            results.append(result := check(family, Path(folder)))
+            try:
+                result = check(family, Path(folder))
+            except Exception as error:  # a traceback is no refusal
+                result = Result(family, "wrong", f"{type(error).__name__}: {error}"[:300])
+        results.append(result)
         figures = [f"{figure:.2g}" for figure in result.errors]
         print(family, result.outcome, *figures, result.reason, flush=True)
     print(f"\n{report(results)}")

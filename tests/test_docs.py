@@ -12,6 +12,7 @@ from markdown_it import MarkdownIt
 
 from emdash_guard import shipped
 from emdash_guard.cli.app import app
+from emdash_guard.files.markers import read_markers
 from emdash_guard.files.prompts import read_prompts
 from emdash_guard.gate.loading import load_suite
 from emdash_guard.gate.schema import Suite
@@ -92,6 +93,8 @@ def test_yaml_loads(text, tmp_path):
         assert len(load_circuit(path).neurons) == len(data["neurons"])
     elif "prompts" in data:
         assert {case.test.name for case in load_suite(path)} == {t["name"] for t in data["tests"]}
+    elif "markers" in data:
+        assert read_markers(path).keys() == data["markers"].keys()
     elif "jobs" in data:
         assert all(job["steps"] for job in data["jobs"].values())
     else:  # it names a file that the reader makes first

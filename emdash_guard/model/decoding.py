@@ -19,7 +19,7 @@ from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.phases import ControlTokens
 from emdash_guard.model.rendering import render
 from emdash_guard.model.rows import Row
-from emdash_guard.model.runner import ModelRunner
+from emdash_guard.model.runner import ModelRunner, takes_padding
 from emdash_guard.model.sampling import distribution, draw, penalise
 
 _MOST_ROWS = 256
@@ -63,9 +63,11 @@ class Decoder:
         self, requests: Sequence[Request], observer: Callable[[], Observer] | None = None
     ) -> Iterator[Row]:
         """Yield each request's row as it finishes. `observer` is called anew for every batch."""
-        groups: dict[Sampling, list[Row]] = defaultdict(list)
+        groups: dict[tuple[Sampling, int], list[Row]] = defaultdict(list)
+        pads = takes_padding(self.loaded.model)
         for index, request in enumerate(requests):
-            groups[effective(request.sampling)].append(self.begin(request, index))
+            row = self.begin(request, index)
+            groups[effective(request.sampling), 0 if pads else len(row.prompt.tokens)].append(row)
         for rows in groups.values():
             # Like lengths need little padding, and a prompt's samples stay together.
             rows.sort(key=lambda row: (-len(row.prompt.tokens), row.prompt.tokens))
@@ -118,10 +120,9 @@ class Decoder:
 
     def _cache_bytes_per_token(self) -> int:
         config = self.loaded.model.config.get_text_config(decoder=True)
-        heads = getattr(config, "num_attention_heads", 1)
-        size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        width = size * (getattr(config, "num_key_value_heads", None) or heads)
-        return int(2 * config.num_hidden_layers * width * self.loaded.model.dtype.itemsize)
+        # Layers may differ, as Gemma 4's do. Older transformers has one configuration for all.
+        layers = getattr(config, "per_layer_config", None) or [config] * config.num_hidden_layers
+        return int(2 * sum(map(_key_width, layers)) * self.loaded.model.dtype.itemsize)
 
 
 class Batch:
@@ -203,6 +204,12 @@ class Batch:
         self._runner.reorder(sources)
         if self._observer:
             self._observer.reorder(sources)
+
+
+def _key_width(config: Any) -> int:
+    heads = getattr(config, "num_attention_heads", 1)
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return int(size * (getattr(config, "num_key_value_heads", None) or heads))
 
 
 def _require_finite(logits: Tensor, complaint: str) -> None:

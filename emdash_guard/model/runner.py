@@ -23,6 +23,13 @@ _SPARE_POSITIONS = 48
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 512, 16_384
 
 
+def takes_padding(model: Any) -> bool:
+    """A model that cannot be told its tokens' positions may count the padding among them."""
+    # GIT shifts its mask by the tokens of an image, even when there is none.
+    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+    return takes_positions and model.config.model_type != "git"
+
+
 class ModelRunner:
     """Feeds a model its prompts, then one token a row at a time. Rows are padded on the left."""
 

@@ -13,6 +13,7 @@ from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.runner import ModelRunner
 from emdash_guard.model.sampling import distribution, draw
 from tests.support.asking import ask
+from tests.support.family_checks import decoding_error
 from tests.support.tiny_models import ARCHITECTURES, tiny_model, tiny_tokenizer
 
 PROMPTS = ["The rain in the night is well-known, and so is the sun.", "Hi", "The sun", "Hi"]
@@ -37,7 +38,7 @@ def generated_alone(loaded, row, **settings):
 
 @pytest.mark.parametrize(
     ("architecture", "settings"),
-    [(name, {}) for name in (*ARCHITECTURES, "gemma3")]
+    [(name, {}) for name in (*ARCHITECTURES, "gemma3", "gemma4", "qwen3_5")]
     + [(name, {"sliding_window": 8}) for name in ("mistral", "gemma2", "gpt_oss")],
 )
 def test_greedy_tokens_are_those_of_generate(architecture, settings):
@@ -59,6 +60,11 @@ def test_greedy_tokens_are_those_of_generate_on_a_gpu():
     loaded.model.cuda()
     for row in rows_of(Decoder(loaded), [ask(p, max_tokens=4 + len(p)) for p in PROMPTS]):
         assert row.tokens == generated_alone(loaded, row)
+
+
+@pytest.mark.parametrize("family", ["bart", "git", "moss_transcribe_diarize"])
+def test_a_model_that_takes_no_positions_is_not_padded(family):
+    assert decoding_error(tiny(family)) < 1e-3
 
 
 def test_repetition_penalty_is_that_of_generate():

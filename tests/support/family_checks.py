@@ -11,12 +11,14 @@ from transformers import AutoConfig
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.mining.export import export
+from emdash_guard.model.decoding import Decoder
 from emdash_guard.model.layout import auto_class
 from emdash_guard.model.push import measure_push
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.hooks import steer
 from emdash_guard.steering.recording import record
+from tests.support.asking import ask
 
 TOKENS = torch.randint(30, 250, (2, 12), generator=torch.Generator().manual_seed(0))
 EXPORT_TOLERANCE, PUSH_TOLERANCE, LEAST_COSINE = 1e-3, 0.02, 0.8
@@ -60,6 +62,30 @@ def clamp_error(layout, source, out):
         if "Only a clamp of 0" in str(error):
             return None
         raise
+
+
+def decoding_error(loaded):
+    """How far below `generate`'s best logit the decode loop's greedy tokens lie, in one batch."""
+    prompts = {"The rain in the night is well-known, and so is the sun.": 3, "Hi": 6, "The sun": 5}
+    requests = [ask(text, format="raw", max_tokens=most) for text, most in prompts.items()]
+    gaps = []
+    for row in list(Decoder(loaded).generate(requests)):
+        for token, alone in zip(row.tokens, _generated_logits(loaded.model, row), strict=False):
+            gaps.append(float((alone.max() - alone[0, token]) / alone.std()))
+    return max(gaps)
+
+
+def _generated_logits(model, row):
+    prompt = torch.tensor([row.prompt.tokens])
+    return model.generate(
+        input_ids=prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=len(row.tokens),
+        prefix_allowed_tokens_fn=lambda _, so_far: [row.tokens[len(so_far) - prompt.shape[1]]],
+        forced_eos_token_id=None,
+        output_logits=True,
+        return_dict_in_generate=True,
+    ).logits
 
 
 def push_errors(layout):

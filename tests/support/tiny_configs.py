@@ -42,11 +42,15 @@ _MIXED = ["conv", "full_attention"] * 2
 _SHARED_BLOCK = {"layers_block_type": ["linear_attention", "hybrid"] * 2}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32}
 _OWN_SETTINGS = {
+    "bailing_hybrid": {"layer_group_size": 2},
+    "bamba": {"attn_layer_indices": [1, 3]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": None}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "emu3": {"vocabulary_map": {}},
     "dots3_note_text": {"per_layer_config": {}},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "kolibri1_1": {"num_key_value_heads": 1},
     "lfm2": {"layer_types": _MIXED},
     "lfm2_moe": {"layer_types": _MIXED},
