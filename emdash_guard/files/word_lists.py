@@ -25,7 +25,7 @@ def read_word_list(path: Path) -> list[str]:
         words = _column(path, lines) if suffix in (".csv", ".tsv") else _lines(path, lines)
     if not words:
         raise InputError(f"{path}: there is no word in this file.")
-    return list(dict.fromkeys(word.strip() for word in words))
+    return list(dict.fromkeys(" ".join(word.split()) for word in words))
 
 
 def _lines(path: Path, lines: list[str]) -> list[str]:
@@ -61,7 +61,8 @@ def _column(path: Path, lines: list[str]) -> list[str]:
     """The column under a header such as `word`, or else the only text that there is."""
     delimiter = max("\t;,", key=lambda sign: sum(sign in line for line in lines))
     try:
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+        ended = (f"{line}\n" for line in lines)
+        reader = csv.reader(ended, delimiter=delimiter, skipinitialspace=True, strict=True)
         rows = [[cell.strip() for cell in row] for row in reader]
     except csv.Error as error:
         raise InputError(f"{path}:{reader.line_num}: not valid CSV ({error}).") from None

@@ -97,6 +97,7 @@ def test_a_mistake_is_given_its_line(team, text, message):
         ("w.txt", '"synergy",\n"that said, no",\n'),
         ("w.csv", 'synergy\n"that said, no"\n'),
         ("w.csv", 'synergy, "that said, no"\n'),
+        ("w.csv", 'synergy\n"that said,\nno"\n'),
         ("w.CSV", "House list;;\n;;\nrank;Phrase;why\n1;synergy;vague\n2;that said, no;filler\n"),
         ("w.tsv", "synergy\t1,204\nthat said, no\t0.5\n"),
         ("w.json", '["synergy", "that said, no"]'),
