@@ -16,7 +16,10 @@
 # base model already writes like a chat model (15.9 stock words), and fails too. In stories,
 # Claude Sonnet 4.5, GPT-5 mini and Llama 4 Maverick write not_x_but_y at 1.9, 2.3 and 1.6.
 #
-# CHAT
+# No published English essay or story has an opener, a closing offer or an emoji, so those three
+# bounds only leave room for the odd one. A model with the habit is far above them: gpt-oss-20b has
+# an emoji in 26% of its 57 published Japanese answers. SmolLM3-3B, thinking, opens 6 of 60 answers
+# in this way.
 #
 # These are starting points. Measure a model that you trust, and set your own.
 version: 1
