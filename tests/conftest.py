@@ -1,5 +1,8 @@
 import pytest
 
+# Inputs of the tests beside them, which the plugin would collect as a gate.
+collect_ignore_glob = ["*.suite.yaml"]
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
