@@ -63,7 +63,8 @@ def test_commands_parse(words):
 
 @pytest.mark.parametrize("words", command_lines("pytest"), ids=" ".join)
 def test_pytest_commands_parse(words, pytester):
-    assert all((ROOT / path).exists() for path in pytester.parseconfig(*words).option.file_or_dir)
+    for path in pytester.parseconfig(*words).option.file_or_dir:
+        assert (ROOT / path).exists() or f"```yaml\n# {path}\n" in MANUAL
 
 
 def test_scripts_and_make_targets_exist():
