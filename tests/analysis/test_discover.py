@@ -12,6 +12,7 @@ from emdash_guard.analysis.discover.habits import discover
 from emdash_guard.cli.app import app
 from emdash_guard.errors import InputError
 from emdash_guard.files.responses import read_responses
+from emdash_guard.markers.document import Document
 from tests.support.gate_runs import write_rows
 from tests.support.study_data import study_file
 
@@ -64,6 +65,15 @@ def test_a_phrase_in_one_answer_of_twenty_is_one_finding_with_both_rates():
 )
 def test_openings_endings_and_punctuation(text, at, expected):
     assert expected in found(answers(0, edit=adding(text, 4, at)), REFERENCE)
+
+
+@pytest.mark.parametrize(("at", "kind"), [(0, "opening"), (7, "ending")])
+def test_the_marker_of_a_mark_at_one_end_counts_it_only_there(at, kind):
+    ours = answers(0, edit=adding("And; so.", 1, at))
+    habits = discover(ours, answers(1, edit=adding("And; so.", 1))).habits
+    [habit] = [habit for habit in habits if habit.text == ";"]
+    assert habit.kind == kind
+    assert len(Document("One; a. Two; b. Three; c. Four. Five; d.").spans(habit.marker)) == 1
 
 
 def test_what_one_prompt_brings_out_is_no_habit_however_often():

@@ -159,11 +159,12 @@ class _Describer:
         while name in self._names:
             name += "_"
         self._names.add(name)
+        at = None if found.place == "anywhere" else found.place
         if found.length:
-            at = None if found.place == "anywhere" else found.place
             return custom_marker(name, words=[text], at=at, check=False)
         sign = r"\S" if text == "-" else re.escape(text[0])
-        return custom_marker(name, pattern=f"(?<!{sign}){re.escape(text)}(?!{sign})", check=False)
+        pattern = f"(?<!{sign}){re.escape(text)}(?!{sign})"
+        return custom_marker(name, pattern=pattern, at=at, check=False)
 
     def _covering(self, documents: Sequence[Document], habit: Marker) -> str | None:
         uses = [document.spans(habit)[:5] for document in documents]
