@@ -24,7 +24,8 @@ _LOST_BETWEEN_WORDS = re.compile("[A-Za-z]{2} ?\ufffd{1,3} ?[A-Za-z]{2}")
 
 def misread(text: str) -> str | None:
     """The first sign, in words, that the whole text went through the wrong decoder."""
-    found = None if text.isascii() else _SIGN.search(text)
+    # `in` is many times faster than the pattern, and rules out nearly every text.
+    found = any(sign[0] in text for sign in _MISREAD) and _SIGN.search(text)
     return f"{found[0]!r} ({_MISREAD[found[0]]})" if found else None
 
 

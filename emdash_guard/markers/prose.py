@@ -27,11 +27,13 @@ _INDENTED = re.compile(r"(?:(?:\n[ \t\r]*+(?=\n))*+\n(?: {4}|\t).*+)*+")
 _RULE = re.compile(r"[\s>]*+([-*_=—―─])(?: *+\1){2,}+\s*+")
 _TABLE_SEPARATOR = re.compile(r"(?=.*\|)(?=.*-)[\s>|:+-]++")
 _INLINE_PARTS = r"""
+  (?=[`hfmw(&\\]) (?:  # one test rules out most places
       (?<!`) (`{1,3}+) (?!`) (?P<code> .+? ) (?<!`) \1 (?!`)
     | (?:https?://|ftp://|mailto:|www\.) [!#-'*-;=?-Z_a-z~]+ (?<![.,:;!?*'])  # URL
     | (?<=\]) \( [^\s()]++ \)                                             # link target
     | (?P<entity> &(?:amp;){0,3} \#?[0-9A-Za-z]{1,32}; )
     | (?P<escape> (?:\\{1,2}u[dD][89abAB][0-9a-fA-F]{2})? \\{1,2}u[0-9a-fA-F]{4} %s )
+  )
 """
 _INLINE = re.compile(_INLINE_PARTS % "", re.VERBOSE)
 _INLINE_IN_JSON = re.compile(_INLINE_PARTS % r'| \\["\\/bfnrt]', re.VERBOSE)

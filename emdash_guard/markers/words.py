@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import groupby
 from os.path import commonprefix
 
@@ -58,6 +58,7 @@ class WordList:
         return {form: word for key, word in listed.items() for form in _phrase_forms(key)} | listed
 
 
+@lru_cache(maxsize=1)  # several markers fold the same answer in turn
 def fold(text: str) -> str:
     """One spelling for each letter, apostrophe and hyphen, with every offset kept."""
     text = text.replace("İ", "i").lower()
