@@ -46,6 +46,12 @@ class SteeringLoader(DefaultModelLoader):
     def reload_model(self, *_: Any, **__: Any) -> None:
         raise SteeringError("A steered model's weights cannot be reloaded. Restart the server.")
 
+    def _prepare_weights(self, *args: Any, **named: Any) -> Any:
+        """Without Mistral's second copy of the weights, whose tensors have other names."""
+        folder, files, *rest = super()._prepare_weights(*args, **named)
+        own = [file for file in files if not Path(file).name.startswith("consolidated")]
+        return folder, own or files, *rest
+
     def _fitting_config(self, circuit: Any, model_config: Any) -> Any:
         """transformers' configuration of the model, once the circuit is known to fit it."""
         from emdash_guard.model.checkpoint import Checkpoint

@@ -111,9 +111,11 @@ class Muting:
             raise _Reached
 
         # A TypeError is from an MLP that is no module of its own, and so cannot be run alone.
+        # vLLM's own MLPs take rows of tokens. Those that it borrows from transformers take a batch.
         with module.emdash_mute.register_forward_pre_hook(stop), suppress(_Reached):
-            with suppress(TypeError):
-                owner(hidden)
+            for tokens in (hidden, hidden[None]):
+                with suppress(TypeError, IndexError, ValueError):
+                    owner(tokens)
             raise SteeringError(
                 f"{type(owner).__name__} bypasses the mute, or cannot be shown to run it. "
                 f"{self._otherwise}"

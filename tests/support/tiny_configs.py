@@ -48,6 +48,7 @@ _OWN_SETTINGS = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "emu3": {"vocabulary_map": {}},
     "dots3_note_text": {"per_layer_config": {}},
+    "glm4_moe": {"head_dim": 32},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
