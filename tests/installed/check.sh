@@ -30,7 +30,7 @@ pip install --quiet dist/*.whl "transformers==$oldest"
 use_in from-wheel
 
 # What depends on transformers' insides, on that oldest release.
-cp -r "$checkout"/{tests,docs,pyproject.toml} .
+cp -r "$checkout"/{tests,docs,fixtures,pyproject.toml} .
 pytest -q -p no:cacheprovider tests/model tests/steering tests/mining tests/research/test_{induce,patch}.py
 
 pip uninstall --quiet --yes emdash-guard
