@@ -1,4 +1,5 @@
 # Whole answers to chat prompts, in which library_accuracy.py can find openers and closing offers.
+# recorded/smollm2-360m.jsonl holds those that were labelled.
 version: 1
 max_tokens: 320
 reasoning_effort: default

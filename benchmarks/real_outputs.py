@@ -1,4 +1,4 @@
-"""The public model outputs that are kept beside the checkout, split by prompt into three parts."""
+"""Real model outputs, mostly public ones kept beside the checkout, split by prompt in three."""
 
 import argparse
 import hashlib
@@ -14,6 +14,8 @@ STORIES = {
 }
 ESSAYS = ("stylometry_base_vs_instruct.json", "stylometry_tulu3_base_sft_dpo.json")
 JAPANESE = "shaberi_ja_gpt-oss-20b_harmony.jsonl"
+# The public outputs are no chat, so these are answers that the gate drew to the shipped prompts.
+RECORDED = Path(__file__).with_name("recorded")
 PARTS = ("tuning",) * 4 + ("held-out",) * 3 + ("reserve",) * 3
 
 
@@ -47,5 +49,5 @@ def read_outputs(folder: Path, *files: str) -> list[Output]:
 
 
 def read_all(folder: Path) -> list[Output]:
-    chats = sorted(path.name for path in folder.glob("smollm3-3b_*.jsonl"))
-    return read_outputs(folder, *STORIES.values(), *ESSAYS, JAPANESE, *chats)
+    chats = read_outputs(RECORDED, *sorted(path.name for path in RECORDED.glob("*.jsonl")))
+    return read_outputs(folder, *STORIES.values(), *ESSAYS, JAPANESE) + chats

@@ -18,8 +18,8 @@
 #
 # No published English essay or story has an opener, a closing offer or an emoji, so those three
 # bounds only leave room for the odd one. A model with the habit is far above them: gpt-oss-20b has
-# an emoji in 26% of its 57 published Japanese answers. SmolLM3-3B, thinking, opens 6 of 60 answers
-# in this way.
+# an emoji in 26% of its 57 published Japanese answers. On these prompts, SmolLM2-360M-Instruct has
+# an opener in 16% of 120 answers, and a closing offer in 15% of 163.
 #
 # These are starting points. Measure a model that you trust, and set your own.
 version: 1
