@@ -24,7 +24,7 @@ demo: .venv/ready
 	$(QUICK) $(RATES) --model demo --emdash-circuit=demo
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 test-vllm: .venv-vllm/ready
 	.venv-vllm/bin/pytest tests/vllm_engine tests/vllm_plugin/test_guard_rows.py
