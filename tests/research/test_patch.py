@@ -153,7 +153,8 @@ def test_the_command(habit_model, habit_circuit, tmp_path):
     assert found["probability"]["plain"] > 0.5
     assert found["dial"]["plain"] == pytest.approx(1, abs=0.3)
     assert found["layers"][-1]["change"] == pytest.approx(found["log_odds"]["change"], abs=1e-3)
-    assert found["upstream"][0]["drop"]["value"] > 0.1
+    # Feeders are ranked by size, and the trained weights decide whether the first one inhibits.
+    assert max(feeder["drop"]["value"] for feeder in found["upstream"]) > 0.1
 
 
 def test_without_a_circuit_there_are_only_layers(habit_model):
