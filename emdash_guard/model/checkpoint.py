@@ -4,7 +4,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -139,7 +139,7 @@ def _download(hub_id: str, with_code: bool, revision: str | None) -> Path:
         with _reporting_download(hub_id) as bar_class:
             folder = snapshot_download(
                 hub_id,
-                revision=revision,
+                revision=_commit(hub_id, revision),
                 allow_patterns=["*.safetensors", *SETTINGS, *(["*.py"] if with_code else [])],
                 # Subfolders and Mistral's "consolidated" files hold the same weights again.
                 ignore_patterns=["*/*", "consolidated*"],
@@ -160,6 +160,17 @@ def _download(hub_id: str, with_code: bool, revision: str | None) -> Path:
             f"'{hub_id}' is not a folder here, and cannot be fetched from the hub: {cause}"
         ) from error
     return Path(folder)
+
+
+def _commit(hub_id: str, revision: str | None) -> str | None:
+    """The commit that the files come from. A mirror's record of the model may name another."""
+    from huggingface_hub import file_exists, hf_hub_download
+
+    with suppress(Exception):  # the download itself then uses its cache, or says what is wrong
+        for name in ("config.json", _ADAPTER_CONFIG):
+            if file_exists(hub_id, name, revision=revision):
+                return Path(hf_hub_download(hub_id, name, revision=revision)).parent.name
+    return revision
 
 
 @contextmanager

@@ -165,16 +165,18 @@ def test_a_file_in_the_hubs_cache_is_not_hashed_again(tmp_path, shared_store):
         assert digests.file_digest(stored) == hashlib.sha256(b"weights").hexdigest()
 
 
-def test_a_download_is_reported(folder, tmp_path):
+@pytest.mark.parametrize("commit_on_record", ["c" * 40, "d" * 40], ids=["hub", "stale mirror"])
+def test_a_download_is_reported_and_then_opens_offline(folder, tmp_path, commit_on_record):
     commit, files = "c" * 40, {path.name: path.read_bytes() for path in folder.iterdir()}
     tree = [{"type": "file", "path": n, "size": len(b), "oid": commit} for n, b in files.items()]
-    model = {"id": "a/b", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+    siblings = [{"rfilename": name} for name in files]
+    model = {"id": "a/b", "sha": commit_on_record, "siblings": siblings}
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
             listing = json.dumps(tree if "/tree/" in self.path else model).encode()
             content = files.get(self.path.rpartition("/")[2], listing)
-            self.send_response(200)
+            self.send_response(404 if "d" * 40 in self.path else 200)
             self.send_header("Content-Length", len(content))
             self.send_header("ETag", hashlib.sha256(content).hexdigest())
             self.send_header("X-Repo-Commit", commit)
@@ -193,3 +195,5 @@ with progress.listen(print, every=0):
         result = python(code, HF_ENDPOINT=hub.url, HF_HOME=str(tmp_path / "hub"))
     assert "Downloading a/b: 0.5 of 0.5 MB" in result.stdout, result.stderr
     assert result.stdout.split()[-1] == find_checkpoint(str(folder)).fingerprint()
+    offline = python(code, HF_ENDPOINT=dead_url(), HF_HOME=str(tmp_path / "hub"))
+    assert offline.stdout.split()[-1:] == result.stdout.split()[-1:], offline.stderr

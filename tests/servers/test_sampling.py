@@ -2,14 +2,13 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import BackendError, RequestError
+from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.model.exchange import Sampling
 from tests.support.asking import ask, responses
 from tests.support.gate_runs import suite
@@ -23,11 +22,9 @@ REPEAT = "Repeat: sun sun sun sun sun sun sun sun"
 @pytest.fixture(scope="module")
 def gguf(ollama, tmp_path_factory):
     """ollama's importer makes the file that llama-server loads too."""
-    hub = snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
-    )
+    hub = find_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").base
     folder = tmp_path_factory.mktemp("checkpoint")
-    for file in [*Path(hub).glob("*.json"), Path(hub, "model.safetensors")]:
+    for file in [*hub.glob("*.json"), hub / "model.safetensors"]:
         shutil.copy(file, folder)
     return ollama.create(MODEL, f"FROM {folder}\nPARAMETER num_thread 1\n")
 
