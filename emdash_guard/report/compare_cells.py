@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -11,7 +11,9 @@ from rich.text import Text
 
 from emdash_guard.markers.built_in import BUILT_IN, RESERVED
 from emdash_guard.report.safe_text import printable
-from emdash_guard.stats.intervals import Estimate
+
+if TYPE_CHECKING:  # scipy takes half a second to import, and `score` has no use for it
+    from emdash_guard.stats.intervals import Estimate
 
 _WIDE = 116
 _FEW = 8
@@ -27,7 +29,7 @@ class TerminalPage:
     def say(self, text: str = "", style: str = "") -> None:
         self.console.print(plain(text, style))
 
-    def estimate(self, estimate: Estimate | None, sign: str = "") -> Text:
+    def estimate(self, estimate: "Estimate | None", sign: str = "") -> Text:
         """The value with its interval: beside it if there is room, and else beneath it."""
         if estimate is None:
             return Text("n/a")

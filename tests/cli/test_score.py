@@ -87,7 +87,8 @@ def test_refused(file, option, message):
 def test_ascii_terminal_and_light_imports(file):
     program = (
         "import atexit, sys; from emdash_guard.cli.app import main;"
-        "atexit.register(lambda: print({'torch', 'transformers', 'fugashi'} & set(sys.modules)));"
+        "heavy = {'torch', 'transformers', 'fugashi', 'scipy'};"
+        "atexit.register(lambda: print(heavy & set(sys.modules)));"
         "main()"
     )
     result = subprocess.run(
