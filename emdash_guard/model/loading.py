@@ -155,13 +155,14 @@ def _load_weights(checkpoint: Checkpoint, placement: Placement, unpack: bool) ->
     packed = checkpoint.runs_packed() and not unpack
     if not checkpoint.trust_remote_code:
         _refuse_hub_layers(checkpoint)
-    if checkpoint.needs_hub_kernels and not packed:
+    if unpacking := checkpoint.needs_hub_kernels and not packed:
         _ask_to_unpack(checkpoint, config)
+    dtype = getattr(torch, placement.dtype)
     with _one_tensor_at_a_time(), reporting_bars():
         network, report = auto_class(config).from_pretrained(
             checkpoint.base,
             config=config,
-            dtype=getattr(torch, placement.dtype),
+            dtype=dtype,
             device_map=_device_map(placement),
             use_safetensors=True,
             trust_remote_code=checkpoint.trust_remote_code,
@@ -180,6 +181,11 @@ def _load_weights(checkpoint: Checkpoint, placement: Placement, unpack: bool) ->
             f"The kernels for {checkpoint.quantisation} cannot run here, so {checkpoint.name} can "
             "only run unpacked. Run it without trusting remote code."
         )
+    if unpacking:
+        # Older transformers unpacks MXFP4 to bfloat16, whatever dtype was asked for.
+        for weight in network.parameters():
+            if weight.dtype == torch.bfloat16:
+                weight.data = weight.data.to(dtype)
     _notice_offload(checkpoint, network, placement.kind, refuse=unpack)
     return _with_adapter(network, checkpoint.adapter) if checkpoint.adapter else network
 

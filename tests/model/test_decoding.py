@@ -15,6 +15,7 @@ from emdash_guard.model.sampling import distribution, draw
 from tests.support.asking import ask
 from tests.support.family_checks import decoding_error
 from tests.support.tiny_models import ARCHITECTURES, tiny_model, tiny_tokenizer
+from tests.support.versions import needs_transformers
 
 PROMPTS = ["The rain in the night is well-known, and so is the sun.", "Hi", "The sun", "Hi"]
 WARM = Sampling(1.0, 0.95)
@@ -62,7 +63,14 @@ def test_greedy_tokens_are_those_of_generate_on_a_gpu():
         assert row.tokens == generated_alone(loaded, row)
 
 
-@pytest.mark.parametrize("family", ["bart", "git", "moss_transcribe_diarize"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "bart",
+        pytest.param("git", marks=needs_transformers("5.25", "GIT adds its cache's length twice")),
+        pytest.param("moss_transcribe_diarize", marks=needs_transformers("5.20", "a newer family")),
+    ],
+)
 def test_a_model_that_takes_no_positions_is_not_padded(family):
     assert decoding_error(tiny(family)) < 1e-3
 

@@ -21,6 +21,7 @@ from emdash_guard.model.rendering import render
 from tests.support.asking import ask, responses
 from tests.support.checkpoints import dequantised, edit_config, save_mxfp4, stored_tensors
 from tests.support.tiny_models import save_tiny_model, tiny_model, tiny_tokenizer
+from tests.support.versions import needs_transformers
 
 TOKENS = torch.tensor([[1, 2, 3]])
 
@@ -63,13 +64,18 @@ def test_mxfp4_is_unpacked_and_says_so(tmp_path, monkeypatch, installed, setting
     assert any("Unpacking its mxfp4 weights" in line for line in lines)
 
 
-def test_mxfp4_runs_packed_only_when_asked_and_never_falls_back_unseen(tmp_path, monkeypatch):
+@needs_transformers("5.25", "a CPU always unpacks")
+def test_mxfp4_runs_packed_when_asked(tmp_path, monkeypatch):
     install_kernels(monkeypatch)
     with pytest.raises(BackendError, match="fetched kernels-community/"):
         load_model(str(save_mxfp4(tmp_path)), device="cpu", trust_remote_code=True)
+
+
+def test_packed_mxfp4_never_falls_back_unseen(tmp_path, monkeypatch):
+    install_kernels(monkeypatch)
     monkeypatch.setattr(quantizer_mxfp4, "is_triton_available", lambda *_: False)
     with pytest.raises(BackendError, match="can only run unpacked"):
-        load_model(str(tmp_path), device="cpu", trust_remote_code=True)
+        load_model(str(save_mxfp4(tmp_path)), device="cpu", trust_remote_code=True)
 
 
 def test_the_cache_tells_packed_from_unpacked(tmp_path, folder, monkeypatch):
