@@ -4,8 +4,9 @@ TORCH ?= torch==2.13.0
 MICROMAMBA ?= micromamba
 SERVERS ?= .venv-servers
 BIN := .venv/bin
-QUICK := $(BIN)/pytest -q --emdash-quick
-RATES := suites/rates.suite.yaml
+GATE := $(BIN)/pytest -q
+# One register at full size: in a quick run, a single dash breaks a bound.
+RATES := suites/rates.suite.yaml -k conversational
 STOCK := emdash-runs/demo-stock
 CAUGHT := emdash-runs/demo-caught
 
@@ -13,15 +14,15 @@ CAUGHT := emdash-runs/demo-caught
 
 demo: .venv/ready
 	@rm -rf $(STOCK) $(CAUGHT)
-	@echo "\n1. The shipped suites, on a model without the habit."
-	@echo "   A priming test may fail: this small model repeats the instruction, dash and all."
-	$(QUICK) suites/ --model HuggingFaceTB/SmolLM2-135M-Instruct --emdash-out=$(STOCK); test $$? -le 1
+	@echo "\n1. A quick run of the shipped suites, on a model without the dash habit."
+	@echo "   Some tests fail: this small model echoes its prompts, and has habits of wording."
+	$(GATE) suites/ --emdash-quick --model HuggingFaceTB/SmolLM2-135M-Instruct --tb=no -rN --emdash-out=$(STOCK); test $$? -le 1
 	@grep -q '"errors": {}' $(STOCK)/run.json
-	@echo "\n2. The demo model has an induced habit, so its rate tests must fail."
-	$(QUICK) $(RATES) --model demo --tb=no -rN --emdash-out=$(CAUGHT); test $$? = 1
+	@echo "\n2. The demo model has an induced habit, so the conversational rate tests must fail."
+	$(GATE) $(RATES) --model demo --tb=no -rN --emdash-out=$(CAUGHT); test $$? = 1
 	@grep -q '"errors": {}' $(CAUGHT)/run.json
 	@echo "\n3. The same tests, with its circuit muted."
-	$(QUICK) $(RATES) --model demo --emdash-circuit=demo
+	$(GATE) $(RATES) --model demo --emdash-circuit=demo
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
