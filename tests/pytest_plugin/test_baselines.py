@@ -181,7 +181,8 @@ def test_a_run_ends_by_naming_new_habits_that_no_test_covers(project):
 
     own = "  - {name: tic, rate: {marker: tic, max: 50}}\nmarkers: {tic: {words: [truth be told]}}"
     suite(project.path / "suites", ASKED, TESTS + own)
-    assert "truth be told" not in gate(project, "tic").stdout.str().partition("Rates are per")[2]
+    covered = gate(project, "tic").stdout.lines
+    assert not [line for line in covered if "New habit" in line and "truth be told" in line]
     assert "No new habit stands out" in gate(project, "clean").stdout.str()
 
 
