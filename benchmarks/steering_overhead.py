@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm_emdash.dense import DenseMute
 from vllm_emdash.strengths import Strengths
 
-from emdash_guard.model.shape import Neuron
+from emdash_guard.steering.circuit import CircuitNeuron
 from emdash_guard.steering.guard.runner import Guard
 from emdash_guard.steering.vocabulary import Vocabulary
 
@@ -41,8 +41,8 @@ def qwen_like_vocabulary(size):
 
 
 def make_mute(sizes, strengths):
-    clamps = {Neuron(0, index): 0.0 for index in (3, sizes.neurons // 2)}
-    return DenseMute(clamps, range(sizes.neurons), strengths.per_token)
+    entries = [CircuitNeuron(layer=0, index=at, scale=-0.5) for at in (3, sizes.neurons // 2)]
+    return DenseMute(entries, range(sizes.neurons), strengths.per_token)
 
 
 def make_logit_bias(batch, device):

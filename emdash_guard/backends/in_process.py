@@ -22,9 +22,8 @@ class InProcessBackend(Backend):
 
     def __init__(self, settings: BackendSettings) -> None:
         settings.steering.require_own_circuit()
-        # Neither is part of `identity`, and no option sets them.
+        # It is no part of `identity`, and no option sets it.
         assert settings.steering.strength == 1
-        assert not settings.steering.scales
         self.circuit = settings.steering.circuit
         self._settings = settings
         self._placement = place(settings.device, settings.dtype)

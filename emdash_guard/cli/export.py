@@ -1,5 +1,6 @@
 """`emdash-guard export`."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +22,7 @@ def export(
     ] = "auto",
     trust_remote_code: shared.TrustRemoteCode = False,
 ) -> None:
-    """Write an ordinary checkpoint with a circuit muted, which any runtime can serve."""
+    """Write an ordinary checkpoint with a circuit in its weights, which any runtime can serve."""
     from emdash_guard.steering.circuit import load_circuit
 
     loaded = load_circuit(circuit)
@@ -38,8 +39,15 @@ def export(
             dtype=dtype,
             trust_remote_code=trust_remote_code,
         )
-    clamps = loaded.clamps
-    neurons = (
-        ", ".join(map(str, clamps)) if len(clamps) <= _MOST_NAMED else f"{len(clamps)} neurons"
+    changes = [
+        f"{_named(neurons)} {how}"
+        for how, neurons in (("clamped", loaded.clamps), ("scaled", loaded.scales))
+        if neurons
+    ]
+    print(printable(f"Wrote {out}, with {' and '.join(changes)}."))
+
+
+def _named(neurons: Collection[object]) -> str:
+    return (
+        ", ".join(map(str, neurons)) if len(neurons) <= _MOST_NAMED else f"{len(neurons)} neurons"
     )
-    print(printable(f"Wrote {out}, with {neurons} clamped."))

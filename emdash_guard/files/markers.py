@@ -82,6 +82,18 @@ def define_markers(
     return own
 
 
+def carried_markers(definitions: Mapping[str, MarkerDefinition]) -> dict[str, Marker]:
+    """Those that travel in a circuit or an inspection, which can lean on no other file."""
+    if any(definition.words_file for definition in definitions.values()):
+        raise InputError("a marker here cannot have a `words_file`. List its `words`.")
+    return define_markers(definitions, Path(), lambda _, problem: InputError(problem))
+
+
+def definitions_of(markers: Iterable[Marker]) -> dict[str, MarkerDefinition]:
+    """What `carried_markers` makes these from again."""
+    return MarkersFile.model_validate(yaml.safe_load(markers_yaml(markers))).markers
+
+
 def _define(name: str, definition: MarkerDefinition, words: list[str]) -> Marker:
     if name in RESERVED:
         raise InputError(f"'{name}' is a built-in marker. Choose another name.")

@@ -378,7 +378,7 @@ class DialAssertion(Assertion):
     def own_circuit(self, folder: Path) -> Circuit | None:
         if self.circuit is None:
             return None
-        circuit = load_circuit(self.circuit if self.circuit == "demo" else folder / self.circuit)
+        circuit = load_circuit(self.circuit, folder)
         if not circuit.has_dial:
             raise InputError("this circuit has no dial. `emdash-guard mine` calibrates one.")
         self.require_match(circuit)

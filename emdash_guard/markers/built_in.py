@@ -29,15 +29,24 @@ def find_marker(name: str, markers: Mapping[str, Marker] = BUILT_IN) -> Marker:
     return markers[name]
 
 
+def circuit_marker(name: str, own: Mapping[str, Marker]) -> Marker:
+    """What a circuit can remove: any marker, or a punctuation mark that has none."""
+    known = with_built_in(own)
+    return token_marker(name) if _is_sign(name) and name not in known else find_marker(name, known)
+
+
 def token_marker(name: str) -> Marker:
-    """A circuit's marker or contrast: a built-in one that tokens spell, `comma`, or punctuation."""
+    """A built-in marker that tokens spell, `comma`, or punctuation."""
     spelt = {name: one for name, one in BUILT_IN.items() if one.spellings}
     if name in spelt:
         return spelt[name]
-    is_punctuation = name and all(unicodedata.category(sign)[0] in "PS" for sign in name)
-    if name != "comma" and not is_punctuation:
+    if not _is_sign(name):
         fix = did_you_mean(name, [*spelt, "comma"])
         raise SteeringError(f"'{name}' is not a punctuation mark that tokens spell. {fix}")
-    spellings = (name,) if is_punctuation else (",", "，", "、")
+    spellings = (",", "，", "、") if name == "comma" else (name,)
     find = custom_marker(name, words=spellings, check=False).in_prose
     return Marker(name, find, find, spellings=spellings)
+
+
+def _is_sign(name: str) -> bool:
+    return name == "comma" or (bool(name) and all(unicodedata.category(c)[0] in "PS" for c in name))

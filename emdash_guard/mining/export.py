@@ -32,7 +32,7 @@ def export(
     check_destination(out)
     checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
     require_steerable(circuit, checkpoint, other_weights=other_weights)
-    edits = WeightEdits(circuit.clamps, read_config(checkpoint))
+    edits = WeightEdits(circuit, read_config(checkpoint))
     try:
         with new_folder(out) as folder:
             save_checkpoint(checkpoint, folder, dtype, edits)

@@ -1,4 +1,4 @@
-"""The circuit file: a few neurons, their clamps, and the constants of the dial."""
+"""The circuit file: a few neurons, their clamps or scales, and the constants of the dial."""
 
 import hashlib
 import json
@@ -8,14 +8,28 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from emdash_guard import shipped
+from emdash_guard.errors import InputError
 from emdash_guard.files.destination import write_file
+from emdash_guard.files.markers import MarkerDefinition, carried_markers
 from emdash_guard.files.yaml_file import load_yaml
+from emdash_guard.markers.built_in import circuit_marker
+from emdash_guard.markers.marker import Marker
 from emdash_guard.model.shape import ModelShape, Neuron
 
-FORMAT = 1
+FORMAT = 2
+_KEYS_OF_FORMAT_2 = ("scale", "other_markers", "markers")
 
 
 def _refuse_boolean(value: Any) -> Any:
@@ -31,14 +45,22 @@ _Number = Annotated[float, BeforeValidator(_refuse_boolean)]
 class _Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Cache keys cover a circuit's keys, so one that format 1 can hold has no others."""
+        fields = dump(self).items()
+        return {k: v for k, v in fields if k not in _KEYS_OF_FORMAT_2 or v or v == 0}
+
 
 class CircuitNeuron(_Section):
-    """A neuron, the value that steering holds it at, and its part in the dial."""
+    """A neuron, what steering does to it, and its part in the dial."""
 
     layer: _Count
     expert: _Count | None = None
     index: _Count
     clamp: _Number = 0.0
+    scale: _Number | None = None
+    """What it is multiplied by, in place of being held at `clamp`."""
     at_mark: _Number | None = None
     """Its mean activation where the model chose the mark."""
     at_contrast: _Number | None = None
@@ -61,6 +83,12 @@ class CircuitNeuron(_Section):
             raise ValueError("give both at_mark and at_contrast, or neither")
         return self
 
+    @model_validator(mode="after")
+    def _has_one_change(self) -> Self:
+        if self.clamp and self.scale is not None:
+            raise ValueError("give a clamp or a scale, not both")
+        return self
+
 
 class Dial(_Section):
     """The mark is unlikely below `low` and likely above `high`."""
@@ -79,10 +107,14 @@ class Dial(_Section):
 class Circuit(_Section):
     """A circuit file's content."""
 
-    format: _Count = FORMAT
+    format: _Count = 1
     model: Annotated[str, Field(min_length=1)]
     marker: str = "em_dash"
+    """The one that the dial reads."""
     contrast: str = "comma"
+    other_markers: tuple[str, ...] = ()
+    markers: dict[str, MarkerDefinition] = Field(default_factory=dict)
+    """The definitions of those that are not built in, as in a markers file."""
     shape: ModelShape | None = None
     fingerprint: str | None = None
     neurons: Annotated[tuple[CircuitNeuron, ...], Field(min_length=1)]
@@ -94,10 +126,10 @@ class Circuit(_Section):
     def _known_format(cls, data: Any) -> Any:
         # Checked first, since a newer file's other keys would give misleading errors.
         version = data.get("format", FORMAT) if isinstance(data, dict) else FORMAT
-        if isinstance(version, int) and version != FORMAT:
+        if isinstance(version, int) and not 1 <= version <= FORMAT:
             advice = " Upgrade emdash-guard." if version > FORMAT else ""
             raise ValueError(
-                f"this is circuit format {version}, and this release reads format {FORMAT}.{advice}"
+                f"this is circuit format {version}, and this release reads up to {FORMAT}.{advice}"
             )
         return data
 
@@ -109,10 +141,36 @@ class Circuit(_Section):
                 raise ValueError(f"{neuron} is listed {count} times")
         return neurons
 
+    @model_validator(mode="after")
+    def _definitions_are_sound(self) -> Self:
+        try:
+            carried_markers(self.markers)
+        except InputError as error:
+            raise ValueError(str(error)) from error
+        return self
+
+    @property
+    def addresses(self) -> list[Neuron]:
+        """Every neuron, in the file's order."""
+        return [entry.neuron for entry in self.neurons]
+
     @property
     def clamps(self) -> dict[Neuron, float]:
-        """Each neuron's clamp, in the file's order."""
-        return {entry.neuron: entry.clamp for entry in self.neurons}
+        return {entry.neuron: entry.clamp for entry in self.neurons if entry.scale is None}
+
+    @property
+    def scales(self) -> dict[Neuron, float]:
+        return {entry.neuron: entry.scale for entry in self.neurons if entry.scale is not None}
+
+    @property
+    def least_format(self) -> int:
+        """The oldest that can hold it, so that earlier releases open all that they can."""
+        return 2 if self.scales or self.other_markers or self.markers else 1
+
+    def find_markers(self) -> list[Marker]:
+        """All that it removes, the dial's first."""
+        own = carried_markers(self.markers)
+        return [circuit_marker(name, own) for name in (self.marker, *self.other_markers)]
 
     @property
     def has_dial(self) -> bool:
@@ -122,16 +180,26 @@ class Circuit(_Section):
     def digest(self) -> str:
         """A hash of all that decides steering and readings. Names and evidence are left out."""
         rows = sorted(
-            json.dumps([str(entry.neuron), entry.clamp, entry.at_mark, entry.at_contrast])
+            json.dumps(
+                [str(entry.neuron), entry.clamp, entry.at_mark, entry.at_contrast]
+                + ([] if entry.scale is None else [entry.scale])
+            )
             for entry in self.neurons
         )
         return hashlib.sha256("\n".join(rows).encode()).hexdigest()
 
 
-def load_circuit(source: str | Path) -> Circuit:
-    """Read a circuit file. The name "demo" is the shipped circuit of the demo model."""
-    path = shipped.FIXTURES / "demo" / "circuit.yaml" if source == "demo" else Path(source)
+def load_circuit(source: str | Path, folder: Path = Path()) -> Circuit:
+    """Read a shipped circuit by its name, or else a file, relative to `folder`."""
+    path = folder / source
+    if isinstance(source, str) and (source == "demo" or not path.is_file()):
+        path = shipped_circuits().get(source.casefold(), path)
     return load_yaml(path).validate(Circuit)
+
+
+def shipped_circuits() -> dict[str, Path]:
+    public = {path.stem: path for path in sorted((shipped.FIXTURES / "circuits").glob("*.yaml"))}
+    return {"demo": shipped.FIXTURES / "demo" / "circuit.yaml", **public}
 
 
 def save_circuit(circuit: Circuit, path: str | Path) -> None:
@@ -141,7 +209,8 @@ def save_circuit(circuit: Circuit, path: str | Path) -> None:
 
 def _as_yaml(circuit: Circuit) -> str:
     lines = []
-    for key, value in circuit.model_dump(mode="json", exclude_none=True).items():
+    fields = circuit.model_dump(mode="json", exclude_none=True) | {"format": circuit.least_format}
+    for key, value in fields.items():
         if key == "neurons":
             lines.append("neurons:")
             lines += [_neuron_line(entry) for entry in circuit.neurons]

@@ -88,7 +88,7 @@ class SteeredDecoder:
         except SteeringError as error:
             # One test's circuit does not fit: the others can still run.
             raise RequestError(str(error)) from error
-        return Reader(self._layout, list(dial.clamps))
+        return Reader(self._layout, dial.addresses)
 
     def _response(self, row: Row) -> Response:
         answered = [step for step, phase in enumerate(row.phases) if phase is Phase.ANSWER]

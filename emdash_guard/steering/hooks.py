@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -52,8 +53,8 @@ class Reader:
     def __init__(self, layout: Layout, neurons: Sequence[Neuron]) -> None:
         self._layout = layout
         self._groups = layout.by_mlp(neurons)
-        grouped = [neuron for group in self._groups.values() for neuron in group]
-        self._order = torch.tensor([grouped.index(neuron) for neuron in neurons])
+        grouped = {n: at for at, n in enumerate(chain.from_iterable(self._groups.values()))}
+        self._order = torch.tensor([grouped[neuron] for neuron in neurons])
         self._batch = torch.Size()
         self._latest: dict[Mlp, Tensor] = {}
         self._hooks = ExitStack()

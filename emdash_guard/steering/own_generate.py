@@ -28,7 +28,7 @@ _MOST_REMEMBERED = 2**16
 
 
 def steer(model: Any, circuit: str | Path, strength: float = 1.0) -> AbstractContextManager[None]:
-    """Mute a circuit's neurons in a loaded transformers model, inside a `with` block.
+    """Apply a circuit to a loaded transformers model, inside a `with` block.
 
     `circuit` is a file or a shipped name, and `strength` goes from 0 (no change) to 1. The model's
     shape is checked against the circuit's. Its weights cannot be, and are never changed.
@@ -44,7 +44,7 @@ def steer(model: Any, circuit: str | Path, strength: float = 1.0) -> AbstractCon
         never_entered.detach()
         finished = False
         try:
-            with _uncompiled(), hooks.steer(layout, loaded.clamps, strength=strength):
+            with _uncompiled(), hooks.steer(layout, loaded.clamps, loaded.scales, strength):
                 yield
                 finished = True
         except SteeringError:

@@ -1,7 +1,7 @@
 """How a model is steered, and the one reading of the words with which users ask for it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -19,8 +19,6 @@ class Steering:
     strength: float = 1.0
     guard: str | None = None
     """One of the guard's modes."""
-    scales: Mapping[Neuron, float] = field(default_factory=dict)
-    """Neurons that are multiplied, beside those that the circuit clamps. Only hooks apply these."""
     other_weights: bool = False
     """The user's consent to a circuit that was mined on other weights."""
     always_on: bool = False
@@ -59,13 +57,20 @@ class Steering:
         guard: str | None = None,
     ) -> "Steering":
         """For neurons that no file lists."""
-        entries = tuple(CircuitNeuron(**asdict(n), clamp=clamp) for n, clamp in clamps.items())
+        entries = (
+            *(CircuitNeuron(**asdict(n), clamp=clamp) for n, clamp in clamps.items()),
+            *(CircuitNeuron(**asdict(n), scale=scale) for n, scale in (scales or {}).items()),
+        )
         circuit = Circuit(model="the loaded model", neurons=entries) if entries else None
-        return cls(circuit, guard=guard, scales=scales or {})
+        return cls(circuit, guard=guard)
 
     @cached_property
     def clamps(self) -> dict[Neuron, float]:
         return self.circuit.clamps if self.circuit else {}
+
+    @cached_property
+    def scales(self) -> dict[Neuron, float]:
+        return self.circuit.scales if self.circuit else {}
 
     @property
     def neurons(self) -> list[Neuron]:

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.model.layout import Layout
-from emdash_guard.model.mlps import DenseMlp, Experts, by_output, linear_sizes
+from emdash_guard.model.mlps import DenseMlp, Experts, Mlp, by_output, linear_sizes
 from emdash_guard.model.shape import Neuron
 from emdash_guard.model.stored import StoredNames, StoredTensor
+from emdash_guard.steering.circuit import Circuit, CircuitNeuron
 
 # SiLU and GELU both return this unchanged, and dividing by it is exact.
 _OPEN_GATE = 32.0
@@ -38,15 +39,15 @@ class _Edit:
 class WeightEdits:
     """Pass every tensor of a checkpoint through `apply`, then call `require_applied`."""
 
-    def __init__(self, clamps: Mapping[Neuron, float], config: Any) -> None:
+    def __init__(self, circuit: Circuit, config: Any) -> None:
         self._layout = layout = Layout.from_config(config)
         self._stored = StoredNames(layout.model)
         self._edits: dict[str, list[tuple[_Edit, Neuron]]] = defaultdict(list)
         self._unapplied: dict[_Edit, Neuron] = {}
-        for neuron, clamp in clamps.items():
-            for edit in _edits(layout, neuron, clamp, quantisation(config)):
-                self._unapplied[edit] = neuron
-                self._edits[self._name(edit)].append((edit, neuron))
+        for entry in circuit.neurons:
+            for edit in _edits(layout, entry, quantisation(config)):
+                self._unapplied[edit] = entry.neuron
+                self._edits[self._name(edit)].append((edit, entry.neuron))
 
     def touches(self, name: str) -> bool:
         return bool(self._edits_for(self._stored.find(name)))
@@ -88,23 +89,37 @@ def quantisation(config: Any) -> str | None:
     return dict(settings).get("quant_method", "an unnamed method") if settings else None
 
 
-def _edits(layout: Layout, neuron: Neuron, clamp: float, method: str | None) -> Iterator[_Edit]:
-    mlp = layout.mlp_of(neuron)
+def _edits(layout: Layout, entry: CircuitNeuron, method: str | None) -> Iterator[_Edit]:
+    neuron, clamp, mlp = entry.neuron, entry.clamp, layout.mlp_of(entry.neuron)
     packed = method == "mxfp4" and isinstance(mlp, Experts) and mlp.has_bias
     if method and not packed:
         raise SteeringError(
             f"A circuit cannot be written into weights quantised with {method}. Export from the "
             "unquantised checkpoint, then quantise the result."
         )
+    if entry.scale and packed:
+        raise SteeringError(
+            f"Neuron {neuron} is scaled by {entry.scale:g}, which MXFP4 weights cannot hold. "
+            "Mine with --mute-only."
+        )
+    if entry.scale:
+        return iter([_direction(mlp, neuron)(entry.scale, multiply=True)])
     if isinstance(mlp, Experts):
         return _expert_edits(mlp, neuron, clamp, packed)
     assert isinstance(mlp, DenseMlp)
     return _dense_edits(mlp, layout.parent(mlp.module), neuron, clamp)
 
 
-def _dense_edits(mlp: DenseMlp, owner: nn.Module, neuron: Neuron, clamp: float) -> Iterator[_Edit]:
+def _direction(mlp: Mlp, neuron: Neuron) -> Callable[..., _Edit]:
+    """Makes an edit to what the neuron writes."""
     down, index = mlp.module, neuron.index
-    direction = partial(_Edit, down, "weight", lambda weight: by_output(down, weight)[:, index])
+    if isinstance(mlp, Experts):
+        return partial(_Edit, down, "down_proj", lambda weight: mlp.by_neuron(weight)[index])
+    return partial(_Edit, down, "weight", lambda weight: by_output(down, weight)[:, index])
+
+
+def _dense_edits(mlp: DenseMlp, owner: nn.Module, neuron: Neuron, clamp: float) -> Iterator[_Edit]:
+    index, direction = neuron.index, _direction(mlp, neuron)
     if not clamp:
         # The activation stays as it was, so the dial can still be read.
         yield direction()
@@ -150,7 +165,7 @@ def _constant(mlp: DenseMlp, owner: nn.Module, biases: list[float]) -> float | N
 def _expert_edits(mlp: Experts, neuron: Neuron, clamp: float, packed: bool) -> Iterator[_Edit]:
     module, index = mlp.module, neuron.index
     if not (clamp or packed):
-        yield _Edit(module, "down_proj", lambda weight: mlp.by_neuron(weight)[index])
+        yield _direction(mlp, neuron)()
         return
     if not mlp.has_bias:
         _refuse_clamp(neuron, clamp, "this model's experts have no bias to hold a constant")

@@ -1,12 +1,13 @@
-"""Muting a dense layer's neurons token by token, on the way into its down projection."""
+"""Steering a dense layer's neurons token by token, on the way into its down projection."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from emdash_guard.model.shape import Neuron
+from emdash_guard.steering.circuit import CircuitNeuron
 
 
 class DenseMute(nn.Module):
@@ -14,23 +15,24 @@ class DenseMute(nn.Module):
 
     chosen: Tensor
     clamps: Tensor
+    scales: Tensor
     strengths: Tensor
 
-    def __init__(self, clamps: Mapping[Neuron, float], shard: range, strengths: Tensor) -> None:
+    def __init__(self, entries: Sequence[CircuitNeuron], shard: range, strengths: Tensor) -> None:
         super().__init__()
-        self.neurons = [neuron for neuron in clamps if neuron.index in shard]
-        chosen, values = torch.zeros(2, len(shard))
-        for neuron in self.neurons:
-            chosen[neuron.index - shard.start] = 1
-            values[neuron.index - shard.start] = clamps[neuron]
-        self.register_buffer("chosen", chosen.to(strengths, copy=True), persistent=False)
-        self.register_buffer("clamps", values.to(strengths, copy=True), persistent=False)
+        own = [entry for entry in entries if entry.index in shard]
+        self.neurons = [entry.neuron for entry in own]
+        table = torch.zeros(3, len(shard))
+        for entry in own:
+            table[:, entry.index - shard.start] = torch.tensor([1, entry.clamp, entry.scale or 0])
+        for name, values in zip(("chosen", "clamps", "scales"), table, strict=True):
+            self.register_buffer(name, values.to(strengths, copy=True), persistent=False)
         self.register_buffer("strengths", strengths, persistent=False)
 
     def forward(self, activations: Tensor) -> Tensor:
         """`activations` are [tokens, width], or [1, tokens, width]."""
         shares = self.strengths[: activations.shape[-2], None] * self.chosen
-        return torch.lerp(activations, self.clamps, shares)
+        return torch.lerp(activations, self.clamps + self.scales * activations, shares)
 
 
 def shard_of(neurons: int, rank: int, ranks: int) -> range:
@@ -40,14 +42,14 @@ def shard_of(neurons: int, rank: int, ranks: int) -> range:
 
 
 def mute_dense(
-    mlp: nn.Module, down: Any, width: int, clamps: Mapping[Neuron, float], strengths: Tensor
+    mlp: nn.Module, down: Any, width: int, entries: Sequence[CircuitNeuron], strengths: Tensor
 ) -> list[Neuron]:
     """Attach a mute to one of vLLM's MLPs, and return the neurons that this rank holds."""
     # A projection that splits its own input gets every neuron.
     split = getattr(down, "input_is_parallel", False)
     shard = shard_of(width, *((down.tp_rank, down.tp_size) if split else (0, 1)))
     _keep_activations_unquantised(mlp)
-    return attach(down, DenseMute(clamps, shard, strengths)).neurons
+    return attach(down, DenseMute(entries, shard, strengths)).neurons
 
 
 def attach(down: nn.Module, mute: DenseMute) -> DenseMute:

@@ -1,10 +1,10 @@
-"""Muting expert neurons token by token.
+"""Steering expert neurons token by token.
 
 A fused kernel offers no place between activation and down projection. So the few neurons are
-computed again beside it, and what they wrote is taken back out of the layer's output.
+computed again beside it, and the change in what they write is added to the layer's output.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.model.shape import Neuron
+from emdash_guard.steering.circuit import CircuitNeuron
 from vllm_emdash.expert_rows import ExpertRows
 
 # vLLM's kernels fix these, whatever the configuration says.
@@ -38,12 +39,13 @@ class ExpertMute(nn.Module):
     biases: Tensor
     directions: Tensor
     clamps: Tensor
+    slopes: Tensor
     experts: Tensor
     strengths: Tensor
 
     def __init__(
         self,
-        clamps: Mapping[Neuron, float],
+        entries: Sequence[CircuitNeuron],
         rows: ExpertRows,
         strengths: Tensor,
         activation: str,
@@ -53,13 +55,15 @@ class ExpertMute(nn.Module):
         super().__init__()
         self._activation = _ACTIVATIONS[activation]
         self._routed, self._renormalised = routed, renormalised
-        weights, biases, directions = zip(*map(rows.of, clamps), strict=True)
+        weights, biases, directions = zip(*(rows.of(e.neuron) for e in entries), strict=True)
+        device = strengths.device
         for name, values in {
             "weights": torch.cat(weights).to(strengths),
             "biases": torch.cat(biases).to(strengths),
             "directions": torch.stack(directions).to(strengths),
-            "clamps": torch.tensor(list(clamps.values()), device=strengths.device),
-            "experts": torch.tensor([neuron.expert for neuron in clamps], device=strengths.device),
+            "clamps": torch.tensor([entry.clamp for entry in entries], device=device),
+            "slopes": torch.tensor([(entry.scale or 0.0) - 1 for entry in entries], device=device),
+            "experts": torch.tensor([entry.expert for entry in entries], device=device),
             "strengths": strengths,
         }.items():
             self.register_buffer(name, values, persistent=False)
@@ -67,11 +71,11 @@ class ExpertMute(nn.Module):
     def forward(self, hidden: Tensor, router_logits: Tensor, chunk: int = 0) -> Tensor:
         """Under sequence parallelism, `hidden` is one of a step's equal chunks of tokens."""
         both = nn.functional.linear(hidden, self.weights, self.biases).float()
-        shortfall = self.clamps - self._activation(both[:, 0::2], both[:, 1::2])
+        change = self.clamps + self.slopes * self._activation(both[:, 0::2], both[:, 1::2])
         tokens = torch.arange(hidden.shape[0], device=hidden.device) + chunk * hidden.shape[0]
         strengths = self.strengths[tokens.clamp(max=len(self.strengths) - 1), None]
         shares = strengths * self._routing(router_logits.float())
-        return (shares * shortfall).to(hidden.dtype) @ self.directions
+        return (shares * change).to(hidden.dtype) @ self.directions
 
     def _routing(self, logits: Tensor) -> Tensor:
         """The routing weight of each neuron's expert. A tie goes to the earlier expert."""
@@ -105,18 +109,18 @@ def require_plain(runner: Any) -> None:
 
 
 def mute_experts(
-    runner: Any, clamps: Mapping[Neuron, float], rows: ExpertRows, strengths: Tensor
+    runner: Any, entries: Sequence[CircuitNeuron], rows: ExpertRows, strengths: Tensor
 ) -> list[Neuron]:
     """Attach a mute to one of vLLM's `MoERunner`s. Every rank corrects the summed output."""
     from vllm.distributed import get_tensor_model_parallel_rank
 
     experts = runner.routed_experts
     runner.emdash_mute = ExpertMute(
-        clamps, rows, strengths, experts.activation.value, experts.top_k, experts.renormalize
+        entries, rows, strengths, experts.activation.value, experts.top_k, experts.renormalize
     )
     chunk = get_tensor_model_parallel_rank() if runner.moe_config.is_sequence_parallel else 0
     runner.forward = partial(_run_muted, runner, chunk)
-    return list(clamps)
+    return [entry.neuron for entry in entries]
 
 
 def _run_muted(

@@ -29,19 +29,19 @@ class Muting:
 
     def __init__(self, circuit: Circuit, config: Any, layers: range, *, always_on: bool) -> None:
         self._layout, self._layers = Layout.from_config(config), layers
-        self._clamps = {n: clamp for n, clamp in circuit.clamps.items() if n.layer in layers}
+        self._entries = {e.neuron: e for e in circuit.neurons if e.layer in layers}
         self._edits: WeightEdits | None = None
         self._otherwise = _USE_ALWAYS_ON
         if always_on:
             try:
-                self._edits = WeightEdits(circuit.clamps, config)
+                self._edits = WeightEdits(circuit, config)
             except SteeringError as error:
                 # Weights that cannot hold the circuit get the per-token mute, at full strength.
                 self._otherwise = str(error)
-        self._rows = ExpertRows(self._clamps, self._layout)
+        self._rows = ExpertRows(self._entries, self._layout)
         self._places: dict[Mlp, tuple[nn.Module, nn.Module]] = {}
         method = quantisation(config)
-        if method not in (None, "mxfp4") and any(n.expert is not None for n in self._clamps):
+        if method not in (None, "mxfp4") and any(n.expert is not None for n in self._entries):
             raise SteeringError(
                 f"Experts quantised with {method} cannot be muted. Run `emdash-guard export` on "
                 "the unquantised checkpoint, then quantise the result."
@@ -54,7 +54,7 @@ class Muting:
     def locate(self, model: nn.Module) -> None:
         """Find the circuit's MLPs in vLLM's model, so that a refusal comes before a long load."""
         try:
-            for mlp in () if self.in_weights else self._layout.by_mlp(self._clamps):
+            for mlp in () if self.in_weights else self._layout.by_mlp(self._entries):
                 self._places[mlp] = self._counterpart(model, mlp)
         except SteeringError as error:
             raise SteeringError(f"{error} {self._otherwise}") from None
@@ -69,15 +69,15 @@ class Muting:
         """The neurons that this worker steers. Raises if any of its own was left out."""
         if self._edits is not None:
             self._edits.require_applied(self._layers)
-            return list(self._clamps)
+            return list(self._entries)
         steered = []
-        for mlp, neurons in self._layout.by_mlp(self._clamps).items():
-            clamps = {neuron: self._clamps[neuron] for neuron in neurons}
+        for mlp, neurons in self._layout.by_mlp(self._entries).items():
+            entries = [self._entries[neuron] for neuron in neurons]
             owner, module = self._places[mlp]
             if isinstance(mlp, Experts):
-                steered += mute_experts(module, clamps, self._rows, strengths)
+                steered += mute_experts(module, entries, self._rows, strengths)
             else:
-                steered += mute_dense(owner, module, mlp.width, clamps, strengths)
+                steered += mute_dense(owner, module, mlp.width, entries, strengths)
             self._require_reached(owner, module, strengths.new_zeros(1, self._layout.shape.hidden))
         return steered
 

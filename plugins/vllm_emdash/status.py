@@ -23,7 +23,7 @@ def status(steering: Steering, workers: list[dict[str, Any]]) -> dict[str, Any]:
     """The body of the status route. Raises unless the workers cover the whole steering."""
     circuit = None
     if steering.circuit:
-        wanted = [str(neuron) for neuron in steering.circuit.clamps]
+        wanted = [str(neuron) for neuron in steering.circuit.addresses]
         applied = {neuron for worker in workers for neuron in worker["neurons"]}
         if missing := [neuron for neuron in wanted if neuron not in applied]:
             raise SteeringError(f"No worker steers {', '.join(missing)}.")

@@ -40,7 +40,7 @@ def circuit_for(folder, architecture="llama", clamps=(0, 0), **fields):
 
 
 def assert_equals_hooked(exported, model, circuit):
-    with steer(Layout(model), circuit.clamps):
+    with steer(Layout(model), circuit.clamps, circuit.scales):
         hooked = model(TOKENS).logits
     torch.testing.assert_close(exported(TOKENS).logits, hooked, atol=5e-5, rtol=0)
     assert (hooked - model(TOKENS).logits).abs().max() > 0.01
@@ -66,6 +66,19 @@ def test_the_export_equals_the_hooked_model(tmp_path, architecture, clamps, sett
     export(str(source), circuit, tmp_path / "out")
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert_equals_hooked(exported, tiny_model(architecture, **settings), circuit)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_export_holds_scales(tmp_path, architecture):
+    source = save_tiny_model(architecture, tmp_path / "source")
+    muted = circuit_for(source, architecture)
+    scaled = [
+        e.model_copy(update={"scale": s}) for e, s in zip(muted.neurons, (-1, 3), strict=True)
+    ]
+    circuit = muted.model_copy(update={"neurons": tuple(scaled)})
+    export(str(source), circuit, tmp_path / "out")
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert_equals_hooked(exported, tiny_model(architecture), circuit)
 
 
 def test_the_command_exports_shards_and_leaves_other_copies_of_the_weights(tmp_path, source):

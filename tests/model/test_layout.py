@@ -12,6 +12,7 @@ from emdash_guard.model.push import measure_push
 from emdash_guard.model.shape import ModelShape, Neuron
 from emdash_guard.steering.hooks import Reader, steer
 from emdash_guard.steering.recording import record
+from emdash_guard.steering.steering import Steering
 from emdash_guard.steering.weight_edits import WeightEdits
 from tests.support import family_checks as checks
 from tests.support.tiny_models import save_tiny_model, tiny_model
@@ -102,7 +103,9 @@ def test_a_clamp_is_scaled_to_the_models_own_activation(tmp_path):
 
 
 def test_a_draft_head_with_the_same_ending_is_not_edited():
-    edits = WeightEdits({Neuron(0, 1): 0}, tiny_model("qwen3_5").config)
+    edits = WeightEdits(
+        Steering.of_neurons({Neuron(0, 1): 0}).circuit, tiny_model("qwen3_5").config
+    )
     assert edits.touches("model.language_model.layers.0.mlp.down_proj.weight")
     assert not edits.touches("mtp.layers.0.mlp.down_proj.weight")
 

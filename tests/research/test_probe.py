@@ -53,7 +53,7 @@ def probed(habit_model, untrained, options):
 @torch.no_grad()
 def directly(folder, circuit, contexts):
     model, readings = load_model(str(folder), device="cpu").model, []
-    with Reader(Layout(model), list(circuit.clamps)) as reader:
+    with Reader(Layout(model), circuit.addresses) as reader:
         for each in contexts:
             model(torch.tensor([each.tokens]))
             readings += dial_reading(circuit, reader.activations())[0, each.positions].tolist()

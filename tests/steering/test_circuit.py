@@ -45,7 +45,10 @@ def test_a_full_circuit_survives_saving_and_reads_a_neuron_a_line(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("format: 1", "format: 2\nnovelty: 1", "format 2.*Upgrade"),
+        ("format: 1", "format: 3\nnovelty: 1", "format 3.*Upgrade"),
+        ("index: 7", "index: 7, clamp: 1, scale: 2", "a clamp or a scale"),
+        ("format: 1", "markers: {pets: {words_file: a.txt}}", "cannot have a `words_file`"),
+        ("format: 1", "markers: {pets: {pattern: '('}}", "pets"),
         ("index: 7", "indx: 7", r"c\.yaml:4.*index"),
         ("index: 7", "index: -1", r"c\.yaml:4"),
         ("index: 7", "index: true", r"c\.yaml:4"),
@@ -103,3 +106,22 @@ def test_a_typed_circuit_for_an_unknown_model_steers_only_its_namesake():
     check_steerable(typed, SHAPE, ["/models/small"], "f")
     with pytest.raises(SteeringError, match="cannot be found"):
         check_steerable(typed, SHAPE, ["another"], "f")
+
+
+def test_format_2_is_written_only_for_what_format_1_cannot_hold(tmp_path):
+    plain = load(tmp_path, MINIMAL)
+    text = MINIMAL.replace("7}", "7, scale: 0}") + "marker: pets\nother_markers: [bold, ';']\n"
+    new = load(tmp_path, text + "markers: {pets: {words: [vibrant, 'no'], inflect: true}}")
+    assert (new.clamps, new.scales) == ({}, {Neuron(1, 7): 0})
+    assert [marker.name for marker in new.find_markers()] == ["pets", "bold", ";"]
+    assert not {"markers", "other_markers"} & plain.model_dump().keys()
+    for version, circuit in enumerate((plain, new), 1):
+        save_circuit(circuit, tmp_path / "saved.yaml")
+        assert load_circuit(tmp_path / "saved.yaml") == circuit.model_copy(
+            update={"format": version}
+        )
+
+
+def test_a_scale_is_part_of_the_digest(tmp_path):
+    changes = ("7}", "7, scale: 2}", "7, scale: 3}", "7, clamp: 2}")
+    assert len({load(tmp_path, MINIMAL.replace("7}", new)).digest() for new in changes}) == 4

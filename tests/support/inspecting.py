@@ -26,7 +26,7 @@ def assert_readings_are_the_models(subject, circuit, passage):
     """Against one uncached pass over the whole text, in which position t decides token t + 1."""
     prompt = render(subject.loaded.tokenizer, passage.request).tokens
     deciding = slice(len(prompt) - 1, -1)
-    with Reader(subject.layout, list(circuit.clamps)) as reader:
+    with Reader(subject.layout, circuit.addresses) as reader:
         logits = subject.loaded.model(torch.tensor([[*prompt, *passage.ids]])).logits
         activations = reader.activations()[0, deciding]
     probabilities = logits[0, deciding].softmax(-1)
@@ -39,7 +39,7 @@ def assert_readings_are_the_models(subject, circuit, passage):
     for field, values in expected.items():
         found = torch.tensor([getattr(token, field) for token in passage.tokens])
         torch.testing.assert_close(found, values, atol=2e-4, rtol=1e-3)
-    found = [[token.activations[str(n)] for n in circuit.clamps] for token in passage.tokens]
+    found = [[token.activations[str(n)] for n in circuit.addresses] for token in passage.tokens]
     torch.testing.assert_close(torch.tensor(found), activations, atol=2e-4, rtol=1e-3)
 
 

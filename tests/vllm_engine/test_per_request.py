@@ -133,5 +133,5 @@ def test_the_guard_leaves_structured_output_alone(running):
 
 def test_the_worker_reports_its_neurons(running):
     subject, llm = running
-    neurons = [str(neuron) for neuron in subject.circuit.clamps]
+    neurons = [str(neuron) for neuron in subject.circuit.addresses]
     assert workers(llm) == [{"rank": 0, "neurons": neurons, "in_weights": False, "guard": True}]

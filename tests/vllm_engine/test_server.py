@@ -125,7 +125,7 @@ def test_the_status_is_the_workers_own_and_needs_the_key(subject, server):
     status = server.get("/v1/emdash/status").json()
     assert status["circuit"]["digest"] == subject.circuit.digest()
     assert status["guard"]["default"] == "ban"
-    assert status["workers"][0]["neurons"] == [str(neuron) for neuron in subject.circuit.clamps]
+    assert status["workers"][0]["neurons"] == [str(neuron) for neuron in subject.circuit.addresses]
 
 
 def test_prometheus_counts_requests_by_their_steering(server):

@@ -33,7 +33,8 @@ class Subject:
     def logprobs(self, prompt, written, strength=0.0, guard=None, bias=None):
         """The distribution that each written token was drawn from, [written, vocabulary]."""
         # An engine in this process patches transformers' decoder class, and the proof then fails.
-        hooks = steer(Layout(self.model, prove=False), self.circuit.clamps, strength=strength)
+        layout, circuit = Layout(self.model, prove=False), self.circuit
+        hooks = steer(layout, circuit.clamps, circuit.scales, strength)
         with torch.no_grad(), hooks if strength else nullcontext():
             logits = self.model(torch.tensor([[*prompt, *written]])).logits[0, len(prompt) - 1 : -1]
         for token, amount in (bias or {}).items():
@@ -59,6 +60,8 @@ def make_subject(kind, folder, clamp=1.5, **settings):
         {"layer": mlp.layer, "expert": mlp.experts and number % 4, "index": index, "clamp": value}
         for number, (mlp, index, value) in enumerate(places)
     ]
+    if kind != "mxfp4":  # whose weights cannot hold a scale
+        neurons[2]["scale"], neurons[3]["scale"] = -0.5, 2.5
     circuit = Circuit(model=str(folder), neurons=neurons)
     return Subject(Path(folder), model, tiny_tokenizer(architecture), circuit)
 

@@ -15,6 +15,7 @@ from vllm_emdash.strengths import Strengths
 from emdash_guard.errors import SteeringError
 from emdash_guard.model.layout import Layout
 from emdash_guard.model.shape import Neuron
+from emdash_guard.steering.circuit import Circuit, CircuitNeuron
 from emdash_guard.steering.hooks import steer
 from tests.vllm_plugin.subjects import make_subject
 
@@ -38,7 +39,7 @@ def laid_out(device="cpu", values=STRENGTHS, strengths=None):
 
 
 def first_layer(subject):
-    return {neuron: clamp for neuron, clamp in subject.circuit.clamps.items() if neuron.layer == 0}
+    return [entry for entry in subject.circuit.neurons if entry.layer == 0]
 
 
 def run_mlp(subject, hidden):
@@ -48,9 +49,9 @@ def run_mlp(subject, hidden):
 
 def hooked(subject, hidden, values=STRENGTHS):
     """What transformers gives for each group of rows, at that group's strength."""
-    parts = []
+    parts, circuit = [], Circuit(model="tiny", neurons=first_layer(subject))
     for strength, rows in zip(values, hidden.cpu().split(ROWS_EACH), strict=True):
-        with steer(Layout(subject.model), first_layer(subject), strength=strength):
+        with steer(Layout(subject.model), circuit.clamps, circuit.scales, strength):
             parts.append(run_mlp(subject, rows))
     return torch.cat(parts)
 
@@ -59,16 +60,16 @@ def steered_mlp(subject, strengths):
     """The first layer with the plugin's mute, as a function of hidden states."""
     config, device = subject.model.config, strengths.per_token.device
     mlp = deepcopy(subject.model.model.layers[0].mlp).to(device)
-    clamps, layout = first_layer(subject), Layout.from_config(config)
+    entries, layout = first_layer(subject), Layout.from_config(config)
     if not layout.shape.experts:
-        mute_dense(mlp, mlp.down_proj, layout.shape.neurons, clamps, strengths.per_token)
+        mute_dense(mlp, mlp.down_proj, layout.shape.neurons, entries, strengths.per_token)
         return lambda hidden, _: mlp(hidden)
-    rows = ExpertRows(clamps, layout)
+    rows = ExpertRows([entry.neuron for entry in entries], layout)
     for name, tensor in load_file(subject.folder / "model.safetensors").items():
         rows.see(name, tensor)
     router, activation = (mlp.router, "swigluoai") if hasattr(mlp, "router") else (mlp.gate, "silu")
     routing = config.num_experts_per_tok, getattr(config, "norm_topk_prob", True)
-    mute = ExpertMute(clamps, rows, strengths.per_token, activation, *routing)
+    mute = ExpertMute(entries, rows, strengths.per_token, activation, *routing)
     weight, bias = router.weight, getattr(router, "bias", None)
     return lambda hidden, plain: (
         plain + mute(hidden, torch.nn.functional.linear(hidden, weight, bias))
@@ -121,19 +122,24 @@ def test_a_compiled_and_captured_layer_follows_later_strengths(kind, tmp_path):
 
 @pytest.mark.parametrize("ranks", [1, 2, 4, 8])
 def test_shards_together_equal_the_whole(ranks):
-    clamps = {Neuron(0, index): index / 7 for index in (0, 11, 12, 47, 48, 95)}
+    entries = [CircuitNeuron(layer=0, index=at, clamp=at / 7) for at in (0, 11, 12, 47, 48, 95)]
     strengths, values = laid_out().per_token, torch.randn(24, 96)
-    mutes = [DenseMute(clamps, shard_of(96, rank, ranks), strengths) for rank in range(ranks)]
+    mutes = [DenseMute(entries, shard_of(96, rank, ranks), strengths) for rank in range(ranks)]
     parts = [mute(part) for mute, part in zip(mutes, values.chunk(ranks, -1), strict=True)]
-    assert torch.equal(torch.cat(parts, -1), DenseMute(clamps, range(96), strengths)(values))
-    assert [neuron for mute in mutes for neuron in mute.neurons] == list(clamps)
+    assert torch.equal(torch.cat(parts, -1), DenseMute(entries, range(96), strengths)(values))
+    assert [neuron for mute in mutes for neuron in mute.neurons] == [e.neuron for e in entries]
 
 
 def test_bfloat16_is_exact_at_both_ends():
     strengths, values = torch.tensor([1.0, 0.0]).bfloat16(), (100 * torch.randn(2, 8)).bfloat16()
     expected = values.clone()
     expected[0, 3] = 0.25
-    assert torch.equal(DenseMute({Neuron(0, 3): 0.25}, range(8), strengths)(values), expected)
+    expected[0, 5] *= -2
+    entries = [
+        CircuitNeuron(layer=0, index=3, clamp=0.25),
+        CircuitNeuron(layer=0, index=5, scale=-2),
+    ]
+    assert torch.equal(DenseMute(entries, range(8), strengths)(values), expected)
 
 
 def test_the_buffer_follows_a_batch_that_shrinks_grows_and_reorders():
@@ -155,7 +161,7 @@ def test_a_chunk_of_a_step_gets_its_own_tokens_strengths(tmp_path):
         torch.randn(24, 64),
         torch.randn(24, 4),
     )
-    rows = ExpertRows(first_layer(subject), Layout(subject.model))
+    rows = ExpertRows(subject.circuit.addresses, Layout(subject.model))
     for name, tensor in load_file(subject.folder / "model.safetensors").items():
         rows.see(name, tensor)
     mute = ExpertMute(first_layer(subject), rows, laid_out().per_token, "silu", 2, True)
@@ -185,7 +191,7 @@ def test_an_mlp_that_the_served_model_lacks_is_refused(tmp_path):
 
 def test_experts_that_never_came_by_are_refused(tmp_path):
     subject = make_subject("gpt_oss", tmp_path)
-    rows = ExpertRows(subject.circuit.clamps, Layout(subject.model))
+    rows = ExpertRows(subject.circuit.addresses, Layout(subject.model))
     with pytest.raises(SteeringError, match="L0 E0 N0 was not steered"):
         rows.of(Neuron(0, 0, 0))
 

@@ -132,7 +132,7 @@ def feeders(
     parts = _upstream(circuit, patcher)
     source = _mean([patcher.capture(tokens, 1, parts)[0] for tokens in contrasts])
     drops = []
-    with Reader(subject.layout, list(circuit.clamps)) as reader:
+    with Reader(subject.layout, circuit.addresses) as reader:
 
         def dial() -> torch.Tensor:
             return dial_reading(circuit, reader.activations()[:, -1]).cpu()

@@ -66,7 +66,7 @@ def read_dial(
     for excerpt in excerpts:
         require_room(subject.loaded, excerpt.tokens)
     found: dict[int, torch.Tensor] = {}
-    with Reader(subject.layout, list(circuit.clamps)) as reader:
+    with Reader(subject.layout, circuit.addresses) as reader:
         for replay in replays(excerpts):
             p_mark = subject.log_odds(replay.logits(subject.loaded.model)).sigmoid().cpu()
             dial = dial_reading(circuit, reader.activations()).cpu()[replay.where]
