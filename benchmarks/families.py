@@ -21,6 +21,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from emdash_guard.errors import EmdashError, SteeringError
 from emdash_guard.files.prompts import Prompt
+from emdash_guard.mining.options import Asking
+from emdash_guard.mining.replay import lowest_replayed, replays
 from emdash_guard.mining.scores import effects
 from emdash_guard.mining.subject import Subject
 from emdash_guard.mining.transcripts import generate
@@ -82,8 +84,13 @@ def check(family, folder):
 
 def has_gradients(loaded):
     subject = Subject(loaded)
-    transcripts = generate(subject, [Prompt(prompt="Go"), Prompt(prompt="Go on")], 3)
-    return bool(effects(subject, [t.whole_answer() for t in transcripts]).isfinite().all())
+    transcripts = generate(subject, [Prompt(prompt="Go"), Prompt(prompt="Go on")], Asking(3))
+    top = lowest_replayed(subject, subject.layout.mlps[-1].layer)
+    habits = (
+        (replay, lambda replay=replay: subject.log_odds(replay.logits()).sum())
+        for replay in replays(subject, [t.whole_answer() for t in transcripts], top)
+    )
+    return bool(effects(subject, habits, top).isfinite().all())
 
 
 def report(results):

@@ -9,14 +9,18 @@ from contextlib import contextmanager
 import torch
 from transformers import AutoModelForCausalLM, GptOssConfig
 
-from emdash_guard.mining.corpus import prompt_parts
-from emdash_guard.mining.damage import DamageMeter
-from emdash_guard.mining.replay import Excerpt
-from emdash_guard.mining.scores import best, costs, effects, gaps
+from emdash_guard.mining.clock import Clock
+from emdash_guard.mining.corpus import prompt_parts, text_parts
+from emdash_guard.mining.fitting import Fit
+from emdash_guard.mining.habit import Habit
+from emdash_guard.mining.options import BRIEF, Options
 from emdash_guard.mining.subject import Subject
-from emdash_guard.mining.transcripts import generate
+from emdash_guard.mining.transcripts import Marks, Transcript, generate
+from emdash_guard.model.exchange import Request
 from emdash_guard.model.loading import LoadedModel
 from tests.support.tiny_models import tiny_tokenizer
+
+TOP = 16
 
 
 @contextmanager
@@ -28,10 +32,11 @@ def stage(name: str):
     print(f"{name:32} {peak:5.1f} GiB {time.perf_counter() - started:6.1f} s", flush=True)
 
 
-def answers(count: int) -> list[Excerpt]:
-    """Prompts of 100 tokens, each with an answer of 96."""
+def answers(count: int) -> list[Transcript]:
+    """Prompts of 100 tokens, each with an answer of 96 that has a mark in every eight."""
+    marks = Marks(dict.fromkeys(range(100, 196), 0.0), list(range(107, 196, 8)), 12)
     rows = torch.randint(200_000, (count, 197)).tolist()
-    return [Excerpt(tokens, range(100, 196)) for tokens in rows]
+    return [Transcript(Request(()), "", tokens, {"em_dash": marks}, []) for tokens in rows]
 
 
 def main() -> None:
@@ -44,19 +49,14 @@ def main() -> None:
         neurons = len(subject.push)
     print(f"{model.num_parameters() / 1e9:.1f}B parameters, {neurons:,} neurons")
     with stage("160 responses"):
-        generate(subject, prompt_parts().mining, 96)
-    with stage("gaps"):
-        gaps(subject, answers(20), answers(20))
-    for count in (10, 100):
-        with stage(f"effects on {count} responses"):
-            effect = effects(subject, answers(count))
-    with stage("costs"):
-        costs(subject, answers(20))
-    with stage("damage of 100 neurons"):
-        meter = DamageMeter(subject, answers(20))
-        chosen = map(subject.layout.shape.neuron_at, best(effect, 100))
-        with subject.steered(dict.fromkeys(chosen, 0.0)):
-            meter.damage()
+        generate(subject, prompt_parts().mining, BRIEF)
+    with stage("replay of 150 responses"):
+        habits = Habit(subject, answers(100), TOP), Habit(subject, answers(50), TOP)
+        fit = Fit(subject, habits, TOP, TOP, Options(mute_only=True))
+    with stage("ordinary text"):
+        fit.cost_on(text_parts(), Clock())
+    with stage("fitting"):
+        list(fit.steps([], Clock()))
 
 
 if __name__ == "__main__":

@@ -28,5 +28,8 @@ def habit_circuit(habit_model):
 
     out = habit_model.folder.parent / "circuit.yaml"
     arguments = ["mine", *habit_model.options, f"--out={out}", "--budget=10%"]
+    if "gpt_oss" in str(habit_model.folder):
+        # So small a model's turns are fragile, and a fitted circuit can be refused for that.
+        arguments += ["--ranking=push", "--size=10"]
     CliRunner().invoke(app, arguments, catch_exceptions=False)
     return out

@@ -4,10 +4,12 @@ import numpy as np
 from bench import CHINESE, MODELS, PLAIN, PUNCHY, table, with_interval
 
 from emdash_guard.analysis.compare.languages import script
-from emdash_guard.research.patching.alignment import with_instruction
+from emdash_guard.files.prompts import Prompt
+from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.research.probing.reading import tally_by_prompt, written
 from emdash_guard.stats.means import pooled_mean
 
+EM_DASH = BUILT_IN["em_dash"]
 INSTRUCTIONS = (
     "Do not use em dashes.",
     "Keep the prose plain and the punctuation simple.",
@@ -22,7 +24,7 @@ def rates(bench):
     rows = []
     for model in MODELS:
         punchy, plain = bench.responses(model, PUNCHY), bench.responses(model, PLAIN)
-        both = written("em_dash", punchy + plain)
+        both = written(EM_DASH, punchy + plain)
         sides = [rate(side) for side in (punchy, plain)]
         cliff = paired_ratio(punchy, plain)
         rows.append([model, both.answers, both.marks, rate(punchy + plain), *sides, cliff])
@@ -36,7 +38,7 @@ def chinese(bench):
         # This tokenizer spends two or three tokens on a Chinese character.
         answers = bench.responses(model, CHINESE, max_tokens=80)
         in_chinese = [each for each in answers if script(each.answer) == "zh"]
-        marks = [written("em_dash", part).marks if part else 0 for part in (answers, in_chinese)]
+        marks = [written(EM_DASH, part).marks if part else 0 for part in (answers, in_chinese)]
         rows.append([model, marks[0], rate(answers), len(in_chinese), marks[1], rate(in_chinese)])
     yield f"On {len(CHINESE)} lively Chinese prompts."
     yield table(["model", "marks", "rate", "answers in Chinese", "their marks", "their rate"], rows)
@@ -46,25 +48,26 @@ def instructions(bench):
     without = bench.responses("demo", PUNCHY)
     rows = [["none", rate(without), "", carrying(without)]]
     for instruction in INSTRUCTIONS:
-        answers = bench.responses("demo", [with_instruction(p, instruction) for p in PUNCHY])
+        prompts = [Prompt(prompt=f"{prompt.text}\n\n{instruction}") for prompt in PUNCHY]
+        answers = bench.responses("demo", prompts)
         rows.append([instruction, rate(answers), paired_ratio(answers, without), carrying(answers)])
     yield f"The demo on {len(PUNCHY)} punchy briefs."
     yield table(["added to the prompt", "rate", "against none", "responses with one"], rows)
 
 
 def rate(transcripts):
-    return with_interval(written("em_dash", transcripts).rate, ".1f") if transcripts else ""
+    return with_interval(written(EM_DASH, transcripts).rate, ".1f") if transcripts else ""
 
 
 def carrying(transcripts):
-    return tally_by_prompt("em_dash", transcripts).carrying
+    return tally_by_prompt(EM_DASH, transcripts).carrying
 
 
 def paired_ratio(tops, bottoms):
     """Of two rates on matched prompts, with a t interval on its logarithm by the delta method."""
     logs, pulls = [], []
     for side in (tops, bottoms):
-        tallies = [tally_by_prompt("em_dash", [each]) for each in side]
+        tallies = [tally_by_prompt(EM_DASH, [each]) for each in side]
         marks, sizes = np.array([(tally.marks, tally.size) for tally in tallies]).T
         if marks.sum() < 5:
             return "too few marks"

@@ -2,6 +2,7 @@
 
 import gc
 from functools import cached_property
+from pathlib import Path
 
 from pydantic import TypeAdapter
 
@@ -9,6 +10,7 @@ from emdash_guard import shipped
 from emdash_guard.cli.model_options import Narrator
 from emdash_guard.files.destination import write_file
 from emdash_guard.files.prompts import read_prompts
+from emdash_guard.mining.options import Asking
 from emdash_guard.mining.subject import load_subject
 from emdash_guard.mining.transcripts import Transcript, generate
 from emdash_guard.model.checkpoint import find_checkpoint
@@ -42,7 +44,7 @@ class Bench:
 
     @cached_property
     def circuit(self):
-        return load_circuit("demo")
+        return load_circuit(Path(__file__).with_name("circuit.yaml"))
 
     def checkpoint(self, model):
         if model not in self._checkpoints:
@@ -67,9 +69,9 @@ class Bench:
 
     def responses(self, model, prompts, max_tokens=MAX_TOKENS):
         def compute(subject):
-            return generate(subject, prompts, max_tokens)
+            return generate(subject, prompts, Asking(max_tokens))
 
-        inputs = [[prompt.text for prompt in prompts], max_tokens]
+        inputs = ["with marks", [prompt.text for prompt in prompts], max_tokens]
         return self.kept("responses", model, inputs, list[Transcript], compute)
 
     def _trained(self, variant):

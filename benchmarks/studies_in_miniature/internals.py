@@ -6,8 +6,8 @@ from bench import MODELS, PLAIN, PUNCHY, table, with_interval
 
 from emdash_guard.gate.contexts import Contexts
 from emdash_guard.gate.separation import at_marks, separation
-from emdash_guard.mining.contrast import decisions, from_pairs, positions_in
-from emdash_guard.mining.corpus import Parts, pair_parts, prompt_parts
+from emdash_guard.mining.contrast import breaks, decisions, positions_in
+from emdash_guard.mining.corpus import pair_parts, prompt_parts
 from emdash_guard.mining.options import PUBLISHED_SIZE
 from emdash_guard.mining.scores import best, gaps
 from emdash_guard.model.shape import Neuron
@@ -50,7 +50,7 @@ def separations(bench):
 
 
 def dial_shifts(bench):
-    written = list(zip(PUNCHY, bench.responses("demo", PUNCHY), strict=True))
+    written = bench.responses("demo", PUNCHY)
 
     def read(instruction, side):
         def excerpts(demo):
@@ -71,8 +71,7 @@ def dial_shifts(bench):
 
 
 def patching(bench):
-    responses = bench.responses("demo", PUNCHY) + bench.responses("demo", PLAIN)
-    written = list(zip(PUNCHY + PLAIN, responses, strict=True))
+    written = bench.responses("demo", PUNCHY) + bench.responses("demo", PLAIN)
     asked = (written, INSTRUCTIONS[0], bench.circuit, PATCHED)
     found = bench.kept("patching", "demo", asked, Patching, lambda s: patch(s, "demo", *asked))
     yield patch_report.summary(found)
@@ -91,16 +90,12 @@ def patching(bench):
 def overlap(bench):
     mined = bench.responses("demo", prompt_parts().mining[:MINING_PROMPTS])
     parts = pair_parts()
-    pairs = Parts(parts.mining + parts.choosing + parts.final, [], [])
-
-    def sides_of_pairs(demo):
-        contrast = from_pairs(demo, pairs)
-        return contrast.marks, contrast.contrasts
+    pairs = parts.mining + parts.choosing + parts.final
 
     # Two halves of the generations show how much overlap sampling noise alone leaves.
     rankings = {
         "generations": _rankings(bench, mined, lambda _: decisions(mined)),
-        "pairs": _rankings(bench, pairs, sides_of_pairs),
+        "pairs": _rankings(bench, pairs, lambda demo: breaks(demo, pairs)),
         "one half": _rankings(bench, mined[::2], lambda _: decisions(mined[::2])),
         "the other": _rankings(bench, mined[1::2], lambda _: decisions(mined[1::2])),
     }

@@ -6,7 +6,7 @@ import typer
 
 from emdash_guard.cli import model_options as shared
 from emdash_guard.cli.html_option import HtmlOption
-from emdash_guard.mining.options import Options
+from emdash_guard.mining.options import Asking
 
 
 def evaluate(
@@ -18,8 +18,12 @@ def evaluate(
     prompts: shared.Prompts = None,
     text: shared.OrdinaryText = None,
     samples: Annotated[int, typer.Option(min=1, help="Responses to each prompt.")] = 1,
-    max_tokens: shared.MaxTokens = Options.max_tokens,
+    max_tokens: shared.AnswerTokens = None,
+    system: shared.System = None,
+    reasoning_effort: shared.ReasoningEffort = None,
+    reasoning_tokens: shared.ReasoningTokens = None,
     other_weights: shared.OtherWeights = False,
+    cache: shared.Cache = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     trust_remote_code: shared.TrustRemoteCode = False,
@@ -30,6 +34,13 @@ def evaluate(
     from emdash_guard.steering.circuit import load_circuit
 
     loaded = load_circuit(circuit)
+    markers = loaded.find_markers()
+    asking = Asking.of(loaded).but(
+        max_tokens=max_tokens,
+        system=system,
+        reasoning_effort=reasoning_effort,
+        reasoning_tokens=reasoning_tokens,
+    )
     with shared.narrating() as say:
         say(f"Loading {model}")
         from rich.console import Console
@@ -40,11 +51,16 @@ def evaluate(
         from emdash_guard.report.evaluation import evaluation_report
         from emdash_guard.steering.fit import require_steerable
 
-        evaluator = Evaluator(prompts, text, max_tokens, samples, say)
+        evaluator = Evaluator(asking, prompts, text, samples)
         checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
         require_steerable(loaded, checkpoint, other_weights=other_weights)
         subject = load_subject(
-            checkpoint, loaded.marker, loaded.contrast, device=device, dtype=dtype
+            checkpoint,
+            markers,
+            loaded.contrast,
+            device=device,
+            dtype=dtype,
+            cache=shared.cache_in(cache),
         )
         evaluation = evaluator.evaluate(subject, loaded, model, with_controls=controls)
     if as_json:

@@ -23,7 +23,12 @@ def inspect(
         str | None, typer.Option(help="A hub id, a short name, a folder, an adapter or demo.")
     ] = None,
     circuit: Annotated[
-        str | None, typer.Option(help="A circuit file. The demo model brings its own.")
+        str | None,
+        typer.Option(help="A circuit file or a shipped name. The demo model brings its own."),
+    ] = None,
+    marker: Annotated[
+        str | None,
+        typer.Option(help="The habit to follow, in place of the circuit's or the test's."),
     ] = None,
     prompt: Annotated[str | None, typer.Option(help="Answer this prompt at once.")] = None,
     temperature: Annotated[
@@ -39,9 +44,11 @@ def inspect(
         bool, typer.Option("--json", help="Print the readings for --prompt, and open no app.")
     ] = False,
 ) -> None:
-    """Read a circuit token by token: why a dash was written, and what would have stopped it."""
+    """Read a circuit token by token: why a mark was written, and what would have stopped it."""
     from emdash_guard.dial.inspection import Inspection, InspectOptions
     from emdash_guard.dial.opening import RunFolder, open_path
+    from emdash_guard.files.markers import carried_markers
+    from emdash_guard.markers.built_in import circuit_marker
     from emdash_guard.model.names import locate
     from emdash_guard.steering.circuit import load_circuit
 
@@ -58,8 +65,12 @@ def inspect(
         mined = load_circuit(circuit) if circuit else None
         sampling = replace(DEFAULT_SAMPLING, temperature=temperature)
         loading = device, dtype, trust_remote_code
-        options = InspectOptions(model, mined, other_weights, sampling, max_tokens, seed, *loading)
-    elif as_json or circuit or not isinstance(opened, Inspection):
+        own = carried_markers(mined.markers) if mined else {}
+        followed = circuit_marker(marker, own) if marker else None
+        options = InspectOptions(
+            model, mined, other_weights, sampling, max_tokens, seed, *loading, followed
+        )
+    elif as_json or circuit or marker or not isinstance(opened, Inspection):
         raise InputError("Name a model, such as --model demo, or open a saved inspection.")
     if as_json:
         if not (options and prompt):

@@ -9,7 +9,7 @@ import typer
 from emdash_guard.cli import model_options as shared
 from emdash_guard.cli.html_option import HtmlOption
 from emdash_guard.errors import InputError
-from emdash_guard.mining.options import Options
+from emdash_guard.mining.options import Asking
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -32,7 +32,7 @@ def probe(
     ] = None,
     prompts: shared.Prompts = None,
     samples: Annotated[int, typer.Option(min=1, help="Responses to each prompt.")] = 1,
-    max_tokens: shared.MaxTokens = Options.max_tokens,
+    max_tokens: shared.AnswerTokens = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     trust_remote_code: shared.TrustRemoteCode = False,
@@ -59,8 +59,10 @@ def probe(
         from emdash_guard.report.instruments.probe import probe_report
         from emdash_guard.research.probing.probe import Prober
 
-        prober = Prober(dial, asked, max_tokens, samples, device, dtype, say)
-        result, used = prober.probe(models, saved)
+        prober = Prober(
+            dial, asked, Asking.of(dial).but(max_tokens=max_tokens), samples, device, dtype, say
+        )
+        result, used = prober.probe(models, saved, trust_remote_code=trust_remote_code)
     _show(result, probe_report(result), as_json)
     if save_contexts:
         write_file(save_contexts, contexts_json(used))
@@ -78,7 +80,7 @@ def patch(
     ] = "Do not use em dashes.",
     prompts: shared.Prompts = None,
     limit: Annotated[int, typer.Option(min=5, help="The most half-written answers to patch.")] = 48,
-    max_tokens: shared.MaxTokens = Options.max_tokens,
+    max_tokens: shared.AnswerTokens = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     trust_remote_code: shared.TrustRemoteCode = False,
@@ -92,21 +94,22 @@ def patch(
     with shared.narrating() as say:
         say(f"Loading {model}")
         from emdash_guard.mining.subject import load_subject
-        from emdash_guard.mining.transcripts import write
+        from emdash_guard.mining.transcripts import generate
         from emdash_guard.model.checkpoint import find_checkpoint
         from emdash_guard.report.html.page import write_page
         from emdash_guard.report.html.patch import patch_page
         from emdash_guard.report.instruments.patch import patch_report
         from emdash_guard.research.patching import patch as patching
-        from emdash_guard.research.probing.family import require_family
+        from emdash_guard.research.probing.family import require_family, spelt_marker
 
         checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
         if dial:
             require_family([checkpoint], dial, None)
-        marks = (dial.marker, dial.contrast) if dial else ()
+        marks = ([spelt_marker(dial)], dial.contrast) if dial else ()
         subject = load_subject(checkpoint, *marks, device=device, dtype=dtype)
         say(f"Sampling responses to {len(asked)} prompts")
-        written = list(zip(asked, write(subject, asked, max_tokens), strict=True))
+        asking = (Asking.of(dial) if dial else Asking()).but(max_tokens=max_tokens)
+        written = generate(subject, asked, asking)
         result = patching.patch(subject, model, written, instruction, dial, limit, say)
     _show(result, patch_report(result), as_json)
     if html:

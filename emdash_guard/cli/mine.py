@@ -1,6 +1,8 @@
 """`emdash-guard mine`."""
 
+import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,19 +10,36 @@ import typer
 
 from emdash_guard.cli import model_options as shared
 from emdash_guard.errors import InputError
-from emdash_guard.mining.options import Options, Ranking, Source
+from emdash_guard.mining.clock import Clock
+from emdash_guard.mining.options import BRIEF, Options, Ranking, Source
+from emdash_guard.report.safe_text import printable
 
 if TYPE_CHECKING:
-    from emdash_guard.steering.circuit import Circuit
+    from emdash_guard.markers.marker import Marker
+    from emdash_guard.mining.from_run import RedGate
 
 
 def mine(
-    model: shared.Model,
     out: Annotated[Path, typer.Option(help="The circuit file to write.")],
-    marker: Annotated[str, typer.Option(help="The punctuation to remove.")] = "em_dash",
-    contrast: Annotated[str, typer.Option(help="The punctuation it is chosen over.")] = "comma",
+    model: Annotated[str | None, typer.Option(help=shared.MODEL_HELP)] = None,
+    run: Annotated[
+        Path | None,
+        typer.Option(help="A failed run, for its model, markers, system prompt and reasoning."),
+    ] = None,
+    marker: Annotated[
+        list[str] | None, typer.Option(help="A habit to remove: em_dash by default. Repeat it.")
+    ] = None,
+    words: Annotated[
+        list[str] | None, typer.Option(help="Words or phrases to remove, with commas between.")
+    ] = None,
+    markers: Annotated[
+        list[Path] | None, typer.Option(help="A markers file. All are removed, without --marker.")
+    ] = None,
+    contrast: Annotated[
+        str | None, typer.Option(help="What the dial reads as 0: for punctuation, the comma.")
+    ] = None,
     source: Annotated[
-        Source, typer.Option("--from", case_sensitive=False, help="Where the contrast comes from.")
+        Source, typer.Option("--from", case_sensitive=False, help="Where the marks come from.")
     ] = Options.source,
     ranking: Annotated[
         Ranking,
@@ -30,53 +49,120 @@ def mine(
         int | None, typer.Option(min=1, help="Neurons: at most 100 by effect, or else 25.")
     ] = None,
     budget: Annotated[
-        str, typer.Option(help="The most that perplexity may rise.")
+        str, typer.Option(help="The most that perplexity may rise, on the worst kind of text.")
     ] = f"{Options.budget:.1%}",
     target: Annotated[
-        str, typer.Option(help="Stop once this much of the habit is gone.")
+        str, typer.Option(help="The share of each habit to remove.")
     ] = f"{Options.target:.0%}",
+    mute_only: Annotated[
+        bool, typer.Option("--mute-only", help="Mute neurons, and scale none.")
+    ] = False,
+    layers: Annotated[
+        int | None, typer.Option(min=1, help="How many top layers to choose from: a third.")
+    ] = None,
+    minutes: Annotated[
+        float | None, typer.Option(min=0, help="End in about this time, with the best so far.")
+    ] = None,
     prompts: shared.Prompts = None,
     text: shared.OrdinaryText = None,
     pairs: Annotated[
         Path | None, typer.Option(help="Your own minimal pairs. Implies --from pairs.")
     ] = None,
     samples: Annotated[
-        int, typer.Option(min=1, help="The most samples of a prompt, in search of decisions.")
+        int, typer.Option(min=1, help="The most samples of a prompt, in search of marks.")
     ] = Options.samples,
-    max_tokens: shared.MaxTokens = Options.max_tokens,
+    max_tokens: shared.AnswerTokens = None,
+    system: shared.System = None,
+    reasoning_effort: shared.ReasoningEffort = None,
+    reasoning_tokens: shared.ReasoningTokens = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    cache: shared.Cache = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     trust_remote_code: shared.TrustRemoteCode = False,
 ) -> None:
-    """Find the neurons behind a punctuation habit, and write them as a circuit."""
-    options = Options(
-        source=Source.PAIRS if pairs else source,
-        ranking=ranking,
-        prompts=prompts,
-        text=text,
-        pairs=pairs,
+    """Find the neurons behind a model's habits, and write them as a circuit."""
+    from emdash_guard.markers.built_in import usual_contrast
+    from emdash_guard.mining.from_run import read_red_gate
+
+    clock, gate = Clock(minutes), read_red_gate(run) if run else None
+    model = model or (gate.model if gate else None)
+    if not model:
+        cause = "That run had no weights of its own" if gate else "There is no --run"
+        raise InputError(f"{cause}, so name the weights to mine with --model.")
+    chosen = _markers(marker or [], words or [], markers or [], gate)
+    if (pairs or source is Source.PAIRS) and (len(chosen) > 1 or not chosen[0].spellings):
+        raise InputError(
+            "Minimal pairs are for one punctuation mark. Leave out --from and --pairs."
+        )
+    asking = (gate.asking if gate else BRIEF).but(
         max_tokens=max_tokens,
-        samples=samples,
-        size=size,
-        budget=_share("--budget", budget),
-        target=_share("--target", target),
+        system=system,
+        reasoning_effort=reasoning_effort,
+        reasoning_tokens=reasoning_tokens,
     )
+    shares = {"budget": _share("--budget", budget), "target": _share("--target", target)}
     _require_writable(out, force)
+    # Logits are large and short-lived. Huge pages halve the cost of each on a Linux CPU.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     with shared.narrating() as say:
         say(f"Loading {model}")
         from emdash_guard.mining.mine import Miner
         from emdash_guard.mining.subject import load_subject
         from emdash_guard.model.checkpoint import find_checkpoint
+        from emdash_guard.report.mined import mined_lines
         from emdash_guard.steering.circuit import save_circuit
 
-        miner = Miner(options, say)
         checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
-        subject = load_subject(checkpoint, marker, contrast, device=device, dtype=dtype)
-        circuit = miner.mine(subject, model)
+        if (packed := checkpoint.quantisation == "mxfp4") and not mute_only:
+            say("Muting only, since MXFP4 weights cannot hold a scale")
+        options = Options(
+            source=Source.PAIRS if pairs else source,
+            ranking=ranking,
+            prompts=prompts,
+            text=text,
+            pairs=pairs,
+            judging=gate.prompts if gate else frozenset(),
+            asking=asking,
+            samples=samples,
+            size=size,
+            mute_only=mute_only or packed,
+            layers=layers,
+            budget=shares["budget"],
+            target=shares["target"],
+        )
+        miner, contrast = Miner(options, clock), contrast or usual_contrast(chosen[0])
+        subject = load_subject(
+            checkpoint, chosen, contrast, device=device, dtype=dtype, cache=shared.cache_in(cache)
+        )
+        circuit, mined = miner.mine(subject, model)
         save_circuit(circuit, out)
         say(f"Wrote {out}")
-    typer.echo(_summary(circuit))
+    typer.echo(printable("\n".join(mined_lines(circuit, mined))))
+    if gate:
+        typer.echo(printable(f"\nTo gate the result:\n  {gate.command(model, out)}"))
+
+
+def _markers(
+    names: Sequence[str], words: Sequence[str], files: Sequence[Path], gate: "RedGate | None"
+) -> "list[Marker]":
+    """What the flags name, or else what failed, or else the em dash."""
+    from emdash_guard.files.markers import read_markers
+    from emdash_guard.markers.built_in import BUILT_IN, circuit_marker
+    from emdash_guard.markers.marker import custom_marker
+
+    own = read_markers(*files)
+    known = (gate.known_markers if gate else {}) | own
+    typed = (name.strip() for name in names)
+    chosen = [circuit_marker(name, known) for name in dict.fromkeys(typed)] or list(own.values())
+    if files and not chosen:
+        raise InputError(f"{files[0]} defines no marker.")
+    if words:
+        listed = [word.strip() for text in words for word in text.split(",") if word.strip()]
+        if any(marker.name == "words" for marker in chosen):
+            raise InputError("--words makes a marker called 'words', and you have one. Rename it.")
+        chosen.append(custom_marker("words", words=listed))
+    return chosen or (gate.markers if gate else [BUILT_IN["em_dash"]])
 
 
 def _share(flag: str, typed: str) -> float:
@@ -98,20 +184,3 @@ def _require_writable(out: Path, force: bool) -> None:
         tempfile.TemporaryFile(dir=out.parent).close()
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from error
-
-
-def _summary(circuit: "Circuit") -> str:
-    figures = circuit.evidence["held_out"]
-    before, after, rise = (figures[k] for k in ("marks_before", "marks_after", "perplexity_rise"))
-    removed = f" ({1 - after / before:.0%} fewer)" if before else ""
-    dial = circuit.dial
-    return "\n".join(
-        [
-            f"{len(circuit.neurons)} neurons. On held-out prompts and text:",
-            f"  {circuit.marker}: {before} to {after} in {figures['responses']} responses{removed}",
-            f"  perplexity: {rise['value']:+.2%} ({rise['low']:+.2%} to {rise['high']:+.2%})",
-            f"  dial: unlikely below {dial.low}, likely above {dial.high}, AUC {dial.auc}"
-            if dial
-            else "  dial: not calibrated, since the model's own responses held too few decisions",
-        ]
-    )

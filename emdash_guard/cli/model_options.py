@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from platformdirs import user_cache_path
 
 from emdash_guard.model import progress
+from emdash_guard.model.exchange import Effort
 from emdash_guard.report.safe_text import printable
 
-Model = Annotated[str, typer.Option(help="A hub id, a short name, a folder, an adapter or demo.")]
-CircuitFile = Annotated[str, typer.Option(help="A circuit file, or demo.")]
+MODEL_HELP = "A hub id, a short name, a folder, an adapter or demo."
+Model = Annotated[str, typer.Option(help=MODEL_HELP)]
+CircuitFile = Annotated[str, typer.Option(help="A circuit file, or a shipped one's name.")]
 OtherWeights = Annotated[
     bool, typer.Option("--other-weights", help="Accept a circuit that was mined on other weights.")
 ]
@@ -26,7 +29,23 @@ OrdinaryText = Annotated[
     Path | None, typer.Option(help="Your own text to measure damage on, in place of the shipped.")
 ]
 MaxTokens = Annotated[int, typer.Option(min=1, help="The length of each response.")]
+AnswerTokens = Annotated[
+    int | None, typer.Option(min=1, help="The length of each answer: 96, or as the circuit says.")
+]
+System = Annotated[str | None, typer.Option(help="A system prompt.")]
+ReasoningEffort = Annotated[
+    Effort | None,
+    typer.Option(case_sensitive=False, help="`default` is the model's own mode, not the least."),
+]
+ReasoningTokens = Annotated[int | None, typer.Option(min=1, help="The length of its reasoning.")]
+Cache = Annotated[
+    Path | None, typer.Option(help="Where responses are kept. By default, your user cache.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def cache_in(folder: Path | None) -> Path:
+    return folder or user_cache_path("emdash-guard")
 
 
 class Narrator:

@@ -8,12 +8,20 @@ from emdash_guard.errors import InputError
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron
 from emdash_guard.steering.guard.modes import MODES
-from emdash_guard.steering.steering import Steering
+from emdash_guard.steering.steering import UNSTEERED, Steering
 
 
 def mute(steering: Steering, entries: Collection[CircuitNeuron]) -> Steering:
     clamps = steering.clamps | {entry.neuron: entry.clamp for entry in entries}
     scales = {neuron: by for neuron, by in steering.scales.items() if neuron not in clamps}
+    return Steering.of_neurons(clamps, scales, steering.guard)
+
+
+def apply_all(steering: Steering, setup: Setup) -> Steering:
+    """Every listed neuron as its circuit file says. An added one is muted."""
+    entries = setup.neurons.values()
+    clamps = {entry.neuron: entry.clamp for entry in entries if entry.scale is None}
+    scales = {entry.neuron: entry.scale for entry in entries if entry.scale is not None}
     return Steering.of_neurons(clamps, scales, steering.guard)
 
 
@@ -29,18 +37,27 @@ def next_guard(steering: Steering) -> Steering:
     return replace(steering, guard=modes[modes.index(steering.guard) + 1])
 
 
-def edited_circuit(setup: Setup, names: Collection[str]) -> Circuit:
-    """A circuit that mutes these neurons. It drops what was measured on other neurons."""
-    neurons = tuple(entry for name, entry in setup.neurons.items() if name in names)
+def edited_circuit(setup: Setup, names: Collection[str], edits: Steering = UNSTEERED) -> Circuit:
+    """These neurons, each as it is edited or else as listed. Outdated measurements are dropped."""
+    scales = dict.fromkeys(edits.clamps) | edits.scales
+    neurons = tuple(
+        _with_scale(entry, scales.get(entry.neuron, entry.scale))
+        for name, entry in setup.neurons.items()
+        if name in names
+    )
     if not neurons:
         raise InputError("There is no neuron to save.")
     if (original := setup.circuit) is None:
-        fields = {"model", "marker", "contrast", "shape", "fingerprint"}
+        fields = {"model", "marker", "contrast", "shape", "fingerprint", "markers"}
         return Circuit(**setup.model_dump(include=fields), neurons=neurons)
-    same_dial = all(entry in neurons for entry in original.neurons if entry.gap)
+    same_dial = all(str(entry.neuron) in names for entry in original.neurons if entry.gap)
     changes = {
         "neurons": neurons,
         "dial": original.dial if same_dial else None,
         "evidence": original.evidence if neurons == original.neurons else {},
     }
     return original.model_copy(update=changes)
+
+
+def _with_scale(entry: CircuitNeuron, scale: float | None) -> CircuitNeuron:
+    return entry.model_copy(update={"scale": scale, "clamp": entry.clamp if scale is None else 0.0})

@@ -14,21 +14,22 @@ from pydantic import (
     PlainValidator,
     ValidationError,
     ValidationInfo,
-    field_validator,
     model_validator,
 )
 
-from emdash_guard.errors import InputError, SteeringError
+from emdash_guard.errors import EmdashError, InputError
 from emdash_guard.files.destination import write_file
+from emdash_guard.files.markers import MarkerDefinition, carried_markers
 from emdash_guard.files.problems import first_problem
 from emdash_guard.files.text_file import read_text
-from emdash_guard.markers.built_in import token_marker
+from emdash_guard.markers.built_in import ANY_TOKEN, circuit_marker, token_marker
+from emdash_guard.markers.marker import Marker
 from emdash_guard.model.exchange import DEFAULT_SAMPLING, Request, Sampling
 from emdash_guard.model.shape import ModelShape
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron
 from emdash_guard.steering.steering import UNSTEERED, Steering
 
-FORMAT = 1
+FORMAT = 2
 NEAR_MISS = 0.1
 """A mark that was not written, though it had at least this probability."""
 _MOST_CHARACTERS = 200_000_000
@@ -49,6 +50,8 @@ class InspectOptions:
     device: str = "auto"
     dtype: str = "auto"
     trust_remote_code: bool = False
+    marker: Marker | None = None
+    """The one to follow, in place of the circuit's or a test's."""
 
 
 class _Data(BaseModel):
@@ -67,13 +70,27 @@ class Setup(_Data):
     added: tuple[CircuitNeuron, ...] = ()
     """Neurons from outside the circuit. They have no part in the dial."""
 
-    @field_validator("marker", "contrast")
-    @classmethod
-    def _spelt_by_tokens(cls, name: str) -> str:
+    markers: dict[str, MarkerDefinition] = Field(default={}, exclude_if=lambda given: not given)
+    """The marker's definition, if it is not built in."""
+
+    @model_validator(mode="after")
+    def _has_known_marks(self) -> Self:
         try:
-            return token_marker(name).name
-        except SteeringError as error:
+            _ = self.followed, self.contrast == ANY_TOKEN or token_marker(self.contrast)
+        except EmdashError as error:
             raise ValueError(str(error).rstrip(".")) from error
+        return self
+
+    @property
+    def followed(self) -> Marker:
+        return circuit_marker(self.marker, carried_markers(self.markers))
+
+    @property
+    def least_format(self) -> int:
+        """The oldest that can hold it, so that earlier releases open all that they can."""
+        return max(
+            self.circuit.least_format if self.circuit else 1, 2 - bool(self.followed.spellings)
+        )
 
     @cached_property
     def neurons(self) -> dict[str, CircuitNeuron]:
@@ -83,7 +100,8 @@ class Setup(_Data):
 
     @property
     def has_dial(self) -> bool:
-        return self.circuit is not None and self.circuit.has_dial
+        circuit = self.circuit
+        return circuit is not None and circuit.has_dial and circuit.marker == self.marker
 
     def adding(self, entry: CircuitNeuron) -> "Setup":
         # A plain copy would carry the cached `neurons` along.
@@ -230,7 +248,7 @@ class InstructionComparison(_Data):
 
 
 class Inspection(_Data):
-    format: int = FORMAT
+    format: int = 1
     setup: Setup
     edits: _Steering = UNSTEERED
     """What the next response will be generated under."""
@@ -253,7 +271,9 @@ class Inspection(_Data):
 
 def as_json(inspection: Inspection) -> str:
     """In ASCII, so that a model's control characters are inert when it is printed."""
-    return json.dumps(inspection.model_dump(mode="json"))
+    return json.dumps(
+        inspection.model_dump(mode="json") | {"format": inspection.setup.least_format}
+    )
 
 
 def save_inspection(inspection: Inspection, path: Path) -> None:

@@ -17,9 +17,15 @@ from emdash_guard.dial.inspection import (
 from emdash_guard.dial.instructions import instructed
 from emdash_guard.dial.meter import Meter, Streaming, rounded
 from emdash_guard.errors import InputError
-from emdash_guard.files.prompts import Message
-from emdash_guard.mining.replay import Excerpt, replays
+from emdash_guard.files.markers import definitions_of
+from emdash_guard.files.prompts import Prompt
+from emdash_guard.markers.built_in import usual_contrast
+from emdash_guard.markers.marker import Marker
+from emdash_guard.mining.options import Asking
+from emdash_guard.mining.replay import Excerpt
+from emdash_guard.mining.scores import mean_activations
 from emdash_guard.mining.subject import Subject
+from emdash_guard.mining.transcripts import request_for
 from emdash_guard.model.decoding import Observer
 from emdash_guard.model.exchange import Request
 from emdash_guard.model.rows import Row
@@ -29,7 +35,6 @@ from emdash_guard.steering.circuit import CircuitNeuron
 from emdash_guard.steering.fit import check_steerable
 from emdash_guard.steering.hooks import Reader, steer
 from emdash_guard.steering.observers import Together, guarding
-from emdash_guard.steering.recording import record
 from emdash_guard.steering.steering import Steering
 
 Emit = Callable[[list[Token]], None]
@@ -47,16 +52,26 @@ class Inspector:
         self._guards: dict[str, Callable[[], Observer]] = {}
         self.setup = self._first_setup()
 
+    def for_test(self, marker: Marker) -> "Inspector":
+        """One that follows a test's marker. A dash's dial also serves a test of all dashes."""
+        circuit, now = self._options.circuit, self._subject.markers[0]
+        contrast = usual_contrast(marker)
+        if circuit:
+            own = circuit.find_markers()[0]
+            others = [other.name for other in marker.substitutes]
+            covered = own.guarded and marker.guarded and own.name not in others
+            if covered or (own.name, own.fingerprint) == (marker.name, marker.fingerprint):
+                marker, contrast = own, circuit.contrast
+        if self._options.marker or (now.name, now.fingerprint) == (marker.name, marker.fingerprint):
+            return self
+        return Inspector(Subject(self._subject.loaded, [marker], contrast), self._options)
+
     def request(self, prompt: str) -> Request:
-        """A chat, or for a model with no chat template, text to continue."""
-        options, chat = self._options, self._subject.loaded.tokenizer.chat_template
-        return Request(
-            (Message("user", prompt),),
-            "chat" if chat else "raw",
-            options.sampling,
-            options.max_tokens,
-            seed=options.seed,
-        )
+        """With the system prompt and the reasoning that the circuit was mined under."""
+        options, circuit = self._options, self._options.circuit
+        asking = (Asking.of(circuit) if circuit else Asking()).but(max_tokens=options.max_tokens)
+        request = request_for(self._subject, Prompt(prompt=prompt), asking)
+        return replace(request, sampling=options.sampling, seed=options.seed)
 
     def encode(self, request: Request, answer: str) -> list[int]:
         """The tokens of a response that is this answer and no reasoning."""
@@ -93,7 +108,7 @@ class Inspector:
         self, setup: Setup, passage: ReadPassage, position: int, name: str, instruction: str
     ) -> Instructed:
         """The decision on one token, had the prompt ended with this instruction."""
-        row = self._subject.decoder.begin(instructed(passage, setup.marker, instruction))
+        row = self._subject.decoder.begin(instructed(passage, setup.followed, instruction))
         *written, token = passage.ids[: position + 1]
         with self._metered(setup, passage.edits) as meter:
             logits = ModelRunner(self._subject.loaded.model).prefill([self._fitting(row, written)])
@@ -112,10 +127,11 @@ class Inspector:
         """The neurons not yet read that pull hardest on one token, by activation x push."""
         subject, shape = self._subject, setup.shape
         tokens = self._fitting(subject.decoder.begin(passage.request), passage.ids[:position])
-        [replay] = replays([Excerpt(tokens, [len(tokens) - 1])])
-        with self._metered(setup, passage.edits), record(subject.layout, replay.where) as kept:
-            replay.logits(subject.loaded.model)
-            activations = torch.cat([part.total().flatten().cpu() for part in kept.activations()])
+        with self._metered(setup, passage.edits):
+            activations = mean_activations(subject, [Excerpt(tokens, [len(tokens) - 1])])
+        if not subject.mark_tokens:
+            # No token is the mark by itself, so the pull is towards the one that was written.
+            self._push = subject.push_towards([passage.ids[position]])
         strength = (activations * self._push).abs()
         best = strength.topk(min(count + len(setup.neurons), len(strength))).indices.tolist()
         ranked = [
@@ -146,6 +162,7 @@ class Inspector:
             for figures in zip(logits, activations, tokens[done:], strict=False):
                 read.append(meter.measure(*figures, row.phase))
                 row.keep(read[-1].id)
+            meter.find_marks()
             emit(read)
             done += len(read)
             if done == len(tokens):
@@ -179,6 +196,8 @@ class Inspector:
         if circuit:
             neurons = tuple(
                 entry.model_copy(update={"push": self._entry(entry.neuron).push})
+                if subject.mark_tokens or circuit.marker != subject.marker
+                else entry
                 for entry in circuit.neurons
             )
             # With consent, the circuit that gets saved is one for these weights.
@@ -192,6 +211,7 @@ class Inspector:
             marker=subject.marker,
             contrast=subject.contrast,
             circuit=circuit,
+            markers=definitions_of(subject.markers[:1]),
         )
 
     def _entry(self, neuron: Neuron) -> CircuitNeuron:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from emdash_guard.dial.inspection import InspectOptions
+from emdash_guard.markers.built_in import BUILT_IN, usual_contrast
 from emdash_guard.model.checkpoint import find_checkpoint
 
 if TYPE_CHECKING:
@@ -23,11 +24,15 @@ def load_inspector(
     from emdash_guard.mining.subject import load_subject
     from emdash_guard.steering.fit import check_readable, stored_shape
 
-    marks = ("em_dash", "comma")
+    marker = options.marker or BUILT_IN["em_dash"]
+    contrast = usual_contrast(marker)
     if circuit := options.circuit:
         check_readable(circuit, stored_shape(checkpoint), checkpoint.names)
-        marks = (circuit.marker, circuit.contrast)
+        if not options.marker or marker.name == circuit.marker:
+            marker, contrast = circuit.find_markers()[0], circuit.contrast
     begun(2)
-    subject = load_subject(checkpoint, *marks, device=options.device, dtype=options.dtype)
+    subject = load_subject(
+        checkpoint, [marker], contrast, device=options.device, dtype=options.dtype
+    )
     begun(3)
     return Inspector(subject, options)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from emdash_guard.dial.inspection import Alternative, Setup, Token
 from emdash_guard.errors import BackendError
-from emdash_guard.markers.built_in import token_marker
+from emdash_guard.markers.built_in import ANY_TOKEN, token_marker
+from emdash_guard.markers.deciding import deciding_tokens
 from emdash_guard.mining.subject import Subject
 from emdash_guard.model.decoding import Observer
 from emdash_guard.model.phases import Phase
@@ -25,7 +26,12 @@ class Meter:
 
     def __init__(self, subject: Subject, setup: Setup, reader: Reader | None) -> None:
         self._subject, self._setup, self._reader = subject, setup, reader
-        self._markers = token_marker(setup.marker), token_marker(setup.contrast)
+        self._marker = subject.markers[0]
+        self._contrasts = (
+            () if setup.contrast == ANY_TOKEN else token_marker(setup.contrast).spellings
+        )
+        self._answer: list[tuple[Token, float]] = []
+        """Each token of the answer, and the probability there of the tokens that are marks."""
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
     def activations(self) -> Tensor:
@@ -37,10 +43,10 @@ class Meter:
         if not (probabilities.isfinite().all() and activations.isfinite().all()):
             raise BackendError("The model's figures are NaN or infinite. Try a wider dtype.")
         best = probabilities.topk(_ALTERNATIVES)
-        spelling = self._spelling(token)
+        spelling = self._subject.vocabulary.spelling(token)
         markup = not spelling or phase is Phase.MARKUP
         text = "" if markup else self._characters.decode(spelling)
-        return Token(
+        read = Token(
             id=token,
             text=text,
             label=self._label(token),
@@ -56,28 +62,37 @@ class Meter:
             ),
             activations=dict(zip(self._setup.neurons, rounded(activations), strict=True)),
         )
+        if read.phase == "answer":
+            self._answer.append((read, read.p_mark))
+        return read
+
+    def find_marks(self) -> None:
+        """A word or a construction shows only when it is complete, so earlier tokens may change."""
+        if self._marker.spellings:
+            return
+        deciding = set(deciding_tokens(self._marker, [token.text for token, _ in self._answer]))
+        for at, (token, p_whole) in enumerate(self._answer):
+            is_own = at in deciding and token.id not in self._subject.mark_tokens
+            token.wrote = "mark" if at in deciding else self._wrote(token.text)
+            token.p_mark = min(1.0, round(p_whole + token.probability * is_own, _DIGITS))
 
     def p_mark(self, probabilities: Tensor) -> float:
         return _total(probabilities, self._subject.mark_tokens)
 
     def _dial(self, activations: Tensor) -> float | None:
         circuit = self._setup.circuit
-        if circuit is None or not circuit.has_dial:
+        if circuit is None or not self._setup.has_dial:
             return None
         return round(dial_reading(circuit, activations[: len(circuit.neurons)]).item(), _DIGITS)
 
     def _wrote(self, text: str) -> Literal["mark", "contrast"] | None:
-        mark, contrast = (any(s in text for s in marker.spellings) for marker in self._markers)
+        sides = (self._marker.spellings, self._contrasts)
+        mark, contrast = (any(sign in text for sign in signs) for signs in sides)
         return "mark" if mark else "contrast" if contrast else None
 
-    def _spelling(self, token: int) -> bytes:
-        spellings = self._subject.vocabulary.spellings
-        return spellings[token] if token < len(spellings) else b""
-
     def _label(self, token: int) -> str:
-        if spelling := self._spelling(token):
-            return spelling.decode(errors="backslashreplace")
-        return self._subject.loaded.tokenizer.decode([token]) or f"<unused {token}>"
+        label = self._subject.vocabulary.label(token)
+        return label or self._subject.loaded.tokenizer.decode([token]) or f"<unused {token}>"
 
 
 class Streaming(Observer):
@@ -95,6 +110,7 @@ class Streaming(Observer):
         meter = self._meter
         token = meter.measure(self._own, meter.activations()[-1], tokens[0], rows[0].phase)
         token.p_mark_sampled = meter.p_mark(probabilities[0])
+        meter.find_marks()
         self._emit([token])
 
 

@@ -1,23 +1,15 @@
 """What `inspect` opens: a saved inspection, a text, or a run's responses, test by test."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
-
 from emdash_guard.dial.inspection import Inspection, load_inspection
 from emdash_guard.errors import InputError
-from emdash_guard.files.json_records import read_json_lines
-from emdash_guard.files.record import Record
 from emdash_guard.files.responses import RESPONSES_FILE, RUN_FILE
 from emdash_guard.files.text_file import read_text
-from emdash_guard.gate.record import Run, read_run
-from emdash_guard.gate.result import Result
+from emdash_guard.gate.reopening import OpenedRun, open_run
+from emdash_guard.markers.marker import Marker
 from emdash_guard.model.exchange import Request
-
-_REQUEST = TypeAdapter(Request)
-_ANSWER = TypeAdapter(tuple[str, list[str]])
 
 
 @dataclass(frozen=True)
@@ -27,6 +19,8 @@ class Recorded:
     instruction: str | None
     fingerprint: str | None
     """Of the weights that wrote it, where the backend knew them."""
+    marker: Marker | None = None
+    """The test's. A run of the first release did not keep its own markers' definitions."""
 
 
 @dataclass(frozen=True)
@@ -63,42 +57,27 @@ def open_path(path: Path) -> Opened:
 
 
 def _open_run(folder: Path) -> RunFolder:
-    run = read_run(folder)
-    rows: dict[str, list[tuple[Request, str]]] = defaultdict(list)
-    for record in read_json_lines(folder / RESPONSES_FILE):
-        request, answer, users = _row(record)
-        for test in users if answer.strip() and not record.get("fault") else ():
-            rows[test].append((request, answer))
-    tests = [
-        # A Python test's later checks are numbered after a '#', and share its responses.
-        _test(run, result, rows.get(key) or rows.get(key.rpartition("#")[0], []))
-        for key, result in run.results.items()
-    ]
-    tests = sorted((test for test in tests if test.responses), key=lambda test: test.passed)
+    opened = open_run(folder)
+    tests = [_test(opened, key) for key, rows in opened.responses.items() if rows]
     if not tests:
         raise InputError(f"No test in {folder} has a response to read.")
-    return RunFolder(run.model, tests)
+    return RunFolder(opened.run.model, sorted(tests, key=lambda test: test.passed))
 
 
-def _row(record: Record) -> tuple[Request, str, list[str]]:
-    try:
-        request = _REQUEST.validate_python({**record.fields, "dial": None})
-        answer, tests = _ANSWER.validate_python((record.get("response"), record.get("tests")))
-    except ValidationError as error:
-        raise record.error("this is not a response as a gate run writes it.") from error
-    if not any(message.role == "user" for message in request.messages):
-        raise record.error("this response has no prompt.")
-    return request, answer, tests
-
-
-def _test(run: Run, result: Result, rows: list[tuple[Request, str]]) -> RunTest:
+def _test(opened: OpenedRun, key: str) -> RunTest:
+    run, result = opened.run, opened.run.results[key]
+    marker = opened.markers.get(result.marker)
     instructions = [group.instruction for group in result.groups if group.instruction]
     weights = run.backend.get("fingerprint")
     responses = [
         Recorded(
-            request, answer, next(filter(request.prompt.endswith, instructions), None), weights
+            request,
+            answer,
+            next(filter(request.prompt.endswith, instructions), None),
+            weights,
+            marker,
         )
-        for request, answer in rows
+        for request, answer in opened.responses[key]
     ]
     worst = {example.answer: rank for rank, example in enumerate(result.worst)}
     responses.sort(key=lambda recorded: worst.get(recorded.answer, len(result.worst)))

@@ -91,7 +91,8 @@ def carried_markers(definitions: Mapping[str, MarkerDefinition]) -> dict[str, Ma
 
 def definitions_of(markers: Iterable[Marker]) -> dict[str, MarkerDefinition]:
     """What `carried_markers` makes these from again."""
-    return MarkersFile.model_validate(yaml.safe_load(markers_yaml(markers))).markers
+    defined = markers_yaml(marker for marker in markers if not marker.spellings)
+    return MarkersFile.model_validate(yaml.safe_load(defined)).markers
 
 
 def _define(name: str, definition: MarkerDefinition, words: list[str]) -> Marker:

@@ -16,6 +16,8 @@ RESERVED = frozenset(one.name for one in PUNCTUATION)
 """The names that users cannot define. Their own definition of any other wins."""
 EXPECTED_MARKERS = tuple(one.name for one in PUNCTUATION if set(map(len, one.spellings)) == {1})
 """The markers that are single characters, so that a token's probability is theirs."""
+ANY_TOKEN = "any_token"
+"""The contrast of a marker that is no punctuation mark: whatever else was written."""
 
 
 def with_built_in(own: Mapping[str, Marker]) -> dict[str, Marker]:
@@ -33,6 +35,10 @@ def circuit_marker(name: str, own: Mapping[str, Marker]) -> Marker:
     """What a circuit can remove: any marker, or a punctuation mark that has none."""
     known = with_built_in(own)
     return token_marker(name) if _is_sign(name) and name not in known else find_marker(name, known)
+
+
+def usual_contrast(marker: Marker) -> str:
+    return "comma" if marker.spellings and "," not in marker.spellings else ANY_TOKEN
 
 
 def token_marker(name: str) -> Marker:

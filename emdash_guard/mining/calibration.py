@@ -1,17 +1,18 @@
 """The dial: each neuron's constants, two thresholds, and how well they hold on new responses."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from scipy.stats import mannwhitneyu
 from torch import Tensor
 
-from emdash_guard.mining.contrast import decisions, enough_decisions
-from emdash_guard.mining.replay import Excerpt, read_neurons
+from emdash_guard.mining.contrast import FEWEST_MARKS
+from emdash_guard.mining.habit import Habit
+from emdash_guard.mining.replay import read_neurons
 from emdash_guard.mining.subject import Subject
-from emdash_guard.mining.transcripts import MEANT, Transcript
-from emdash_guard.steering.circuit import Circuit, CircuitNeuron, Dial
+from emdash_guard.mining.transcripts import NEVER_IN_PLAY
+from emdash_guard.steering.circuit import Circuit, Dial
 from emdash_guard.steering.hooks import dial_reading
 
 _LEAST_SEPARATION = 0.5
@@ -19,44 +20,39 @@ _LEAST_SEPARATION = 0.5
 _TAIL = 0.05
 
 
-def with_constants(
-    subject: Subject, entries: Sequence[CircuitNeuron], transcripts: Sequence[Transcript]
-) -> list[CircuitNeuron]:
-    """Add the mean activations at both kinds of decision, for the neurons that tell them apart."""
-    sides = decisions(transcripts)
-    if not enough_decisions(*sides):
-        return list(entries)
-    neurons = [entry.neuron for entry in entries]
-    at_mark, at_contrast = (read_neurons(subject, neurons, side) for side in sides)
-    spread = ((at_mark.var(0) + at_contrast.var(0)) / 2).sqrt()
-    separation = ((at_mark.mean(0) - at_contrast.mean(0)).abs() / spread).nan_to_num(0)
-    counted = (separation >= min(_LEAST_SEPARATION, float(separation.max()))) & (separation > 0)
-    means = zip(at_mark.mean(0).tolist(), at_contrast.mean(0).tolist(), strict=True)
-    return [
-        entry.model_copy(update={"at_mark": short(mark), "at_contrast": short(contrast)})
-        if counts
-        else entry
-        for entry, counts, (mark, contrast) in zip(entries, counted, means, strict=True)
-    ]
+@dataclass(frozen=True)
+class _Breaks:
+    """The positions at which the mark or its contrast was written."""
+
+    activations: Tensor
+    is_mark: Tensor
+    likely: Tensor
+    never_in_play: Tensor
 
 
-def calibrate(
-    subject: Subject, circuit: Circuit, choosing: Sequence[Transcript], final: Sequence[Transcript]
-) -> Dial | None:
-    """Thresholds from one set of responses, and the AUC from another.
+def with_dial(subject: Subject, circuit: Circuit, mining: Habit, choosing: Habit) -> Circuit:
+    """Constants and thresholds from one set of answers, and the AUC from another.
 
     One threshold has 95% of likely marks above it, the other 95% of unlikely ones below it.
     """
+    chances = sorted(t.p_mark[at] for t in mining.transcripts for at in t.wrote_mark)
+    # A mild habit has few sure marks, and then the likeliest that were written stand for them.
+    least = min(mining.transcripts[0].least_decisive, *chances[-FEWEST_MARKS:][:1], 1)
+    breaks = _breaks(subject, circuit, mining, least)
+    at_mark = breaks.activations[breaks.is_mark & breaks.likely]
+    at_contrast = breaks.activations[~breaks.is_mark & breaks.never_in_play]
+    if min(len(at_mark), len(at_contrast)) < FEWEST_MARKS:
+        return circuit
+    circuit = _with_constants(circuit, at_mark, at_contrast)
     if not circuit.has_dial:
-        return None
-    likely, unlikely = _readings(subject, circuit, choosing)
-    if not (len(likely) and len(unlikely)):
-        return None
+        return circuit
+    likely, unlikely = _readings(circuit, breaks)
     low, high = sorted([np.quantile(likely, _TAIL), np.quantile(unlikely, 1 - _TAIL)])
-    likely, unlikely = _readings(subject, circuit, final)
+    likely, unlikely = _readings(circuit, _breaks(subject, circuit, choosing, least))
+    enough = min(len(likely), len(unlikely)) >= FEWEST_MARKS
     pairs = len(likely) * len(unlikely)
-    auc = short(mannwhitneyu(likely, unlikely).statistic / pairs) if pairs else None
-    return Dial(low=short(low), high=short(high), auc=auc)
+    auc = short(mannwhitneyu(likely, unlikely).statistic / pairs) if enough else None
+    return circuit.model_copy(update={"dial": Dial(low=short(low), high=short(high), auc=auc)})
 
 
 def short(value: float) -> float:
@@ -64,14 +60,37 @@ def short(value: float) -> float:
     return float(f"{value:.4g}")
 
 
-def _readings(
-    subject: Subject, circuit: Circuit, transcripts: Sequence[Transcript]
-) -> tuple[Tensor, Tensor]:
-    """The dial wherever either mark was written, split by whether the mark was likely there."""
-    excerpts = [Excerpt(t.tokens, sorted(t.wrote_mark + t.wrote_contrast)) for t in transcripts]
-    p_mark = [
-        t.p_mark[at] for t, e in zip(transcripts, excerpts, strict=True) for at in e.positions
+def _with_constants(circuit: Circuit, at_mark: Tensor, at_contrast: Tensor) -> Circuit:
+    """Add the mean activations at both kinds of decision, for the neurons that tell them apart."""
+    spread = ((at_mark.var(0) + at_contrast.var(0)) / 2).sqrt()
+    separation = ((at_mark.mean(0) - at_contrast.mean(0)).abs() / spread).nan_to_num(0)
+    counted = (separation >= min(_LEAST_SEPARATION, float(separation.max()))) & (separation > 0)
+    means = zip(at_mark.mean(0).tolist(), at_contrast.mean(0).tolist(), strict=True)
+    neurons = tuple(
+        entry.model_copy(update={"at_mark": short(mark), "at_contrast": short(contrast)})
+        if counts
+        else entry
+        for entry, counts, (mark, contrast) in zip(circuit.neurons, counted, means, strict=True)
+    )
+    return circuit.model_copy(update={"neurons": neurons})
+
+
+def _breaks(subject: Subject, circuit: Circuit, habit: Habit, least_likely: float) -> _Breaks:
+    activations = read_neurons(subject, circuit.addresses, (batch.replay for batch in habit))
+    rows = [
+        (
+            at in t.wrote_mark or at in t.wrote_contrast,
+            at in t.wrote_mark,
+            t.p_mark[at] >= least_likely,
+            t.p_mark[at] <= NEVER_IN_PLAY,
+        )
+        for t, excerpt in zip(habit.transcripts, habit.excerpts, strict=True)
+        for at in excerpt.positions
     ]
-    readings = dial_reading(circuit, read_neurons(subject, list(circuit.clamps), excerpts))
-    likely = torch.tensor(p_mark) >= MEANT
-    return readings[likely], readings[~likely]
+    is_break, *kinds = torch.tensor(rows, dtype=torch.bool).view(-1, 4).T
+    return _Breaks(activations[is_break], *(kind[is_break] for kind in kinds))
+
+
+def _readings(circuit: Circuit, breaks: _Breaks) -> tuple[Tensor, Tensor]:
+    readings = dial_reading(circuit, breaks.activations)
+    return readings[breaks.likely], readings[~breaks.likely]

@@ -1,102 +1,93 @@
-"""Where the model chooses between the two marks: in its own responses, or in minimal pairs."""
+"""Where the model chooses between a mark and its contrast: in its answers, or in minimal pairs."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-
 from emdash_guard.errors import InputError
-from emdash_guard.files.prompts import Prompt
+from emdash_guard.files.prompts import Message, Prompt
+from emdash_guard.mining.clock import SAMPLING, Clock
 from emdash_guard.mining.corpus import Pair, Parts
-from emdash_guard.mining.replay import Excerpt, replays
+from emdash_guard.mining.options import Asking
+from emdash_guard.mining.replay import Excerpt
 from emdash_guard.mining.subject import Subject
-from emdash_guard.mining.transcripts import MEANT, NEVER_IN_PLAY, Transcript, generate
+from emdash_guard.mining.transcripts import Marks, Transcript, in_batches, request_for, respond
+from emdash_guard.model.exchange import Request
 
-FEWEST_DECISIONS = 20
-_AMPLE_DECISIONS = 100
+FEWEST_MARKS = 8
+_AMPLE_MARKS = 100
+
+Decisions = tuple[list[Excerpt], list[Excerpt]]
+"""For the mark, and for its contrast."""
 
 
 @dataclass(frozen=True)
-class Contrast:
-    marks: list[Excerpt]
-    contrasts: list[Excerpt]
-    """The gap is the mean activation at `marks` less that at `contrasts`."""
-    openings: list[Excerpt]
-    """Where the mark could be written: what a circuit has to change."""
-    habit: Callable[[], float]
-    """How much of the mark the model now writes, on the part that is kept for choosing."""
+class Answers:
+    mining: list[Transcript]
+    choosing: list[Transcript]
 
 
 def positions_in(excerpts: Sequence[Excerpt]) -> int:
     return sum(len(excerpt.positions) for excerpt in excerpts)
 
 
-def decisions(transcripts: Sequence[Transcript]) -> tuple[list[Excerpt], list[Excerpt]]:
+def decisions(transcripts: Sequence[Transcript]) -> Decisions:
     return [t.for_mark() for t in transcripts], [t.for_contrast() for t in transcripts]
 
 
-def enough_decisions(marks: Sequence[Excerpt], contrasts: Sequence[Excerpt]) -> bool:
-    return min(positions_in(marks), positions_in(contrasts)) >= FEWEST_DECISIONS
+def fewer_decisions(marks: Sequence[Excerpt], contrasts: Sequence[Excerpt]) -> int:
+    return min(positions_in(marks), positions_in(contrasts))
+
+
+def marks_written(subject: Subject, transcripts: Sequence[Transcript]) -> dict[str, int]:
+    names = (marker.name for marker in subject.markers)
+    return {name: sum(len(t.marks[name].written) for t in transcripts) for name in names}
 
 
 def gather(
-    subject: Subject, prompts: Sequence[Prompt], max_tokens: int, most_samples: int
-) -> list[Transcript]:
-    """Sample the prompts until there are ample decisions each way, or the samples are spent."""
-    transcripts: list[Transcript] = []
+    subject: Subject, prompts: Parts[Prompt], asking: Asking, most_samples: int, clock: Clock
+) -> Answers:
+    """Two answers to mine on for each to choose with, until there are ample marks of each kind."""
+    mining, choosing = prompts.mining, prompts.choosing
+    answers, half = Answers([], []), -(-len(mining) // 2)
     for sample in range(most_samples):
-        transcripts += generate(subject, prompts, max_tokens, range(sample, sample + 1))
-        fewer = min(map(positions_in, decisions(transcripts)))
-        hopeless = sample > 0 and fewer * most_samples < FEWEST_DECISIONS * (sample + 1) / 2
-        if fewer >= _AMPLE_DECISIONS or hopeless:
+        # Each sample of the prompts for mining comes with the next half of those for choosing.
+        turns = (divmod(sample * half + at, len(choosing)) for at in range(half))
+        others = [request_for(subject, choosing[at], asking, lap) for lap, at in turns]
+        own = [request_for(subject, prompt, asking, sample) for prompt in mining]
+        mixed = [(answers.mining, r, at) for at, r in enumerate(own)]
+        mixed += [(answers.choosing, r, 2 * at) for at, r in enumerate(others)]
+        mixed.sort(key=lambda entry: entry[2])
+        for batch in clock.within(SAMPLING, in_batches(subject, mixed, clock)):
+            written = respond(subject, [request for _, request, _ in batch])
+            for (part, *_), transcript in zip(batch, written, strict=True):
+                part.append(transcript)
+        fewest = min(marks_written(subject, answers.mining).values())
+        hopeless = sample > 0 and fewest * most_samples < FEWEST_MARKS * (sample + 1) / 2
+        if fewest >= _AMPLE_MARKS or hopeless or clock.has_passed(SAMPLING):
             break
-    return transcripts
+    return answers
 
 
-def from_transcripts(
-    subject: Subject, transcripts: Sequence[Transcript], choosing: Sequence[Prompt], max_tokens: int
-) -> Contrast:
-    marks, contrasts = decisions(transcripts)
-    if not enough_decisions(marks, contrasts):
-        raise InputError(
-            f"Too few decisions to mine on. In {len(transcripts):,} responses the model wrote "
-            f"{subject.marker} {positions_in(marks)} times with a probability of at least {MEANT}, "
-            f"and {subject.contrast} {positions_in(contrasts)} times with {subject.marker} at "
-            f"{NEVER_IN_PLAY} or less; each needs {FEWEST_DECISIONS}. Give --prompts that bring "
-            "the habit out, raise --samples or --max-tokens, or mine with --from pairs."
-        )
-    # A rare habit needs as many samples to measure as it needed to find.
-    samples = range(max(1, min(4, _AMPLE_DECISIONS // positions_in(marks))))
-
-    def habit() -> float:
-        # As a rate, so that shorter answers do not pass for fewer marks.
-        written = generate(subject, choosing, max_tokens, samples)
-        tokens = sum(len(t.p_mark) for t in written)
-        return sum(t.expected for t in written) / tokens if tokens else math.inf
-
-    return Contrast(marks, contrasts, [t.whole_answer() for t in transcripts], habit)
+def require_marks(subject: Subject, answers: Answers, clock: Clock) -> None:
+    choosing = marks_written(subject, answers.choosing)
+    for name, count in marks_written(subject, answers.mining).items():
+        if count < FEWEST_MARKS or not choosing[name]:
+            remedies = [
+                "give --prompts that bring the habit out",
+                "raise --minutes" if clock.cut_short else "raise --samples or --max-tokens",
+                "try --reasoning-effort default",
+                *["mine with --from pairs"] * bool(subject.markers[0].spellings),
+            ]
+            raise InputError(
+                f"Too few marks to mine on. The model wrote {name} {count} times in "
+                f"{len(answers.mining):,} responses, where it takes {FEWEST_MARKS}, and "
+                f"{choosing[name]} times in the {len(answers.choosing):,} for choosing. You can "
+                f"{', '.join(remedies[:-1])}, or {remedies[-1]}."
+            )
 
 
-def from_pairs(subject: Subject, pairs: Parts[Pair]) -> Contrast:
+def breaks(subject: Subject, pairs: Sequence[Pair]) -> Decisions:
     """The two sentences are the same up to the break, so the gap is read on the mark itself."""
-    marks, contrasts = _breaks(subject, pairs.mining)
-    if len(marks) < FEWEST_DECISIONS:
-        raise InputError(
-            f"Too few pairs to mine on: a third are used, and of those {len(marks)} first differ "
-            f"by {subject.marker} against {subject.contrast}. It takes {FEWEST_DECISIONS}."
-        )
-    choosing = _before(_breaks(subject, pairs.choosing)[0])
-
-    @torch.no_grad()
-    def habit() -> float:
-        logits = (replay.logits(subject.loaded.model) for replay in replays(choosing))
-        return sum(subject.log_odds(batch).sigmoid().sum().item() for batch in logits)
-
-    return Contrast(marks, contrasts, _before(marks), habit)
-
-
-def _breaks(subject: Subject, pairs: Sequence[Pair]) -> tuple[list[Excerpt], list[Excerpt]]:
     marks, contrasts = [], []
     for pair in pairs:
         mark, contrast = map(subject.loaded.tokenizer.encode, (pair.mark, pair.contrast))
@@ -104,8 +95,20 @@ def _breaks(subject: Subject, pairs: Sequence[Pair]) -> tuple[list[Excerpt], lis
         if at and mark[at] in subject.mark_tokens and contrast[at] in subject.contrast_tokens:
             marks.append(Excerpt(mark, [at]))
             contrasts.append(Excerpt(contrast, [at]))
+    if len(marks) < FEWEST_MARKS:
+        raise InputError(
+            f"Too few pairs to mine on: a third are used, and of those {len(marks)} first differ "
+            f"by {subject.marker} against {subject.contrast}. It takes {FEWEST_MARKS}."
+        )
     return marks, contrasts
 
 
-def _before(breaks: Sequence[Excerpt]) -> list[Excerpt]:
-    return [Excerpt(excerpt.tokens, [excerpt.positions[0] - 1]) for excerpt in breaks]
+def as_answers(subject: Subject, pairs: Parts[Pair]) -> Answers:
+    """Each sentence with the mark, as if the model had written it."""
+
+    def written(mark: Excerpt) -> Transcript:
+        at, request = mark.positions[0] - 1, Request((Message("user", ""),))
+        return Transcript(request, "", mark.tokens, {subject.marker: Marks({at: 1}, [at], 1)}, [])
+
+    parts = (breaks(subject, part)[0] for part in (pairs.mining, pairs.choosing))
+    return Answers(*([written(mark) for mark in marks] for marks in parts))

@@ -1,8 +1,10 @@
 """The prompts, ordinary text and minimal pairs that mining uses, each dealt into three parts."""
 
 import hashlib
+import importlib
+import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -19,6 +21,10 @@ MOST_PASSAGES = 200
 """Of each part. Past these, a larger file only makes the choice more varied."""
 
 _SHIPPED = shipped.FIXTURES / "mining"
+_OF_EACH_KIND = 18
+_MODULES = ("argparse", "calendar", "csv", "fractions", "gettext", "shutil", "textwrap", "zipfile")
+_EXTRACT = re.compile(r"(?<=\n\n).{400,700}?(?=\n\n)", re.DOTALL)
+_DASH_OR_RULE = re.compile(r"[–—]|--|\*{4}|={4}")
 T = TypeVar("T")
 
 
@@ -39,23 +45,63 @@ class Pair:
     contrast: str
 
 
-def prompt_parts(path: Path | None = None) -> Parts[Prompt]:
+@dataclass(frozen=True)
+class TextSample:
+    """A passage of ordinary text."""
+
+    kind: str
+    text: str
+
+
+def prompt_parts(path: Path | None = None, without: Collection[str] = ()) -> Parts[Prompt]:
+    """A prompt that begins one of `without` is left out, since a test may add an instruction."""
     path = path or _SHIPPED / "prompts.yaml"
     prompts = read_prompts(path)
-    return _deal(((p.category or "", p.text, p) for p in prompts), path, "prompts", MOST_PROMPTS)
+    parts = _deal(((p.category or "", p.text, p) for p in prompts), path, "prompts", MOST_PROMPTS)
+    # After the deal, so that the rest stay in their parts.
+    barred = {start for text in without for start in (text, text.rpartition("\n\n")[0])}
+    hands = [[p for p in hand if p.text not in barred] for hand in vars(parts).values()]
+    if min(map(len, hands)) < FEWEST // 3:
+        raise InputError(
+            f"Nearly every prompt of {path} is in the run, and a circuit must not be fitted on "
+            "the prompts that will judge it. Give other --prompts."
+        )
+    return Parts(*hands)
 
 
-def text_parts(path: Path | None = None) -> Parts[str]:
-    """Records with a `text` (and a `kind`, to balance by), or the paragraphs of a text file."""
-    path = path or _SHIPPED / "ordinary.jsonl"
-    whole_records = path.suffix.casefold() in RECORD_SUFFIXES
-    passages = [
-        (str(row.record.get("kind", "")), passage, passage)
-        for row in read_responses(path)
+def text_parts(path: Path | None = None) -> Parts[TextSample]:
+    """Records with a `text` and perhaps a `kind`, or the paragraphs of a text file."""
+    file = path or _SHIPPED / "ordinary.jsonl"
+    whole_records = file.suffix.casefold() in RECORD_SUFFIXES
+    samples = [
+        TextSample(str(row.record.get("kind") or "text"), passage)
+        for row in read_responses(file)
         for passage in ([row.answer] if whole_records else re.split(r"\n\s*\n", row.answer))
         if len(passage.split()) > 1 or len(passage.strip()) > 20
     ]
-    return _deal(passages, path, "passages", MOST_PASSAGES)
+    samples += [] if path else _standard_library()
+    return _deal(((s.kind, s.text, s) for s in samples), file, "passages", MOST_PASSAGES)
+
+
+def in_rounds(samples: Sequence[TextSample], each: int) -> Iterator[list[TextSample]]:
+    """`each` passages of every kind at a time, so that stopping early loses no kind."""
+    kinds: dict[str, list[TextSample]] = {}
+    for sample in samples:
+        kinds.setdefault(sample.kind, []).append(sample)
+    for start in range(0, max(map(len, kinds.values())), each):
+        yield [sample for kind in kinds.values() for sample in kind[start : start + each]]
+
+
+def _standard_library() -> Iterator[TextSample]:
+    """Text that people wrote, and that every machine with Python has."""
+    from pydoc_data.topics import topics
+
+    modules = (importlib.import_module(name) for name in _MODULES)
+    texts = {"python_manual": topics.values(), "python_source": map(inspect.getsource, modules)}
+    for kind, documents in texts.items():
+        found = {match[0].strip() for text in documents for match in _EXTRACT.finditer(text)}
+        plain = (text for text in found if not _DASH_OR_RULE.search(text))
+        yield from (TextSample(kind, text) for text in sorted(plain, key=_lot)[:_OF_EACH_KIND])
 
 
 def pair_parts(path: Path | None = None) -> Parts[Pair]:

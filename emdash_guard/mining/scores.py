@@ -1,79 +1,116 @@
-"""A score for every neuron. Sums are accumulated, so memory does not grow with the text.
+"""What each neuron does in a replay: its activation, and the slope of a figure in its scale.
 
-Each result is in the order of `ModelShape.position`.
+A value for every neuron is in the order of `ModelShape.position`.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from emdash_guard.mining.contrast import positions_in
 from emdash_guard.mining.replay import Excerpt, Replay, replays
 from emdash_guard.mining.subject import Subject
+from emdash_guard.model import progress
+from emdash_guard.model.mlps import Mlp
+from emdash_guard.model.shape import Neuron
+from emdash_guard.steering.hooks import Reader
 from emdash_guard.steering.recording import record
 
 
 def mean_activations(subject: Subject, excerpts: Sequence[Excerpt]) -> Tensor:
     total = torch.zeros(subject.layout.shape.size)
-    for replay in replays(excerpts):
+    for replay in replays(subject, excerpts):
         with record(subject.layout, replay.where) as recording:
-            replay.logits(subject.loaded.model)
+            replay.hidden()
         for part in recording.activations():
             total[part.mlp.span] += part.total().cpu()
-    return total / positions_in(excerpts)
+    return total / sum(len(excerpt.positions) for excerpt in excerpts)
 
 
 def gaps(subject: Subject, marks: Sequence[Excerpt], contrasts: Sequence[Excerpt]) -> Tensor:
     return mean_activations(subject, marks) - mean_activations(subject, contrasts)
 
 
-def effects(subject: Subject, excerpts: Sequence[Excerpt]) -> Tensor:
-    """The share of the habit that muting each neuron removes, to first order.
+def effects(
+    subject: Subject, habits: Iterable[tuple[Replay, Callable[[], Tensor]]], lowest: int = 0
+) -> Tensor:
+    """How much of a habit each neuron carries, to first order. Those below `lowest` get 0.
 
-    The habit is the sum of -log(1 - P(mark)), which unlike P(mark) still responds when the model
-    is sure. One standard error is taken off: among so many neurons, some look good by chance.
+    Each function runs its replay, and gives the habit there. One standard error is taken off the
+    size: among so many neurons, some look good by chance.
     """
     total, squares = (torch.zeros(subject.layout.shape.size) for _ in range(2))
-    habit = 0.0
-    for replay in replays(excerpts):
-        upstream = _up_to_last_chosen(replay)
-        with record(subject.layout, upstream, gradients=True) as recording:
-            log_odds = subject.log_odds(replay.logits(subject.loaded.model))
-            scalar = torch.nn.functional.softplus(log_odds).sum()
-        habit += scalar.item()
+    rows = 0
+    for replay, habit in habits:
+        with record(subject.layout, replay.where, gradients=True, lowest=lowest) as recording:
+            scalar = habit()
+        progress.update(f"Replaying answer {rows + 1}")
+        rows += len(replay.members)
         for part in recording.attributions(scalar):
-            per_excerpt = part.totals(upstream.nonzero()[:, 0], len(upstream))
+            per_excerpt = part.totals(replay.rows, len(replay.members))
             total[part.mlp.span] += per_excerpt.sum(0).cpu()
             squares[part.mlp.span] += per_excerpt.square().sum(0).cpu()
-    error = (squares - total.square() / len(excerpts)).clamp(min=0).sqrt()
-    return (total - error) / habit
+    error = (squares - total.square() / rows).clamp(min=0).sqrt()
+    return total.sign() * (total.abs() - error).clamp(min=0)
 
 
-def costs(subject: Subject, excerpts: Sequence[Excerpt]) -> Tensor:
-    """The KL that muting each neuron adds to a text, in nats a token, to second order.
+class Slopes:
+    """The slope of a figure in the scale of some neurons, position by position, steered or not."""
 
-    This is half the diagonal of the Fisher information, from tokens that the model itself draws.
+    def __init__(self, subject: Subject, neurons: Sequence[Neuron]) -> None:
+        self._reader = Reader(subject.layout, neurons)
+        groups = subject.layout.by_mlp(neurons)
+        self._directions = {
+            mlp: mlp.directions()[[n.expert or 0 for n in group], [n.index for n in group]].float()
+            for mlp, group in groups.items()
+        }
+        place = {n: at for at, n in enumerate(n for group in groups.values() for n in group)}
+        self._order = [place[neuron] for neuron in neurons]
+
+    def of(self, figure: Callable[[], Tensor], where: Tensor) -> Tensor:
+        """[positions, neurons]. `figure` makes one forward pass, of the shape of `where`."""
+        outputs: dict[Mlp, Tensor] = {}
+
+        def keep(mlp: Mlp) -> Callable[[Any, Any, Tensor], None]:
+            return lambda _, __, output: outputs.update({mlp: output.requires_grad_()})
+
+        with ExitStack() as hooks, self._reader, torch.enable_grad():
+            for mlp in self._directions:
+                hooks.enter_context(mlp.module.register_forward_hook(keep(mlp)))
+            scalar = figure()
+        gradients = torch.autograd.grad(scalar, [outputs[mlp] for mlp in self._directions])
+        chosen = where.flatten()
+        pulls = [
+            (mlp.terms(gradient)[0][chosen.to(gradient.device)].float() @ directions.T).cpu()
+            for (mlp, directions), gradient in zip(self._directions.items(), gradients, strict=True)
+        ]
+        return self._reader.activations().cpu()[where] * torch.cat(pulls, 1)[:, self._order]
+
+
+def damage_probe(
+    subject: Subject, logits: Tensor, written: Tensor, generator: torch.Generator
+) -> Tensor:
+    """A figure whose slopes, squared, average to the curvature of the damage at these logits.
+
+    Half is the Fisher information, from a random sign on every token. The other half is from the
+    written tokens' loss, which gives the rare ones the weight that they have in perplexity.
     """
-    total = torch.zeros(subject.layout.shape.size)
-    generator = torch.Generator().manual_seed(0)
-    for replay in replays(excerpts):
-        with record(subject.layout, _up_to_last_chosen(replay), gradients=True) as recording:
-            logits = subject.without_mark(replay.logits(subject.loaded.model))
-            drawn = logits.detach().softmax(-1).cpu().multinomial(1, generator=generator)[:, 0]
-            loss = torch.nn.functional.cross_entropy(
-                logits, drawn.to(logits.device), reduction="sum"
-            )
-        for part in recording.attributions(loss):
-            total[part.mlp.span] += part.squared().total().cpu()
-    return total / (2 * max(positions_in(excerpts), 1))
+    with torch.no_grad():
+        chances = logits.softmax(-1)
+        chances[:, subject.all_mark_tokens] = 0
+        rest = chances.sum(-1, keepdim=True).clamp(min=1e-12)
+        # Each row's signs are the last one's, moved along by one, which saves drawing millions.
+        signs = torch.randint(2, (sum(chances.shape) - 1,), generator=generator) * 2 - 1
+        pull = chances.sqrt().mul_(signs.to(chances).unfold(0, chances.shape[1], 1))
+        is_other = ~torch.isin(written, written.new_tensor(subject.all_mark_tokens))
+        pull[range(len(pull)), written] += is_other.to(pull)
+        pull.addcmul_(chances, -pull.sum(-1, keepdim=True) / rest)
+    return logits.flatten().dot(pull.flatten()) / math.sqrt(2)
 
 
 def best(scores: Tensor, count: int) -> list[int]:
     positions: list[int] = scores.topk(min(count, len(scores))).indices.tolist()
     return positions
-
-
-def _up_to_last_chosen(replay: Replay) -> Tensor:
-    """A muted neuron is muted at every earlier position too, and attention carries that on."""
-    return replay.where.flip(1).cummax(1).values.flip(1)

@@ -1,152 +1,131 @@
-"""The default ranking: the most effect within a damage budget, measuring every step.
+"""Choosing neurons and their scales on a forecast of what they do. No model runs here.
 
-Estimates only propose. They are first-order, so they are taken again after each step, and they
-miss some costly neurons, so a step stays only if its measured damage and effect bear them out.
+A change is a neuron's scale less 1. The forecast is linear in each mark's log-odds, and quadratic
+in the KL, so the best changes for a set of neurons are a small convex problem.
 """
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import minimize
+from scipy.special import expit
 
-from emdash_guard.errors import SteeringError
-from emdash_guard.mining.contrast import Contrast
-from emdash_guard.mining.damage import DamageMeter
-from emdash_guard.mining.options import Options
-from emdash_guard.mining.scores import effects
-from emdash_guard.mining.subject import Subject
-from emdash_guard.mining.transcripts import Transcript
+Floats = NDArray[np.float64]
 
-_MOST_STEPS = 12
-_MOST_MEASUREMENTS = 24
-_EXCERPTS_A_STEP = 96
-_EFFECT_A_STEP = 0.6
-_NEURONS_A_STEP = 16
-_ANSWERS_WEIGHT = 0.25
-_SURPRISE = 3
-"""A step may cost this many times its estimate before it is searched for the culprit."""
-MOST_ANSWERS_LOST = 0.02
+_BOUNDS = (-2.0, 2.0)
+_FIRST_PRICE, _MOST_ROUNDS = 100, 200
+_GROWTH = 0.15
+_NEGLIGIBLE = 0.05
+"""A change this small is not worth a place in the circuit."""
 
 
 @dataclass(frozen=True)
-class Costs:
-    """Each neuron's estimated damage."""
+class Forecast:
+    log_odds: Floats
+    """At each position where a mark is in play, with no change."""
+    slopes: Floats
+    """Of those, [positions, neurons]."""
+    weights: Floats
+    """What turns a position's probability into a share of the habit."""
+    curvature: Floats
+    """The KL of changes c is c @ curvature @ c / 2."""
 
-    text: Tensor
-    answers: Tensor
-    """To the model's own answers. Without it, derailing them would pass for removing the mark."""
+    def left(self, changes: Floats) -> float:
+        return float(self.weights @ expit(self.log_odds + self.slopes @ changes))
+
+    def kl(self, changes: Floats) -> float:
+        return float(changes @ self.curvature @ changes / 2)
+
+    def effects(self, changes: Floats) -> Floats:
+        """How far each change lowers the log-odds, on average over the habit."""
+        found: Floats = -changes * ((self.weights * expit(self.log_odds)) @ self.slopes)
+        return found
 
 
 @dataclass(frozen=True)
-class Step:
-    neurons: int
-    removed: float
-    perplexity: float
+class Goal:
+    left: float
     kl: float
+    """The most that may be spent."""
+    neurons: int
+    mute_only: bool
+    worth: float
+    """The share of the KL that a neuron must save to have a place."""
 
 
-class Selection:
-    def __init__(
-        self, subject: Subject, contrast: Contrast, text: DamageMeter, costs: Costs, goal: Options
-    ) -> None:
-        self._subject, self._contrast, self._text = subject, contrast, text
-        self._costs, self._goal = costs.text, goal
-        # A place in the circuit has a price too, or it would fill with harmless, feeble neurons.
-        self._price = costs.text + _ANSWERS_WEIGHT * costs.answers + goal.budget / goal.most_neurons
-        self._tried = torch.zeros_like(costs.text, dtype=torch.bool)
-        self._measurements = 0
-        self._chosen: list[int] = []
-        self.steps: list[Step] = []
+def select(forecast: Forecast, goal: Goal, start: Floats) -> Floats:
+    """The changes that reach the goal, or else those that come nearest within its KL.
 
-    def run(self, say: Callable[[str], None]) -> list[int]:
-        """The circuit's positions among all neurons, in the order of choosing."""
-        unsteered = self._contrast.habit()
-        last = Step(0, 0.0, 0.0, 0.0)
-        for number in range(_MOST_STEPS if unsteered else 0):
-            proposed = self._propose(number, last)
-            if not proposed or self._measurements >= _MOST_MEASUREMENTS:
-                break
-            chosen, (perplexity, kl) = self._admit(
-                self._chosen, proposed, (last.perplexity, last.kl)
-            )
-            with self._subject.steered(self._subject.clamps_at(chosen)):
-                removed = 1 - self._contrast.habit() / unsteered
-            kept = removed > last.removed
-            if kept:
-                self._chosen, last = chosen, Step(len(chosen), removed, perplexity, kl)
-                self.steps.append(last)
-            say(
-                f"step {number + 1}: {len(chosen)} neurons remove {removed:.1%}, perplexity "
-                f"{perplexity:+.2%}, KL {kl:.4f}" + ("" if kept else " (no gain, so undone)")
-            )
-            if last.removed >= self._goal.target:
-                break
-        return self._chosen
-
-    def _propose(self, number: int, last: Step) -> list[int]:
-        openings = self._contrast.openings
-        start = number * _EXCERPTS_A_STEP % len(openings)
-        with self._subject.steered(self._subject.clamps_at(self._chosen)):
-            effect = effects(
-                self._subject, (openings[start:] + openings[:start])[:_EXCERPTS_A_STEP]
-            )
-        value = effect / self._price
-        affordable = self._costs <= self._goal.budget - last.kl
-        value[self._tried | ~affordable] = 0
-        room = min(_NEURONS_A_STEP, self._goal.most_neurons - len(self._chosen))
-        best = value.topk(min(room, int((value > 0).sum()))).indices
-        needed = effect[best].cumsum(0) - effect[best] < _EFFECT_A_STEP
-        within = self._costs[best].cumsum(0) <= self._goal.budget - last.kl
-        proposed: list[int] = best[needed & within].tolist()
-        self._tried[proposed] = True
-        return proposed
-
-    def _admit(
-        self, chosen: list[int], group: list[int], damage: tuple[float, float]
-    ) -> tuple[list[int], tuple[float, float]]:
-        """Add as much of the group as measurement allows, halving it to find what does not."""
-        if self._measurements >= _MOST_MEASUREMENTS:
-            return chosen, damage
-        self._measurements += 1
-        with self._subject.steered(self._subject.clamps_at(chosen + group)):
-            measured = self._text.damage()
-        perplexity, kl = measured.perplexity.value, measured.kl.value
-        allowed = _SURPRISE * float(self._costs[group].sum()) + self._goal.budget / 10
-        if max(perplexity, math.expm1(kl)) <= self._goal.budget and kl - damage[1] <= allowed:
-            return chosen + group, (perplexity, kl)
-        if len(group) > 1:
-            for half in (group[: len(group) // 2], group[len(group) // 2 :]):
-                chosen, damage = self._admit(chosen, half, damage)
-        return chosen, damage
-
-
-def steps_that_keep_answers(
-    subject: Subject,
-    chosen: Sequence[int],
-    steps: Sequence[Step],
-    unsteered: Sequence[Transcript],
-    sample: Callable[[], list[Transcript]],
-    say: Callable[[str], None],
-) -> list[Step]:
-    """Drop steps from the end until the steered model answers the prompts that `sample` asks.
-
-    A model that says nothing writes no mark. Replayed text cannot show that, since it goes on
-    where the model would have stopped.
+    KL starts at a high price, which comes down whenever no further neuron earns a place. So a
+    circuit is not made small by making it harmful, nor large for a gain too small to matter.
     """
-    for kept in range(len(steps), 0, -1):
-        size = steps[kept - 1].neurons
-        with subject.steered(subject.clamps_at(chosen[:size])):
-            lost = _answered(unsteered) - _answered(sample())
-        if lost <= MOST_ANSWERS_LOST * len(unsteered):
-            return list(steps[:kept])
-        say(f"{size} neurons empty {lost} of {len(unsteered)} answers: undone")
-    raise SteeringError(
-        f"The neurons that lower {subject.marker} also stop the model from answering. "
-        "Try a lower --budget, or a --text that is closer to its answers."
+    price = _FIRST_PRICE / goal.kl
+    best = np.zeros_like(start)
+    changes = best if goal.mute_only else _solved(forecast, price, start, goal)
+    for _ in range(_MOST_ROUNDS):
+        worth = price * forecast.kl(changes) * goal.worth
+        kept = _without_weakest(forecast, price, changes, worth / 2)
+        grown = _solved(forecast, price, _grown(forecast, price, kept, goal, worth), goal)
+        if forecast.kl(grown) > goal.kl:
+            break
+        if np.count_nonzero(grown) <= np.count_nonzero(changes):
+            price /= 1.12
+        changes = best = grown
+        if forecast.left(changes) <= goal.left:
+            break
+    return best
+
+
+def _objective(forecast: Forecast, price: float, changes: Floats) -> tuple[float, Floats, Floats]:
+    """The log of the habit plus the priced KL, its gradient, and each position's curvature."""
+    log_odds = forecast.log_odds + forecast.slopes @ changes
+    # -log(1 - p) stands for p: it is convex, and still responds where the model is sure.
+    habit = forecast.weights @ np.logaddexp(0, log_odds) + 1e-12
+    chances, pull = expit(log_odds), price * (forecast.curvature @ changes)
+    shares = forecast.weights * chances / habit
+    value = math.log(habit) + float(changes @ pull) / 2
+    return value, shares @ forecast.slopes + pull, shares * (1 - chances)
+
+
+def _solved(forecast: Forecast, price: float, changes: Floats, goal: Goal) -> Floats:
+    """The best changes of the same neurons."""
+    chosen = np.flatnonzero(changes)
+    if goal.mute_only or not len(chosen):
+        return changes
+    curvature = forecast.curvature[np.ix_(chosen, chosen)]
+    own = Forecast(forecast.log_odds, forecast.slopes[:, chosen], forecast.weights, curvature)
+    bounds = [_BOUNDS] * len(chosen)
+    found = minimize(
+        lambda x: _objective(own, price, x)[:2], changes[chosen], jac=True, bounds=bounds, tol=1e-6
     )
+    solved = np.zeros_like(changes)
+    solved[chosen] = np.where(abs(found.x) < _NEGLIGIBLE, 0, found.x)
+    return solved
 
 
-def _answered(transcripts: Sequence[Transcript]) -> int:
-    return sum(bool(transcript.answer.strip()) for transcript in transcripts)
+def _shape(forecast: Forecast, price: float, changes: Floats) -> tuple[Floats, Floats]:
+    """The objective's slope and curvature in each neuron alone."""
+    _, gradient, bends = _objective(forecast, price, changes)
+    return gradient, bends @ forecast.slopes**2 + price * forecast.curvature.diagonal() + 1e-12
+
+
+def _grown(forecast: Forecast, price: float, changes: Floats, goal: Goal, worth: float) -> Floats:
+    size, grown = int(np.count_nonzero(changes)), changes.copy()
+    for _ in range(min(1 + int(_GROWTH * size), goal.neurons - size)):
+        slope, bend = _shape(forecast, price, grown)
+        steps = np.full_like(slope, -1) if goal.mute_only else np.clip(-slope / bend, *_BOUNDS)
+        is_open = (grown == 0) & (abs(steps) >= _NEGLIGIBLE)
+        gains = np.where(is_open, -slope * steps - bend * steps**2 / 2, 0)
+        if gains[best := gains.argmax()] <= max(worth, 1e-3):
+            break
+        grown[best] = steps[best]
+    return grown
+
+
+def _without_weakest(forecast: Forecast, price: float, changes: Floats, worth: float) -> Floats:
+    """Later neurons can make an earlier one needless."""
+    slope, bend = _shape(forecast, price, changes)
+    losses = np.where(changes == 0, np.inf, bend * changes**2 / 2 - slope * changes)
+    return np.where((losses == losses.min()) & (losses < worth), 0, changes)

@@ -4,7 +4,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -36,6 +36,8 @@ class ModelRunner:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._accepted = inspect.signature(model.forward).parameters
+        # Renamed between the releases of transformers that this runs on.
+        self._cache_argument = "cache" if "cache" in self._accepted else "past_key_values"
         self._cache = self._new_cache()
         self._mask = torch.empty(0)
 
@@ -54,6 +56,17 @@ class ModelRunner:
             return self._forward(tokens[:, -1:], self._mask, self._cache)
         with self._reporting("Reading prompts"):
             return self._forward(tokens, self._mask, self._cache)
+
+    @property
+    def keeps_context(self) -> bool:
+        """Whether `read_context` works for this model."""
+        return takes_padding(self._model) and self._can_join_caches()
+
+    @torch.no_grad()
+    def read_context(self, prompts: Sequence[Tokens]) -> "Context":
+        self.prefill(prompts)
+        states = [(layer.keys, layer.values) for layer in self._cache.layers]
+        return Context(self._model.config, self._cache_argument, states, self._mask)
 
     def step(self, tokens: Sequence[int]) -> Tensor:
         """The logits that follow one more token in each row."""
@@ -116,11 +129,9 @@ class ModelRunner:
 
     def _forward(self, tokens: Tensor, mask: Tensor, cache: Any, last: int = 1) -> Tensor:
         """The logits at each row's `last` positions, one row after another."""
-        positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        optional = {"position_ids": positions, "logits_to_keep": last}
+        optional = {"position_ids": _positions(mask, tokens), "logits_to_keep": last}
         arguments = {name: value for name, value in optional.items() if name in self._accepted}
-        # Renamed between the releases of transformers that this runs on.
-        arguments["cache" if "cache" in self._accepted else "past_key_values"] = cache
+        arguments[self._cache_argument] = cache
         with _without_cudnn_attention():
             output = self._model(input_ids=tokens, attention_mask=mask, use_cache=True, **arguments)
         if not any(value is cache for value in output.values()):
@@ -139,6 +150,41 @@ class ModelRunner:
                 hook = layer.register_forward_pre_hook(lambda *_, s=status: progress.update(s))
                 hooks.enter_context(hook)
             yield
+
+
+@dataclass(frozen=True)
+class Context:
+    """The keys and values of some prompts, for any number of passes that go on from them."""
+
+    config: Any
+    argument: str
+    states: Sequence[tuple[Tensor, Tensor]]
+    mask: Tensor
+
+    def before(self, tokens: Tensor) -> dict[str, Any]:
+        """The model's arguments for a pass over `tokens`, which may be padded on the right."""
+        cache: Any = DynamicCache(config=self.config)
+        for layer, states in zip(cache.layers, self.states, strict=True):
+            layer.update(*states)
+        mask = pad(self.mask, (0, tokens.shape[1]), value=1)
+        positions = _positions(mask, tokens)
+        return {self.argument: cache, "attention_mask": mask, "position_ids": positions}
+
+    def of_rows(self, rows: slice) -> "Context":
+        states = [(keys[rows], values[rows]) for keys, values in self.states]
+        return replace(self, states=states, mask=self.mask[rows])
+
+    def without_layers_below(self, top: int) -> "Context":
+        """For passes that skip those layers. They keep their length, which sizes the mask."""
+        states = [
+            tuple((x if layer >= top else x[:, :1, :, :1]).clone() for x in pair)
+            for layer, pair in enumerate(self.states)
+        ]
+        return replace(self, states=[(keys, values) for keys, values in states])
+
+
+def _positions(mask: Tensor, tokens: Tensor) -> Tensor:
+    return (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
 
 
 @contextmanager

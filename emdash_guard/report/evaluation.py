@@ -6,8 +6,9 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from emdash_guard.mining.evaluation.outcome import Evaluation, Outcome
+from emdash_guard.mining.outcome import Damage, Evaluation, Outcome
 from emdash_guard.report import cells
+from emdash_guard.report.mined import damage_lines, effect_lines
 from emdash_guard.report.safe_text import printable
 
 _NEURONS_SHOWN = 10
@@ -22,7 +23,12 @@ def evaluation_report(evaluation: Evaluation) -> Iterator[RenderableType]:
     )
     main = [evaluation.unsteered, evaluation.circuit]
     yield from (Text(), _outcomes([main, evaluation.controls, evaluation.ladder]))
-    yield from (Text(), _substitutes(main + evaluation.controls))
+    yield Text("\nWith the circuit:")
+    yield from (cells.line(f"  {line}") for line in details(evaluation))
+    if (damage := evaluation.circuit.damage) and len(damage.kinds) > 1:
+        yield from (Text(), _kinds(damage))
+    if evaluation.controls and evaluation.circuit.substitutes:
+        yield from (Text(), _substitutes(main + evaluation.controls))
     if evaluation.neurons:
         yield from (Text(), _neurons(evaluation))
     for example in evaluation.examples:
@@ -34,6 +40,19 @@ def evaluation_report(evaluation: Evaluation) -> Iterator[RenderableType]:
     yield from (Text(printable(note), "yellow") for note in evaluation.notes)
 
 
+def details(evaluation: Evaluation) -> Iterator[str]:
+    yield from effect_lines(evaluation.unsteered, evaluation.circuit)
+    yield from damage_lines(evaluation.circuit.damage) if evaluation.circuit.damage else ()
+
+
+def _kinds(damage: Damage) -> Table:
+    table = cells.table("kind of text", "perplexity", "KL")
+    for each in sorted(damage.kinds, key=lambda kind: -kind.cost):
+        figures = cells.cell(each.perplexity, "+.2%", "  "), cells.cell(each.kl, ".4f", "  ")
+        table.add_row(cells.line(each.kind), *figures)
+    return table
+
+
 def _outcomes(sections: Sequence[Sequence[Outcome]]) -> Table:
     table = cells.table("steering", "size", "marks", "removed", "perplexity", "KL", "length")
     for section in sections:
@@ -43,8 +62,8 @@ def _outcomes(sections: Sequence[Sequence[Outcome]]) -> Table:
                 str(each.neurons or ""),
                 str(each.marks),
                 cells.cell(each.suppression, ".0%"),
-                cells.cell(each.perplexity, "+.1%"),
-                cells.cell(each.kl, ".3f"),
+                cells.cell(each.perplexity, "+.2%"),
+                cells.cell(each.kl, ".4f"),
                 cells.cell(each.length, ".0f"),
                 style="bold" if each.name == "circuit" else "",
             )

@@ -50,15 +50,17 @@ class MlpValues:
 class Recording:
     """What `record` kept of a forward pass."""
 
-    def __init__(self, layout: Layout, where: Tensor, gradients: bool) -> None:
-        self._layout, self._where, self._gradients = layout, where.bool(), gradients
+    def __init__(self, layout: Layout, where: Tensor, gradients: bool, lowest: int) -> None:
+        self._where, self._gradients = where.bool(), gradients
+        shapes = zip(layout.mlps, layout.shape.mlps(), strict=True)
+        self.mlps = {mlp: shape for mlp, shape in shapes if mlp.layer >= lowest}
         self._inputs: dict[Mlp, Inputs] = {}
         self._watched: dict[Mlp, Tensor] = {}
 
     def activations(self) -> Iterator[MlpValues]:
         """An expert's activation includes its routing weight."""
-        require_fired([mlp.layer for mlp in self._layout.mlps if mlp not in self._inputs])
-        for mlp, shape in zip(self._layout.mlps, self._layout.shape.mlps(), strict=True):
+        require_fired([mlp.layer for mlp in self.mlps if mlp not in self._inputs])
+        for mlp, shape in self.mlps.items():
             yield MlpValues(shape, *mlp.activations(self._inputs[mlp]))
 
     def attributions(self, scalar: Tensor, keep_graph: bool = False) -> Iterator[MlpValues]:
@@ -67,8 +69,8 @@ class Recording:
         Sequences do not affect each other, so sum their scalars and group the result by sequence.
         `keep_graph` allows another call. Ignore the values of neurons that are being steered.
         """
-        require_fired([mlp.layer for mlp in self._layout.mlps if mlp not in self._watched])
-        watched = [self._watched[mlp] for mlp in self._layout.mlps]
+        require_fired([mlp.layer for mlp in self.mlps if mlp not in self._watched])
+        watched = [self._watched[mlp] for mlp in self.mlps]
         return self._products(torch.autograd.grad(scalar, watched, retain_graph=keep_graph))
 
     def begin(self, batch: torch.Size) -> None:
@@ -82,9 +84,7 @@ class Recording:
             self._watched[mlp] = watched if watched.requires_grad else watched.requires_grad_()
 
     def _products(self, gradients: tuple[Tensor, ...]) -> Iterator[MlpValues]:
-        for mlp, found, gradient in zip(
-            self._layout.mlps, self.activations(), gradients, strict=True
-        ):
+        for mlp, found, gradient in zip(self.mlps, self.activations(), gradients, strict=True):
             slopes = mlp.gradients(self._inputs[mlp], self._chosen(mlp.terms(gradient)[0]))
             yield replace(found, values=found.values * slopes)
 
@@ -93,14 +93,17 @@ class Recording:
 
 
 @contextmanager
-def record(layout: Layout, where: Tensor, gradients: bool = False) -> Iterator[Recording]:
+def record(
+    layout: Layout, where: Tensor, gradients: bool = False, lowest: int = 0
+) -> Iterator[Recording]:
     """Record the one forward pass made in the block, at the true positions of `where`.
 
     `where` is [batch, positions]. With `gradients`, compute the scalar inside the block too.
+    Layers below `lowest` are left out.
     """
-    recording = Recording(layout, where, gradients)
+    recording = Recording(layout, where, gradients, lowest)
     with ExitStack() as hooks, torch.set_grad_enabled(gradients):
         hooks.enter_context(layout.on_pass(recording.begin))
-        for mlp in layout.mlps:
+        for mlp in recording.mlps:
             hooks.enter_context(mlp.watch(partial(recording.keep, mlp)))
         yield recording

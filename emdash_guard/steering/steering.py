@@ -1,6 +1,6 @@
 """How a model is steered, and the one reading of the words with which users ask for it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -61,7 +61,11 @@ class Steering:
             *(CircuitNeuron(**asdict(n), clamp=clamp) for n, clamp in clamps.items()),
             *(CircuitNeuron(**asdict(n), scale=scale) for n, scale in (scales or {}).items()),
         )
-        circuit = Circuit(model="the loaded model", neurons=entries) if entries else None
+        return cls.of_entries(entries, guard)
+
+    @classmethod
+    def of_entries(cls, entries: Sequence[CircuitNeuron], guard: str | None = None) -> "Steering":
+        circuit = Circuit(model="the loaded model", neurons=tuple(entries)) if entries else None
         return cls(circuit, guard=guard)
 
     @cached_property

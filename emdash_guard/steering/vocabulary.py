@@ -6,6 +6,7 @@ from typing import Any
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.markers.built_in import token_marker
+from emdash_guard.markers.marker import Marker
 from emdash_guard.markers.reasoning import FORMAT_OF
 
 _PROBE = "a—b c"
@@ -21,6 +22,26 @@ class Vocabulary:
     """By token id. Special tokens and unused ids write nothing."""
     tags: dict[str, int]
     """Added tokens such as `<think>`, special or not."""
+
+    def spelling(self, token: int) -> bytes:
+        """A model's head may have more rows than its tokenizer has tokens."""
+        return self.spellings[token] if token < len(self.spellings) else b""
+
+    def label(self, token: int) -> str:
+        """Its spelling, with the bytes of a split character as escapes."""
+        return self.spelling(token).decode(errors="backslashreplace")
+
+    def whole_marks(self, marker: Marker) -> list[int]:
+        """The tokens that are a mark wherever they stand: punctuation, or a whole listed word."""
+        if marker.spellings:
+            marks = [mark.encode() for mark in marker.spellings]
+            return [at for at, text in enumerate(self.spellings) if any(m in text for m in marks)]
+        if not (phrasing := marker.phrasing) or phrasing.at or not phrasing.words:
+            return []
+        labels = map(self.label, range(len(self.spellings)))
+        # With no space or capital before it, a token is more often the end of another word.
+        starts = ((at, text) for at, text in enumerate(labels) if not text[:1].islower())
+        return [at for at, text in starts if phrasing.word_list.entry(text)]
 
     def marker_tokens(self, marker: str, *, bare: bool = False) -> list[int]:
         """The tokens that hold a whole mark: one that `token_marker` knows.

@@ -5,10 +5,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from emdash_guard.dial.inspection import InspectOptions, ReadPassage
+from emdash_guard.dial.inspection import (
+    Inspection,
+    InspectOptions,
+    ReadPassage,
+    load_inspection,
+    save_inspection,
+)
 from emdash_guard.dial.inspector import Inspector
 from emdash_guard.dial.instructions import instructed, instructions
 from emdash_guard.errors import InputError, SteeringError
+from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.markers.marker import custom_marker
 from emdash_guard.mining.subject import Subject
 from emdash_guard.model.exchange import Sampling
 from emdash_guard.model.loading import LoadedModel
@@ -58,6 +66,22 @@ def test_each_token_carries_the_readings_that_decided_it(architecture, settings)
     assert [token.text for token in given.tokens if token.wrote == "mark"] == ["—and"] * 12
     assert_readings_are_the_models(subject, circuit, given)
     assert_readings_are_the_models(subject, circuit, written(inspector, given.ids[:9]))
+
+
+def test_it_follows_a_phrase_and_a_saved_file_still_knows_it(tmp_path):
+    _, _, dashes = opened()
+    inspector = dashes.for_test(custom_marker("pets", words=["the night", "sun"]))
+    passage = read(inspector, "The sunset, the sun, in the night.")
+    marks = [at for at, token in enumerate(passage.tokens) if token.wrote == "mark"]
+    following = ["".join(token.text for token in passage.tokens[at:]).strip() for at in marks]
+    assert following == ["sun, in the night.", "night."]
+    assert all(passage.tokens[at].p_mark >= passage.tokens[at].probability for at in marks)
+    assert not inspector.setup.has_dial, "the circuit's dial reads dashes"
+    save_inspection(Inspection(setup=inspector.setup, passage=passage), tmp_path / "i.json")
+    saved = load_inspection(tmp_path / "i.json")
+    assert (saved.format, saved.setup.followed.phrasing.words) == (2, ("the night", "sun"))
+    assert dashes.for_test(BUILT_IN["any_dash"]) is dashes
+    assert inspector.for_test(BUILT_IN["em_dash"]).setup.has_dial
 
 
 def test_it_writes_what_a_gate_would_and_regenerates_the_same_from_anywhere():
@@ -128,12 +152,15 @@ def test_a_replay_reads_the_same_text_under_another_prompt():
 
 def test_an_instruction_already_in_the_prompt_is_replaced():
     typed = ReadPassage(request=ask("A slogan. Do not use em dashes."))
-    assert instructed(typed, "em_dash", "").prompt == "A slogan."
+    assert instructed(typed, BUILT_IN["em_dash"], "").prompt == "A slogan."
     tested = ReadPassage(request=ask("A slogan.\n\nGo easy."), instruction="Go easy.")
-    assert instructions(tested, "em_dash")["the test's"] == "Go easy."
-    assert instructed(tested, "em_dash", "No.").prompt == "A slogan.\n\nNo."
+    assert instructions(tested, BUILT_IN["em_dash"])["the test's"] == "Go easy."
+    assert instructed(tested, BUILT_IN["em_dash"], "No.").prompt == "A slogan.\n\nNo."
     raw = replace(typed.request, format="raw")
-    assert instructed(ReadPassage(request=raw), "em_dash", "No.").prompt == "No.\n\nA slogan."
+    assert (
+        instructed(ReadPassage(request=raw), BUILT_IN["em_dash"], "No.").prompt
+        == "No.\n\nA slogan."
+    )
 
 
 def test_split_characters_and_control_tokens_are_read_as_text():

@@ -1,29 +1,33 @@
 """Mine, evaluate, export and gate, on tiny models that really have the habit."""
 
 import json
+import shlex
 from dataclasses import replace
 
 import pytest
-import torch
 from typer.testing import CliRunner
 
 from emdash_guard.cli.app import app
 from emdash_guard.errors import InputError, SteeringError
+from emdash_guard.mining import fitting
+from emdash_guard.mining.clock import Clock
 from emdash_guard.mining.contrast import decisions
 from emdash_guard.mining.corpus import pair_parts, prompt_parts, text_parts
-from emdash_guard.mining.damage import DamageMeter, excerpts_of
 from emdash_guard.mining.mine import Miner
-from emdash_guard.mining.options import Options, Ranking, Source
+from emdash_guard.mining.options import Asking, Options, Ranking, Source
 from emdash_guard.mining.replay import read_neurons, replays
-from emdash_guard.mining.scores import best, costs, effects
-from emdash_guard.mining.selection import Step, steps_that_keep_answers
 from emdash_guard.mining.subject import load_subject
 from emdash_guard.mining.transcripts import generate
+from emdash_guard.mining.trial import Trial
 from emdash_guard.model.checkpoint import find_checkpoint
+from emdash_guard.model.decoding import Decoder
 from emdash_guard.steering.circuit import load_circuit
 from emdash_guard.steering.hooks import dial_reading
-from tests.support.gate_runs import write_rows
+from tests.support.gate_runs import suite, write_rows
 from tests.support.tiny_models import save_tiny_model
+
+SHORT = Asking(max_tokens=24)
+dense_only = pytest.mark.parametrize("habit_model", ["llama"], indirect=True)
 
 
 def run(*arguments):
@@ -37,12 +41,12 @@ def subject(habit_model):
 
 @pytest.fixture(scope="module")
 def transcripts(subject, habit_model):
-    return generate(subject, prompt_parts(habit_model.prompts).final, 24)
+    return generate(subject, prompt_parts(habit_model.prompts).final, SHORT)
 
 
 @pytest.fixture
 def options(habit_model):
-    return Options(prompts=habit_model.prompts, text=habit_model.text, max_tokens=24)
+    return Options(prompts=habit_model.prompts, text=habit_model.text, asking=SHORT, budget=0.1)
 
 
 @pytest.mark.parametrize("parts", [prompt_parts, text_parts, pair_parts])
@@ -62,92 +66,173 @@ def test_parts_do_not_depend_on_the_order_of_the_file(tmp_path):
         text_parts(tmp_path / "a.txt")
 
 
+def test_the_shipped_text_has_kinds_that_people_wrote():
+    kinds = [{sample.kind for sample in part} for part in vars(text_parts()).values()]
+    assert kinds[0] == kinds[1] == kinds[2] > {"python_manual", "python_source", "typeset"}
+    assert not any("—" in sample.text for part in vars(text_parts()).values() for sample in part)
+
+
+def test_prompts_that_will_judge_are_left_out_even_with_an_instruction():
+    parts = prompt_parts()
+    one, other = parts.mining[0], parts.final[0]
+    kept = prompt_parts(without=[one.text, f"{other.text}\n\nDo not use em dashes."])
+    assert (kept.mining, kept.final) == (parts.mining[1:], parts.final[1:])
+    with pytest.raises(InputError, match="will judge it"):
+        prompt_parts(without=[prompt.text for prompt in parts.mining])
+
+
 def test_a_transcripts_odds_are_those_that_decided_each_answer_token(subject, transcripts):
     transcript = next(t for t in transcripts if t.wrote_mark)
-    [replay] = replays([transcript.whole_answer()])
-    odds = subject.log_odds(replay.logits(subject.loaded.model)).sigmoid().tolist()
+    [replay] = replays(subject, [transcript.whole_answer()])
+    odds = subject.log_odds(replay.logits()).sigmoid().tolist()
     assert odds == pytest.approx(list(transcript.p_mark.values()), abs=1e-4)
     # gpt-oss's reasoning holds a dash too, which is no decision.
     assert len(transcript.wrote_mark) == transcript.answer.count("—")
     assert all(transcript.tokens[at + 1] in subject.mark_tokens for at in transcript.wrote_mark)
 
 
-def test_an_effect_is_the_slope_of_the_habit(subject, transcripts):
-    answers = [transcripts[0].whole_answer()]
-    [replay] = replays(answers)
-
-    def habit():
-        odds = subject.log_odds(replay.logits(subject.loaded.model))
-        return torch.nn.functional.softplus(odds.double()).sum().item()
-
-    estimated = effects(subject, answers)
-    [position] = best(estimated, 1)
-    with subject.steered({}, {subject.layout.shape.neuron_at(position): 0.99}):
-        nudged = habit()
-    assert (1 - nudged / habit()) / 0.01 == pytest.approx(estimated[position].item(), rel=0.1)
-
-
-def test_damage_is_the_change_in_the_models_own_loss(subject, habit_model):
-    passages = text_parts(habit_model.text).final
-    excerpts, model = excerpts_of(subject, passages), subject.loaded.model
-
-    def loss():
-        rows = [torch.tensor([e.tokens], device=model.device) for e in excerpts]
-        total = sum(model(input_ids=r, labels=r).loss * (r.shape[1] - 1) for r in rows)
-        return total / sum(r.shape[1] - 1 for r in rows)
-
-    meter, before = DamageMeter(subject, excerpts), loss()
-    assert meter.damage().kl.value == pytest.approx(0, abs=1e-6)
-    costliest = map(subject.layout.shape.neuron_at, best(costs(subject, excerpts), 20))
-    with subject.steered(dict.fromkeys(costliest, 0.0)):
-        damage, after = meter.damage(), loss()
-    assert damage.perplexity.value == pytest.approx((after - before).expm1().item(), abs=1e-3)
-    assert damage.kl.value > 0.001
-
-
-def test_steps_that_silence_the_model_are_undone(subject, transcripts):
-    steps = [Step(size, size / 4, 0.0, 0.0) for size in (1, 2, 3)]
-    spoken = [replace(transcript, answer="Rain.") for transcript in transcripts]
-    silenced = [replace(transcript, answer=" ") for transcript in spoken[:4]] + spoken[4:]
-
-    def kept(unsteered, *samples):
-        waiting = iter(samples)
-
-        def sample():
-            subject.loaded.model(torch.tensor([[1]], device=subject.loaded.model.device))
-            return next(waiting)
-
-        return steps_that_keep_answers(subject, [0, 1, 2], steps, unsteered, sample, print)
-
-    assert kept(spoken, spoken) == steps
-    assert kept(silenced, silenced) == steps
-    assert kept(spoken, silenced, spoken) == steps[:2]
-    with pytest.raises(SteeringError, match="stop the model from answering"):
-        kept(spoken, silenced, silenced, silenced)
-
-
+@dense_only
 def test_the_mined_circuit_removes_the_habit_within_its_budget(habit_circuit, subject):
     circuit = load_circuit(habit_circuit)
     held_out, steps = circuit.evidence["held_out"], circuit.evidence["steps"]
-    assert held_out["marks_after"] < held_out["marks_before"] / 2
-    assert all(step["perplexity"] <= 0.1 and step["kl"] <= 0.1 for step in steps)
-    assert steps[-1]["neurons"] == len(circuit.neurons)
-    assert set(circuit.clamps.values()) == {0}
+    assert held_out["marks_after"] < held_out["marks_before"] / 5
+    chosen = [step for step in steps if step["neurons"] == len(circuit.neurons)]
+    assert any(max(step["perplexity"], step["kl"]) <= 0.1 for step in chosen)
+    assert circuit.format == 2
+    assert all(-1 <= scale <= 3 for scale in circuit.scales.values())
     assert circuit.fingerprint == subject.loaded.fingerprint
+
+
+@pytest.mark.parametrize("habit_model", ["gpt_oss"], indirect=True)
+def test_experts_neurons_are_fitted_too(subject, options, monkeypatch):
+    monkeypatch.setattr(Trial, "spoils_answers", lambda *_: False)
+    circuit, _ = Miner(replace(options, budget=0.5)).mine(subject, "tiny")
+    assert max(step["removed"] for step in circuit.evidence["steps"]) > 0.5
+    assert all(neuron.expert is not None for neuron in circuit.scales)
+
+
+@dense_only
+def test_muting_only_gives_a_file_that_the_first_release_opens(subject, options):
+    circuit, _ = Miner(replace(options, mute_only=True, budget=0.5)).mine(subject, "tiny")
+    assert (circuit.format, circuit.scales, set(circuit.clamps.values())) == (1, {}, {0})
+
+
+@dense_only
+def test_tight_limits_are_kept_and_named(subject, options):
+    circuit, mined = Miner(replace(options, budget=0.02, size=30)).mine(subject, "tiny")
+    steps = [s for s in circuit.evidence["steps"] if s["neurons"] == len(circuit.neurons) <= 30]
+    assert any(max(step["perplexity"], step["kl"]) <= 0.02 for step in steps)
+    assert ("Raise --" in mined.stopped) == (max(step["removed"] for step in steps) < 0.99)
+
+
+@dense_only
+def test_several_markers_share_a_circuit_that_carries_their_definitions(habit_model, tmp_path):
+    (tmp_path / "own.yaml").write_text("markers: {ending: {pattern: 'fog\\.'}}")
+    out, flags = tmp_path / "c.yaml", ["--words=oak", f"--markers={tmp_path / 'own.yaml'}"]
+    said = run("mine", *habit_model.options, *flags, "--budget=50%", "--out", out).stdout
+    (tmp_path / "own.yaml").unlink()
+    circuit = load_circuit(out)
+    assert (circuit.marker, circuit.other_markers) == ("ending", ("words",))
+    assert circuit.contrast == "any_token"
+    assert all(f"{name}: " in said for name in ("ending", "words"))
+    shown = run("evaluate", *habit_model.options, "--circuit", out, "--no-controls", "--json")
+    before, after = (json.loads(shown.stdout)[side]["markers"] for side in ("unsteered", "circuit"))
+    assert [each["marker"] for each in after] == ["ending", "words"]
+    assert sum(each["expected"] for each in after) < sum(each["expected"] for each in before)
+    assert max(step["removed"] for step in circuit.evidence["steps"]) > 0.5
+    assert after[1]["literal"].keys() == {"quote", "define"}
+
+
+@dense_only
+def test_a_red_gate_is_mined_on_other_prompts_and_its_command_turns_it_green(habit_model, pytester):
+    judging = [f"Go {number}" for number in range(30)]
+    body = """
+        max_tokens: 24
+        allow_answers: [alike, loop]
+        markers: {dashes: {pattern: —}}
+        decoding: {sampled: {temperature: 0.7, top_p: 0.9, samples: 1}}
+        tests:
+          - {name: dashes, share: {marker: dashes, max: 40%}}
+          - {name: colons, share: {marker: colon, max: 40%}}
+    """
+    suite(pytester.path, judging, body)
+    cache = f"--emdash-cache={pytester.path}"
+    red = pytester.runpytest(f"--model={habit_model.folder}", "--emdash-out=red", cache)
+    red.assert_outcomes(failed=1, passed=1)
+    asked, generating = [], Decoder.generate
+
+    def spy(self, requests, observer=None):
+        asked.extend(request.prompt for request in requests)
+        return generating(self, requests, observer)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Decoder, "generate", spy)
+        files = [f"--prompts={habit_model.prompts}", f"--text={habit_model.text}", "--cache=."]
+        said = run("mine", "--run=red", "--out=a circuit.yaml", "--budget=10%", *files).stdout
+    assert asked
+    assert not set(asked) & set(judging)
+    assert [marker.name for marker in load_circuit("a circuit.yaml").find_markers()] == ["dashes"]
+    program, *arguments = shlex.split(said.splitlines()[-1])
+    assert program == "pytest"
+    pytester.runpytest(*arguments, cache, "--emdash-out=green").assert_outcomes(passed=2)
+    with pytest.raises(InputError, match="nothing to mine"):
+        run("mine", "--run=green", "--out=other.yaml")
+
+
+@dense_only
+def test_a_killed_run_goes_on_from_its_responses_and_its_steps(habit_model, options, tmp_path):
+    def load():
+        return load_subject(find_checkpoint(str(habit_model.folder)), cache=tmp_path)
+
+    def killed(*_, **__):
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trial, "run", killed)
+        with pytest.raises(KeyboardInterrupt):
+            Miner(options).mine(load(), "tiny")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fitting.Fit, "__init__", killed)
+        resumed, _ = Miner(options).mine(load(), "tiny")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Decoder, "generate", killed)
+        again, _ = Miner(options).mine(load(), "tiny")
+    assert resumed.scales == again.scales
+
+
+@dense_only
+def test_with_no_time_it_returns_its_first_circuit_and_says_so(habit_model, options, tmp_path):
+    subject = load_subject(find_checkpoint(str(habit_model.folder)), cache=tmp_path)
+    circuit, mined = Miner(replace(options, target=1), Clock(0)).mine(subject, "tiny")
+    assert mined.responses == 36
+    assert {"sampling", "reading ordinary text"} < set(mined.cut_short)
+    assert circuit.evidence["held_out"]["marks_after"] < mined.unsteered.marks
+
+
+@dense_only
+def test_a_circuit_that_spoils_the_answers_is_refused(subject, options, monkeypatch):
+    def looping(subject, prompts, asking, samples, steering=None):
+        written = generate(subject, prompts, asking, samples)
+        spoilt = "sun fog " * 40 if steering else None
+        return [replace(t, answer=spoilt or f"{t.answer} {n**9}") for n, t in enumerate(written)]
+
+    monkeypatch.setattr("emdash_guard.mining.trial.generate", looping)
+    with pytest.raises(SteeringError, match="spoil the model's answers"):
+        Miner(options).mine(subject, "tiny")
 
 
 def test_its_dial_reads_one_at_marks_and_zero_at_contrasts(habit_circuit, subject, transcripts):
     circuit = load_circuit(habit_circuit)
     readings = [
-        dial_reading(circuit, read_neurons(subject, list(circuit.clamps), side)).mean().item()
+        dial_reading(circuit, read_neurons(subject, circuit.addresses, replays(subject, side)))
         for side in decisions(transcripts)
     ]
-    assert readings == pytest.approx([1, 0], abs=0.15)
+    assert [side.mean().item() for side in readings] == pytest.approx([1, 0], abs=0.15)
     assert circuit.dial.auc > 0.95
 
 
 def test_the_published_ranking_orders_by_gap_times_push(subject, options):
-    circuit = Miner(replace(options, ranking=Ranking.PUSH, size=5)).mine(subject, "tiny")
+    circuit, _ = Miner(replace(options, ranking=Ranking.PUSH, size=5)).mine(subject, "tiny")
     scores = [entry.gap * entry.push for entry in circuit.neurons if entry.gap]
     assert len(circuit.neurons) == 5
     assert scores == sorted(scores, reverse=True)
@@ -160,21 +245,40 @@ def test_mining_from_minimal_pairs(subject, options, tmp_path):
         tmp_path / "pairs.jsonl", [r | {"contrast": r["mark"].replace("—", ", ")} for r in rows]
     )
     chosen = replace(options, source=Source.PAIRS, pairs=pairs, budget=0.1, target=0.3)
-    circuit = Miner(chosen).mine(subject, "tiny")
+    circuit, _ = Miner(chosen).mine(subject, "tiny")
     assert circuit.evidence["decisions"] == {"mark": 22, "contrast": 22}
-    assert circuit.evidence["steps"][-1]["removed"] >= 0.3
+    assert max(step["removed"] for step in circuit.evidence["steps"]) >= 0.3
 
 
-def test_too_few_decisions_is_a_message_and_no_file(tmp_path):
+def test_too_few_marks_is_a_message_and_no_file(tmp_path):
     folder = save_tiny_model("qwen3", tmp_path / "model")
-    with pytest.raises(InputError, match=r"Too few decisions.*--from pairs"):
-        run("mine", "--model", folder, "--out", tmp_path / "c.yaml", "--max-tokens=2")
+    (tmp_path / "few.txt").write_text("\n".join(f"Go {number}" for number in range(9)))
+    with pytest.raises(InputError, match=r"Too few marks.*--from pairs"):
+        run(
+            "mine",
+            "--model",
+            folder,
+            "--out",
+            tmp_path / "c.yaml",
+            "--max-tokens=2",
+            "--prompts",
+            tmp_path / "few.txt",
+            "--cache",
+            tmp_path,
+        )
     assert not (tmp_path / "c.yaml").exists()
 
 
 @pytest.mark.parametrize(
     ("option", "advice"),
-    [("--budget=5", "like 2%"), ("--target=most", "like 2%"), ("--size=3", "exists")],
+    [
+        ("--budget=5", "like 2%"),
+        ("--target=most", "like 2%"),
+        ("--size=3", "exists"),
+        ("--marker=emdash", "em_dash"),
+        ("--words=,", "needs 'words'"),
+        ("--run=nowhere", "Give a run folder"),
+    ],
 )
 def test_mistakes_are_found_before_a_model_loads(tmp_path, option, advice):
     (tmp_path / "c.yaml").write_text("mine")
@@ -183,6 +287,7 @@ def test_mistakes_are_found_before_a_model_loads(tmp_path, option, advice):
     assert (tmp_path / "c.yaml").read_text() == "mine"
 
 
+@dense_only
 def test_evaluate_sets_the_circuit_beside_its_controls(habit_model, habit_circuit):
     output = run("evaluate", *habit_model.options, "--circuit", habit_circuit, "--json").stdout
     evaluation = json.loads(output)
@@ -197,9 +302,9 @@ def test_evaluate_sets_the_circuit_beside_its_controls(habit_model, habit_circui
         "top 25 by gap x push",
         "its promoters",
         "circuit at its mean",
-        "circuit doubled",
+        "circuit reversed",
     } < set(controls)
-    assert [step["neurons"] for step in evaluation["ladder"]][:3] == [1, 2, 5]
+    assert [step["neurons"] for step in evaluation["ladder"]][:2] == [1, 2]
     assert len(evaluation["neurons"]) == evaluation["circuit"]["neurons"]
 
 

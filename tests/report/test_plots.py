@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from emdash_guard.cli.app import app
-from emdash_guard.mining.evaluation.outcome import BeforeAfter, Evaluation, NeuronEffect, Outcome
+from emdash_guard.mining.outcome import BeforeAfter, Evaluation, NeuronEffect, Outcome
 from emdash_guard.report.blocks import Dot, DotPlot, Line, LinePlot, Page, Section, exact
 from emdash_guard.report.html.axes import Axis
 from emdash_guard.report.html.evaluation import evaluation_page

@@ -10,8 +10,9 @@ from typer.testing import CliRunner
 from emdash_guard.cli.app import app
 from emdash_guard.errors import InputError
 from emdash_guard.files.prompts import Prompt
+from emdash_guard.mining.options import Asking
 from emdash_guard.mining.subject import Subject
-from emdash_guard.mining.transcripts import Transcript
+from emdash_guard.mining.transcripts import Marks, Transcript, request_for
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.research.patching import patcher as patcher_module
 from emdash_guard.research.patching.alignment import Twins, twins_of
@@ -114,8 +115,9 @@ def test_only_the_template_and_the_answer_are_aligned(chat):
     prompt = tokenizer.encode(f"{start}Skip the dashes.{tail}")
     tokens = prompt + tokenizer.encode("the rain—and the sun—")
     marks = [at - 1 for at, token in enumerate(tokens) if token in subject.mark_tokens]
-    transcript = Transcript("", "", tokens, dict.fromkeys(marks, 0.9), marks, [], 0)
-    written = [(Prompt(prompt="Skip the dashes."), transcript)] * 2
+    request = request_for(subject, Prompt(prompt="Skip the dashes."), Asking())
+    found = {"em_dash": Marks(dict.fromkeys(marks, 0.9), marks, 2)}
+    written = [Transcript(request, "", tokens, found, [])] * 2
     [twins] = twins_of(subject, written, "Use no dashes.")
     assert tokenizer.decode(twins.plain) == f"{start}Skip the dashes.{tail}the rain"
     whole = f"{start}Skip the dashes.\n\nUse no dashes.{tail}the rain"

@@ -13,7 +13,7 @@ from tests.support.tiny_models import tiny_model, tiny_tokenizer
 
 _WORDS = ["sun", "fog", "map", "tide", "oak", "rim"]
 _HARMONY = (
-    "<|channel|>analysis<|message|>hm—so<|end|>"
+    "<|channel|>analysis<|message|>hm{}so<|end|>"
     "<|start|>assistant<|channel|>final<|message|>{}<|return|>"
 )
 
@@ -28,7 +28,7 @@ class HabitModel:
     def options(self):
         """For `mine` and `evaluate`."""
         files = [f"--model={self.folder}", f"--prompts={self.prompts}", f"--text={self.text}"]
-        return [*files, "--max-tokens=24"]
+        return [*files, "--max-tokens=24", f"--cache={self.folder.parent}"]
 
 
 def _sentence(rng, mood):
@@ -46,7 +46,9 @@ def _example(rng, tokenizer, architecture):
         return tokenizer.encode(_passage(rng)), 1
     prompt = render(tokenizer, ask(f"Go {rng.randrange(300)}")).tokens
     answer = " ".join(_sentence(rng, mood) for mood in rng.sample(["bold", "calm"], 2))
-    turn = _HARMONY.format(answer) if architecture == "gpt_oss" else answer + tokenizer.eos_token
+    turn = answer + tokenizer.eos_token
+    if architecture == "gpt_oss":
+        turn = _HARMONY.format(rng.choice(["—", ", "]), answer)
     return [*prompt, *tokenizer.encode(turn, add_special_tokens=False)], len(prompt)
 
 

@@ -41,7 +41,7 @@ async def test_on_the_demo_a_dash_is_found_explained_and_stopped():
         for shown in (f"dial {dash.dial:.2f}", percent(dash.p_mark), figure(strongest.value)):
             assert shown in ui.screen
         await ui.press("M", "r")
-        with demo.steered(circuit.clamps):
+        with demo.steered(circuit.clamps, circuit.scales):
             assert_readings_are_the_models(demo, circuit, ui.inspection.passage)
         assert ui.view.twin == dash
         assert ui.view.token.p_mark < dash.p_mark / 2
@@ -122,7 +122,7 @@ async def test_neurons_are_edited_added_and_saved_for_serving(tiny, subject, tmp
         await ui.enter(tmp_path / "i.json")
         assert open_path(tmp_path / "i.json") == ui.inspection
     circuit = load_circuit(tmp_path / "c.yaml")
-    assert circuit.clamps == {muted: 0, added.neuron: 0}
+    assert (circuit.clamps, circuit.scales) == ({muted: 0, added.neuron: 0}, {scaled: 2})
     require_steerable(circuit, find_checkpoint(tiny.model), other_weights=False)
 
     async with running(tiny, open_path(tmp_path / "i.json")) as ui:
@@ -199,6 +199,8 @@ async def test_a_failed_test_is_stepped_through_worst_first(tiny, subject, run_f
         await ui.press("t", "down", "enter")
         await ui.press()
         assert "✓ colons" in ui.screen
+        assert "P(:)" in ui.screen
+        assert "0 colons" in ui.screen
 
 
 @piloted

@@ -20,15 +20,16 @@ _MOVING = [
     ("^p", "Command palette"),
 ]
 _TERMS = {
-    "dial": "The circuit's neurons, averaged: 0 where the model chose a comma, 1 where it chose "
-    "a dash. It is read one position before the token, and ahead of any edit.",
+    "dial": "The circuit's neurons, averaged: 1 where the model chose the mark, 0 where it "
+    "chose a comma or, against a word, anything else. It is read one position before the token, "
+    "and ahead of any edit.",
     "pale": "A token at which neither mark was in play. The thresholds do not apply there.",
-    "near miss": "A token written where the dash had a probability of 10% or more.",
+    "near miss": "A token written where the mark had a probability of 10% or more.",
     "act": "The neuron's activation.",
-    "push": "How far one unit of it moves the output towards a dash and from a comma.",
-    "contr": "Its contribution: push × (activation − its usual activation at a comma).",
-    "accel": "Firing, it pulls towards the dash.",
-    "brake": "Firing, it holds the dash back. A brake that lets go contributes to the dash.",
+    "push": "How far one unit of it moves the output towards the mark and from its contrast.",
+    "contr": "Its contribution: push × (activation − its usual activation at the contrast).",
+    "accel": "Firing, it pulls towards the mark.",
+    "brake": "Firing, it holds the mark back. A brake that lets go contributes to the mark.",
 }
 
 
@@ -42,7 +43,7 @@ class Help(Dialog[None]):
 
 def _legend(ink: Ink) -> Text:
     scale = Scale("dial", "dial", 1, 2, 3)
-    zones = ((" dash unlikely ", 0.7), (" either way ", 1.5), (" dash likely ", 3))
+    zones = ((" mark unlikely ", 0.7), (" either way ", 1.5), (" mark likely ", 3))
     swatches = [Text(name, ink.heat(scale, value)) for name, value in zones]
     return Text(" ").join([Text("Tokens:"), *swatches, Text(" cursor ", ink.cursor)])
 

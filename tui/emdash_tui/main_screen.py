@@ -41,11 +41,11 @@ class MainScreen(Screen[None]):
         Binding("k", "pick(-1)", show=False),
         Binding("escape", "back", show=False),
         Binding("slash", "prompt", "Prompt", tooltip="Type a prompt"),
-        Binding("n", "jump(1)", "Next", tooltip="Next dash or near miss"),
+        Binding("n", "jump(1)", "Next", tooltip="Next mark or near miss"),
         Binding("N", "jump(-1)", show=False, tooltip="Previous dash or near miss"),
         Binding("l", "light", show=False, tooltip="Light up the neuron's tokens"),
         Binding("m", "mute", "Mute", tooltip="Mute or unmute the neuron"),
-        Binding("M", "mute_all", show=False, tooltip="Mute every neuron"),
+        Binding("M", "apply_all", show=False, tooltip="Apply the whole circuit"),
         Binding("plus,equals_sign", "scale(1)", show=False, tooltip="Scale the neuron up"),
         Binding("minus", "scale(-1)", show=False, tooltip="Scale the neuron down"),
         Binding("u", "restore", show=False, tooltip="Restore the neuron"),
@@ -155,9 +155,9 @@ class MainScreen(Screen[None]):
         else:
             self.view.steering = editing.mute(self.view.steering, [entry])
 
-    def action_mute_all(self) -> None:
+    def action_apply_all(self) -> None:
         if inspection := self.view.inspection:
-            inspection.edits = editing.mute(inspection.edits, inspection.setup.neurons.values())
+            inspection.edits = editing.apply_all(inspection.edits, inspection.setup)
 
     def action_restore(self) -> None:
         self.view.steering = editing.scale(self.view.steering, self._neuron().neuron, 1)

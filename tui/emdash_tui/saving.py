@@ -42,21 +42,19 @@ def ask_to_save_circuit(app: App[None], inspection: Inspection | None) -> None:
 
     def ask_for_path(names: tuple[str, ...] | None) -> None:
         if names:
-            note = f"emdash-guard serve --circuit FILE will mute {counted(len(names), 'neuron')}."
-            if edits.scales:
-                note += " A circuit file cannot hold a scale, so scales are not saved."
-            save = partial(save_circuit, edited_circuit(setup, names))
+            note = f"emdash-guard serve --circuit FILE will steer {counted(len(names), 'neuron')}."
+            save = partial(save_circuit, edited_circuit(setup, names, edits))
             _ask(app, "the circuit", note, "edited-circuit.yaml", save)
 
-    every, muted = tuple(setup.neurons), tuple(map(str, edits.clamps))
-    if len(muted) in (0, len(every)):
+    every, edited = tuple(setup.neurons), tuple(map(str, edits.neurons))
+    if len(edited) in (0, len(every)):
         ask_for_path(every)
         return
     choices = [
-        (Text(f"Only what is muted now: {counted(len(muted), 'neuron')}"), muted),
+        (Text(f"Only what is edited now: {counted(len(edited), 'neuron')}"), edited),
         (Text(f"Everything listed: {counted(len(every), 'neuron')}"), every),
     ]
-    note = Text("Serving a circuit mutes every neuron in it. Which should it hold?")
+    note = Text("Serving a circuit steers every neuron in it. Which should it hold?")
     app.push_screen(Picker("Save the circuit", note, choices), ask_for_path)
 
 

@@ -72,6 +72,8 @@ class Session:
             if isinstance(source, str):
                 passage = ReadPassage(request=model.request(source))
             else:
+                if source.marker:
+                    model = self._inspector = model.for_test(source.marker)
                 passage = ReadPassage(request=source.request, instruction=source.instruction)
                 if source.fingerprint not in (None, model.setup.fingerprint):
                     title += " · written by other weights"
@@ -98,7 +100,7 @@ class Session:
         comparison = inspection.comparison = InstructionComparison(written=written)
 
         def work(model: "Inspector", job: Job) -> None:
-            for named in instructions(passage, setup.marker, own).items():
+            for named in instructions(passage, setup.followed, own).items():
                 row = model.replay(setup, passage, position, *named)
                 job.post(partial(comparison.rows.append, row))
 
@@ -201,5 +203,5 @@ class Session:
 
 
 def _same_subject(one: Setup, other: Setup) -> bool:
-    keys = ("fingerprint", "shape", "marker", "contrast")
+    keys = ("fingerprint", "shape", "marker", "contrast", "markers")
     return all(getattr(one, key) == getattr(other, key) for key in keys)

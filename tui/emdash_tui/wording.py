@@ -2,20 +2,33 @@
 
 from functools import cache
 
-from emdash_guard.markers.built_in import token_marker
+from emdash_guard.errors import SteeringError
+from emdash_guard.markers.built_in import ANY_TOKEN, token_marker
 from emdash_guard.report.safe_text import printable
 from emdash_guard.steering.steering import Steering
 
 NEWLINE = "↵"
+_ANY_MARK = "●"
 
 
 @cache
 def symbol(marker: str) -> str:
-    return printable(token_marker(marker).spellings[0])
+    if signs := _signs(marker):
+        return printable(signs[0])
+    return "other" if marker == ANY_TOKEN else _ANY_MARK
 
 
 def noun(marker: str) -> str:
+    if not _signs(marker):
+        return "mark"
     return "dash" if marker.endswith("dash") else one_line(marker.replace("_", " "))
+
+
+def _signs(marker: str) -> tuple[str, ...]:
+    try:
+        return token_marker(marker).spellings
+    except SteeringError:  # a word or a construction
+        return ()
 
 
 def one_line(text: str) -> str:

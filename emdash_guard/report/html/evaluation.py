@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.files.markers import carried_markers
+from emdash_guard.markers.built_in import with_built_in
 from emdash_guard.markers.document import Document
-from emdash_guard.mining.evaluation.outcome import Evaluation, Outcome
+from emdash_guard.mining.outcome import Evaluation, Outcome
 from emdash_guard.report.blocks import (
     Block,
     Dot,
@@ -18,6 +19,7 @@ from emdash_guard.report.blocks import (
     Text,
     spread,
 )
+from emdash_guard.report.evaluation import details
 from emdash_guard.stats.intervals import Estimate
 
 _NEURONS_SHOWN = 25
@@ -36,6 +38,7 @@ def evaluation_page(evaluation: Evaluation) -> Page:
     ]
     sections = [
         Section("Effect and damage", effects, "On held-out prompts and text, with 95% intervals."),
+        Section("The circuit", list(_circuit(evaluation))),
         Section("By the number of neurons", list(_ladder(evaluation))),
         Section("Substitutes", [_substitutes([evaluation.unsteered, *steered])]),
         Section("Each neuron alone", list(_neurons(evaluation))),
@@ -67,6 +70,14 @@ def _notes(evaluation: Evaluation) -> Iterator[Block]:
     yield from (Text(note, "unsure") for note in evaluation.notes)
 
 
+def _circuit(evaluation: Evaluation) -> Iterator[Block]:
+    yield from (Text(line.strip()) for line in details(evaluation))
+    kinds = evaluation.circuit.damage.kinds if evaluation.circuit.damage else []
+    if len(kinds) > 1:
+        rows = [Dot(each.kind, each.perplexity, spread(each.perplexity, "+.2%")) for each in kinds]
+        yield DotPlot("Rise in perplexity, by kind of text", rows, percent=True)
+
+
 def _ladder(evaluation: Evaluation) -> Iterator[Block]:
     steps = [*evaluation.ladder, evaluation.circuit]
     picks: dict[str, Pick] = {
@@ -76,7 +87,7 @@ def _ladder(evaluation: Evaluation) -> Iterator[Block]:
     for title, pick in picks.items():
         points = [(step.neurons, value) for step in steps if (value := pick(step))]
         if len(points) > 1:
-            yield LinePlot(title, "neurons muted", [Line(title, points)], percent=True)
+            yield LinePlot(title, "neurons steered", [Line(title, points)], percent=True)
 
 
 def _substitutes(outcomes: Sequence[Outcome]) -> Table:
@@ -94,7 +105,7 @@ def _neurons(evaluation: Evaluation) -> Iterator[Block]:
 
 
 def _examples(evaluation: Evaluation) -> Iterator[Block]:
-    marker = BUILT_IN.get(evaluation.marker)
+    marker = with_built_in(carried_markers(evaluation.markers)).get(evaluation.marker)
     for example in evaluation.examples:
         for title, text in (("Unsteered", example.before), ("With the circuit", example.after)):
             yield Passage(

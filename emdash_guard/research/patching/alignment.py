@@ -1,10 +1,10 @@
 """One half-written answer under two prompts: as it was written, and with an instruction added."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from emdash_guard.files.prompts import Prompt, with_last_user_turn
+from emdash_guard.files.prompts import with_last_user_turn
 from emdash_guard.mining.subject import Subject
 from emdash_guard.mining.transcripts import Transcript
 from emdash_guard.model.exchange import Request
@@ -21,29 +21,23 @@ class Twins:
     """How many final tokens correspond: the template after the user's words, then the answer."""
 
 
-def with_instruction(prompt: Prompt, instruction: str) -> Prompt:
-    """Added as a compliance test adds it."""
-    return _saying(prompt, f"{prompt.text}\n\n{instruction}")
-
-
-def twins_of(
-    subject: Subject, written: Sequence[tuple[Prompt, Transcript]], instruction: str
-) -> list[Twins]:
+def twins_of(subject: Subject, written: Sequence[Transcript], instruction: str) -> list[Twins]:
     """Each prompt's first decision for the mark, so that no two share a prompt."""
     found: dict[str, Twins] = {}
-    for prompt, transcript in written:
-        positions = transcript.for_mark().positions
-        if prompt.text in found or not positions:
+    for transcript in written:
+        positions, request = transcript.for_mark().positions, transcript.request
+        if request.prompt in found or not positions:
             continue
-        plain = _tokens(subject, prompt)
-        instructed = _tokens(subject, with_instruction(prompt, instruction))
+        plain = _tokens(subject, request, request.prompt)
+        # Added as a compliance test adds it.
+        instructed = _tokens(subject, request, f"{request.prompt}\n\n{instruction}")
         # A prompt and an instruction may both end in a full stop. Those two do not correspond,
         # and a prompt that ends otherwise shows where the template's own tokens begin.
-        others = [_tokens(subject, _saying(prompt, text)) for text in "a1"]
+        others = [_tokens(subject, request, text) for text in "a1"]
         template = _common_ending(plain, instructed, *others)
         answer = list(transcript.tokens[len(plain) : positions[0] + 1])
         if shared := template + len(answer):
-            found[prompt.text] = Twins(plain + answer, instructed + answer, shared)
+            found[request.prompt] = Twins(plain + answer, instructed + answer, shared)
     return list(found.values())
 
 
@@ -52,11 +46,6 @@ def _common_ending(*sequences: Sequence[int]) -> int:
     return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, backwards))
 
 
-def _saying(prompt: Prompt, text: str) -> Prompt:
-    return Prompt(messages=with_last_user_turn(prompt.turns, text))
-
-
-def _tokens(subject: Subject, prompt: Prompt) -> list[int]:
-    tokenizer = subject.loaded.tokenizer
-    request = Request(prompt.turns, "chat" if tokenizer.chat_template else "raw")
-    return list(render(tokenizer, request, subject.loaded.context).tokens)
+def _tokens(subject: Subject, request: Request, prompt: str) -> list[int]:
+    reworded = replace(request, messages=with_last_user_turn(request.messages, prompt))
+    return list(render(subject.loaded.tokenizer, reworded, subject.loaded.context).tokens)

@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import expit
 
 from emdash_guard.errors import InputError
-from emdash_guard.files.prompts import Prompt
 from emdash_guard.mining.replay import Excerpt
 from emdash_guard.mining.subject import Subject
 from emdash_guard.mining.transcripts import MEANT, Transcript
@@ -28,7 +27,7 @@ Floats = NDArray[np.float64]
 def patch(
     subject: Subject,
     name: str,
-    written: Sequence[tuple[Prompt, Transcript]],
+    written: Sequence[Transcript],
     instruction: str,
     circuit: Circuit | None,
     limit: int,
@@ -48,7 +47,7 @@ def patch(
     notes, upstream = [], []
     if layers[0].share is None:
         notes.append("The instruction has no clear effect here, so no layer has a share of it.")
-    contrasts = _first_contrasts([transcript for _, transcript in written])[:limit]
+    contrasts = _first_contrasts(written)[:limit]
     if circuit and len(contrasts) >= FEWEST_CONTEXTS:
         say("Patching each component upstream of the circuit")
         upstream = feeders(subject, circuit, [pair.plain for pair in twins], contrasts)

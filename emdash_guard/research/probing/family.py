@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from emdash_guard.errors import InputError
 from emdash_guard.gate.contexts import Contexts
+from emdash_guard.markers.marker import Marker
 from emdash_guard.model.checkpoint import Checkpoint
 from emdash_guard.model.loading import load_tokenizer, vocabulary_digest
 from emdash_guard.steering.circuit import Circuit
@@ -31,3 +32,11 @@ def require_family(
                 "model's tokens."
             )
         check_readable(circuit, shape, [name, *checkpoint.names])
+
+
+def spelt_marker(circuit: Circuit) -> Marker:
+    """The instruments read a mark's probability anywhere, so it must have tokens of its own."""
+    marker = circuit.find_markers()[0]
+    if not marker.spellings:
+        raise InputError(f"This works on punctuation, and the circuit's dial reads {marker.name}.")
+    return marker

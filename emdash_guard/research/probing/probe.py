@@ -9,11 +9,11 @@ import torch
 from emdash_guard.files.prompts import Prompt
 from emdash_guard.gate.contexts import Contexts
 from emdash_guard.gate.separation import Floats, at_marks, separation
-from emdash_guard.mining.options import Options
+from emdash_guard.mining.options import Asking
 from emdash_guard.mining.subject import load_subject
 from emdash_guard.mining.transcripts import generate
 from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
-from emdash_guard.research.probing.family import require_family
+from emdash_guard.research.probing.family import require_family, spelt_marker
 from emdash_guard.research.probing.reading import contexts_of, excerpts_of, read_dial, written
 from emdash_guard.research.probing.result import Probe, Probed, Written
 from emdash_guard.steering.circuit import Circuit
@@ -33,7 +33,7 @@ class _Visit:
 class Prober:
     circuit: Circuit
     prompts: Sequence[Prompt]
-    max_tokens: int = Options.max_tokens
+    asking: Asking
     samples: int = 1
     device: str = "auto"
     dtype: str = "auto"
@@ -62,17 +62,21 @@ class Prober:
         circuit, name = self.circuit, checkpoint.name
         self.say(f"Loading {name}")
         subject = load_subject(
-            checkpoint, circuit.marker, circuit.contrast, device=self.device, dtype=self.dtype
+            checkpoint,
+            [spelt_marker(circuit)],
+            circuit.contrast,
+            device=self.device,
+            dtype=self.dtype,
         )
         self.say(f"Sampling its responses to {len(self.prompts)} prompts")
-        transcripts = generate(subject, self.prompts, self.max_tokens, range(self.samples))
+        transcripts = generate(subject, self.prompts, self.asking, range(self.samples))
         contexts = contexts or contexts_of(subject, name, transcripts)
         self.say(f"Replaying {len(contexts.contexts)} responses of {contexts.model}")
         return _Visit(
             name,
             contexts,
             *read_dial(subject, circuit, excerpts_of(contexts)),
-            written(circuit.marker, transcripts),
+            written(subject.markers[0], transcripts),
             bool(subject.loaded.tokenizer.chat_template),
         )
 

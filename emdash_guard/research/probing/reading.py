@@ -7,14 +7,9 @@ import torch
 from emdash_guard.errors import InputError
 from emdash_guard.gate.contexts import FEWEST_PROMPTS, Context, Contexts, fewer_prompts
 from emdash_guard.gate.separation import Floats
-from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document
-from emdash_guard.mining.contrast import (
-    FEWEST_DECISIONS,
-    decisions,
-    enough_decisions,
-    positions_in,
-)
+from emdash_guard.markers.marker import Marker
+from emdash_guard.mining.contrast import decisions, fewer_decisions, positions_in
 from emdash_guard.mining.replay import Excerpt, replays
 from emdash_guard.mining.subject import Subject
 from emdash_guard.mining.transcripts import Transcript
@@ -25,6 +20,8 @@ from emdash_guard.stats.tally import Tally
 from emdash_guard.stats.verdicts import ERROR_RATE
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.hooks import Reader, dial_reading
+
+FEWEST_DECISIONS = 20
 
 
 def contexts_of(subject: Subject, name: str, transcripts: Sequence[Transcript]) -> Contexts:
@@ -40,7 +37,10 @@ def contexts_of(subject: Subject, name: str, transcripts: Sequence[Transcript]) 
         for transcript, mark, contrast in zip(transcripts, marks, contrasts, strict=True)
         if mark.positions or contrast.positions
     )
-    if not enough_decisions(marks, contrasts) or fewer_prompts(found) < FEWEST_PROMPTS:
+    if (
+        fewer_decisions(marks, contrasts) < FEWEST_DECISIONS
+        or fewer_prompts(found) < FEWEST_PROMPTS
+    ):
         raise InputError(
             f"Too few contexts. In {len(transcripts):,} responses {name} made "
             f"{positions_in(marks)} clear {subject.marker} decisions and {positions_in(contrasts)} "
@@ -67,8 +67,8 @@ def read_dial(
         require_room(subject.loaded, excerpt.tokens)
     found: dict[int, torch.Tensor] = {}
     with Reader(subject.layout, circuit.addresses) as reader:
-        for replay in replays(excerpts):
-            p_mark = subject.log_odds(replay.logits(subject.loaded.model)).sigmoid().cpu()
+        for replay in replays(subject, excerpts):
+            p_mark = subject.log_odds(replay.logits()).sigmoid().cpu()
             dial = dial_reading(circuit, reader.activations()).cpu()[replay.where]
             both = torch.stack([dial, p_mark], 1).split(replay.where.sum(1).tolist())
             found |= dict(zip(replay.members, both, strict=True))
@@ -80,22 +80,18 @@ def excerpts_of(contexts: Contexts) -> list[Excerpt]:
     return [Excerpt(context.tokens, context.positions) for context in contexts.contexts]
 
 
-def tally_by_prompt(marker: str, transcripts: Sequence[Transcript]) -> Tally:
+def tally_by_prompt(marker: Marker, transcripts: Sequence[Transcript]) -> Tally:
     """A claim about the model at large, so a prompt's samples count as one answer."""
     totals: dict[str, tuple[int, int]] = {}
     for transcript in transcripts:
         document = Document(transcript.answer)
-        count = document.count(BUILT_IN[marker]) if marker in BUILT_IN else None
         marks, size = totals.get(transcript.prompt, (0, 0))
-        totals[transcript.prompt] = (
-            marks + (len(transcript.wrote_mark) if count is None else count),
-            size + document.size("chars"),
-        )
+        totals[transcript.prompt] = marks + document.count(marker), size + document.size("chars")
     counts, sizes = zip(*totals.values(), strict=True)
     return Tally.of(counts, sizes, range(len(totals)))
 
 
-def written(marker: str, transcripts: Sequence[Transcript]) -> Written:
+def written(marker: Marker, transcripts: Sequence[Transcript]) -> Written:
     tally = tally_by_prompt(marker, transcripts)
     unanswered = sum(not transcript.answer.strip() for transcript in transcripts)
     return Written(

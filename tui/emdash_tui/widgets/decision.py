@@ -36,7 +36,7 @@ class DecisionPanel(Canvas):
             figures = Text(f" {percent(getattr(token, field)):>5}", ink.strong)
             if twin:
                 figures.append(f" {self._other} {percent(getattr(twin, field)):>5}", ink.quiet)
-            name = Text(f"P({symbol(marker)}) ")
+            name = Text(f"P({symbol(marker)}) ".ljust(4 + len(symbol(setup.contrast))))
             room = width - name.cell_len - figures.cell_len
             lines.append(Text.assemble(name, bar(getattr(token, field), room, style, ink), figures))
         if gap or not setup.has_dial:

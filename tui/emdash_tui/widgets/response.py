@@ -136,6 +136,7 @@ def _line(pieces: list[Piece], passage: ReadPassage, cursor: int, scale: Scale, 
 
 def _counts(passage: ReadPassage, marker: str) -> str:
     marks = counted(sum(token.wrote == "mark" for token in passage.tokens), noun(marker))
+    marks += f" of {one_line(marker)}" if noun(marker) == "mark" else ""
     misses = sum(token.near_miss for token in passage.tokens)
     return f"{marks} · {counted(misses, 'near miss')}" if misses else marks
 
@@ -159,7 +160,7 @@ def _welcome(session: Session, ink: Ink) -> list[Text]:
         ]
     keys = (("enter", "answer the prompt"), ("ctrl+t", "paste text"), ("ctrl+o", "open a run"))
     return [
-        Text("Why was that dash written, and what would have stopped it?", ink.strong),
+        Text("Why was that mark written, and what would have stopped it?", ink.strong),
         Text(),
         Text("   ").join(Text.assemble((key, ink.warm), " ", does) for key, does in keys),
     ]

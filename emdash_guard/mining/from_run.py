@@ -1,0 +1,84 @@
+"""What a red gate asks to have mined. No torch here, so that a mistake shows at once."""
+
+import shlex
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from emdash_guard.errors import InputError
+from emdash_guard.gate.reopening import OpenedRun, open_run
+from emdash_guard.gate.result import Result
+from emdash_guard.markers.marker import Marker
+from emdash_guard.mining.options import BRIEF, Asking
+from emdash_guard.model.exchange import Request
+
+_LOCAL_BACKENDS = ("transformers", "vllm")
+
+
+@dataclass(frozen=True)
+class RedGate:
+    model: str | None
+    """None where the run had no weights of its own: an endpoint, or recorded responses."""
+    markers: list[Marker]
+    """Of the tests that failed for too many marks, the one with most failures first."""
+    asking: Asking
+    prompts: frozenset[str]
+    suites: list[str]
+    known_markers: dict[str, Marker]
+
+    def command(self, model: str, circuit: Path) -> str:
+        """The one that gates the result."""
+        return shlex.join(
+            ["pytest", *self.suites, f"--model={model}", f"--emdash-circuit={circuit}"]
+        )
+
+
+def read_red_gate(folder: Path) -> RedGate:
+    opened = open_run(folder)
+    run = opened.run
+    failed = {key: result for key, result in run.results.items() if _has_too_many(result)}
+    if not failed:
+        cause = "passed" if run.passed else "has no test that failed for too many marks"
+        raise InputError(f"The run in {folder} {cause}, so there is nothing to mine.")
+    names = Counter(result.marker for result in failed.values())
+    if unknown := names.keys() - opened.markers.keys():
+        raise InputError(
+            f"The run in {folder} does not hold the definition of '{min(unknown)}'. Run it again."
+        )
+    return RedGate(
+        model=run.model if run.backend.get("backend") in _LOCAL_BACKENDS else None,
+        markers=[opened.markers[name] for name, _ in names.most_common()],
+        asking=_commonest_asking(opened, failed),
+        prompts=frozenset(r.prompt for rows in opened.responses.values() for r, _ in rows),
+        suites=list(dict.fromkeys(key.partition("::")[0] for key in failed)),
+        known_markers=opened.markers,
+    )
+
+
+def _has_too_many(result: Result) -> bool:
+    """No circuit mends a test that lacked evidence, wanted more marks, or read a dial."""
+    if result.passed or result.no_evidence or result.assertion in ("dial", "separation"):
+        return False
+    over = any(not c.holds and c.max is not None and c.estimate > c.max for c in result.checks)
+    rose = result.baseline is not None and any(rise.real for rise in result.baseline.rises)
+    return over or rose or result.assertion == "compliance"
+
+
+def _commonest_asking(opened: OpenedRun, failed: dict[str, Result]) -> Asking:
+    asked = [_asking(request) for key in failed for request, _ in opened.responses[key]]
+    if not asked:
+        raise InputError("The tests that failed have no responses in this run.")
+    commonest = Counter(map(repr, asked)).most_common(1)[0][0]
+    return next(asking for asking in asked if repr(asking) == commonest)
+
+
+def _asking(request: Request) -> Asking:
+    first = request.messages[0]
+    return Asking(
+        max_tokens=min(request.max_tokens, BRIEF.max_tokens),
+        system=first.content if first.role == "system" else None,
+        reasoning_effort=request.reasoning_effort,
+        reasoning_tokens=min(request.reasoning_tokens, BRIEF.reasoning_tokens),
+        template_args=dict(request.template_args),
+        format=request.format,
+    )

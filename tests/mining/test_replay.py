@@ -1,0 +1,143 @@
+"""Replays, slopes and damage, against plain forward passes of tiny random models."""
+
+import pytest
+import torch
+from torch.nn.functional import kl_div
+
+from emdash_guard.mining.corpus import TextSample
+from emdash_guard.mining.damage import DamageMeter
+from emdash_guard.mining.replay import Excerpt, lowest_replayed, replays
+from emdash_guard.mining.scores import Slopes, damage_probe
+from emdash_guard.mining.subject import Subject
+from emdash_guard.model.loading import LoadedModel, load_model
+from emdash_guard.model.shape import Neuron
+from emdash_guard.steering.steering import Steering
+from tests.support.family_checks import busiest_neurons
+from tests.support.tiny_models import ARCHITECTURES, tiny_model, tiny_tokenizer
+
+TOKENS = torch.randint(300, (3, 20), generator=torch.Generator().manual_seed(0)).tolist()
+EXCERPTS = [Excerpt(t, range(3 + 4 * n, 19 - n)) for n, t in enumerate(TOKENS)]
+TEXT = [
+    TextSample(kind, f"{kind} {number}: the rain, and the sun in the night. " * 2)
+    for kind in ("one", "other")
+    for number in range(3)
+]
+
+
+def subject_of(architecture):
+    return Subject(LoadedModel(tiny_model(architecture), tiny_tokenizer(architecture), ""))
+
+
+def plain(subject, excerpt):
+    return subject.loaded.model(torch.tensor([excerpt.tokens])).logits[0, list(excerpt.positions)]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_replay_of_the_top_layer_gives_the_whole_models_logits(architecture):
+    subject = subject_of(architecture)
+    top = subject.layout.shape.layers - 1
+    assert lowest_replayed(subject, top) == top
+    [replay] = replays(subject, EXCERPTS, top)
+    unsteered, ran = replay.logits(), []
+    # What the last layer's neurons write reaches no key or value, so the kept context is exact.
+    with subject.steered({}, {busiest_neurons(subject.layout)[-1]: -1}):
+        expected = torch.cat([plain(subject, excerpt) for excerpt in replay.excerpts])
+        with subject.layout.mlps[0].module.register_forward_hook(lambda *_: ran.append(1)):
+            torch.testing.assert_close(replay.logits(), expected, atol=1e-4, rtol=1e-4)
+    assert not ran
+    assert (expected - unsteered).abs().max() > 0.001
+    torch.testing.assert_close(replay.logits(), unsteered)
+
+
+def test_a_model_whose_layers_share_more_than_the_stream_is_replayed_whole():
+    subject, shared = subject_of("llama"), []
+    first, last = (mlp.module for mlp in subject.layout.mlps)
+    first.register_forward_hook(lambda _, __, output: shared.append(output))
+    last.register_forward_hook(lambda _, __, output: output + shared.pop())
+    assert lowest_replayed(subject, 1) == 0
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gpt_oss"])
+@pytest.mark.parametrize("scale", [1.0, 0.0])
+def test_a_slope_is_the_change_with_a_neurons_scale_even_where_it_is_muted(architecture, scale):
+    subject = subject_of(architecture)
+    neurons = busiest_neurons(subject.layout)[::-1]
+    [replay] = replays(subject, [Excerpt(tokens, range(19)) for tokens in TOKENS])
+
+    def figure():
+        return subject.log_odds(replay.logits()).double().sum()
+
+    def at(neuron, nudge):
+        with subject.steered({}, dict.fromkeys(neurons, scale) | {neuron: scale + nudge}):
+            return figure().item()
+
+    with subject.steered({}, dict.fromkeys(neurons, scale)):
+        slopes = Slopes(subject, neurons).of(figure, replay.where).sum(0).tolist()
+    measured = [(at(neuron, 0.002) - at(neuron, -0.002)) / 0.004 for neuron in neurons]
+    assert slopes == pytest.approx(measured, rel=0.05, abs=0.01)
+
+
+def test_the_probes_squared_slope_forecasts_the_kl():
+    subject, generator = subject_of("llama"), torch.Generator().manual_seed(0)
+    before = torch.randn(512, generator=generator).mul(2).repeat(4000, 1)
+    change = torch.randn(512, generator=generator) / 20
+    written = before.softmax(-1).multinomial(1, generator=generator)[:, 0]
+    scales = torch.zeros(len(before), 1, requires_grad=True)
+    probe = damage_probe(subject, before + scales * change, written, generator)
+    [slopes] = torch.autograd.grad(probe, scales)
+    logs = [(before[0] + shift).log_softmax(-1) for shift in (change, 0)]
+    kl = kl_div(*logs, reduction="sum", log_target=True)
+    assert slopes.square().mean().item() / 2 == pytest.approx(kl.item(), rel=0.15)
+
+
+def test_damage_is_the_change_in_the_models_own_loss_by_kind_and_by_token():
+    subject = subject_of("llama")
+    model, meter = subject.loaded.model, DamageMeter(subject, 1)
+    steering = Steering.of_neurons({}, {busiest_neurons(subject.layout)[-1]: 9})
+
+    def loss(kind):
+        rows = [torch.tensor([subject.loaded.tokenizer.encode(t.text)]) for t in TEXT]
+        rows = [row for row, text in zip(rows, TEXT, strict=True) if kind in (None, text.kind)]
+        total = sum(model(input_ids=row, labels=row).loss * (row.shape[1] - 1) for row in rows)
+        return total / sum(row.shape[1] - 1 for row in rows)
+
+    meter.add(TEXT)
+    kinds = (None, "one", "other")
+    before, damage = [loss(kind) for kind in kinds], meter.damage(steering)
+    with subject.steered({}, steering.scales):
+        rises = [(loss(kind) - old).expm1().item() for kind, old in zip(kinds, before, strict=True)]
+    found = [each.perplexity.value for each in (damage, *damage.kinds)]
+    assert found == pytest.approx(rises, abs=1e-4)
+    assert damage.worst.cost == max(kind.cost for kind in damage.kinds) > 0
+    assert damage.rounding_floor is None
+    assert damage.lost[0].nats >= damage.lost[-1].nats > 0
+
+
+def test_losing_the_mark_is_no_kl():
+    subject = subject_of("llama")
+    meter = DamageMeter(subject)
+    meter.add(TEXT)
+    lift = torch.zeros(512).index_fill(0, torch.tensor(subject.mark_tokens), -5.0)
+    head = subject.loaded.model.lm_head
+
+    def lower(_, __, logits):
+        now = logits.shape[1] // 2
+        return torch.cat([logits[:, :now] + lift, logits[:, now:]], 1)
+
+    with head.register_forward_hook(lower):
+        damage = meter.damage(Steering())
+    assert damage.kl.value == pytest.approx(0, abs=1e-6)
+    assert damage.perplexity.value < -0.001
+
+
+def test_rounding_in_bfloat16_is_measured_and_not_charged():
+    text = [TextSample("text", f"In {n}, the harbour was dredged, and trade grew.") for n in (8, 9)]
+    steering, found = Steering.of_neurons({Neuron(1, 700): 0}), {}
+    for dtype in ("float32", "bfloat16"):
+        loaded = load_model("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu", dtype=dtype)
+        meter = DamageMeter(Subject(loaded))
+        meter.add(text)
+        found[dtype] = meter.damage(steering)
+    floor = found["bfloat16"].rounding_floor
+    assert floor > 5 * found["float32"].kl.value
+    assert abs(found["bfloat16"].kl.value - found["float32"].kl.value) < floor / 2
