@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, GptOssConfig
 from emdash_guard.mining.clock import Clock
 from emdash_guard.mining.corpus import prompt_parts, text_parts
 from emdash_guard.mining.fitting import Fit
-from emdash_guard.mining.habit import Habit
+from emdash_guard.mining.habit import HabitReplay
 from emdash_guard.mining.options import BRIEF, Options
 from emdash_guard.mining.subject import Subject
 from emdash_guard.mining.transcripts import Marks, Transcript, generate
@@ -51,7 +51,7 @@ def main() -> None:
     with stage("160 responses"):
         generate(subject, prompt_parts().mining, BRIEF)
     with stage("replay of 150 responses"):
-        habits = Habit(subject, answers(100), TOP), Habit(subject, answers(50), TOP)
+        habits = HabitReplay(subject, answers(100), TOP), HabitReplay(subject, answers(50), TOP)
         fit = Fit(subject, habits, TOP, TOP, Options(mute_only=True))
     with stage("ordinary text"):
         fit.cost_on(text_parts(), Clock())

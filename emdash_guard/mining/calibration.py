@@ -8,7 +8,7 @@ from scipy.stats import mannwhitneyu
 from torch import Tensor
 
 from emdash_guard.mining.contrast import FEWEST_MARKS
-from emdash_guard.mining.habit import Habit
+from emdash_guard.mining.habit import HabitReplay
 from emdash_guard.mining.replay import read_neurons
 from emdash_guard.mining.subject import Subject
 from emdash_guard.mining.transcripts import NEVER_IN_PLAY
@@ -30,7 +30,9 @@ class _Breaks:
     never_in_play: Tensor
 
 
-def with_dial(subject: Subject, circuit: Circuit, mining: Habit, choosing: Habit) -> Circuit:
+def with_dial(
+    subject: Subject, circuit: Circuit, mining: HabitReplay, choosing: HabitReplay
+) -> Circuit:
     """Constants and thresholds from one set of answers, and the AUC from another.
 
     One threshold has 95% of likely marks above it, the other 95% of unlikely ones below it.
@@ -75,7 +77,7 @@ def _with_constants(circuit: Circuit, at_mark: Tensor, at_contrast: Tensor) -> C
     return circuit.model_copy(update={"neurons": neurons})
 
 
-def _breaks(subject: Subject, circuit: Circuit, habit: Habit, least_likely: float) -> _Breaks:
+def _breaks(subject: Subject, circuit: Circuit, habit: HabitReplay, least_likely: float) -> _Breaks:
     activations = read_neurons(subject, circuit.addresses, (batch.replay for batch in habit))
     rows = [
         (

@@ -20,7 +20,7 @@ from emdash_guard.mining.clock import COSTING, FITTING, Clock
 from emdash_guard.mining.contrast import positions_in
 from emdash_guard.mining.corpus import Parts, TextSample, in_rounds
 from emdash_guard.mining.damage import DamageMeter
-from emdash_guard.mining.habit import Batch, Habit
+from emdash_guard.mining.habit import HabitBatch, HabitReplay
 from emdash_guard.mining.options import Options
 from emdash_guard.mining.replay import Excerpt, Replay, replays
 from emdash_guard.mining.scores import Slopes, best, damage_probe, effects
@@ -69,7 +69,12 @@ class Fit:
     """
 
     def __init__(
-        self, subject: Subject, habits: tuple[Habit, Habit], lowest: int, top: int, options: Options
+        self,
+        subject: Subject,
+        habits: tuple[HabitReplay, HabitReplay],
+        lowest: int,
+        top: int,
+        options: Options,
     ) -> None:
         self._subject, self._options = subject, options
         self._mining, self._choosing = habits
@@ -164,7 +169,7 @@ class Fit:
         """The log-odds of the marks in play under these changes, and their slopes."""
         odds: list[Tensor] = []
 
-        def total(batch: Batch) -> Tensor:
+        def total(batch: HabitBatch) -> Tensor:
             odds.append(self._mining.log_odds(batch))
             return odds[-1].sum()
 

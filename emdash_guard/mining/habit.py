@@ -18,7 +18,7 @@ IN_PLAY = 0.003
 
 
 @dataclass
-class Batch:
+class HabitBatch:
     """A replay, with a value for each of its chosen positions."""
 
     replay: Replay
@@ -31,25 +31,25 @@ class Batch:
     """The log-odds of a mark at each position in play, from the first pass."""
 
 
-class Habit:
+class HabitReplay:
     """Make the first pass over its batches while the model is unsteered."""
 
     def __init__(self, subject: Subject, transcripts: Sequence[Transcript], top: int) -> None:
         self._subject, self.transcripts = subject, transcripts
         self.excerpts = [_up_to_last_chance(transcript) for transcript in transcripts]
         self._unread = replays(subject, self.excerpts, top)
-        self._batches: list[Batch] = []
+        self._batches: list[HabitBatch] = []
         totals = [sum(t.marks[m.name].expected for t in transcripts) for m in subject.markers]
         self._totals = torch.tensor(totals).clamp(min=1)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[HabitBatch]:
         """Each is made as it is reached, since it takes far more memory until its first pass."""
         yield from list(self._batches)
         for replay in self._unread:
             self._batches.append(self._batch(replay))
             yield self._batches[-1]
 
-    def log_odds(self, batch: Batch) -> Tensor:
+    def log_odds(self, batch: HabitBatch) -> Tensor:
         """Of a mark at each position in play, at the sampling temperature. top_p has no slope."""
         logits, is_mark = self._logits(batch)
         logits = logits / DEFAULT_SAMPLING.temperature
@@ -60,7 +60,7 @@ class Habit:
             batch.unsteered = odds.detach()
         return odds
 
-    def weights(self, batch: Batch) -> Tensor:
+    def weights(self, batch: HabitBatch) -> Tensor:
         """What turns a probability in play into a share of its marker's habit.
 
         A mark that is known only where it was written stands for all the times that it was not.
@@ -68,7 +68,7 @@ class Habit:
         seen = torch.where(batch.own_token[batch.in_play], batch.unsteered.sigmoid(), 1)
         return 1 / (seen.clamp(min=IN_PLAY) * self._totals[batch.marker[batch.in_play]])
 
-    def size(self, batch: Batch) -> Tensor:
+    def size(self, batch: HabitBatch) -> Tensor:
         """With -log(1 - p) for each p, since that still responds where the model is sure."""
         odds = self.log_odds(batch)
         return (softplus(odds) * self.weights(batch)).sum()
@@ -88,7 +88,7 @@ class Habit:
         shares = zip(self._subject.markers, now.tolist(), before.tolist(), strict=True)
         return {marker.name: after / whole for marker, after, whole in shares if whole}
 
-    def _logits(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _logits(self, batch: HabitBatch) -> tuple[Tensor, Tensor]:
         """At the positions in play, as the model now stands, and which of them are marks."""
         logits = batch.replay.logits(batch.replay.among(batch.in_play))
         is_mark = torch.zeros_like(logits, dtype=torch.bool)
@@ -96,7 +96,7 @@ class Habit:
         is_mark[batch.own_token[batch.in_play], batch.replay.written[batch.own_token]] = True
         return logits, is_mark
 
-    def _batch(self, replay: Replay) -> Batch:
+    def _batch(self, replay: Replay) -> HabitBatch:
         chances, own = [], []
         for index, excerpt in zip(replay.members, replay.excerpts, strict=True):
             marks = self.transcripts[index].marks.values()
@@ -106,7 +106,7 @@ class Habit:
         likeliest, marker = torch.tensor(chances).max(-1)
         whole = torch.tensor(self._subject.all_mark_tokens, dtype=torch.long)
         own_token = torch.tensor(own) & ~torch.isin(replay.written, whole)
-        return Batch(replay, marker, own_token | (likeliest >= IN_PLAY), own_token)
+        return HabitBatch(replay, marker, own_token | (likeliest >= IN_PLAY), own_token)
 
 
 def _up_to_last_chance(transcript: Transcript) -> Excerpt:

@@ -16,7 +16,7 @@ from emdash_guard.mining.clock import FITTING, HELD_OUT_PROMPTS, HELD_OUT_TEXT, 
 from emdash_guard.mining.corpus import in_rounds, pair_parts, prompt_parts, text_parts
 from emdash_guard.mining.damage import DamageMeter
 from emdash_guard.mining.fitting import Fit, Step, choose, is_finished
-from emdash_guard.mining.habit import Habit
+from emdash_guard.mining.habit import HabitReplay
 from emdash_guard.mining.options import Options, Ranking, Source
 from emdash_guard.mining.outcome import Mined
 from emdash_guard.mining.replay import lowest_replayed
@@ -37,7 +37,7 @@ _FEWEST_LAYERS = 4
 class _Found:
     candidates: list[list[CircuitNeuron]]
     """The best first. The next is tried only if one spoils the model's answers."""
-    habits: tuple[Habit, Habit] | None
+    habits: tuple[HabitReplay, HabitReplay] | None
     """Of the model's own answers, where they have been replayed already."""
     steps: Sequence[Step] = ()
     stopped: str = "the ranking has a fixed size"
@@ -79,7 +79,10 @@ class Miner:
         answers = contrast.as_answers(subject, self._pairs) if self._pairs else own
         lowest = max(0, layers - (options.layers or max(_FEWEST_LAYERS, -(-layers // 3))))
         top = lowest_replayed(subject, lowest)
-        habits = Habit(subject, answers.mining, top), Habit(subject, answers.choosing, top)
+        habits = (
+            HabitReplay(subject, answers.mining, top),
+            HabitReplay(subject, answers.choosing, top),
+        )
         if steps := self._saved_steps(subject):
             announce(f"Going on from step {len(steps)} of an earlier run")
         if not is_finished(steps, options):
@@ -165,7 +168,10 @@ class Miner:
         habits = found.habits
         if habits is None:
             top = _top(subject, circuit)
-            habits = Habit(subject, answers.mining, top), Habit(subject, answers.choosing, top)
+            habits = (
+                HabitReplay(subject, answers.mining, top),
+                HabitReplay(subject, answers.choosing, top),
+            )
         circuit = circuit.model_copy(update={"format": circuit.least_format})
         return with_dial(subject, circuit, *habits)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from emdash_guard.mining.subject import Subject
 from emdash_guard.model.mlps import alike
-from emdash_guard.model.runner import Context, ModelRunner
+from emdash_guard.model.runner import ModelRunner, PromptStates
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.hooks import Reader
 
@@ -42,7 +42,7 @@ class Replay:
     """
 
     def __init__(
-        self, subject: Subject, excerpts: dict[int, Excerpt], context: Context | None, top: int
+        self, subject: Subject, excerpts: dict[int, Excerpt], context: PromptStates | None, top: int
     ) -> None:
         self._subject, self._context, self._top = subject, context, top
         self._stream: Any = None

@@ -63,10 +63,10 @@ class ModelRunner:
         return takes_padding(self._model) and self._can_join_caches()
 
     @torch.no_grad()
-    def read_context(self, prompts: Sequence[Tokens]) -> "Context":
+    def read_context(self, prompts: Sequence[Tokens]) -> "PromptStates":
         self.prefill(prompts)
         states = [(layer.keys, layer.values) for layer in self._cache.layers]
-        return Context(self._model.config, self._cache_argument, states, self._mask)
+        return PromptStates(self._model.config, self._cache_argument, states, self._mask)
 
     def step(self, tokens: Sequence[int]) -> Tensor:
         """The logits that follow one more token in each row."""
@@ -153,7 +153,7 @@ class ModelRunner:
 
 
 @dataclass(frozen=True)
-class Context:
+class PromptStates:
     """The keys and values of some prompts, for any number of passes that go on from them."""
 
     config: Any
@@ -170,11 +170,11 @@ class Context:
         positions = _positions(mask, tokens)
         return {self.argument: cache, "attention_mask": mask, "position_ids": positions}
 
-    def of_rows(self, rows: slice) -> "Context":
+    def of_rows(self, rows: slice) -> "PromptStates":
         states = [(keys[rows], values[rows]) for keys, values in self.states]
         return replace(self, states=states, mask=self.mask[rows])
 
-    def without_layers_below(self, top: int) -> "Context":
+    def without_layers_below(self, top: int) -> "PromptStates":
         """For passes that skip those layers. They keep their length, which sizes the mask."""
         states = [
             tuple((x if layer >= top else x[:, :1, :, :1]).clone() for x in pair)

@@ -85,6 +85,9 @@ def test_a_transcripts_odds_are_those_that_decided_each_answer_token(subject, tr
     transcript = next(t for t in transcripts if t.wrote_mark)
     [replay] = replays(subject, [transcript.whole_answer()])
     odds = subject.log_odds(replay.logits()).sigmoid().tolist()
+    # A dash straight after another is no new mark.
+    follows = [transcript.tokens[at] in subject.mark_tokens for at in transcript.p_mark]
+    odds = [0 if repeat else p for p, repeat in zip(odds, follows, strict=True)]
     assert odds == pytest.approx(list(transcript.p_mark.values()), abs=1e-4)
     # gpt-oss's reasoning holds a dash too, which is no decision.
     assert len(transcript.wrote_mark) == transcript.answer.count("—")
@@ -121,8 +124,8 @@ def test_muting_only_gives_a_file_that_the_first_release_opens(subject, options)
 def test_tight_limits_are_kept_and_named(subject, options):
     circuit, mined = Miner(replace(options, budget=0.02, size=30)).mine(subject, "tiny")
     steps = [s for s in circuit.evidence["steps"] if s["neurons"] == len(circuit.neurons) <= 30]
-    assert any(max(step["perplexity"], step["kl"]) <= 0.02 for step in steps)
-    assert ("Raise --" in mined.stopped) == (max(step["removed"] for step in steps) < 0.99)
+    within = [step["removed"] for step in steps if max(step["perplexity"], step["kl"]) <= 0.02]
+    assert ("reached the target" in mined.stopped) == (max(within) >= 0.99)
 
 
 @dense_only

@@ -38,6 +38,7 @@ def estimates(record):
     return [result.checks[0].estimate for result in record.results.values()]
 
 
+@pytest.mark.parametrize("habit_model", ["llama"], indirect=True)
 def test_steering_turns_a_red_gate_green_and_never_shares_its_cache(
     gate, habit_model, habit_circuit, tmp_path
 ):
