@@ -227,8 +227,8 @@ class Fit:
 
 
 def choose(steps: Sequence[Step], options: Options) -> list[Step]:
-    """Those within the budget, the one that removes most first."""
-    within = [step for step in steps if step.cost <= options.budget]
+    """Those that help and are within the budget, the one that removes most first."""
+    within = [step for step in steps if step.cost <= options.budget and step.removed > 0]
     return sorted(within, key=lambda step: -step.removed)
 
 

@@ -100,7 +100,7 @@ class Miner:
                     f"step {len(steps)}: {len(step.entries)} neurons remove {step.removed:.1%}; on "
                     f"the worst text, perplexity {step.perplexity:+.2%} and KL {step.kl:.4f}"
                 )
-        if not (chosen := [step for step in choose(steps, options) if step.removed > 0]):
+        if not (chosen := choose(steps, options)):
             raise SteeringError(
                 f"No circuit lowered {subject.marker} within a damage budget of "
                 f"{options.budget:.2%}. Raise --budget."

@@ -13,6 +13,7 @@ from emdash_guard.mining import fitting
 from emdash_guard.mining.clock import Clock
 from emdash_guard.mining.contrast import decisions
 from emdash_guard.mining.corpus import pair_parts, prompt_parts, text_parts
+from emdash_guard.mining.from_run import read_red_gate
 from emdash_guard.mining.mine import Miner
 from emdash_guard.mining.options import Asking, Options, Ranking, Source
 from emdash_guard.mining.replay import read_neurons, replays
@@ -23,7 +24,7 @@ from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.model.decoding import Decoder
 from emdash_guard.steering.circuit import load_circuit
 from emdash_guard.steering.hooks import dial_reading
-from tests.support.gate_runs import suite, write_rows
+from tests.support.gate_runs import DASHED, prompts, recording, suite, write_rows
 from tests.support.tiny_models import save_tiny_model
 
 SHORT = Asking(max_tokens=24)
@@ -152,10 +153,9 @@ def test_a_red_gate_is_mined_on_other_prompts_and_its_command_turns_it_green(hab
     body = """
         max_tokens: 24
         allow_answers: [alike, loop]
-        markers: {dashes: {pattern: —}}
         decoding: {sampled: {temperature: 0.7, top_p: 0.9, samples: 1}}
         tests:
-          - {name: dashes, share: {marker: dashes, max: 40%}}
+          - {name: dashes, share: {marker: em_dash, max: 40%}}
           - {name: colons, share: {marker: colon, max: 40%}}
     """
     suite(pytester.path, judging, body)
@@ -174,12 +174,32 @@ def test_a_red_gate_is_mined_on_other_prompts_and_its_command_turns_it_green(hab
         said = run("mine", "--run=red", "--out=a circuit.yaml", "--budget=10%", *files).stdout
     assert asked
     assert not set(asked) & set(judging)
-    assert [marker.name for marker in load_circuit("a circuit.yaml").find_markers()] == ["dashes"]
+    assert [marker.name for marker in load_circuit("a circuit.yaml").find_markers()] == ["em_dash"]
     program, *arguments = shlex.split(said.splitlines()[-1])
     assert program == "pytest"
     pytester.runpytest(*arguments, cache, "--emdash-out=green").assert_outcomes(passed=2)
     with pytest.raises(InputError, match="nothing to mine"):
         run("mine", "--run=green", "--out=other.yaml")
+
+
+def test_a_run_gives_its_failed_markers_its_system_prompt_and_its_reasoning(pytester):
+    body = """
+        system: Be kind.
+        reasoning_effort: default
+        markers: {claims: {words: [bold claim]}}
+        tests:
+          - {name: claims, share: {marker: claims, max: 5%}}
+          - {name: too few colons, rate: {marker: colon, min: 5}}
+    """
+    suite(pytester.path, asked := prompts(20), body)
+    recorded = recording(pytester.path, dict.fromkeys(asked, DASHED))
+    pytester.runpytest(f"--model={recorded}", "--emdash-out=red").assert_outcomes(failed=2)
+    gate = read_red_gate(pytester.path / "red")
+    assert [marker.phrasing.words for marker in gate.markers] == [("bold claim",)]
+    assert (gate.asking.system, gate.asking.reasoning_effort) == ("Be kind.", "default")
+    assert gate.prompts == set(asked)
+    with pytest.raises(InputError, match="no weights of its own"):
+        run("mine", "--run=red", "--out=c.yaml")
 
 
 @dense_only
@@ -214,8 +234,8 @@ def test_with_no_time_it_returns_its_first_circuit_and_says_so(habit_model, opti
 
 @dense_only
 def test_a_circuit_that_spoils_the_answers_is_refused(subject, options, monkeypatch):
-    def looping(subject, prompts, asking, samples, steering=None):
-        written = generate(subject, prompts, asking, samples)
+    def looping(subject, asked, asking, samples, steering=None):
+        written = generate(subject, asked, asking, samples)
         spoilt = "sun fog " * 40 if steering else None
         return [replace(t, answer=spoilt or f"{t.answer} {n**9}") for n, t in enumerate(written)]
 
@@ -224,6 +244,7 @@ def test_a_circuit_that_spoils_the_answers_is_refused(subject, options, monkeypa
         Miner(options).mine(subject, "tiny")
 
 
+@dense_only
 def test_its_dial_reads_one_at_marks_and_zero_at_contrasts(habit_circuit, subject, transcripts):
     circuit = load_circuit(habit_circuit)
     readings = [
@@ -242,6 +263,7 @@ def test_the_published_ranking_orders_by_gap_times_push(subject, options):
     assert scores[-1] > 0
 
 
+@dense_only
 def test_mining_from_minimal_pairs(subject, options, tmp_path):
     rows = [{"mark": f"{'calm, fog oak. ' * (n % 2)}bold—sun {n}."} for n in range(66)]
     pairs = write_rows(
