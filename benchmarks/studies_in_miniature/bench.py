@@ -2,7 +2,6 @@
 
 import gc
 from functools import cached_property
-from pathlib import Path
 
 from pydantic import TypeAdapter
 
@@ -44,7 +43,7 @@ class Bench:
 
     @cached_property
     def circuit(self):
-        return load_circuit(Path(__file__).with_name("circuit.yaml"))
+        return load_circuit("demo")
 
     def checkpoint(self, model):
         if model not in self._checkpoints:
