@@ -7,7 +7,7 @@ import torch
 from scipy.stats import mannwhitneyu
 from torch import Tensor
 
-from emdash_guard.mining.contrast import FEWEST_MARKS
+from emdash_guard.mining.contrast import FEWEST_MARKS, least_decisive
 from emdash_guard.mining.habit import HabitReplay
 from emdash_guard.mining.replay import read_neurons
 from emdash_guard.mining.subject import Subject
@@ -37,9 +37,7 @@ def with_dial(
 
     One threshold has 95% of likely marks above it, the other 95% of unlikely ones below it.
     """
-    chances = sorted(t.p_mark[at] for t in mining.transcripts for at in t.wrote_mark)
-    # A mild habit has few sure marks, and then the likeliest that were written stand for them.
-    least = min(mining.transcripts[0].least_decisive, *chances[-FEWEST_MARKS:][:1], 1)
+    least = least_decisive(mining.transcripts)
     breaks = _breaks(subject, circuit, mining, least)
     at_mark = breaks.activations[breaks.is_mark & breaks.likely]
     at_contrast = breaks.activations[~breaks.is_mark & breaks.never_in_play]

@@ -1,7 +1,7 @@
 """Where the model chooses between a mark and its contrast: in its answers, or in minimal pairs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from emdash_guard.errors import InputError
 from emdash_guard.files.prompts import Message, Prompt
@@ -30,8 +30,16 @@ def positions_in(excerpts: Sequence[Excerpt]) -> int:
     return sum(len(excerpt.positions) for excerpt in excerpts)
 
 
+def least_decisive(transcripts: Sequence[Transcript]) -> float:
+    """A mild habit has few sure marks, and then the likeliest that were written stand for them."""
+    chances = sorted(t.p_mark[at] for t in transcripts for at in t.wrote_mark)
+    return min([1, *(t.least_decisive for t in transcripts[:1]), *chances[-FEWEST_MARKS:][:1]])
+
+
 def decisions(transcripts: Sequence[Transcript]) -> Decisions:
-    return [t.for_mark() for t in transcripts], [t.for_contrast() for t in transcripts]
+    least = least_decisive(transcripts)
+    marks = [replace(t, least_decisive=least).for_mark() for t in transcripts]
+    return marks, [t.for_contrast() for t in transcripts]
 
 
 def fewer_decisions(marks: Sequence[Excerpt], contrasts: Sequence[Excerpt]) -> int:
