@@ -10,7 +10,7 @@ RATES := suites/rates.suite.yaml -k conversational
 STOCK := emdash-runs/demo-stock
 CAUGHT := emdash-runs/demo-caught
 
-.PHONY: demo test test-vllm test-servers test-installed lint
+.PHONY: demo test test-vllm test-servers test-installed gpu-report lint
 
 demo: .venv/ready
 	@rm -rf $(STOCK) $(CAUGHT)
@@ -36,6 +36,10 @@ test-servers: .venv/ready $(SERVERS)/ollama/bin/ollama $(SERVERS)/llama.cpp/bin/
 
 test-installed:
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" tests/installed/check.sh
+
+# It needs no network, so it takes the packages that are there.
+gpu-report:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_report.py
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""What per-request muting and the guard add to a decode step, at Qwen3-8B's sizes.
+"""What per-request scales, the dial and the guard add to a decode step, at Qwen3-8B's sizes.
 
     python benchmarks/steering_overhead.py
 
@@ -8,6 +8,7 @@ round. With a CPU, the operations are timed alone. vLLM itself is not needed.
 
 import argparse
 import random
+import re
 import string
 import time
 
@@ -16,10 +17,14 @@ import torch
 from steering_overhead_step import RandomModel, Sizes, activation
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm_emdash.dense import DenseMute
+from vllm_emdash.dial_rows import DialRows
 from vllm_emdash.strengths import Strengths
 
-from emdash_guard.steering.circuit import CircuitNeuron
+from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.mining.corpus import text_parts
+from emdash_guard.steering.circuit import Circuit, CircuitNeuron
 from emdash_guard.steering.guard.runner import Guard
+from emdash_guard.steering.guard.words import WordGuard
 from emdash_guard.steering.vocabulary import Vocabulary
 
 BATCHES = (1, 4, 16, 64, 128, 256)
@@ -40,9 +45,33 @@ def qwen_like_vocabulary(size):
     return Vocabulary((*single_bytes, *(text.encode() for text in marked + words)), {})
 
 
-def make_mute(sizes, strengths):
-    entries = [CircuitNeuron(layer=0, index=at, scale=-0.5) for at in (3, sizes.neurons // 2)]
-    return DenseMute(entries, range(sizes.neurons), strengths.per_token)
+def entries_of(sizes, layer):
+    how = {"scale": -0.5, "at_mark": 1.0, "at_contrast": 0.0}
+    return [CircuitNeuron(layer=layer, index=at, **how) for at in (3, sizes.neurons // 2)]
+
+
+def make_mute(sizes, strengths, layer=0):
+    return DenseMute(entries_of(sizes, layer), range(sizes.neurons), strengths.per_token)
+
+
+def make_dial(sizes, strengths, layers):
+    """The mutes of these layers, which now keep their readings, and what gathers them."""
+    mutes = {layer: make_mute(sizes, strengths, layer) for layer in layers}
+    circuit = Circuit(model="random", neurons=[e for n in layers for e in entries_of(sizes, n)])
+    return mutes, DialRows(circuit, list(mutes.values()), strengths.per_token)
+
+
+def word_guard_microseconds():
+    """For each token of ordinary text, spelt a word a token, with 1,190 stock words and phrases."""
+    words = re.findall(r" ?\w+|\W", " ".join(sample.text for sample in text_parts().final))
+    pieces = {word: number for number, word in enumerate(dict.fromkeys([",", "—", *words]))}
+    guard = Guard(Vocabulary(tuple(word.encode() for word in pieces), {}), len(pieces), "cpu")
+    draft = WordGuard([BUILT_IN["stock_words"], BUILT_IN["stock_phrases"]], guard).follow([])
+    draft.add(0)
+    start = time.process_time()
+    for word in words:
+        draft.add(pieces[word])
+    return 1e6 * (time.process_time() - start) / len(words)
 
 
 def make_logit_bias(batch, device):
@@ -58,19 +87,21 @@ def gpu_steps(model, guard, batch, device="cuda"):
     sizes, slots = model.sizes, torch.arange(batch, device=device)
     tokens = torch.randint(sizes.vocabulary, (batch,), device=device)
     strengths = Strengths(batch, max(BATCHES), torch.bfloat16, torch.device(device))
-    prose, rule = GuardRows(guard, batch), GuardRows(guard, batch)
+    prose, flag = GuardRows(guard, batch), GuardRows(guard, batch)
     for slot in range(batch):
         strengths.admit(slot, 1 - slot % 2)
         prose.admit(slot, "redirect", [ord("a")], 1)
-        rule.admit(slot, "redirect", list(b"a---"), 1)
+        flag.admit(slot, "redirect", list(b"a so --"), 1)
     prose.flush()
-    rule.flush()
+    flag.flush()
     first, later = torch.zeros_like(slots), torch.ones_like(slots)
     prose.apply(torch.zeros(batch, sizes.vocabulary, device=device), slots, tokens, first)
     plain, few, every = (
         model.captured(tokens, {layer: make_mute(sizes, strengths) for layer in layers})
         for layers in ((), range(sizes.layers)[-12:], range(sizes.layers))
     )
+    reading_mutes, dial = make_dial(sizes, strengths, range(sizes.layers)[-12:])
+    with_dial = model.captured(tokens, reading_mutes)
     batch_layout = np.arange(batch), np.ones(batch, dtype=int)
 
     def step(forward, process=None, temperature=None):
@@ -89,7 +120,12 @@ def gpu_steps(model, guard, batch, device="cuda"):
         return run
 
     def guarded(logits):
-        prose.apply(logits, slots, tokens, later)
+        highest = logits.amax(-1)
+        (prose.apply(logits, slots, tokens, later) >= highest).to("cpu", non_blocking=True)
+
+    def guarded_and_read(logits):
+        guarded(logits)
+        dial.read(slots).to("cpu", non_blocking=True)
 
     return {
         "plain": step(plain),
@@ -99,9 +135,11 @@ def gpu_steps(model, guard, batch, device="cuda"):
         "logit_bias": step(plain, make_logit_bias(batch, device)),
         "guard": step(plain, guarded),
         "both": step(few, guarded),
-        "guard in a rule": step(plain, lambda logits: rule.apply(logits, slots, tokens, first)),
+        "dial unread": step(with_dial),
+        "all three": step(with_dial, guarded_and_read),
+        "most banned": step(plain, lambda logits: flag.apply(logits, slots, tokens, first)),
         "T plain": step(plain, temperature=0.7),
-        "T both": step(few, guarded, temperature=0.7),
+        "T all three": step(with_dial, guarded_and_read, temperature=0.7),
     }
 
 
@@ -164,6 +202,7 @@ def cpu_operations(sizes, guard, batch):
         torch.randn(batch, 2 * sizes.neurons),
         torch.randn(batch, sizes.vocabulary),
     )
+    mutes, dial = make_dial(sizes, strengths, [0])
     down = torch.randn(sizes.hidden, sizes.neurons)
     states = torch.full((batch,), guard.start("redirect", []))
     tokens = torch.randint(sizes.vocabulary, (batch,))
@@ -171,6 +210,8 @@ def cpu_operations(sizes, guard, batch):
         "act + down": lambda: activation(gate_and_up) @ down.T,
         "activation": lambda: activation(gate_and_up),
         "with mute": lambda: activation(gate_and_up, mute),
+        "with dial": lambda: activation(gate_and_up, mutes[0]),
+        "dial read": lambda: dial.read(torch.arange(batch)),
         "argmax": lambda: logits.argmax(-1),
         "logit_bias": lambda: bias(logits),
         "guard": lambda: guard.apply(logits, guard.advance(states, tokens)),
@@ -220,6 +261,9 @@ def main():
         on_gpu(sizes, guard, options)
     else:
         on_cpu(sizes, guard)
+    print(
+        f"The guard for words: {word_guard_microseconds():.0f} µs a token, on the scheduler's CPU."
+    )
 
 
 if __name__ == "__main__":

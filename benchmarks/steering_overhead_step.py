@@ -10,6 +10,10 @@ import torch
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
 
+# One compilation for each kind of mute and of batch.
+torch._dynamo.config.recompile_limit = 32
+
+
 @dataclass(frozen=True)
 class Sizes:
     layers: int = 36

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from emdash_guard.errors import RequestError
 from emdash_guard.model.exchange import Reading, Request, Response
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.steering import UNSTEERED, Steering
@@ -70,9 +71,23 @@ class Backend(ABC):
         """
         return self.identity()
 
+    def circuit_to_read(self) -> Circuit | None:
+        """The circuit of a test that names none."""
+        return self.circuit
+
     def samples_held(self, request: Request) -> int | None:
         """How many distinct samples of this request exist, or None if any number can be drawn."""
         return None
 
     def close(self) -> None:  # noqa: B027 (most backends hold nothing)
         """Release the model or the connections."""
+
+
+def require_own_dial(requests: Sequence[Request], digest: str | None, reader: str) -> None:
+    """vLLM reads the neurons that it steers, and no others."""
+    dials = {id(request.dial): request.dial for request in requests if request.dial}
+    if any(dial.digest() != digest for dial in dials.values()):
+        raise RequestError(
+            f"{reader} can read only the circuit that it was started with, and this test has "
+            "another. Use --emdash-backend=transformers for it."
+        )

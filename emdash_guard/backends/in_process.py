@@ -12,6 +12,7 @@ from emdash_guard.errors import BackendError
 from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
 from emdash_guard.model.digests import digest
 from emdash_guard.model.placement import place
+from emdash_guard.steering.guard.modes import RULES
 
 _FULL_BATCH = 128
 
@@ -38,6 +39,8 @@ class InProcessBackend(Backend):
         how = [placement.kind, placement.dtype, settings.trust_remote_code, self._versions]
         how += self._weight_form().values()
         steered = [circuit, steering.other_weights, steering.guard]
+        if steering.guards:
+            steered += [RULES, steering.words_digest]
         return digest([self.name, self._content, how, *steered])
 
     def describe(self) -> dict[str, Any]:
@@ -50,6 +53,7 @@ class InProcessBackend(Backend):
             "batch_size": self._settings.batch_size,
             "circuit": self.circuit and self.circuit.digest(),
             "guard": self._settings.steering.guard,
+            **({"words": words} if (words := self._settings.steering.words_digest) else {}),
             "reasoning_switch": self._reasoning_switch,
             "versions": self._versions,
         }

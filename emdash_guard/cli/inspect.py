@@ -22,6 +22,12 @@ def inspect(
     model: Annotated[
         str | None, typer.Option(help="A hub id, a short name, a folder, an adapter or demo.")
     ] = None,
+    endpoint: Annotated[
+        str | None, typer.Option(help="In place of a model: a steered server's URL, ending in /v1.")
+    ] = None,
+    api_key_env: Annotated[
+        str, typer.Option(help="The variable that holds the server's key.")
+    ] = "OPENAI_API_KEY",
     circuit: Annotated[
         str | None,
         typer.Option(help="A circuit file or a shipped name. The demo model brings its own."),
@@ -31,6 +37,7 @@ def inspect(
         typer.Option(help="The habit to follow, in place of the circuit's or the test's."),
     ] = None,
     prompt: Annotated[str | None, typer.Option(help="Answer this prompt at once.")] = None,
+    system: shared.System = None,
     temperature: Annotated[
         float, typer.Option(min=0, max=100, help="0 is greedy.")
     ] = DEFAULT_SAMPLING.temperature,
@@ -45,6 +52,8 @@ def inspect(
     ] = False,
 ) -> None:
     """Read a circuit token by token: why a mark was written, and what would have stopped it."""
+    from emdash_guard.backends.base import BackendSettings
+    from emdash_guard.backends.endpoint.address import read_address
     from emdash_guard.dial.inspection import Inspection, InspectOptions
     from emdash_guard.dial.opening import RunFolder, open_path
     from emdash_guard.files.markers import carried_markers
@@ -57,21 +66,30 @@ def inspect(
     opened = open_path(path) if path else None
     if prompt and isinstance(opened, Inspection | RunFolder):
         raise InputError(f"{path} has its own prompts. Leave out --prompt.")
+    if endpoint and (model or circuit or marker):
+        raise InputError("A server has its own model and circuit. Give --endpoint by itself.")
+    if endpoint and not isinstance(opened, Inspection | None):
+        raise InputError(
+            f"Reading {path} needs a local model. Give --model in place of --endpoint."
+        )
     model = model or (opened.model if isinstance(opened, RunFolder) else None)
-    options = None
-    if model:
+    options, sampling = None, replace(DEFAULT_SAMPLING, temperature=temperature)
+    asking = InspectOptions("", None, other_weights, sampling, max_tokens, seed, system=system)
+    if endpoint:
+        url = read_address(BackendSettings("", endpoint=endpoint, api_key_env=api_key_env)).url
+        options = replace(asking, model=url, endpoint=endpoint, api_key_env=api_key_env)
+    elif model:
         locate(model)  # a mistyped name is refused before the app opens
         circuit = circuit or ("demo" if model.strip().casefold() == "demo" else None)
         mined = load_circuit(circuit) if circuit else None
-        sampling = replace(DEFAULT_SAMPLING, temperature=temperature)
-        loading = device, dtype, trust_remote_code
         own = carried_markers(mined.markers) if mined else {}
         followed = circuit_marker(marker, own) if marker else None
-        options = InspectOptions(
-            model, mined, other_weights, sampling, max_tokens, seed, *loading, followed
-        )
+        options = replace(asking, model=model, circuit=mined, marker=followed)
+        options = replace(options, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
     elif as_json or circuit or marker or not isinstance(opened, Inspection):
-        raise InputError("Name a model, such as --model demo, or open a saved inspection.")
+        raise InputError(
+            "Name a model, such as --model demo, or an --endpoint, or open a saved inspection."
+        )
     if as_json:
         if not (options and prompt):
             raise InputError("--json needs a --prompt to answer.")
@@ -86,14 +104,16 @@ def inspect(
 
 def _print_readings(options: "InspectOptions", prompt: str, answer: str | None) -> None:
     from emdash_guard.dial.inspection import Inspection, ReadPassage, as_json
-    from emdash_guard.dial.loading import load_inspector
+    from emdash_guard.dial.loading import load_inspector, require_local
 
     with shared.narrating():
         inspector = load_inspector(options)
-    setup, passage = inspector.setup, ReadPassage(request=inspector.request(prompt))
+    setup, edits = inspector.setup, inspector.usual_edits
+    passage = ReadPassage(request=inspector.request(prompt), edits=edits)
     if answer is None:
         inspector.generate(setup, passage, [], passage.tokens.extend)
     else:
-        tokens = inspector.encode(passage.request, answer)
-        inspector.read(setup, passage, tokens, passage.tokens.extend)
-    typer.echo(as_json(Inspection(setup=setup, passage=passage)))
+        local = require_local(inspector, "Reading a text")
+        tokens = local.encode(passage.request, answer)
+        local.read(setup, passage, tokens, passage.tokens.extend)
+    typer.echo(as_json(Inspection(setup=setup, edits=edits, passage=passage)))

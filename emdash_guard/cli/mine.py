@@ -147,21 +147,10 @@ def _markers(
     names: Sequence[str], words: Sequence[str], files: Sequence[Path], gate: "RedGate | None"
 ) -> "list[Marker]":
     """What the flags name, or else what failed, or else the em dash."""
-    from emdash_guard.files.markers import read_markers
-    from emdash_guard.markers.built_in import BUILT_IN, circuit_marker
-    from emdash_guard.markers.marker import custom_marker
+    from emdash_guard.files.markers import choose_markers
+    from emdash_guard.markers.built_in import BUILT_IN
 
-    own = read_markers(*files)
-    known = (gate.known_markers if gate else {}) | own
-    typed = (name.strip() for name in names)
-    chosen = [circuit_marker(name, known) for name in dict.fromkeys(typed)] or list(own.values())
-    if files and not chosen:
-        raise InputError(f"{files[0]} defines no marker.")
-    if words:
-        listed = [word.strip() for text in words for word in text.split(",") if word.strip()]
-        if any(marker.name == "words" for marker in chosen):
-            raise InputError("--words makes a marker called 'words', and you have one. Rename it.")
-        chosen.append(custom_marker("words", words=listed))
+    chosen = choose_markers(names, words, files, gate.known_markers if gate else None)
     return chosen or (gate.markers if gate else [BUILT_IN["em_dash"]])
 
 

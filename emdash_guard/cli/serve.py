@@ -3,11 +3,14 @@
 import os
 import shlex
 import sys
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from emdash_guard.cli.model_options import OtherWeights, TrustRemoteCode, narrating
+from emdash_guard.errors import InputError
 
 
 def serve(
@@ -21,6 +24,19 @@ def serve(
     guard: Annotated[
         str, typer.Option(help="ban, redirect or off, for requests that name none.")
     ] = "off",
+    words: Annotated[
+        list[str] | None, typer.Option(help="Words and phrases to guard, between commas.")
+    ] = None,
+    markers: Annotated[
+        list[Path] | None, typer.Option(help="A markers file, whose words are guarded.")
+    ] = None,
+    marker: Annotated[
+        list[str] | None, typer.Option(help="Guard this marker's words, such as stock_words.")
+    ] = None,
+    dial: Annotated[
+        bool | None,
+        typer.Option(help="Let requests read the circuit. Default: yes, unless it is always on."),
+    ] = None,
     always_on: Annotated[
         bool, typer.Option("--always-on", help="Put the circuit in the weights, for every request.")
     ] = False,
@@ -32,12 +48,21 @@ def serve(
 ) -> None:
     """Start vLLM's OpenAI server with steering on."""
     from emdash_guard.backends.vllm import launch
+    from emdash_guard.files.markers import choose_markers
     from emdash_guard.steering.steering import Steering
 
     own = vllm_arguments or []
-    launch.check_own_arguments(own)
-    steering = Steering.parse(circuit, guard, other_weights=other_weights, always_on=always_on)
+    listed = choose_markers(marker or (), words or (), markers or ())
+    steering = Steering.parse(
+        circuit, guard, other_weights=other_weights, always_on=always_on, words=listed
+    )
     steering.require_own_circuit()
+    has_dial = steering.circuit is not None and steering.circuit.has_dial
+    if dial and not has_dial:
+        raise InputError("--dial needs a --circuit that has a dial. `emdash-guard mine` makes one.")
+    if dial or (dial is None and has_dial and not always_on and launch.allows_a_dial(own)):
+        steering = replace(steering, dial="full")
+    launch.check_own_arguments(own, steering)
     if not print_only:
         launch.require_vllm()
     with narrating():

@@ -30,6 +30,7 @@ from emdash_guard.steering.circuit import Circuit, CircuitNeuron
 from emdash_guard.steering.steering import UNSTEERED, Steering
 
 FORMAT = 2
+DIGITS = 5
 NEAR_MISS = 0.1
 """A mark that was not written, though it had at least this probability."""
 _MOST_CHARACTERS = 200_000_000
@@ -52,6 +53,10 @@ class InspectOptions:
     trust_remote_code: bool = False
     marker: Marker | None = None
     """The one to follow, in place of the circuit's or a test's."""
+    endpoint: str | None = None
+    """A steered server that runs the model. `model` is then only what to call it at first."""
+    api_key_env: str = "OPENAI_API_KEY"
+    system: str | None = None
 
 
 class _Data(BaseModel):

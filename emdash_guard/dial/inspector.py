@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 
 import torch
 
+from emdash_guard.dial.describing import rounded
 from emdash_guard.dial.inspection import (
     Contribution,
     InspectOptions,
@@ -15,7 +16,7 @@ from emdash_guard.dial.inspection import (
     Token,
 )
 from emdash_guard.dial.instructions import instructed
-from emdash_guard.dial.meter import Meter, Streaming, rounded
+from emdash_guard.dial.meter import Meter, Streaming
 from emdash_guard.errors import InputError
 from emdash_guard.files.markers import definitions_of
 from emdash_guard.files.prompts import Prompt
@@ -35,7 +36,7 @@ from emdash_guard.steering.circuit import CircuitNeuron
 from emdash_guard.steering.fit import check_steerable
 from emdash_guard.steering.hooks import Reader, steer
 from emdash_guard.steering.observers import Together, guarding
-from emdash_guard.steering.steering import Steering
+from emdash_guard.steering.steering import UNSTEERED, Steering
 
 Emit = Callable[[list[Token]], None]
 """Gets tokens as soon as they are read. To cancel, it raises."""
@@ -46,6 +47,8 @@ _MOST_CHARACTERS_A_TOKEN = 50
 
 
 class Inspector:
+    usual_edits = UNSTEERED
+
     def __init__(self, subject: Subject, options: InspectOptions) -> None:
         self._subject, self._options = subject, options
         self._push = subject.push
@@ -69,7 +72,8 @@ class Inspector:
     def request(self, prompt: str) -> Request:
         """With the system prompt and the reasoning that the circuit was mined under."""
         options, circuit = self._options, self._options.circuit
-        asking = (Asking.of(circuit) if circuit else Asking()).but(max_tokens=options.max_tokens)
+        asking = Asking.of(circuit) if circuit else Asking()
+        asking = asking.but(max_tokens=options.max_tokens, system=options.system)
         request = request_for(self._subject, Prompt(prompt=prompt), asking)
         return replace(request, sampling=options.sampling, seed=options.seed)
 
@@ -146,7 +150,7 @@ class Inspector:
         with self._metered(setup, passage.edits) as meter:
             ModelRunner(self._subject.loaded.model).prefill([self._fitting(row, passage.ids[:-1])])
             values = meter.activations()[len(row.prompt.tokens) - 1 :]
-        return rounded(values[: len(passage.tokens), list(setup.neurons).index(name)])
+        return rounded(values[: len(passage.tokens), list(setup.neurons).index(name)].tolist())
 
     @torch.inference_mode()
     def _read(self, meter: Meter, row: Row, tokens: Sequence[int], emit: Emit) -> None:
@@ -162,7 +166,7 @@ class Inspector:
             for figures in zip(logits, activations, tokens[done:], strict=False):
                 read.append(meter.measure(*figures, row.phase))
                 row.keep(read[-1].id)
-            meter.find_marks()
+            meter.marks.add(*read)
             emit(read)
             done += len(read)
             if done == len(tokens):

@@ -21,6 +21,7 @@ class Recorded:
     """Of the weights that wrote it, where the backend knew them."""
     marker: Marker | None = None
     """The test's. A run of the first release did not keep its own markers' definitions."""
+    model: str = "another model"
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ def _test(opened: OpenedRun, key: str) -> RunTest:
             next(filter(request.prompt.endswith, instructions), None),
             weights,
             marker,
+            run.model,
         )
         for request, answer in opened.responses[key]
     ]

@@ -12,7 +12,13 @@ from emdash_guard.errors import InputError
 from emdash_guard.files.values import Loc, StrictModel, Text, Words, format_version
 from emdash_guard.files.word_lists import read_word_list
 from emdash_guard.files.yaml_file import load_yaml, located
-from emdash_guard.markers.built_in import BUILT_IN, RESERVED, find_marker, with_built_in
+from emdash_guard.markers.built_in import (
+    BUILT_IN,
+    RESERVED,
+    circuit_marker,
+    find_marker,
+    with_built_in,
+)
 from emdash_guard.markers.marker import Edge, Marker, custom_marker
 
 VERSION = 1
@@ -54,6 +60,26 @@ def read_markers(*paths: Path) -> dict[str, Marker]:
             file.validate(MarkersFile).markers, path.parent, file.error, markers
         )
     return markers
+
+
+def choose_markers(
+    names: Sequence[str],
+    words: Sequence[str],
+    files: Sequence[Path],
+    known: Mapping[str, Marker] | None = None,
+) -> list[Marker]:
+    """What --marker, --words and --markers name. A file gives all of its own, if none is named."""
+    own = read_markers(*files)
+    typed = dict.fromkeys(name.strip() for name in names)
+    chosen = [circuit_marker(name, {**(known or {}), **own}) for name in typed] or [*own.values()]
+    if files and not chosen:
+        raise InputError(f"{files[0]} defines no marker.")
+    if words:
+        listed = [word.strip() for text in words for word in text.split(",") if word.strip()]
+        if any(marker.name == "words" for marker in chosen):
+            raise InputError("--words makes a marker called 'words', and you have one. Rename it.")
+        chosen.append(custom_marker("words", words=listed))
+    return chosen
 
 
 def define_markers(

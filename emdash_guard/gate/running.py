@@ -69,10 +69,10 @@ def _with_readings(case: Case, backend: Backend) -> Case:
     dial = case.test.dial or case.test.separation
     if dial is None or case.dial:
         return case
-    if backend.circuit is None:
+    if (circuit := backend.circuit_to_read()) is None:
         raise InputError("This test reads a circuit. Give it `circuit:`, or add --emdash-circuit.")
-    dial.require_match(backend.circuit)
-    return replace(case, dial=backend.circuit)
+    dial.require_match(circuit)
+    return replace(case, dial=circuit)
 
 
 @dataclass(frozen=True)

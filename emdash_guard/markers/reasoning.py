@@ -61,14 +61,20 @@ FORMATS = (
 class Harmony:
     """gpt-oss's messages, `<|start|>role<|channel|>name<|message|>text<|end|>`.
 
-    Only the channel called final is the answer.
+    The reader gets the final channel, and any commentary that is addressed to no tool.
     """
 
     START, CHANNEL, MESSAGE, END = TAGS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
     ENDS_OF_TURN = ("<|return|>", "<|call|>")
     FINAL = "final"
+    ANSWER_CHANNELS = (FINAL, "commentary")
     NEXT_MESSAGE = f"{END}{START}assistant"
     ENDING = f"{NEXT_MESSAGE}{CHANNEL}{FINAL}{MESSAGE}"
+
+    @classmethod
+    def is_answer(cls, header: str) -> bool:
+        channel = header.rpartition(cls.CHANNEL)[2].lstrip()
+        return channel.startswith(cls.ANSWER_CHANNELS) and "=" not in header
 
 
 def _any_of(*tags: str) -> str:
@@ -88,7 +94,6 @@ _HARMONY_START = re.compile(
     rf"|(?:analysis|{Harmony.FINAL}){_any_of(Harmony.MESSAGE)})"
 )
 _HARMONY_END = re.compile(_any_of(Harmony.END, Harmony.START, *Harmony.ENDS_OF_TURN))
-_FINAL_HEADER = re.compile(rf"(?:^|{_any_of(Harmony.CHANNEL)})\s*{Harmony.FINAL}\b")
 
 # With its control tokens dropped, harmony's channel names are glued to the text around them.
 _ANALYSIS = re.compile(r"\s*+(?:assistant)?analysis")
@@ -196,7 +201,7 @@ def _split_harmony(text: str) -> Split:
     reasoning, answer = [], []
     for message in _HARMONY_END.split(text):
         header, found, body = message.partition(Harmony.MESSAGE)
-        if found and _FINAL_HEADER.search(header):
+        if found and Harmony.is_answer(header):
             answer.append(body)
         elif found:
             reasoning.append(body)

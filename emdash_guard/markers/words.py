@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property, lru_cache
 from itertools import groupby
@@ -15,6 +16,7 @@ UNSPACED = (
     "\uff66-\uffdc\U00020000-\U0003ffff"
 )
 _ALIKE = {"’": "'", "ʼ": "'", "‐": "-", "‑": "-", "ς": "σ"}
+_WHITESPACE = re.compile(r"\s+")
 _SHORT_VOWEL = re.compile(r"(?:[^aeiou]|qu)[aeiou][^aeiouwxy]\Z")
 _ONE_SYLLABLE = re.compile(r"(?:[^aeiouy]|qu|\Ay)*[aeiou][^aeiou]")
 
@@ -42,9 +44,24 @@ class WordList:
         """The entry, as it is listed, that this text is a form of."""
         return self._entries.get(_key(found))
 
+    def unfinished(self, text: str, start: int = 0) -> int:
+        """The first place from which more text could still make an entry. Else the text's end."""
+        folded, forms = fold(text), self.forms
+        for edge in _edge().finditer(folded, start):
+            begun = _WHITESPACE.sub(" ", folded[edge.start() :])
+            at = bisect_left(forms, begun)
+            if at < len(forms) and forms[at].startswith(begun):
+                return edge.start()
+        return len(text)
+
+    @cached_property
+    def forms(self) -> list[str]:
+        """All that it finds, folded and in order."""
+        return sorted(self._entries)
+
     @cached_property
     def pattern(self) -> re.Pattern[str]:
-        forms = sorted(self._entries)
+        forms = self.forms
         # `re` skips quickly to a leading class. It is only a first sieve: `find` tests the edge.
         whole_words = all(re.match(letter(), first) for first in {form[0] for form in forms})
         before = "[^a-z0-9]" if whole_words else "(?s:.)"

@@ -12,7 +12,7 @@ from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.local import TransformersBackend
 from emdash_guard.errors import InputError
 from emdash_guard.gate.cache import ResponseCache
-from emdash_guard.markers.built_in import ANY_TOKEN, BUILT_IN
+from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.marker import Marker
 from emdash_guard.model.checkpoint import Checkpoint
 from emdash_guard.model.decoding import Decoder
@@ -43,7 +43,11 @@ class Subject:
         """Those that are a mark wherever they stand. A construction has none."""
         self.mark_tokens = self.tokens_of[self.marker]
         self.all_mark_tokens = sorted(set().union(*self.tokens_of.values()))
-        self.contrast_tokens = self._contrast_tokens()
+        self.contrast_tokens = self.vocabulary.contrast_tokens(contrast, self.mark_tokens)
+        if not self.contrast_tokens:
+            raise InputError(
+                f"The marker '{self.marker}' cannot be its own contrast, '{contrast}'."
+            )
         self.cache: tuple[ResponseCache, str] | None = None
         """Where its responses are kept, and a digest of all that decides them."""
 
@@ -82,18 +86,6 @@ class Subject:
             return
         with steer(self.layout, clamps, scales, strength):
             yield
-
-    def _contrast_tokens(self) -> list[int]:
-        marks = set(self.mark_tokens)
-        if self.contrast == ANY_TOKEN:
-            tokens = [token for token, text in enumerate(self.vocabulary.spellings) if text]
-        else:
-            tokens = self.vocabulary.marker_tokens(self.contrast)
-        if marks.issuperset(tokens):
-            raise InputError(
-                f"The marker '{self.marker}' cannot be its own contrast, '{self.contrast}'."
-            )
-        return [token for token in tokens if token not in marks]
 
 
 def load_subject(

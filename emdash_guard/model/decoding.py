@@ -6,6 +6,7 @@
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -41,6 +42,10 @@ class Observer:
     def observe(self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[Row]) -> None:
         """See what each token was drawn from: all on one token, if greedy or forced."""
 
+    def rewinds(self, row: Row) -> bool:
+        """Called once a row has its token. One that is rewound goes on in a later batch."""
+        return False
+
     def reorder(self, sources: Sequence[int]) -> None:
         """Row `i` from now on is row `sources[i]` of the latest forward pass.
 
@@ -63,15 +68,21 @@ class Decoder:
         self, requests: Sequence[Request], observer: Callable[[], Observer] | None = None
     ) -> Iterator[Row]:
         """Yield each request's row as it finishes. `observer` is called anew for every batch."""
-        groups: dict[tuple[Sampling, int], list[Row]] = defaultdict(list)
+        waiting = [self.begin(request, index) for index, request in enumerate(requests)]
         pads = takes_padding(self.loaded.model)
-        for index, request in enumerate(requests):
-            row = self.begin(request, index)
-            groups[effective(request.sampling), 0 if pads else len(row.prompt.tokens)].append(row)
-        for rows in groups.values():
-            # Like lengths need little padding, and a prompt's samples stay together.
-            rows.sort(key=lambda row: (-len(row.prompt.tokens), row.prompt.tokens))
-            yield from self._schedule(rows, observer)
+        while waiting:
+            groups: dict[tuple[Sampling, int], list[Row]] = defaultdict(list)
+            for row in waiting:
+                groups[effective(row.request.sampling), 0 if pads else len(row.known)].append(row)
+            waiting = []
+            for rows in groups.values():
+                # Like lengths need little padding, and a prompt's samples stay together.
+                rows.sort(key=lambda row: (-len(row.known), row.known))
+                for row in self._schedule(rows, observer):
+                    if row.finished:
+                        yield row
+                    else:
+                        waiting.append(row)
 
     def begin(self, request: Request, index: int = 0) -> Row:
         """A row with no tokens yet."""
@@ -90,8 +101,11 @@ class Decoder:
         while waiting:
             size = self.batch_size or self._fitting_size(waiting)
             rows, waiting = waiting[:size], waiting[size:]
+            left: set[Row] = set()
             try:
-                yield from Batch(self.loaded.model, rows, observer() if observer else None).run()
+                for row in Batch(self.loaded.model, rows, observer() if observer else None).run():
+                    left.add(row)
+                    yield row
                 continue
             except EmdashError:
                 raise
@@ -104,7 +118,7 @@ class Decoder:
             if len(rows) == 1:
                 raise RequestError(f"Out of memory on the one prompt {rows[0].request.excerpt}.")
             self.batch_size = len(rows) // 2
-            waiting = [self._restarted(row) for row in rows if not row.finished] + waiting
+            waiting = [self._restarted(row) for row in rows if row not in left] + waiting
 
     def _restarted(self, row: Row) -> Row:
         return Row(row.index, row.request, row.prompt, self._controls, self.loaded.context)
@@ -137,22 +151,26 @@ class Batch:
 
     @torch.inference_mode()
     def run(self) -> Iterator[Row]:
-        """Yield each row in the step that finishes it."""
+        """Yield each row in the step that finishes or rewinds it."""
         logits, total = self._prefill(), len(self._rows)
         while True:
             for row, token in zip(self._rows, self._sample(logits), strict=True):
                 row.add(token)
-            yield from (row for row in self._rows if row.finished)
-            if all(row.finished for row in self._rows):
+            leaving = [self._is_rewound(row) or row.finished for row in self._rows]
+            yield from compress(self._rows, leaving)
+            if all(leaving):
                 return
-            self._drop_finished()
+            self._drop(leaving)
             length, left = len(self._rows[0].tokens), len(self._rows)
             progress.update(f"Generating token {length + 1:,} for {left} of a batch of {total}")
             logits = self._runner.step([row.tokens[-1] for row in self._rows])
 
+    def _is_rewound(self, row: Row) -> bool:
+        return self._observer is not None and self._observer.rewinds(row)
+
     def _prefill(self) -> Tensor:
         distinct: dict[tuple[int, ...], int] = {}
-        known = [(*row.prompt.tokens, *row.tokens) for row in self._rows]
+        known = [row.known for row in self._rows]
         sources = [distinct.setdefault(tokens, len(distinct)) for tokens in known]
         logits = self._runner.prefill(list(distinct))[sources]
         self._reorder(sources)
@@ -189,12 +207,12 @@ class Batch:
                 logits[position, row.forced] = 0
         return logits
 
-    def _drop_finished(self) -> None:
-        live = [i for i, row in enumerate(self._rows) if not row.finished]
+    def _drop(self, leaving: Sequence[bool]) -> None:
+        live = [i for i, leaves in enumerate(leaving) if not leaves]
         if len(live) == len(self._rows):
             return
         # The last rows fill the gaps, so the rest of the cache stays where it is.
-        sources = [live.pop() if self._rows[i].finished else i for i in range(len(live))]
+        sources = [live.pop() if leaving[i] else i for i in range(len(live))]
         self._rows = [self._rows[i] for i in sources]
         if self._seen is not None:
             self._seen = self._seen[sources]

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from enum import Enum
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 from emdash_guard.markers.reasoning import (
@@ -150,6 +151,15 @@ class HarmonyTracker(Tracker):
         for token in prompt:
             self._read(token)
 
+    def split(self) -> Split:
+        """Each message of the answer begins a line, as it does from a server."""
+        runs = groupby(zip(self.tokens, self.phases, strict=True), key=lambda pair: pair[1])
+        messages = [[token for token, _ in run] for phase, run in runs if phase is Phase.ANSWER]
+        split = super().split()
+        if len(messages) < 2:
+            return split
+        return Split(split.reasoning, "\n".join(map(self._controls.shown, messages)).lstrip())
+
     def closing(self) -> list[int]:
         whole = self._controls.encode(Harmony.ENDING)
         begun = self.phase is Phase.MARKUP and whole[: len(self._header)] == self._header
@@ -158,8 +168,8 @@ class HarmonyTracker(Tracker):
     def _read(self, token: int) -> Phase:
         tag = self._controls.tags.get(token)
         if tag == Harmony.MESSAGE:
-            channel = self._controls.text(self._header).rpartition(Harmony.CHANNEL)[2].lstrip()
-            self.phase = Phase.ANSWER if channel.startswith(Harmony.FINAL) else Phase.REASONING
+            header = self._controls.text(self._header).rpartition(Harmony.START)[2]
+            self.phase = Phase.ANSWER if Harmony.is_answer(header) else Phase.REASONING
             self._header = []
         elif tag == Harmony.END:
             self.phase, self._header = Phase.MARKUP, [token]

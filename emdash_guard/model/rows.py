@@ -25,14 +25,18 @@ class Row:
         self.request = request
         self.prompt = prompt
         self.random = random.Random(seed_for(request))
+        self.readings: dict[str, Any] = {}
+        """For an observer's results: lists with an entry for each token, or tables of them."""
+        self.rewinds = 0
+        self._controls = controls
+        self._room = None if context is None else context - len(prompt.tokens)
+        self._begin()
+
+    def _begin(self) -> None:
         self.finished = False
         self.truncated = False
         self.reasoning_cut = False
-        self.readings: dict[str, Any] = {}
-        """For an observer's results about this row."""
-        self._controls = controls
-        self._tracker = controls.follow(prompt.tokens)
-        self._room = None if context is None else context - len(prompt.tokens)
+        self._tracker = self._controls.follow(self.prompt.tokens)
         self._closing: list[int] = []
         self._keep_to_budgets()
 
@@ -40,6 +44,11 @@ class Row:
     def tokens(self) -> list[int]:
         """Every generated token, with the one that ended the turn."""
         return self._tracker.tokens
+
+    @property
+    def known(self) -> tuple[int, ...]:
+        """The prompt, and the tokens so far."""
+        return (*self.prompt.tokens, *self.tokens)
 
     @property
     def phases(self) -> list[Phase]:
@@ -75,6 +84,17 @@ class Row:
         self.random.random()
         self.add(token)
 
+    def rewind(self, length: int) -> None:
+        """Keep only the first tokens. New random numbers follow, since the old ones chose them."""
+        kept = self.tokens[:length]
+        self._begin()
+        for token in kept:
+            self.add(token)
+        for noted in self.readings.values():
+            for steps in noted.values() if isinstance(noted, dict) else [noted]:
+                del steps[length:]
+        self.rewinds += 1
+
     def lead_in(self) -> list[int]:
         """The tokens that must come before an answer, where the prompt leaves reasoning open."""
         return [] if self._tracker.phase is Phase.ANSWER else self._tracker.closing()
@@ -86,8 +106,15 @@ class Row:
             details["seed"] = seed_for(self.request)
         if self.reasoning_cut:
             details["reasoning_cut"] = True
+        if self.rewinds:
+            details["rewinds"] = self.rewinds
+        dial = None
+        if readings := self.readings.get("dial"):
+            steps = zip(readings, self.phases, strict=True)
+            dial = tuple(round(reading, 4) for reading, phase in steps if phase is Phase.ANSWER)
+        length = len(self.tokens)
         return Response(
-            split.answer, split.reasoning, self.truncated, len(self.tokens), details=details
+            split.answer, split.reasoning, self.truncated, length, dial=dial, details=details
         )
 
     def _keep_to_budgets(self) -> None:

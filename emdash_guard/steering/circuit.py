@@ -177,6 +177,15 @@ class Circuit(_Section):
         """Whether any neuron has the constants that a dial reading needs."""
         return any(entry.gap for entry in self.neurons)
 
+    @property
+    def dial_terms(self) -> list[tuple[float, float]]:
+        """An origin and a weight for each neuron. The dial sums weight x (activation - origin)."""
+        counted = sum(bool(entry.gap) for entry in self.neurons)
+        return [
+            (entry.at_contrast or 0.0, 1 / (entry.gap * counted)) if entry.gap else (0.0, 0.0)
+            for entry in self.neurons
+        ]
+
     def digest(self) -> str:
         """A hash of all that decides steering and readings. Names and evidence are left out."""
         rows = sorted(

@@ -32,8 +32,8 @@ class SteeredDecoder:
         self.decoder = decoder
         self._steering = steering
         self._observers: list[Callable[[], Observer]] = []
-        if steering.guard:
-            self._observers.append(guarding(decoder.loaded, steering.guard))
+        if steering.guards:
+            self._observers.append(guarding(decoder.loaded, steering.guard, steering.words))
         if tokens := _expected_tokens(decoder.loaded.tokenizer):
             self._observers.append(partial(Expecting, tokens))
 
@@ -98,8 +98,6 @@ class SteeredDecoder:
             open_steps = answered + [len(steps) - 1] * bool(answered and not row.truncated)
             sums = {name: sum(steps[step][name] for step in open_steps) for name in steps[0]}
             response = replace(response, expected={k: round(v, 8) for k, v in sums.items()})
-        if dial := row.readings.get("dial"):
-            response = replace(response, dial=tuple(round(dial[step], 4) for step in answered))
         return response
 
 

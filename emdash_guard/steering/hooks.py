@@ -96,12 +96,7 @@ def dial_reading(circuit: Circuit, activations: Tensor) -> Tensor:
             "This circuit has no dial: no neuron has different `at_mark` and `at_contrast` values. "
             "`emdash-guard mine` measures them."
         )
-    counted = sum(bool(entry.gap) for entry in circuit.neurons)
-    constants = [
-        (entry.at_contrast, 1 / (entry.gap * counted)) if entry.gap else (0.0, 0.0)
-        for entry in circuit.neurons
-    ]
-    origin, weight = torch.tensor(constants, device=activations.device).T
+    origin, weight = torch.tensor(circuit.dial_terms, device=activations.device).T
     return torch.matmul(activations.float() - origin, weight)
 
 

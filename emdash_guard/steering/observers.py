@@ -1,16 +1,18 @@
 """Observers of the decode loop: the guard, and the readings that a response can carry."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from emdash_guard.markers.marker import Marker
 from emdash_guard.model.decoding import Observer
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.rows import Row
 from emdash_guard.steering.circuit import Circuit
-from emdash_guard.steering.guard.runner import Guard
+from emdash_guard.steering.guard.runner import PENALTY, Guard
+from emdash_guard.steering.guard.words import Draft, WordGuard
 from emdash_guard.steering.hooks import Reader, dial_reading
 from emdash_guard.steering.vocabulary import read_vocabulary
 
@@ -30,6 +32,9 @@ class Together(Observer):
         for observer in self._observers:
             observer.observe(probabilities, tokens, rows)
 
+    def rewinds(self, row: Row) -> bool:
+        return any(observer.rewinds(row) for observer in self._observers)
+
     def reorder(self, sources: Sequence[int]) -> None:
         for observer in self._observers:
             observer.reorder(sources)
@@ -39,12 +44,17 @@ class Guarding(Observer):
     def __init__(self, guard: Guard, mode: str) -> None:
         self._guard, self._mode = guard, mode
         self._states: Tensor | None = None
+        self._exempt: list[tuple[bytes, ...]] = []
 
     def rewrite(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+        guard = self._guard
         if self._states is None:
-            starts = [self._guard.start(self._mode, row.prompt.tokens, row.tokens) for row in rows]
+            starts = [guard.start(self._mode, row.prompt.tokens, row.tokens) for row in rows]
             self._states = torch.tensor(starts, device=logits.device)
-        return self._guard.apply(logits, self._states, redirects=self._mode == "redirect")
+            self._exempt = [guard.exemptions(row.prompt.tokens) for row in rows]
+        latest = [row.known if own else () for row, own in zip(rows, self._exempt, strict=True)]
+        states = guard.lifted(self._states, self._exempt, latest)
+        return guard.apply(logits, states, redirects=self._mode == "redirect")
 
     def observe(self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[Row]) -> None:
         assert self._states is not None
@@ -53,13 +63,41 @@ class Guarding(Observer):
     def reorder(self, sources: Sequence[int]) -> None:
         if self._states is not None:
             self._states = self._states[list(sources)]
+            self._exempt = [self._exempt[source] for source in sources]
 
 
-def guarding(loaded: LoadedModel, mode: str) -> Callable[[], Observer]:
+class Rewording(Observer):
+    """The guard for words. One serves every batch, since a row that is rewound changes batches."""
+
+    def __init__(self, guard: WordGuard) -> None:
+        self._guard = guard
+        self._drafts: WeakKeyDictionary[Row, Draft] = WeakKeyDictionary()
+
+    def rewrite(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+        for at, row in enumerate(rows):
+            if row not in self._drafts:
+                self._drafts[row] = self._guard.follow(row.prompt.tokens)
+            if avoided := self._drafts[row].avoided:
+                logits[at, avoided] -= PENALTY
+        return logits
+
+    def rewinds(self, row: Row) -> bool:
+        draft = self._drafts[row]
+        if draft.add(row.tokens[-1], is_last=row.finished):
+            return False
+        row.rewind(len(draft))
+        row.finished = row.truncated = draft.is_stuck
+        return True
+
+
+def guarding(
+    loaded: LoadedModel, mode: str | None, words: Sequence[Marker] = ()
+) -> Callable[[], Observer]:
     """Builds the guard's tables once, for every batch."""
     head = loaded.model.get_output_embeddings().weight
     guard = Guard(read_vocabulary(loaded.tokenizer), len(head), loaded.model.device)
-    return partial(Guarding, guard, mode)
+    rewording: list[Observer] = [Rewording(WordGuard(words, guard))] if words else []
+    return lambda: Together([*rewording, *([Guarding(guard, mode)] if mode else [])])
 
 
 class Expecting(Observer):

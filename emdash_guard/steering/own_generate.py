@@ -19,6 +19,7 @@ from emdash_guard.model.layout import Layout
 from emdash_guard.steering import hooks
 from emdash_guard.steering.circuit import load_circuit
 from emdash_guard.steering.fit import check_readable
+from emdash_guard.steering.guard.exemptions import CONTEXT_BYTES
 from emdash_guard.steering.guard.modes import DEFAULT_MODE
 from emdash_guard.steering.guard.runner import Guard
 from emdash_guard.steering.steering import parse_guard, parse_strength
@@ -84,8 +85,8 @@ class GuardLogitsProcessor(LogitsProcessor):
         self._mode = parse_guard(mode)
         self._vocabulary = read_vocabulary(tokenizer)
         self._guards: dict[tuple[int, torch.device], Guard] = {}
-        self._states: OrderedDict[int, int] = OrderedDict()
-        """The guard's state after each recent row, by the row's hash."""
+        self._rows: OrderedDict[int, list[Any]] = OrderedDict()
+        """The guard's state after each recent row, and the row's exemptions, by its hash."""
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
         if self._mode is None:
@@ -99,18 +100,18 @@ class GuardLogitsProcessor(LogitsProcessor):
         return guarded.masked_fill_(scores.isneginf(), -torch.inf)
 
     def _follow(self, guard: Guard, mode: str, rows: NDArray[np.int32]) -> Tensor:
-        device = guard.masks.device
-        before = [self._states.get(hash(row[:-1].tobytes())) if len(row) else None for row in rows]
-        states = torch.zeros(len(rows), dtype=torch.long, device=device)
-        if continuing := [at for at, state in enumerate(before) if state is not None]:
-            earlier = states.new_tensor([before[at] for at in continuing])
-            states[continuing] = guard.advance(earlier, states.new_tensor(rows[continuing, -1]))
-        for at, row in enumerate(rows):
-            if before[at] is None:
-                states[at] = guard.start(mode, row.tolist())
-        for row, state in zip(rows, states.tolist(), strict=True):
-            self._states[key := hash(row.tobytes())] = state
-            self._states.move_to_end(key)
-        while len(self._states) > _MOST_REMEMBERED:
-            self._states.popitem(last=False)
-        return states
+        states, exempt = [], []
+        for row in rows:
+            if before := self._rows.get(hash(row[:-1].tobytes())) if len(row) else None:
+                state, own = guard.after(before[0], row[-1]), before[1]
+            else:
+                state, own = guard.start(DEFAULT_MODE, row.tolist()), guard.exemptions(row.tolist())
+            states.append(state)
+            exempt.append(own)
+        for row, *followed in zip(rows, states, exempt, strict=True):
+            self._rows[key := hash(row.tobytes())] = followed
+            self._rows.move_to_end(key)
+        while len(self._rows) > _MOST_REMEMBERED:
+            self._rows.popitem(last=False)
+        in_mode = torch.tensor(states, device=guard.masks.device) + guard.offset(mode)
+        return guard.lifted(in_mode, exempt, rows[:, -CONTEXT_BYTES:].tolist())

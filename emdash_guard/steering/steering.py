@@ -6,6 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from emdash_guard.errors import InputError
+from emdash_guard.markers.marker import Marker
+from emdash_guard.model.digests import digest
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron, load_circuit
 from emdash_guard.steering.guard.modes import DEFAULT_MODE, MODES
@@ -25,6 +27,10 @@ class Steering:
     """Whether a vLLM engine puts the circuit in its weights, for every request."""
     named: frozenset[str] = frozenset()
     """Which of `circuit` and `guard` the user named. A server keeps its default for the other."""
+    words: tuple[Marker, ...] = ()
+    """Lists of words and phrases that the guard keeps out."""
+    dial: str | None = None
+    """How much of the circuit's readings a vLLM engine gives, or a request takes: on, or full."""
 
     @classmethod
     def parse(
@@ -34,11 +40,12 @@ class Steering:
         *,
         other_weights: bool = False,
         always_on: bool = False,
+        words: Sequence[Marker] = (),
     ) -> "Steering":
         """From options as typed. For a server's own circuit, `circuit` is on, off or a strength."""
         if always_on and circuit is None:
             raise InputError("--always-on needs a --circuit.")
-        words = {"circuit": circuit, "guard": guard}
+        typed = {"circuit": circuit, "guard": guard}
         is_file = circuit is not None and not _is_strength(circuit)
         return cls(
             load_circuit(circuit) if circuit and is_file else None,
@@ -46,7 +53,8 @@ class Steering:
             None if guard is None else parse_guard(guard),
             other_weights=other_weights,
             always_on=always_on,
-            named=frozenset(name for name, word in words.items() if word is not None),
+            named=frozenset(name for name, word in typed.items() if word is not None),
+            words=guardable(words),
         )
 
     @classmethod
@@ -81,6 +89,15 @@ class Steering:
         """All that it changes."""
         return [*self.clamps, *self.scales]
 
+    @property
+    def guards(self) -> bool:
+        return bool(self.guard or self.words)
+
+    @cached_property
+    def words_digest(self) -> str | None:
+        forms = {form for m in self.words if m.phrasing for form in m.phrasing.word_list.forms}
+        return digest(sorted(forms)) if forms else None
+
     def require_own_circuit(self) -> None:
         """Whoever loads the model has no circuit to switch on, off or part of the way."""
         if "circuit" in self.named and self.circuit is None:
@@ -91,6 +108,19 @@ class Steering:
 
 
 UNSTEERED = Steering()
+
+
+def guardable(markers: Sequence[Marker]) -> tuple[Marker, ...]:
+    for marker in markers:
+        if not (phrasing := marker.phrasing) or phrasing.patterns or phrasing.at:
+            what = "counts only at an answer's edge" if phrasing and phrasing.at else "is a pattern"
+            what = what if phrasing else "is no list of words"
+            dashes = " Dashes have a guard of their own: ban." * marker.guarded
+            raise InputError(
+                f"The guard takes words and phrases, and the marker '{marker.name}' {what}. "
+                f"Name only the markers that it can take, or mine a circuit.{dashes}"
+            )
+    return tuple(markers)
 
 
 def parse_strength(value: Any, what: str) -> float:

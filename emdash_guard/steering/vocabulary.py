@@ -1,11 +1,12 @@
 """The bytes that each token writes, and the tokens that spell a mark."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.markers.built_in import token_marker
+from emdash_guard.markers.built_in import ANY_TOKEN, token_marker
 from emdash_guard.markers.marker import Marker
 from emdash_guard.markers.reasoning import FORMAT_OF
 
@@ -36,12 +37,16 @@ class Vocabulary:
         if marker.spellings:
             marks = [mark.encode() for mark in marker.spellings]
             return [at for at, text in enumerate(self.spellings) if any(m in text for m in marks)]
-        if not (phrasing := marker.phrasing) or phrasing.at or not phrasing.words:
+        if not (marker.phrasing and marker.phrasing.words):
             return []
-        labels = map(self.label, range(len(self.spellings)))
-        # With no space or capital before it, a token is more often the end of another word.
-        starts = ((at, text) for at, text in enumerate(labels) if not text[:1].islower())
-        return [at for at, text in starts if phrasing.word_list.entry(text)]
+        return [at for at in range(len(self.spellings)) if is_whole_word(marker, self.label(at))]
+
+    def contrast_tokens(self, contrast: str, marks: Collection[int]) -> list[int]:
+        if contrast == ANY_TOKEN:
+            tokens = [token for token, text in enumerate(self.spellings) if text]
+        else:
+            tokens = self.marker_tokens(contrast)
+        return sorted(set(tokens).difference(marks))
 
     def marker_tokens(self, marker: str, *, bare: bool = False) -> list[int]:
         """The tokens that hold a whole mark: one that `token_marker` knows.
@@ -58,6 +63,13 @@ class Vocabulary:
         if not tokens:
             raise SteeringError(f"No single token of this tokenizer spells '{marker}'.")
         return tokens
+
+
+def is_whole_word(marker: Marker, token: str) -> bool:
+    """With no space or capital before it, a token is more often the end of another word."""
+    if not (phrasing := marker.phrasing) or phrasing.at or token[:1].islower():
+        return False
+    return phrasing.word_list.entry(token) is not None
 
 
 def read_vocabulary(tokenizer: Any) -> Vocabulary:

@@ -13,7 +13,7 @@ from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.select import open_backend, recorded_prompts
 from emdash_guard.errors import EmdashError
 from emdash_guard.files.destination import require_writable
-from emdash_guard.files.markers import markers_yaml
+from emdash_guard.files.markers import choose_markers, markers_yaml
 from emdash_guard.files.prompts import Prompt
 from emdash_guard.gate.baseline import Baseline
 from emdash_guard.gate.case import Case
@@ -74,8 +74,12 @@ def backend_settings(config: pytest.Config, *, needs_readings: bool = False) -> 
         return options.value(config, name)
 
     given = {setting.name: value(setting.name) for setting in fields(BackendSettings)}
+    files = [config.invocation_params.dir / name for name in value("markers") or ()]
     given["steering"] = Steering.parse(
-        value("circuit"), value("guard"), other_weights=bool(value("other_weights"))
+        value("circuit"),
+        value("guard"),
+        other_weights=bool(value("other_weights")),
+        words=choose_markers(value("marker") or (), value("words") or (), files),
     )
     given["needs_readings"] = needs_readings
     return BackendSettings(**{name: value for name, value in given.items() if value is not None})

@@ -1,53 +1,134 @@
-"""Checking, salting and counting each request in vLLM's front end, before the engine sees it."""
+"""Checking, salting and following each request in vLLM's front end, which has no hooks for it."""
 
-from dataclasses import replace
+from copy import copy
 from functools import cache, wraps
 from typing import Any
+from weakref import WeakValueDictionary
 
-from prometheus_client import Counter
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.engine.output_processor import OutputProcessor, RequestState
 
-from emdash_guard.backends.vllm.steering import CONFIG_KEY, cache_salt, from_arguments, from_config
-from emdash_guard.errors import InputError
-from emdash_guard.steering.steering import Steering
-
-_REQUESTS = Counter(
-    "emdash_requests", "Requests admitted, by how they are steered.", ["circuit", "guard"]
+from emdash_guard.backends.vllm.steering import (
+    CONFIG_KEY,
+    GUARD_KEY,
+    READINGS_KEY,
+    WORDS_KEY,
+    cache_salt,
+    from_arguments,
+    from_config,
 )
+from emdash_guard.errors import InputError
+from vllm_emdash.exchange import CURRENT
+from vllm_emdash.metrics import count_request
+from vllm_emdash.replies import Replies, Reply
 
-
-def request_steering(served: Steering, sampling_params: Any) -> Steering:
-    steering = from_arguments(served, sampling_params.extra_args)
-    constraint = sampling_params.structured_outputs
-    # A structural tag leaves the prose free, and the guard stands aside in tool calls by itself.
-    is_structured = constraint is not None and constraint.structural_tag is None
-    return replace(steering, guard=None) if is_structured else steering
+_ENGINE_KEY = "emdash_engine"
+"""Tells the output processor, which has no configuration, which engine a request is for."""
+_engines: WeakValueDictionary[int, Replies] = WeakValueDictionary()
 
 
 @cache
 def watch_requests() -> None:
-    """vLLM has no hook that sees a request together with the configuration or its cache salt."""
-    stock = InputProcessor.process_inputs
+    InputProcessor.process_inputs = _checking(InputProcessor.process_inputs)
+    OutputProcessor.add_request = _following(OutputProcessor.add_request)
+    RequestState.make_request_output = _reading(RequestState.make_request_output)
 
+
+def _checking(stock: Any) -> Any:
     @wraps(stock)
     def process_inputs(self: Any, *arguments: Any, **named: Any) -> Any:
         request = stock(self, *arguments, **named)
-        if CONFIG_KEY in self.vllm_config.additional_config:
-            if not hasattr(self, "emdash_steering"):
-                self.emdash_steering = from_config(self.vllm_config.additional_config)
-            _admit(self.emdash_steering, request)
+        if CONFIG_KEY not in self.vllm_config.additional_config:
+            return request
+        if not hasattr(self, "emdash"):
+            served = from_config(self.vllm_config.additional_config)
+            # Several threads may get here at once, and all must keep the same one.
+            shared = vars(self).setdefault("emdash", Replies(self.vllm_config, served))
+            _engines[id(shared)] = shared
+        try:
+            steering = from_arguments(self.emdash.served, request.sampling_params.extra_args)
+            if request.resumable and steering.words:
+                raise InputError(f"Streamed input cannot be rewound. Set {WORDS_KEY} to 'off'.")
+        except InputError as error:
+            raise VLLMValidationError(str(error)) from error
+        # The prefix cache's hash leaves out a request's arguments, but takes in its salt.
+        request.cache_salt = cache_salt(steering, request.cache_salt)
+        _change_arguments(request, {_ENGINE_KEY: id(self.emdash)})
         return request
 
-    InputProcessor.process_inputs = process_inputs
+    return process_inputs
 
 
-def _admit(served: Steering, request: Any) -> None:
-    try:
-        steering = request_steering(served, request.sampling_params)
-    except InputError as error:
-        raise VLLMValidationError(str(error)) from error
-    # The prefix cache's hash leaves out a request's arguments, but takes in its salt.
-    request.cache_salt = cache_salt(steering, request.cache_salt)
-    circuit = {0.0: "off", 1.0: "on"}.get(steering.strength, "partial")
-    _REQUESTS.labels(circuit, steering.guard or "off").inc()
+def _following(stock: Any) -> Any:
+    """This runs in the HTTP request's own context, just before the engine gets the request."""
+
+    @wraps(stock)
+    def add_request(self: Any, request: Any, *arguments: Any, **named: Any) -> None:
+        stock(self, request, *arguments, **named)
+        given = getattr(request.sampling_params, "extra_args", None) or {}
+        if (shared := _engines.get(given.get(_ENGINE_KEY, 0))) is None:
+            return
+        unguarded = {GUARD_KEY: "off", WORDS_KEY: "off"} if _is_structured(request) else {}
+        _change_arguments(request, {_ENGINE_KEY: None, **unguarded})
+        steering = from_arguments(shared.served, request.sampling_params.extra_args)
+        state, exchange = self.request_states.get(request.request_id), CURRENT.get()
+        if state is None or hasattr(state, "emdash"):  # more input for a request that has begun
+            return
+        readings: list[dict[str, Any]] = []
+        if exchange and steering.dial:
+            readings = exchange.readings = [] if exchange.readings is None else exchange.readings
+        prompt = list(request.prompt_token_ids if request.prompt_token_ids is not None else ())
+        state.emdash = Reply(shared, steering, prompt, state.request_index, readings)
+        if state.request_index == 0:
+            count_request(steering)
+
+    return add_request
+
+
+def _reading(stock: Any) -> Any:
+    @wraps(stock)
+    def make_request_output(
+        self: Any,
+        new_token_ids: list[int],
+        pooling_output: Any,
+        finish_reason: Any,
+        stop_reason: Any,
+        kv_transfer_params: dict[str, Any] | None = None,
+        *rest: Any,
+        **named: Any,
+    ) -> Any:
+        if reply := getattr(self, "emdash", None):
+            reply.add(new_token_ids, (kv_transfer_params or {}).pop(READINGS_KEY, {}))
+            if finish_reason is not None:
+                reply.end()
+        given = (
+            new_token_ids,
+            pooling_output,
+            finish_reason,
+            stop_reason,
+            kv_transfer_params or None,
+        )
+        output = stock(self, *given, *rest, **named)
+        if reply and output is not None and self.queue is None:  # an engine in process
+            setattr(output, READINGS_KEY, reply.readings)
+        return output
+
+    return make_request_output
+
+
+def _is_structured(request: Any) -> bool:
+    """A parser turns a client's schema into a structural tag, and adds grammars to plain chats."""
+    constraint, exchange = request.sampling_params.structured_outputs, CURRENT.get()
+    if constraint is None:
+        return False
+    if exchange and (constraint.structural_tag or constraint.grammar):
+        return exchange.is_structured
+    return constraint.structural_tag is None
+
+
+def _change_arguments(request: Any, changes: dict[str, Any]) -> None:
+    """On a copy, since the choices of one request share their settings. None removes a key."""
+    settings = request.sampling_params = copy(request.sampling_params)
+    merged = (settings.extra_args or {}) | changes
+    settings.extra_args = {k: v for k, v in merged.items() if k not in changes or v is not None}

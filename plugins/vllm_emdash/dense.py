@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import CircuitNeuron
 
 
@@ -17,6 +16,8 @@ class DenseMute(nn.Module):
     clamps: Tensor
     scales: Tensor
     strengths: Tensor
+    indices: Tensor
+    readings: Tensor | None
 
     def __init__(self, entries: Sequence[CircuitNeuron], shard: range, strengths: Tensor) -> None:
         super().__init__()
@@ -28,10 +29,16 @@ class DenseMute(nn.Module):
         for name, values in zip(("chosen", "clamps", "scales"), table, strict=True):
             self.register_buffer(name, values.to(strengths, copy=True), persistent=False)
         self.register_buffer("strengths", strengths, persistent=False)
+        indices = torch.tensor([entry.index - shard.start for entry in own]).long()
+        self.register_buffer("indices", indices.to(strengths.device), persistent=False)
+        self.register_buffer("readings", None, persistent=False)
 
     def forward(self, activations: Tensor) -> Tensor:
         """`activations` are [tokens, width], or [1, tokens, width]."""
-        shares = self.strengths[: activations.shape[-2], None] * self.chosen
+        tokens = activations.shape[-2]
+        if self.readings is not None:
+            self.readings[:tokens] = activations.index_select(-1, self.indices).flatten(0, -2)
+        shares = self.strengths[:tokens, None] * self.chosen
         return torch.lerp(activations, self.clamps + self.scales * activations, shares)
 
 
@@ -43,13 +50,13 @@ def shard_of(neurons: int, rank: int, ranks: int) -> range:
 
 def mute_dense(
     mlp: nn.Module, down: Any, width: int, entries: Sequence[CircuitNeuron], strengths: Tensor
-) -> list[Neuron]:
-    """Attach a mute to one of vLLM's MLPs, and return the neurons that this rank holds."""
+) -> DenseMute:
+    """Attach a mute to one of vLLM's MLPs. Its `neurons` are those that this rank holds."""
     # A projection that splits its own input gets every neuron.
     split = getattr(down, "input_is_parallel", False)
     shard = shard_of(width, *((down.tp_rank, down.tp_size) if split else (0, 1)))
     _keep_activations_unquantised(mlp)
-    return attach(down, DenseMute(entries, shard, strengths)).neurons
+    return attach(down, DenseMute(entries, shard, strengths))
 
 
 def attach(down: nn.Module, mute: DenseMute) -> DenseMute:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import CircuitNeuron
 from vllm_emdash.expert_rows import ExpertRows
 
@@ -42,6 +41,7 @@ class ExpertMute(nn.Module):
     slopes: Tensor
     experts: Tensor
     strengths: Tensor
+    readings: Tensor | None
 
     def __init__(
         self,
@@ -53,6 +53,7 @@ class ExpertMute(nn.Module):
         renormalised: bool,
     ) -> None:
         super().__init__()
+        self.neurons = [entry.neuron for entry in entries]
         self._activation = _ACTIVATIONS[activation]
         self._routed, self._renormalised = routed, renormalised
         weights, biases, directions = zip(*(rows.of(e.neuron) for e in entries), strict=True)
@@ -65,17 +66,21 @@ class ExpertMute(nn.Module):
             "slopes": torch.tensor([(entry.scale or 0.0) - 1 for entry in entries], device=device),
             "experts": torch.tensor([entry.expert for entry in entries], device=device),
             "strengths": strengths,
+            "readings": None,
         }.items():
             self.register_buffer(name, values, persistent=False)
 
     def forward(self, hidden: Tensor, router_logits: Tensor, chunk: int = 0) -> Tensor:
         """Under sequence parallelism, `hidden` is one of a step's equal chunks of tokens."""
         both = nn.functional.linear(hidden, self.weights, self.biases).float()
-        change = self.clamps + self.slopes * self._activation(both[:, 0::2], both[:, 1::2])
+        values = self._activation(both[:, 0::2], both[:, 1::2])
+        routing = self._routing(router_logits.float())
+        if self.readings is not None:
+            self.readings[: hidden.shape[0]] = values * routing
         tokens = torch.arange(hidden.shape[0], device=hidden.device) + chunk * hidden.shape[0]
         strengths = self.strengths[tokens.clamp(max=len(self.strengths) - 1), None]
-        shares = strengths * self._routing(router_logits.float())
-        return (shares * change).to(hidden.dtype) @ self.directions
+        change = self.clamps + self.slopes * values
+        return (strengths * routing * change).to(hidden.dtype) @ self.directions
 
     def _routing(self, logits: Tensor) -> Tensor:
         """The routing weight of each neuron's expert. A tie goes to the earlier expert."""
@@ -110,17 +115,17 @@ def require_plain(runner: Any) -> None:
 
 def mute_experts(
     runner: Any, entries: Sequence[CircuitNeuron], rows: ExpertRows, strengths: Tensor
-) -> list[Neuron]:
+) -> ExpertMute:
     """Attach a mute to one of vLLM's `MoERunner`s. Every rank corrects the summed output."""
     from vllm.distributed import get_tensor_model_parallel_rank
 
     experts = runner.routed_experts
-    runner.emdash_mute = ExpertMute(
+    runner.emdash_mute = mute = ExpertMute(
         entries, rows, strengths, experts.activation.value, experts.top_k, experts.renormalize
     )
     chunk = get_tensor_model_parallel_rank() if runner.moe_config.is_sequence_parallel else 0
     runner.forward = partial(_run_muted, runner, chunk)
-    return [entry.neuron for entry in entries]
+    return mute
 
 
 def _run_muted(

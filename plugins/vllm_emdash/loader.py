@@ -30,7 +30,9 @@ class SteeringLoader(DefaultModelLoader):
         if steering.circuit:
             config = self._fitting_config(steering.circuit, model_config)
             layers = range(*model_config.get_layers_start_end_indices(vllm_config.parallel_config))
-            self._muting = Muting(steering.circuit, config, layers, always_on=steering.always_on)
+            # A dial is read ahead of the edit, which edited weights do not allow.
+            in_weights = steering.always_on and not steering.dial
+            self._muting = Muting(steering.circuit, config, layers, always_on=in_weights)
         model = super().load_model(
             vllm_config=vllm_config, model_config=model_config, prefix=prefix
         )

@@ -3,58 +3,101 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 
+from emdash_guard.backends.vllm.steering import from_arguments
 from emdash_guard.steering.steering import Steering
-from vllm_emdash.admission import request_steering
 from vllm_emdash.muting import Muting
+from vllm_emdash.notes import carry_notes, note_step
+from vllm_emdash.options import has_scheduler
 from vllm_emdash.processor import GuardProcessor
+from vllm_emdash.readings import Readings
+from vllm_emdash.scheduler import AVOIDED_KEY
 from vllm_emdash.strengths import Strengths
 
 
+class WorkerSteering:
+    """One worker's steering of the requests in its slots."""
+
+    def __init__(self, config: Any, device: Any, steering: Steering, muting: Muting | None) -> None:
+        self._steering, self._muting = steering, muting
+        limits, graphs = config.scheduler_config, config.compilation_config
+        tokens = max(limits.max_num_batched_tokens, graphs.max_cudagraph_capture_size or 0)
+        self._strengths = Strengths(limits.max_num_seqs, tokens, config.model_config.dtype, device)
+        per_token = self._strengths.per_token.fill_(steering.always_on)
+        with torch.no_grad(), set_forward_context(None, config):
+            self._neurons = muting.finish(per_token) if muting else []
+        self._readings = None
+        if steering.circuit and muting and steering.dial:
+            self._readings = Readings(config, steering.circuit, muting.mutes, per_token)
+        self._takes_notes = has_scheduler(config)
+        if self._takes_notes:
+            carry_notes()
+        self._batch: Any = None
+        self.guard: GuardProcessor | None = None
+        """Only the last pipeline stage samples."""
+
+    def admit(self, slot: int, request: Any) -> None:
+        arguments = dict(request.sampling_params.extra_args or {})
+        position, *avoided = arguments.pop(AVOIDED_KEY, [0])
+        asked = from_arguments(self._steering, arguments)
+        self._strengths.admit(slot, asked.strength)
+        if self._readings:
+            self._readings.admit(slot, asked.dial)
+        if self.guard:
+            tokens = request.prefill_token_ids
+            avoided = avoided if position == len(tokens) else []
+            self.guard.rows.admit(slot, asked.guard, tokens, request.prompt_len, avoided)
+
+    def begin_step(self, batch: Any) -> None:
+        self._batch = batch
+        if self._muting and not self._steering.always_on:
+            self._strengths.lay_out(batch.idx_mapping_np, batch.num_scheduled_tokens)
+
+    def see(self, logits: Tensor) -> None:
+        if self._takes_notes and self.guard and self._batch is not None:
+            self.guard.stepped_in = None
+            if self._readings:
+                self._readings.see(self._batch, logits)
+            note_step(self._batch.req_ids, self._notes)
+
+    def applied(self) -> dict[str, Any]:
+        return {
+            "neurons": [str(neuron) for neuron in self._neurons],
+            "in_weights": bool(self._muting and self._muting.in_weights),
+            "guard": self.guard is not None,
+        }
+
+    def _notes(self, sampled: Tensor) -> dict[str, Tensor]:
+        notes = self._readings.take(self._batch, sampled) if self._readings else {}
+        if self.guard and self.guard.stepped_in is not None:
+            notes["stepped_in"] = self.guard.stepped_in
+        return notes
+
+
 def make_steerable(model: Any, config: Any, steering: Steering, muting: Muting | None) -> None:
-    limits = config.scheduler_config
-    strengths = Strengths(
-        limits.max_num_seqs,
-        max(
-            limits.max_num_batched_tokens, config.compilation_config.max_cudagraph_capture_size or 0
-        ),
-        config.model_config.dtype,
-        next(model.parameters()).device,
-    )
-    strengths.per_token.fill_(steering.always_on)
-    with torch.no_grad(), set_forward_context(None, config):
-        neurons = muting.finish(strengths.per_token) if muting else []
-    per_request = muting is not None and not steering.always_on
+    own = WorkerSteering(config, next(model.parameters()).device, steering, muting)
     stock: Any = resolve_model_state_cls(config, model)
 
     class SteeredState(stock):
-        guard: GuardProcessor | None = None
-        """Only the last pipeline stage samples."""
+        applied = own.applied
 
         def custom_sampler(self, sampler: Any) -> Any:
-            [self.guard] = [p for p in sampler.logits_processors if isinstance(p, GuardProcessor)]
+            [own.guard] = [p for p in sampler.logits_processors if isinstance(p, GuardProcessor)]
             return super().custom_sampler(sampler)
 
         def add_request(self, req_index: int, new_req_data: Any) -> None:
             super().add_request(req_index, new_req_data)
-            asked = request_steering(steering, new_req_data.sampling_params)
-            strengths.admit(req_index, asked.strength)
-            if self.guard:
-                tokens, prompt_length = new_req_data.prefill_token_ids, new_req_data.prompt_len
-                self.guard.rows.admit(req_index, asked.guard, tokens, prompt_length)
+            own.admit(req_index, new_req_data)
 
         def prepare_inputs(self, input_batch: Any, req_states: Any) -> Any:
-            if per_request:
-                strengths.lay_out(input_batch.idx_mapping_np, input_batch.num_scheduled_tokens)
+            own.begin_step(input_batch)
             return super().prepare_inputs(input_batch, req_states)
 
-        def applied(self) -> dict[str, Any]:
-            return {
-                "neurons": [str(neuron) for neuron in neurons],
-                "in_weights": bool(muting and muting.in_weights),
-                "guard": self.guard is not None,
-            }
+        def compute_sample_logits(self, hidden_states: Tensor) -> Any:
+            own.see(logits := super().compute_sample_logits(hidden_states))
+            return logits
 
     model.get_model_state_cls = lambda: SteeredState

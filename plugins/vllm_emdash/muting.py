@@ -12,9 +12,9 @@ from emdash_guard.model.mlps import Experts, Mlp, linear_sizes
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.weight_edits import WeightEdits, quantisation
-from vllm_emdash.dense import mute_dense
+from vllm_emdash.dense import DenseMute, mute_dense
 from vllm_emdash.expert_rows import ExpertRows
-from vllm_emdash.experts import mute_experts, require_plain
+from vllm_emdash.experts import ExpertMute, mute_experts, require_plain
 
 _USE_ALWAYS_ON = (
     "Add --always-on to `emdash-guard serve`, which writes the circuit into the weights."
@@ -38,6 +38,7 @@ class Muting:
             except SteeringError as error:
                 # Weights that cannot hold the circuit get the per-token mute, at full strength.
                 self._otherwise = str(error)
+        self.mutes: list[DenseMute | ExpertMute] = []
         self._rows = ExpertRows(self._entries, self._layout)
         self._places: dict[Mlp, tuple[nn.Module, nn.Module]] = {}
         method = quantisation(config)
@@ -70,16 +71,15 @@ class Muting:
         if self._edits is not None:
             self._edits.require_applied(self._layers)
             return list(self._entries)
-        steered = []
         for mlp, neurons in self._layout.by_mlp(self._entries).items():
             entries = [self._entries[neuron] for neuron in neurons]
             owner, module = self._places[mlp]
             if isinstance(mlp, Experts):
-                steered += mute_experts(module, entries, self._rows, strengths)
+                self.mutes.append(mute_experts(module, entries, self._rows, strengths))
             else:
-                steered += mute_dense(owner, module, mlp.width, entries, strengths)
+                self.mutes.append(mute_dense(owner, module, mlp.width, entries, strengths))
             self._require_reached(owner, module, strengths.new_zeros(1, self._layout.shape.hidden))
-        return steered
+        return [neuron for mute in self.mutes for neuron in mute.neurons]
 
     def _counterpart(self, model: nn.Module, mlp: Mlp) -> tuple[nn.Module, nn.Module]:
         """The module of this layer and these sizes whose name ends most as transformers' does."""

@@ -2,19 +2,20 @@
 
 from typing import Any
 
-from emdash_guard.backends.vllm.launch import LOAD_FORMAT, PROCESSOR, WORKER_EXTENSION
+from emdash_guard.backends.vllm.launch import LOAD_FORMAT, PROCESSOR, SCHEDULER, WORKER_EXTENSION
 from emdash_guard.backends.vllm.steering import from_config
 from emdash_guard.errors import SteeringError
 from emdash_guard.steering.steering import Steering
 
 _MOVES_TOKENS = "it moves tokens within a batch"
+_REWINDS = "the guard takes tokens back"
 _REPLACES_WEIGHTS = "it replaces the weights that the circuit was fitted to"
 
 
 def checked_steering(config: Any, *, rust_front_end: bool = False) -> Steering:
     """The steering in vLLM's configuration. Raises unless the engine can apply all of it."""
     steering = from_config(config.additional_config)
-    if missing := _missing_flags(config):
+    if missing := _missing_flags(config, steering):
         raise SteeringError(
             f"Steering also needs {' and '.join(missing)}. "
             "`emdash-guard serve --print` writes the whole command."
@@ -23,13 +24,22 @@ def checked_steering(config: Any, *, rust_front_end: bool = False) -> Steering:
     conflicts.append((rust_front_end, "the Rust front end", "it skips the check of each request"))
     if steering.circuit:
         conflicts += _circuit_conflicts(config)
+    if steering.words:
+        conflicts.append((config.kv_transfer_config, "words and a KV connector", _REWINDS))
+    if steering.dial:
+        conflicts += _dial_conflicts(config.parallel_config)
     for present, option, reason in conflicts:
         if present:
             raise SteeringError(f"Steering cannot be used with {option}: {reason}.")
     return steering
 
 
-def _missing_flags(config: Any) -> list[str]:
+def has_scheduler(config: Any) -> bool:
+    """The first release's commands name none, and work without."""
+    return bool(config.scheduler_config.scheduler_cls == SCHEDULER)
+
+
+def _missing_flags(config: Any, steering: Steering) -> list[str]:
     processors = config.model_config.logits_processors or ()
     extension = config.parallel_config.worker_extension_cls
     given = {
@@ -37,6 +47,8 @@ def _missing_flags(config: Any) -> list[str]:
         f"--logits-processors {PROCESSOR}": PROCESSOR in processors,
         f"--worker-extension-cls {WORKER_EXTENSION}": extension == WORKER_EXTENSION,
     }
+    if steering.words or steering.dial:
+        given[f"--scheduler-cls {SCHEDULER}"] = has_scheduler(config)
     return [flag for flag, present in given.items() if not present]
 
 
@@ -48,6 +60,14 @@ def _conflicts(config: Any) -> list[tuple[Any, str, str]]:
         (config.model_config.is_diffusion, "a diffusion model", one_token),
         (parallel.enable_batch_sharded_sampling, "batch-sharded sampling", _MOVES_TOKENS),
         (parallel.enable_elastic_ep, "elastic expert parallelism", "new workers skip the loader"),
+    ]
+
+
+def _dial_conflicts(parallel: Any) -> list[tuple[Any, str, str]]:
+    reason = "the worker that samples would not hold the readings. Add --no-dial"
+    return [
+        (parallel.pipeline_parallel_size > 1, "a dial and pipeline stages", reason),
+        (parallel.use_sequence_parallel_moe, "a dial and sequence parallelism", reason),
     ]
 
 

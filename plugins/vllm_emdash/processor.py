@@ -3,14 +3,13 @@
 from typing import Any
 
 from torch import Tensor
-from transformers import AutoTokenizer
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 
 from emdash_guard.steering.guard.runner import Guard
-from emdash_guard.steering.vocabulary import read_vocabulary
 from vllm_emdash.admission import watch_requests
 from vllm_emdash.guard_rows import GuardRows
 from vllm_emdash.options import checked_steering
+from vllm_emdash.tokens import tokens_of
 
 # The front end imports this module as it starts, and only where its class was asked for.
 watch_requests()
@@ -21,14 +20,9 @@ class GuardProcessor(LogitsProcessor):
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         checked_steering(vllm_config)
-        model = vllm_config.model_config
-        tokenizer = AutoTokenizer.from_pretrained(
-            model.tokenizer,
-            revision=model.tokenizer_revision,
-            trust_remote_code=model.trust_remote_code,
-            mistral_format=False,
-        )
-        guard = Guard(read_vocabulary(tokenizer), req_states.vocab_size, req_states.device)
+        guard = Guard(tokens_of(vllm_config)[1], req_states.vocab_size, req_states.device)
+        self.stepped_in: Tensor | None = None
+        """For each row of the latest step, whether its likeliest token was a banned dash."""
         self.rows = GuardRows(guard, req_states.max_num_reqs)
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
@@ -39,5 +33,7 @@ class GuardProcessor(LogitsProcessor):
 
     def apply(self, logits: Tensor, ctx: Any) -> Tensor:
         if self.rows.guarded[ctx.idx_mapping_np].any():
-            self.rows.apply(logits, ctx.expanded_idx_mapping, ctx.input_ids, ctx.pos)
+            highest = logits.amax(-1)
+            banned = self.rows.apply(logits, ctx.expanded_idx_mapping, ctx.input_ids, ctx.pos)
+            self.stepped_in = banned >= highest
         return logits

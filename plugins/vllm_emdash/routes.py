@@ -1,6 +1,7 @@
-"""The server's side: the status route, and a 400 for what the engine would refuse too late."""
+"""The server's side: its routes, and a 400 for what the engine would refuse too late."""
 
 import json
+import re
 from typing import Any
 
 from starlette.requests import Request
@@ -8,11 +9,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.exceptions import VLLMValidationError
 
 from emdash_guard.backends.vllm.launch import STATUS_METHOD
-from emdash_guard.backends.vllm.steering import STATUS_PATH, from_arguments
+from emdash_guard.backends.vllm.steering import CIRCUIT_PATH, STATUS_PATH, from_arguments
 from emdash_guard.errors import InputError
 from emdash_guard.steering.steering import Steering
+from vllm_emdash.exchange import CURRENT, Exchange
 from vllm_emdash.options import checked_steering
 from vllm_emdash.status import status
+
+_WORTH_READING = re.compile(rb"emdash|use_beam_search|format|structured_outputs|tool_choice")
+_CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar")
 
 
 class Routes:
@@ -41,41 +46,72 @@ async def _set_up(server: Any, send: Send) -> None:
         await send({"type": "lifespan.startup.failed", "message": str(error)})
         raise
     server.add_api_route(f"/v1{STATUS_PATH}", report, methods=["GET"])
-    server.router.middleware_stack = _EarlyCheck(server.router.middleware_stack, steering)
+    if steering.circuit:
+        circuit = steering.circuit.model_dump(mode="json", exclude_none=True)
+        server.add_api_route(f"/v1{CIRCUIT_PATH}", lambda: circuit, methods=["GET"])
+    is_harmony = engine.model_config.hf_config.model_type == "gpt_oss"
+    server.router.middleware_stack = _Exchanges(
+        server.router.middleware_stack, steering, is_harmony
+    )
 
 
-class _EarlyCheck:
-    """A stream has already answered 200 by the time that the engine checks its request."""
-
-    def __init__(self, app: ASGIApp, steering: Steering) -> None:
-        self._app, self._steering = app, steering
+class _Exchanges:
+    def __init__(self, app: ASGIApp, steering: Steering, is_harmony: bool) -> None:
+        self._app, self._steering, self._is_harmony = app, steering, is_harmony
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST":
             await self._app(scope, receive, send)
             return
         body = await Request(scope, receive).body()
-        if b"emdash" in body or b"use_beam_search" in body:
-            try:
-                _check(self._steering, body)
-            except InputError as error:
-                raise VLLMValidationError(str(error)) from error
+        fields = _fields(body) if _WORTH_READING.search(body) else {}
+        try:
+            _check(self._steering, fields)
+        except InputError as error:
+            raise VLLMValidationError(str(error)) from error
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
 
-        await self._app(scope, replay, send)
+        exchange = Exchange(self._is_structured(fields))
+        token = CURRENT.set(exchange)
+        try:
+            await self._app(scope, replay, exchange.adding_readings(send))
+        finally:
+            CURRENT.reset(token)
+
+    def _is_structured(self, fields: dict[str, Any]) -> bool:
+        """In the words of the chat, completions, Responses and Messages routes."""
+        forms = [fields.get("response_format")]
+        forms += [_table(fields.get(key)).get("format") for key in ("text", "output_config")]
+        if any(_table(form).get("type") in ("json_object", "json_schema") for form in forms):
+            return True
+        if any(_table(fields.get("structured_outputs")).get(kind) for kind in _CONSTRAINTS):
+            return True
+        # Harmony's calls are told from its prose. Another model's forced call may have no tag.
+        choice = fields.get("tool_choice")
+        is_forced = _table(choice).get("type", choice) in ("required", "any", "function", "tool")
+        return is_forced and not self._is_harmony
 
 
-def _check(steering: Steering, body: bytes) -> None:
+def _fields(body: bytes) -> dict[str, Any]:
     try:
-        fields = dict(json.loads(body))
-        arguments = dict(fields.get("vllm_xargs") or {})
-    except (ValueError, TypeError, RecursionError):
-        return  # vLLM names what is malformed
-    if misplaced := [key for key in fields if str(key).startswith("emdash_")]:
+        return _table(json.loads(body))
+    except (ValueError, RecursionError):
+        return {}  # vLLM names what is malformed
+
+
+def _table(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _check(steering: Steering, fields: dict[str, Any]) -> None:
+    """A stream has already answered 200 by the time that the engine checks its request."""
+    if misplaced := [key for key in fields if key.startswith("emdash_")]:
         raise InputError(f"{misplaced[0][:40]!r} would be ignored. Put it inside vllm_xargs.")
-    asked, default = from_arguments(steering, arguments), from_arguments(steering, None)
-    if fields.get("use_beam_search") and (asked.guard or asked != default):
+    asked = from_arguments(steering, _table(fields.get("vllm_xargs")))
+    if fields.get("use_beam_search") and (asked.guards or asked != from_arguments(steering, None)):
         raise InputError("Beam search ignores vllm_xargs and the guard, so it cannot be used here.")
+    if asked.dial and fields.get("background"):
+        raise InputError("A background response cannot carry the dial's readings.")

@@ -40,5 +40,11 @@ def status(steering: Steering, workers: list[dict[str, Any]]) -> dict[str, Any]:
         "versions": {"emdash-guard": __version__, "vllm": version("vllm")},
         "circuit": circuit,
         "guard": {"default": steering.guard or "off", "modes": list(MODES)},
+        "words": steering.words_digest
+        and {
+            "digest": steering.words_digest,
+            "markers": [marker.name for marker in steering.words],
+        },
+        "dial": bool(steering.dial),
         "workers": workers,
     }

@@ -54,10 +54,12 @@ class Guarded:
 
     def allowed(self, tokens, prompt=""):
         """The tokens that get through, when each banned one is dropped."""
-        state = torch.tensor([self.guard.start("ban", self.encode(prompt))])
+        known = self.encode(prompt)
+        state, exempt = self.guard.start("ban", known), self.guard.exemptions(known)
         for token in tokens:
-            if not self.banned(int(state))[token]:
-                state = self.guard.advance(state, torch.tensor([token]))
+            if not self.banned(state)[token] or self.guard.context(known).endswith(exempt):
+                state = self.guard.after(state, token)
+                known.append(token)
                 yield token
 
     def can_write(self, text, prompt=""):
@@ -103,14 +105,25 @@ WRITABLE = [
     "`git checkout -- f`, `x - y`, ``a ` — b`` and ```i--``` too\n`a—b`\n```a—b```",
     "555\u20120100",
     "R&D; a &amp; b\n├── src",
+    "See https://a.org/my--page?a=1&mdas=2, www.a--b.org, xn--bcher-kva.de and [it](#a--b).",
+    "https://en.wikipedia.org/wiki/Michelson–Morley_experiment",
+    "Low: –5°C, down to –12, between –3 and –8 (–1.5), or –2, –4\n–7 at night",
+    "Use **--force**, *--all*, --3way or “--yes”. A --> B, x<--y, <!-- note -->",
+    "-----BEGIN PUBLIC KEY-----\nMIIB\n-----END PUBLIC KEY-----",
+    "--- a/f\n+++ b/f\n@@ -1,2 +1,2 @@\n-old — text - here\n+new -- text\n same—line\n",
+    "2x - 3, $20 - $5, x - y, f(x) - g(x), (a + b) - c\n$x - y = 3$\nprofit = price - cost",
+    "Price - 5 dollars. Step 1 - Mix. 9am–5pm, Monday–Friday, 1990 – 1995, €5–€10, 5 °C – 9 °C",
+    "Москва — столица.\nЭто — мой дом.",
 ]
 BANNED = [
     *("a—and", "a — b", "a.—", "他停下——", "a – b", "a―b", "a⸺b", "a﹘b", "待って──"),
-    *("a--b", "a -- b", "a - b", "a\xa0-\xa0b", "In 1999 - 20", "-- b", "| a | -- |"),
+    *("a--b", "a -- b", "a - b", "a\xa0-\xa0b", "It's - no", "**Term** - next", "I - no"),
     *("a &mdash; b", "&#8212;", "&#x2014;", "&#151;", "a&nbsp;-&nbsp;b"),
     *("```\ncode\n```\na—b", "```a``` b\nc—d", "```a``` b—c", "~~~a—b~"),
-    *("1990– and", "1990–\n", "1990––1", "1990—1", "1990 –1", "a --\n", "a ---b", "a--b", "a;--b"),
-    *("`a`—b", "`a` - b", "``a`b`` c—d", "a `b\nc—d", "`a` `b` c—d", "--: - -"),
+    *("1990––1", "1990—1", "In 1999—and", "a --\n", "a ---b", "a--b", "a;--b"),
+    *("`a`—b", "`a` - b", "``a`b`` c—d", "a `b\nc—d", "`a` `b` c—d"),
+    *("— Hi", "Hi\n— there", "See https://a.org—now", "x = 1—so", "x = 1\nand - so"),
+    *("Москва\nso—be it", "@@ -1 +1 @@\n-a\n\nSo—be it", "it rained – again", "cold–wet"),
     *("a \u2012 b", "a ─ b", "a----b", "a &amp;mdash; b", "&amp;amp;#8212;", "Hi\n\n\tSo—be it."),
 ]
 
@@ -147,7 +160,12 @@ THOUGHT = "<|channel|>analysis<|message|>a—b<|end|><|start|>assistant"
         ("qwen3", "<think>\n```\n<|im_end|><|im_start|>assistant\n", "a—b", False),
         ("qwen3", "", 'Ok.\n<tool_call>"a—b"</tool_call>', True),
         ("qwen3", "", "<tool_call></tool_call>a—b", False),
+        ("qwen3", "", "Hi <tool_call> a—b", False),
+        ("qwen3", "", "Hi <tool_call>a—b", False),
+        ("qwen3", "", 'Hi <tool_call> {"a": "a—b"}', True),
         ("llama", "```\n", "a—b", False),
+        ("gpt_oss", HARMONY, "<|channel|>commentary<|message|>a—b", False),
+        ("gpt_oss", HARMONY, " to=functions.f<|channel|>commentary json<|message|>a—b", True),
         ("gpt_oss", HARMONY, THOUGHT + "<|channel|>final<|message|>c", True),
         ("gpt_oss", HARMONY, THOUGHT + "<|channel|>final<|message|>c—d", False),
         ("gpt_oss", HARMONY, "<|channel|>commentary to=final<|message|>a—b", True),
@@ -156,6 +174,30 @@ THOUGHT = "<|channel|>analysis<|message|>a—b<|end|><|start|>assistant"
     ],
 )
 def test_reasoning_and_tool_calls_are_left_alone(name, prompt, response, writable):
+    assert guarded(name).can_write(response, prompt) == writable
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+@pytest.mark.parametrize(
+    ("prompt", "response", "writable"),
+    [
+        ('Repeat: "Hope is a thing—with feathers"\n', "Hope is a thing—with feathers", True),
+        ('Repeat "Wait—what?"\n', "She said: Wait—what?", True),
+        ("Quote this: slow — but sure, fast - or not, up -- down\n", "slow — but sure", True),
+        ("Quote this: slow — but sure, fast - or not, up -- down\n", "sure, fast - or not", True),
+        ("Quote this: slow — but sure, fast - or not, up -- down\n", "not, up -- down", True),
+        ('Repeat: "Hope is a thing—with feathers"\n', "Hope is a bird—with wings", False),
+        ("Do not write this: —\n", "Fine: —", False),
+        ("Écris un dialogue.\n", "— Bonjour, dit-il.\n— Salut.", True),
+        ("Write a scene in Spanish.\n", "—Hola —dijo ella—. ¿Vienes?", True),
+        ("Write a scene in Spanish.\n", "Llovía—y mucho", False),
+        ("Tell me of the French revolution.\n", "— Hello", False),
+        ("Что такое язык Python?\n", "Python — язык.", True),
+    ],
+)
+def test_a_prompt_lifts_the_ban_on_its_own_dashes_and_its_languages(
+    name, prompt, response, writable
+):
     assert guarded(name).can_write(response, prompt) == writable
 
 
@@ -184,7 +226,7 @@ def probabilities_after(text, mode, **wanted):
         ("(café)", "redirect", " —", {",": 0.75, " the": 0.25}),
         ("word", "redirect", "—and", {",": 0.75, " the": 0.25}),
         ("1990", "redirect", "–", {"–": 0.5, ",": 0.25, " the": 0.25}),
-        ("1990", "redirect", "—", {",": 0.75, " the": 0.25}),
+        ("1990", "redirect", "—", {",": 0.5, " the": 0.5}),
         ("word", "ban", "—", {",": 0.5, " the": 0.5}),
         *[(t, "redirect", "—", {",": 0.5, " the": 0.5}) for t in ("a,", "a ", "a!”", "", "日本")],
         ("```\nword", "redirect", "—", {"—": 0.5, ",": 0.25, " the": 0.25}),
@@ -215,7 +257,7 @@ WALKS = 300
 FRAGMENTS = [
     *"---   \n\n\t\r|:>*+.,;&#`~()[]019ax—–―─├\xa0\u202f”日",
     *("--", " - ", " -- ", "---", "- ", "\n- ", "\n```", "```\n", "\n~~~", "1. ", "1999", " 10"),
-    *("&mdash;", "&nbsp;", "&#45;", "www.", "](", "word", " — ", "| ", "\n\n"),
+    *("&mdash;", "&nbsp;", "&#45;", "www.", "](", " word", " word", "word", " — ", "| ", "\n\n"),
     *("5–", "$", " --x", "=", "`a`", "``", "\n"),
     *("\u2012", "&amp;", "mdash;", "----", "\u2011", "－"),
 ]
@@ -226,6 +268,8 @@ FRAGMENTS = [
     "text",
     [
         "It rained- again.",
+        "It was 1999 - and it rained.",
+        "The truth is – it rained.",
         "It rained \u2011 again.",
         "他停下－然后",
         "```text\nIt rained—again and again.\n```",

@@ -2,23 +2,31 @@
 
 import re
 
-from emdash_guard.markers.dashes import any_prose_dashes
+from emdash_guard.markers.dashes import EM_DASHES, HORIZONTAL_BAR, any_prose_dashes
 from emdash_guard.markers.prose import Prose
 
 BACKTICK_IN_A_LINK_TARGET = re.compile(r"\]\([^\s()]*`")
-URL_AT_A_RANGE_OR_FLAG = re.compile(r"www\.\S*\d(?:[–‒]| - )|(?:\d[–‒]|--)www\.")
 FENCE_IN_INDENTED_CODE = re.compile(r"^(?: {4}|\t).*\n(?: {4}|\t).*(?:```|~~~)", re.MULTILINE)
-LEFT_TO_THE_MODEL = re.compile(r"(?<=[a-zà-ÿ]{2})-\s|[\u2010\u2011\uff0d\ufe63]")
+DIFF = re.compile(r"^[\s>]*(?:@@|\+\+)", re.MULTILINE)
+CYRILLIC = re.compile("[\u0400-\u047f\ufffd]")  # or its first byte alone
+FORMULA_OR_RULE = re.compile(r"[=^\\+×−]|\A[\s>]*--")
+PLAIN_WORD = re.compile(r" (?:word|rain|night) ?\Z")
+BREAK = re.compile(r"–|--(?!-)|(?<= )- [a-z]")
 
 
 def escaped_dashes(text):
     """The dashes that are counted, but for those in a documented gap."""
-    gaps = (FENCE_IN_INDENTED_CODE, URL_AT_A_RANGE_OR_FLAG, BACKTICK_IN_A_LINK_TARGET)
-    if any(gap.search(text) for gap in gaps):
+    if any(gap.search(text) for gap in (FENCE_IN_INDENTED_CODE, BACKTICK_IN_A_LINK_TARGET, DIFF)):
         return []
     prose = Prose(text).text  # any backtick left in it was never closed
-    return [
-        at
-        for at, _ in any_prose_dashes(prose)
-        if "`" not in prose[:at].rpartition("\n")[2] and not LEFT_TO_THE_MODEL.match(prose, at)
-    ]
+    has_formula = any(map(FORMULA_OR_RULE.search, text.split("\n")))
+
+    def is_escape(at):
+        line = prose[:at].rpartition("\n")[2]
+        if "`" in line or CYRILLIC.search(line):
+            return False
+        if prose[at] in EM_DASHES + HORIZONTAL_BAR:
+            return True
+        return not has_formula and PLAIN_WORD.search(line) and BREAK.match(prose, at)
+
+    return [at for at, _ in any_prose_dashes(prose) if is_escape(at)]

@@ -2,14 +2,17 @@
 
 import random
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import cycle
 
+import pytest
 import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
 from emdash_guard.backends.vllm.launch import STATUS_METHOD, engine_arguments
 from emdash_guard.steering.steering import Steering
+from emdash_guard.steering.vocabulary import read_vocabulary
 
 TOLERANCE = 1e-3
 SMALL = {
@@ -33,10 +36,13 @@ class Ask:
     tokens: int = 4
     bias: dict = field(default_factory=dict)
     salt: str | None = None
+    dial: str = "off"
 
     @property
     def arguments(self):
-        return {"emdash_circuit": self.strength, "emdash_guard": self.guard or "off"}
+        return {"emdash_circuit": self.strength, "emdash_guard": self.guard or "off"} | (
+            {"emdash_dial": self.dial} if self.dial != "off" else {}
+        )
 
 
 def prompt(length, seed):
@@ -44,8 +50,8 @@ def prompt(length, seed):
 
 
 @contextmanager
-def engine(subject, always_on=False, circuit=None, **options):
-    steering = Steering(circuit=circuit or subject.circuit, always_on=always_on)
+def engine(subject, always_on=False, circuit=None, dial=None, words=(), **options):
+    steering = Steering(circuit or subject.circuit, always_on=always_on, dial=dial, words=words)
     with ExitStack() as ending:
         # Even an engine that failed to start leaves its process groups behind.
         ending.callback(cleanup_dist_env_and_memory)
@@ -94,6 +100,35 @@ def output_error(subject, ask, output, **otherwise):
     return error(subject, ask, list(result.token_ids), steps, **otherwise)
 
 
+def assert_readings(subject, ask, written, readings):
+    if ask.dial == "off":
+        assert not readings
+        return
+    assert [reading["id"] for reading in readings] == written
+    dial, activations = subject.readings(ask.prompt, written, ask.strength)
+    assert dial.std() > 10 * TOLERANCE or len(written) == 1
+    assert [reading["dial"] for reading in readings] == pytest.approx(dial.tolist(), abs=TOLERANCE)
+    if ask.dial == "full":
+        found = torch.tensor([list(reading["activations"].values()) for reading in readings])
+        torch.testing.assert_close(found, activations, atol=TOLERANCE, rtol=0)
+        own = subject.logprobs(ask.prompt, written, ask.strength).exp()
+        marks = read_vocabulary(subject.tokenizer).marker_tokens("em_dash")
+        for reading, row in zip(readings, own, strict=True):
+            found = (
+                reading["probability"],
+                reading["p_mark"],
+                reading["alternatives"][0]["probability"],
+            )
+            expected = torch.stack([row[reading["id"]], row[marks].sum(), row.max()])
+            assert found == pytest.approx(expected.tolist(), abs=TOLERANCE)
+    else:
+        assert readings[0].keys() == {"choice", "id", "text", "phase", "dial"}
+
+
+def with_dials(asks):
+    return [replace(ask, dial=dial) for ask, dial in zip(asks, cycle(["full", "off", "on"]))]
+
+
 def assert_matches(subject, llm, asks):
     """Each response is what its own steering gives, and measurably not what the opposite gives."""
     outputs = generate(llm, asks)
@@ -101,6 +136,7 @@ def assert_matches(subject, llm, asks):
         assert output_error(subject, ask, output) < TOLERANCE
         opposite = 0.0 if ask.strength else 1.0
         assert output_error(subject, ask, output, strength=opposite) > 10 * TOLERANCE
+        assert_readings(subject, ask, list(output.outputs[0].token_ids), output.emdash)
     return outputs
 
 

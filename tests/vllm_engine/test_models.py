@@ -11,6 +11,7 @@ from tests.vllm_engine.engines import (
     generate,
     mixed_batch,
     prompt,
+    with_dials,
     workers,
 )
 from tests.vllm_plugin.subjects import make_subject
@@ -42,8 +43,8 @@ def test_dense_architectures(kind, tmp_path):
 )
 def test_experts_per_request(kind, eager, tmp_path):
     subject = make_subject(kind, tmp_path)
-    with engine(subject, enforce_eager=eager) as llm:
-        assert_matches(subject, llm, mixed_batch(subject))
+    with engine(subject, dial="full", enforce_eager=eager) as llm:
+        assert_matches(subject, llm, with_dials(mixed_batch(subject)))
 
 
 @pytest.mark.parametrize(
@@ -85,6 +86,7 @@ def test_experts_with_other_routing_are_refused_per_request(tmp_path):
 )
 def test_two_ranks_each_take_their_own_neurons(kind, split, held, tmp_path):
     subject = make_subject(kind, tmp_path, num_key_value_heads=2)
-    with engine(subject, **{f"{split}_parallel_size": 2}) as llm:
+    dial, asks = ("full", with_dials) if split == "tensor" else (None, list)
+    with engine(subject, dial=dial, **{f"{split}_parallel_size": 2}) as llm:
         assert [worker["neurons"] for worker in workers(llm)] == held
-        assert_matches(subject, llm, mixed_batch(subject))
+        assert_matches(subject, llm, asks(mixed_batch(subject)))

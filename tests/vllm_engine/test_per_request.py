@@ -1,5 +1,7 @@
 """One engine, many requests, each steered as it asks."""
 
+from dataclasses import replace
+
 import pytest
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
@@ -16,6 +18,7 @@ from tests.vllm_engine.engines import (
     mixed_batch,
     output_error,
     prompt,
+    with_dials,
     workers,
 )
 from tests.vllm_plugin.subjects import make_subject
@@ -34,7 +37,11 @@ def running(request, tmp_path_factory):
     subject = make_subject(architecture, tmp_path_factory.mktemp(architecture))
     # Five usable blocks of 32 tokens: few enough that a test can force preemption.
     with engine(
-        subject, enforce_eager=mode == "eager", num_gpu_blocks_override=6, max_model_len=128
+        subject,
+        dial="full",
+        enforce_eager=mode == "eager",
+        num_gpu_blocks_override=6,
+        max_model_len=128,
     ) as llm:
         config = llm.llm_engine.vllm_config
         assert config.model_config.using_transformers_backend() == (architecture == "llama")
@@ -49,7 +56,7 @@ def preemptions(llm):
 
 def test_a_mixed_batch_with_chunked_prefill_and_recycled_slots(running):
     subject, llm = running
-    assert_matches(subject, llm, mixed_batch(subject))
+    assert_matches(subject, llm, with_dials(mixed_batch(subject)))
 
 
 def test_a_slot_keeps_nothing_of_its_last_request(running):
@@ -65,7 +72,8 @@ def test_a_warm_prefix_cache_serves_only_the_same_steering(running):
     shared = prompt(70, 20)
     for strength in (1.0, 0.0, 0.5):
         outputs = [
-            assert_matches(subject, llm, [Ask(shared, strength, tokens=2)]) for _ in range(2)
+            assert_matches(subject, llm, [Ask(shared, strength, tokens=2, dial="full")])
+            for _ in range(2)
         ]
         assert [output.num_cached_tokens for [output] in outputs] == [0, 64]
 
@@ -98,7 +106,7 @@ def test_preempted_requests_resume_with_their_own_steering(running):
             [(0, None), (1, None), (0, "ban"), (1, "redirect")]
         )
     ]
-    assert_matches(subject, llm, asks)
+    assert_matches(subject, llm, [replace(ask, dial="full") for ask in asks])
     assert preemptions(llm) > before
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +12,16 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from emdash_guard.steering.circuit import load_circuit, save_circuit
-from tests.vllm_engine.engines import TOLERANCE, Ask, error, mixed_batch, prompt
-from tests.vllm_engine.servers import COMMAND, run, serve, start
+from tests.vllm_engine.engines import (
+    TOLERANCE,
+    Ask,
+    assert_readings,
+    error,
+    mixed_batch,
+    prompt,
+    with_dials,
+)
+from tests.vllm_engine.servers import COMMAND, KEY, run, run_gate, serve, start
 from tests.vllm_plugin.subjects import Subject, make_subject
 
 HELLO = [{"role": "user", "content": "The rain"}]
@@ -36,7 +45,7 @@ def server(subject, tmp_path_factory):
         yield server
 
 
-def complete(server, ask, stream):
+def complete(subject, server, ask, stream):
     """The tokens written, their steps' top logprobs, and how many prompt tokens were cached."""
     reply = server.post(
         "/v1/completions",
@@ -59,6 +68,8 @@ def complete(server, ask, stream):
         for part in parts
         for step in part["top_logprobs"]
     ]
+    readings = [one for chunk in chunks for one in chunk.get("emdash", {}).get("tokens", [])]
+    assert_readings(subject, ask, written, readings)
     return written, steps, chunks[-1]["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
@@ -70,9 +81,12 @@ def counted(server, circuit, guard):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_concurrent_requests_match_transformers(subject, server, stream):
-    asks = [replace(ask, guard=None, bias={}) for ask in mixed_batch(subject, seed=10 * stream)]
+    asks = [
+        replace(ask, guard=None, bias={})
+        for ask in with_dials(mixed_batch(subject, seed=10 * stream))
+    ]
     with ThreadPoolExecutor(len(asks)) as pool:
-        replies = list(pool.map(lambda ask: complete(server, ask, stream), asks))
+        replies = list(pool.map(lambda ask: complete(subject, server, ask, stream), asks))
     for ask, (written, steps, _) in zip(asks, replies, strict=True):
         assert error(subject, ask, written, steps) < TOLERANCE
         assert error(subject, ask, written, steps, strength=float(not ask.strength)) > 0.01
@@ -82,7 +96,7 @@ def test_the_prefix_cache_is_warm_and_kept_apart(subject, server):
     cached = []
     for strength in (1.0, 0.0, 1.0, 0.0):
         ask = Ask(prompt(70, 50), strength, tokens=2)
-        written, steps, hits = complete(server, ask, stream=True)
+        written, steps, hits = complete(subject, server, ask, stream=True)
         assert error(subject, ask, written, steps) < TOLERANCE
         cached.append(hits)
     assert cached == [0, 0, 64, 64]
@@ -109,6 +123,8 @@ def test_the_guard_is_on_unless_a_request_opts_out(subject, server):
         ({"vllm_xargs": {"emdash_circuit": [1]}}, "a strength from 0 to 1"),
         ({"vllm_xargs": {"emdash_guard": "bam"}}, "ban or redirect"),
         ({"vllm_xargs": {"emdash_gaurd": "ban"}}, "Did you mean 'emdash_guard'"),
+        ({"vllm_xargs": {"emdash_words": "on"}}, "guards no words"),
+        ({"vllm_xargs": {"emdash_dial": "all"}}, "on or full"),
         ({"emdash_circuit": "off"}, "inside vllm_xargs"),
         ({"use_beam_search": True}, "Beam search"),
     ],
@@ -137,6 +153,75 @@ def test_prometheus_counts_requests_by_their_steering(server):
     assert [new - old for new, old in zip(after, before, strict=True)] == [2, 1, 0]
 
 
+def metrics(server):
+    lines = re.findall(r"^(emdash_\w+_total\S+) (\S+)", server.get("/metrics").text, re.M)
+    return Counter({name: float(value) for name, value in lines})
+
+
+def test_prometheus_counts_marks_characters_and_interventions(subject, server):
+    before, bias = metrics(server), {subject.tokenizer.encode("—and")[0]: 100}
+    for guard in ("off", "ban"):
+        body = {"messages": HELLO, "max_tokens": 3, "temperature": 0, "logit_bias": bias}
+        assert server.post("/v1/chat/completions", **body, vllm_xargs={"emdash_guard": guard}).ok
+    rise = metrics(server) - before
+    assert rise['emdash_marks_total{circuit="on",guard="off",marker="em_dash",words="off"}'] == 3
+    assert rise['emdash_marks_total{circuit="on",guard="ban",marker="em_dash",words="off"}'] == 0
+    assert rise['emdash_characters_total{circuit="on",guard="off",words="off"}'] == 12
+    assert (
+        rise['emdash_interventions_total{circuit="on",guard="ban",kind="dashes",words="off"}'] == 3
+    )
+
+
+def test_each_choice_has_its_own_readings(server):
+    body = {"messages": HELLO, "max_tokens": 3, "n": 2, "seed": 0, "return_token_ids": True}
+    reply = server.post("/v1/chat/completions", **body, vllm_xargs={"emdash_dial": "on"}).json()
+    for choice in reply["choices"]:
+        own = [one["id"] for one in reply["emdash"]["tokens"] if one["choice"] == choice["index"]]
+        assert own == choice["token_ids"]
+
+
+def test_a_dial_test_reads_the_same_from_a_server_vllm_and_transformers(subject, server, tmp_path):
+    (tmp_path / "dial.suite.yaml").write_text(
+        "prompts: [The rain, The sun, A night]\nmax_tokens: 4\ndecoding: {greedy: {temperature: 0}}\n"
+        "tests: [{name: dial, dial: {max: 100}}]\n"
+    )
+    local = [f"--model={subject.folder}", f"--emdash-circuit={subject.folder.parent}/served.yaml"]
+    found = []
+    for flags in (
+        [*local, "--emdash-backend=transformers"],
+        [*local, "--emdash-backend=vllm"],
+        ["--model=tiny", f"--emdash-endpoint={server.url}", "--emdash-guard=off"],
+    ):
+        result, out = run_gate(tmp_path, *flags)
+        rows = [json.loads(line) for line in (out / "responses.jsonl").read_text().splitlines()]
+        assert len(rows) == 3, result.stdout
+        found.append([reading for row in rows for reading in row["dial"]])
+    own, in_process, served = found
+    assert in_process == pytest.approx(own, abs=TOLERANCE)
+    # A random model also writes ids that spell nothing, and a server gives them no phase.
+    assert len(served) > len(own) / 2
+    assert all(min(abs(reading - other) for other in own) < TOLERANCE for reading in served)
+
+
+def test_inspect_reads_a_server_as_it_reads_the_weights(subject, server):
+    asking = [
+        COMMAND,
+        "inspect",
+        "--prompt=The rain",
+        "--temperature=0",
+        "--max-tokens=4",
+        "--json",
+    ]
+    result = run(*asking, f"--endpoint={server.url}")
+    assert result.returncode == 0, result.stderr
+    assert KEY not in result.stdout
+    passage = json.loads(result.stdout)["passage"]
+    assert passage["edits"]["guard"] == "ban"
+    asked = subject.tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    written = [token["id"] for token in passage["tokens"]]
+    assert_readings(subject, Ask(asked, dial="full"), written, passage["tokens"])
+
+
 def test_verify_passes_a_sound_server(server):
     result = run(COMMAND, "verify", server.url)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -151,7 +236,7 @@ def test_the_command_that_release_0_1_printed(tmp_path, monkeypatch):
     subject = Subject(Path("serve-model"), model, tokenizer, load_circuit("circuit-dense.yaml"))
     with start([Path(COMMAND).with_name(program), *arguments], SMALL.split(), tmp_path) as server:
         for ask in (Ask(prompt(9, 0), 1.0, tokens=2), Ask(prompt(9, 0), 0.0, tokens=2)):
-            written, steps, _ = complete(server, ask, stream=False)
+            written, steps, _ = complete(subject, server, ask, stream=False)
             assert error(subject, ask, written, steps) < TOLERANCE
             assert error(subject, ask, written, steps, strength=1 - ask.strength) > 0.01
         status = server.get("/v1/emdash/status").json()

@@ -13,7 +13,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from emdash_guard.model.layout import Layout
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.guard.runner import Guard
-from emdash_guard.steering.hooks import steer
+from emdash_guard.steering.hooks import Reader, dial_reading, steer
 from emdash_guard.steering.vocabulary import read_vocabulary
 from tests.support.tiny_models import (
     VOCAB_SIZE,
@@ -42,8 +42,19 @@ class Subject:
         if guard:
             runner = Guard(read_vocabulary(self.tokenizer), VOCAB_SIZE, "cpu")
             states = [runner.start(guard, prompt, written[:n]) for n in range(len(written))]
-            runner.apply(logits, torch.tensor(states))
+            exempt = [runner.exemptions(prompt)] * len(written)
+            known = [[*prompt, *written[:n]] for n in range(len(written))]
+            runner.apply(logits, runner.lifted(torch.tensor(states), exempt, known))
         return logits.log_softmax(-1)
+
+    def readings(self, prompt, written, strength):
+        """The dial that decided each written token, and the activations behind it."""
+        layout, circuit = Layout(self.model, prove=False), self.circuit
+        hooks = steer(layout, circuit.clamps, circuit.scales, strength)
+        with torch.no_grad(), Reader(layout, circuit.addresses) as reader, hooks:
+            self.model(torch.tensor([[*prompt, *written]]))
+        activations = reader.activations()[0, len(prompt) - 1 : -1]
+        return dial_reading(circuit, activations), activations
 
 
 def make_subject(kind, folder, clamp=1.5, **settings):
@@ -60,6 +71,8 @@ def make_subject(kind, folder, clamp=1.5, **settings):
         {"layer": mlp.layer, "expert": mlp.experts and number % 4, "index": index, "clamp": value}
         for number, (mlp, index, value) in enumerate(places)
     ]
+    for number, neuron in enumerate(neurons[1:]):
+        neuron |= {"at_mark": 0.5 + number / 4, "at_contrast": number / 8}
     if kind != "mxfp4":  # whose weights cannot hold a scale
         neurons[2]["scale"], neurons[3]["scale"] = -0.5, 2.5
     circuit = Circuit(model=str(folder), neurons=neurons)

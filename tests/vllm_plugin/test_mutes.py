@@ -1,12 +1,15 @@
 """The per-token mutes, without an engine."""
 
+from contextlib import ExitStack
 from copy import deepcopy
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from vllm_emdash.dense import DenseMute, mute_dense, shard_of
+from vllm_emdash.dial_rows import DialRows
 from vllm_emdash.expert_rows import ExpertRows
 from vllm_emdash.experts import ExpertMute
 from vllm_emdash.muting import Muting
@@ -118,6 +121,29 @@ def test_a_compiled_and_captured_layer_follows_later_strengths(kind, tmp_path):
             torch.cuda.set_sync_debug_mode("default")
         expected = hooked(subject, hidden, values)
         torch.testing.assert_close(output.cpu(), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_dial_is_read_ahead_of_the_edit_with_no_wait_for_the_device(device):
+    entries = [CircuitNeuron(layer=0, index=at, at_mark=3.0, at_contrast=1.0) for at in (5, 2)]
+    strengths = laid_out(device)
+    mute = DenseMute(entries, range(8), strengths.per_token)
+    dial = DialRows(Circuit(model="tiny", neurons=entries), [mute], strengths.per_token)
+    activations, rows = torch.zeros(24, 8, device=device), torch.tensor([7, 23], device=device)
+    step = partial(mute, activations)
+    with ExitStack() as strictly:
+        if device == "cuda":
+            compiled, graph = torch.compile(mute, fullgraph=True), torch.cuda.CUDAGraph()
+            compiled(activations)
+            with torch.cuda.graph(graph):
+                compiled(activations)
+            step = graph.replay
+            torch.cuda.set_sync_debug_mode("error")
+            strictly.callback(torch.cuda.set_sync_debug_mode, "default")
+        activations.add_(torch.arange(8, device=device))
+        step()
+        readings = dial.read(rows)
+    assert readings.tolist() == [[1.25, 5, 2]] * 2
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4, 8])

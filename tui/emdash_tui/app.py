@@ -17,7 +17,7 @@ from emdash_guard.errors import EmdashError, InputError
 from emdash_guard.report.safe_text import printable
 from emdash_tui import saving
 from emdash_tui.colours import DARK, LIGHT
-from emdash_tui.dialogs import PasteDialog, PathDialog, Picker
+from emdash_tui.dialogs import PasteDialog, PathDialog, Picker, SettingsDialog
 from emdash_tui.help import Help
 from emdash_tui.jobs import Call
 from emdash_tui.main_screen import MainScreen
@@ -37,6 +37,7 @@ class InspectApp(App[None]):
         Binding("right_square_bracket", "turn(1)", show=False, tooltip="Run: next response"),
         Binding("left_square_bracket", "turn(-1)", show=False, tooltip="Run: previous response"),
         Binding("t", "tests", show=False, tooltip="Run: choose a test"),
+        Binding("e", "settings", show=False, tooltip="Seed, temperature, system"),
         Binding("s,ctrl+s", "save", show=False, tooltip="Save the inspection"),
         Binding("c", "save_circuit", show=False, tooltip="Save the circuit"),
         Binding("x", "save_screen", show=False, tooltip="Save the screen as SVG"),
@@ -112,8 +113,19 @@ class InspectApp(App[None]):
         self.push_screen(PathDialog("Open", note, "", use))
 
     def action_paste(self, text: str = "") -> None:
+        self.session.require_weights("Reading a text")
+        self.clear_notifications()  # one would cover the key that submits
         dialog = PasteDialog(text, self.main.prompt_box.prompt or _ANY_PROMPT)
         self.push_screen(dialog, self._when_answered(lambda given: self._read(*given)))
+
+    def action_settings(self) -> None:
+        if (options := self.session.options) is None:
+            raise InputError("That needs the model. Start inspect again with --model.")
+        turns = passage.request.messages if (passage := self.session.view.passage) else ()
+        shown = next((turn.content for turn in turns if turn.role == "system"), "")
+        system = shown if options.system is None else options.system
+        dialog = SettingsDialog(options.sampling.temperature, options.seed, system)
+        self.push_screen(dialog, self._when_answered(lambda to: self.session.change_settings(*to)))
 
     def action_tests(self) -> None:
         if self._run is None:
@@ -135,7 +147,7 @@ class InspectApp(App[None]):
 
     @on(PromptBox.Pasted)
     def _pasted(self, event: PromptBox.Pasted) -> None:
-        self.action_paste(event.text)
+        self._apply(partial(self.action_paste, event.text))
 
     def _open(self, opened: Opened) -> None:
         if isinstance(opened, Inspection):

@@ -10,6 +10,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Vertical
 from textual.screen import ModalScreen
+from textual.validation import Integer, Number
 from textual.widget import Widget
 from textual.widgets import Input, Label, OptionList, TextArea
 
@@ -112,3 +113,26 @@ class PasteDialog(Dialog[tuple[str, str]]):
             self.dismiss((text, prompt))
         else:
             (self._prompt if text else self._text).focus()
+
+
+class SettingsDialog(Dialog[tuple[float, int, str]]):
+    def __init__(self, temperature: float, seed: int, system: str) -> None:
+        self._fields = {
+            "Temperature, from 0 (greedy) to 100": Input(
+                f"{temperature:g}", validators=Number(0, 100), compact=True
+            ),
+            "Seed, a whole number": Input(str(seed), validators=Integer(), compact=True),
+            "System prompt": Input(one_line(system), compact=True),
+        }
+        body = (part for name, field in self._fields.items() for part in (Label(name), field))
+        super().__init__("What is written next", "enter confirms", *body)
+        self.add_class("-form")
+
+    @on(Input.Submitted)
+    def _submitted(self) -> None:
+        fields = self._fields.values()
+        if wrong := [f for f in fields if (found := f.validate(f.value)) and not found.is_valid]:
+            wrong[0].focus()
+            return
+        temperature, seed, system = (field.value for field in fields)
+        self.dismiss((float(temperature), int(seed), system.replace(NEWLINE, "\n").strip()))

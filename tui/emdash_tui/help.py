@@ -22,7 +22,7 @@ _MOVING = [
 _TERMS = {
     "dial": "The circuit's neurons, averaged: 1 where the model chose the mark, 0 where it "
     "chose a comma or, against a word, anything else. It is read one position before the token, "
-    "and ahead of any edit.",
+    "and before any neuron is muted or scaled.",
     "pale": "A token at which neither mark was in play. The thresholds do not apply there.",
     "near miss": "A token written where the mark had a probability of 10% or more.",
     "act": "The neuron's activation.",

@@ -51,7 +51,7 @@ class MainScreen(Screen[None]):
         Binding("u", "restore", show=False, tooltip="Restore the neuron"),
         Binding("U", "restore_all", show=False, tooltip="Restore every neuron"),
         Binding("g", "guard", "Guard", tooltip="Guard: off, ban, redirect"),
-        Binding("r", "regenerate", "Redo", tooltip="Regenerate from the cursor"),
+        Binding("r", "regenerate", "Regenerate", tooltip="Regenerate from the cursor"),
         Binding("b", "drop_before", show=False, tooltip="Close the “before” side"),
         Binding("i", "instruct", "Instruct", tooltip="Replay under instructions"),
         Binding("o", "outsiders", "Others", tooltip="Add a neuron from outside"),
@@ -149,8 +149,9 @@ class MainScreen(Screen[None]):
         self.view.lit = not self.view.lit
 
     def action_mute(self) -> None:
-        entry = self._neuron()
-        if entry.neuron in self.view.steering.clamps:
+        if self.session.is_remote:  # a server applies the whole circuit, or none of it
+            (self.action_restore_all if self.view.steering.neurons else self.action_apply_all)()
+        elif (entry := self._neuron()).neuron in self.view.steering.clamps:
             self.action_restore()
         else:
             self.view.steering = editing.mute(self.view.steering, [entry])
@@ -160,12 +161,14 @@ class MainScreen(Screen[None]):
             inspection.edits = editing.apply_all(inspection.edits, inspection.setup)
 
     def action_restore(self) -> None:
+        self.session.require_weights("Editing one neuron")
         self.view.steering = editing.scale(self.view.steering, self._neuron().neuron, 1)
 
     def action_restore_all(self) -> None:
         self.view.steering = Steering(guard=self.view.steering.guard)
 
     def action_scale(self, step: int) -> None:
+        self.session.require_weights("Editing one neuron")
         neuron, now = self._neuron().neuron, self.view.steering
         factor = now.scales.get(neuron, 0.0 if neuron in now.clamps else 1.0)
         further = (other for other in _FACTORS[::step] if (other - factor) * step > 0)

@@ -1,6 +1,7 @@
 """What the app asks of the model, and what it does with the answers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,15 +15,21 @@ from emdash_guard.dial.inspection import (
     Token,
 )
 from emdash_guard.dial.instructions import instructions
-from emdash_guard.dial.loading import load_inspector
+from emdash_guard.dial.loading import load_inspector, require_local
 from emdash_guard.dial.opening import Recorded
+from emdash_guard.dial.remote import NEEDS_THE_WEIGHTS, RemoteInspector
 from emdash_guard.errors import InputError
+from emdash_guard.files.prompts import Message
 from emdash_guard.model import progress
+from emdash_guard.model.exchange import Request
 from emdash_tui.jobs import Call, Job, Jobs
 from emdash_tui.view import View
+from emdash_tui.wording import one_line
 
 if TYPE_CHECKING:
     from emdash_guard.dial.inspector import Emit, Inspector
+
+    AnyInspector = Inspector | RemoteInspector
 
 
 class Session:
@@ -39,8 +46,18 @@ class Session:
         self.jobs = Jobs(deliver, self._fail)
         self.loading_step: int | None = None
         self.loading_note = ""
+        self._is_set = False
+        """Whether the user has changed the settings, which then hold for a run's responses too."""
         self.load_problem: str | None = None
-        self._inspector: Inspector | None = None
+        self._inspector: AnyInspector | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.options and self.options.endpoint)
+
+    def require_weights(self, what: str) -> None:
+        if self.is_remote:
+            raise InputError(f"{what} {NEEDS_THE_WEIGHTS}")
 
     def load(self) -> None:
         if (options := self.options) is None:
@@ -51,14 +68,14 @@ class Session:
                 self._inspector = load_inspector(
                     options, lambda n: job.post(partial(self._step, n))
                 )
-            job.post(partial(self._loaded, Inspection(setup=self._inspector.setup)))
+            job.post(partial(self._loaded, _blank(self._inspector)))
 
         self.loading_step = 0
         self.jobs.submit("Loading", work, cancellable=False)
 
     def generate(self, prompt: str) -> None:
-        def work(model: "Inspector", job: Job) -> None:
-            passage = ReadPassage(request=model.request(prompt))
+        def work(model: "AnyInspector", job: Job) -> None:
+            passage = ReadPassage(request=self._as_set(model.request(prompt)))
             fresh = self._fresh(model, passage)
             model.generate(fresh.setup, passage, [], self._filling(job, fresh, None))
 
@@ -66,35 +83,49 @@ class Session:
 
     def read(self, text: str, source: str | Recorded, origin: str) -> None:
         """Read text as the response to a prompt, or to a run's request."""
+        self.require_weights("Reading a text")
 
-        def work(model: "Inspector", job: Job) -> None:
-            title = origin
+        def work(inspector: "AnyInspector", job: Job) -> None:
+            model, title = require_local(inspector, "Reading a text"), origin
             if isinstance(source, str):
-                passage = ReadPassage(request=model.request(source))
+                passage = ReadPassage(request=self._as_set(model.request(source)))
             else:
                 if source.marker:
                     model = self._inspector = model.for_test(source.marker)
                 passage = ReadPassage(request=source.request, instruction=source.instruction)
-                if source.fingerprint not in (None, model.setup.fingerprint):
+                if source.fingerprint is None:
+                    title += f" · written by {one_line(source.model)}, not by these weights"
+                elif source.fingerprint != model.setup.fingerprint:
                     title += " · written by other weights"
             fresh, tokens = self._fresh(model, passage), model.encode(passage.request, text)
             model.read(fresh.setup, passage, tokens, self._filling(job, fresh, None, title))
-            job.post(lambda: self.view.following and self.view.jump(1))
+            job.post(lambda: self.view.following and self.view.go_to_first_mark())
 
         self._replace("Reading", work)
 
     def regenerate(self) -> None:
         inspection, source, position = self._at_cursor()
-        passage = source.model_copy(update={"edits": inspection.edits, "tokens": []})
+        request = self._as_set(source.request) if self._is_set else source.request
+        passage = source.model_copy(
+            update={"request": request, "edits": inspection.edits, "tokens": []}
+        )
         changes = {"passage": passage, "before": inspection.before or source, "comparison": None}
         fresh, kept = inspection.model_copy(update=changes), source.ids[:position]
 
-        def work(model: "Inspector", job: Job) -> None:
+        def work(model: "AnyInspector", job: Job) -> None:
             model.generate(fresh.setup, passage, kept, self._filling(job, fresh, position))
 
         self._replace("Writing", work)
 
+    def change_settings(self, temperature: float, seed: int, system: str | None) -> None:
+        """For what is written from now on."""
+        if options := self.options:
+            sampling = replace(options.sampling, temperature=temperature)
+            self.options = replace(options, sampling=sampling, seed=seed, system=system)
+            self._is_set = True
+
     def compare(self, own: str) -> None:
+        self.require_weights("Replaying under instructions")
         inspection, passage, position = self._at_cursor()
         setup, written = inspection.setup, "".join(t.text for t in passage.tokens[:position])
         comparison = inspection.comparison = InstructionComparison(written=written)
@@ -104,9 +135,10 @@ class Session:
                 row = model.replay(setup, passage, position, *named)
                 job.post(partial(comparison.rows.append, row))
 
-        self._submit("Replaying", work)
+        self._submit_locally("Replaying", work)
 
     def find_outsiders(self, then: Callable[[list[Contribution]], object]) -> None:
+        self.require_weights("Ranking other neurons")
         inspection, passage, position = self._at_cursor()
         if self.jobs.pending:
             raise InputError("The model is busy. Wait for it, or press Escape to stop it.")
@@ -114,7 +146,7 @@ class Session:
         def work(model: "Inspector", job: Job) -> None:
             job.post(partial(then, model.outsiders(inspection.setup, passage, position)))
 
-        self._submit("Ranking neurons", work)
+        self._submit_locally("Ranking neurons", work)
 
     def add(self, outsider: Contribution) -> None:
         inspection, _, _ = self._at_cursor()
@@ -130,7 +162,7 @@ class Session:
         def work(model: "Inspector", job: Job) -> None:
             job.post(partial(adopt, [model.activations(setup, p, outsider.name) for p in passages]))
 
-        self._submit(f"Reading {outsider.name}", work)
+        self._submit_locally(f"Reading {outsider.name}", work)
 
     def _at_cursor(self) -> tuple[Inspection, ReadPassage, int]:
         self._require_model()
@@ -146,11 +178,20 @@ class Session:
             )
         return view.inspection, view.passage, view.position
 
-    def _fresh(self, model: "Inspector", passage: ReadPassage) -> Inspection:
+    def _as_set(self, request: Request) -> Request:
+        if (options := self.options) is None:
+            return request
+        turns = request.messages
+        if options.system is not None and request.format == "chat":
+            system = [Message("system", options.system)] * bool(options.system)
+            turns = (*system, *(turn for turn in turns if turn.role != "system"))
+        return replace(request, messages=turns, sampling=options.sampling, seed=options.seed)
+
+    def _fresh(self, model: "AnyInspector", passage: ReadPassage) -> Inspection:
         """An inspection of a new response, with the neurons and edits of the one on screen."""
         shown = self.view.inspection
         if shown is None or not _same_subject(shown.setup, model.setup):
-            shown = Inspection(setup=model.setup)
+            shown = _blank(model)
         passage.edits = shown.edits
         return Inspection(setup=shown.setup, edits=shown.edits, passage=passage)
 
@@ -170,12 +211,15 @@ class Session:
 
         return lambda tokens: job.post(partial(take, tokens))
 
-    def _replace(self, label: str, work: Callable[["Inspector", Job], None]) -> None:
+    def _replace(self, label: str, work: Callable[["AnyInspector", Job], None]) -> None:
         self._require_model()
         self.jobs.cancel()
         self._submit(label, work)
 
-    def _submit(self, label: str, work: Callable[["Inspector", Job], None]) -> None:
+    def _submit_locally(self, label: str, work: Callable[["Inspector", Job], None]) -> None:
+        self._submit(label, lambda model, job: work(require_local(model, label), job))
+
+    def _submit(self, label: str, work: Callable[["AnyInspector", Job], None]) -> None:
         # Behind a load that failed there is no model, and that failure has been reported.
         self.jobs.submit(label, lambda job: work(self._inspector, job) if self._inspector else None)
 
@@ -200,6 +244,10 @@ class Session:
         if self.loading_step is not None:
             self.loading_step, self.load_problem = None, problem
         self._failed(problem)
+
+
+def _blank(model: "AnyInspector") -> Inspection:
+    return Inspection(setup=model.setup, edits=model.usual_edits)
 
 
 def _same_subject(one: Setup, other: Setup) -> bool:

@@ -32,6 +32,12 @@ class View:
         pairs = zip(inspection.before.ids if inspection.before else (), self.tokens, strict=False)
         self.move_to(next((at for at, (old, new) in enumerate(pairs) if old != new.id), None))
         if self.following:
+            self.go_to_first_mark()
+
+    def go_to_first_mark(self) -> None:
+        """Or, with none, to the first near miss."""
+        self.move_to(next((at for at, t in enumerate(self.tokens) if t.wrote == "mark"), None))
+        if self.following:
             self.jump(1)
 
     @property

@@ -5,16 +5,25 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from threading import Event
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from emdash_guard import __version__
-from emdash_guard.backends.base import Backend, BackendSettings
+from emdash_guard.backends.base import Backend, BackendSettings, require_own_dial
 from emdash_guard.backends.endpoint.address import read_address
 from emdash_guard.backends.endpoint.served_model import ServedModel
-from emdash_guard.backends.endpoint.steering import confirm_steering, plugin_status
+from emdash_guard.backends.endpoint.steering import (
+    confirm_steering,
+    plugin_status,
+    require_dial,
+    served_dial,
+)
 from emdash_guard.backends.vllm.steering import STATUS_PATH, as_arguments
 from emdash_guard.model.digests import digest
 from emdash_guard.model.exchange import Request, Response
+from emdash_guard.steering.circuit import Circuit
+
+if TYPE_CHECKING:
+    from emdash_guard.backends.endpoint.connection import Connection
 
 Finished = tuple[int, Response]
 _GRACE_SECONDS = 2
@@ -23,6 +32,7 @@ _POLL_SECONDS = 0.1
 
 class EndpointBackend(Backend):
     name = "endpoint"
+    readings = frozenset({"dial"})
 
     def __init__(self, settings: BackendSettings) -> None:
         self._settings = settings
@@ -41,7 +51,27 @@ class EndpointBackend(Backend):
         # Only when they are set, so that responses stored without them are still found.
         if settings.server_sampling or settings.served_as:
             scope += [settings.server_sampling, settings.served_as]
+        if words := settings.steering.words_digest:
+            scope.append(words)
         return digest(scope)
+
+    def circuit_to_read(self) -> Circuit | None:
+        self.circuit = self.circuit or self._settings.steering.circuit or self._served_circuit()
+        return self.circuit
+
+    def _served_circuit(self) -> Circuit:
+        async def ask() -> Circuit:
+            async with self._connection() as connection:
+                return (await served_dial(connection))[1]
+
+        with ThreadPoolExecutor(1) as thread:  # the caller may have a loop of its own
+            return thread.submit(asyncio.run, ask()).result()
+
+    def _connection(self) -> "Connection":
+        # The client takes a while to import, and a cached run has no use for it.
+        from emdash_guard.backends.endpoint.connection import Connection
+
+        return Connection(self._address, self._settings.timeout, self._settings.api_key_env)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -81,11 +111,8 @@ class EndpointBackend(Backend):
     async def _answer_all(
         self, requests: Sequence[Request], deliver: Callable[[Finished], None]
     ) -> None:
-        # The client takes a while to import, and a cached run has no use for it.
-        from emdash_guard.backends.endpoint.connection import Connection
-
         settings, waiting = self._settings, list(enumerate(requests))[::-1]
-        connection = Connection(self._address, settings.timeout, settings.api_key_env)
+        connection = self._connection()
 
         async def work() -> None:
             while waiting:
@@ -98,6 +125,9 @@ class EndpointBackend(Backend):
             # Read for every batch, since the server may have been restarted without its plugin.
             self._status = plugin_status(await connection.get(STATUS_PATH))
             confirm_steering(settings.steering, self._status, self._address.url)
+            if any(request.dial for request in requests):
+                require_dial(self._status, self._address.url)
+                require_own_dial(requests, self._status["circuit"]["digest"], "The server")
             count = min(settings.concurrency, len(requests))
             workers = [asyncio.create_task(work()) for _ in range(count)]
             await asyncio.gather(*workers)

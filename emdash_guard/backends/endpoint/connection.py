@@ -5,6 +5,7 @@ import json
 import logging
 import random
 import time
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -21,6 +22,7 @@ from emdash_guard.backends.endpoint.failures import (
     Refusal,
 )
 from emdash_guard.backends.endpoint.redaction import Redactor
+from emdash_guard.backends.vllm.steering import DIAL_KEY
 from emdash_guard.errors import BackendError
 
 RETRIES = 4
@@ -31,6 +33,7 @@ _LONGEST_WAIT = 10.0
 _CONNECT_SECONDS = 5
 _REPLY_BYTES = 2**20
 _BYTES_PER_TOKEN = 32
+_BYTES_PER_READING = 128
 _LISTING_BYTES = 2**24
 _PAGE_BYTES = 2**13
 _WRONG_PLACE = "Check the model's name, and that the URL ends in /v1."
@@ -79,6 +82,30 @@ class Connection:
         if retry:
             return await self._retried(path, body)
         return await self._send(path, body, self._timeout)
+
+    async def events(self, path: str, body: dict[str, Any]) -> AsyncIterator[Any]:
+        """The chunks of a streamed reply. It is not retried, since some may have been shown."""
+        sent, waits = json.dumps(body | {"stream": True}), self._client.timeout.as_dict()
+        patience = httpx2.Timeout(**waits | {"read": self._timeout})
+        try:
+            async with self._client.stream(
+                "POST", path, content=sent, timeout=patience
+            ) as response:
+                if not response.is_success:
+                    raise self._explain(response.status_code, self._parsed(await response.aread()))
+                async for event in httpx2.EventSource(response):
+                    if event.data == "[DONE]":
+                        return
+                    yield self._completion(self._parsed(event.data.encode()))
+        except httpx2.HTTPError as error:
+            raise self._unreachable(error) from None
+        raise Outage(self.url, "dropped the connection before its reply had ended.")
+
+    async def __aenter__(self) -> "Connection":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
     def failure(self, what: str) -> BackendError:
         return BackendError(f"The server at {self.url} {what}")
@@ -132,21 +159,26 @@ class Connection:
             what = f"gave no answer within {self._timeout:g} seconds."
             raise ExchangeError(self.url, what) from None
         except httpx2.RequestError as error:
-            cause = self.quote(str(error) or type(error).__name__)
-            what = f"cannot be reached, or dropped the connection: {cause}."
-            raise Outage(self.url, what) from None
+            raise self._unreachable(error) from None
         if len(content) > limit and response.is_success:
             what = f"sent a reply over the size limit of {limit / 2**20:.1f} MiB."
             raise ExchangeError(self.url, what, response.status_code)
-        try:
-            reply = self._redactor.data(from_json(content))
-        except ValueError:
-            reply = self._redactor.data(content[:_PAGE_BYTES].decode(errors="replace"))
+        reply = self._parsed(content)
         if not response.is_success:
             raise self._explain(response.status_code, reply, _retry_after(response.headers))
         if body is None:
             return None if isinstance(reply, str) else reply
         return self._completion(reply)
+
+    def _unreachable(self, error: Exception) -> Outage:
+        cause = self.quote(str(error) or type(error).__name__)
+        return Outage(self.url, f"cannot be reached, or dropped the connection: {cause}.")
+
+    def _parsed(self, content: bytes | bytearray) -> Any:
+        try:
+            return self._redactor.data(from_json(content))
+        except ValueError:
+            return self._redactor.data(content[:_PAGE_BYTES].decode(errors="replace"))
 
     def _completion(self, reply: Any) -> Any:
         match reply:
@@ -187,7 +219,8 @@ class Connection:
 
 def _limit(body: dict[str, Any]) -> int:
     budget: int = body.get("max_tokens") or body.get("max_completion_tokens", 0)
-    return _REPLY_BYTES + _BYTES_PER_TOKEN * budget
+    readings = _BYTES_PER_READING * (DIAL_KEY in body.get("vllm_xargs", {}))
+    return _REPLY_BYTES + (_BYTES_PER_TOKEN + readings) * budget
 
 
 def _retry_after(headers: httpx2.Headers) -> float | None:

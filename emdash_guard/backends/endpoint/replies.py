@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from emdash_guard.backends.vllm.steering import READINGS_KEY
 from emdash_guard.files.conversations import read_content, reasoning_in
 from emdash_guard.files.replies import CUT_SHORT, FINISHED
 from emdash_guard.markers.reasoning import split_reasoning
@@ -51,7 +52,17 @@ class _Usage(BaseModel):
         return self.completion_tokens - self.reasoning if self.reasoning else None
 
 
+class _Reading(BaseModel):
+    phase: str
+    dial: float
+
+
+class _Readings(BaseModel):
+    tokens: list[_Reading] = []
+
+
 class _Completion(BaseModel):
+    readings: _Readings = Field(_Readings(), alias=READINGS_KEY)
     model: str | None = None
     system_fingerprint: str | None = None
     choices: list[_Choice]
@@ -111,6 +122,9 @@ def read_reply(data: Any, request: Request, sent: dict[str, Any]) -> ServerReply
     response = Response(
         answer, reasoning, truncated, usage.completion_tokens, details=details, fault=fault
     )
+    if request.dial:
+        dial = [round(t.dial, 4) for t in completion.readings.tokens if t.phase == "answer"]
+        response = replace(response, dial=tuple(dial[: request.max_tokens]))
     return ServerReply(
         response,
         completion.model,

@@ -18,7 +18,7 @@ from emdash_guard.backends.endpoint.parameters import (
     expects_reasoning,
 )
 from emdash_guard.backends.endpoint.replies import ServerReply, read_reply
-from emdash_guard.backends.vllm.steering import as_arguments
+from emdash_guard.backends.vllm.steering import DIAL_KEY, as_arguments
 from emdash_guard.errors import BackendError, RequestError
 from emdash_guard.files.prompts import Message
 from emdash_guard.model.digests import request_key
@@ -41,8 +41,7 @@ class ServedModel:
 
     def __init__(self, settings: BackendSettings) -> None:
         self._settings = settings
-        arguments = as_arguments(settings.steering)
-        self._steering = {"vllm_xargs": arguments} if arguments else {}
+        self._arguments = as_arguments(settings.steering)
         self._name = ""
         self._answered_as: set[str] = set()
         self._caveats: set[str] = set()
@@ -158,14 +157,16 @@ class ServedModel:
         """What a refusal teaches is kept only if it works, since it may have been misread."""
         path, prompt = _prompt_fields(request)
         dialect |= self._dialect
+        arguments = self._arguments | ({DIAL_KEY: "on"} if request.dial else {})
+        steering = {"vllm_xargs": arguments} if arguments else {}
         while True:
-            sent = dialect.body(request, budget) | self._steering
+            sent = dialect.body(request, budget) | steering
             try:
                 data = await self._connection.post(path, {"model": self._name, **prompt, **sent})
             except Refusal as refusal:
                 # A dialect only ever gains refusals, so this ends.
                 dialect = dialect.after(request, sent, refusal.complaint)
-                if dialect.body(request, budget) | self._steering == sent:
+                if dialect.body(request, budget) | steering == sent:
                     raise
             else:
                 self._dialect |= dialect

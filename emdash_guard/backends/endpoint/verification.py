@@ -15,6 +15,7 @@ from emdash_guard.backends.vllm.steering import CIRCUIT_KEY, GUARD_KEY, STATUS_P
 _DASH = "—"
 # Long enough to fill cache blocks, and in a style that invites the mark.
 _PROMPT = 3 * "The rain did not stop—it only slowed. We waited—not for the sun, but for a reason. "
+_PLAIN_PROMPT = "The rain did not stop"  # a dash that is quoted from the prompt is let through
 _STEPS = 16
 _LEAST_EFFECT = 0.01
 
@@ -67,7 +68,7 @@ class _Probe:
     async def guards(self, modes: list[str]) -> ServerCheck:
         dashed = []
         for mode in ("off", *modes):
-            forcing = {"logit_bias": {self._dash: 100}, "max_tokens": 4}
+            forcing = {"prompt": _PLAIN_PROMPT, "logit_bias": {self._dash: 100}, "max_tokens": 4}
             [choice] = await self._complete({GUARD_KEY: mode}, **forcing)
             dashed += [mode] * (self._dash in choice["token_ids"])
         return ServerCheck(dashed == ["off"], "a forced dash gets through only with the guard off")

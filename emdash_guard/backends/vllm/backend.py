@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from emdash_guard.backends.base import BackendSettings
+from emdash_guard.backends.base import BackendSettings, require_own_dial
 from emdash_guard.backends.in_process import InProcessBackend
 from emdash_guard.backends.vllm.launch import prepare, require_vllm
 from emdash_guard.errors import BackendError
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class VllmBackend(InProcessBackend):
     name = "vllm"
     libraries = ("vllm", *InProcessBackend.libraries)
+    readings = frozenset({"dial"})
 
     def __init__(self, settings: BackendSettings) -> None:
         require_vllm()
@@ -25,6 +26,7 @@ class VllmBackend(InProcessBackend):
         self._engine: Engine | None = None
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
+        require_own_dial(requests, self.circuit and self.circuit.digest(), "The vllm backend")
         if requests:
             self._engine = self._engine or self._start()
             yield from self._engine.generate(requests)
@@ -39,7 +41,9 @@ class VllmBackend(InProcessBackend):
         from emdash_guard.backends.vllm.engine import Engine
 
         promised, settings = self._content, self._settings
-        steering = replace(settings.steering, always_on=bool(self.circuit))
+        has_dial = settings.needs_readings and self.circuit and self.circuit.has_dial
+        dial = "on" if has_dial else None
+        steering = replace(settings.steering, always_on=bool(self.circuit), dial=dial)
         served, steering = prepare(self._checkpoint, steering, self._placement.dtype)
         engine = Engine(served, self._placement, replace(settings, steering=steering))
         try:

@@ -8,6 +8,7 @@ from typing import Any
 
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.vllm.launch import NO_TELEMETRY, checkpoint_arguments, engine_arguments
+from emdash_guard.backends.vllm.steering import DIAL_KEY, READINGS_KEY
 from emdash_guard.errors import BackendError, EmdashError
 from emdash_guard.model.checkpoint import Checkpoint
 from emdash_guard.model.digests import effective, seed_for
@@ -42,7 +43,7 @@ class Engine:
             **checkpoint_arguments(checkpoint),
         }
         options |= {"max_num_seqs": settings.batch_size} if settings.batch_size else {}
-        options |= engine_arguments(steering) if steering.circuit or steering.guard else {}
+        options |= engine_arguments(steering) if steering.circuit or steering.guards else {}
         try:
             from vllm import LLM
 
@@ -69,6 +70,8 @@ class Engine:
                 for row in rows:
                     while row.forced is not None and not row.finished:
                         row.add(row.forced)
+                        if row.request.dial:  # markup, whose reading is never used
+                            row.readings.setdefault("dial", []).append(0.0)
                     if row.finished:
                         yield row.index, row.response()
                     else:
@@ -102,6 +105,7 @@ class Engine:
             ),
             ignore_eos=True,
             detokenize=False,
+            extra_args={DIAL_KEY: "on"} if request.dial else None,
             output_kind=RequestOutputKind.DELTA,
         )
         self._engine.add_request(name, {"prompt_token_ids": tokens}, parameters)
@@ -112,6 +116,8 @@ class Engine:
         stopped: dict[str, Row] = {}
         outputs: list[Any] = self._engine.step()
         for output in outputs:
+            if output.request_id in stopped:  # tokens that the guard held back come together
+                continue
             row, [written] = running[output.request_id], output.outputs
             if written.finish_reason not in (None, "length"):
                 raise BackendError(
@@ -120,6 +126,11 @@ class Engine:
             for token in written.token_ids:
                 if not row.finished and row.forced is None:
                     row.add(token)
+                    if row.request.dial:
+                        reading = getattr(output, READINGS_KEY).pop(0)
+                        row.readings.setdefault("dial", []).append(reading["dial"])
+            if output.finished and not written.token_ids:  # the guard ended it before a word
+                row.finished = row.truncated = True
             if output.finished or row.finished or row.forced is not None:
                 stopped[output.request_id] = running.pop(output.request_id)
         if stopped:

@@ -19,8 +19,10 @@ SUPPORTED_VLLM = "0.35"
 LOAD_FORMAT = "emdash"
 PROCESSOR = "vllm_emdash.processor:GuardProcessor"
 WORKER_EXTENSION = "vllm_emdash.status.WorkerStatus"
+SCHEDULER = "vllm_emdash.scheduler.SteeringScheduler"
 MIDDLEWARE = "vllm_emdash.routes.Routes"
 STATUS_METHOD = "emdash_status"
+_LONGEST_ARGUMENT = 131_000
 NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1"}
 
 
@@ -67,13 +69,21 @@ def engine_arguments(steering: Steering) -> dict[str, Any]:
         "load_format": LOAD_FORMAT,
         "logits_processors": [PROCESSOR],
         "worker_extension_cls": WORKER_EXTENSION,
+        "scheduler_cls": SCHEDULER,
         "additional_config": as_config(steering),
     }
 
 
-def check_own_arguments(own: Sequence[str]) -> None:
+def allows_a_dial(own: Sequence[str]) -> bool:
+    """False if the user's arguments may rule it out. `--dial` then finds out for sure."""
+    risky = ("scheduler_cls", "pipeline_parallel_size", "pp", "enable_expert_parallel", "ep")
+    return set(map(_flag, risky)).isdisjoint(map(_flag, own))
+
+
+def check_own_arguments(own: Sequence[str], steering: Steering) -> None:
     for name in engine_arguments(Steering()):
-        if _flag(name) in map(_flag, own):
+        is_needed = name != "scheduler_cls" or steering.words or steering.dial
+        if is_needed and _flag(name) in map(_flag, own):
             raise InputError(
                 f"Steering needs {_flag(name)}, and giving it again would replace it. "
                 "Use --print, and add your own value to the command by hand."
@@ -95,6 +105,11 @@ def serve_command(
     for name, value in (checkpoint_arguments(served) | engine_arguments(steering)).items():
         if _flag(name) not in given:
             command += [_flag(name), *_words(value)]
+    if max(len(word.encode()) for word in command) > _LONGEST_ARGUMENT:
+        raise InputError(
+            f"The circuit and the words are over the {_LONGEST_ARGUMENT:,} bytes that an argument "
+            "of a command can hold. That is about 20,000 entries."
+        )
     return [*command, "--middleware", MIDDLEWARE, *own]
 
 

@@ -1,21 +1,30 @@
 """Steering as vLLM carries it: in an engine's configuration, and in each request's arguments."""
 
-from collections.abc import Mapping
+import base64
+import json
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from emdash_guard import __version__
 from emdash_guard.errors import InputError, SteeringError, did_you_mean
+from emdash_guard.markers.marker import Marker, custom_marker
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.steering import Steering, parse_guard, parse_strength
 
 CONFIG_KEY = "emdash"
 """Where the steering lies in vLLM's `additional_config`, which enters its compile cache's key."""
-CIRCUIT_KEY, GUARD_KEY = "emdash_circuit", "emdash_guard"
-STATUS_PATH = "/emdash/status"
+_KEYS = ("emdash_circuit", "emdash_guard", "emdash_words", "emdash_dial")
+CIRCUIT_KEY, GUARD_KEY, WORDS_KEY, DIAL_KEY = _KEYS
+STATUS_PATH, CIRCUIT_PATH = "/emdash/status", "/emdash/circuit"
 """Below /v1, which vLLM's API key covers."""
+READINGS_KEY = "emdash"
+"""Where a reply holds its readings."""
+NEEDS_A_DIAL = "It needs `emdash-guard serve --dial`, with a circuit that has one."
 
 
 class _ConfigEntry(BaseModel):
@@ -28,12 +37,18 @@ class _ConfigEntry(BaseModel):
     circuit: Circuit | None = None
     always_on: bool = False
     guard: str | None = None
+    dial: str | None = None
+    words: str | None = None
+    """Markers' definitions, compressed, since thousands of entries must fit a command line."""
 
 
 def as_config(steering: Steering) -> dict[str, Any]:
     """An engine's `additional_config`. Its guard is that of a request that names none."""
     circuit, always_on, guard = steering.circuit, steering.always_on, steering.guard
-    entry = _ConfigEntry(circuit=circuit, always_on=always_on, guard=guard)
+    words = _packed(steering.words) if steering.words else None
+    entry = _ConfigEntry(
+        circuit=circuit, always_on=always_on, guard=guard, dial=steering.dial, words=words
+    )
     return {CONFIG_KEY: entry.model_dump(mode="json", exclude_none=True)}
 
 
@@ -53,7 +68,27 @@ def from_config(additional_config: Any) -> Steering:
             "`emdash-guard serve --print` writes it anew."
         ) from error
     guard = None if entry.guard is None else parse_guard(entry.guard)
-    return Steering(entry.circuit, guard=guard, always_on=entry.always_on)
+    words = _unpacked(entry.words) if entry.words else ()
+    return Steering(
+        entry.circuit, guard=guard, always_on=entry.always_on, words=words, dial=entry.dial
+    )
+
+
+def _packed(markers: Sequence[Marker]) -> str:
+    lists = {m.name: [m.phrasing.words, m.phrasing.inflect] for m in markers if m.phrasing}
+    return base64.b64encode(zlib.compress(json.dumps(lists, ensure_ascii=False).encode())).decode()
+
+
+@lru_cache(maxsize=1)  # each part of an engine reads the configuration
+def _unpacked(packed: str) -> tuple[Marker, ...]:
+    try:
+        lists = json.loads(zlib.decompress(base64.b64decode(packed))).items()
+        return tuple(custom_marker(name, words=w, inflect=inflect) for name, (w, inflect) in lists)
+    except (ValueError, zlib.error) as error:
+        raise SteeringError(
+            "The words in --additional-config are damaged. `emdash-guard serve --print` writes "
+            "them anew."
+        ) from error
 
 
 def as_arguments(steering: Steering) -> dict[str, Any]:
@@ -63,6 +98,8 @@ def as_arguments(steering: Steering) -> dict[str, Any]:
         arguments[CIRCUIT_KEY] = float(steering.strength)
     if steering.guard or "guard" in steering.named:
         arguments[GUARD_KEY] = steering.guard or "off"
+    if steering.words:
+        arguments[WORDS_KEY] = "on"
     return arguments
 
 
@@ -70,8 +107,8 @@ def from_arguments(served: Steering, arguments: Mapping[str, Any] | None) -> Ste
     """How one request is steered. Raises if the engine cannot give just what it asks for."""
     arguments = arguments or {}
     for key in arguments:
-        if key.casefold().startswith("emdash") and key not in (CIRCUIT_KEY, GUARD_KEY):
-            hint = did_you_mean(key, (CIRCUIT_KEY, GUARD_KEY))
+        if key.casefold().startswith("emdash") and key not in _KEYS:
+            hint = did_you_mean(key, _KEYS)
             raise InputError(f"Unknown argument {key!r:.40}. {hint}")
     strength = parse_strength(arguments.get(CIRCUIT_KEY, bool(served.circuit)), CIRCUIT_KEY)
     if strength and served.circuit is None:
@@ -79,7 +116,25 @@ def from_arguments(served: Steering, arguments: Mapping[str, Any] | None) -> Ste
     if strength != 1 and served.always_on:
         raise InputError(f"This server's circuit is always on: {CIRCUIT_KEY} can only be 'on'.")
     guard = parse_guard(arguments.get(GUARD_KEY, served.guard or "off"), served.guard)
-    return replace(served, strength=strength, guard=guard)
+    # Asking for no guard is asking for none of it.
+    usual = bool(served.words) and (guard is not None or GUARD_KEY not in arguments)
+    words = _choice(arguments.get(WORDS_KEY, usual), WORDS_KEY, ("on",))
+    if words and not served.words:
+        raise InputError(f"This server guards no words, so {WORDS_KEY} can only be 'off'.")
+    dial = _choice(arguments.get(DIAL_KEY, "off"), DIAL_KEY, ("on", "full"))
+    if dial and not served.dial:
+        raise InputError(f"This server has no dial. {NEEDS_A_DIAL}")
+    kept = served.words if words else ()
+    return replace(served, strength=strength, guard=guard, words=kept, dial=dial)
+
+
+def _choice(value: Any, key: str, choices: Sequence[str]) -> str | None:
+    """vLLM may hand a JSON boolean on as a number."""
+    word = str(value).strip().casefold()
+    word = {"true": "on", "1": "on", "false": "off", "0": "off"}.get(word, word)
+    if word not in ("off", *choices):
+        raise InputError(f"{key} must be off or {' or '.join(choices)}, not {value!r:.40}.")
+    return None if word == "off" else word
 
 
 def cache_salt(steering: Steering, own_salt: str | None) -> str | None:

@@ -1,1 +1,1 @@
-"""The guard: an automaton over tokens that keeps dashes out of prose."""
+"""The guard: it keeps dashes, and listed words, out of prose."""

@@ -52,19 +52,35 @@ class Aside:
 
 
 @dataclass(frozen=True)
+class Call:
+    """Just after a tool call's tag, which a sentence may merely have named."""
+
+    until: str
+    in_doubt: bool
+
+
+@dataclass(frozen=True)
+class Diff:
+    """A diff with no fence. It goes on while lines begin as a diff's do."""
+
+    at_line_start: bool = False
+
+
+@dataclass(frozen=True)
 class Header:
     """A harmony message's header."""
 
-    matched: int | None = None
-    """How many letters of the final channel's name have been seen, or None for another."""
+    channel: str | None = None
+    """Its name so far, while that may be one of the answer's."""
+    has_recipient: bool = False
 
 
-State = InProse | Opening | Code | Inline | Aside | Header
+State = InProse | Opening | Code | Inline | Aside | Call | Diff | Header
 OFF = Aside("")
 ENTRY_STATES: tuple[State, ...] = (
-    *(OFF, ANSWER_START, Header(), Header(0)),
-    *(Aside(end) for end in (Harmony.END, *filter(None, _TOOL_CALL_ENDS.values()))),
-    *(Aside(form.closes) for form in FORMATS),
+    *(OFF, ANSWER_START, InProse(), Header(), Header(""), Header("", has_recipient=True)),
+    *(Aside(end) for end in (Harmony.END, *(form.closes for form in FORMATS))),
+    *(Call(end, in_doubt) for end in _TOOL_CALL_ENDS.values() for in_doubt in (False, True)),
 )
 """The states that bytes alone may not reach."""
 
@@ -75,6 +91,8 @@ def step(state: State, byte: int) -> State | None:
     match state:
         case InProse(lead=Lead.INDENT | Lead.AFTER_MARKER) if character in "`~":
             return Opening(character, 1)
+        case InProse(word="+" | "@") if character == state.word:
+            return Diff()
         case InProse():
             after = prose.step(state, byte)
             return Inline(1) if after and character == "`" else after
@@ -84,27 +102,56 @@ def step(state: State, byte: int) -> State | None:
             return _in_opening(state, character)
         case Code():
             return _in_code(state, character)
-        case Header(matched=int(matched)) if matched < len(Harmony.FINAL):
-            if matched == 0 and character in " \n":
-                return state
-            return Header(matched + 1 if character == Harmony.FINAL[matched] else None)
+        case Call():
+            return _in_call(state, character)
+        case Diff() if state.at_line_start and character not in " +-@\\\r\n":
+            return step(LINE_START, byte)
+        case Diff():
+            return Diff(at_line_start=character == "\n")
+        case Header():
+            return _in_header(state, character)
     return state
+
+
+def after_ban(state: State) -> State:
+    """A banned byte can still be written: it may be quoted, or be all that is left."""
+    return prose.after_ban(state) if isinstance(state, InProse) else InProse()
 
 
 def on_tag(state: State, tag: str) -> State | None:
     """The state after a control token, or None where it is only text."""
     if state == OFF:
         return OFF
+    if tag == Harmony.MESSAGE:
+        return ANSWER_START if state in map(Header, Harmony.ANSWER_CHANNELS) else Aside(Harmony.END)
+    if tag == Harmony.CHANNEL:
+        return Header("", isinstance(state, Header) and state.has_recipient)
     if tag in Harmony.TAGS:
-        if tag == Harmony.MESSAGE:
-            return ANSWER_START if state == Header(len(Harmony.FINAL)) else Aside(Harmony.END)
-        return Header(0 if tag == Harmony.CHANNEL else None)
-    if state == Aside(tag):
+        return Header()
+    if isinstance(state, Aside | Call) and state.until == tag:
         return ANSWER_START if tag in FORMAT_OF else InProse()
     if isinstance(state, InProse) and tag in _TOOL_CALL_ENDS:
-        return Aside(_TOOL_CALL_ENDS[tag])
+        return Call(_TOOL_CALL_ENDS[tag], in_doubt=state.after_a_space)
     form = FORMAT_OF.get(tag)
     return Aside(form.closes) if form and (state, tag) == (ANSWER_START, form.opens) else None
+
+
+def _in_header(state: Header, character: str) -> Header:
+    if character == "=":
+        return replace(state, has_recipient=True)
+    if state.channel is None or state.channel in Harmony.ANSWER_CHANNELS:
+        return state
+    name = (state.channel + character).lstrip(" \n")
+    goes_on = any(channel.startswith(name) for channel in Harmony.ANSWER_CHANNELS)
+    return replace(state, channel=name if goes_on else None)
+
+
+def _in_call(state: Call, character: str) -> State | None:
+    if character in " \n":
+        return replace(state, in_doubt=state.in_doubt or character == " ")
+    if state.in_doubt and character not in "{[<":
+        return step(InProse(Tail.SPACE), ord(character))
+    return Aside(state.until)
 
 
 def _in_opening(state: Opening, character: str) -> State | None:

@@ -1,7 +1,6 @@
 """Which punctuation inherits a banned dash's probability, in each state."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,18 +8,15 @@ from numpy.typing import NDArray
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.markers.dashes import EM_DASHES, EN_DASHES, HORIZONTAL_BAR
-from emdash_guard.steering.guard.automaton import State
 from emdash_guard.steering.guard.prose import InProse, Tail
+from emdash_guard.steering.guard.tables import Tables
 from emdash_guard.steering.vocabulary import Vocabulary
 
 _LONG = "|".join(EM_DASHES + HORIZONTAL_BAR)
 _EN = "|".join(EN_DASHES)
 # What was written last, how the banned token starts, and the heir. Any other dash is only banned:
-# after punctuation a comma would double it, and an unspaced en dash may join two names.
-_RULES = (
-    ((Tail.WORD, Tail.NUMBER), f" ?(?:{_LONG})", b","),
-    ((Tail.WORD,), rf" (?:{_EN})|--\Z", b","),
-)
+# a comma would double other punctuation, and turn a range or two joined names into a list.
+_RULES = (((Tail.WORD, Tail.NAME), rf" ?(?:{_LONG})| (?:{_EN})|--\Z", b","),)
 
 
 @dataclass(frozen=True)
@@ -32,18 +28,20 @@ class Redirects:
     """[state, heir, token]: whether the token's probability counts as the heir's."""
 
 
-def build_redirects(vocabulary: Vocabulary, states: Sequence[State]) -> Redirects:
+def build_redirects(vocabulary: Vocabulary, tables: Tables) -> Redirects:
+    states = tables.states
     marks = sorted({mark for _, _, mark in _RULES})
     heirs = [_token_of(vocabulary, mark) for mark in marks]
     givers = [_starting_with(vocabulary, pattern) for _, pattern, _ in _RULES]
     tokens = heirs + sorted(set().union(*givers))
     inherits = np.tile(np.eye(len(heirs), len(tokens), dtype=bool), (len(states), 1, 1))
+    banned = tables.banned[:, tables.token_class[tokens]]
     for (tails, _, mark), giving in zip(_RULES, givers, strict=True):
         applies = [
             isinstance(state, InProse) and state.tail in tails and not state.pending
             for state in states
         ]
-        inherits[:, marks.index(mark)] |= np.outer(applies, np.isin(tokens, giving))
+        inherits[:, marks.index(mark)] |= np.outer(applies, np.isin(tokens, giving)) & banned
     return Redirects(heirs, tokens, inherits)
 
 

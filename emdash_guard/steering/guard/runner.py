@@ -1,6 +1,7 @@
 """The guard's tables on a device, run over a batch of rows without synchronising."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.markers.reasoning import Harmony, token_tags
-from emdash_guard.steering.guard.automaton import OFF, Aside, Header
+from emdash_guard.steering.guard.automaton import OFF, Aside, Call, Header
+from emdash_guard.steering.guard.exemptions import CONTEXT_BYTES, exemptions
 from emdash_guard.steering.guard.modes import MODES
-from emdash_guard.steering.guard.prose import ANSWER_START
+from emdash_guard.steering.guard.prose import ANSWER_START, InProse, Tail
 from emdash_guard.steering.guard.redirects import build_redirects
 from emdash_guard.steering.guard.tables import build_tables
 from emdash_guard.steering.vocabulary import Vocabulary
@@ -29,9 +31,12 @@ class Guard:
     def __init__(self, vocabulary: Vocabulary, width: int, device: torch.device | str) -> None:
         # Ids past the logits cannot be written, but a prompt may hold them.
         padding = (b"",) * (width - len(vocabulary.spellings))
-        self._tables = tables = build_tables(
-            Vocabulary(vocabulary.spellings + padding, vocabulary.tags)
-        )
+        vocabulary = Vocabulary(vocabulary.spellings + padding, vocabulary.tags)
+        self._tables = tables = build_tables(vocabulary)
+        self.spelling = vocabulary.spelling
+        self.pieces = [spelling or b"\n" for spelling in vocabulary.spellings]
+        """The text that exemptions are matched in, where a control token ends a line."""
+        self._is_prose = [isinstance(s, InProse) and s.tail is not Tail.URL for s in tables.states]
         self._count = count = len(tables.states)
         self._start = tables.states.index(ANSWER_START)
         self.off = tables.states.index(OFF)
@@ -42,7 +47,7 @@ class Guard:
         masks = distinct[:, tables.token_class[:width]]
         if not masks.any():
             raise SteeringError("The guard found no token to ban in this vocabulary.")
-        redirects = build_redirects(Vocabulary(vocabulary.spellings[:width], {}), tables.states)
+        redirects = build_redirects(Vocabulary(vocabulary.spellings[:width], {}), tables)
         only_itself = np.broadcast_to(redirects.inherits[self.off], redirects.inherits.shape)
         inherits = [redirects.inherits if mode == "redirect" else only_itself for mode in MODES]
 
@@ -67,9 +72,35 @@ class Guard:
         """
         turn = next((i for i in reversed(range(len(prompt))) if prompt[i] in self._turn_starts), 0)
         state = self._walk(self._start, prompt[turn:])
-        if not isinstance(self._tables.states[state], Aside | Header):
+        if not isinstance(self._tables.states[state], Aside | Call | Header):
             state = self._start
-        return self._walk(state, written) + self._count * MODES.index(mode)
+        return self._walk(state, written) + self.offset(mode)
+
+    def offset(self, mode: str) -> int:
+        """From a state in the first mode to the same state in this one."""
+        return self._count * MODES.index(mode)
+
+    def exemptions(self, prompt: Sequence[int]) -> tuple[bytes, ...]:
+        return exemptions(b"".join(map(self.pieces.__getitem__, prompt)))
+
+    def context(self, tokens: Sequence[int]) -> bytes:
+        """The bytes written last. No ban holds where they end with one of a row's exemptions."""
+        return b"".join(self.pieces[token] for token in tokens[-CONTEXT_BYTES:])[-CONTEXT_BYTES:]
+
+    def lifted(
+        self, states: Tensor, exempt: Sequence[tuple[bytes, ...]], latest: Sequence[Sequence[int]]
+    ) -> Tensor:
+        """The states to `apply`, given each row's exemptions and its latest tokens."""
+        pairs = zip(exempt, latest, strict=True)
+        lifts = [bool(own) and self.context(tokens).endswith(own) for own, tokens in pairs]
+        return states.masked_fill(states.new_tensor(lifts) > 0, self.off) if any(lifts) else states
+
+    def after(self, state: int, token: int) -> int:
+        """`advance` for one row in the first mode, with no device."""
+        return self._tables.next_state.item(state, self._tables.token_class.item(token))
+
+    def is_prose(self, state: int) -> bool:
+        return self._is_prose[state]
 
     def advance(self, states: Tensor, tokens: Tensor) -> Tensor:
         """Each row's state after its token. Both are integer tensors of shape [rows]."""
@@ -92,9 +123,7 @@ class Guard:
         return self.masks.index_select(0, self.mask_number[states])
 
     def _walk(self, state: int, tokens: Sequence[int]) -> int:
-        for token_class in self._tables.token_class[list(tokens)].tolist():
-            state = int(self._tables.next_state[state, token_class])
-        return state
+        return reduce(self.after, tokens, state)
 
 
 def _turn_starts(vocabulary: Vocabulary) -> set[int]:

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from emdash_guard.markers.reasoning import Harmony, token_tags
 from emdash_guard.steering.guard import automaton
 from emdash_guard.steering.guard.automaton import TOOL_CALL_TAGS, State
-from emdash_guard.steering.guard.prose import InProse
 from emdash_guard.steering.vocabulary import Vocabulary
 
 _Effect = NDArray[np.int16]
@@ -80,8 +79,7 @@ def _byte_automaton() -> tuple[list[State], _Effect]:
         row = []
         for byte in range(256):
             allowed = automaton.step(state, byte)
-            # A banned byte can still be forced, and then the guard carries on in mid-line.
-            after = allowed or InProse()
+            after = allowed or automaton.after_ban(state)
             number = numbers.setdefault(after, len(states))
             if number == len(states):
                 states.append(after)

@@ -9,7 +9,7 @@ from emdash_tui.widgets.canvas import Canvas, fitted, spread
 from emdash_tui.widgets.gauge import Gauge, bar
 from emdash_tui.wording import noun, percent, spelled, symbol
 
-_ROOMY = 14
+_WITH_LABELS, _ROOMY = 8, 14
 
 
 class DecisionPanel(Canvas):
@@ -31,6 +31,8 @@ class DecisionPanel(Canvas):
             return self.paragraph(Text(hint, ink.quiet), width)
         setup, twin, gap = inspection.setup, self.view.twin, [Text()] * (height >= _ROOMY)
         lines = [*self._gauge(setup, token, twin, width), *gap] if setup.has_dial else []
+        if height < _WITH_LABELS:
+            del lines[3:]
         marks = (("p_mark", setup.marker, ink.hot), ("p_contrast", setup.contrast, ink.cool))
         for field, marker, style in marks:
             figures = Text(f" {percent(getattr(token, field)):>5}", ink.strong)
@@ -56,7 +58,7 @@ class DecisionPanel(Canvas):
         elif not token.at_break:
             verdict, style = "no break in play", ink.quiet
         elif (passage := self.view.passage) and passage.edits.neurons:
-            verdict = "ahead of the edits"
+            verdict = "read before muting"
         heading = Text.assemble("dial ", (f"{reading:z.2f}", style + Style(bold=True)))
         needles = [(reading, gauge.pointer(reading, "▼"), ink.strong)]
         if twin and twin.dial is not None:

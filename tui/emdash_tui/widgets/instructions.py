@@ -70,6 +70,6 @@ class Instructions(Canvas):
         for role, marker, tick, style in sides:
             values = [gauge.scale.value(token) for token in self.view.tokens if token.wrote == role]
             if values:
-                name = fitted(Text(f"wrote {symbol(marker)} at", ink.quiet), _NAMES)
+                name = fitted(Text(f"each {symbol(marker)} written", ink.quiet), _NAMES)
                 lines.append(Text.assemble(name, gauge.marks((v, tick, style) for v in values)))
         return lines

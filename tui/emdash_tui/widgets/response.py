@@ -6,7 +6,7 @@ from textual import events
 from textual.binding import Binding
 
 from emdash_guard.dial.inspection import ReadPassage
-from emdash_guard.dial.loading import STEPS
+from emdash_guard.dial.loading import steps
 from emdash_guard.report.safe_text import printable
 from emdash_tui.colours import Ink, Scale
 from emdash_tui.session import Session
@@ -150,17 +150,19 @@ def _welcome(session: Session, ink: Ink) -> list[Text]:
             Text(printable(session.load_problem)),
             Text("ctrl+q quits.", ink.quiet),
         ]
-    if (step := session.loading_step) is not None:
-        progress = bar((step + 0.5) / len(STEPS), 24, ink.cool, ink)
+    if (step := session.loading_step) is not None and session.options:
+        names = steps(session.options)
+        progress = bar((step + 0.5) / len(names), 24, ink.cool, ink)
         return [
             Text(f"Loading {model}", ink.strong),
-            Text.assemble(progress, f"  {step + 1}/{len(STEPS)} {STEPS[step]}"),
+            Text.assemble(progress, f"  {step + 1}/{len(names)} {names[step]}"),
             Text(one_line(session.loading_note), ink.quiet),
             Text("Type a prompt meanwhile. It runs as soon as the model is ready.", ink.quiet),
         ]
     keys = (("enter", "answer the prompt"), ("ctrl+t", "paste text"), ("ctrl+o", "open a run"))
+    shown = keys[:1] if session.is_remote else keys
     return [
         Text("Why was that mark written, and what would have stopped it?", ink.strong),
         Text(),
-        Text("   ").join(Text.assemble((key, ink.warm), " ", does) for key, does in keys),
+        Text("   ").join(Text.assemble((key, ink.warm), " ", does) for key, does in shown),
     ]

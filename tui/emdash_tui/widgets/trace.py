@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from rich.text import Text
 from textual import events
@@ -28,11 +29,14 @@ class Bar:
     near_miss: bool
 
 
-def bars(tokens: Sequence[Token], scale: Scale, most: int) -> list[Bar]:
-    values, count = [scale.value(token) for token in tokens], min(most, len(tokens))
+def bars(tokens: Sequence[Token], scale: Scale, most: int, length: int) -> list[Bar]:
+    """`length` tokens take the `most` bars, so that two responses can share an axis."""
+    values, count = [scale.value(token) for token in tokens], min(most, length)
     found = []
     for number in range(count):
-        span = range(number * len(tokens) // count, (number + 1) * len(tokens) // count)
+        span = range(number * length // count, min((number + 1) * length // count, len(tokens)))
+        if not span:
+            break
         peak, members = max(span, key=values.__getitem__), tokens[span.start : span.stop]
         wrote_mark = any(token.wrote == "mark" for token in members)
         found.append(Bar(span, peak, values[peak], wrote_mark, any(t.near_miss for t in members)))
@@ -41,6 +45,7 @@ def bars(tokens: Sequence[Token], scale: Scale, most: int) -> list[Bar]:
 
 class Trace(Canvas):
     _bars: Sequence[Bar] = ()
+    _other_bars: Sequence[Bar] = ()
     _drawn: tuple[object, ...] = ()
     _rows: Sequence[Text] = ()
     _plotted: tuple[object, ...] = ()
@@ -51,6 +56,8 @@ class Trace(Canvas):
         if not (scale and inspection and self.view.tokens):
             return "Trace", ""
         legend = f"▲ cursor  {symbol(inspection.setup.marker)} written  ? near miss"
+        if self.view.side(not self.view.on_before):
+            legend += "  grey: after" if self.view.on_before else "  grey: before"
         return f"Trace · {scale.name}", legend
 
     def draw(self, width: int, height: int) -> list[Text]:
@@ -59,15 +66,20 @@ class Trace(Canvas):
             return []
         room = width - _GUTTER
         # Lists compare by identity first, so an unchanged response costs nothing here.
-        if self._drawn != (key := (tokens, len(tokens), scale, room)):
-            self._drawn, self._bars = key, bars(tokens, scale, room)
-        self._step = min(_WIDEST_BAR, room // len(self._bars))
+        other = side.tokens if (side := self.view.side(not self.view.on_before)) else ()
+        length = max(len(tokens), len(other))
+        if self._drawn != (key := (tokens, len(tokens), other, len(other), scale, room)):
+            self._drawn = key
+            self._bars, self._other_bars = (bars(t, scale, room, length) for t in (tokens, other))
+        self._step = min(_WIDEST_BAR, room // min(room, length))
         feet = [self._marks(scale)]
         if self._step >= _ROOM_FOR_WORDS and height > 5:
             feet.insert(0, self._words())
         # Among thin bars only the marker shows the cursor, so the rows need no redrawing.
         rows, cursor = height - len(feet), self.view.position if self._step > 1 else -1
-        if self._plotted != (plot := (self._bars, scale, room, rows, cursor, self.ink)):
+        if self._plotted != (
+            plot := (self._bars, self._other_bars, scale, room, rows, cursor, self.ink)
+        ):
             self._plotted = plot
             self._rows = [
                 self._row(scale, row, rows, room, cursor) for row in reversed(range(rows))
@@ -88,12 +100,20 @@ class Trace(Canvas):
                 label, rule, rule_style = f"{threshold:z.2f}", "┄", style
         line = Text.assemble((f"{label:>{_GUTTER - 2}.4} ", rule_style), ("│", ink.faint))
         thickness = max(1, self._step - 1)
-        for column in self._bars:
-            eighths = max(1, round(column.value / scale.top * rows * 8)) - row * 8
-            style = ink.strong if position in column.tokens else ink.of(scale, column.value)
-            drawn = _EIGHTHS[min(8, eighths)] * thickness if eighths > 0 else ""
-            line.append(drawn, style).append(rule * (self._step - len(drawn)), ink.faint)
-        return line.append(rule * (room - self._step * len(self._bars)), ink.faint)
+
+        def block(column: Bar | None) -> str:
+            eighths = max(1, round(column.value / scale.top * rows * 8)) - row * 8 if column else 0
+            return _EIGHTHS[min(8, eighths)] if eighths > 0 else ""
+
+        for own, other in zip_longest(self._bars, self._other_bars):
+            drawn = block(own) * thickness
+            if drawn:
+                line.append(
+                    drawn, ink.strong if position in own.tokens else ink.of(scale, own.value)
+                )
+            # The other response stands behind, and shows above a bar or in the gap beside it.
+            line.append((block(other) or rule) * (self._step - len(drawn)), ink.faint)
+        return line.append(rule * (room + _GUTTER - line.cell_len), ink.faint)
 
     def _words(self) -> Text:
         ink, line = self.ink, Text(" " * _GUTTER)

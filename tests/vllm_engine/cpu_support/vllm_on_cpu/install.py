@@ -21,6 +21,7 @@ def install():
     _blank_warm_up_attention()
     _mend_the_interpreter()
     _truncate_in_pytorch()
+    _choose_greedily_in_pytorch()
     _default_to_what_runs()
 
 
@@ -69,6 +70,20 @@ def _truncate_in_pytorch():
         return sampler.apply_top_k_top_p_pytorch(logits, k, p)
 
     sampler.apply_top_k_top_p_triton = truncate
+
+
+def _choose_greedily_in_pytorch():
+    """Interpreted, the kernel takes over a second for each token of a large vocabulary."""
+    from vllm.v1.worker.gpu.sample import sampler
+
+    stock = sampler.gumbel_sample
+
+    def sample(logits, slots, temperatures, *rest, **named):
+        if logits.shape[1] > 40_000 and not temperatures[slots].any():
+            return logits.argmax(-1)
+        return stock(logits, slots, temperatures, *rest, **named)
+
+    sampler.gumbel_sample = sample
 
 
 def _default_to_what_runs():

@@ -1,0 +1,172 @@
+"""vLLM's scheduler, which now passes notes on, and rewinds a request that wrote a listed word.
+
+A rewind is a preemption with the last tokens dropped, so the prefix cache holds most of the rest.
+"""
+
+import time
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.request import RequestStatus
+
+from emdash_guard.backends.vllm.steering import READINGS_KEY, from_arguments, from_config
+from emdash_guard.steering.guard.runner import Guard
+from emdash_guard.steering.guard.words import Draft, WordGuard
+from vllm_emdash.tokens import tokens_of
+
+AVOIDED_KEY = "emdash_avoided"
+"""For the worker: a position, then the tokens to avoid there. A client's own is refused."""
+
+
+@dataclass
+class _Following:
+    dial: str | None
+    draft: Draft | None
+    held: list[Any] = field(default_factory=list)
+    """The outputs of the tokens that may still be taken back, one each."""
+    sent: int = 0
+    rewinds: int = 0
+    """Since the last output."""
+    prefill_stats: Any = None
+
+
+class SteeringScheduler(Scheduler):
+    def __new__(cls, vllm_config: Any, *_: Any, **__: Any) -> Any:
+        """vLLM takes one name, whichever kind of scheduling it then settles on."""
+        is_async = vllm_config.scheduler_config.async_scheduling
+        return object.__new__(_AsyncSteeringScheduler if is_async else cls)
+
+    def __init__(self, vllm_config: Any, *arguments: Any, **named: Any) -> None:
+        super().__init__(vllm_config, *arguments, **named)
+        self._served = from_config(vllm_config.additional_config)
+        if self._served.words:
+            guard = Guard(
+                tokens_of(vllm_config)[1], vllm_config.model_config.get_vocab_size(), "cpu"
+            )
+            self._words = WordGuard(self._served.words, guard)
+
+    def add_request(self, request: Any) -> None:
+        asked = from_arguments(self._served, request.sampling_params.extra_args)
+        draft = self._words.follow(request.prompt_token_ids or ()) if asked.words else None
+        request.emdash = _Following(asked.dial, draft)
+        super().add_request(request)
+
+    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        notes = getattr(model_runner_output, "notes", {})
+        if not (notes or self._served.words):
+            return super().update_from_output(scheduler_output, model_runner_output)
+        rows, stuck = {}, []
+        sampled = model_runner_output.sampled_token_ids or ()
+        for row, (name, tokens) in enumerate(
+            zip(model_runner_output.req_ids, sampled, strict=False)
+        ):
+            request = self.requests.get(name)
+            if request is not None and tokens and _is_wanted(request):
+                rows[name] = row, request.emdash
+                draft = request.emdash.draft
+                if draft is not None and not draft.add(
+                    *tokens, is_last=self._ends(request, *tokens)
+                ):
+                    self._rewind(request, draft)
+                    stuck += [request] * draft.is_stuck
+        clients = super().update_from_output(scheduler_output, model_runner_output)
+        for batch in clients.values():
+            passed = []
+            for output in batch.outputs:
+                if output.request_id in rows:
+                    row, following = rows[output.request_id]
+                    _attach(output, following, {name: table[row] for name, table in notes.items()})
+                    passed += _released(output, following)
+                else:
+                    passed.append(output)
+            batch.outputs = passed
+        for request in stuck:
+            clients.setdefault(request.client_index, EngineCoreOutputs()).outputs += self._end(
+                request
+            )
+        return clients
+
+    def _ends(self, request: Any, token: int) -> bool:
+        settings = request.sampling_params
+        return bool(
+            token == settings.eos_token_id
+            or token in settings.stop_token_ids_set
+            or request.num_output_tokens + 1 >= request.max_tokens
+            or request.num_tokens + 1 >= self.max_model_len
+        )
+
+    def _rewind(self, request: Any, draft: Draft) -> None:
+        """Ahead of vLLM's own update, which then drops this step's token and any in flight."""
+        following, dropped = request.emdash, request.num_output_tokens - len(draft)
+        if request.status == RequestStatus.RUNNING:
+            self.running.remove(request)
+            # It is not counted as a preemption, which tells operators that memory is short.
+            counting, self.collect_stats = self.collect_stats, False  # type: ignore[has-type]
+            self._preempt_request(request, time.monotonic(), drop_stale_output=True)
+            self.collect_stats = counting
+        request.drop_stale_output = True
+        del request._output_token_ids[len(draft) :]
+        del request._all_token_ids[request.num_prompt_tokens + len(draft) :]
+        request.truncate_block_hashes(self.hash_block_size, 0)
+        structured = request.structured_output_request
+        if dropped and structured and structured.reasoning_ended:  # until then, it takes no tokens
+            structured.grammar.rollback(dropped)
+        for output in following.held[len(draft) - following.sent :]:
+            following.prefill_stats = output.prefill_stats or following.prefill_stats
+            following.rewinds += (
+                (output.kv_transfer_params or {}).get(READINGS_KEY, {}).get("words", 0)
+            )
+            request.events[:0] = output.events or ()
+        del following.held[len(draft) - following.sent :]
+        following.rewinds += 1
+        settings = request.sampling_params = copy(request.sampling_params)
+        avoided = {AVOIDED_KEY: [request.num_tokens, *draft.avoided]}
+        settings.extra_args = (settings.extra_args or {}) | avoided
+
+    def _end(self, request: Any) -> list[Any]:
+        self.finish_requests(request.request_id, RequestStatus.FINISHED_LENGTH_CAPPED)
+        last = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.LENGTH)
+        last.events, last.prefill_stats = request.take_events(), request.take_prefill_stats()
+        _attach(last, request.emdash, {})
+        return _released(last, request.emdash)
+
+
+class _AsyncSteeringScheduler(SteeringScheduler, AsyncScheduler):
+    pass
+
+
+def _is_wanted(request: Any) -> bool:
+    """Whether vLLM will keep the token that this step sampled."""
+    is_stale = request.num_stale_output_tokens and request.drop_stale_output
+    return not (is_stale or request.is_finished())
+
+
+def _attach(output: Any, following: _Following, row: dict[str, Any]) -> None:
+    """In the one field that holds any data. The front end takes it out again."""
+    note: dict[str, Any] = {}
+    if following.dial and "dial" in row:
+        note["dial"] = row["dial"].tolist()
+    if following.dial == "full" and "figures" in row:
+        note["figures"] = row["figures"].tolist()
+    if row.get("stepped_in"):
+        note["dashes"] = 1
+    if following.rewinds:
+        note["words"], following.rewinds = following.rewinds, 0
+    if note:
+        output.kv_transfer_params = (output.kv_transfer_params or {}) | {READINGS_KEY: note}
+
+
+def _released(output: Any, following: _Following) -> list[Any]:
+    if following.draft is None:
+        return [output]
+    output.prefill_stats = output.prefill_stats or following.prefill_stats
+    following.prefill_stats = None
+    following.held.append(output)
+    count = len(following.held) if output.finished else following.draft.settled - following.sent
+    released, following.held = following.held[:count], following.held[count:]
+    following.sent += count
+    return released

@@ -1,0 +1,118 @@
+"""The guard for words in the real scheduler, held against the same guard in transformers."""
+
+import json
+
+import pytest
+from vllm import SamplingParams
+from vllm.exceptions import VLLMValidationError
+from vllm.platforms.cpu import CpuPlatform
+from vllm.sampling_params import StructuredOutputsParams
+
+from emdash_guard.markers.document import Document
+from emdash_guard.markers.marker import custom_marker
+from emdash_guard.steering.guard.runner import PENALTY, Guard
+from emdash_guard.steering.guard.words import WordGuard
+from emdash_guard.steering.vocabulary import read_vocabulary
+from tests.support.tiny_models import VOCAB_SIZE
+from tests.vllm_engine.engines import Ask, assert_readings, engine, generate, prompt
+from tests.vllm_plugin.subjects import make_subject
+
+LISTED = custom_marker("listed", words=["q", "qq", "zq", "qz", "z z", "the", "rain"])
+
+
+@pytest.fixture(scope="module", params=["sync", "async"])
+def running(request, tmp_path_factory):
+    subject = make_subject("qwen3", tmp_path_factory.mktemp("qwen3"))
+    stock = CpuPlatform.check_and_update_config
+
+    def as_on_a_gpu(_, config):
+        stock(config)
+        config.scheduler_config.async_scheduling = request.param == "async"
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CpuPlatform, "check_and_update_config", as_on_a_gpu)
+        small = {"num_gpu_blocks_override": 6, "max_model_len": 128}
+        with engine(subject, dial="full", words=(LISTED,), **small) as llm:
+            core = llm.llm_engine.engine_core.engine_core
+            assert (core.batch_queue is not None) == (request.param == "async")
+            yield subject, llm
+
+
+def leaning(subject, *pieces, by=9.0):
+    return {subject.tokenizer.encode(piece)[0]: by for piece in pieces}
+
+
+def reworded(subject, ask):
+    """Greedy decoding in transformers, a whole pass for each token."""
+    guard = Guard(read_vocabulary(subject.tokenizer), VOCAB_SIZE, "cpu")
+    draft, tokens, rewinds = WordGuard([LISTED], guard).follow(ask.prompt), [], 0
+    while len(tokens) < ask.tokens:
+        scores = subject.logprobs(ask.prompt, [*tokens, 0], ask.strength, bias=ask.bias)[-1]
+        scores[draft.avoided] -= PENALTY
+        tokens.append(int(scores.argmax()))
+        if not draft.add(tokens[-1], is_last=len(tokens) == ask.tokens):
+            tokens, rewinds = tokens[: len(draft)], rewinds + 1
+    return tokens, rewinds
+
+
+def test_a_batch_is_rewound_as_in_transformers_and_keeps_its_readings(running):
+    subject, llm = running
+    bias, rewinds = leaning(subject, "q", "z", " ", " the", " rain"), 0
+    asks = [
+        Ask(prompt(length, length), strength, "ban", tokens=10, bias=bias, dial="full")
+        for length, strength in [(28, 1.0), (29, 0.0), (27, 1.0), (30, 0.5), (3, 1.0)]
+    ]
+    for ask, output in zip(asks, generate(llm, asks), strict=True):
+        [result] = output.outputs
+        expected, count = reworded(subject, ask)
+        rewinds += count
+        assert list(result.token_ids) == expected
+        assert Document(result.text).count(LISTED) == 0
+        assert all(token in step for token, step in zip(expected, result.logprobs, strict=True))
+        assert_readings(subject, ask, expected, output.emdash)
+    assert rewinds >= 5
+
+
+def written(llm, **settings):
+    settings = SamplingParams(**{"temperature": 0, "max_tokens": 4, "ignore_eos": True} | settings)
+    return llm.generate({"prompt_token_ids": prompt(5, 0)}, settings, use_tqdm=False)[0].outputs
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_guarded"),
+    [
+        (None, True),
+        ({"emdash_words": "off"}, False),
+        ({"emdash_guard": "off"}, False),
+        ({"emdash_guard": "off", "emdash_words": "on"}, True),
+    ],
+)
+def test_a_request_can_switch_it(running, arguments, is_guarded):
+    subject, llm = running
+    bias = leaning(subject, " rain", by=50)
+    for result in written(llm, logit_bias=bias, extra_args=arguments, n=2, temperature=0.5, seed=1):
+        assert len(result.token_ids) == 4
+        assert (Document(result.text).count(LISTED) == 0) == is_guarded
+
+
+def test_a_request_that_can_write_nothing_else_ends_before_the_word(running):
+    subject, llm = running
+    [result] = written(llm, allowed_token_ids=list(leaning(subject, " rain")))
+    assert (result.text, result.finish_reason) == ("", "length")
+    assert len(written(llm)[0].token_ids) == 4
+
+
+def test_a_structural_tag_is_rewound_with_the_text(running):
+    subject, llm = running
+    either = [{"type": "const_string", "value": value} for value in ("a q b", "a x y")]
+    tag = {"type": "structural_tag", "format": {"type": "or", "elements": either}}
+    constraint = StructuredOutputsParams(structural_tag=json.dumps(tag))
+    common = {"logit_bias": leaning(subject, "q", " ", by=50), "max_tokens": 8}
+    for words, expected in (("off", "a q b"), ("on", "a x y")):
+        own = {"extra_args": {"emdash_words": words}, "ignore_eos": False}
+        assert written(llm, structured_outputs=constraint, **common, **own)[0].text == expected
+
+
+def test_a_client_cannot_name_tokens_to_avoid(running):
+    with pytest.raises(VLLMValidationError, match="Unknown argument"):
+        written(running[1], extra_args={"emdash_avoided": [5, 10**9]})
