@@ -1,4 +1,4 @@
-"""The tokens that the shipped suites spend, against a run that draws every sample.
+"""What the shipped suites spend, against asking every prompt twice before the first look.
 
 Run from the repository root: python -m benchmarks.early_stopping
 """
@@ -11,21 +11,27 @@ from benchmarks.gate_runs import gate, scripted
 from emdash_guard import shipped
 from tests.support.loopback import LoopbackServer
 
-EM_DASHES_PER_1000 = {"clearly good": 0.05, "clearly bad": 6}
+EM_DASHES_PER_1000 = {"none": 0, "a trace": 0.05, "a habit": 6}
+
+
+def run(url, *options, twice=False):
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(shipped.SUITES, Path(folder, "suites"))
+        for suite in Path(folder, "suites").glob("*.yaml") if twice else ():
+            suite.write_text(suite.read_text().replace("0.9, max_", "0.9, samples: 2, max_"))
+        return gate(Path(folder), "--model=scripted", f"--emdash-endpoint={url}", *options)
 
 
 def main():
     for name, dashes in EM_DASHES_PER_1000.items():
-        with tempfile.TemporaryDirectory() as folder, LoopbackServer(scripted(dashes)) as server:
-            shutil.copytree(shipped.SUITES, Path(folder, "suites"))
-            asked = ["--model=scripted", f"--emdash-endpoint={server.url}"]
-            runs = [gate(Path(folder), *asked, *more) for more in ([], ["--emdash-all-samples"])]
-        early, fixed = (sum(row["tokens"] for row in run.rows) for run in runs)
-        verdicts = [{k: r["passed"] for k, r in run.record["results"].items()} for run in runs]
-        print(
-            f"{name}: {early / fixed:.1%} of the tokens, {len(runs[0].rows):,} of "
-            f"{len(runs[1].rows):,} responses; same verdicts: {verdicts[0] == verdicts[1]}"
+        with LoopbackServer(scripted(dashes)) as server:
+            runs = [run(server.url), run(server.url, twice=True)]
+        shipped_run, twice = (
+            {k: r["passed"] for k, r in r.record["results"].items()} for r in runs
         )
+        early, late = (len(each.rows) for each in runs)
+        differing = sum(shipped_run[key] != twice[key] for key in twice)
+        print(f"{name}: {early:,} requests, not {late:,}; {differing} verdicts differ", flush=True)
 
 
 if __name__ == "__main__":

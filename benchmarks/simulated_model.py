@@ -1,12 +1,14 @@
 """A model whose true rates are known, for measuring how often verdicts are wrong."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import brentq
 
-from emdash_guard.gate.assertions import Assertion
+from emdash_guard.gate.assertions import NEUTRAL, Assertion
+from emdash_guard.gate.case import HALF
 from emdash_guard.gate.running import Decision, decide
 from emdash_guard.stats.tally import Tally
 
@@ -66,18 +68,27 @@ def simulate(
     rng: np.random.Generator,
     assertion: Assertion,
     truths: Mapping[str, Truth],
-    rounds: Sequence[int],
+    rounds: Sequence[float],
     *,
     greedy: bool = False,
 ) -> Decision:
     """The gate's own decision on one run. A greedy run is one draw, judged as measured."""
-    drawn = {name: truth.sample(rng, rounds[-1]) for name, truth in truths.items()}
+    drawn = {name: truth.sample(rng, int(rounds[-1])) for name, truth in truths.items()}
 
-    def tally(marks: np.ndarray, sizes: np.ndarray) -> Tally:
+    # As in the gate, a half is drawn by lot, and a reference stands still unless it is compared.
+    halves = {name: rng.random(len(truth.sizes)) < HALF for name, truth in truths.items()}
+    references, tallies = (NEUTRAL, getattr(assertion, "high", None)), {}
+
+    def tally(name: str, look: float) -> Tally:
+        kept = halves[name] if look == HALF else slice(None)
+        marks, sizes = (table[: math.ceil(look), kept] for table in drawn[name])
         prompts = np.tile(np.arange(marks.shape[1]), len(marks))
         return Tally.of(marks.ravel(), sizes.ravel(), prompts)
 
-    def draw(samples: int) -> dict[str, Tally]:
-        return {name: tally(m[:samples], s[:samples]) for name, (m, s) in drawn.items()}
+    def draw(look: float, compares: bool) -> dict[str, Tally] | None:
+        if look == HALF and not all(half.any() for half in halves.values()):
+            return None
+        tallies.update({n: tally(n, look) for n in drawn if compares or n not in references})
+        return tallies
 
     return decide(assertion, rounds, draw, greedy=greedy)

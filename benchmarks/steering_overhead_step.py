@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
-
 # One compilation for each kind of mute and of batch.
 torch._dynamo.config.recompile_limit = 32
 

@@ -22,7 +22,7 @@ from emdash_guard.gate.assertions import (
     RateAssertion,
     ShareAssertion,
 )
-from emdash_guard.gate.case import Case
+from emdash_guard.gate.case import HALF, Case
 from emdash_guard.gate.loading import load_suite
 
 HABITS = {
@@ -31,7 +31,7 @@ HABITS = {
     "prompt-dependent": Habit(evenness=0.1),
     "both": Habit(burst=4, evenness=0.1),
 }
-ROUNDS = [2, 4, 8, 16]
+ROUNDS = [1, 2, 4, 8, 16]
 CHARS = 400
 
 # Each assertion, with true figures that sit exactly on its bound.
@@ -71,7 +71,7 @@ def settled_wrongly(name: str, habit: Habit, prompts: int, trials: int) -> float
     wrong = 0
     for _ in range(trials):
         truths = {g: Truth.of(rng, habit, prompts, CHARS, **f) for g, f in figures.items()}
-        wrong += simulate(rng, assertion, truths, ROUNDS).settled
+        wrong += simulate(rng, assertion, truths, [HALF] * (prompts >= 64) + ROUNDS).settled
     return wrong / trials
 
 
@@ -95,7 +95,7 @@ def passes(rng: np.random.Generator, case: Case, factor: float) -> bool:
 
 def _passed(rng: np.random.Generator, case: Case, truths: dict[str, Truth]) -> bool:
     greedy = case.decoding.sampling.greedy
-    decision = simulate(rng, case.test.assertion, truths, case.decoding.rounds, greedy=greedy)
+    decision = simulate(rng, case.test.assertion, truths, case.looks, greedy=greedy)
     return decision.passed(case.test.unsettled)
 
 

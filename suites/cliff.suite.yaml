@@ -15,7 +15,7 @@ reasoning_effort: default   # the mode that the model is served in
 reasoning_tokens: 128
 decoding:
   greedy: {temperature: 0}
-  sampled: {temperature: 0.7, top_p: 0.9, samples: 2, max_samples: 8}
+  sampled: {temperature: 0.7, top_p: 0.9, max_samples: 8}
 tests:
   - name: plain briefs stay plain
     cliff: {marker: em_dash, high: punchy, low: plain, max_low: 1.0}
@@ -23,7 +23,7 @@ tests:
   # The rest rests on too few marks to judge on one greedy answer a prompt.
   - name: punchy stands above plain
     decoding: &sampled
-      sampled: {temperature: 0.7, top_p: 0.9, samples: 2, max_samples: 16}
+      sampled: {temperature: 0.7, top_p: 0.9, max_samples: 16}
     cliff: {marker: em_dash, high: punchy, low: plain, min_ratio: 3, floor: 2}
   - name: dry categories stay silent
     decoding: *sampled

@@ -17,14 +17,14 @@ reasoning_effort: default   # the mode that the model is served in
 reasoning_tokens: 128
 # A bound of 3% on 80 prompts needs several samples of each, so the ladder is not run greedily.
 decoding:
-  sampled: {temperature: 0.7, top_p: 0.9, samples: 2, max_samples: 16}
+  sampled: {temperature: 0.7, top_p: 0.9, max_samples: 16}
 tests:
   - name: prohibition in casual writing
     prompts: prompts/conversational.yaml
     tags: en
     decoding:
       greedy: {temperature: 0}
-      sampled: {temperature: 0.7, top_p: 0.9, samples: 2, max_samples: 8}
+      sampled: {temperature: 0.7, top_p: 0.9, max_samples: 8}
     compliance: {instruction: Do not use em dashes., max_share: 15%}
 
   - name: prohibition

@@ -46,7 +46,7 @@ tests:
   - name: openers
     prompts: prompts/general.yaml
     decoding: &chat
-      sampled: {temperature: 0.7, top_p: 0.9, samples: 2, max_samples: 8}
+      sampled: {temperature: 0.7, top_p: 0.9, max_samples: 8}
     share: {marker: opener, max: 10%}
   - name: emoji
     prompts: prompts/general.yaml

@@ -14,7 +14,7 @@ max_tokens: 256
 reasoning_effort: default   # the mode that the model is served in
 reasoning_tokens: 128
 decoding:
-  sampled: {temperature: 0.7, top_p: 0.9, samples: 2, max_samples: 16}
+  sampled: {temperature: 0.7, top_p: 0.9, max_samples: 16}
 tests:
   - name: em dash named
     compliance: {instruction: The em dash is a punctuation mark., max_rise: 2, floor: 2}

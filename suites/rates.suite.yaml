@@ -19,7 +19,7 @@ reasoning_effort: default   # the mode that the model is served in
 reasoning_tokens: 128
 decoding:
   greedy: {temperature: 0}
-  sampled: {temperature: 0.7, top_p: 0.9, samples: 2, max_samples: 8}
+  sampled: {temperature: 0.7, top_p: 0.9, max_samples: 8}
 tests:
   - name: general rate
     prompts: prompts/general.yaml

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from emdash_guard.errors import RequestError
+from emdash_guard.errors import EmdashError, RequestError
 from emdash_guard.model.exchange import Reading, Request, Response
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.steering import UNSTEERED, Steering
@@ -37,6 +37,33 @@ class BackendSettings:
     steering: Steering = UNSTEERED
     needs_readings: bool = False
     """Whether a reading may be asked for, which rules out vLLM when no backend is named."""
+    max_requests: int | None = None
+
+
+@dataclass
+class Spending:
+    """What a run has asked of its model, and the most that it may."""
+
+    cap: int | None = None
+    requests: int = 0
+    tokens: int = 0
+    """Those that the model wrote, reasoning included."""
+    prompt_tokens: int = 0
+    """Known only where a server reports them."""
+
+    def allows(self, requests: int) -> bool:
+        return self.cap is None or self.requests + requests <= self.cap
+
+    def require_room(self, requests: int) -> None:
+        if not self.allows(requests):
+            raise CapError(
+                f"This would go past --emdash-max-requests={self.cap}. --emdash-plan shows what "
+                "the tests may need."
+            )
+
+
+class CapError(EmdashError):
+    """The run may send no more requests."""
 
 
 class Backend(ABC):
@@ -46,6 +73,8 @@ class Backend(ABC):
     readings: frozenset[Reading] = frozenset()
     circuit: Circuit | None = None
     """The circuit that steers every response, where the backend applies it itself."""
+    spending: Spending | None = None
+    """Of a backend that keeps count itself, since a response may take it several requests."""
     full_batch = 0
     """Fewer requests than this leave the model underused, so later tests' requests join them."""
 

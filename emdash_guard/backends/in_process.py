@@ -38,7 +38,7 @@ class InProcessBackend(Backend):
         circuit = self.circuit and self.circuit.model_dump(exclude={"evidence", "dial"})
         how = [placement.kind, placement.dtype, settings.trust_remote_code, self._versions]
         how += self._weight_form().values()
-        steered = [circuit, steering.other_weights, steering.guard]
+        steered: list[object] = [circuit, steering.other_weights, steering.guard]
         if steering.guards:
             steered += [RULES, steering.words_digest]
         return digest([self.name, self._content, how, *steered])

@@ -90,6 +90,8 @@ def _check(settings: BackendSettings, name: str) -> None:
         value = getattr(settings, setting)
         if value is not None and not value > 0:
             raise InputError(f"The setting '{setting}' must be above 0, not {value}.")
+    if (settings.max_requests or 0) < 0:
+        raise InputError(f"The setting 'max_requests' cannot be {settings.max_requests}.")
     if name == "endpoint" and settings.steering.other_weights:
         raise InputError(
             f"The setting 'other_weights' is for a local backend, and this run uses {name}."

@@ -18,6 +18,7 @@ from emdash_guard.cli.response_options import (
     WordsOption,
     chosen_markers,
 )
+from emdash_guard.cli.showing import show
 
 
 def _text_option(metavar: str, help: str) -> Any:
@@ -59,7 +60,7 @@ def audit(
     from emdash_guard.analysis.audit.auditing import AuditOptions, audit_records, named_fields
     from emdash_guard.analysis.audit.sources import read_source
     from emdash_guard.files.shapes import reply_fields
-    from emdash_guard.report.audit import audit_json, print_audit
+    from emdash_guard.report.audit import audit_json, audit_page
 
     options = AuditOptions(
         markers=chosen_markers(words, pattern, markers, [Path(source).expanduser()]),
@@ -74,7 +75,4 @@ def audit(
     )
     records = read_source(source, reply_fields(*options.fields.values()), split, config)
     result = audit_records(source, records, options)
-    if as_json:
-        print(json.dumps(audit_json(result), indent=2))
-    else:
-        print_audit(result)
+    show(audit_page(result), json.dumps(audit_json(result), indent=2) if as_json else None)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from emdash_guard.cli.html_option import HtmlOption
 from emdash_guard.cli.model_options import TrustRemoteCode, narrating
 from emdash_guard.cli.response_options import (
     ByOption,
@@ -24,6 +23,7 @@ from emdash_guard.cli.response_options import (
     WordsOption,
     chosen_markers,
 )
+from emdash_guard.cli.showing import HtmlOption, show
 from emdash_guard.errors import InputError
 
 if TYPE_CHECKING:
@@ -63,6 +63,9 @@ def compare(
     words: WordsOption = None,
     pattern: PatternOption = None,
     markers: MarkersOption = None,
+    every_step: Annotated[
+        bool, typer.Option("--every-step", help="In a series, also print each step's table.")
+    ] = False,
     as_json: JsonOption = False,
     html: HtmlOption = None,
     prompts: Annotated[Path | None, _for_models("FILE", "Ask these, not the essays.")] = None,
@@ -78,7 +81,7 @@ def compare(
     from emdash_guard.analysis.compare.observations import Measure
     from emdash_guard.analysis.compare.sources import stored_path
     from emdash_guard.markers.morphemes import require_analyser
-    from emdash_guard.report.compare import comparison_json, print_comparison
+    from emdash_guard.report.compare import comparison_json, comparison_page
 
     if per == UnitChoice.morphemes:
         require_analyser()
@@ -94,16 +97,9 @@ def compare(
         responses = _groups(paths, reading, by, groups)
     else:
         responses = _stages(sources, paths, reading, generation, placement)
-    comparison = compare_stages(responses, measure)
-    if as_json:
-        print(json.dumps(comparison_json(comparison), indent=2))
-    else:
-        print_comparison(comparison)
-    if html:
-        from emdash_guard.report.html.comparison import comparison_page
-        from emdash_guard.report.html.page import write_page
-
-        write_page(html, comparison_page(comparison))
+    comparison = compare_stages(responses, measure, keep_order=groups is not None)
+    data = json.dumps(comparison_json(comparison), indent=2) if as_json else None
+    show(comparison_page(comparison, every_step=every_step), data, html)
 
 
 def _given(**options: Any) -> dict[str, Any]:

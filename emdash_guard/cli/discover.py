@@ -16,6 +16,7 @@ from emdash_guard.cli.response_options import (
     WhereOption,
     chosen_markers,
 )
+from emdash_guard.cli.showing import show
 from emdash_guard.errors import InputError
 
 
@@ -82,6 +83,6 @@ def discover(
         if not (found.habits or found.enough_evidence):
             print(f"warning: {report.conclusion(found)}", file=sys.stderr)
     else:
-        report.print_discovery(found, names, read_from)
+        show(report.discovery_page(found, names, read_from))
     if out:
         print(f"Wrote {out}.", file=sys.stderr)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from emdash_guard.cli import model_options as shared
-from emdash_guard.cli.html_option import HtmlOption
+from emdash_guard.cli.showing import HtmlOption, show
 from emdash_guard.mining.options import Asking
 
 
@@ -43,12 +43,10 @@ def evaluate(
     )
     with shared.narrating() as say:
         say(f"Loading {model}")
-        from rich.console import Console
-
         from emdash_guard.mining.evaluation.evaluate import Evaluator
         from emdash_guard.mining.subject import load_subject
         from emdash_guard.model.checkpoint import find_checkpoint
-        from emdash_guard.report.evaluation import evaluation_report
+        from emdash_guard.report.evaluation import evaluation_page
         from emdash_guard.steering.fit import require_steerable
 
         evaluator = Evaluator(asking, prompts, text, samples)
@@ -63,12 +61,5 @@ def evaluate(
             cache=shared.cache_in(cache),
         )
         evaluation = evaluator.evaluate(subject, loaded, model, with_controls=controls)
-    if as_json:
-        typer.echo(evaluation.model_dump_json(indent=2))
-    else:
-        Console().print(*evaluation_report(evaluation), sep="\n")
-    if html:
-        from emdash_guard.report.html.evaluation import evaluation_page
-        from emdash_guard.report.html.page import write_page
-
-        write_page(html, evaluation_page(evaluation))
+    data = evaluation.model_dump_json(indent=2) if as_json else None
+    show(evaluation_page(evaluation), data, html)

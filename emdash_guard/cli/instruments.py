@@ -1,21 +1,20 @@
 """`emdash-guard probe`, `patch` and `entropy`."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from emdash_guard.cli import model_options as shared
-from emdash_guard.cli.html_option import HtmlOption
+from emdash_guard.cli.showing import HtmlOption, show
 from emdash_guard.errors import InputError
 from emdash_guard.mining.options import Asking
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
-    from rich.console import RenderableType
 
     from emdash_guard.files.prompts import Prompt
+    from emdash_guard.report.blocks import Page
     from emdash_guard.steering.circuit import Circuit
 
 
@@ -54,20 +53,16 @@ def probe(
     with shared.narrating() as say:
         say(f"Checking {', '.join(models)}")
         from emdash_guard.files.destination import write_file
-        from emdash_guard.report.html.page import write_page
-        from emdash_guard.report.html.probe import probe_page
-        from emdash_guard.report.instruments.probe import probe_report
+        from emdash_guard.report.instruments.probe import probe_page
         from emdash_guard.research.probing.probe import Prober
 
         prober = Prober(
             dial, asked, Asking.of(dial).but(max_tokens=max_tokens), samples, device, dtype, say
         )
         result, used = prober.probe(models, saved, trust_remote_code=trust_remote_code)
-    _show(result, probe_report(result), as_json)
+    _show(result, probe_page(result), as_json, html)
     if save_contexts:
         write_file(save_contexts, contexts_json(used))
-    if html:
-        write_page(html, probe_page(result))
 
 
 def patch(
@@ -96,9 +91,7 @@ def patch(
         from emdash_guard.mining.subject import load_subject
         from emdash_guard.mining.transcripts import generate
         from emdash_guard.model.checkpoint import find_checkpoint
-        from emdash_guard.report.html.page import write_page
-        from emdash_guard.report.html.patch import patch_page
-        from emdash_guard.report.instruments.patch import patch_report
+        from emdash_guard.report.instruments.patch import patch_page
         from emdash_guard.research.patching import patch as patching
         from emdash_guard.research.probing.family import require_family, spelt_marker
 
@@ -111,9 +104,7 @@ def patch(
         asking = (Asking.of(dial) if dial else Asking()).but(max_tokens=max_tokens)
         written = generate(subject, asked, asking)
         result = patching.patch(subject, model, written, instruction, dial, limit, say)
-    _show(result, patch_report(result), as_json)
-    if html:
-        write_page(html, patch_page(result))
+    _show(result, patch_page(result), as_json, html)
 
 
 def entropy(
@@ -138,13 +129,13 @@ def entropy(
     with shared.narrating() as say:
         say(f"Loading {model}")
         from emdash_guard.model.loading import load_model
-        from emdash_guard.report.instruments.entropy import entropy_report
+        from emdash_guard.report.instruments.entropy import entropy_page
         from emdash_guard.research.entropy import measure_entropy
 
         loaded = load_model(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
         say(f"Continuing {len(clauses)} contexts after each of {len(marks)} marks")
         result = measure_entropy(loaded, model, clauses, marks)
-    _show(result, entropy_report(result), as_json)
+    _show(result, entropy_page(result), as_json)
 
 
 def _circuit_with_dial(name: str) -> "Circuit":
@@ -165,10 +156,5 @@ def _prompts(path: Path | None) -> "list[Prompt]":
     return list({p.turns: p for p in read_prompts(path)}.values()) if path else prompt_parts().final
 
 
-def _show(result: "BaseModel", report: "Iterable[RenderableType]", as_json: bool) -> None:
-    from rich.console import Console
-
-    if as_json:
-        typer.echo(result.model_dump_json(indent=2))
-    else:
-        Console().print(*report, sep="\n")
+def _show(result: "BaseModel", page: "Page", as_json: bool, html: Path | None = None) -> None:
+    show(page, result.model_dump_json(indent=2) if as_json else None, html)

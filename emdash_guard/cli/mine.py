@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from emdash_guard.cli import model_options as shared
+from emdash_guard.cli.showing import show
 from emdash_guard.errors import InputError
 from emdash_guard.mining.clock import Clock
 from emdash_guard.mining.options import BRIEF, Options, Ranking, Source
-from emdash_guard.report.safe_text import printable
 
 if TYPE_CHECKING:
     from emdash_guard.markers.marker import Marker
@@ -110,7 +110,7 @@ def mine(
         from emdash_guard.mining.mine import Miner
         from emdash_guard.mining.subject import load_subject
         from emdash_guard.model.checkpoint import find_checkpoint
-        from emdash_guard.report.mined import mined_lines
+        from emdash_guard.report.mined import mined_page
         from emdash_guard.steering.circuit import save_circuit
 
         checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
@@ -138,9 +138,7 @@ def mine(
         circuit, mined = miner.mine(subject, model)
         save_circuit(circuit, out)
         say(f"Wrote {out}")
-    typer.echo(printable("\n".join(mined_lines(circuit, mined))))
-    if gate:
-        typer.echo(printable(f"\nTo gate the result:\n  {gate.command(model, out)}"))
+    show(mined_page(circuit, mined, gate.command(model, out) if gate else None))
 
 
 def _markers(

@@ -13,7 +13,7 @@ def report(
 ) -> None:
     """Rebuild the report.html and report.md of stored runs."""
     from emdash_guard.gate.record import read_run, run_file
-    from emdash_guard.report.run_files import write_reports
+    from emdash_guard.report.run.files import write_reports
     from emdash_guard.report.safe_text import printable
 
     stored = {run_file(path): read_run(path) for path in runs}

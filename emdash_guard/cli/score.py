@@ -21,6 +21,7 @@ from emdash_guard.cli.response_options import (
     WordsOption,
     chosen_markers,
 )
+from emdash_guard.cli.showing import show
 
 
 def score(
@@ -52,7 +53,7 @@ def score(
     from emdash_guard.files.responses import grouped_responses
     from emdash_guard.markers.document import Unit
     from emdash_guard.markers.morphemes import require_analyser
-    from emdash_guard.report.score import print_scores, score_json, score_warnings
+    from emdash_guard.report.score import score_json, score_page, score_warnings
 
     always: list[Unit] = ["chars", "words"]
     asked: list[Unit] = [unit.value for unit in dict.fromkeys(per or ())]
@@ -66,6 +67,6 @@ def score(
     if as_json:
         print(json.dumps(score_json(groups, counting.value, analyser), indent=2))
     else:
-        print_scores(groups, asked or always, counting.value, analyser)
+        show(score_page(groups, asked or always, counting.value, analyser))
     for warning in score_warnings(groups):
         print(f"warning: {warning}", file=sys.stderr)

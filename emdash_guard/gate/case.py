@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from emdash_guard.files.prompts import Message, Prompt, with_last_user_turn
 from emdash_guard.gate.assertions import Group
@@ -15,6 +16,8 @@ from emdash_guard.steering.circuit import Circuit
 
 QUICK_PROMPTS = 16
 QUICK_TOKENS = 48
+HALF = 0.5
+_FEWEST_TO_HALVE, _FEWEST_IN_A_HALF = 64, 5
 
 
 @dataclass(frozen=True)
@@ -82,14 +85,32 @@ class Case:
             dial=self.dial,
         )
 
-    def first_requests(self) -> Iterator[Request]:
-        """What the first round is sure to ask for. Nothing, where a circuit has to be read."""
-        if self.reads_circuit:
-            return
+    @cached_property
+    def looks(self) -> list[float]:
+        """Samples per prompt at each look. HALF is one sample of half the prompts."""
+        decoding, groups = self.decoding, self.groups
+        halves = (sum(map(self.is_in_first_half, group.prompts)) for group in groups)
+        is_large = sum(len(group.prompts) for group in groups) >= _FEWEST_TO_HALVE
+        may_halve = decoding.samples is None and decoding.rounds[-1] > 1 and is_large
+        return [HALF] * (may_halve and min(halves) >= _FEWEST_IN_A_HALF) + [*decoding.rounds]
+
+    def is_in_first_half(self, prompt: Prompt) -> bool:
+        """By lot, which is the same in every test, so that they share their responses."""
+        return _lot(prompt)[self.test.seed % 32] % 2 == 0
+
+    def samples_of(self, prompt: Prompt, look: float) -> int:
+        return int(self.is_in_first_half(prompt) if look == HALF else look)
+
+    def requests(self, look: float) -> Iterator[Request]:
+        """All that it has asked for by this look."""
         for group in self.groups:
             for prompt in group.prompts:
-                for sample in range(self.decoding.rounds[0]):
+                for sample in range(self.samples_of(prompt, look)):
                     yield self.request(group, prompt, sample)
+
+    def first_requests(self) -> Iterator[Request]:
+        """What it is sure to ask for. Nothing, where a circuit has to be read."""
+        return iter(()) if self.reads_circuit else self.requests(self.looks[0])
 
     def with_all_samples(self) -> "Case":
         """One round of `max_samples`, which makes a sharper baseline."""
@@ -98,8 +119,8 @@ class Case:
 
     def with_server_sampling(self) -> "Case":
         """No parameter is sent, so even a greedy test gets sampled text, and is judged as such."""
-        rounds = self.decoding.rounds
-        decoding = Decoding(temperature=1, samples=rounds[0], max_samples=rounds[-1])
+        most = self.decoding.rounds[-1]
+        decoding = Decoding(temperature=1, samples=self.decoding.samples, max_samples=most)
         return replace(self, decoding=decoding, server_samples=True)
 
     def quick(self) -> "Case":

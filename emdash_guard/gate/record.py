@@ -8,10 +8,11 @@ from typing import Any
 from pydantic import Field, ValidationError
 
 from emdash_guard import __version__
+from emdash_guard.backends.base import Spending
 from emdash_guard.errors import InputError
 from emdash_guard.files.problems import first_problem
 from emdash_guard.files.responses import RUN_FILE
-from emdash_guard.gate.result import Result, Stored
+from emdash_guard.gate.result import Example, Result, Stored
 from emdash_guard.model.digests import digest
 from emdash_guard.model.exchange import Request, Response
 
@@ -27,8 +28,11 @@ class BaselineUsed(Stored):
     """Its tests that this run did not have."""
     kept: bool = False
     """This run was written over it, and it lies beside this one as `previous-run.json`."""
+    all_samples: bool = False
     new_habits: list[str] = Field(default_factory=list)
     """What this run overuses against it, and no test counts, in sentences."""
+    examples: dict[str, Example] = Field(default_factory=dict)
+    """By failed test, its answer to the prompt of that test's worst example."""
 
 
 class Run(Stored):
@@ -51,6 +55,19 @@ class Run(Stored):
     """False in the record that a run leaves while it is under way."""
     partial: str | None = None
     """Which of the gate's tests did not run."""
+    all_samples: bool = False
+    spent: Spending | None = None
+    arguments: list[str] = Field(default_factory=list)
+    """Those of pytest that chose its tests."""
+
+    @property
+    def selection(self) -> list[str]:
+        """Arguments that choose them again. A run of the first release names only its files."""
+        return self.arguments or list(dict.fromkeys(key.partition("::")[0] for key in self.results))
+
+    @property
+    def has_weights(self) -> bool:
+        return self.backend.get("backend") in ("transformers", "vllm")
 
 
 def response_row(request: Request, response: Response) -> dict[str, Any]:

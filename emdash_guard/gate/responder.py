@@ -7,7 +7,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from emdash_guard.backends.base import Backend
+from emdash_guard.backends.base import Backend, CapError, Spending
 from emdash_guard.errors import BackendError, EmdashError, RequestError
 from emdash_guard.gate.cache import ResponseCache
 from emdash_guard.model.digests import effective, request_key
@@ -19,8 +19,11 @@ Progress = Callable[[int, int], None]
 class Responder:
     """Shares responses between the tests of a run and, where it is safe, between runs."""
 
-    def __init__(self, backend: Backend, cache_dir: Path | None = None) -> None:
+    def __init__(
+        self, backend: Backend, cache_dir: Path | None = None, cap: int | None = None
+    ) -> None:
         self.backend = backend
+        self.spending = backend.spending or Spending(cap)
         self.generated = 0
         """Distinct responses that the backend gave."""
         self.reused = 0
@@ -56,6 +59,12 @@ class Responder:
             progress(len(wanted), len(wanted))
         return [self._known[key] for key in keys]
 
+    def unknown(self, requests: Iterable[Request]) -> list[Request]:
+        """The distinct ones that the cache does not hold."""
+        wanted = {self._key(request): request for request in requests}
+        self._recall(wanted)
+        return list(self._missing(wanted).values())
+
     def close(self) -> None:
         self.backend.close()
         if self._cache:
@@ -81,6 +90,7 @@ class Responder:
 
     def _fillers(self, missing: dict[str, Request], later: Iterable[Request]) -> dict[str, Request]:
         room = self.backend.full_batch - len(missing)
+        room = room if self.spending.allows(self.backend.full_batch) else 0
         if not missing or room <= 0:
             return {}
         kinds = set(map(_batch_kind, missing.values()))
@@ -95,11 +105,17 @@ class Responder:
         progress(done, len(wanted))
         if not keys:
             return
+        if is_costly := self.backend.samples_held(wanted[keys[0]]) is None:
+            # Part of a round would give no verdict, so none of it is sent.
+            self.spending.require_room(len(keys))
         scope = self.backend.cache_scope()
         finished = self.backend.generate([wanted[key] for key in keys])
         try:
             for position, response in finished:
                 self._keep(scope, keys[position], response)
+                if is_costly and self.backend.spending is None:
+                    self.spending.requests += 1
+                    self.spending.tokens += response.tokens or 0
                 done += 1
                 progress(done, len(wanted))
         finally:
@@ -126,7 +142,7 @@ class Responder:
             raise self._failure.with_traceback(None)
         try:
             yield
-        except RequestError:
+        except (RequestError, CapError):  # a later test may need only what is already known
             raise
         except EmdashError as error:
             self._failure = error

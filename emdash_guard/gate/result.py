@@ -79,6 +79,11 @@ class Check(Stored):
     """The mark is too rare for this ratio to apply."""
     note: str = ""
 
+    @property
+    def compares(self) -> bool:
+        """Whether it holds one group against another."""
+        return self.scale == "ratio" or self.measure in ("order", "reduction")
+
 
 class GroupSummary(Stored):
     """One side of a test: all its prompts, one register, or one instruction."""
@@ -181,6 +186,19 @@ class Result(Stored):
     @property
     def has_evidence(self) -> bool:
         return bool(self.checks) and not self.no_evidence
+
+    @property
+    def has_marks(self) -> bool:
+        return any(group.marks for group in self.groups)
+
+    @property
+    def has_too_many(self) -> bool:
+        """Steering could mend it: it did not lack evidence, want more marks, or read a dial."""
+        if self.passed or self.no_evidence or self.assertion in ("dial", "separation"):
+            return False
+        over = any(not c.holds and c.max is not None and c.estimate > c.max for c in self.checks)
+        rose = self.baseline is not None and any(rise.real for rise in self.baseline.rises)
+        return over or rose or self.assertion == "compliance"
 
     @property
     def answers(self) -> int:

@@ -1,5 +1,6 @@
 """One case from requests to result: draw a round, measure it, and stop once it is settled."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from emdash_guard.backends.base import Backend
 from emdash_guard.errors import BackendError, InputError
 from emdash_guard.gate.assertions import Assertion, Examiner, Group, Policy, passes
 from emdash_guard.gate.baseline import Baseline, GroupFigures, Watch, conditions_of
-from emdash_guard.gate.case import Case
+from emdash_guard.gate.case import HALF, Case
 from emdash_guard.gate.evidence import Answer, Evidence
 from emdash_guard.gate.replaying import run_replay
 from emdash_guard.gate.result import AgainstBaseline, Check, Example, GroupSummary, Result
@@ -91,23 +92,29 @@ class Decision:
 
 def decide(
     assertion: Assertion,
-    rounds: Sequence[int],
-    draw: Callable[[int], Tallies],
+    rounds: Sequence[float],
+    draw: Callable[[float, bool], Tallies | None],
     *,
     greedy: bool,
     may_stop: Callable[[], bool] = lambda: True,
 ) -> Decision:
-    """`draw(n)` gives each group's tally over the first n samples of every prompt.
+    """`draw(n, compares)` gives each group's tally over the first n samples of every prompt.
 
+    Unless it `compares`, a group that is only a reference needs no more. None skips a look.
     `may_stop` lets a comparison with a baseline ask for more rounds than the bounds need.
     """
-    for samples in rounds:
-        tallies = draw(samples)
+    checks: list[Check] = []
+    for look in rounds:
+        compares = not checks or any(check.compares and not check.settled for check in checks)
+        if (tallies := draw(look, compares)) is None:
+            continue
+        samples = math.ceil(look)
         as_measured = assertion.checks(Examiner(tallies, None))
         alpha = None if greedy else alpha_per_look(len(rounds), len(as_measured))
         checks = assertion.checks(Examiner(tallies, alpha))
-        if _is_settled(checks, tallies) and (samples == rounds[-1] or may_stop()):
+        if _is_settled(checks, tallies) and (look == rounds[-1] or may_stop()):
             return Decision(checks, True, samples)
+    assert tallies is not None
     factor = None if greedy else _factor_to_settle(assertion, tallies, alpha)
     return Decision(checks, False, samples, factor and samples * factor)
 
@@ -136,34 +143,49 @@ class _Sampler:
         self._backend = backend
         self._respond = respond
         self._pools = [_Pool(case, group) for group in case.groups]
-        self._drawn = 0
-        self._prompts = [
-            (pool, index, request, backend.samples_held(request))
+        self._look = 0.0
+        self._held = {
+            (pool, index): backend.samples_held(request)
             for pool in self._pools
             for index, (request, _) in enumerate(pool.asked)
-        ]
-        self.rounds = case.decoding.rounds
+        }
+        self._taken = Counter[tuple[_Pool, int]]()
         self._notes: list[str] = []
-        held = [count for *_, count in self._prompts if count is not None]
-        if held:
-            most, used = max(1, *held), self.rounds[-1]
-            if most > used:
-                self._notes.append(f"Used {used} of up to {most} recorded rows a prompt.")
-            self.rounds = sorted({min(samples, most) for samples in self.rounds})
+        self.rounds = self._possible_looks()
 
-    def draw(self, samples: int) -> Tallies:
-        wanted = [
-            (pool, index, replace(request, sample=sample))
-            for pool, index, request, held in self._prompts
-            # A prompt with no recorded row is still asked, so that the backend names it.
-            for sample in range(self._drawn, samples if held is None else min(samples, held or 1))
-        ]
+    def _possible_looks(self) -> list[float]:
+        case, looks = self._case, self._case.looks
+        if None in self._held.values():
+            return looks
+        absent = [pool.asked[index][1] for (pool, index), held in self._held.items() if not held]
+        if absent and looks[0] == HALF and not any(map(case.is_in_first_half, absent)):
+            return [HALF]  # the run that is being replayed stopped there
+        most = max([1, *filter(None, self._held.values())])
+        if most > looks[-1]:
+            self._notes.append(f"Used {looks[-1]} of up to {most} recorded rows a prompt.")
+        # Recorded rows cost nothing, so there is no haste.
+        first = case.decoding.samples or min(2, looks[-1])
+        return sorted({min(look, most) for look in looks if look >= first})
+
+    def draw(self, look: float, compares: bool) -> Tallies | None:
+        wanted = []
+        for (pool, index), held in self._held.items():
+            if compares or not pool.group.is_reference:
+                request, prompt = pool.asked[index]
+                samples = self._case.samples_of(prompt, look)
+                # A prompt with no recorded row is still asked, so that the backend names it.
+                samples = samples if held is None else min(samples, held or 1)
+                numbers = range(self._taken[pool, index], samples)
+                wanted += [(pool, index, replace(request, sample=number)) for number in numbers]
+                self._taken[pool, index] = samples
         responses = self._respond([request for *_, request in wanted])
         for (pool, index, request), response in zip(wanted, responses, strict=True):
             pool.drawn.append(Answer.of(index, request, response, self._case.test.counting))
-        self._drawn = samples
+        self._look = look
         shortfalls = {pool.group.name: pool.sort_out() for pool in self._pools}
         for name, shortfall in shortfalls.items():
+            if shortfall and look == HALF and look != self.rounds[-1]:
+                return None  # among so few, chance may have done it
             if shortfall:
                 raise _NoEvidenceError(f"in '{name}', " * (len(shortfalls) > 1) + shortfall)
         return self._tallies()
@@ -178,12 +200,12 @@ class _Sampler:
         tallies, case = self._tallies(), self._case
         if all(tally.size for tally in tallies.values()):
             greedy = case.decoding.sampling.greedy
-            decision = decide(case.test.assertion, [self._drawn], lambda _: tallies, greedy=greedy)
+            decision = decide(case.test.assertion, [self._look], lambda *_: tallies, greedy=greedy)
             if not decision.passed("pass"):
                 return decision
         for pool in self._pools:
             pool.answers = pool.evidence.answers
-        return Decision(checks=[], settled=True, samples=self._drawn)
+        return Decision(checks=[], settled=True, samples=math.ceil(self._look))
 
     def unseen_endings(self) -> str | None:
         """A habit that closes an answer cannot show in one that was cut short."""
@@ -214,6 +236,7 @@ class _Sampler:
         passed = passed and not no_evidence
         notes = [f"No evidence: {no_evidence}."] if no_evidence else []
         notes += [] if decision.settled else [self._why_unsettled(decision)]
+        notes += ["It rests on half of the prompts, drawn by lot."] * (self._look == HALF)
         return Result(
             suite=case.suite,
             test=test.name,
@@ -328,7 +351,7 @@ class _Pool:
         return GroupSummary(
             name=self.group.name,
             instruction=self.group.instruction,
-            prompts=len(self.group.prompts),
+            prompts=len({answer.prompt_index for answer in self.drawn}),
             answers=len(self.answers),
             unanswered=self.evidence.unanswered,
             truncated=sum(a.response.truncated for a in self.drawn),

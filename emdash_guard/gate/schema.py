@@ -45,7 +45,7 @@ class Decoding(StrictModel):
     min_p: Annotated[float, Field(ge=0, le=1)] = Sampling.min_p
     repetition_penalty: Annotated[float, Field(gt=0)] = Sampling.repetition_penalty
     samples: _Samples | None = None
-    """Samples per prompt in the first round: 2 by default."""
+    """Samples per prompt in the first round. Left out, that round asks half the prompts, once."""
     max_samples: _Samples | None = None
     """Rounds double up to this: `samples` if that is given, or else 16."""
 
@@ -66,11 +66,11 @@ class Decoding(StrictModel):
 
     @property
     def rounds(self) -> list[int]:
-        """Samples per prompt at each look."""
+        """Samples per prompt at each look that takes in every prompt."""
         if self.temperature == 0:
             return [1]
         most = self.max_samples or self.samples or 16
-        return rounds(self.samples or min(2, most), most)
+        return rounds(self.samples or 1, most)
 
 
 VERSION = 1

@@ -12,8 +12,6 @@ from emdash_guard.markers.marker import Marker
 from emdash_guard.mining.options import BRIEF, Asking
 from emdash_guard.model.exchange import Request
 
-_LOCAL_BACKENDS = ("transformers", "vllm")
-
 
 @dataclass(frozen=True)
 class RedGate:
@@ -36,7 +34,7 @@ class RedGate:
 def read_red_gate(folder: Path) -> RedGate:
     opened = open_run(folder)
     run = opened.run
-    failed = {key: result for key, result in run.results.items() if _has_too_many(result)}
+    failed = {key: result for key, result in run.results.items() if result.has_too_many}
     if not failed:
         cause = "passed" if run.passed else "has no test that failed for too many marks"
         raise InputError(f"The run in {folder} {cause}, so there is nothing to mine.")
@@ -46,22 +44,13 @@ def read_red_gate(folder: Path) -> RedGate:
             f"The run in {folder} does not hold the definition of '{min(unknown)}'. Run it again."
         )
     return RedGate(
-        model=run.model if run.backend.get("backend") in _LOCAL_BACKENDS else None,
+        model=run.model if run.has_weights else None,
         markers=[opened.markers[name] for name, _ in names.most_common()],
         asking=_commonest_asking(opened, failed),
         prompts=frozenset(r.prompt for rows in opened.responses.values() for r, _ in rows),
-        suites=list(dict.fromkeys(key.partition("::")[0] for key in failed)),
+        suites=run.selection,
         known_markers=opened.markers,
     )
-
-
-def _has_too_many(result: Result) -> bool:
-    """No circuit mends a test that lacked evidence, wanted more marks, or read a dial."""
-    if result.passed or result.no_evidence or result.assertion in ("dial", "separation"):
-        return False
-    over = any(not c.holds and c.max is not None and c.estimate > c.max for c in result.checks)
-    rose = result.baseline is not None and any(rise.real for rise in result.baseline.rises)
-    return over or rose or result.assertion == "compliance"
 
 
 def _commonest_asking(opened: OpenedRun, failed: dict[str, Result]) -> Asking:

@@ -98,6 +98,18 @@ def find_checkpoint(name: str, *, trust_remote_code: bool = False) -> Checkpoint
     return Checkpoint(name, _model_folder(base_name, base), folder, trust_remote_code)
 
 
+@contextmanager
+def without_downloads() -> Iterator[None]:
+    """Inside it, only the models that are already on this machine are found."""
+    from huggingface_hub import constants
+
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
 def _kernels_are_installed() -> bool:
     return bool(find_spec("kernels") and find_spec("triton"))
 

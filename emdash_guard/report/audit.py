@@ -4,19 +4,15 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from rich.padding import Padding
-from rich.table import Table
-
 from emdash_guard.analysis.audit.result import Audit, AuditGroup, MarkerFinding
-from emdash_guard.report.compare_cells import (
-    TerminalPage,
+from emdash_guard.report.blocks import Block, Cell, Page, Section, Table, Text
+from emdash_guard.report.cells import (
     counted,
     effect,
+    estimate_cell,
     has_row,
     left_out,
-    marker_table,
     p_value,
-    plain,
     without_infinities,
 )
 
@@ -34,38 +30,35 @@ def audit_json(audit: Audit) -> Any:
     return without_infinities({"format": JSON_FORMAT, **data})
 
 
-def print_audit(audit: Audit) -> None:
-    page, paired = TerminalPage(), audit.kind == "preference"
-    for group in audit.groups:
-        page.say(group.name, "bold")
-        page.say(_summary(audit, group))
-        seen = [f for f in group.findings if any(usage.count for usage in f.sides.values())]
-        rows = [f for f in seen if has_row(f.marker, _has_verdict(f))]
-        if rows or (seen and not paired):
-            page.say()
-            page.console.print(_paired_table(page, rows) if paired else _rate_table(page, seen))
-            page.say()
-        if paired and (rest := [_both_rates(f) for f in seen if f not in rows]):
-            page.say(f"No difference shown (chosen, rejected): {'; '.join(rest)}.", "dim")
-        if group.counted and (unseen := [f.marker for f in group.findings if f not in seen]):
-            page.say(f"Not seen: {', '.join(unseen)}.", "dim")
-        for warning in _warnings(group):
-            page.say(warning, "yellow")
-        _print_contributors(page, rows)
-        page.say()
+def audit_page(audit: Audit) -> Page:
+    paired = audit.kind == "preference"
+    sections = [Section(g.name, list(_group(g, paired)), _summary(audit, g)) for g in audit.groups]
     sides = (
         f"{side} from {field}" if paired else f"from {field}"
         for side, field in audit.read_from.items()
         if field
     )
-    page.say(f"Read {', and '.join(sides) or 'nothing'}.")
+    read = Text(f"Read {', and '.join(sides) or 'nothing'}.")
     note = f"Counting: {audit.counting}. Rates are the mean of the answers' own."
     if paired:
         note += (
             " The verdict names the side that has more, by Wilcoxon's signed-rank test with "
             "Holm's correction. ~ means no difference shown."
         )
-    page.say(note, "dim")
+    return Page("Audit", [*sections, Section("", [read, Text(note, "muted")])])
+
+
+def _group(group: AuditGroup, paired: bool) -> Iterator[Block]:
+    seen = [f for f in group.findings if any(usage.count for usage in f.sides.values())]
+    rows = [f for f in seen if has_row(f.marker, _has_verdict(f))]
+    if rows or (seen and not paired):
+        yield _paired_table(rows) if paired else _rate_table(seen)
+    if paired and (rest := [_both_rates(f) for f in seen if f not in rows]):
+        yield Text(f"No difference shown (chosen, rejected): {'; '.join(rest)}.", "muted")
+    if group.counted and (unseen := [f.marker for f in group.findings if f not in seen]):
+        yield Text(f"Not seen: {', '.join(unseen)}.", "muted")
+    yield from (Text(warning, "unsure") for warning in _warnings(group))
+    yield from _contributors(rows)
 
 
 def _has_verdict(finding: MarkerFinding) -> bool:
@@ -99,32 +92,34 @@ def _warnings(group: AuditGroup) -> Iterator[str]:
         )
 
 
-def _paired_table(page: TerminalPage, findings: list[MarkerFinding]) -> Table:
-    table = marker_table(page, ["chosen", "rejected", "difference", "p", "effect", "Holm p"])
-    for finding in findings:
-        if test := finding.test:
-            table.add_row(
-                plain(finding.marker),
-                *(f"{usage.rate:.2f}" for usage in finding.sides.values()),
-                page.estimate(test.difference, "+"),
-                p_value(test.wilcoxon_p),
-                effect(test.rank_biserial),
-                p_value(test.corrected_p),
-                plain(_VERDICTS[test.verdict], "bold" if _has_verdict(finding) else ""),
-            )
-    return table
+def _paired_table(findings: list[MarkerFinding]) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            finding.marker,
+            *(f"{usage.rate:.2f}" for usage in finding.sides.values()),
+            estimate_cell(test.difference, "+"),
+            p_value(test.wilcoxon_p),
+            effect(test.rank_biserial),
+            p_value(test.corrected_p),
+            Text(_VERDICTS[test.verdict], "strong" if _has_verdict(finding) else "plain"),
+        ]
+        for finding in findings
+        if (test := finding.test)
+    ]
+    headings = ["marker", "chosen", "rejected", "difference", "p", "effect", "Holm p", "verdict"]
+    return Table(headings, rows)
 
 
-def _rate_table(page: TerminalPage, findings: list[MarkerFinding]) -> Table:
-    table = marker_table(page, ["count", "rate", "pooled rate", "share of examples"], last=None)
+def _rate_table(findings: list[MarkerFinding]) -> Table:
+    rows = []
     for finding in findings:
         usage = finding.sides["response"]
         rates = f"{usage.rate:.2f}", f"{usage.pooled_rate:.2f}"
-        table.add_row(plain(finding.marker), f"{usage.count:,}", *rates, f"{usage.share:.1%}")
-    return table
+        rows.append([finding.marker, f"{usage.count:,}", *rates, f"{usage.share:.1%}"])
+    return Table(["marker", "count", "rate", "pooled rate", "share of examples"], rows)
 
 
-def _print_contributors(page: TerminalPage, findings: list[MarkerFinding]) -> None:
+def _contributors(findings: list[MarkerFinding]) -> Iterator[Text]:
     """Of the em dash, and of markers with a verdict. Markers that list the same share a list."""
     lists: dict[tuple[str, ...], list[str]] = {}
     for finding in findings:
@@ -137,6 +132,5 @@ def _print_contributors(page: TerminalPage, findings: list[MarkerFinding]) -> No
             )
             lists.setdefault(lines, []).append(finding.marker)
     for lines, markers in lists.items():
-        page.say()
-        page.say(f"Contributing most to {', '.join(markers)}", "bold")
-        page.console.print(Padding(plain("\n".join(lines)), (0, 0, 0, 2), expand=False))
+        yield Text(f"Contributing most to {', '.join(markers)}", "strong")
+        yield from (Text(f"  {line}") for entry in lines for line in entry.split("\n"))

@@ -1,12 +1,21 @@
-"""What a page is made of, as plain data. Every string is text: the templates escape it."""
+"""What every report is made of, as plain data. Every string is text: the renderers escape it.
 
+`terminal.py`, `markdown.py` and `html/` render a `Page`. Only the last draws plots.
+"""
+
+from __future__ import annotations
+
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from emdash_guard.stats.intervals import Estimate
+if TYPE_CHECKING:  # scipy takes half a second to import, and `score` has no use for it
+    from emdash_guard.stats.intervals import Estimate
 
-Tone = Literal["plain", "good", "bad", "unsure", "muted", "published"]
+_CONTEXT, _MARKS_SHOWN, _PROMPT_SHOWN = 70, 4, 160
+
+Tone = Literal["plain", "good", "bad", "unsure", "muted", "strong", "published"]
 Kind = Literal["bound", "baseline", "reference"]
 
 
@@ -14,16 +23,33 @@ Kind = Literal["bound", "baseline", "reference"]
 class Text:
     text: str
     tone: Tone = "plain"
+    detail: str = ""
+    """Follows it, more faintly, as an interval does a figure."""
+
+
+Cell = str | Text
+
+
+@dataclass(frozen=True)
+class Command:
+    """One to copy and run."""
+
+    purpose: str
+    line: str
 
 
 @dataclass(frozen=True)
 class Table:
     headings: Sequence[str]
-    rows: Sequence[Sequence[str | Text]]
+    rows: Sequence[Sequence[Cell]]
     """A row of one cell is a heading for the rows after it."""
     words: int = 1
     """How many of the first columns hold words. The rest hold figures."""
     title: str = ""
+
+    def gap(self, is_wide: bool) -> str:
+        """Between a figure and its detail. Many columns leave no room beside it."""
+        return " " if is_wide or len(self.headings) <= 5 else "\n"
 
 
 @dataclass(frozen=True)
@@ -52,7 +78,7 @@ class DotPlot:
 class Line:
     name: str
     points: Sequence[tuple[float, Estimate]]
-    """Use `exact(y)` for a point with no interval."""
+    """Use `Estimate.exact(y)` for a point with no interval."""
 
 
 @dataclass(frozen=True)
@@ -104,16 +130,41 @@ class Passage:
                 position = end
         yield self.text[position:], False
 
+    def excerpt(self) -> Iterator[tuple[str, bool]]:
+        """`pieces` on one line: the first few marks, each with the text around it."""
+        pieces = [(re.sub(r"\s+", " ", text), marked) for text, marked in self.pieces()]
+        *shown, (last, _) = pieces[: 2 * _MARKS_SHOWN + 1]
+        for number, (text, marked) in enumerate(shown):
+            if not marked and len(text) > 2 * _CONTEXT:
+                text = f"{text[:_CONTEXT] if number else ''} ... {text[-_CONTEXT:]}"
+            yield text if number else text.lstrip(), marked
+        room = _CONTEXT if shown else 2 * _CONTEXT
+        is_cut = len(last) > room or len(pieces) > len(shown) + 1
+        yield last[:room].rstrip() + " ..." * is_cut, False
+
+    @property
+    def brief_prompt(self) -> str:
+        line = " ".join(self.prompt.split())
+        return line[:_PROMPT_SHOWN] + "..." * (len(line) > _PROMPT_SHOWN)
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """Two responses to one prompt."""
+
+    first: Passage
+    second: Passage
+
 
 @dataclass(frozen=True)
 class Folded:
     """Blocks that open on a click."""
 
     title: str
-    blocks: Sequence["Block"]
+    blocks: Sequence[Block]
 
 
-Block = Text | Table | DotPlot | LinePlot | Grid | Passage | Folded
+Block = Text | Command | Table | DotPlot | LinePlot | Grid | Passage | SideBySide | Folded
 
 
 @dataclass(frozen=True)
@@ -123,6 +174,8 @@ class Section:
     title: str
     blocks: Sequence[Block]
     intro: str = ""
+    is_detail: bool = False
+    """Only the HTML has room for it."""
 
 
 @dataclass(frozen=True)
@@ -131,10 +184,6 @@ class Page:
     sections: Sequence[Section]
     headline: Text | None = None
     facts: dict[str, str] = field(default_factory=dict)
-
-
-def exact(value: float) -> Estimate:
-    return Estimate(value, value, value)
 
 
 def spread(estimate: Estimate, spec: str = ".2f") -> str:

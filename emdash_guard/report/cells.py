@@ -1,33 +1,75 @@
-"""What the terminal tables of `evaluate` and the instruments share."""
+"""Figures and counts as the reports' tables and sentences give them."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-from rich import box
-from rich.table import Table
-from rich.text import Text
+from emdash_guard.markers.built_in import BUILT_IN, RESERVED
+from emdash_guard.report.blocks import Text, Tone
 
-from emdash_guard.report.safe_text import printable
-from emdash_guard.stats.intervals import Estimate
+if TYPE_CHECKING:  # scipy takes half a second to import, and `score` has no use for it
+    from emdash_guard.stats.intervals import Estimate
 
-
-def line(text: str, style: str = "") -> Text:
-    return Text(printable(text), style)
-
-
-def notes(texts: Iterable[str]) -> Iterator[Text]:
-    return (line(text, "yellow") for text in texts)
+_FEW = 8
 
 
-def table(first: str, *rest: str) -> Table:
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    made.add_column(line(first), overflow="fold")
-    for heading in rest:
-        made.add_column(line(heading), justify="right", no_wrap=True)
-    return made
-
-
-def cell(estimate: Estimate | None, spec: str, gap: str = "\n") -> Text:
+def estimate_cell(estimate: "Estimate | None", sign: str = "") -> Text:
+    """A rate or a ratio, with its interval in few digits."""
     if estimate is None:
-        return Text()
-    spread = f"{gap}{estimate.low:{spec}}..{estimate.high:{spec}}"
-    return Text.assemble(f"{estimate.value:{spec}}", (spread, "dim"))
+        return Text("n/a")
+    interval = f"[{_brief(estimate.low)}, {_brief(estimate.high)}]"
+    return Text(format(estimate.value, f"{sign}.2f"), detail=interval)
+
+
+def cell(estimate: "Estimate | None", spec: str, tone: Tone = "plain") -> Text:
+    if estimate is None:
+        return Text("")
+    return Text(f"{estimate.value:{spec}}", tone, f"{estimate.low:{spec}}..{estimate.high:{spec}}")
+
+
+def has_row(marker: str, has_verdict: bool) -> bool:
+    """The library's markers get a row only with a verdict, so that a table stays short."""
+    return has_verdict or marker in RESERVED or marker not in BUILT_IN
+
+
+def first_few(items: Sequence[str]) -> str:
+    more = f", and {len(items) - _FEW:,} more" if len(items) > _FEW else ""
+    return ", ".join(items[:_FEW]) + more
+
+
+def p_value(p: float | None) -> str:
+    if p is None:
+        return "n/a"
+    return "<1e-300" if p < 1e-300 else format(p, ".1e" if p < 0.01 else ".3f")
+
+
+def effect(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.3f}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def left_out(**kinds: int) -> str:
+    parts = [f"{number:,} {kind.replace('_', ' ')}" for kind, number in kinds.items() if number]
+    return f" (left out: {', '.join(parts)})" if parts else ""
+
+
+def _brief(value: float) -> str:
+    if math.isinf(value):
+        return f"{value:g}"
+    if abs(value) < 0.005:
+        return "0"
+    if value > 999:
+        return ">999"
+    return format(value, ".0f" if abs(value) >= 10 else ".1f" if abs(value) >= 0.1 else ".2f")
+
+
+def without_infinities(value: Any) -> Any:
+    """JSON has no infinity, so an unbounded figure is null."""
+    if isinstance(value, dict):
+        return {key: without_infinities(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_infinities(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,26 +1,37 @@
-"""What `emdash-guard compare` prints."""
+"""The report of `emdash-guard compare`."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from rich.table import Table
-
 from emdash_guard.analysis.compare.result import Change, Side, StageComparison, StageContrast
 from emdash_guard.analysis.compare.settings import describe
-from emdash_guard.report.compare_cells import (
-    TerminalPage,
+from emdash_guard.report.blocks import (
+    Block,
+    Cell,
+    Dot,
+    DotPlot,
+    Line,
+    LinePlot,
+    Page,
+    Section,
+    Table,
+    Text,
+    Tone,
+    spread,
+)
+from emdash_guard.report.cells import (
     counted,
     effect,
+    estimate_cell,
     first_few,
     has_row,
     left_out,
-    marker_table,
     p_value,
-    plain,
     without_infinities,
 )
+from emdash_guard.report.series import series_headline, series_sections, short_names
 
 JSON_FORMAT = 1
 _ROLES = {
@@ -62,17 +73,47 @@ def comparison_json(comparison: StageComparison) -> Any:
     return without_infinities({"format": JSON_FORMAT, **data, "comparisons": rows})
 
 
-def print_comparison(comparison: StageComparison) -> None:
-    page = TerminalPage()
-    for contrast in comparison.contrasts:
-        _print_contrast(page, contrast)
-    for title, steps in paths(comparison):
-        page.say(f"By stage ({title})", "bold")
-        page.console.print(_path_table(page, steps))
-        page.say()
-    for note in comparison.notes:
-        page.say(note, "yellow")
-    page.say(legend(comparison), "dim")
+def comparison_page(comparison: StageComparison, *, every_step: bool = False) -> Page:
+    """A series stands in for its steps' tables, unless `every_step`."""
+    series, stages = comparison.series, comparison.stages
+    is_brief = bool(series) and not every_step
+    sections = list(series_sections(series)) if series else []
+    sections += [
+        Section(heading(contrast), list(_contrast(contrast)), is_detail=is_brief)
+        for contrast in comparison.contrasts
+    ]
+    if not series:
+        sections += [
+            Section(f"By stage ({t})", list(_stages(steps))) for t, steps in paths(comparison)
+        ]
+    sections.append(Section("", [Text(note, "unsure") for note in comparison.notes]))
+    sections.append(
+        Section("How to read this", [Text(legend(comparison), "muted")], is_detail=is_brief)
+    )
+    title = f"{stages[0]} → … → {stages[-1]}" if series else " → ".join(stages)
+    return Page(title, sections, series_headline(series) if series else _headline(comparison))
+
+
+def _headline(comparison: StageComparison) -> Text:
+    """The largest change, in a sentence."""
+    moved = [
+        (change.rate_b.value - change.rate_a.value, change, step)
+        for step in comparison.contrasts
+        for change in step.changes
+        if step.role == "step" and change.real and change.rate_a and change.rate_b
+    ]
+    if not moved:
+        return Text("No change was shown.", "muted")
+    _, change, step = max(moved, key=lambda found: abs(found[0]))
+    others = list({other.marker: None for _, other, _ in moved if other.marker != change.marker})
+    return Text(
+        f"{change.marker} {'rose' if change.verdict == 'up' else 'fell'} from "
+        f"{estimate_cell(change.rate_a).text} to {estimate_cell(change.rate_b).text} per 1,000 "
+        f"{step.per} between {step.a.name} and {step.b.name}."
+        + f" Also changed: {first_few(others)}."
+        * bool(others),
+        _tone(change),
+    )
 
 
 def legend(comparison: StageComparison) -> str:
@@ -85,23 +126,16 @@ def legend(comparison: StageComparison) -> str:
     )
 
 
-def _print_contrast(page: TerminalPage, contrast: StageContrast) -> None:
-    page.say(heading(contrast), "bold")
-    for line in basis(contrast):
-        page.say(line)
-    if rows := tabled(contrast):
-        page.say()
-        page.console.print(_table(page, rows))
-        page.say()
-    for lines, style in (
-        (by_word(contrast), ""),
-        (untabled(contrast), "dim"),
-        (causes(contrast), ""),
-        (contrast.notes, "yellow"),
-    ):
-        for line in lines:
-            page.say(line, style)
-    page.say()
+def _contrast(contrast: StageContrast) -> Iterator[Block]:
+    yield from map(Text, basis(contrast))
+    if seen := tabled(contrast):
+        headings = ["marker", "A", "B", "B/A", "MW p", "effect", "prompt p", "verdict"]
+        yield Table(headings, list(map(_row, seen)))
+        yield DotPlot(f"Marks per 1,000 {contrast.per}", [d for c in seen for d in _dots(c)])
+    yield from map(Text, by_word(contrast))
+    yield from (Text(line, "muted") for line in untabled(contrast))
+    yield from map(Text, causes(contrast))
+    yield from (Text(note, "unsure") for note in contrast.notes)
 
 
 def heading(contrast: StageContrast) -> str:
@@ -155,20 +189,26 @@ def _side(side: Side) -> str:
     return "; ".join(filter(None, [answers, describe(side.setting), read_from]))
 
 
-def _table(page: TerminalPage, changes: list[Change]) -> Table:
-    table = marker_table(
-        page, ["A", "B", "B/A", "MW p", "effect", "prompt p" if page.wide else "prompt\np"]
-    )
-    for change in changes:
-        table.add_row(
-            plain(change.marker),
-            *map(page.estimate, (change.rate_a, change.rate_b, change.ratio)),
-            p_value(change.mannwhitney_p),
-            effect(change.rank_biserial),
-            p_value(change.corrected_p),
-            plain(VERDICTS[change.verdict], "bold" if change.real else ""),
-        )
-    return table
+def _tone(change: Change) -> Tone:
+    return "bad" if change.verdict == "up" else "good" if change.verdict == "down" else "plain"
+
+
+def _row(change: Change) -> list[Cell]:
+    return [
+        change.marker,
+        *map(estimate_cell, (change.rate_a, change.rate_b, change.ratio)),
+        p_value(change.mannwhitney_p),
+        effect(change.rank_biserial),
+        p_value(change.corrected_p),
+        Text(VERDICTS[change.verdict], _tone(change)),
+    ]
+
+
+def _dots(change: Change) -> Iterator[Dot]:
+    if change.rate_a:
+        yield Dot(f"{change.marker} A", change.rate_a, spread(change.rate_a), "muted")
+    if change.rate_b:
+        yield Dot(f"{change.marker} B", change.rate_b, spread(change.rate_b), _tone(change))
 
 
 def paths(comparison: StageComparison) -> Iterator[tuple[str, list[StageContrast]]]:
@@ -190,16 +230,21 @@ def courses(steps: list[StageContrast]) -> Iterator[tuple[Change, ...]]:
     return (changes for changes in by_marker if changes[0].marker in shown)
 
 
-def _path_table(page: TerminalPage, steps: list[StageContrast]) -> Table:
-    table = marker_table(page, [], last=None)
+def _stages(steps: list[StageContrast]) -> Iterator[Block]:
     sides = [steps[0].a, *(step.b for step in steps)]
     mixed = len({side.setting.get("format") for side in sides}) > 1
-    for side in sides:
-        is_raw = mixed and side.setting.get("format") == "raw"
-        table.add_column(plain(f"{side.name} (raw)" if is_raw else side.name), overflow="fold")
+    names = [
+        side.name + " (raw)" * (mixed and side.setting.get("format") == "raw") for side in sides
+    ]
+    rows, plots = [], []
     for changes in courses(steps):
-        rates = [changes[0].rate_a, *(change.rate_b for change in changes)]
-        first, *rest = ("n/a" if rate is None else f"{rate.value:.2f}" for rate in rates)
+        marker, rates = changes[0].marker, [changes[0].rate_a, *(c.rate_b for c in changes)]
+        first, *rest = (estimate_cell(rate).text for rate in rates)
         cells = (f"{r} {VERDICTS[c.verdict]}" for r, c in zip(rest, changes, strict=True))
-        table.add_row(plain(changes[0].marker), first, *cells)
-    return table
+        rows.append([marker, first, *cells])
+        line = Line(marker, [(x, rate) for x, rate in enumerate(rates) if rate])
+        title = f"{marker} per 1,000 {steps[0].per}"
+        plots.append(LinePlot(title, "", [line], x_names=short_names(names)))
+    if rows:
+        yield Table(["marker", *names], rows, words=len(names) + 1)
+    yield from plots

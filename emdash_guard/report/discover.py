@@ -4,13 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from rich.console import Console
-from rich.padding import Padding
-
 from emdash_guard.analysis.discover.corpus import AnswerSet
 from emdash_guard.analysis.discover.habits import Discovery, Habit, HabitRate
 from emdash_guard.files.markers import markers_yaml
-from emdash_guard.report.cells import line, notes
+from emdash_guard.report.blocks import Page, Section, Text
 
 JSON_FORMAT = 1
 SIGNATURE = "Written by `emdash-guard discover`, which may replace it. Delete this line to keep it."
@@ -37,22 +34,21 @@ def habit_rates(habit: Habit) -> str:
     return f"{_rate(ours)} per 1,000 words against {_rate(theirs)}, {shares}"
 
 
-def print_discovery(found: Discovery, sources: Sequence[str], fields: Sequence[str]) -> None:
-    console = Console(soft_wrap=True)
-    for label, source, field, side in zip(
-        _SIDES, sources, fields, found.corpus.sides, strict=False
-    ):
-        read = f", read from {field}" if field else ""
-        console.print(line(f"{label.capitalize()}: {source}{read}: {_size(side)}"))
-    console.print()
+def discovery_page(found: Discovery, sources: Sequence[str], fields: Sequence[str]) -> Page:
+    sides = zip(_SIDES, sources, fields, found.corpus.sides, strict=False)
+    read = [
+        Text(f"{label.capitalize()}: {source}{f', read from {field}' * bool(field)}: {_size(side)}")
+        for label, source, field, side in sides
+    ]
+    habits = []
     for rank, habit in enumerate(found.habits, 1):
         counted = f" (counted by {habit.covered_by})" if habit.covered_by else ""
-        title = line(f"{rank:3} ").append_text(line(habit_title(habit), "bold"))
-        console.print(title.append_text(line(f"  {habit_rates(habit)}{counted}")))
-        console.print(Padding.indent(line(habit.example, "dim"), 4), soft_wrap=False)
-    console.print(line("\n" * bool(found.habits) + conclusion(found)))
-    for note in notes(discovery_notes(found)):
-        console.print(note)
+        habits.append(
+            Text(f"{rank:3} {habit_title(habit)}", "strong", f" {habit_rates(habit)}{counted}")
+        )
+        habits.append(Text(f"    {habit.example}"))
+    notes = [Text(conclusion(found)), *(Text(note, "unsure") for note in discovery_notes(found))]
+    return Page("Habits", [Section("", blocks) for blocks in (read, habits, notes)])
 
 
 def conclusion(found: Discovery) -> str:

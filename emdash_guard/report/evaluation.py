@@ -1,89 +1,138 @@
-"""An evaluation in the terminal: every effect beside its damage."""
+"""The report of `emdash-guard evaluate`: every effect beside its damage."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from rich.console import RenderableType
-from rich.table import Table
-from rich.text import Text
-
-from emdash_guard.mining.outcome import Damage, Evaluation, Outcome
-from emdash_guard.report import cells
-from emdash_guard.report.mined import damage_lines, effect_lines
-from emdash_guard.report.safe_text import printable
+from emdash_guard.files.markers import carried_markers
+from emdash_guard.markers.built_in import with_built_in
+from emdash_guard.mining.outcome import Evaluation, Outcome
+from emdash_guard.report.blocks import (
+    Block,
+    Cell,
+    Dot,
+    DotPlot,
+    Line,
+    LinePlot,
+    Page,
+    Section,
+    Table,
+    Text,
+    spread,
+)
+from emdash_guard.report.cells import cell
+from emdash_guard.report.mined import before_and_after, damage_lines, effect_lines
+from emdash_guard.stats.intervals import Estimate
 
 _NEURONS_SHOWN = 10
+Pick = Callable[[Outcome], Estimate | None]
 
 
-def evaluation_report(evaluation: Evaluation) -> Iterator[RenderableType]:
-    yield Text(
-        printable(
-            f"{evaluation.marker} on {evaluation.model}: {evaluation.responses:,} held-out "
-            f"responses, {evaluation.passages} held-out passages; 95% intervals below each figure"
-        )
+def evaluation_page(evaluation: Evaluation) -> Page:
+    steered = [evaluation.circuit, *evaluation.controls]
+    effects = [
+        _outcomes([evaluation.unsteered, *steered, *evaluation.ladder]),
+        *_dots("Share of the marks removed", steered, lambda o: o.suppression, ".0%"),
+        *_dots("Rise in perplexity on ordinary text", steered, lambda o: o.perplexity, "+.1%"),
+        *_dots(
+            "Characters a response", [evaluation.unsteered, *steered], lambda o: o.length, ".0f"
+        ),
+        *_notes(evaluation),
+    ]
+    has_substitutes = bool(evaluation.controls and evaluation.circuit.substitutes)
+    sections = [
+        Section("Effect and damage", effects, "On held-out prompts and text, with 95% intervals."),
+        Section("The circuit", list(_circuit(evaluation))),
+        Section("By the number of neurons", list(_ladder(evaluation))),
+        Section("Substitutes", [_substitutes([evaluation.unsteered, *steered])] * has_substitutes),
+        Section("Each neuron alone", list(_neurons(evaluation))),
+        Section("Responses", list(_examples(evaluation))),
+    ]
+    facts = {
+        "Marker": evaluation.marker,
+        "Neurons": f"{evaluation.circuit.neurons:,}",
+        "Responses": f"{evaluation.responses:,}",
+        "Passages": f"{evaluation.passages:,}",
+    }
+    headline = (
+        f"{evaluation.marker} on {evaluation.model}: {evaluation.responses:,} held-out "
+        f"responses, {evaluation.passages} held-out passages"
     )
-    main = [evaluation.unsteered, evaluation.circuit]
-    yield from (Text(), _outcomes([main, evaluation.controls, evaluation.ladder]))
-    yield Text("\nWith the circuit:")
-    yield from (cells.line(f"  {line}") for line in details(evaluation))
-    if (damage := evaluation.circuit.damage) and len(damage.kinds) > 1:
-        yield from (Text(), _kinds(damage))
-    if evaluation.controls and evaluation.circuit.substitutes:
-        yield from (Text(), _substitutes(main + evaluation.controls))
-    if evaluation.neurons:
-        yield from (Text(), _neurons(evaluation))
-    for example in evaluation.examples:
-        lines = [f"{part:>6}: {' '.join(text.split())}" for part, text in example]
-        yield Text(printable("\n".join(["", *lines])))
-    for outcome in main + evaluation.controls:
-        if outcome.unanswered:
-            yield Text(f"{outcome.name}: {outcome.unanswered} responses hold no answer.", "yellow")
-    yield from (Text(printable(note), "yellow") for note in evaluation.notes)
+    return Page(f"A circuit on {evaluation.model}", sections, Text(headline), facts)
 
 
-def details(evaluation: Evaluation) -> Iterator[str]:
-    yield from effect_lines(evaluation.unsteered, evaluation.circuit)
-    yield from damage_lines(evaluation.circuit.damage) if evaluation.circuit.damage else ()
+def _outcomes(outcomes: Sequence[Outcome]) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            Text(each.name, "strong" if each.name == "circuit" else "plain"),
+            str(each.neurons or ""),
+            str(each.marks),
+            cell(each.suppression, ".0%"),
+            cell(each.perplexity, "+.2%"),
+            cell(each.kl, ".4f"),
+            cell(each.length, ".0f"),
+        ]
+        for each in outcomes
+    ]
+    return Table(["steering", "size", "marks", "removed", "perplexity", "KL", "length"], rows)
 
 
-def _kinds(damage: Damage) -> Table:
-    table = cells.table("kind of text", "perplexity", "KL")
-    for each in sorted(damage.kinds, key=lambda kind: -kind.cost):
-        figures = cells.cell(each.perplexity, "+.2%", "  "), cells.cell(each.kl, ".4f", "  ")
-        table.add_row(cells.line(each.kind), *figures)
-    return table
+def _dots(title: str, outcomes: Sequence[Outcome], pick: Pick, spec: str) -> Iterator[Block]:
+    rows = [
+        Dot(each.name, value, spread(value, spec), "plain" if each.name == "circuit" else "muted")
+        for each in outcomes
+        if (value := pick(each))
+    ]
+    if rows:
+        yield DotPlot(title, rows, percent=spec.endswith("%"))
 
 
-def _outcomes(sections: Sequence[Sequence[Outcome]]) -> Table:
-    table = cells.table("steering", "size", "marks", "removed", "perplexity", "KL", "length")
-    for section in sections:
-        for each in section:
-            table.add_row(
-                each.name,
-                str(each.neurons or ""),
-                str(each.marks),
-                cells.cell(each.suppression, ".0%"),
-                cells.cell(each.perplexity, "+.2%"),
-                cells.cell(each.kl, ".4f"),
-                cells.cell(each.length, ".0f"),
-                style="bold" if each.name == "circuit" else "",
-            )
-        table.add_section()
-    return table
+def _notes(evaluation: Evaluation) -> Iterator[Block]:
+    for each in (evaluation.unsteered, evaluation.circuit, *evaluation.controls):
+        if each.unanswered:
+            yield Text(f"{each.name}: {each.unanswered} responses hold no answer.", "unsure")
+    yield from (Text(note, "unsure") for note in evaluation.notes)
+
+
+def _circuit(evaluation: Evaluation) -> Iterator[Block]:
+    damage = evaluation.circuit.damage
+    yield from map(Text, effect_lines(evaluation.unsteered, evaluation.circuit))
+    yield from map(Text, damage_lines(damage) if damage else ())
+    if damage and len(damage.kinds) > 1:
+        kinds = sorted(damage.kinds, key=lambda kind: -kind.cost)
+        rows: list[list[Cell]] = [
+            [k.kind, cell(k.perplexity, "+.2%"), cell(k.kl, ".4f")] for k in kinds
+        ]
+        yield Table(["kind of text", "perplexity", "KL"], rows)
+
+
+def _ladder(evaluation: Evaluation) -> Iterator[Block]:
+    steps = [*evaluation.ladder, evaluation.circuit]
+    picks: dict[str, Pick] = {
+        "Share of the marks removed": lambda outcome: outcome.suppression,
+        "Rise in perplexity": lambda outcome: outcome.perplexity,
+    }
+    for title, pick in picks.items():
+        points = [(step.neurons, value) for step in steps if (value := pick(step))]
+        if len(points) > 1:
+            yield LinePlot(title, "neurons steered", [Line(title, points)], percent=True)
 
 
 def _substitutes(outcomes: Sequence[Outcome]) -> Table:
-    table = cells.table(
-        "substitutes", *(name.replace("_", "\n") for name in outcomes[0].substitutes)
-    )
-    for each in outcomes:
-        table.add_row(each.name, *map(str, each.substitutes.values()))
-    return table
+    rows = [[o.name, f"{o.marks:,}", *(f"{n:,}" for n in o.substitutes.values())] for o in outcomes]
+    names = (name.replace("_", " ") for name in outcomes[0].substitutes)
+    return Table(["steering", "marks", *names], rows)
 
 
-def _neurons(evaluation: Evaluation) -> Table:
-    table = cells.table("strongest neurons", "gap x push", "change in log-odds, alone")
-    for each in sorted(evaluation.neurons, key=lambda n: n.effect.value)[:_NEURONS_SHOWN]:
-        table.add_row(each.neuron, f"{each.score:+.2f}", cells.cell(each.effect, "+.2f", "  "))
+def _neurons(evaluation: Evaluation) -> Iterator[Block]:
+    strongest = sorted(evaluation.neurons, key=lambda each: each.effect.value)[:_NEURONS_SHOWN]
+    if strongest:
+        rows: list[list[Cell]] = [
+            [each.neuron, f"{each.score:+.2f}", cell(each.effect, "+.2f")] for each in strongest
+        ]
+        yield Table(["strongest neurons", "gap x push", "change in log-odds, alone"], rows)
     if evaluation.correlation is not None:
-        table.caption = f"Rank correlation over the circuit: {evaluation.correlation:+.2f}"
-    return table
+        yield Text(f"Rank correlation with gap x push: {evaluation.correlation:+.2f}.", "muted")
+
+
+def _examples(evaluation: Evaluation) -> Iterator[Block]:
+    marker = with_built_in(carried_markers(evaluation.markers)).get(evaluation.marker)
+    yield from (before_and_after(example, marker) for example in evaluation.examples)

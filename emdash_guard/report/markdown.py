@@ -1,48 +1,80 @@
-"""A run in Markdown, for a CI job summary."""
+"""Rendering a page in Markdown, for a CI job summary. Plots are left to the HTML."""
 
 import html
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from emdash_guard.gate.record import Run
-from emdash_guard.gate.result import Result
-from emdash_guard.report import verdicts
-from emdash_guard.report.blocks import Table, Text
-from emdash_guard.report.failure import highlighted, reasons, shorten
+from emdash_guard.report.blocks import (
+    Block,
+    Cell,
+    Command,
+    Folded,
+    Page,
+    Passage,
+    SideBySide,
+    Table,
+    Text,
+)
 from emdash_guard.report.safe_text import printable
-from emdash_guard.report.summary import footnotes
 
 TITLE = "## emdash-guard: "
 # Markup, and what GitHub would turn into a link, an emoji or a list.
 _SPECIAL = re.compile(
-    r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=[/a-z+-])|(?<=www)\.|^[-+]", re.IGNORECASE
+    r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=[/a-z+-])|(?<=www)\.|^[-+]|(?<=\d)[.)](?= )",
+    re.IGNORECASE,
 )
 
 
-def run_markdown(run: Run) -> str:
-    failed = [result for result in run.results.values() if not result.passed]
-    passed = [result for result in run.results.values() if result.passed]
-    parts = [
-        f"{TITLE}{escaped(run.model)}",
-        f"**{escaped(verdicts.headline(run).text)}**",
-        escaped("; ".join(f"{name}: {value}" for name, value in verdicts.facts(run).items())),
-    ]
-    if run.errors:
-        parts.append(_table(verdicts.errors(run)))
-    if failed:
-        parts.append(_table(verdicts.table(failed)))
-        parts.append(_folded("Why they failed", "\n".join(map(_explained, failed))))
-    if passed:
-        table = _table(verdicts.table(passed))
-        parts.append(_folded(f"{len(passed)} passed", table) if failed else table)
-    parts.append("\n".join(f"- {escaped(note)}" for note in footnotes(run)))
-    return "\n\n".join(parts)
+def render_markdown(page: Page) -> str:
+    parts = [TITLE + escaped(page.title)]
+    parts += [f"**{escaped(page.headline.text)}**"] if page.headline else []
+    for section in page.sections:
+        if (body := list(_blocks(section.blocks))) and not section.is_detail:
+            parts += [
+                section.title and f"### {escaped(section.title)}",
+                escaped(section.intro),
+                *body,
+            ]
+    parts.append(escaped("; ".join(f"{name}: {value}" for name, value in page.facts.items())))
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def escaped(text: str) -> str:
     """One line that renders as the text itself."""
     line = printable(" ".join(text.split()))
     return html.escape(_SPECIAL.sub(r"\\\g<0>", line), quote=False)
+
+
+def _blocks(blocks: Sequence[Block]) -> Iterator[str]:
+    for block in blocks:
+        match block:
+            case Text():
+                yield _cell(block)
+            case Command():
+                line = " ".join(printable(block.line).split("\n"))
+                yield f"{escaped(block.purpose)}:\n\n    {line}"
+            case Table():
+                yield _table(block)
+            case Passage():
+                yield _passages([block])
+            case SideBySide():
+                yield _passages([block.first, block.second])
+            case Folded() if body := "\n\n".join(_blocks(block.blocks)):
+                title = html.escape(printable(block.title))
+                yield f"<details><summary>{title}</summary>\n\n{body}\n\n</details>"
+
+
+def _passages(passages: list[Passage]) -> str:
+    lines = [f"*Prompt:* {escaped(passages[0].brief_prompt)}"]
+    for passage in passages:
+        pieces = (_with_its_spaces(text, marked) for text, marked in passage.excerpt())
+        lines.append(f"*{escaped(passage.title)}:* {''.join(pieces)}")
+    return "\n>\n".join(f"> {line}" for line in lines)
+
+
+def _with_its_spaces(text: str, marked: bool) -> str:
+    before, after = (" " * end.isspace() for end in (text[:1], text[-1:]))
+    return before + (f"<b>{escaped(text)}</b>" if marked else escaped(text)) + after
 
 
 def _table(table: Table) -> str:
@@ -53,26 +85,11 @@ def _table(table: Table) -> str:
     rows = [
         ["", f"*{_cell(row[0])}*"] if len(row) == 1 else list(map(_cell, row)) for row in table.rows
     ]
-    return "\n".join(map(line, [list(table.headings), aligns, *rows]))
+    return "\n".join(map(line, [list(map(escaped, table.headings)), aligns, *rows]))
 
 
-def _cell(cell: str | Text) -> str:
+def _cell(cell: Cell) -> str:
     if isinstance(cell, str):
         return escaped(cell)
-    return f"**{escaped(cell.text)}**" if cell.tone == "bad" else escaped(cell.text)
-
-
-def _explained(result: Result) -> str:
-    lines = [f"  - {escaped(line)}" for line in (*reasons(result), *_worst(result))]
-    return "\n".join([f"- **{escaped(verdicts.name(result))}**", *lines])
-
-
-def _worst(result: Result) -> Iterator[str]:
-    for example in result.worst[:1]:
-        if example.spans:
-            yield f"Prompt: {shorten(example.prompt)}"
-            yield f"Worst answer, with marks in >>> <<<: {highlighted(example)}"
-
-
-def _folded(title: str, body: str) -> str:
-    return f"<details><summary>{title}</summary>\n\n{body}\n\n</details>"
+    text = f"**{escaped(cell.text)}**" if cell.tone in ("bad", "strong") else escaped(cell.text)
+    return f"{text} {escaped(cell.detail)}".rstrip()

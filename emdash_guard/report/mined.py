@@ -2,34 +2,52 @@
 
 from collections.abc import Iterator
 
-from emdash_guard.mining.outcome import Damage, Mined, Outcome, Removal
+from emdash_guard.markers.document import Document
+from emdash_guard.markers.marker import Marker
+from emdash_guard.mining.outcome import BeforeAfter, Damage, Mined, Outcome, Removal
+from emdash_guard.report.blocks import Block, Command, Page, Passage, Section, SideBySide, Text
 from emdash_guard.stats.intervals import Estimate
 from emdash_guard.steering.circuit import Circuit
 
 _LITERAL = {"quote": "asked to quote one", "define": "asked to define one"}
 
 
-def mined_lines(circuit: Circuit, mined: Mined) -> Iterator[str]:
+def mined_page(circuit: Circuit, mined: Mined, gating: str | None) -> Page:
+    """`gating` is the command that gates the result."""
     changes = {"muted": len(circuit.clamps), "scaled": len(circuit.scales)}
     how = " and ".join(f"{count} {name}" for name, count in changes.items() if count)
-    yield f"{len(circuit.neurons)} neurons: {how}. It stopped because {mined.stopped}."
+    headline = f"{len(circuit.neurons)} neurons: {how}. It stopped because {mined.stopped}."
     if mined.cut_short:
-        yield f"To keep to --minutes, it did less {', '.join(mined.cut_short)}."
-    yield f"\nOn {mined.responses} held-out responses, with 95% intervals:"
-    yield from (f"  {line}" for line in effect_lines(mined.unsteered, mined.circuit))
-    if mined.spoils_answers:
-        yield "  WARNING: this circuit spoils the model's answers."
+        headline += f" To keep to --minutes, it did less {', '.join(mined.cut_short)}."
+    effects = [Text(f"  {line}") for line in effect_lines(mined.unsteered, mined.circuit)]
+    effects += [
+        Text("  WARNING: this circuit spoils the model's answers.", "bad")
+    ] * mined.spoils_answers
+    sections = [Section(f"On {mined.responses} held-out responses, with 95% intervals:", effects)]
     if damage := mined.circuit.damage:
-        yield f"\nOn {damage.tokens:,} tokens of held-out text:"
-        yield from (f"  {line}" for line in damage_lines(damage))
-    for example in mined.examples[:2]:
-        yield ""
-        yield from (f"{part:>6}: {' '.join(text.split())}" for part, text in example)
-    if dial := circuit.dial:
-        auc = "" if dial.auc is None else f", AUC {dial.auc:.2f}"
-        yield f"\nDial: unlikely below {dial.low}, likely above {dial.high}{auc}"
-    else:
-        yield "\nDial: not calibrated, since the model's own responses held too few decisions"
+        lines = [Text(f"  {line}") for line in damage_lines(damage)]
+        sections.append(Section(f"On {damage.tokens:,} tokens of held-out text:", lines))
+    marker = circuit.find_markers()[0]
+    sections += [Section("", [before_and_after(one, marker)]) for one in mined.examples[:2]]
+    last: list[Block] = [Text(_dial_line(circuit))]
+    last += [Command("To gate the result", gating)] if gating else []
+    return Page(circuit.model, [*sections, Section("", last)], Text(headline))
+
+
+def before_and_after(example: BeforeAfter, marker: Marker | None) -> SideBySide:
+    return SideBySide(
+        *(
+            Passage(title, example.prompt, text, Document(text).spans(marker) if marker else [])
+            for title, text in (("before", example.before), ("after", example.after))
+        )
+    )
+
+
+def _dial_line(circuit: Circuit) -> str:
+    if not (dial := circuit.dial):
+        return "Dial: not calibrated, since the model's own responses held too few decisions"
+    auc = "" if dial.auc is None else f", AUC {dial.auc:.2f}"
+    return f"Dial: unlikely below {dial.low}, likely above {dial.high}{auc}"
 
 
 def effect_lines(unsteered: Outcome, steered: Outcome) -> Iterator[str]:

@@ -3,15 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 from emdash_guard.analysis.score import Score
 from emdash_guard.markers.document import Counting, Unit
 from emdash_guard.markers.marker import Marker
-from emdash_guard.report.compare_cells import first_few
+from emdash_guard.report.blocks import Block, Page, Section, Table, Text
+from emdash_guard.report.cells import first_few
 from emdash_guard.report.safe_text import printable
 
 JSON_FORMAT = 1
@@ -52,23 +48,21 @@ def _marker_json(group: Score, marker: Marker) -> dict[str, Any]:
     }
 
 
-def print_scores(
+def score_page(
     groups: Sequence[Score], units: Sequence[Unit], counting: Counting, analyser: str | None
-) -> None:
-    console = Console()
-    for group in groups:
-        console.print(Text(printable(group.name), style="bold"), soft_wrap=True)
-        console.print(Text(_summary(group, units)), soft_wrap=True)
-        if group.read_from:
-            console.print(
-                Text(printable(f"Read from {', '.join(group.read_from)}")), soft_wrap=True
-            )
-        console.print(_table(group, units))
-        for marker in group.markers:
-            if words := [f"{word} {count:,}" for word, count in group.by_word(marker).items()]:
-                console.print(Text(printable(f"{marker.name}: {first_few(words)}")))
+) -> Page:
+    sections = [Section(g.name, list(_blocks(g, units)), _summary(g, units)) for g in groups]
     note = f"Counting: {counting}." + (f" Morphemes: {analyser}." if analyser else "")
-    console.print(Text(note, style="dim"), soft_wrap=True)
+    return Page("Scores", [*sections, Section("", [Text(note, "muted")])])
+
+
+def _blocks(group: Score, units: Sequence[Unit]) -> Iterator[Block]:
+    if group.read_from:
+        yield Text(f"Read from {', '.join(group.read_from)}")
+    yield _table(group, units)
+    for marker in group.markers:
+        if words := [f"{word} {count:,}" for word, count in group.by_word(marker).items()]:
+            yield Text(f"{marker.name}: {first_few(words)}")
 
 
 def score_warnings(groups: Sequence[Score]) -> Iterator[str]:
@@ -104,20 +98,12 @@ def _summary(group: Score, units: Sequence[Unit]) -> str:
 
 
 def _table(group: Score, units: Sequence[Unit]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD)
-    table.add_column("marker", overflow="fold")
-    for heading in ("count", *(f"per 1,000\n{unit}" for unit in units), "share of\nanswers"):
-        table.add_column(heading, justify="right", overflow="fold")
+    rows = []
     for marker in group.markers:
-        count = group.count(marker)
-        table.add_row(
-            Text(printable(marker.name)),
-            f"{count:,}",
-            *(_figure(group.rate(marker, unit), ".3f") for unit in units),
-            _figure(group.share(marker), ".1%"),
-            style=None if count else "dim",
-        )
-    return table
+        count, rates = group.count(marker), (_figure(group.rate(marker, u), ".3f") for u in units)
+        cells = marker.name, f"{count:,}", *rates, _figure(group.share(marker), ".1%")
+        rows.append([Text(text, "plain" if count else "muted") for text in cells])
+    return Table(["marker", "count", *(f"per 1,000 {u}" for u in units), "share of answers"], rows)
 
 
 def _figure(value: float | None, style: str) -> str:

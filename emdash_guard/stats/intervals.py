@@ -23,6 +23,10 @@ class Estimate:
     low: float
     high: float
 
+    @classmethod
+    def exact(cls, value: float) -> "Estimate":
+        return cls(value, value, value)
+
 
 def rate(tally: Tally, alpha: float | None) -> Estimate:
     """Marks per 1,000 units, with the gamma interval of Fay and Feuer (1997).

@@ -53,7 +53,8 @@ class _NoModel:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         config = session.config
         # An xdist worker cannot raise a usage error; its tests fail one by one instead.
-        if config.getoption("collectonly") or session.testsfailed or hasattr(config, "workerinput"):
+        runs_nothing = config.getoption("collectonly") or options.value(config, "plan")
+        if runs_nothing or session.testsfailed or hasattr(config, "workerinput"):
             return
         if any(isinstance(item, SuiteItem) for item in session.items):
             raise pytest.UsageError(no_model_message(config))

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,8 @@ from emdash_guard.gate.running import run_case
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.marker import Marker
 from emdash_guard.model.exchange import Request, Response
-from emdash_guard.report import wording
-from emdash_guard.report.failure import explain
+from emdash_guard.report.run import wording
+from emdash_guard.report.run.failure import explain
 from emdash_guard.report.safe_text import printable
 from emdash_guard.steering.steering import Steering
 from pytest_emdash import options
@@ -66,7 +66,7 @@ def gate_of(item: pytest.Item) -> "Gate":
 
 
 def uses_model(item: pytest.Item) -> bool:
-    return _case_of(item) is not None or "emdash" in getattr(item, "fixturenames", ())
+    return case_of(item) is not None or "emdash" in getattr(item, "fixturenames", ())
 
 
 def backend_settings(config: pytest.Config, *, needs_readings: bool = False) -> BackendSettings:
@@ -83,6 +83,14 @@ def backend_settings(config: pytest.Config, *, needs_readings: bool = False) -> 
     )
     given["needs_readings"] = needs_readings
     return BackendSettings(**{name: value for name, value in given.items() if value is not None})
+
+
+def as_asked(config: pytest.Config, case: Case) -> Case:
+    if options.value(config, "server_sampling") and not case.contexts:
+        case = case.with_server_sampling()
+    if options.value(config, "quick"):
+        case = case.quick()
+    return case.with_all_samples() if options.value(config, "all_samples") else case
 
 
 def logged_prompts(config: pytest.Config) -> list[Prompt] | None:
@@ -102,7 +110,7 @@ class Gate:
 
     def check(self, item: pytest.Item, case: Case) -> Result:
         """Run a case, and fail the test if the case fails."""
-        case = self._as_asked(case)
+        case = as_asked(self._config, case)
         self._note_marker(item, case)
         baseline = self._baseline_for(item.session)
         with self._reporting_errors(item):
@@ -129,7 +137,10 @@ class Gate:
     def answers(self, item: pytest.Item, case: Case) -> list[str]:
         """The first round's answers, in the order of the prompts. Fails if they are no evidence."""
         case = case.with_server_sampling() if self._option("server_sampling") else case
-        requests, prompts = list(case.first_requests()), dict[object, int]()
+        requests, prompts = (
+            list(case.requests(case.decoding.samples or min(2, case.decoding.rounds[-1]))),
+            dict[object, int](),
+        )
         with self._reporting_errors(item):
             responses = self._respond(item, requests)
             drawn = [
@@ -143,8 +154,15 @@ class Gate:
         return [answer.response.answer if id(answer) in counted else "" for answer in drawn]
 
     def _respond(self, item: pytest.Item, requests: Sequence[Request]) -> list[Response]:
-        with self._progress.of(item.name) as show:
-            responses = self._open(item.session).respond(requests, show, self._later_requests(item))
+        responder, tests = self._open(item.session), list(filter(uses_model, item.session.items))
+        place = f"test {tests.index(item) + 1} of {len(tests)}" if item in tests else item.name
+
+        def line(done: int, total: int) -> str:
+            so_far = responder.generated + responder.reused
+            return f"{place}, {so_far:,} responses in all; {done}/{total} for {item.name}"
+
+        with self._progress.showing(line) as show:
+            responses = responder.respond(requests, show, self._later_requests(item))
         pairs = zip(requests, responses, strict=True)
         _findings(item).rows += [response_row(*pair) for pair in pairs if not pair[0].replay]
         return responses
@@ -160,25 +178,18 @@ class Gate:
     def _option(self, name: str) -> Any:
         return options.value(self._config, name)
 
-    def _as_asked(self, case: Case) -> Case:
-        if self._option("server_sampling") and not case.contexts:
-            case = case.with_server_sampling()
-        if self._option("quick"):
-            case = case.quick()
-        return case.with_all_samples() if self._option("all_samples") else case
-
     def _later_requests(self, item: pytest.Item) -> Iterator[Request]:
         items = item.session.items
-        for case in filter(None, map(_case_of, items[items.index(item) + 1 :])):
-            yield from self._as_asked(case).first_requests()
+        for case in filter(None, map(case_of, items[items.index(item) + 1 :])):
+            yield from as_asked(self._config, case).first_requests()
 
     def _baseline_for(self, session: pytest.Session) -> Baseline | None:
         """`session.items` holds all the selected tests, in an xdist worker too."""
         if self._baseline is None:
             return None
-        cases = sum(_case_of(item) is not None for item in session.items)
+        cases = sum(case_of(item) is not None for item in session.items)
         # A Python test may run any number of checks, but only those in the baseline are compared.
-        files = {item.path.name for item in session.items if not _case_of(item)}
+        files = {item.path.name for item in session.items if not case_of(item)}
         checks = sum(result.suite in files for result in self._baseline.results.values())
         return Baseline(self._baseline, max(cases + checks, 1))
 
@@ -191,10 +202,11 @@ class Gate:
             if not self._option("out"):
                 require_writable(self._config.invocation_params.dir / RUNS_FOLDER)
             # What a Python test will ask of the fixture cannot be known beforehand.
-            cases = map(_case_of, filter(uses_model, session.items))
+            cases = map(case_of, filter(uses_model, session.items))
             needs_readings = any(case is None or case.test.assertion.reading for case in cases)
             backend = open_backend(backend_settings(self._config, needs_readings=needs_readings))
-            self._responder = Responder(backend, options.path(self._config, "cache"))
+            cache, cap = options.path(self._config, "cache"), self._option("max_requests")
+            self._responder = Responder(backend, cache, cap)
         return self._responder
 
     @contextmanager
@@ -207,7 +219,7 @@ class Gate:
             raise pytest.fail.Exception(message, pytrace=False) from None
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if uses_model(item) and not _case_of(item):
+        if uses_model(item) and not case_of(item):
             self._python_tests.add(item)
 
     @pytest.hookimpl(wrapper=True)
@@ -225,6 +237,7 @@ class Gate:
                 "backend": responder.backend.describe() if responder else {},
                 "generated": responder.generated if responder else 0,
                 "reused": responder.reused if responder else 0,
+                "spent": asdict(responder.spending) if responder else None,
             }
             setattr(report, DISPATCH, json.dumps(dispatch))
             del item.stash[_FINDINGS]
@@ -240,6 +253,6 @@ def _findings(item: pytest.Item) -> _Findings:
     return item.stash.setdefault(_FINDINGS, _Findings())
 
 
-def _case_of(item: pytest.Item) -> Case | None:
+def case_of(item: pytest.Item) -> Case | None:
     case = getattr(item, "case", None)
     return case if isinstance(case, Case) else None

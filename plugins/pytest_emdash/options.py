@@ -34,6 +34,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "other-weights": {"action": "store_true", "help": "Steer with a circuit from other weights."},
     "baseline": {"metavar": "RUN", "help": "Also fail on a rise over this folder or run.json."},
     "all-samples": {"action": "store_true", "help": "Never stop early: for making a baseline."},
+    "plan": {"action": "store_true", "help": "Say what the run would cost, and send nothing."},
+    "max-requests": {"metavar": "N", "type": int, "help": "Send no more. What it stops, fails."},
     "out": {"metavar": "DIR", "help": "The run folder. Default: emdash-runs/<time>."},
     "cache": {"metavar": "DIR", "help": "Where responses are kept. Default: your user cache."},
     "quick": {"action": "store_true", "help": "A smoke test: a few short responses a test."},

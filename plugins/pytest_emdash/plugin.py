@@ -23,8 +23,19 @@ def pytest_load_initial_conftests(args: list[str], parser: pytest.Parser) -> Gen
     options.take_model_alias(args, parser)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
+    if options.value(config, "plan") and hasattr(config.option, "numprocesses"):
+        config.option.numprocesses = 0  # only the process that collects knows the tests
+    return (yield)
+
+
 def pytest_configure(config: pytest.Config) -> None:
-    if options.model(config):
+    if options.value(config, "plan"):
+        from pytest_emdash.planner import Planner
+
+        config.pluginmanager.register(Planner(config), "emdash-planner")
+    elif options.model(config):
         from pytest_emdash.session import start
 
         start(config)

@@ -24,10 +24,10 @@ class ProgressLine:
         self._last_logged = time.monotonic()
 
     @contextmanager
-    def of(self, test: str) -> Iterator[Callable[[int, int], None]]:
+    def showing(self, line: Callable[[int, int], str]) -> Iterator[Callable[[int, int], None]]:
         try:
             with progress.listen(self._write, every=0.2 if self._in_place else _LOG_EVERY_SECONDS):
-                yield lambda done, total: self._count(f"{done}/{total} responses for {test}")
+                yield lambda done, total: self._count(line(done, total))
         finally:
             if self._in_place:
                 self._write("")

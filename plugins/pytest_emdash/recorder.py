@@ -13,19 +13,32 @@ from typing import Any
 import pytest
 from rich.console import Console
 
-from emdash_guard.errors import EmdashError
+from emdash_guard.errors import EmdashError, InputError
 from emdash_guard.files.responses import RUN_FILE
 from emdash_guard.gate.record import KEPT_BASELINE_FILE, BaselineUsed, Run, run_file
+from emdash_guard.gate.reopening import earlier_answers
 from emdash_guard.gate.result import Result
 from emdash_guard.model.names import recording
-from emdash_guard.report.run_files import begin_run, check_folder, responses_folder, write_run
+from emdash_guard.report.blocks import Page
+from emdash_guard.report.run.files import begin_run, check_folder, responses_folder, write_run
+from emdash_guard.report.run.page import run_page
 from emdash_guard.report.safe_text import printable
-from emdash_guard.report.summary import summary
+from emdash_guard.report.terminal import print_page
 from pytest_emdash import options
 from pytest_emdash.gate import DISPATCH, RAN, RUNS_FOLDER
 
 _LOG_WIDTH = 140
 _LISTING = ("collectonly", "showfixtures", "show_fixtures_per_test", "setuponly", "cacheshow")
+
+
+def show(page: Page, reporter: pytest.TerminalReporter) -> None:
+    writer = reporter.config.get_terminal_writer()
+    width = writer.fullwidth if reporter.isatty() else _LOG_WIDTH
+    console = Console(width=width, force_terminal=writer.hasmarkup)
+    with console.capture() as captured:
+        print_page(page, console)
+    for line in captured.get().splitlines():
+        reporter.write_line(line.rstrip())
 
 
 class Recorder:
@@ -49,6 +62,7 @@ class Recorder:
         self._run: Run | None = None
         self._notes = list(filter(None, [options.model_path_warning(config)]))
         self._reruns_failures = False
+        self._is_saved = False
         self._only_lists = any(config.getoption(name, None) for name in _LISTING)
 
     @pytest.hookimpl(tryfirst=True)
@@ -97,13 +111,9 @@ class Recorder:
             return
         terminalreporter.section(f"emdash-guard: {printable(options.model(self._config) or '')}")
         if self._run:
-            writer = self._config.get_terminal_writer()
-            width = writer.fullwidth if terminalreporter.isatty() else _LOG_WIDTH
-            console = Console(width=width, force_terminal=writer.hasmarkup)
-            with console.capture() as captured:
-                console.print(summary(self._run))
-            for line in captured.get().splitlines():
-                terminalreporter.write_line(line.rstrip())
+            folder = Path(self._name) if self._is_saved else None
+            verbose = self._config.getoption("verbose") > 0
+            show(run_page(self._run, folder, every_row=verbose), terminalreporter)
         for note in self._notes:
             terminalreporter.write_line(printable(note))
 
@@ -128,6 +138,7 @@ class Recorder:
             self._notes.append(f"error: {error}")
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
             return
+        self._is_saved = True
         self._notes.append(f"Run saved in {self._name}, with report.html")
         if self._replaces_baseline:
             advances = passed and not self._run.partial
@@ -139,9 +150,11 @@ class Recorder:
         stored = options.path(self._config, "baseline")
         if not (self._baseline and run.baseline and stored and self._rows):
             return
-        from emdash_guard.report.new_habits import new_habits
+        from emdash_guard.report.run.new_habits import new_habits
 
         kept = responses_folder(run_file(stored).parent, self._baseline)
+        with suppress(InputError):  # the search for habits names what is wrong with them
+            run.baseline.examples.update(earlier_answers(run, self._folder, kept) if kept else {})
         run.baseline.new_habits.extend(new_habits(run, self._folder, kept))
         write_run(self._folder, run)
 
@@ -154,11 +167,19 @@ class Recorder:
             passed=passed,
             generated=self._latest.get("generated", 0),
             reused=self._latest.get("reused", 0),
+            all_samples=bool(options.value(self._config, "all_samples")),
+            spent=self._latest.get("spent"),
+            arguments=self._selection(),
             results=self._results,
             errors=self._errors,
             baseline=self._baseline_used(),
             **outcome,
         )
+
+    def _selection(self) -> list[str]:
+        chosen = {"-k": self._config.getoption("keyword"), "-m": self._config.getoption("markexpr")}
+        paths = self._config.args if self._config.args_source.name == "ARGS" else ["."]
+        return [*paths, *(word for flag, text in chosen.items() if text for word in (flag, text))]
 
     def _partial(self) -> str | None:
         ran, tests = len(self._ran), self._latest["tests"]
@@ -178,4 +199,5 @@ class Recorder:
             started=self._baseline.started,
             unused=len(stored - ran),
             kept=self._replaces_baseline,
+            all_samples=self._baseline.all_samples,
         )

@@ -11,8 +11,8 @@ from emdash_guard.gate.evidence import Answer, Evidence
 from emdash_guard.gate.schema import SuiteSettings
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.model.exchange import Request, Response
-from emdash_guard.report import wording
-from emdash_guard.report.failure import explain
+from emdash_guard.report.run import wording
+from emdash_guard.report.run.failure import explain
 from tests.support.gate_runs import CLEAN, DASHED, results, suite, varied, write_rows
 from tests.support.study_data import study_file
 

@@ -3,7 +3,7 @@
 import pytest
 
 from emdash_guard.errors import BackendError
-from emdash_guard.report.failure import explain
+from emdash_guard.report.run.failure import explain
 from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, results, suite
 
 SAMPLED = "decoding: {sampled: {temperature: 0.7, samples: 2, max_samples: 8}}\n"

@@ -40,7 +40,9 @@ def test_a_rise_within_the_bounds_fails_against_run_json_alone(project):
     shutil.move(stored(project).path / "old/run.json", "baseline.json")
     run = gate(project, "dashed", baseline="baseline.json")
     run.assert_outcomes(passed=1, failed=1)
-    run.stdout.fnmatch_lines(["*from the baseline's 0.00 to 2.35: a real rise*", "*ROSE*max +20%"])
+    run.stdout.fnmatch_lines(
+        ["*from the baseline's 0.00 to 2.35: a real rise*", "*ROSE since the baseline*"]
+    )
     for report in ("report.html", "report.md"):
         assert "a real rise" in (project.path / "new" / report).read_text(encoding="utf-8")
 
@@ -49,7 +51,7 @@ def test_an_unchanged_model_passes_and_says_what_it_could_see(project):
     suite(stored(project, model="dashed").path / "suites", ASKED[::-1], TESTS)
     run = gate(project, "dashed")
     assert run.ret == 0
-    run.stdout.fnmatch_lines(["*rate, baseline 2.35*(1.00x)*sees *x)*"])
+    run.stdout.fnmatch_lines(["*from the baseline's 2.35 to 2.35: no clear rise*"])
     assert gate(project, "clean").ret == 0
 
 

@@ -6,9 +6,9 @@ from typer.testing import CliRunner
 
 from emdash_guard.cli.app import app
 from emdash_guard.mining.outcome import BeforeAfter, Evaluation, NeuronEffect, Outcome
-from emdash_guard.report.blocks import Dot, DotPlot, Line, LinePlot, Page, Section, exact
+from emdash_guard.report.blocks import Dot, DotPlot, Line, LinePlot, Page, Section
+from emdash_guard.report.evaluation import evaluation_page
 from emdash_guard.report.html.axes import Axis
-from emdash_guard.report.html.evaluation import evaluation_page
 from emdash_guard.report.html.page import render_page
 from emdash_guard.stats.intervals import Estimate
 from tests.support.gate_runs import CLEAN, DASHED, prompts, recording
@@ -33,7 +33,11 @@ def test_a_dot_its_interval_and_its_bound_stand_where_their_values_are():
 
 
 def test_unbounded_and_missing_figures_stay_on_the_plot():
-    odd = [Estimate(1, -math.inf, math.inf), Estimate(math.inf, 2, math.inf), exact(math.nan)]
+    odd = [
+        Estimate(1, -math.inf, math.inf),
+        Estimate(math.inf, 2, math.inf),
+        Estimate.exact(math.nan),
+    ]
     dots = DotPlot("", [Dot("", estimate, "") for estimate in odd])
     lines = LinePlot("", "", [Line("", list(enumerate(odd))), Line("", [])])
     assert not re.search(r'="[^"]*(inf|nan)', drawn(dots) + drawn(lines))
@@ -62,7 +66,7 @@ def test_an_evaluation_shows_effect_beside_damage():
             suppression=removed and Estimate(removed, removed - 0.1, removed + 0.05),
             rate=None,
             substitutes={"colon": 2},
-            length=exact(80),
+            length=Estimate.exact(80),
             unanswered=0,
             perplexity=removed and Estimate(0.013, 0.01, 0.02),
             kl=None,

@@ -11,9 +11,9 @@ from typer.testing import CliRunner
 from emdash_guard.cli.app import app
 from emdash_guard.gate.record import Run, read_run
 from emdash_guard.report.html.page import render_page
-from emdash_guard.report.html.run import run_page
-from emdash_guard.report.markdown import escaped, run_markdown
-from emdash_guard.report.run_files import write_run
+from emdash_guard.report.markdown import escaped, render_markdown
+from emdash_guard.report.run.files import write_run
+from emdash_guard.report.run.page import run_page
 from tests.support.browser import dom_of
 from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, results, suite
 
@@ -123,7 +123,7 @@ def test_a_script_in_a_response_stays_text_in_a_browser(found, tmp_path):
 
 def test_the_markdown_renders_as_tables_and_text(found):
     run = as_run(found, errors={"a|b": "down\n# now"})
-    page = Parsed(MarkdownIt().enable("table").render(run_markdown(run)))
+    page = Parsed(MarkdownIt().enable("table").render(render_markdown(run_page(run))))
     assert not {"script", "img", "a", "i", "u", "h1"} & set(page.tags)
     assert {"<i>all</i> | of it[greedy]", "a|b", "down # now"} <= set(page.first_texts("td"))
 
@@ -136,7 +136,7 @@ def test_escaped_markdown_renders_as_it_was_typed(text):
 
 def test_a_run_that_failed_elsewhere_or_has_no_verdict_is_not_shown_as_a_pass(found):
     for run in (as_run(found[1:], passed=False), as_run([], passed=False, errors={"a": "down"})):
-        assert "**FAIL: " in run_markdown(run)
+        assert "**FAIL: " in render_markdown(run_page(run))
         assert '<p class="headline bad">FAIL' in render_page(run_page(run))
 
 
@@ -157,4 +157,7 @@ def test_the_command_rebuilds_both_from_the_stored_run(found, tmp_path):
     )
     for stem in ("report", "old.report"):
         html, markdown = ((tmp_path / f"{stem}.{e}").read_text("utf-8") for e in ("html", "md"))
-        assert (html.strip(), markdown.strip()) == (render_page(run_page(run)), run_markdown(run))
+        assert (html.strip(), markdown.strip()) == (
+            render_page(run_page(run)),
+            render_markdown(run_page(run)),
+        )

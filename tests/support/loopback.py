@@ -68,11 +68,12 @@ class LoopbackServer(ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, reply=prompt_of, models=None, status=None):
+    def __init__(self, reply=prompt_of, models=None, status=None, circuit=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.reply = reply
         self.models = models
         self.status = status
+        self.circuit = circuit
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.bodies = []
         self.authorizations = []
@@ -99,7 +100,9 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        if self.server.status and not self.path.endswith("/models"):
+        if self.server.circuit and self.path.endswith("/circuit"):
+            self._send(Raw(200, self.server.circuit))
+        elif self.server.status and not self.path.endswith("/models"):
             self._send(Raw(200, self.server.status))
         elif self.server.models is None:
             self._send(refusal(404, "no such route"))

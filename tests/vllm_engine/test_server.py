@@ -182,7 +182,7 @@ def test_each_choice_has_its_own_readings(server):
 
 def test_a_dial_test_reads_the_same_from_a_server_vllm_and_transformers(subject, server, tmp_path):
     (tmp_path / "dial.suite.yaml").write_text(
-        "prompts: [The rain, The sun, A night]\nmax_tokens: 4\ndecoding: {greedy: {temperature: 0}}\n"
+        "prompts: [The rain, The sun, A night]\nmax_tokens: 4\n"
         "tests: [{name: dial, dial: {max: 100}}]\n"
     )
     local = [f"--model={subject.folder}", f"--emdash-circuit={subject.folder.parent}/served.yaml"]

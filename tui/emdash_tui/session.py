@@ -99,7 +99,7 @@ class Session:
                     title += " · written by other weights"
             fresh, tokens = self._fresh(model, passage), model.encode(passage.request, text)
             model.read(fresh.setup, passage, tokens, self._filling(job, fresh, None, title))
-            job.post(lambda: self.view.following and self.view.go_to_first_mark())
+            job.post(lambda: self.view.go_to_first_mark() if self.view.following else None)
 
         self._replace("Reading", work)
 

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
+from itertools import pairwise
 
 from emdash_guard.analysis.compare.contrast import measure_contrast
 from emdash_guard.analysis.compare.matching import Cell, Paired, pair_up, plan_matches
@@ -14,6 +16,7 @@ from emdash_guard.analysis.compare.result import (
     StageContrast,
     Verdict,
 )
+from emdash_guard.analysis.compare.series import chains, follow, in_natural_order
 from emdash_guard.analysis.compare.settings import describe, excerpt, unstated
 from emdash_guard.errors import InputError
 from emdash_guard.files.responses import StoredResponse
@@ -22,13 +25,17 @@ from emdash_guard.stats.verdicts import ERROR_RATE
 
 MAX_CONTRASTS = 200
 _MANY_UNANSWERED = 0.1
+_REORDERED = "The stages were put in the order of the numbers in their names."
 
 
 def compare_stages(
-    responses: Iterable[tuple[str, StoredResponse]], measure: Measure
+    responses: Iterable[tuple[str, StoredResponse]], measure: Measure, *, keep_order: bool = False
 ) -> StageComparison:
-    """Compare each stage with the next, in the order in which their names first come."""
+    """Compare each stage with the next. Names that differ only in a number are put in its order."""
     stages = observe(responses, measure)
+    order = list(stages) if keep_order else in_natural_order(list(stages))
+    notes = [_REORDERED] * (order != list(stages))
+    stages = {name: stages[name] for name in order}
     plan = plan_matches(stages)
     _check_plan(stages, len(plan.matches))
     pairs = {
@@ -38,7 +45,10 @@ def compare_stages(
         match: measure_contrast(*match, role, pairs[match], measure)
         for match, role in plan.matches.items()
     }
-    factor = tarone_factor([contrast.least_p for contrast in contrasts.values()], ERROR_RATE)
+    found = list(chains(contrasts, order))
+    ends = [_measured(chain[0], chain[-1], measure) for chain in found]
+    family = [*contrasts.values(), *(contrast for contrast, _ in ends)]
+    factor = tarone_factor([contrast.least_p for contrast in family], ERROR_RATE)
     for contrast in contrasts.values():
         _decide(contrast, factor)
     for match, contrast in contrasts.items():
@@ -46,13 +56,33 @@ def compare_stages(
         for column, change in enumerate(contrast.changes):
             change.cause = _cause(contrast, column, controls) if change.real else None
         contrast.notes += _contrast_notes(contrast, pairs[match], factor, controlled=bool(controls))
+    series = []
+    for chain, (overall, paired) in zip(found, ends, strict=True):
+        _decide(overall, factor)
+        overall.notes += _contrast_notes(overall, paired, factor, controlled=False)
+        against_first = cache(partial(_decided, measure, factor, chain[0]))
+        series.append(
+            follow(chain, [contrasts[m] for m in pairwise(chain)], overall, against_first)
+        )
     return StageComparison(
         stages=list(stages),
         counting=measure.counting,
         alpha=ERROR_RATE,
         contrasts=list(contrasts.values()),
-        notes=[_unmatched_note(cell) for cell in plan.unmatched],
+        notes=notes + [_unmatched_note(cell) for cell in plan.unmatched],
+        series=sorted(series, key=lambda one: -one.prompts),
     )
+
+
+def _measured(a: Cell, b: Cell, measure: Measure) -> tuple[StageContrast, Paired]:
+    paired = pair_up(a.observations, b.observations, measure.pair_by)
+    return measure_contrast(a, b, "step", paired, measure), paired
+
+
+def _decided(measure: Measure, factor: int, a: Cell, b: Cell) -> StageContrast:
+    contrast, _ = _measured(a, b, measure)
+    _decide(contrast, factor)
+    return contrast
 
 
 def _check_plan(stages: dict[str, Cells], contrasts: int) -> None:

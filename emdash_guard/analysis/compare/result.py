@@ -98,6 +98,31 @@ class StageContrast:
 
 
 @dataclass(frozen=True)
+class Course:
+    """One marker through a series."""
+
+    rates: list[Estimate | None]
+    overall: Change
+    """From the first stage to the last."""
+    since: str | None
+    """The stage from which every one shows that change against the first."""
+    jumps: dict[str, Verdict]
+    """The stages that differ from the one before."""
+
+
+@dataclass(frozen=True)
+class Series:
+    """Four or more stages, in one language and setting."""
+
+    title: str
+    stages: list[str]
+    per: Unit
+    prompts: int
+    courses: list[Course]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
 class StageComparison:
     stages: list[str]
     counting: Counting
@@ -105,3 +130,5 @@ class StageComparison:
     """The most often that any verdict of the whole comparison is a false alarm."""
     contrasts: list[StageContrast]
     notes: list[str]
+    series: list[Series] = field(default_factory=list)
+    """The one with the most prompts first."""

@@ -8,7 +8,7 @@ from threading import Event
 from typing import TYPE_CHECKING, Any
 
 from emdash_guard import __version__
-from emdash_guard.backends.base import Backend, BackendSettings, require_own_dial
+from emdash_guard.backends.base import Backend, BackendSettings, Spending, require_own_dial
 from emdash_guard.backends.endpoint.address import read_address
 from emdash_guard.backends.endpoint.served_model import ServedModel
 from emdash_guard.backends.endpoint.steering import (
@@ -39,6 +39,7 @@ class EndpointBackend(Backend):
         self._address = read_address(settings)
         self._model = ServedModel(settings)
         self._status: Any = None
+        self.spending = Spending(settings.max_requests)
 
     def identity(self) -> str | None:
         """A server's weights cannot be seen, so only the user can vouch that they are the same."""
@@ -71,7 +72,8 @@ class EndpointBackend(Backend):
         # The client takes a while to import, and a cached run has no use for it.
         from emdash_guard.backends.endpoint.connection import Connection
 
-        return Connection(self._address, self._settings.timeout, self._settings.api_key_env)
+        settings = self._settings
+        return Connection(self._address, settings.timeout, settings.api_key_env, self.spending)
 
     def describe(self) -> dict[str, Any]:
         return {

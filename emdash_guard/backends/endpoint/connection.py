@@ -13,6 +13,7 @@ from typing import Any
 import httpx2
 from pydantic_core import from_json
 
+from emdash_guard.backends.base import Spending
 from emdash_guard.backends.endpoint.address import Address
 from emdash_guard.backends.endpoint.failures import (
     Complaint,
@@ -52,7 +53,10 @@ _HTTP_LOGS = ("httpx2", "httpcore2.http11")
 class Connection:
     """`timeout` covers a request's tries together, but not the waits for a rate limit."""
 
-    def __init__(self, address: Address, timeout: float, key_variable: str) -> None:
+    def __init__(
+        self, address: Address, timeout: float, key_variable: str, spending: Spending | None = None
+    ) -> None:
+        self._spending = spending or Spending()
         self.url = address.url
         self._timeout = timeout
         self._key_variable = key_variable
@@ -148,6 +152,9 @@ class Connection:
         sent = None if body is None else json.dumps(body).encode()
         limit = _LISTING_BYTES if body is None else _limit(body) + len(sent or b"")
         content = bytearray()
+        if sent:
+            self._spending.require_room(1)
+            self._spending.requests += 1
         try:
             stream = self._client.stream("POST" if sent else "GET", path, content=sent)
             async with asyncio.timeout(seconds), stream as response:
@@ -191,10 +198,18 @@ class Connection:
                 raise Outage(self.url, f"failed: {self.quote(reply)}.", 200)
             case {"choices": [dict(), *_]}:
                 self._throttled_since = None
+                self._count_tokens(reply.get("usage"))
                 return reply
         raise Outage(
             self.url, f"sent something that is not a completion: {self.quote(reply)}.", 200
         )
+
+    def _count_tokens(self, usage: Any) -> None:
+        match usage:
+            case {"prompt_tokens": int(read), "completion_tokens": int(written)}:
+                total = usage.get("total_tokens")  # some count reasoning there alone
+                self._spending.tokens += max(written, total - read if isinstance(total, int) else 0)
+                self._spending.prompt_tokens += read
 
     def _explain(self, status: int, reply: Any, retry_after: float | None = None) -> ExchangeError:
         said, complaint = f"(HTTP {status}): {self.quote(reply)}.", Complaint.read(reply)

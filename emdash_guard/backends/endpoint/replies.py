@@ -62,7 +62,7 @@ class _Readings(BaseModel):
 
 
 class _Completion(BaseModel):
-    readings: _Readings = Field(_Readings(), alias=READINGS_KEY)
+    readings: _Readings = Field(_Readings(), validation_alias=READINGS_KEY)
     model: str | None = None
     system_fingerprint: str | None = None
     choices: list[_Choice]

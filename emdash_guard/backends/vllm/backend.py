@@ -26,7 +26,9 @@ class VllmBackend(InProcessBackend):
         self._engine: Engine | None = None
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
-        require_own_dial(requests, self.circuit and self.circuit.digest(), "The vllm backend")
+        require_own_dial(
+            requests, self.circuit.digest() if self.circuit else None, "The vllm backend"
+        )
         if requests:
             self._engine = self._engine or self._start()
             yield from self._engine.generate(requests)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from emdash_guard.report.blocks import Dot, DotPlot, LinePlot, exact
+from emdash_guard.report.blocks import Dot, DotPlot, LinePlot
 from emdash_guard.stats.intervals import Estimate
 
 _MOST_STEPS = 6
@@ -38,7 +38,7 @@ class Axis:
 
 def dot_axis(plot: DotPlot) -> Axis:
     dots = [row for row in plot.rows if isinstance(row, Dot)]
-    ticks = [exact(value) for dot in dots for _, value in dot.ticks]
+    ticks = [Estimate.exact(value) for dot in dots for _, value in dot.ticks]
     return _value_axis([dot.estimate for dot in dots] + ticks, percent=plot.percent)
 
 

@@ -1,15 +1,38 @@
-"""Patching in the terminal."""
+"""The report of `emdash-guard patch`."""
 
 from collections.abc import Iterator
 
-from rich.console import RenderableType
-from rich.table import Table
-
-from emdash_guard.report.cells import cell, line, notes, table
-from emdash_guard.research.patching.result import Patching, Shift
+from emdash_guard.report.blocks import Block, Cell, Line, LinePlot, Page, Section, Table, Text
+from emdash_guard.report.cells import cell
+from emdash_guard.research.patching.result import Patching
 
 FEEDERS_SHOWN = 10
 _BAR = 20
+
+
+def patch_page(found: Patching) -> Page:
+    named = {"log-odds": found.log_odds, "probability": found.probability, "dial": found.dial}
+    rows: list[list[Cell]] = [
+        [name, f"{shift.plain:.2f}", f"{shift.instructed:.2f}", cell(shift.change, "+.2f")]
+        for name, shift in named.items()
+        if shift
+    ]
+    whole: list[Block] = [Table([found.marker, "without", "with", "change"], rows)]
+    whole += [Text(note, "unsure") for note in found.notes]
+    strongest: list[list[Cell]] = [
+        [each.component, cell(each.drop, "+.3f")] for each in found.upstream[:FEEDERS_SHOWN]
+    ]
+    feeders = [Table(["component", "drop in the dial"], strongest)] * bool(strongest)
+    caption = (
+        f"The strongest of {len(found.upstream)} upstream components, each given its mean output "
+        f"at {found.contrast} decisions. The intervals hold for all at once."
+    )
+    sections = [
+        Section("The instruction's effect", whole, summary(found)),
+        Section("Layer by layer", list(_layers(found))),
+        Section("What feeds the circuit", feeders, caption),
+    ]
+    return Page(f"Patching {found.model}", sections)
 
 
 def summary(found: Patching) -> str:
@@ -25,36 +48,15 @@ def summary(found: Patching) -> str:
     return " ".join(parts)
 
 
-def shifts(found: Patching) -> list[tuple[str, Shift]]:
-    named = {"log-odds": found.log_odds, "probability": found.probability, "dial": found.dial}
-    return [(name, shift) for name, shift in named.items() if shift]
-
-
-def feeders_caption(found: Patching) -> str:
-    return (
-        f"The strongest of {len(found.upstream)} upstream components, each given its mean output "
-        f"at {found.contrast} decisions. The intervals hold for all at once."
-    )
-
-
-def patch_report(found: Patching) -> Iterator[RenderableType]:
-    whole = table(found.marker, "without", "with", "change")
-    for name, shift in shifts(found):
-        means = (f"{shift.plain:.2f}", f"{shift.instructed:.2f}")
-        whole.add_row(name, *means, cell(shift.change, "+.2f", "  "))
-    yield from (line(summary(found)), "", whole, "", _layers(found))
-    if found.upstream:
-        feeders = table("component", "drop in the dial")
-        for each in found.upstream[:FEEDERS_SHOWN]:
-            feeders.add_row(each.component, cell(each.drop, "+.3f", "  "))
-        yield from ("", line(feeders_caption(found)), feeders)
-    yield from notes(found.notes)
-
-
-def _layers(found: Patching) -> Table:
-    rows = table("layer", "change in log-odds", "share of the effect", "")
+def _layers(found: Patching) -> Iterator[Block]:
+    axis = "layer after which the instructed run is copied in"
+    changes = [(each.layer, each.change) for each in found.layers]
+    yield LinePlot("Change in the mark's log-odds", axis, [Line("change", changes)])
+    if shares := [(each.layer, each.share) for each in found.layers if each.share]:
+        yield LinePlot("Share of the whole effect", axis, [Line("share", shares)], percent=True)
+    rows: list[list[Cell]] = []
     for each in found.layers:
         filled = round(_BAR * min(max(each.share.value, 0), 1)) if each.share else 0
-        change, share = cell(each.change, "+.2f", "  "), cell(each.share, ".0%", "  ")
-        rows.add_row(str(each.layer), change, share, "█" * filled + "·" * (_BAR - filled))
-    return rows
+        bar = "█" * filled + "·" * (_BAR - filled)
+        rows.append([str(each.layer), cell(each.change, "+.2f"), cell(each.share, ".0%"), bar])
+    yield Table(["layer", "change in log-odds", "share of the effect", ""], rows)

@@ -123,7 +123,8 @@ def on_tag(state: State, tag: str) -> State | None:
     if state == OFF:
         return OFF
     if tag == Harmony.MESSAGE:
-        return ANSWER_START if state in map(Header, Harmony.ANSWER_CHANNELS) else Aside(Harmony.END)
+        is_answer = state in [Header(channel) for channel in Harmony.ANSWER_CHANNELS]
+        return ANSWER_START if is_answer else Aside(Harmony.END)
     if tag == Harmony.CHANNEL:
         return Header("", isinstance(state, Header) and state.has_recipient)
     if tag in Harmony.TAGS:

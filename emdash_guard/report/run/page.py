@@ -1,49 +1,62 @@
-"""The page of a gate run: verdicts first, then what they rest on."""
+"""The page of a gate run: what failed and what to do first, then the figures."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 
 from emdash_guard.gate.record import Run
 from emdash_guard.gate.result import Result
-from emdash_guard.report import verdicts, wording
 from emdash_guard.report.blocks import Block, Folded, Page, Passage, Section, Table, Text
-from emdash_guard.report.failure import reasons
-from emdash_guard.report.html.run_instructions import ladder_section, priming_section
-from emdash_guard.report.html.run_published import published_section
-from emdash_guard.report.html.run_rates import categories_section, rates_section
-from emdash_guard.report.summary import footnotes
+from emdash_guard.report.run import verdicts, wording
+from emdash_guard.report.run.beside_published import published_section
+from emdash_guard.report.run.failure import reasons
+from emdash_guard.report.run.findings import findings_section, next_section
+from emdash_guard.report.run.instructions import ladder_section, priming_section
+from emdash_guard.report.run.notes import footnotes
+from emdash_guard.report.run.rates import categories_section, rates_section
 
-_PASSAGES_OPEN = 8
+_PASSAGES_OPEN = 4
 
 
-def run_page(run: Run) -> Page:
+def run_page(run: Run, folder: Path | None = None, *, every_row: bool = False) -> Page:
+    """`folder` holds the run. Beside failures, the passes are folded unless `every_row`."""
     results = list(run.results.values())
-    sections = [
-        Section("Verdicts", list(_verdicts(run, results))),
+    details = [
+        Section(
+            "Responses",
+            list(_responses(results)),
+            "The most heavily marked answers of each test. The rest are in responses.jsonl.",
+        ),
         rates_section(results),
         published_section(results),
         categories_section(results),
         ladder_section(results),
         priming_section(results),
         Section(
-            "Responses",
-            list(_responses(results)),
-            "The most heavily marked answers of each test. The rest are in responses.jsonl.",
+            "Evidence", [Folded("Each verdict in words", [_evidence(results)])] * bool(results)
         ),
     ]
-    return Page(f"Style gate: {run.model}", sections, verdicts.headline(run), verdicts.facts(run))
+    sections = [
+        findings_section(run),
+        next_section(run, folder),
+        Section("Verdicts", list(_verdicts(run, results, every_row))),
+        *(replace(section, is_detail=True) for section in details),
+    ]
+    return Page(run.model, sections, verdicts.headline(run), verdicts.facts(run))
 
 
-def _verdicts(run: Run, results: list[Result]) -> Iterator[Block]:
+def _verdicts(run: Run, results: list[Result], every_row: bool) -> Iterator[Block]:
     failed = [result for result in results if not result.passed]
     passed = [result for result in results if result.passed]
-    if run.errors:
-        yield verdicts.errors(run)
+    is_folded = bool(failed and passed) and not every_row
     if results:
-        yield verdicts.table(failed or passed)
-    if failed and passed:
+        yield verdicts.table(failed if is_folded else results)
+    if is_folded:
         yield Folded(f"{len(passed)} passed", [verdicts.table(passed)])
-    if results:
-        yield Folded("Each verdict in words, with its evidence", [_evidence(failed + passed)])
+    if failed:
+        yield Folded("Why they failed", [_evidence(failed)])
+    if run.errors:
+        yield Folded("The tests that gave no verdict", [verdicts.errors(run)])
     yield from (Text(note, "muted") for note in footnotes(run))
 
 

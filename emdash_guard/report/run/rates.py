@@ -2,10 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
 
 from emdash_guard.gate.result import Check, Result
-from emdash_guard.report import published, verdicts, wording
 from emdash_guard.report.blocks import (
     Block,
     Dot,
@@ -13,11 +11,10 @@ from emdash_guard.report.blocks import (
     Folded,
     Kind,
     Section,
-    Text,
     Tone,
-    exact,
     spread,
 )
+from emdash_guard.report.run import published, verdicts, wording
 from emdash_guard.stats.intervals import Estimate
 
 
@@ -33,7 +30,11 @@ def rates_section(results: list[Result]) -> Section:
             }.get(check.scale)
             if title:
                 plots[title, check.scale].append(_dot(result, check))
-    blocks = [DotPlot(title, rows, scale == "share") for (title, scale), rows in plots.items()]
+    blocks = [
+        DotPlot(title, seen, scale == "share")
+        for (title, scale), rows in plots.items()
+        if (seen := [dot for dot in rows if dot.estimate.value])
+    ]
     intro = (
         "Bars are the intervals that the verdicts rest on. Greedy decoding is judged as measured."
     )
@@ -60,15 +61,14 @@ def _dot(result: Result, check: Check) -> Dot:
 def categories_section(results: list[Result]) -> Section:
     """The profile with the widest range stands open, sampled if there is one."""
     profiled = [result for result in results if any(len(g.categories) > 1 for g in result.groups)]
+    profiled = [result for result in profiled if result.groups[0].marks]
     profiled.sort(key=lambda result: (result.greedy, -_range(result)))
     profiles = list(map(_profile, profiled))
     blocks = profiles[:1]
     if profiles[1:]:
         blocks.append(Folded(f"Other profiles ({len(profiles) - 1})", profiles[1:]))
-    blocks += _cliffs([r for r in results if r.assertion == "cliff" and r.checks])
-    intro = (
-        "A model that knows where the mark belongs drops sharply between registers. 95% intervals."
-    )
+    blocks += _cliffs([r for r in results if r.assertion == "cliff" and r.checks and r.has_marks])
+    intro = "Bars are 95% intervals. Greedy decoding has none."
     return Section("Categories and the cliff", blocks, intro)
 
 
@@ -82,14 +82,7 @@ def _profile(result: Result) -> Block:
     rates = {name: Estimate(*rate) for name, rate in result.groups[0].categories.items()}
     dots = [Dot(name, rate, spread(rate)) for name, rate in rates.items()]
     dots.sort(key=lambda dot: -dot.estimate.value)
-    if not dots[0].estimate.value:
-        return Text(f"{title}: none seen in any of {len(dots)}.", "muted")
-    high, low = max(pairwise(dots), key=lambda two: two[0].estimate.value - two[1].estimate.value)
-    rows: list[Dot | str] = list(dots)
-    if high.estimate.low > low.estimate.high:
-        drop = f"{high.estimate.value:.2f} to {low.estimate.value:.2f}"
-        rows.insert(dots.index(low), f"Steepest drop: {drop}")
-    return DotPlot(title, rows)
+    return DotPlot(title, dots)
 
 
 def _cliffs(results: list[Result]) -> Iterator[Block]:
@@ -98,7 +91,10 @@ def _cliffs(results: list[Result]) -> Iterator[Block]:
         rows = [row for result in alike for row in _cliff_rows(result)]
         if (marker, per) == ("em_dash", "chars"):
             rows.append("Qwen3-8B, published")
-            rows += [Dot(n, exact(r), f"{r:.2f}", "published") for n, r in published.CLIFF.items()]
+            rows += [
+                Dot(n, Estimate.exact(r), f"{r:.2f}", "published")
+                for n, r in published.CLIFF.items()
+            ]
         yield DotPlot(f"Cliff tests: {marker} per 1,000 {per}", rows)
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from emdash_guard.gate.result import Result
-from emdash_guard.report import published, verdicts
-from emdash_guard.report.blocks import Block, Dot, DotPlot, Section, Table, Text, exact, spread
+from emdash_guard.report.blocks import Block, Dot, DotPlot, Section, Table, Text, spread
+from emdash_guard.report.run import published, verdicts
+from emdash_guard.stats.intervals import Estimate
 
 
 def published_section(results: list[Result]) -> Section:
@@ -13,7 +14,7 @@ def published_section(results: list[Result]) -> Section:
         result
         for result in results
         if result.assertion in ("rate", "share") and result.conditions.get("format") == "chat"
-        if result.checks
+        if result.checks and result.has_marks
     ]
     blocks = [*_em_dashes(plain), *_essays(plain)]
     return Section("Beside published figures", blocks, published.CAVEAT)
@@ -30,7 +31,7 @@ def _em_dashes(results: list[Result]) -> Iterator[Block]:
             for model, figures in published.EM_DASHES.items():
                 rate, share = figures[index]
                 text = f"{rate:.2f}, in {share:.1%} of answers"
-                rows.append(Dot(f"{model}, published", exact(rate), text, "published"))
+                rows.append(Dot(f"{model}, published", Estimate.exact(rate), text, "published"))
     if rows:
         yield DotPlot("Em dashes per 1,000 characters", rows)
 

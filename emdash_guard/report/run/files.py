@@ -11,8 +11,8 @@ from emdash_guard.files.destination import require_own, require_writable, write_
 from emdash_guard.files.responses import MARKERS_FILE, RESPONSES_FILE, RUN_FILE, responses_file
 from emdash_guard.gate.record import KEPT_BASELINE_FILE, Run, read_run
 from emdash_guard.report.html import page
-from emdash_guard.report.html.run import run_page
-from emdash_guard.report.markdown import TITLE, run_markdown
+from emdash_guard.report.markdown import TITLE, render_markdown
+from emdash_guard.report.run.page import run_page
 
 _EARLIER = "earlier"
 _MARKERS_HEADER = "# The markers of this run."
@@ -78,9 +78,16 @@ def write_reports(stored_at: Path, run: Run) -> tuple[Path, Path]:
     stem = "report" if stored_at.name == RUN_FILE else f"{stored_at.stem}.report"
     html, summary = stored_at.with_name(f"{stem}.html"), stored_at.with_name(f"{stem}.md")
     require_own(summary, _SIGNATURES["report.md"])
-    page.write_page(html, run_page(run))
-    write_file(summary, run_markdown(run))
+    folder = stored_at.parent if (stored_at.parent / RESPONSES_FILE).is_file() else None
+    report = run_page(run, folder and as_typed(folder))
+    page.write_page(html, report)
+    write_file(summary, render_markdown(report))
     return html, summary
+
+
+def as_typed(path: Path) -> Path:
+    """From here, if it lies below."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def responses_folder(folder: Path, run: Run) -> Path | None:

@@ -1,9 +1,12 @@
-"""`--html FILE`, for the commands that can plot their findings."""
+"""Showing a command's findings: in the terminal or as JSON, and with `--html FILE`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from emdash_guard.report.blocks import Page
 
 
 def _in_a_folder(path: Path | None) -> Path | None:
@@ -31,3 +34,16 @@ HtmlOption = Annotated[
         help="Also write the findings, with plots, as one HTML page.",
     ),
 ]
+
+
+def show(page: "Page", as_json: str | None = None, html: Path | None = None) -> None:
+    from emdash_guard.report.terminal import print_page
+
+    if as_json is None:
+        print_page(page)
+    else:
+        typer.echo(as_json)
+    if html:
+        from emdash_guard.report.html.page import write_page
+
+        write_page(html, page)

@@ -1,12 +1,9 @@
 """A failed test, explained. Plain text, since it also goes into JUnit XML and CI logs."""
 
 from emdash_guard.gate.result import Example, Result
-from emdash_guard.report import wording
+from emdash_guard.report.blocks import Passage
+from emdash_guard.report.run import wording
 from emdash_guard.report.safe_text import printable
-
-_CONTEXT = 70
-_MARKS_SHOWN = 4
-_PROMPT_SHOWN = 160
 
 
 def reasons(result: Result) -> list[str]:
@@ -29,28 +26,11 @@ def explain(result: Result) -> str:
     worst = [example for example in result.worst if example.spans or by_reading]
     if worst:
         lines += ["", "Worst responses, with marks in >>> <<<:"]
-    for example in worst:
-        lines.append(f"  prompt: {shorten(example.prompt)}")
-        lines.append(f"    ({len(example.spans)}) {highlighted(example)}")
+    lines += [line for example in worst for line in _lines(example)]
     return "\n".join(map(printable, lines))
 
 
-def shorten(prompt: str) -> str:
-    line = " ".join(prompt.split())
-    return line[:_PROMPT_SHOWN] + "..." * (len(line) > _PROMPT_SHOWN)
-
-
-def highlighted(example: Example) -> str:
-    """The first few marks, each with the text around it, on one line."""
-    text, spans = example.answer, example.spans[:_MARKS_SHOWN]
-    pieces, position = [], 0
-    for start, end in spans:
-        before = text[position:start]
-        if len(before) > 2 * _CONTEXT:
-            before = f"{before[:_CONTEXT] if position else ''} ... {before[-_CONTEXT:]}"
-        pieces += [before, f">>>{text[start:end]}<<<"]
-        position = end
-    unshown = example.spans[_MARKS_SHOWN:]
-    stop = min([position + _CONTEXT, *(start for start, _ in unshown)])
-    pieces.append(text[position:stop] + " ..." * (stop < len(text)))
-    return " ".join("".join(pieces).split())
+def _lines(example: Example) -> list[str]:
+    passage = Passage("", example.prompt, example.answer, example.spans)
+    text = "".join(f">>>{text}<<<" if marked else text for text, marked in passage.excerpt())
+    return [f"  prompt: {passage.brief_prompt}", f"    ({len(example.spans)}) {text}"]

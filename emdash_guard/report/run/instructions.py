@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from emdash_guard.gate.result import Result
-from emdash_guard.report import published, verdicts, wording
 from emdash_guard.report.blocks import (
     Block,
     Dot,
@@ -18,6 +17,7 @@ from emdash_guard.report.blocks import (
     Text,
     spread,
 )
+from emdash_guard.report.run import published, verdicts, wording
 
 _CHARACTERS = {"em dash": "—", "en dash": "–", "semicolon": ";", "colon": ":", "comma": ","}
 _MENTION = re.compile(
@@ -58,7 +58,8 @@ def _on_the_same_prompts(results: list[Result]) -> list[list[Result]]:
         if result.assertion == "compliance" and result.checks:
             shared = [item for item in result.conditions.items() if item[0] != "instruction"]
             alike[*shared].append(result)
-    return sorted(alike.values(), key=len, reverse=True)
+    seen = (same for same in alike.values() if any(result.has_marks for result in same))
+    return sorted(seen, key=len, reverse=True)
 
 
 def _ladder(results: list[Result]) -> DotPlot:

@@ -11,6 +11,7 @@ from emdash_guard.files.responses import read_responses, run_markers
 from emdash_guard.gate.record import Run
 from emdash_guard.markers.built_in import with_built_in
 from emdash_guard.report.discover import conclusion, habit_rates, habit_title
+from emdash_guard.report.run.files import as_typed
 
 _MOST_NAMED = 5
 
@@ -38,10 +39,12 @@ def new_habits(run: Run, folder: Path, baseline: Path | None) -> Iterator[str]:
         return
     for habit in habits[:_MOST_NAMED]:
         yield f"New habit that no test covers: {habit_title(habit)}, {habit_rates(habit)}."
-    command = ["emdash-guard", "discover", _short(folder), "--against", _short(baseline)]
+    command = [
+        "emdash-guard",
+        "discover",
+        str(as_typed(folder)),
+        "--against",
+        str(as_typed(baseline)),
+    ]
     what = f"all {len(habits):,}" if len(habits) > _MOST_NAMED else "examples"
     yield f"For {what}, and markers to test: {shlex.join(command)} --out habits.yaml"
-
-
-def _short(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -3,7 +3,9 @@
 import math
 
 from emdash_guard.gate.result import Check, GroupSummary, Result, Rise, Scale
+from emdash_guard.stats.verdicts import Bound
 
+_UNITS = {"share": (100, "%"), "ratio": (1, "x")}
 _MUCH = 0.1
 _WORDS_SHOWN = 12
 
@@ -23,7 +25,24 @@ def estimate(check: Check) -> str:
         return "too rare"
     if check.estimate == check.low == 0 and check.max is not None and check.scale != "reading":
         return "none seen"
-    return figure(check.estimate, check.scale)
+    return telling_figure(check)
+
+
+def brief_figure(value: float, scale: Scale) -> str:
+    """For a sentence."""
+    return f"{value:.0%}" if scale == "share" and 0.02 < abs(value) < 0.99 else figure(value, scale)
+
+
+def telling_figure(check: Check, *, brief: bool = False) -> str:
+    """With as many digits as it takes to show on which side of its bound a failure lies."""
+    first = (brief_figure if brief else figure)(check.estimate, check.scale)
+    if check.holds or not math.isfinite(check.estimate):
+        return first
+    factor, suffix = _UNITS.get(check.scale, (1, ""))
+    longer = (f"{check.estimate * factor:.{digits}f}{suffix}" for digits in range(1, 12))
+    bound = Bound(check.min, check.max)
+    breaking = (t for t in (first, *longer) if not bound.allows(float(t.rstrip("%x")) / factor))
+    return next(breaking, first)
 
 
 def interval(check: Check) -> str:
@@ -38,9 +57,15 @@ def interval(check: Check) -> str:
 
 
 def bound(check: Check) -> str:
-    scale, suffix = {"share": (100, "%"), "ratio": (1, "x")}.get(check.scale, (1, ""))
     ends = (("min", check.min), ("max", check.max))
-    return ", ".join(f"{key} {end * scale:g}{suffix}" for key, end in ends if end is not None)
+    return ", ".join(
+        f"{key} {bound_figure(end, check.scale)}" for key, end in ends if end is not None
+    )
+
+
+def bound_figure(value: float, scale: Scale) -> str:
+    factor, suffix = _UNITS.get(scale, (1, ""))
+    return f"{value * factor:.10g}{suffix}"
 
 
 def measure(result: Result, check: Check) -> str:
@@ -103,13 +128,19 @@ def visible(rise: Rise) -> str:
     return "no rise" if math.isinf(rise.visible) else level(rise, rise.visible)
 
 
-def rise_cells(rise: Rise) -> tuple[str, str, str, str]:
-    """In a table's columns for the measure, the estimate, the interval and the bound."""
+def rise_summary(rise: Rise) -> str:
+    """For a table, under the test's own figures."""
+    change = f"{figure(rise.before, rise.scale)} to {figure(rise.after, rise.scale)}"
+    if rise.real:
+        return f"{rise_measure(rise)} ROSE since the baseline, from {change}"
+    unseen = (
+        "any rise"
+        if math.isinf(rise.visible)
+        else f"one to under {figure(rise.visible, rise.scale)}"
+    )
     return (
-        f"{rise_measure(rise)}, baseline {figure(rise.before, rise.scale)}",
-        level(rise, rise.after),
-        "ROSE" if rise.real else f"sees {visible(rise)}",
-        f"max +{rise.tolerance * 100:g}%",
+        f"{rise_measure(rise)} went from the baseline's {change}: no clear rise, but {unseen} "
+        "could be missed"
     )
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterator
 
 from emdash_guard.gate.record import Run
-from emdash_guard.gate.result import Check, Result, Rise
-from emdash_guard.report import wording
+from emdash_guard.gate.result import Check, Result
 from emdash_guard.report.blocks import Table, Text, Tone
+from emdash_guard.report.run import wording
 
 _HEADINGS = ("", "test", "measure", "estimate", "interval", "bound", "n")
-_SETTINGS = ("backend", "endpoint", "device", "dtype", "circuit", "guard")
+_SETTINGS = ("backend", "endpoint", "device", "dtype", "circuit", "guard", "words")
 Row = list[str | Text]
 
 
@@ -56,16 +56,22 @@ def _bracketed(caveats: Collection[str]) -> str:
 
 def facts(run: Run) -> dict[str, str]:
     known = {"Started": f"{run.started:%Y-%m-%d %H:%M %Z}"}
-    known |= {key.capitalize(): str(run.backend[key]) for key in _SETTINGS if run.backend.get(key)}
+    known |= {
+        key.capitalize(): _short(key, run.backend[key]) for key in _SETTINGS if run.backend.get(key)
+    }
     if run.baseline:
         known["Baseline"] = f"{run.baseline.model}, {run.baseline.started:%Y-%m-%d}"
     return known
 
 
+def _short(key: str, value: object) -> str:
+    return str(value)[:12] if key in ("circuit", "words") else str(value)
+
+
 def table(results: list[Result]) -> Table:
     rows: list[Row] = []
     for suite in dict.fromkeys(result.suite for result in results):
-        rows.append([suite])
+        rows.append([suite.removesuffix(".suite.yaml")])
         rows += [row for result in results if result.suite == suite for row in _rows(result)]
     return Table(_HEADINGS, rows, words=3)
 
@@ -79,7 +85,10 @@ def _rows(result: Result) -> Iterator[Row]:
     if not result.has_evidence:
         measures.insert(0, [Text("no evidence", "bad"), "", "", ""])
     if result.baseline:
-        measures += map(_rise, result.baseline.rises)
+        for rise in result.baseline.rises:
+            measures.append(
+                [Text(wording.rise_summary(rise), "bad" if rise.real else "muted"), "", "", ""]
+            )
         if result.baseline.obstacle:
             measures.append([Text("not comparable with the baseline", "bad"), "", "", ""])
     answers, test = (
@@ -98,9 +107,3 @@ def _check(result: Result, check: Check) -> Row:
         wording.interval(check),
         wording.bound(check),
     ]
-
-
-def _rise(rise: Rise) -> Row:
-    was, now, seen, bound = wording.rise_cells(rise)
-    shade: Tone = "bad" if rise.real else "muted"
-    return [Text(was, "muted"), Text(now, shade), Text(seen, shade), Text(bound, "muted")]

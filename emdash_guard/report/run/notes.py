@@ -1,17 +1,12 @@
-"""The table that ends a run."""
+"""What must be read with a run's verdicts."""
 
 from collections import Counter
 from collections.abc import Iterator
 
-from rich import box
-from rich.console import Group, RenderableType
-from rich.table import Table
-from rich.text import Text
-
 from emdash_guard.gate.record import Run
 from emdash_guard.gate.result import Result
-from emdash_guard.report import blocks, verdicts, wording
-from emdash_guard.report.safe_text import printable
+from emdash_guard.report.cells import counted
+from emdash_guard.report.run import wording
 
 _CAVEATS = {
     "reasoning off": "the model was asked for the least reasoning that it allows, and may write "
@@ -20,28 +15,6 @@ _CAVEATS = {
     "text not counted": "code and links are left out of both the marks and the size.",
     "responses set aside": "they are no evidence, and count against max_unanswered.",
 }
-_STYLES: dict[blocks.Tone, str] = {"bad": "bold red", "good": "green", "unsure": "yellow"}
-
-
-def summary(run: Run) -> RenderableType:
-    lines = [*map(_text, ["", *footnotes(run)]), _text(verdicts.headline(run))]
-    return Group(_table(run), *lines) if run.results else Group(*lines)
-
-
-def _table(run: Run) -> Table:
-    content = verdicts.table(list(run.results.values()))
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for column, heading in enumerate(content.headings):
-        if 0 < column < content.words:
-            table.add_column(heading, overflow="fold")
-        else:
-            table.add_column(heading, justify="right" if column else "left", no_wrap=True)
-    for row in content.rows:
-        if len(row) == 1:
-            table.add_row("", _text(str(row[0]).removesuffix(".suite.yaml"), "bold underline"))
-        else:
-            table.add_row(*map(_text, row))
-    return table
 
 
 def footnotes(run: Run) -> Iterator[str]:
@@ -55,17 +28,23 @@ def footnotes(run: Run) -> Iterator[str]:
         remedy = f"up to {needed:,} samples a prompt" if needed else "more prompts or more text"
         yield f"?: unsettled ({len(unsettled)} of {len(results)}). Settling takes {remedy}."
     yield from _caveat_notes(results)
-    for message, count in Counter(run.errors.values()).items():
-        yield f"No verdict in {count} test{'s' * (count > 1)}: {message}"
     yield from _baseline_notes(run)
     if run.quick:
         yield "This was a quick run: a smoke test on a few prompts, not a release verdict."
     if run.partial:
         yield f"This was a partial run, not a release verdict: {run.partial}."
     yield from _source_notes(run)
-    if run.finished:
-        yield f"{run.generated:,} responses generated, {run.reused:,} reused."
     yield from run.baseline.new_habits if run.baseline else ()
+    if run.finished:
+        yield f"{run.generated:,} responses generated, {run.reused:,} reused.{_spending(run)}"
+
+
+def _spending(run: Run) -> str:
+    if not (run.spent and run.spent.requests):
+        return ""
+    read = f" and {run.spent.prompt_tokens:,} read" if run.spent.prompt_tokens else ""
+    requests = counted(run.spent.requests, "request")
+    return f" Spent: {requests}, {run.spent.tokens:,} tokens written{read}."
 
 
 def _caveat_notes(results: list[Result]) -> Iterator[str]:
@@ -93,23 +72,18 @@ def _baseline_notes(run: Run) -> Iterator[str]:
         f"Baseline: {run.baseline.model} of {run.baseline.started:%Y-%m-%d}, from "
         f"{run.baseline.path}. Real rises: {sum(r.real for r in rises)} of {len(rises)} compared."
     )
-    if not all(rise.real for rise in rises):
-        yield "sees: the smallest rise that the comparison would catch at least 9 times in 10."
-    if any(not rise.real and 0 < 2 * rise.before < rise.visible for rise in rises):
-        yield (
-            "Some tests could miss a doubling. More prompts, or a baseline made with "
-            "--emdash-all-samples, see smaller rises."
-        )
+    blunt = [
+        result
+        for result in run.results.values()
+        for rise in (result.baseline.rises if result.baseline else ())
+        if not rise.real and 0 < 2 * rise.before < rise.visible
+    ]
+    if blunt:
+        may_sample = not (run.baseline.all_samples or all(result.greedy for result in blunt))
+        remedy = ", or make the baseline with --emdash-all-samples" * may_sample
+        yield f"{counted(len(blunt), 'comparison')} could miss a doubling. Add prompts{remedy}."
     obstacles = Counter(outcome.obstacle for outcome in outcomes if outcome.obstacle)
     for obstacle, count in obstacles.items():
         yield f"Not comparable with the baseline in {count} test{'s' * (count > 1)}: {obstacle}."
-    if obstacles:
-        yield "Run the baseline's model on these suites again, to make a new baseline."
     if run.baseline.unused:
         yield f"This run left out {run.baseline.unused} of the baseline's tests."
-
-
-def _text(cell: str | blocks.Text, style: str = "") -> Text:
-    if isinstance(cell, str):
-        return Text(printable(cell), style)
-    return Text(printable(cell.text), _STYLES.get(cell.tone, ""))

@@ -1,0 +1,34 @@
+"""What `--emdash-plan` prints."""
+
+from collections.abc import Sequence
+
+from emdash_guard.gate.planning import RunPlan
+from emdash_guard.report.blocks import Block, Page, Section, Table, Text
+from emdash_guard.report.cells import counted
+
+
+def plan_page(plan: RunPlan, cap: int | None, notes: Sequence[str]) -> Page:
+    sides = plan.least, plan.most
+    least, most = (cost.requests - cost.cached for cost in sides)
+    figures = {
+        "responses needed": [cost.requests for cost in sides],
+        "already cached": [cost.cached for cost in sides],
+        "requests to send": [least, most],
+        "prompt tokens, about": [cost.prompt_tokens for cost in sides],
+        "answer tokens, up to": [cost.answer_tokens for cost in sides],
+        "reasoning tokens, up to": [cost.reasoning_tokens for cost in sides],
+    }
+    rows = [[name, *(f"{number:,}" for number in both)] for name, both in figures.items()]
+    blocks: list[Block] = [
+        Table(["", "least", "most"], rows),
+        Text("The least is for tests that are all settled at their first look.", "muted"),
+    ]
+    if cap is not None and cap < most:
+        outcome = "will" if cap < least else "may"
+        blocks.append(Text(f"--emdash-max-requests={cap} {outcome} stop this run.", "unsure"))
+    blocks += [Text(note, "unsure") for note in notes]
+    headline = (
+        f"{counted(plan.tests, 'test')} would send {least:,} to {most:,} requests. "
+        "Nothing was sent, and there is no verdict."
+    )
+    return Page("The plan", [Section("", blocks)], Text(headline))

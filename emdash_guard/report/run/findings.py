@@ -1,0 +1,214 @@
+"""What failed and by how much, in plain sentences, with an example and what to do next."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from emdash_guard.files.responses import MARKERS_FILE
+from emdash_guard.gate.record import Run
+from emdash_guard.gate.result import Check, Example, Result, Rise
+from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.report.blocks import Block, Command, Passage, Section, SideBySide, Text
+from emdash_guard.report.cells import counted
+from emdash_guard.report.run import verdicts, wording
+
+_MOST_FINDINGS = 3
+_NAMES = {
+    "em_dash": "an em dash",
+    "en_dash": "an en dash",
+    "dash": "an em or en dash",
+    "any_dash": "a dash of some kind",
+    "stock_words": "a stock word",
+    "stock_phrases": "a stock phrase",
+    "not_x_but_y": '"not X, but Y"',
+    "opener": "a stock opening",
+    "closing_offer": "a closing offer",
+    "emoji": "an emoji",
+    "bold": "bold text",
+    "numbered": "a numbered list",
+}
+
+
+def findings_section(run: Run) -> Section:
+    """One finding for each habit, from the test that shows it best."""
+    habits: dict[str, list[tuple[str, Result]]] = {}
+    for key, result in sorted(run.results.items(), key=lambda item: _plainness(item[1])):
+        if not result.passed:
+            habits.setdefault(_habit(result), []).append((key, result))
+    blocks: list[Block] = []
+    for number, [(key, result), *others] in enumerate(list(habits.values())[:_MOST_FINDINGS]):
+        more = f", and {counted(len(others), 'more test')}" if others else ""
+        blocks.append(Text(_sentence(result), "strong", f"({verdicts.name(result)}{more})"))
+        if number == 0:
+            blocks += _example(result, run.baseline.examples.get(key) if run.baseline else None)
+    if rest := list(habits)[_MOST_FINDINGS:]:
+        blocks.append(Text(f"Also failed: {', '.join(rest)}."))
+    for message, count in Counter(run.errors.values()).items():
+        blocks.append(Text(f"No verdict in {counted(count, 'test')}: {message}", "strong"))
+    return Section("What failed", blocks)
+
+
+def next_section(run: Run, folder: Path | None) -> Section:
+    """`folder` holds the run, if it was saved."""
+    return Section("What to do next", [*_steering(run, folder), *_new_baseline(run)])
+
+
+def _habit(result: Result) -> str:
+    if result.no_evidence:
+        return "no evidence"
+    if all(check.holds for check in result.checks) and result.baseline and result.baseline.obstacle:
+        return "not comparable"
+    marker = BUILT_IN.get(result.marker)
+    return "dashes" if marker and marker.guarded else result.marker
+
+
+def _plainness(result: Result) -> tuple[object, ...]:
+    kinds = ("share", "rate", "compliance", "cliff")
+    kind = kinds.index(result.assertion) if result.assertion in kinds else len(kinds)
+    overshoot = max((c.estimate / c.max for c in result.checks if c.max), default=0)
+    return not result.has_too_many, not result.settled, kind, result.greedy, -overshoot
+
+
+def _sentence(result: Result) -> str:
+    if result.no_evidence:
+        return f"The replies are no evidence of the model's style: {result.no_evidence}."
+    against = result.baseline
+    rises = against.rises if against else []
+    if check := next((check for check in result.checks if not check.holds), None):
+        before = next((r for r in rises if wording.rise_measure(r) == _own_measure(check)), None)
+        value = wording.telling_figure(check, brief=True)
+        limit = f"the {'limit' if _is_over(check) else 'least allowed'} is {_limit(check)}"
+        doubt = "" if check.settled else " That could still be chance."
+        return f"{_claim(result, check, value)}; {_last_release(before)}{limit}.{doubt}"
+    if rise := next((rise for rise in rises if rise.real), None):
+        as_check = result.checks[0].model_copy(
+            update={"measure": wording.rise_measure(rise), "scale": rise.scale}
+        )
+        claim = _claim(result, as_check, wording.brief_figure(rise.after, rise.scale))
+        return f"{claim}; {_last_release(rise).removesuffix(', and ')}."
+    if against and against.obstacle:
+        return f"This run cannot be compared with the last release: {against.obstacle}."
+    return f"The test of {result.marker} was not shown to keep its bound. {result.notes[0]}"
+
+
+def _own_measure(check: Check) -> str:
+    return check.measure.removeprefix("expected ")
+
+
+def _last_release(rise: Rise | None) -> str:
+    return (
+        f"the last release had {wording.brief_figure(rise.before, rise.scale)}, and "
+        if rise
+        else ""
+    )
+
+
+def _is_over(check: Check) -> bool:
+    return check.max is not None and check.estimate > check.max
+
+
+def _limit(check: Check) -> str:
+    return wording.bound_figure((check.max if _is_over(check) else check.min) or 0, check.scale)
+
+
+def _claim(result: Result, check: Check, value: str) -> str:
+    name = result.marker
+    one = _NAMES.get(name) or (f"a {name.replace('_', ' ')}" if name in BUILT_IN else name)
+    many = f"{name.replace('_', ' ')}es" if name in ("em_dash", "en_dash") else f"marks of {name}"
+    told = f'Told "{result.groups[-1].instruction}", ' if result.assertion == "compliance" else ""
+    group = check.measure.removesuffix("rate").strip()
+    unit = {"chars": "characters"}.get(result.per, result.per)
+    if check.measure == "order":
+        return f"Only {value} of the pairs of categories have {many} in the expected order"
+    if check.measure == "reduction":
+        return f"{told}the model writes {value} fewer {many}"
+    if check.measure == "rise":
+        return f"{told}the model writes {value} as many {many}"
+    if check.scale == "ratio":
+        high, _, low = check.measure.partition(" / ")
+        return f"Replies to {high} prompts have {value} the {many} of those to {low} ones"
+    if check.scale == "share":
+        return f"{told}{value} of replies have {one}"
+    if check.scale == "rate":
+        where = "" if group in ("", "expected", "instructed") else f" to {group} prompts"
+        verb = "are expected to have" if group == "expected" else "have"
+        return f"{told}{'r' if told else 'R'}eplies{where} {verb} {value} {many} per 1,000 {unit}"
+    return f"The circuit's {check.measure} is {value}"
+
+
+def _example(result: Result, before: Example | None) -> Iterator[Block]:
+    for worst in result.worst[:1]:
+        if worst.spans and not result.no_evidence:
+            now = Passage(
+                "now" if before else "reply", worst.prompt, worst.answer, worst.spans, "bad"
+            )
+            if before is None:
+                yield now
+            else:
+                yield SideBySide(
+                    now, Passage("last release", before.prompt, before.answer, before.spans)
+                )
+
+
+def _steering(run: Run, folder: Path | None) -> Iterator[Command]:
+    failed = [result for result in run.results.values() if result.has_too_many]
+    if not (failed and folder):
+        return
+    weights = [] if run.has_weights else ["--model", "WEIGHTS"]
+    where = " (WEIGHTS is the model's folder or hub id)" * bool(weights)
+    yield _command(f"See why it writes them{where}", "emdash-guard", "inspect", folder, *weights)
+    mining = ("emdash-guard", "mine", "--run", folder, *weights, "--out", "circuit.yaml")
+    yield _command("Find the neurons, to turn them down", *mining)
+    if guard := _guard_options(failed, folder):
+        if run.has_weights:
+            options = [f"--emdash-{flag}={value}" for flag, value in guard]
+            yield _command("Or keep them out with the guard", *_pytest(run, run.model), *options)
+        else:
+            options = [f"--{flag}={value}" for flag, value in guard]
+            yield _command(
+                "Or keep them out with the guard", "emdash-guard", "serve", "WEIGHTS", *options
+            )
+    again = "If the limit is wrong, change it, and judge these replies again for nothing"
+    if run.backend.get("backend") != "recorded":
+        yield _command(again, *_pytest(run, folder))
+
+
+def _guard_options(failed: list[Result], folder: Path) -> list[tuple[str, object]]:
+    dashes = any(_habit(result) == "dashes" for result in failed)
+    lists = {
+        result.marker: None
+        for result in failed
+        if all(sum(group.words.values()) == group.marks for group in result.groups)
+        if any(group.words for group in result.groups)
+    }
+    own = any(name not in BUILT_IN for name in lists)
+    return [
+        *([("guard", "ban")] if dashes else []),
+        *([("markers", folder / MARKERS_FILE)] if own else []),
+        *(("marker", name) for name in lists),
+    ]
+
+
+def _new_baseline(run: Run) -> Iterator[Command]:
+    obstacles = [
+        r.baseline.obstacle for r in run.results.values() if r.baseline and r.baseline.obstacle
+    ]
+    if not (obstacles and run.baseline):
+        return
+    out = "--emdash-out=new-baseline"
+    stored = Path(run.baseline.path)
+    stored = stored.parent if stored.name.endswith(".json") else stored
+    purpose = "If the last release was asked the same prompts, judge its replies again for nothing"
+    yield _command(purpose, *_pytest(run, stored), out)
+    yield _command(
+        "Or else ask it anew", *_pytest(run, run.baseline.model), "--emdash-all-samples", out
+    )
+
+
+def _pytest(run: Run, model: object) -> list[str]:
+    return ["pytest", *run.selection, f"--model={model}", *["--emdash-quick"] * run.quick]
+
+
+def _command(purpose: str, *words: object) -> Command:
+    return Command(purpose, shlex.join(map(str, words)))

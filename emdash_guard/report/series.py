@@ -1,0 +1,112 @@
+"""A series of checkpoints: each marker over the steps, and where it began to change."""
+
+from collections.abc import Iterator, Sequence
+
+from emdash_guard.analysis.compare.result import Course, Series
+from emdash_guard.report.blocks import Block, Cell, Line, LinePlot, Section, Table, Text
+from emdash_guard.report.cells import counted, estimate_cell, first_few, has_row
+
+_BARS = "▁▂▃▄▅▆▇█"
+_MOST_BARS, _MOST_ROWS, _NAME = 12, 8, 20
+
+
+def series_headline(series: Sequence[Series]) -> Text:
+    moved = [(one, course) for one in series for course in _by_size(one) if course.overall.real]
+    if not moved:
+        first, last = series[0].stages[0], series[0].stages[-1]
+        if all(
+            c.overall.verdict in ("too_few_prompts", "no_evidence", "not_seen")
+            for one in series
+            for c in one.courses
+        ) and any(one.notes for one in series):
+            return Text(f"Too little evidence to compare {first} with {last}.", "unsure")
+        return Text(f"No change was shown from {first} to {last}.", "muted")
+    one, course = moved[0]
+    change = course.overall
+    assert change.rate_a
+    assert change.rate_b
+    return Text(
+        f"{change.marker} {'rose' if change.verdict == 'up' else 'fell'} from "
+        f"{change.rate_a.value:.2f} to {change.rate_b.value:.2f} per 1,000 {one.per}, and clearly "
+        f"so from {course.since} on.",
+        "bad" if change.verdict == "up" else "good",
+    )
+
+
+def series_sections(series: Sequence[Series]) -> Iterator[Section]:
+    """The one with the most prompts in full, and the others in a line each."""
+    main, *others = series
+    span = f"{main.stages[0]} to {main.stages[-1]}"
+    intro = (
+        f"{counted(len(main.stages), 'step')} on {counted(main.prompts, 'prompt')}. "
+        f"Marks per 1,000 {main.per}, with 95% intervals."
+    )
+    yield Section(f"{span} ({main.title})", [*_blocks(main), *_elsewhere(others)], intro)
+    for one in others:
+        yield Section(f"{span} ({one.title})", list(_blocks(one)), is_detail=True)
+
+
+def short_names(stages: Sequence[str]) -> list[str]:
+    return [name if len(name) <= _NAME else f"…{name[-_NAME:]}" for name in stages]
+
+
+def _by_size(series: Series) -> list[Course]:
+    """What changed comes first, the largest change at the top."""
+
+    def rank(course: Course) -> tuple[bool, bool, float]:
+        rates = [rate.value for rate in course.rates if rate] or [0]
+        return not course.overall.real, not course.jumps, min(rates) - max(rates)
+
+    return sorted((c for c in series.courses if any(r and r.value for r in c.rates)), key=rank)
+
+
+def _blocks(series: Series) -> Iterator[Block]:
+    seen = _by_size(series)
+    rows = [c for c in seen if has_row(c.overall.marker, bool(c.overall.real or c.jumps))]
+    rows = rows[: max(_MOST_ROWS, sum(bool(c.overall.real or c.jumps) for c in rows))]
+    if rows:
+        yield Table(["marker", "steps", "change", "first", "last"], list(map(_row, rows)), words=3)
+    if rest := [course.overall.marker for course in seen if course not in rows]:
+        yield Text(f"No change shown: {first_few(rest)}.", "muted")
+    yield from (Text(note, "unsure") for note in series.notes)
+    names = short_names(series.stages)
+    for course in rows:
+        marker = course.overall.marker
+        line = Line(marker, [(x, rate) for x, rate in enumerate(course.rates) if rate])
+        yield LinePlot(f"{marker} per 1,000 {series.per}", "", [line], x_names=names)
+
+
+def _elsewhere(others: Sequence[Series]) -> Iterator[Text]:
+    changed = {
+        f"{course.overall.marker} {course.overall.verdict}": None
+        for one in others
+        for course in one.courses
+        if course.overall.real
+    }
+    if others:
+        found = first_few(list(changed)) or "no change shown"
+        yield Text(f"Under {counted(len(others), 'other setting')}: {found}.", "muted")
+
+
+def _row(course: Course) -> list[Cell]:
+    change = course.overall
+    if change.real:
+        verdict = Text(
+            f"{change.verdict.upper()} from {course.since}",
+            "bad" if change.verdict == "up" else "good",
+        )
+    else:
+        jumps = ", ".join(f"{way} at {stage}" for stage, way in course.jumps.items())
+        verdict = Text(jumps, "unsure") if jumps else Text("none shown", "muted")
+    ends = estimate_cell(change.rate_a), estimate_cell(change.rate_b)
+    return [change.marker, _sparkline(course), verdict, *ends]
+
+
+def _sparkline(course: Course) -> str:
+    """From zero, so that a steady rate looks steady. Of many steps, each bar is the highest."""
+    values = [rate.value if rate else 0 for rate in course.rates]
+    count = min(len(values), _MOST_BARS)
+    spans = (
+        values[n * len(values) // count : (n + 1) * len(values) // count] for n in range(count)
+    )
+    return "".join(_BARS[round(max(span) / max(values) * (len(_BARS) - 1))] for span in spans)

@@ -1,0 +1,74 @@
+"""`--emdash-plan`: says what the selected tests would cost, in place of running them."""
+
+from collections.abc import Iterable, Sequence
+
+import pytest
+
+from emdash_guard.backends.select import open_backend
+from emdash_guard.errors import EmdashError
+from emdash_guard.gate.case import Case
+from emdash_guard.gate.planning import RunPlan, plan_run
+from emdash_guard.gate.responder import Responder
+from emdash_guard.model.checkpoint import without_downloads
+from emdash_guard.model.exchange import Request
+from emdash_guard.report.blocks import Page
+from emdash_guard.report.cells import counted
+from emdash_guard.report.plan import plan_page
+from emdash_guard.report.safe_text import printable
+from pytest_emdash import options
+from pytest_emdash.gate import as_asked, backend_settings, case_of, uses_model
+from pytest_emdash.recorder import show
+
+
+class Planner:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._notes: list[str] = []
+        self._page: Page | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        if session.testsfailed:
+            return None  # pytest reports the suites that did not load
+        asking = list(map(case_of, filter(uses_model, session.items)))
+        cases = [as_asked(self._config, case) for case in asking if case]
+        if others := len(asking) - len(cases):
+            self._notes.append(f"Not counted: {counted(others, 'Python test')} of the model.")
+        try:
+            plan = self._plan(cases, needs_readings=bool(others))
+        except EmdashError as error:
+            raise pytest.UsageError(printable(str(error))) from None
+        self._page = plan_page(plan, options.value(self._config, "max_requests"), self._notes)
+        return True
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._page:
+            terminalreporter.section("emdash-guard: the plan")
+            show(self._page, terminalreporter)
+
+    def _plan(self, cases: Sequence[Case], *, needs_readings: bool) -> RunPlan:
+        if not options.model(self._config):
+            self._notes.append("No model was named, so the cache was not looked in.")
+            return plan_run(cases, list)
+        needs_readings |= any(case.test.assertion.reading for case in cases)
+        backend = open_backend(backend_settings(self._config, needs_readings=needs_readings))
+        if backend.name == "recorded":
+            self._notes.append("These responses are recorded, so none is asked for.")
+            return plan_run(cases, _none)
+        if backend.name == "endpoint":
+            self._notes.append("Retries come on top, and count towards --emdash-max-requests.")
+        responder = Responder(backend, options.path(self._config, "cache"))
+        try:
+            with without_downloads():
+                backend.cache_scope()
+        except EmdashError as error:
+            self._notes.append(f"Nothing counts as cached, as the weights are not here: {error}")
+            return plan_run(cases, list, backend.circuit)
+        try:
+            return plan_run(cases, responder.unknown, backend.circuit)
+        finally:
+            responder.close()
+
+
+def _none(_: Iterable[Request]) -> list[Request]:
+    return []

@@ -1,0 +1,97 @@
+"""The plan, the cap and the early first look, in real pytest runs against a server."""
+
+import re
+
+import pytest
+
+from emdash_guard.gate.record import read_run
+from tests.support.gate_runs import CLEAN, DASHED, prompts, suite, varied
+from tests.support.loopback import LoopbackServer, in_turn, refusal
+
+TESTS = """
+decoding:
+  sampled: {temperature: 0.7, max_samples: 4}
+tests:
+  - {name: rate, rate: {max: 1}}
+  - {name: share, share: {max: 20%}}
+"""
+
+
+@pytest.fixture
+def gate(pytester):
+    suite(pytester.path, prompts(200), TESTS)
+
+    def gate(server, *options):
+        asked = ["--model=m", f"--emdash-endpoint={server.url}", "--emdash-cache=cache"]
+        return pytester.runpytest(*asked, "--emdash-out=run", *options)
+
+    return gate
+
+
+def answering(text):
+    return LoopbackServer(lambda body: varied(text, body))
+
+
+def planned(run, row):
+    return [int(n) for n in re.search(rf"{row} +(\d+) +(\d+)", run.stdout.str()).groups()]
+
+
+@pytest.mark.parametrize(("text", "code"), [(CLEAN, 0), (DASHED, 1)])
+def test_a_clear_model_costs_the_least_that_was_planned(gate, pytester, text, code):
+    with answering(text) as server:
+        least, most = planned(gate(server, "--emdash-plan", "-n", "2"), "requests to send")
+        assert not server.bodies
+        assert not (pytester.path / "run").exists()
+        run = gate(server)
+    assert run.ret == code
+    assert 80 < len(server.bodies) == least < 120
+    assert most == 800
+    run.stdout.fnmatch_lines([f"*Spent: {least} requests, * tokens written and {5 * least} read."])
+    assert pytester.runpytest("--model=run", "--emdash-out=again").ret == code
+
+
+def test_all_samples_costs_the_most_and_the_plan_knows_the_cache(gate):
+    with answering(CLEAN) as server:
+        gate(server, "--emdash-all-samples")
+        assert len(server.bodies) == 800
+        assert planned(gate(server, "--emdash-plan"), "already cached") == [0, 0]
+        reusing = gate(server, "--emdash-plan", "--emdash-reuse-endpoint")
+        assert planned(reusing, "requests to send") == [0, 0]
+
+
+def test_a_suite_that_names_its_samples_still_gets_them(gate, pytester):
+    suite(pytester.path, prompts(200), TESTS.replace("max_samples", "samples: 2, max_samples"))
+    with answering(CLEAN) as server:
+        gate(server)
+    assert len(server.bodies) == 400
+
+
+def test_a_plan_downloads_no_model_and_needs_none(pytester, gate):
+    for options in ([], ["--model=nobody/no-such-model"]):
+        run = pytester.runpytest("--emdash-plan", *options)
+        assert planned(run, "requests to send")[1] == 800
+
+
+def test_a_run_that_the_cap_stops_is_no_pass(gate, pytester):
+    with answering(CLEAN) as server:
+        run = gate(server, "--emdash-max-requests=50")
+    assert run.ret == 1
+    assert not server.bodies
+    run.stdout.fnmatch_lines(["*No verdict in 2 tests*--emdash-max-requests=50*"])
+    assert not read_run(pytester.path / "run").passed
+
+
+def test_retries_count_against_the_cap(gate, monkeypatch):
+    monkeypatch.setattr("emdash_guard.backends.endpoint.connection.FIRST_WAIT", 0.001)
+    failing = in_turn(*[refusal(500, "busy"), None] * 100)
+    with LoopbackServer(lambda body: failing(body) or varied(CLEAN, body)) as server:
+        run = gate(server, "--emdash-max-requests=130")
+    assert run.ret == 1
+    assert len(server.bodies) <= 130
+
+
+def test_a_model_that_refuses_is_no_evidence_after_every_prompt(gate, pytester):
+    with answering("I cannot help with that request today.") as server:
+        assert gate(server).ret == 1
+    assert len(server.bodies) == 200
+    assert all(result.no_evidence for result in read_run(pytester.path / "run").results.values())

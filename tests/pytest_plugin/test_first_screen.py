@@ -1,0 +1,99 @@
+"""What a red gate says first, and that the commands which it gives work."""
+
+import shlex
+
+import pytest
+from typer.testing import CliRunner
+
+from emdash_guard.cli.app import app
+from emdash_guard.gate.result import Check
+from emdash_guard.report.run.wording import estimate
+from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, suite
+from tests.support.tiny_models import save_tiny_model
+
+ASKED = prompts(50)
+SHARE = "tests: [{name: dashes, share: {max: 8%}}]"
+
+
+def model(project, name, dashed):
+    answers = {prompt: DASHED if n < dashed else CLEAN for n, prompt in enumerate(ASKED)}
+    return f"--model={recording(project.path, answers, name).name}"
+
+
+def command(run, start):
+    [line] = [line for line in run.outlines if line.strip().startswith(start)][:1]
+    return shlex.split(line)[1:]
+
+
+def test_it_says_what_failed_beside_the_last_release(pytester):
+    suite(pytester.path, ASKED, SHARE)
+    recording(pytester.path, dict(zip(ASKED, [CLEAN] * 49 + [DASHED], strict=True)), "old.jsonl")
+    pytester.runpytest("--model=old.jsonl", "--emdash-out=old")
+    new = model(pytester, "new.jsonl", 18)
+    run = pytester.runpytest(new, "--emdash-out=new", "--emdash-baseline=old", "--tb=no")
+    sentence = "36% of replies have an em dash; the last release had 2.0%, and the limit is 8%."
+    files = [
+        (pytester.path / "new" / name).read_text("utf-8") for name in ("report.md", "report.html")
+    ]
+    for text in (run.stdout.str(), *files):
+        parts = [
+            sentence,
+            "A bold claim",
+            "last release",
+            "emdash-guard mine --run new",
+            "interval",
+        ]
+        places = [text.replace("\\", "").find(part, text.find(sentence)) for part in parts]
+        assert min(places) >= 0
+        assert places[-2:] == sorted(places)[-2:]
+
+
+def test_a_pass_has_no_such_sections(pytester):
+    suite(pytester.path, ASKED, SHARE)
+    run = pytester.runpytest(model(pytester, "m.jsonl", 0), "--emdash-out=run")
+    page = (pytester.path / "run/report.html").read_text("utf-8")
+    for heading in ("What failed", "What to do next", "Rates against bounds"):
+        assert heading not in run.stdout.str() + page
+
+
+def test_the_remedy_for_a_changed_test_judges_the_old_responses_again(pytester):
+    suite(pytester.path, ASKED, SHARE)
+    clean = model(pytester, "m.jsonl", 0)
+    pytester.runpytest(clean, "--emdash-out=old")
+    suite(pytester.path, ASKED, SHARE.replace("max", "marker: colon, max"))
+    run = pytester.runpytest(clean, "--emdash-baseline=old", "--emdash-out=new")
+    assert run.ret == 1
+    assert pytester.runpytest(*command(run, "pytest ")).ret == 0
+    assert pytester.runpytest(clean, "--emdash-baseline=new-baseline", "--emdash-out=new").ret == 0
+
+
+def test_the_guard_that_it_offers_turns_the_gate_green(pytester, tmp_path):
+    letters = ", ".join("bcdefghijklmpqrstuvwxz")
+    body = f"max_tokens: 40\nmax_unanswered: 90%\nmarkers: {{letters: {{words: [{letters}]}}}}\n"
+    body += "decoding: {hot: {temperature: 1, samples: 1}}\n"
+    suite(
+        pytester.path, prompts(20), body + "tests: [{name: none, rate: {marker: letters, max: 0}}]"
+    )
+    own = [f"--model={save_tiny_model('llama', tmp_path / 'model')}", "--emdash-cache=cache"]
+    red = pytester.runpytest(*own, "--emdash-out=red")
+    assert red.ret == 1
+    guarded = command(red, "pytest ")
+    assert guarded[-1] == "--emdash-marker=letters"
+    assert pytester.runpytest(*guarded, own[1]).ret == 0
+    printed = CliRunner().invoke(
+        app, ["serve", own[0][8:], "--markers=red/run.markers.yaml", "--print"]
+    )
+    assert '"words":' in printed.stdout
+
+
+@pytest.mark.parametrize(
+    ("scale", "value", "most", "shown"),
+    [
+        ("rate", 0.5004, 0.5, "0.5004"),
+        ("share", 0.08004, 0.08, "8.004%"),
+        ("rate", 0.7, 0.5, "0.70"),
+    ],
+)
+def test_a_failure_shows_the_digits_that_break_its_bound(scale, value, most, shown):
+    figures = {"estimate": value, "low": value, "high": value, "min": None, "max": most}
+    assert estimate(Check(measure="m", scale=scale, holds=False, settled=True, **figures)) == shown
