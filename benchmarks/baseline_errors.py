@@ -10,14 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.simulated_model import Habit, Truth
+from benchmarks.simulated_model import Habit, SimulatedRun, Truth
 from benchmarks.verdict_errors import CHARS_BY_FILE, ESSAY, HABITS, TYPICAL, shipped_cases
 from emdash_guard.gate.baseline import RiseRule
 from emdash_guard.gate.case import Case
 from emdash_guard.gate.result import Rise
-from emdash_guard.gate.running import decide
 from emdash_guard.stats.rise import Pairs, PerPrompt
-from emdash_guard.stats.tally import Tally
 
 RATE = 0.7
 """Per 1,000 characters, for every marker in every group."""
@@ -40,30 +38,18 @@ class _Run:
     """One run of one test. The two runs share no randomness, greedy ones included."""
 
     def __init__(self, rng: np.random.Generator, case: Case, truths: Mapping[str, Truth]) -> None:
-        self._case = case
-        self._drawn = {g: t.sample(rng, case.decoding.rounds[-1]) for g, t in truths.items()}
-        self.samples = 0
+        self._case, self._truths = case, truths
+        self._run = SimulatedRun(rng, truths, case.looks)
 
     def finish(self, may_stop=lambda: True) -> None:
-        case = self._case
-        greedy = case.decoding.sampling.greedy
-        decide(
-            case.test.assertion, case.decoding.rounds, self._draw, greedy=greedy, may_stop=may_stop
-        )
+        greedy = self._case.decoding.sampling.greedy
+        self._run.decide(self._case.test.assertion, greedy=greedy, may_stop=may_stop)
 
     def figures(self, group: str) -> PerPrompt:
-        marks, sizes, prompts = self._answers(group)
+        marks, sizes, prompts = self._run.answers(group)
         if self._case.scale == "share":
             marks, sizes = marks > 0, np.ones(len(marks))
-        return PerPrompt.of(marks, sizes, prompts, prompts.max() + 1)
-
-    def _draw(self, samples: int) -> dict[str, Tally]:
-        self.samples = samples
-        return {group: Tally.of(*self._answers(group)) for group in self._drawn}
-
-    def _answers(self, group: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        marks, sizes = (each[: self.samples] for each in self._drawn[group])
-        return marks.ravel(), sizes.ravel(), np.tile(np.arange(marks.shape[1]), self.samples)
+        return PerPrompt.of(marks, sizes, prompts, len(self._truths[group].sizes))
 
 
 class Trial:
@@ -89,7 +75,7 @@ class Trial:
             case.test.baseline_tolerance if scenario.tolerance is None else scenario.tolerance,
             tests=tests,
             groups=len(case.watched),
-            looks=len(case.decoding.rounds),
+            looks=len(case.looks),
         )
 
     def rises(self, factor: float) -> list[Rise]:

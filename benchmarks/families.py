@@ -2,8 +2,8 @@
 
 python -m benchmarks.families [--write] [FAMILY...]
 
---write puts the results in docs/families.md. The exit status is 1 if any family is accepted and
-then gives a wrong result.
+--write puts the results in recorded/families.md. The exit status is 1 if any family is accepted
+and then gives a wrong result.
 """
 
 import argparse
@@ -32,7 +32,7 @@ from tests.support import family_checks as checks
 from tests.support.tiny_models import build, save_tiny_model, tiny_config, tiny_tokenizer
 
 MOST_WEIGHTS = 60_000_000
-DOCS = Path(__file__).parents[1] / "docs" / "families.md"
+RECORD = Path(__file__).parent / "recorded" / "families.md"
 OUTCOMES = ("pass", "refused", "wrong")
 
 
@@ -153,8 +153,8 @@ def main():
         print(family, result.outcome, *figures, result.reason, flush=True)
     print(f"\n{report(results)}")
     if arguments.write:
-        prose, heading, _ = DOCS.read_text(encoding="utf-8").partition("\n## Results\n")
-        DOCS.write_text(f"{prose}{heading}\n{report(results)}", encoding="utf-8")
+        prose, heading, _ = RECORD.read_text(encoding="utf-8").partition("\n## Results\n")
+        RECORD.write_text(f"{prose}{heading}\n{report(results)}", encoding="utf-8")
     return any(result.outcome == "wrong" for result in results)
 
 

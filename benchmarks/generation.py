@@ -8,13 +8,18 @@ same distribution. A useful token belongs to a response: padding after its end i
 
 import argparse
 import json
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 
+import torch
+
 from benchmarks.gate_runs import gate, timed, write_suite
 from emdash_guard import shipped
 from emdash_guard.files.prompts import read_prompts
+from emdash_guard.model.checkpoint import find_checkpoint
+from tests.support.programs import Ollama, free_port, running
 
 SAMPLED = {"temperature": 0.7, "top_p": 0.9}
 SAMPLES = 4
@@ -34,6 +39,27 @@ def with_script(options, prompts, onednn=False, **settings):
     return seconds, json.loads(output)
 
 
+def with_llama_server(options, prompts, decoding):
+    """The same gate as its client. ollama converts the weights, to 16-bit floats."""
+    hub, slots = find_checkpoint(options.model).base, options.batch_size
+    with tempfile.TemporaryDirectory() as name:
+        folder, port = Path(name), free_port()
+        (folder / "model").mkdir()
+        for file in [*hub.glob("*.json"), *hub.glob("*.safetensors")]:
+            shutil.copy(file, folder / "model")
+        ollama = Ollama(folder, free_port())
+        with running(["ollama", "serve"], f"{ollama.url}/models", folder / "log", ollama.env):
+            gguf = ollama.create("model", f"FROM {folder / 'model'}\n")
+        command = f"llama-server --offline --host 127.0.0.1 --port {port} --alias model".split()
+        command += ["--model", gguf, "--parallel", str(slots), "--ctx-size", str(slots * 512)]
+        command += ["--threads", str(torch.get_num_threads())]
+        write_suite(folder, prompts, decoding, options.max_tokens)
+        asked = [f"--emdash-endpoint=http://127.0.0.1:{port}/v1", f"--emdash-concurrency={slots}"]
+        with running(command, f"http://127.0.0.1:{port}/health", folder / "log"):
+            run = gate(folder, "--model=model", "--emdash-timeout=3000", *asked)
+    return run.seconds, run.rows
+
+
 def speed(name, seconds, rows):
     tokens = sum(row["tokens"] for row in rows)
     print(
@@ -48,6 +74,7 @@ def main():
     parser.add_argument("--prompts", type=int, default=48)
     parser.add_argument("--max-tokens", type=int, default=256)
     parser.add_argument("--batch-size", type=int, default=64, help="of model.generate")
+    parser.add_argument("--onednn", action="store_true", help="give it the gate's linear layers")
     options = parser.parse_args()
     pool = read_prompts(shipped.SUITES / "prompts" / "general.yaml")
     pool = [prompt.text for prompt in pool if len(prompt.turns) == 1]
@@ -66,9 +93,15 @@ def main():
     decoding = SAMPLED | {"samples": SAMPLES}
     ours = speed("pytest", *with_gate(options, prompts, decoding, options.max_tokens))
     settings = SAMPLED | {"do_sample": True, "top_k": 0, "max_new_tokens": options.max_tokens}
-    for name, onednn in (("model.generate", False), ("model.generate on oneDNN", True)):
-        theirs = speed(name, *with_script(options, prompts * SAMPLES, onednn, **settings))
+    theirs = speed(
+        "model.generate", *with_script(options, prompts * SAMPLES, options.onednn, **settings)
+    )
+    print(f"  ratio: {ours / theirs:.2f}")
+    if shutil.which("llama-server") and shutil.which("ollama"):
+        theirs = speed("llama-server", *with_llama_server(options, prompts, decoding))
         print(f"  ratio: {ours / theirs:.2f}")
+    else:
+        print("llama-server: skipped, since it and ollama are not both on PATH")
 
 
 if __name__ == "__main__":

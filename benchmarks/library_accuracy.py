@@ -3,7 +3,7 @@
 python -m benchmarks.library_accuracy [--data FOLDER] [--errors]
 
 library_labels.json holds digests of the passages, which a model labelled against the definitions
-in docs/library.md without being shown what the markers had found. Recall is measured on the
+in docs/markers.md without being shown what the markers had found. Recall is measured on the
 `random` passages, which were drawn with no use of the markers. Precision adds the `flagged` ones,
 which are a random sample of what each marker found.
 """

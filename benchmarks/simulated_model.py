@@ -1,7 +1,7 @@
 """A model whose true rates are known, for measuring how often verdicts are wrong."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +30,8 @@ class Truth:
     sizes: np.ndarray
     bursts: np.ndarray
     burst: float
+    in_first_half: np.ndarray
+    """As in the gate, a lot that is the same in every run."""
 
     @classmethod
     def of(
@@ -50,7 +52,7 @@ class Truth:
             total = rate / 1000 * sizes.sum() / habit.burst
         else:
             total = brentq(lambda t: np.mean(-np.expm1(-t * prone)) - share, 0, 1e15)
-        return cls(sizes, total * prone, habit.burst)
+        return cls(sizes, total * prone, habit.burst, rng.random(prompts) < HALF)
 
     @property
     def rate(self) -> float:
@@ -64,6 +66,38 @@ class Truth:
         return bursts + extra, self.sizes * stretch
 
 
+class SimulatedRun:
+    """One run of one test, decided by the gate's own code."""
+
+    def __init__(
+        self, rng: np.random.Generator, truths: Mapping[str, Truth], rounds: Sequence[float]
+    ) -> None:
+        self._truths, self._rounds = truths, rounds
+        self._drawn = {name: truth.sample(rng, int(rounds[-1])) for name, truth in truths.items()}
+        self._reached: dict[str, float] = {}
+
+    def decide(
+        self, assertion: Assertion, *, greedy: bool, may_stop: Callable[[], bool] = lambda: True
+    ) -> Decision:
+        """A greedy run is one draw, judged as measured."""
+        references = (NEUTRAL, getattr(assertion, "high", None))
+
+        def draw(look: float, compares: bool) -> dict[str, Tally] | None:
+            if look == HALF and not all(t.in_first_half.any() for t in self._truths.values()):
+                return None
+            self._reached |= {n: look for n in self._drawn if compares or n not in references}
+            return {name: Tally.of(*self.answers(name)) for name in self._drawn}
+
+        return decide(assertion, self._rounds, draw, greedy=greedy, may_stop=may_stop)
+
+    def answers(self, group: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The marks, size and prompt of each answer so far."""
+        look, in_half = self._reached[group], self._truths[group].in_first_half
+        prompts = np.flatnonzero(in_half | (look != HALF))
+        marks, sizes = (table[: math.ceil(look), prompts] for table in self._drawn[group])
+        return marks.ravel(), sizes.ravel(), np.tile(prompts, len(marks))
+
+
 def simulate(
     rng: np.random.Generator,
     assertion: Assertion,
@@ -72,23 +106,4 @@ def simulate(
     *,
     greedy: bool = False,
 ) -> Decision:
-    """The gate's own decision on one run. A greedy run is one draw, judged as measured."""
-    drawn = {name: truth.sample(rng, int(rounds[-1])) for name, truth in truths.items()}
-
-    # As in the gate, a half is drawn by lot, and a reference stands still unless it is compared.
-    halves = {name: rng.random(len(truth.sizes)) < HALF for name, truth in truths.items()}
-    references, tallies = (NEUTRAL, getattr(assertion, "high", None)), {}
-
-    def tally(name: str, look: float) -> Tally:
-        kept = halves[name] if look == HALF else slice(None)
-        marks, sizes = (table[: math.ceil(look), kept] for table in drawn[name])
-        prompts = np.tile(np.arange(marks.shape[1]), len(marks))
-        return Tally.of(marks.ravel(), sizes.ravel(), prompts)
-
-    def draw(look: float, compares: bool) -> dict[str, Tally] | None:
-        if look == HALF and not all(half.any() for half in halves.values()):
-            return None
-        tallies.update({n: tally(n, look) for n in drawn if compares or n not in references})
-        return tallies
-
-    return decide(assertion, rounds, draw, greedy=greedy)
+    return SimulatedRun(rng, truths, rounds).decide(assertion, greedy=greedy)

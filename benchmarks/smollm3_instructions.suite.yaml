@@ -1,5 +1,5 @@
 # The circuit study's cliff, prohibition and mere mention, on 40 matched pairs of briefs.
-# The bounds are the shipped ones. docs/studies.md reports the rates, not the verdicts.
+# The bounds are the shipped ones. docs/results.md reports the rates, not the verdicts.
 prompts: ../suites/prompts/dash-prone.yaml
 tags: [aphorism, hook]
 max_tokens: 48

@@ -1,4 +1,4 @@
-# Habits of wording: the built-in markers that docs/library.md defines. Most are English only.
+# Habits of wording: the built-in markers that docs/markers.md defines. Most are English only.
 #
 # The essay bounds lie between the rates of base models, which write much as their human sources
 # do, and those of chat models. These were counted per 1,000 words in the stylometry study's

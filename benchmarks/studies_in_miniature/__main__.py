@@ -13,6 +13,8 @@ import internals
 import stylometry
 from bench import Bench
 
+from emdash_guard.cli.model_options import narrating
+
 STAGES = {
     "rates": behaviour.rates,
     "chinese": behaviour.chinese,
@@ -34,11 +36,12 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.stages) - STAGES.keys():
         parser.error(f"no stage is called {min(unknown)}")
-    bench = Bench(arguments.work, arguments.data)
-    for name in arguments.stages or STAGES:
-        print(f"## {name}\n", flush=True)
-        for paragraph in STAGES[name](bench):
-            print(paragraph, end="\n\n", flush=True)
+    with narrating() as say:
+        bench = Bench(arguments.work, arguments.data, say)
+        for name in arguments.stages or STAGES:
+            print(f"## {name}\n", flush=True)
+            for paragraph in STAGES[name](bench):
+                print(paragraph, end="\n\n", flush=True)
 
 
 main()

@@ -6,7 +6,6 @@ from functools import cached_property
 from pydantic import TypeAdapter
 
 from emdash_guard import shipped
-from emdash_guard.cli.model_options import Narrator
 from emdash_guard.files.destination import write_file
 from emdash_guard.files.prompts import read_prompts
 from emdash_guard.mining.options import Asking
@@ -36,9 +35,9 @@ CHINESE = [p for p in _DASH_PRONE if p.category in ("zh_aphorism", "zh_slogan", 
 
 
 class Bench:
-    def __init__(self, work, data):
+    def __init__(self, work, data, say):
         work.mkdir(parents=True, exist_ok=True)
-        self.work, self.data, self.say = work, data, Narrator()
+        self.work, self.data, self.say = work, data, say
         self._checkpoints, self._loaded = {}, {}
 
     @cached_property

@@ -48,17 +48,6 @@ def cache_in(folder: Path | None) -> Path:
     return folder or user_cache_path("emdash-guard")
 
 
-class Narrator:
-    """Progress as timed lines on stderr, which read as well in a log as in a terminal."""
-
-    def __init__(self) -> None:
-        self._started = time.monotonic()
-
-    def __call__(self, message: str) -> None:
-        minutes, seconds = divmod(round(time.monotonic() - self._started), 60)
-        typer.echo(printable(f"[{minutes}:{seconds:02}] {message}"), err=True)
-
-
 @contextmanager
 def narrating() -> Iterator[Callable[[str], None]]:
     """Show progress as timed lines on stderr, which read as well in a log as in a terminal."""

@@ -31,7 +31,7 @@ from emdash_guard.report.cells import (
     p_value,
     without_infinities,
 )
-from emdash_guard.report.series import series_headline, series_sections, short_names
+from emdash_guard.report.series import nothing_shown, series_headline, series_sections, short_names
 
 JSON_FORMAT = 1
 _ROLES = {
@@ -103,7 +103,8 @@ def _headline(comparison: StageComparison) -> Text:
         if step.role == "step" and change.real and change.rate_a and change.rate_b
     ]
     if not moved:
-        return Text("No change was shown.", "muted")
+        steps = [step for step in comparison.contrasts if step.role == "step"]
+        return nothing_shown(comparison.stages, [each for step in steps for each in step.changes])
     _, change, step = max(moved, key=lambda found: abs(found[0]))
     others = list({other.marker: None for _, other, _ in moved if other.marker != change.marker})
     return Text(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from emdash_guard.analysis.compare.result import Course, Series
+from emdash_guard.analysis.compare.result import Change, Course, Series
 from emdash_guard.report.blocks import Block, Cell, Line, LinePlot, Section, Table, Text
 from emdash_guard.report.cells import counted, estimate_cell, first_few, has_row
 
@@ -10,17 +10,19 @@ _BARS = "▁▂▃▄▅▆▇█"
 _MOST_BARS, _MOST_ROWS, _NAME = 12, 8, 20
 
 
+def nothing_shown(stages: Sequence[str], changes: Sequence[Change]) -> Text:
+    """A comparison that could not have shown a change must not read as a clean one."""
+    verdicts = {change.verdict for change in changes} - {"not_seen"}
+    if not changes or (verdicts and verdicts <= {"too_few_prompts", "no_evidence"}):
+        return Text(f"Too little evidence to compare {stages[0]} with {stages[-1]}.", "unsure")
+    return Text(f"No change was shown from {stages[0]} to {stages[-1]}.", "muted")
+
+
 def series_headline(series: Sequence[Series]) -> Text:
     moved = [(one, course) for one in series for course in _by_size(one) if course.overall.real]
     if not moved:
-        first, last = series[0].stages[0], series[0].stages[-1]
-        if all(
-            c.overall.verdict in ("too_few_prompts", "no_evidence", "not_seen")
-            for one in series
-            for c in one.courses
-        ) and any(one.notes for one in series):
-            return Text(f"Too little evidence to compare {first} with {last}.", "unsure")
-        return Text(f"No change was shown from {first} to {last}.", "muted")
+        changes = [course.overall for one in series for course in one.courses]
+        return nothing_shown(series[0].stages, changes)
     one, course = moved[0]
     change = course.overall
     assert change.rate_a

@@ -1,6 +1,7 @@
 """Rendering a page in a terminal. Plots are left to the HTML, and what is folded stays shut."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from rich import box
 from rich import table as rich_table
@@ -39,15 +40,14 @@ def print_page(page: Page, console: Console | None = None) -> None:
         if body and not section.is_detail:
             top = (Text(section.title, "strong"), Text(section.intro))
             parts.append([*(_styled(line) for line in top if line.text), *body])
-    is_blank = True
-    for part in (each for section in parts for each in (*section, "")):
-        if part == "" and is_blank:
-            continue
+    lines = [each for section in parts for each in (*section, "")]
+    # One blank line at most, and none at either end.
+    lines = [part for before, part in pairwise(["", *lines]) if part != "" or before != ""]
+    for part in lines[:-1]:
         # A line that is not broken can be searched for in a log, and a command can be copied.
         console.print(
             part, soft_wrap=isinstance(part, Styled) and (part.no_wrap or not console.is_terminal)
         )
-        is_blank = part == ""
 
 
 def _shown(block: Block, width: int) -> Iterator[RenderableType]:

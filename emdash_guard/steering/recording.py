@@ -43,9 +43,6 @@ class MlpValues:
         sums.index_add_(0, rows.flatten(), self.values.flatten(0, 1))
         return sums.view(count, -1)
 
-    def squared(self) -> "MlpValues":
-        return replace(self, values=self.values.square())
-
 
 class Recording:
     """What `record` kept of a forward pass."""

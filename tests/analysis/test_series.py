@@ -1,5 +1,7 @@
 import random
 
+import pytest
+
 from tests.analysis.test_compare import answer
 
 STEPS = [0, 173, 346, 519, 692, 865, 1038, 1211, 1384]
@@ -46,3 +48,12 @@ def test_a_rise_that_goes_away_is_no_change_but_is_named(save, data, printed):
     files = checkpoints(save, [0.2] * 3 + [3] + [0.2] * 5)
     assert course(data("compare", *files))["since"] is None
     assert "up at step-519.jsonl" in printed("compare", *files, columns=140)
+
+
+@pytest.mark.parametrize("stages", [2, 5])
+def test_one_prompt_is_too_little_evidence_and_not_a_clean_result(save, printed, stages):
+    files = [
+        save(f"step-{n}.jsonl", [{"prompt": "One", "response": answer(n)} for _ in range(30)])
+        for n in range(stages)
+    ]
+    assert printed("compare", *files).startswith("Too little evidence")

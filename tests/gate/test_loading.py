@@ -108,7 +108,7 @@ tests:
         for c in cases
     ] == [
         ("a[greedy]", 50, [1], ["One", "Three"]),
-        ("a[warm]", 50, [2, 4, 8, 16], ["One", "Three"]),
+        ("a[warm]", 50, [1, 2, 4, 8, 16], ["One", "Three"]),
         ("b[x]", 9, [3], ["Two"]),
     ]
 

@@ -44,11 +44,19 @@ def test_a_circuit_of_experts_has_the_shape_of_its_model():
     assert circuit.shape == shape
 
 
-def test_the_same_command_is_printed():
+def test_the_printed_command_keeps_all_that_it_had():
     arguments = "serve serve-model --circuit circuit-dense.yaml --guard ban --print"
     printed = CliRunner().invoke(app, arguments.split(), catch_exceptions=False).stdout
     released = Path("serve-command.txt").read_text().replace('"0.1.0"', f'"{__version__}"')
-    assert shlex.split(printed) == shlex.split(released)
+    now, then = (_options(shlex.split(command)) for command in (printed, released))
+    config_now, config_then = (json.loads(o.pop("--additional-config")) for o in (now, then))
+    assert then.items() <= now.items()
+    assert config_then["emdash"].items() <= config_now["emdash"].items()
+
+
+def _options(command):
+    assert command[:3] == ["vllm", "serve", "serve-model"]
+    return dict(zip(command[3::2], command[4::2], strict=True))
 
 
 def test_an_inspection_opens_whole():

@@ -51,7 +51,7 @@ def test_compare_writes_a_page(tmp_path):
     ]
     page = tmp_path / "page.html"
     assert CliRunner().invoke(app, ["compare", *files, "--html", str(page)]).exit_code == 0
-    for words in ("Changed: em_dash up", "By stage", "<polyline"):
+    for words in ("em_dash rose from", "By stage", "<polyline"):
         assert words in page.read_text(encoding="utf-8")
     for refused in (files[0], str(tmp_path / "nowhere/page.html")):
         assert CliRunner().invoke(app, ["compare", *files, "--html", refused]).exit_code == 2

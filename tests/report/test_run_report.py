@@ -85,6 +85,7 @@ def found(tmp_path_factory):
 def test_sections_follow_the_verdicts_and_appear_only_with_their_data(found):
     page = Parsed(render_page(run_page(as_run(found))))
     assert page.first_texts("h2") == [
+        "What failed",
         "Verdicts",
         "Rates against bounds",
         "Beside published figures",
@@ -116,7 +117,7 @@ def test_a_script_in_a_response_stays_text_in_a_browser(found, tmp_path):
     (tmp_path / "page.html").write_text(html.replace("</body>", control), encoding="utf-8")
     page = Parsed(dom_of(tmp_path / "page.html", tmp_path / "profile"))
     assert "control ran" in page.text
-    assert page.first_texts("title")[0].startswith("Style gate")
+    assert page.first_texts("title")[0] == run_page(as_run(found)).title
     assert (page.tags.count("script"), page.tags.count("img")) == (1, 0)
     assert f"here: {SCRIPT}" in page.text
 
@@ -159,5 +160,5 @@ def test_the_command_rebuilds_both_from_the_stored_run(found, tmp_path):
         html, markdown = ((tmp_path / f"{stem}.{e}").read_text("utf-8") for e in ("html", "md"))
         assert (html.strip(), markdown.strip()) == (
             render_page(run_page(run)),
-            render_markdown(run_page(run)),
+            render_markdown(run_page(run)).strip(),
         )

@@ -112,9 +112,9 @@ def test_recording_keeps_only_the_chosen_positions(model):
     with record(layout, where) as recording, Reader(layout, chosen(layout)) as reader:
         logits(model)
     first = chosen(layout)[0]
-    totals = torch.cat([found.squared().total() for found in recording.activations()])
+    totals = torch.cat([found.total() for found in recording.activations()])
     total = totals[layout.shape.position(first)]
-    torch.testing.assert_close(total, reader.activations()[where][:, 0].square().sum())
+    torch.testing.assert_close(total, reader.activations()[where][:, 0].sum())
 
 
 def test_a_hook_that_does_not_fire_is_an_error():

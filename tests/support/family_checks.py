@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from contextlib import ExitStack
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -41,7 +42,8 @@ def busiest_neurons(layout):
     with record(layout, torch.ones_like(TOKENS)) as recording:
         logits(layout.model)
     parts = recording.activations()
-    return [layout.shape.neuron_at(p.mlp.start + int(p.squared().total().argmax())) for p in parts]
+    squared = [replace(part, values=part.values.square()) for part in parts]
+    return [layout.shape.neuron_at(p.mlp.start + int(p.total().argmax())) for p in squared]
 
 
 def export_error(layout, source, out, clamp=0.0):

@@ -79,7 +79,7 @@ class MainScreen(Screen[None]):
                 panel.border_title = "Same sentence, other instructions"
                 yield Instructions(self.session)
                 yield self._own
-        yield Footer(compact=True)
+        yield Footer(compact=True, show_command_palette=False)
 
     def on_mount(self) -> None:
         self.set_interval(0.1, self._spin)

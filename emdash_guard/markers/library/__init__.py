@@ -1,4 +1,4 @@
-"""The built-in markers of wording. docs/library.md defines each, and says how well it is found."""
+"""The built-in markers of wording. docs/markers.md defines each."""
 
 from emdash_guard.markers.library import framing, signs, stock
 from emdash_guard.markers.library.contrasts import find_contrasts

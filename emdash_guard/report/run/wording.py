@@ -136,10 +136,10 @@ def rise_summary(rise: Rise) -> str:
     unseen = (
         "any rise"
         if math.isinf(rise.visible)
-        else f"one to under {figure(rise.visible, rise.scale)}"
+        else f"a rise that stays below {figure(rise.visible, rise.scale)}"
     )
     return (
-        f"{rise_measure(rise)} went from the baseline's {change}: no clear rise, but {unseen} "
+        f"{rise_measure(rise)} went from the baseline's {change}: no rise was shown, but {unseen} "
         "could be missed"
     )
 
