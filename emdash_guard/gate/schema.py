@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    JsonValue,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
 from emdash_guard.files.markers import MarkerDefinition
 from emdash_guard.files.prompts import Prompt
@@ -182,3 +190,10 @@ class Suite(SuiteSettings):
     """A file of your team's markers, relative to the suite. Or several."""
     markers: dict[str, MarkerDefinition] = Field(default_factory=dict)
     tests: Annotated[list[SuiteTest], Field(min_length=1)]
+
+    @field_validator("markers", mode="before")
+    @classmethod
+    def _not_a_file(cls, value: Any) -> Any:
+        if isinstance(value, str) and value.casefold().endswith((".yaml", ".yml")):
+            raise ValueError(f"to include a file, write 'markers_file: {value}'.")
+        return value

@@ -82,6 +82,7 @@ def test_a_mistake_gets_file_line_and_fix(load, keys, line, advice):
         ("tests: [{name: it, rate: {max: 1}}]", "has no prompts"),
         (HEAD + "version: 2\ntests: [{name: it, rate: {max: 1}}]", "Upgrade emdash-guard"),
         (HEAD + "markers: {x: {pattern: '('}}\ntests: [{name: it, rate: {max: 1}}]", ":5: "),
+        (HEAD + "markers: a.yaml\ntests: [{name: it, rate: {max: 1}}]", "markers_file: a.yaml"),
         (HEAD + "markers: {colon: {words: a}}\ntests: [{name: it, rate: {max: 1}}]", "built-in"),
     ],
 )
