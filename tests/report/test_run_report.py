@@ -87,18 +87,19 @@ def test_sections_follow_the_verdicts_and_appear_only_with_their_data(found):
     assert page.first_texts("h2") == [
         "What failed",
         "Verdicts",
+        "Responses",
         "Rates against bounds",
         "Beside published figures",
         "Categories and the cliff",
         "Instruction ladder",
         "Priming square",
-        "Responses",
+        "Evidence",
     ]
-    for words in ("FAIL: 1 failed", "Steepest drop", "Phi-4, published", "colon named"):
+    for words in ("FAIL: 1 failed", "by category", "Phi-4, published", "colon named"):
         assert words in page.text
     assert set(page.first_texts("mark")) == {"—"}
     alone = Parsed(render_page(run_page(as_run(found[2:3]))))
-    assert alone.first_texts("h2") == ["Verdicts", "Instruction ladder", "Responses"]
+    assert alone.first_texts("h2") == ["Verdicts", "Responses", "Instruction ladder", "Evidence"]
 
 
 def test_the_page_loads_nothing_and_holds_text_as_text(found):
