@@ -26,25 +26,6 @@ SMALL = (
 )
 
 
-def complete(server, ask):
-    reply = server.post(
-        "/v1/completions",
-        prompt=ask.prompt,
-        temperature=0,
-        max_tokens=ask.tokens,
-        logprobs=8,
-        return_tokens_as_token_ids=True,
-        vllm_xargs=ask.arguments,
-    )
-    reply.raise_for_status()
-    readings, [choice] = reply.json()["emdash"]["tokens"], reply.json()["choices"]
-    steps = [
-        {int(token.split(":")[1]): logprob for token, logprob in step.items()}
-        for step in choice["logprobs"]["top_logprobs"]
-    ]
-    return readings, steps
-
-
 def main():
     circuit = load_circuit(CIRCUIT)
     tokenizer = AutoTokenizer.from_pretrained(circuit.model)
@@ -53,11 +34,10 @@ def main():
         tempfile.TemporaryDirectory() as folder,
         serve([circuit.model, "--circuit", CIRCUIT], SMALL.split(), Path(folder)) as server,
     ):
-        replies = [complete(server, ask) for ask in asks]
+        replies = [server.complete(ask) for ask in asks]
     model = AutoModelForCausalLM.from_pretrained(circuit.model, dtype="float32")
     subject = Subject(Path(), model, tokenizer, circuit)
-    for ask, (readings, steps) in zip(asks, replies, strict=True):
-        written = [reading["id"] for reading in readings]
+    for ask, (written, steps, readings, _) in zip(asks, replies, strict=True):
         dials, _ = subject.readings(ask.prompt, written, ask.strength)
         gap = max(abs(r["dial"] - d) for r, d in zip(readings, dials.tolist(), strict=True))
         print(

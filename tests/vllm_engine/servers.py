@@ -1,6 +1,8 @@
 """Running `emdash-guard serve` on a free port of this machine, and leaving nothing behind."""
 
+import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -9,12 +11,21 @@ import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import requests
 
 KEY = "a-test-key"
 PATIENCE = 900
 COMMAND = str(Path(sys.executable).with_name("emdash-guard"))
+
+
+class Completion(NamedTuple):
+    written: list[int]
+    steps: list[dict[int, float]]
+    """Each step's top tokens, with their logprobs."""
+    readings: list[dict]
+    usage: dict
 
 
 class Server:
@@ -31,6 +42,31 @@ class Server:
 
     def post(self, path, **body):
         return self.http.post(self.root + path, json=body, timeout=PATIENCE)
+
+    def complete(self, ask, stream=False):
+        reply = self.post(
+            "/v1/completions",
+            prompt=ask.prompt,
+            temperature=0,
+            max_tokens=ask.tokens,
+            logprobs=8,
+            ignore_eos=True,
+            return_tokens_as_token_ids=True,
+            vllm_xargs=ask.arguments,
+            **({"stream": True, "stream_options": {"include_usage": True}} if stream else {}),
+        )
+        assert reply.ok, reply.text
+        events = re.findall(rb"^data: (\{.*)", reply.content, re.M) if stream else [reply.content]
+        chunks = [json.loads(event) for event in events]
+        parts = [choice["logprobs"] for chunk in chunks for choice in chunk["choices"]]
+        written = [int(token.split(":")[1]) for part in parts for token in part["tokens"]]
+        steps = [
+            {int(token.split(":")[1]): logprob for token, logprob in step.items()}
+            for part in parts
+            for step in part["top_logprobs"]
+        ]
+        readings = [one for chunk in chunks for one in chunk.get("emdash", {}).get("tokens", [])]
+        return Completion(written, steps, readings, chunks[-1]["usage"])
 
 
 def serve(arguments, vllm_arguments, folder):

@@ -45,32 +45,11 @@ def server(subject, tmp_path_factory):
         yield server
 
 
-def complete(subject, server, ask, stream):
-    """The tokens written, their steps' top logprobs, and how many prompt tokens were cached."""
-    reply = server.post(
-        "/v1/completions",
-        prompt=ask.prompt,
-        temperature=0,
-        max_tokens=ask.tokens,
-        logprobs=8,
-        ignore_eos=True,
-        return_tokens_as_token_ids=True,
-        vllm_xargs=ask.arguments,
-        **({"stream": True, "stream_options": {"include_usage": True}} if stream else {}),
-    )
-    assert reply.ok, reply.text
-    events = re.findall(rb"^data: (\{.*)", reply.content, re.M) if stream else [reply.content]
-    chunks = [json.loads(event) for event in events]
-    parts = [choice["logprobs"] for chunk in chunks for choice in chunk["choices"]]
-    written = [int(token.split(":")[1]) for part in parts for token in part["tokens"]]
-    steps = [
-        {int(token.split(":")[1]): logprob for token, logprob in step.items()}
-        for part in parts
-        for step in part["top_logprobs"]
-    ]
-    readings = [one for chunk in chunks for one in chunk.get("emdash", {}).get("tokens", [])]
-    assert_readings(subject, ask, written, readings)
-    return written, steps, chunks[-1]["usage"]["prompt_tokens_details"]["cached_tokens"]
+def assert_matches(subject, ask, reply):
+    """Not for threads: it puts hooks on the one reference model."""
+    assert_readings(subject, ask, reply.written, reply.readings)
+    assert error(subject, ask, reply.written, reply.steps) < TOLERANCE
+    assert error(subject, ask, reply.written, reply.steps, strength=float(not ask.strength)) > 0.01
 
 
 def counted(server, circuit, guard):
@@ -86,19 +65,18 @@ def test_concurrent_requests_match_transformers(subject, server, stream):
         for ask in with_dials(mixed_batch(subject, seed=10 * stream))
     ]
     with ThreadPoolExecutor(len(asks)) as pool:
-        replies = list(pool.map(lambda ask: complete(subject, server, ask, stream), asks))
-    for ask, (written, steps, _) in zip(asks, replies, strict=True):
-        assert error(subject, ask, written, steps) < TOLERANCE
-        assert error(subject, ask, written, steps, strength=float(not ask.strength)) > 0.01
+        replies = list(pool.map(lambda ask: server.complete(ask, stream), asks))
+    for ask, reply in zip(asks, replies, strict=True):
+        assert_matches(subject, ask, reply)
 
 
 def test_the_prefix_cache_is_warm_and_kept_apart(subject, server):
     cached = []
     for strength in (1.0, 0.0, 1.0, 0.0):
         ask = Ask(prompt(70, 50), strength, tokens=2)
-        written, steps, hits = complete(subject, server, ask, stream=True)
-        assert error(subject, ask, written, steps) < TOLERANCE
-        cached.append(hits)
+        reply = server.complete(ask, stream=True)
+        assert_matches(subject, ask, reply)
+        cached.append(reply.usage["prompt_tokens_details"]["cached_tokens"])
     assert cached == [0, 0, 64, 64]
 
 
@@ -236,9 +214,7 @@ def test_the_command_that_release_0_1_printed(tmp_path, monkeypatch):
     subject = Subject(Path("serve-model"), model, tokenizer, load_circuit("circuit-dense.yaml"))
     with start([Path(COMMAND).with_name(program), *arguments], SMALL.split(), tmp_path) as server:
         for ask in (Ask(prompt(9, 0), 1.0, tokens=2), Ask(prompt(9, 0), 0.0, tokens=2)):
-            written, steps, _ = complete(subject, server, ask, stream=False)
-            assert error(subject, ask, written, steps) < TOLERANCE
-            assert error(subject, ask, written, steps, strength=1 - ask.strength) > 0.01
+            assert_matches(subject, ask, server.complete(ask))
         status = server.get("/v1/emdash/status").json()
     digests = json.loads(Path("circuit-digests.json").read_text())
     assert status["circuit"]["digest"] == digests["circuit-dense.yaml"]
