@@ -1,13 +1,14 @@
 """A model whose true rates are known, for measuring how often verdicts are wrong."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.optimize import brentq
 
-from emdash_guard.gate.assertions import NEUTRAL, Assertion
+from emdash_guard.gate.assertions import Assertion
 from emdash_guard.gate.case import HALF
 from emdash_guard.gate.running import Decision, decide
 from emdash_guard.stats.tally import Tally
@@ -76,19 +77,17 @@ class SimulatedRun:
         self._drawn = {name: truth.sample(rng, int(rounds[-1])) for name, truth in truths.items()}
         self._reached: dict[str, float] = {}
 
-    def decide(
-        self, assertion: Assertion, *, greedy: bool, may_stop: Callable[[], bool] = lambda: True
-    ) -> Decision:
-        """A greedy run is one draw, judged as measured."""
-        references = (NEUTRAL, getattr(assertion, "high", None))
+    def decide(self, assertion: Assertion, **rules: Any) -> Decision:
+        """`rules` are those of the gate's `decide`. A greedy run is one draw."""
 
         def draw(look: float, compares: bool) -> dict[str, Tally] | None:
             if look == HALF and not all(t.in_first_half.any() for t in self._truths.values()):
                 return None
-            self._reached |= {n: look for n in self._drawn if compares or n not in references}
+            asked = (name for name in self._drawn if compares or not assertion.is_reference(name))
+            self._reached |= dict.fromkeys(asked, look)
             return {name: Tally.of(*self.answers(name)) for name in self._drawn}
 
-        return decide(assertion, self._rounds, draw, greedy=greedy, may_stop=may_stop)
+        return decide(assertion, self._rounds, draw, **rules)
 
     def answers(self, group: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The marks, size and prompt of each answer so far."""
@@ -105,5 +104,6 @@ def simulate(
     rounds: Sequence[float],
     *,
     greedy: bool = False,
+    is_red: bool = False,
 ) -> Decision:
-    return SimulatedRun(rng, truths, rounds).decide(assertion, greedy=greedy)
+    return SimulatedRun(rng, truths, rounds).decide(assertion, greedy=greedy, may_give_up=is_red)

@@ -80,7 +80,7 @@ def shipped_cases() -> list[Case]:
     return [c for path in sorted(shipped.SUITES.glob("*.suite.yaml")) for c in load_suite(path)]
 
 
-def passes(rng: np.random.Generator, case: Case, factor: float) -> bool:
+def passes(rng: np.random.Generator, case: Case, factor: float, is_red: bool = False) -> bool:
     """One run of a shipped test on a model at `factor` times its bounds."""
     size = CHARS_BY_FILE.get(Path(str(case.test.prompts)).stem)
     prompts = {group.name: len(group.prompts) for group in case.groups}
@@ -90,12 +90,14 @@ def passes(rng: np.random.Generator, case: Case, factor: float) -> bool:
             rng, TYPICAL, prompts[group], size or ESSAY[case.test.assertion.per], **figure
         )
 
-    return _passed(rng, case, _truths(case.test.assertion, factor, truth))
+    return _passed(rng, case, _truths(case.test.assertion, factor, truth), is_red)
 
 
-def _passed(rng: np.random.Generator, case: Case, truths: dict[str, Truth]) -> bool:
+def _passed(
+    rng: np.random.Generator, case: Case, truths: dict[str, Truth], is_red: bool = False
+) -> bool:
     greedy = case.decoding.sampling.greedy
-    decision = simulate(rng, case.test.assertion, truths, case.looks, greedy=greedy)
+    decision = simulate(rng, case.test.assertion, truths, case.looks, greedy=greedy, is_red=is_red)
     return decision.passed(case.test.unsettled)
 
 
@@ -179,6 +181,14 @@ def main(trials: int) -> None:
         print(f"at {factor}x the bounds: exit code right in {exit_right.mean():.1%}")
         for index in np.argsort(right.mean(axis=0))[:3]:
             print(f"  {shipped_cases()[index].name} alone: {right[:, index].mean():.1%}")
+    [order] = (case for case in shipped_cases() if getattr(case.test.cliff, "order", None))
+    for times in (2, 1.25):
+        rng = np.random.default_rng(5)
+        alone, red = (
+            np.mean([not passes(rng, order, 1 / times, is_red) for _ in range(trials)])
+            for is_red in (False, True)
+        )
+        print(f"a true order of {times}x fails in {alone:.1%} of runs, and {red:.1%} of red ones")
     for model in PUBLISHED:
         print(f"rates like {model}'s pass {passes_with_published_rates(model, trials):.1%} of runs")
 

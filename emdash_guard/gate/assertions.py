@@ -57,11 +57,14 @@ class Examiner:
         check = _as_check(measure, "ratio", estimate, bound, standing)
         return _waived(check, larger.value, floor) if rare.holds else check
 
-    def order(self, tiers: Sequence[Sequence[str]], bound: Bound, floor: float) -> Check:
+    def order(
+        self, tiers: Sequence[Sequence[str]], bound: Bound, floor: float, by: float = 1
+    ) -> Check:
         # The limits rest on every category's interval at once.
         alpha = self.alpha and self.alpha / sum(map(len, tiers))
         rates = [[intervals.rate(self.tallies[name], alpha) for name in tier] for tier in tiers]
-        check = self._check("order", "share", agreement(rates, floor) or Estimate(1, 1, 1), bound)
+        agreed = agreement(rates, floor, by) or Estimate(1, 1, 1)
+        check = self._check("order", "share", agreed, bound)
         largest = max(rate.value for tier in rates for rate in tier)
         return _waived(check, largest, floor) if largest < floor else check
 
@@ -134,6 +137,13 @@ class Assertion(StrictModel):
 
     def groups(self, prompts: Sequence[Prompt]) -> list[Group]:
         return [Group(ALL, prompts)]
+
+    def is_reference(self, group: str) -> bool:
+        return False
+
+    def is_flat(self, examiner: Examiner) -> bool:
+        """Whether an order fails by its estimate, among rates that are surely not far apart."""
+        return False
 
     @abstractmethod
     def checks(self, examiner: Examiner) -> list[Check]: ...
@@ -211,6 +221,7 @@ class ShareAssertion(Assertion):
         return [examiner.share("share", ALL, Bound(self.min, self.max))]
 
 
+_FAR_APART = 2
 _NEEDS = {
     "high": "low",
     "low": "high",
@@ -259,15 +270,17 @@ class CliffAssertion(RatioAssertion):
 
     def groups(self, prompts: Sequence[Prompt]) -> list[Group]:
         ordered = [name for tier in self.order or [] for name in tier]
-        quiet = {self.low, *(self.silent or []), *(self.order or [[]])[-1]}
         names = filter(None, [self.high, self.low, *(self.silent or []), *ordered])
         groups = {
-            name: Group(name, tagged(prompts, [name]), is_reference=name not in quiet)
+            name: Group(name, tagged(prompts, [name]), is_reference=self.is_reference(name))
             for name in names
         }
         if self.high and self.low:
             _require_matched(groups[self.high], groups[self.low])
         return list(groups.values())
+
+    def is_reference(self, group: str) -> bool:
+        return group not in {self.low, *(self.silent or []), *(self.order or [[]])[-1]}
 
     def checks(self, examiner: Examiner) -> list[Check]:
         checks = []
@@ -283,6 +296,13 @@ class CliffAssertion(RatioAssertion):
                 examiner.order(self.order, Bound(min=self.min_agreement), self.rate_floor)
             )
         return checks
+
+    def is_flat(self, examiner: Examiner) -> bool:
+        if not self.order:
+            return False
+        terms = self.order, Bound(min=self.min_agreement), self.rate_floor
+        own, far = examiner.order(*terms), examiner.order(*terms, by=_FAR_APART)
+        return not own.holds and not far.holds and far.settled
 
 
 def _require_matched(high: Group, low: Group) -> None:
@@ -329,6 +349,9 @@ class ComplianceAssertion(RatioAssertion):
         if self.min_reduction is None and self.max_rise is None:
             return [instructed]
         return [Group(NEUTRAL, prompts, is_reference=True), instructed]
+
+    def is_reference(self, group: str) -> bool:
+        return group == NEUTRAL
 
     def checks(self, examiner: Examiner) -> list[Check]:
         def ratio(measure: str, most: float) -> Check:

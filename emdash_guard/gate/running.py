@@ -27,6 +27,7 @@ FEWEST_ANSWERS = 10
 """A pass on fewer answers than this, in any group, is unsettled."""
 _MOST_DOUBLINGS = 12
 _WORST_SHOWN = 3
+_ALIKE = "the categories are too much alike to order, and the run had failed, so it stopped early"
 
 Respond = Callable[[Sequence[Request]], list[Response]]
 Tallies = Mapping[str, Tally]
@@ -37,8 +38,14 @@ class _NoEvidenceError(Exception):
 
 
 def run_case(
-    case: Case, backend: Backend, respond: Respond, baseline: Baseline | None = None
+    case: Case,
+    backend: Backend,
+    respond: Respond,
+    baseline: Baseline | None = None,
+    *,
+    is_red: bool = False,
 ) -> Result:
+    """`is_red` says that the run has failed already, whatever this case gives."""
     case = _with_readings(case, backend)
     if case.contexts:
         return run_replay(case, case.contexts, respond, baseline)
@@ -51,6 +58,7 @@ def run_case(
             sampler.draw,
             greedy=case.decoding.sampling.greedy,
             may_stop=lambda: watch is None or watch.has_seen_enough(sampler.figures()),
+            may_give_up=is_red and case.test.unsettled != "pass" and not sampler.is_recorded,
         )
     except _NoEvidenceError as error:
         return sampler.result(sampler.broken_anyway(), no_evidence=str(error))
@@ -97,11 +105,13 @@ def decide(
     *,
     greedy: bool,
     may_stop: Callable[[], bool] = lambda: True,
+    may_give_up: bool = False,
 ) -> Decision:
     """`draw(n, compares)` gives each group's tally over the first n samples of every prompt.
 
     Unless it `compares`, a group that is only a reference needs no more. None skips a look.
     `may_stop` lets a comparison with a baseline ask for more rounds than the bounds need.
+    With `may_give_up`, a failing order of equal rates ends it, since no samples settle that.
     """
     checks: list[Check] = []
     for look in rounds:
@@ -114,6 +124,9 @@ def decide(
         checks = assertion.checks(Examiner(tallies, alpha))
         if _is_settled(checks, tallies) and (look == rounds[-1] or may_stop()):
             return Decision(checks, True, samples)
+        is_over = may_give_up and look < rounds[-1] and assertion.is_flat(Examiner(tallies, alpha))
+        if is_over and may_stop():
+            return Decision(checks, False, samples, doubt=_ALIKE)
     assert tallies is not None
     factor = None if greedy else _factor_to_settle(assertion, tallies, alpha)
     return Decision(checks, False, samples, factor and samples * factor)
@@ -149,13 +162,14 @@ class _Sampler:
             for pool in self._pools
             for index, (request, _) in enumerate(pool.asked)
         }
+        self.is_recorded = None not in self._held.values()
         self._taken = Counter[tuple[_Pool, int]]()
         self._notes: list[str] = []
         self.rounds = self._possible_looks()
 
     def _possible_looks(self) -> list[float]:
         case, looks = self._case, self._case.looks
-        if None in self._held.values():
+        if not self.is_recorded:
             return looks
         absent = [pool.asked[index][1] for (pool, index), held in self._held.items() if not held]
         if absent and looks[0] == HALF and not any(map(case.is_in_first_half, absent)):

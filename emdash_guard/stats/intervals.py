@@ -104,15 +104,19 @@ def _gamma_quantile(mean: float, variance: float, level: float) -> float:
     return float(special.gammaincinv(mean**2 / variance, level) * variance / mean)
 
 
-def agreement(tiers: Sequence[Sequence[Estimate]], floor: float) -> Estimate | None:
+def agreement(tiers: Sequence[Sequence[Estimate]], floor: float, by: float = 1) -> Estimate | None:
     """The share of pairs from different tiers in which the earlier tier has the higher rate.
 
     This is Goodman and Kruskal's gamma on a scale of 0 to 1, except that a tie counts against
     the order, and a pair is left out when neither rate reaches `floor`. The limits put every
     pair that the rates' intervals leave open against the order, and for it. None means that no
-    pair can reach the floor.
+    pair can reach the floor. `by` is how many times higher the earlier rate must be.
     """
-    pairs = [pair for two in combinations(tiers, 2) for pair in product(*two)]
+    pairs = [
+        (a, Estimate(b.value * by, b.low * by, b.high * by))
+        for two in combinations(tiers, 2)
+        for a, b in product(*two)
+    ]
     open_pairs = [(a, b) for a, b in pairs if max(a.high, b.high) >= floor]
     if not open_pairs:
         return None

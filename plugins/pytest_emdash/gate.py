@@ -4,6 +4,7 @@ import json
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +116,8 @@ class Gate:
         baseline = self._baseline_for(item.session)
         with self._reporting_errors(item):
             backend = self._open(item.session).backend
-            result = run_case(case, backend, lambda asked: self._respond(item, asked), baseline)
+            respond, is_red = partial(self._respond, item), item.session.testsfailed > 0
+            result = run_case(case, backend, respond, baseline, is_red=is_red)
         _findings(item).results.append(result.model_dump_json())
         item.user_properties.append(("emdash_settled", result.settled))
         item.user_properties += [

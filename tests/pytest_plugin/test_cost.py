@@ -66,6 +66,44 @@ def test_a_suite_that_names_its_samples_still_gets_them(gate, pytester):
     assert len(server.bodies) == 400
 
 
+AN_ORDER = """
+decoding:
+  sampled: {temperature: 0.7, samples: 2, max_samples: 8}
+tests:
+  - {name: few, share: {max: 1%%}}
+  - {name: ordered, cliff: {order: [lively, plain], min_agreement: 100%%}, unsettled: %s}
+"""
+
+
+@pytest.mark.parametrize(
+    ("lively", "policy", "options", "samples", "passed"),
+    [
+        (48, "estimate", [], 2, False),
+        (48, "estimate", ["-k", "ordered"], 8, False),
+        (48, "estimate", ["--emdash-all-samples"], 8, False),
+        (48, "pass", [], 8, True),
+        (52, "estimate", [], 8, True),
+    ],
+)
+def test_only_a_red_run_gives_up_on_a_failing_order_of_like_rates(
+    gate, pytester, lively, policy, options, samples, passed
+):
+    """`lively` of that category's 100 prompts get dashes, against 50 of the other's."""
+    asked = prompts(200)
+    kinds = [{"prompt": p, "category": "lively" if p in asked[:100] else "plain"} for p in asked]
+    suite(pytester.path, kinds, AN_ORDER % policy)
+    dashed = {*asked[:lively], *asked[100:150]}
+
+    def reply(body):
+        return varied(DASHED if body["messages"][-1]["content"] in dashed else CLEAN, body)
+
+    with LoopbackServer(reply) as server:
+        gate(server, *options)
+    *_, order = read_run(pytester.path / "run").results.values()
+    assert (order.samples, order.passed, len(server.bodies)) == (samples, passed, 200 * samples)
+    assert any("stopped early" in note for note in order.notes) == (samples == 2)
+
+
 def test_a_plan_downloads_no_model_and_needs_none(pytester, gate):
     for options in ([], ["--model=nobody/no-such-model"]):
         run = pytester.runpytest("--emdash-plan", *options)
