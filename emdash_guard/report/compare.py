@@ -31,7 +31,13 @@ from emdash_guard.report.cells import (
     p_value,
     without_infinities,
 )
-from emdash_guard.report.series import nothing_shown, series_headline, series_sections, short_names
+from emdash_guard.report.series import (
+    change_shown,
+    nothing_shown,
+    series_headline,
+    series_sections,
+    short_names,
+)
 
 JSON_FORMAT = 1
 _ROLES = {
@@ -107,14 +113,8 @@ def _headline(comparison: StageComparison) -> Text:
         return nothing_shown(comparison.stages, [each for step in steps for each in step.changes])
     _, change, step = max(moved, key=lambda found: abs(found[0]))
     others = list({other.marker: None for _, other, _ in moved if other.marker != change.marker})
-    return Text(
-        f"{change.marker} {'rose' if change.verdict == 'up' else 'fell'} from "
-        f"{estimate_cell(change.rate_a).text} to {estimate_cell(change.rate_b).text} per 1,000 "
-        f"{step.per} between {step.a.name} and {step.b.name}."
-        + f" Also changed: {first_few(others)}."
-        * bool(others),
-        _tone(change),
-    )
+    also = f" Also changed: {first_few(others)}." if others else ""
+    return change_shown(change, step.per, f" between {step.a.name} and {step.b.name}.{also}")
 
 
 def legend(comparison: StageComparison) -> str:

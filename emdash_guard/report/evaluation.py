@@ -30,7 +30,7 @@ def evaluation_page(evaluation: Evaluation) -> Page:
     steered = [evaluation.circuit, *evaluation.controls]
     effects = [
         _outcomes([evaluation.unsteered, *steered, *evaluation.ladder]),
-        *_dots("Share of the marks removed", steered, lambda o: o.suppression, ".0%"),
+        *_dots("Share of the marks removed", _by_marker(steered), lambda o: o.suppression, ".0%"),
         *_dots("Rise in perplexity on ordinary text", steered, lambda o: o.perplexity, "+.1%"),
         *_dots(
             "Characters a response", [evaluation.unsteered, *steered], lambda o: o.length, ".0f"
@@ -46,23 +46,39 @@ def evaluation_page(evaluation: Evaluation) -> Page:
         Section("Each neuron alone", list(_neurons(evaluation))),
         Section("Responses", list(_examples(evaluation))),
     ]
+    markers = ", ".join(each.marker for each in evaluation.circuit.markers) or evaluation.marker
     facts = {
-        "Marker": evaluation.marker,
+        "Marker": markers,
         "Neurons": f"{evaluation.circuit.neurons:,}",
         "Responses": f"{evaluation.responses:,}",
         "Passages": f"{evaluation.passages:,}",
     }
     headline = (
-        f"{evaluation.marker} on {evaluation.model}: {evaluation.responses:,} held-out "
+        f"{markers} on {evaluation.model}: {evaluation.responses:,} held-out "
         f"responses, {evaluation.passages} held-out passages"
     )
     return Page(f"A circuit on {evaluation.model}", sections, Text(headline), facts)
 
 
+def _by_marker(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """An outcome's own figures are its first marker's, which must not speak for the rest."""
+    if len(outcomes[0].markers) < 2:
+        return list(outcomes)
+    return [
+        each.model_copy(update=vars(removal) | {"name": f"{each.name}: {removal.marker}"})
+        for each in outcomes
+        for removal in each.markers
+    ]
+
+
+def _is_circuit(outcome: Outcome) -> bool:
+    return outcome.name.partition(":")[0] == "circuit"
+
+
 def _outcomes(outcomes: Sequence[Outcome]) -> Table:
     rows: list[list[Cell]] = [
         [
-            Text(each.name, "strong" if each.name == "circuit" else "plain"),
+            Text(each.name, "strong" if _is_circuit(each) else "plain"),
             str(each.neurons or ""),
             str(each.marks),
             cell(each.suppression, ".0%"),
@@ -70,14 +86,14 @@ def _outcomes(outcomes: Sequence[Outcome]) -> Table:
             cell(each.kl, ".4f"),
             cell(each.length, ".0f"),
         ]
-        for each in outcomes
+        for each in _by_marker(outcomes)
     ]
     return Table(["steering", "size", "marks", "removed", "perplexity", "KL", "length"], rows)
 
 
 def _dots(title: str, outcomes: Sequence[Outcome], pick: Pick, spec: str) -> Iterator[Block]:
     rows = [
-        Dot(each.name, value, spread(value, spec), "plain" if each.name == "circuit" else "muted")
+        Dot(each.name, value, spread(value, spec), "plain" if _is_circuit(each) else "muted")
         for each in outcomes
         if (value := pick(each))
     ]
@@ -107,7 +123,7 @@ def _circuit(evaluation: Evaluation) -> Iterator[Block]:
 def _ladder(evaluation: Evaluation) -> Iterator[Block]:
     steps = [*evaluation.ladder, evaluation.circuit]
     picks: dict[str, Pick] = {
-        "Share of the marks removed": lambda outcome: outcome.suppression,
+        f"Share of {evaluation.marker} removed": lambda outcome: outcome.suppression,
         "Rise in perplexity": lambda outcome: outcome.perplexity,
     }
     for title, pick in picks.items():

@@ -18,21 +18,20 @@ def nothing_shown(stages: Sequence[str], changes: Sequence[Change]) -> Text:
     return Text(f"No change was shown from {stages[0]} to {stages[-1]}.", "muted")
 
 
+def change_shown(change: Change, per: str, ending: str) -> Text:
+    rose = change.verdict == "up"
+    before, after = (estimate_cell(rate).text for rate in (change.rate_a, change.rate_b))
+    sentence = f"{change.marker} {'rose' if rose else 'fell'} from {before} to {after}"
+    return Text(f"{sentence} per 1,000 {per}{ending}", "bad" if rose else "good")
+
+
 def series_headline(series: Sequence[Series]) -> Text:
     moved = [(one, course) for one in series for course in _by_size(one) if course.overall.real]
     if not moved:
         changes = [course.overall for one in series for course in one.courses]
         return nothing_shown(series[0].stages, changes)
     one, course = moved[0]
-    change = course.overall
-    assert change.rate_a
-    assert change.rate_b
-    return Text(
-        f"{change.marker} {'rose' if change.verdict == 'up' else 'fell'} from "
-        f"{change.rate_a.value:.2f} to {change.rate_b.value:.2f} per 1,000 {one.per}, and clearly "
-        f"so from {course.since} on.",
-        "bad" if change.verdict == "up" else "good",
-    )
+    return change_shown(course.overall, one.per, f", and clearly so from {course.since} on.")
 
 
 def series_sections(series: Sequence[Series]) -> Iterator[Section]:

@@ -145,6 +145,8 @@ def test_several_markers_share_a_circuit_that_carries_their_definitions(habit_mo
     assert sum(each["expected"] for each in after) < sum(each["expected"] for each in before)
     assert max(step["removed"] for step in circuit.evidence["steps"]) > 0.5
     assert after[1]["literal"].keys() == {"quote", "define"}
+    table = run("evaluate", *habit_model.options, "--circuit", out, "--no-controls").stdout
+    assert all(row in table for row in ("ending, words on", "circuit: ending", "circuit: words"))
 
 
 @dense_only
