@@ -9,6 +9,7 @@ same distribution. A useful token belongs to a response: padding after its end i
 import argparse
 import json
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -40,7 +41,7 @@ def with_script(options, prompts, onednn=False, **settings):
 
 
 def with_llama_server(options, prompts, decoding):
-    """The same gate as its client. ollama converts the weights, to 16-bit floats."""
+    """The same gate as its client. ollama converts the weights."""
     hub, slots = find_checkpoint(options.model).base, options.batch_size
     with tempfile.TemporaryDirectory() as name:
         folder, port = Path(name), free_port()
@@ -49,9 +50,13 @@ def with_llama_server(options, prompts, decoding):
             shutil.copy(file, folder / "model")
         ollama = Ollama(folder, free_port())
         with running(["ollama", "serve"], f"{ollama.url}/models", folder / "log", ollama.env):
-            gguf = ollama.create("model", f"FROM {folder / 'model'}\n")
+            halves = ollama.create("model", f"FROM {folder / 'model'}\n")
+        # float32, as on the other sides. A build with no F16C is ten times slower in 16 bits.
+        gguf = folder / "model.gguf"
+        subprocess.run(["llama-quantize", halves, gguf, "F32"], check=True, capture_output=True)
         command = f"llama-server --offline --host 127.0.0.1 --port {port} --alias model".split()
         command += ["--model", gguf, "--parallel", str(slots), "--ctx-size", str(slots * 512)]
+        command += ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
         command += ["--threads", str(torch.get_num_threads())]
         write_suite(folder, prompts, decoding, options.max_tokens)
         asked = [f"--emdash-endpoint=http://127.0.0.1:{port}/v1", f"--emdash-concurrency={slots}"]
