@@ -30,7 +30,7 @@ class _Following:
     """The outputs of the tokens that may still be taken back, one each."""
     sent: int = 0
     rewinds: int = 0
-    """Since the last output."""
+    """Since the last output that was sent."""
     prefill_stats: Any = None
 
 
@@ -79,7 +79,8 @@ class SteeringScheduler(Scheduler):
             for output in batch.outputs:
                 if output.request_id in rows:
                     row, following = rows[output.request_id]
-                    _attach(output, following, {name: table[row] for name, table in notes.items()})
+                    own = {name: table[row] for name, table in notes.items()}
+                    _attach(output, _note(following, own))
                     passed += _released(output, following)
                 else:
                     passed.append(output)
@@ -117,9 +118,6 @@ class SteeringScheduler(Scheduler):
             structured.grammar.rollback(dropped)
         for output in following.held[len(draft) - following.sent :]:
             following.prefill_stats = output.prefill_stats or following.prefill_stats
-            following.rewinds += (
-                (output.kv_transfer_params or {}).get(READINGS_KEY, {}).get("words", 0)
-            )
             request.events[:0] = output.events or ()
         del following.held[len(draft) - following.sent :]
         following.rewinds += 1
@@ -131,7 +129,6 @@ class SteeringScheduler(Scheduler):
         self.finish_requests(request.request_id, RequestStatus.FINISHED_LENGTH_CAPPED)
         last = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.LENGTH)
         last.events, last.prefill_stats = request.take_events(), request.take_prefill_stats()
-        _attach(last, request.emdash, {})
         return _released(last, request.emdash)
 
 
@@ -145,8 +142,7 @@ def _is_wanted(request: Any) -> bool:
     return not (is_stale or request.is_finished())
 
 
-def _attach(output: Any, following: _Following, row: dict[str, Any]) -> None:
-    """In the one field that holds any data. The front end takes it out again."""
+def _note(following: _Following, row: dict[str, Any]) -> dict[str, Any]:
     note: dict[str, Any] = {}
     if following.dial and "dial" in row:
         note["dial"] = row["dial"].tolist()
@@ -154,10 +150,14 @@ def _attach(output: Any, following: _Following, row: dict[str, Any]) -> None:
         note["figures"] = row["figures"].tolist()
     if row.get("stepped_in"):
         note["dashes"] = 1
-    if following.rewinds:
-        note["words"], following.rewinds = following.rewinds, 0
+    return note
+
+
+def _attach(output: Any, note: dict[str, Any]) -> None:
+    """In the one field that holds any data. The front end takes it out again."""
     if note:
-        output.kv_transfer_params = (output.kv_transfer_params or {}) | {READINGS_KEY: note}
+        data = output.kv_transfer_params or {}
+        output.kv_transfer_params = data | {READINGS_KEY: data.get(READINGS_KEY, {}) | note}
 
 
 def _released(output: Any, following: _Following) -> list[Any]:
@@ -169,4 +169,7 @@ def _released(output: Any, following: _Following) -> list[Any]:
     count = len(following.held) if output.finished else following.draft.settled - following.sent
     released, following.held = following.held[:count], following.held[count:]
     following.sent += count
+    if released and following.rewinds:
+        _attach(released[0], {"words": following.rewinds})
+        following.rewinds = 0
     return released

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from prometheus_client import REGISTRY
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.platforms.cpu import CpuPlatform
@@ -55,6 +56,12 @@ def reworded(subject, ask):
     return tokens, rewinds
 
 
+def counted_rewinds():
+    samples = (sample for metric in REGISTRY.collect() for sample in metric.samples)
+    own = (sample for sample in samples if sample.name == "emdash_interventions_total")
+    return sum(sample.value for sample in own if sample.labels["kind"] == "words")
+
+
 def test_a_batch_is_rewound_as_in_transformers_and_keeps_its_readings(running):
     subject, llm = running
     bias, rewinds = leaning(subject, "q", "z", " ", " the", " rain"), 0
@@ -62,6 +69,7 @@ def test_a_batch_is_rewound_as_in_transformers_and_keeps_its_readings(running):
         Ask(prompt(length, length), strength, "ban", tokens=10, bias=bias, dial="full")
         for length, strength in [(28, 1.0), (29, 0.0), (27, 1.0), (30, 0.5), (3, 1.0)]
     ]
+    before = counted_rewinds()
     for ask, output in zip(asks, generate(llm, asks), strict=True):
         [result] = output.outputs
         expected, count = reworded(subject, ask)
@@ -70,7 +78,7 @@ def test_a_batch_is_rewound_as_in_transformers_and_keeps_its_readings(running):
         assert Document(result.text).count(LISTED) == 0
         assert all(token in step for token, step in zip(expected, result.logprobs, strict=True))
         assert_readings(subject, ask, expected, output.emdash)
-    assert rewinds >= 5
+    assert counted_rewinds() - before == rewinds >= 5
 
 
 def written(llm, **settings):
