@@ -48,6 +48,22 @@ def test_it_says_what_failed_beside_the_last_release(pytester):
         assert places[-2:] == sorted(places)[-2:]
 
 
+@pytest.mark.parametrize(("dashed", "fall"), [(10, "only 5?% fewer"), (30, "no fewer")])
+def test_it_says_what_an_instruction_did(pytester, dashed, fall):
+    suite(
+        pytester.path,
+        ASKED,
+        "tests: [{name: t, compliance: {instruction: Stop., min_reduction: 80%}}]",
+    )
+    answers = {
+        prompt + instruction: DASHED if n < count else CLEAN
+        for instruction, count in (("", 21), ("\n\nStop.", dashed))
+        for n, prompt in enumerate(ASKED)
+    }
+    run = pytester.runpytest(f"--model={recording(pytester.path, answers).name}")
+    run.stdout.fnmatch_lines([f'Told "Stop.", the model writes {fall} em dashes; * is 80% fewer.*'])
+
+
 def test_a_pass_has_no_such_sections(pytester):
     suite(pytester.path, ASKED, SHARE)
     run = pytester.runpytest(model(pytester, "m.jsonl", 0), "--emdash-out=run")

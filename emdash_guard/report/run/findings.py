@@ -79,6 +79,7 @@ def _sentence(result: Result) -> str:
         before = next((r for r in rises if wording.rise_measure(r) == _own_measure(check)), None)
         value = wording.telling_figure(check, brief=True)
         limit = f"the {'limit' if _is_over(check) else 'least allowed'} is {_limit(check)}"
+        limit += " fewer" * (check.measure == "reduction")
         doubt = "" if check.settled else " That could still be chance."
         return f"{_claim(result, check, value)}; {_last_release(before)}{limit}.{doubt}"
     if rise := next((rise for rise in rises if rise.real), None):
@@ -122,7 +123,8 @@ def _claim(result: Result, check: Check, value: str) -> str:
     if check.measure == "order":
         return f"Only {value} of the pairs of categories have {many} in the expected order"
     if check.measure == "reduction":
-        return f"{told}the model writes {value} fewer {many}"
+        fall = "no" if check.estimate <= 0 else f"only {value}"
+        return f"{told}the model writes {fall} fewer {many}"
     if check.measure == "rise":
         return f"{told}the model writes {value} as many {many}"
     if check.scale == "ratio":
