@@ -99,8 +99,9 @@ def report(results):
 
     lines = [f"transformers {transformers.__version__} has {len(results)} families.", ""]
     lines += ["| | built | pass | refused | wrong |", "|---|---|---|---|---|"]
-    for kind in ("dense", "with experts"):
-        own = [result.outcome for result in results if result.kind == kind]
+    built = [result for result in results if result.outcome != "not built"]
+    for kind in dict.fromkeys(["dense", "with experts", *(result.kind for result in built)]):
+        own = [result.outcome for result in built if result.kind == kind]
         passed, refused, wrong = map(own.count, OUTCOMES)
         share = f"{passed} ({passed / max(len(own), 1):.1%})"
         lines.append(f"| {kind} | {len(own)} | {share} | {refused} | {wrong} |")
@@ -147,7 +148,9 @@ def main():
             try:
                 result = check(family, Path(folder))
             except Exception as error:  # a traceback is no refusal
-                result = Result(family, "wrong", f"{type(error).__name__}: {error}"[:300])
+                result = Result(
+                    family, "wrong", f"{type(error).__name__}: {error}"[:300], "crashed"
+                )
         results.append(result)
         figures = [f"{figure:.2g}" for figure in result.errors]
         print(family, result.outcome, *figures, result.reason, flush=True)

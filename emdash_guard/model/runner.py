@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -65,7 +65,9 @@ class ModelRunner:
     @torch.no_grad()
     def read_context(self, prompts: Sequence[Tokens]) -> "PromptStates":
         self.prefill(prompts)
-        states = [(layer.keys, layer.values) for layer in self._cache.layers]
+        # A layer that attends to an image holds nothing after text alone.
+        layers = enumerate(self._cache.layers)
+        states = {at: (one.keys, one.values) for at, one in layers if one.get_seq_length()}
         return PromptStates(self._model.config, self._cache_argument, states, self._mask)
 
     def step(self, tokens: Sequence[int]) -> Tensor:
@@ -158,29 +160,31 @@ class PromptStates:
 
     config: Any
     argument: str
-    states: Sequence[tuple[Tensor, Tensor]]
+    states: Mapping[int, tuple[Tensor, Tensor]]
+    """By layer."""
     mask: Tensor
 
     def before(self, tokens: Tensor) -> dict[str, Any]:
         """The model's arguments for a pass over `tokens`, which may be padded on the right."""
         cache: Any = DynamicCache(config=self.config)
-        for layer, states in zip(cache.layers, self.states, strict=True):
-            layer.update(*states)
+        for layer, states in self.states.items():
+            cache.layers[layer].update(*states)
         mask = pad(self.mask, (0, tokens.shape[1]), value=1)
         positions = _positions(mask, tokens)
         return {self.argument: cache, "attention_mask": mask, "position_ids": positions}
 
     def of_rows(self, rows: slice) -> "PromptStates":
-        states = [(keys[rows], values[rows]) for keys, values in self.states]
+        states = {at: (keys[rows], values[rows]) for at, (keys, values) in self.states.items()}
         return replace(self, states=states, mask=self.mask[rows])
 
     def without_layers_below(self, top: int) -> "PromptStates":
         """For passes that skip those layers. They keep their length, which sizes the mask."""
-        states = [
-            tuple((x if layer >= top else x[:, :1, :, :1]).clone() for x in pair)
-            for layer, pair in enumerate(self.states)
-        ]
-        return replace(self, states=[(keys, values) for keys, values in states])
+
+        def kept(layer: int, states: Tensor) -> Tensor:
+            return (states if layer >= top else states[:, :1, :, :1]).clone()
+
+        states = {at: (kept(at, k), kept(at, v)) for at, (k, v) in self.states.items()}
+        return replace(self, states=states)
 
 
 def _positions(mask: Tensor, tokens: Tensor) -> Tensor:

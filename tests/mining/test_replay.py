@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn.functional import kl_div
+from transformers import AutoModelForCausalLM
 
 from emdash_guard.mining.corpus import TextSample
 from emdash_guard.mining.damage import DamageMeter
@@ -13,7 +14,7 @@ from emdash_guard.model.loading import LoadedModel, load_model
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.steering import Steering
 from tests.support.family_checks import busiest_neurons
-from tests.support.tiny_models import ARCHITECTURES, tiny_model, tiny_tokenizer
+from tests.support.tiny_models import ARCHITECTURES, save_tiny_model, tiny_model, tiny_tokenizer
 
 TOKENS = torch.randint(300, (3, 20), generator=torch.Generator().manual_seed(0)).tolist()
 EXCERPTS = [Excerpt(t, range(3 + 4 * n, 19 - n)) for n, t in enumerate(TOKENS)]
@@ -47,6 +48,14 @@ def test_a_replay_of_the_top_layer_gives_the_whole_models_logits(architecture):
     assert not ran
     assert (expected - unsteered).abs().max() > 0.001
     torch.testing.assert_close(replay.logits(), unsteered)
+
+
+def test_a_layer_that_attends_to_an_image_keeps_no_context(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(save_tiny_model("mllama", tmp_path))
+    subject = Subject(LoadedModel(model, tiny_tokenizer(), ""))
+    [replay] = replays(subject, EXCERPTS)
+    expected = torch.cat([plain(subject, excerpt) for excerpt in replay.excerpts])
+    torch.testing.assert_close(replay.logits(), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_model_whose_layers_share_more_than_the_stream_is_replayed_whole():
