@@ -1,6 +1,5 @@
 """What steering costs on a text: the rise in perplexity, and the KL divergence."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -63,7 +62,7 @@ class DamageMeter:
         def figures(kept: np.ndarray) -> tuple[Estimate, Estimate]:
             added = pooled_mean(losses[kept], sizes[kept])
             kl = pooled_mean((divergences - floors)[kept], sizes[kept])
-            rise = (math.expm1(min(x, 700)) for x in (added.value, added.low, added.high))
+            rise = np.expm1([added.value, added.low, added.high]).tolist()
             return Estimate(*rise), replace(kl, value=max(kl.value, 0.0), low=max(kl.low, 0.0))
 
         by_kind = {str(kind): figures(kinds == kind) for kind in sorted(set(kinds))}

@@ -1,11 +1,21 @@
 """What a circuit does, in sentences: the effect beside its damage, each with its interval."""
 
+import math
 from collections.abc import Iterator
 
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.marker import Marker
 from emdash_guard.mining.outcome import BeforeAfter, Damage, Mined, Outcome, Removal
-from emdash_guard.report.blocks import Block, Command, Page, Passage, Section, SideBySide, Text
+from emdash_guard.report.blocks import (
+    Block,
+    Command,
+    Page,
+    Passage,
+    Section,
+    SideBySide,
+    Text,
+    spread,
+)
 from emdash_guard.stats.intervals import Estimate
 from emdash_guard.steering.circuit import Circuit
 
@@ -102,4 +112,6 @@ def _fall(estimate: Estimate | None) -> str:
 
 
 def _spread(estimate: Estimate, spec: str) -> str:
-    return f"{estimate.value:{spec}} ({estimate.low:{spec}} to {estimate.high:{spec}})"
+    if math.isinf(estimate.high):
+        return f"{estimate.value:{spec}} (too little text for an interval)"
+    return spread(estimate, spec)

@@ -1,5 +1,7 @@
 """Replays, slopes and damage, against plain forward passes of tiny random models."""
 
+import math
+
 import pytest
 import torch
 from torch.nn.functional import kl_div
@@ -12,6 +14,7 @@ from emdash_guard.mining.scores import Slopes, damage_probe
 from emdash_guard.mining.subject import Subject
 from emdash_guard.model.loading import LoadedModel, load_model
 from emdash_guard.model.shape import Neuron
+from emdash_guard.report.mined import damage_lines
 from emdash_guard.steering.steering import Steering
 from tests.support.family_checks import busiest_neurons
 from tests.support.tiny_models import ARCHITECTURES, save_tiny_model, tiny_model, tiny_tokenizer
@@ -120,6 +123,16 @@ def test_damage_is_the_change_in_the_models_own_loss_by_kind_and_by_token():
     assert damage.worst.cost == max(kind.cost for kind in damage.kinds) > 0
     assert damage.rounding_floor is None
     assert damage.lost[0].nats >= damage.lost[-1].nats > 0
+
+
+def test_one_passage_of_a_kind_has_no_interval():
+    subject = subject_of("llama")
+    meter = DamageMeter(subject)
+    meter.add(list({text.kind: text for text in TEXT}.values()))
+    damage = meter.damage(Steering.of_neurons({}, {busiest_neurons(subject.layout)[-1]: 9}))
+    assert damage.worst.perplexity.high == math.inf
+    worst = [line for line in damage_lines(damage) if line.startswith("worst")]
+    assert [line.endswith("(too little text for an interval)") for line in worst] == [True, True]
 
 
 def test_losing_the_mark_is_no_kl():
