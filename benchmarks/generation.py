@@ -4,6 +4,7 @@ Run from the repository root: python -m benchmarks.generation
 
 Each side is a process, timed with its start-up, and answers the same shipped prompts from the
 same distribution. A useful token belongs to a response: padding after its end is not counted.
+With llama.cpp and ollama on the PATH, llama-server is timed too, without its start-up.
 """
 
 import argparse
