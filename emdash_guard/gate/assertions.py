@@ -348,7 +348,7 @@ class ComplianceAssertion(RatioAssertion):
         instructed = Group(INSTRUCTED, prompts, self.instruction)
         if self.min_reduction is None and self.max_rise is None:
             return [instructed]
-        return [Group(NEUTRAL, prompts, is_reference=True), instructed]
+        return [Group(NEUTRAL, prompts, is_reference=self.is_reference(NEUTRAL)), instructed]
 
     def is_reference(self, group: str) -> bool:
         return group == NEUTRAL
