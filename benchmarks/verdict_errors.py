@@ -40,6 +40,8 @@ AT_THE_BOUND: dict[str, tuple[Assertion, dict[str, dict[str, float]]]] = {
     "rate 0.5": (RateAssertion(max=0.5), {ALL: {"rate": 0.5}}),
     "rate 5": (RateAssertion(max=5), {ALL: {"rate": 5}}),
     "share 5%": (ShareAssertion(max=0.05), {ALL: {"share": 0.05}}),
+    # The shipped prohibition's bound. Here a look that finds no mark at all can be wrong.
+    "share 3%": (ShareAssertion(max=0.03), {ALL: {"share": 0.03}}),
     "cliff 5x": (
         CliffAssertion(high="high", low="low", min_ratio=5),
         {"high": {"rate": 5}, "low": {"rate": 1}},

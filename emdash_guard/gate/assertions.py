@@ -32,12 +32,14 @@ class Examiner:
     """By group."""
     alpha: float | None
     """None under greedy decoding, which has no sampling noise."""
+    alpha_if_unseen: float | None
+    """For the rate or share of a group with no mark."""
 
     def rate(self, measure: str, group: str, bound: Bound) -> Check:
-        return self._check(measure, "rate", intervals.rate(self.tallies[group], self.alpha), bound)
+        return self._check(measure, "rate", self._rate(group), bound)
 
     def share(self, measure: str, group: str, bound: Bound) -> Check:
-        estimate = intervals.share(self.tallies[group], self.alpha)
+        estimate = intervals.share(self.tallies[group], self._alpha_for(group))
         return self._check(measure, "share", estimate, bound)
 
     def reading(self, measure: str, group: str, bound: Bound) -> Check:
@@ -46,12 +48,11 @@ class Examiner:
 
     def ratio(self, measure: str, top: str, bottom: str, bound: Bound, floor: float) -> Check:
         """Holds if the ratio is within its bound, or if neither rate clears the floor."""
-        sides = self.tallies[top], self.tallies[bottom]
-        rates = [intervals.rate(side, self.alpha) for side in sides]
+        rates = [self._rate(top), self._rate(bottom)]
         larger = Estimate(
             max(r.value for r in rates), max(r.low for r in rates), max(r.high for r in rates)
         )
-        estimate = intervals.ratio(*sides, self.alpha)
+        estimate = intervals.ratio(self.tallies[top], self.tallies[bottom], self.alpha)
         rare = self._judge(larger, Bound(max=floor))
         standing = self._judge(estimate, bound).either(rare)
         check = _as_check(measure, "ratio", estimate, bound, standing)
@@ -67,6 +68,12 @@ class Examiner:
         check = self._check("order", "share", agreed, bound)
         largest = max(rate.value for tier in rates for rate in tier)
         return _waived(check, largest, floor) if largest < floor else check
+
+    def _rate(self, group: str) -> Estimate:
+        return intervals.rate(self.tallies[group], self._alpha_for(group))
+
+    def _alpha_for(self, group: str) -> float | None:
+        return self.alpha if self.tallies[group].marks else self.alpha_if_unseen
 
     def _judge(self, estimate: Estimate, bound: Bound) -> Standing:
         return judge(estimate, bound, exact=self.alpha is None)
@@ -141,8 +148,8 @@ class Assertion(StrictModel):
     def is_reference(self, group: str) -> bool:
         return False
 
-    def is_flat(self, examiner: Examiner) -> bool:
-        """Whether an order fails by its estimate, among rates that are surely not far apart."""
+    def is_flat(self, examiner: Examiner, checks: Sequence[Check]) -> bool:
+        """Whether an order fails among its `checks`, and its rates are surely not far apart."""
         return False
 
     @abstractmethod
@@ -297,12 +304,11 @@ class CliffAssertion(RatioAssertion):
             )
         return checks
 
-    def is_flat(self, examiner: Examiner) -> bool:
-        if not self.order:
+    def is_flat(self, examiner: Examiner, checks: Sequence[Check]) -> bool:
+        if not self.order or checks[-1].holds:
             return False
-        terms = self.order, Bound(min=self.min_agreement), self.rate_floor
-        own, far = examiner.order(*terms), examiner.order(*terms, by=_FAR_APART)
-        return not own.holds and not far.holds and far.settled
+        far = examiner.order(self.order, Bound(min=self.min_agreement), self.rate_floor, _FAR_APART)
+        return not far.holds and far.settled
 
 
 def _require_matched(high: Group, low: Group) -> None:

@@ -21,7 +21,7 @@ from emdash_guard.stats import intervals
 from emdash_guard.stats.intervals import Estimate
 from emdash_guard.stats.rise import PerPrompt
 from emdash_guard.stats.tally import Tally
-from emdash_guard.stats.verdicts import ERROR_RATE, alpha_per_look
+from emdash_guard.stats.verdicts import ERROR_RATE, alpha_if_unseen, alpha_per_look
 
 FEWEST_ANSWERS = 10
 """A pass on fewer answers than this, in any group, is unsettled."""
@@ -114,21 +114,22 @@ def decide(
     With `may_give_up`, a failing order of equal rates ends it, since no samples settle that.
     """
     checks: list[Check] = []
-    for look in rounds:
+    for number, look in enumerate(rounds, 1):
         compares = not checks or any(check.compares and not check.settled for check in checks)
         if (tallies := draw(look, compares)) is None:
             continue
         samples = math.ceil(look)
-        as_measured = assertion.checks(Examiner(tallies, None))
-        alpha = None if greedy else alpha_per_look(len(rounds), len(as_measured))
-        checks = assertion.checks(Examiner(tallies, alpha))
+        examiner = Examiner(tallies, None, None)
+        if not greedy:
+            alpha = alpha_per_look(len(rounds), len(assertion.checks(examiner)))
+            examiner = Examiner(tallies, alpha, alpha_if_unseen(number, len(rounds)))
+        checks = assertion.checks(examiner)
         if _is_settled(checks, tallies) and (look == rounds[-1] or may_stop()):
             return Decision(checks, True, samples)
-        is_over = may_give_up and look < rounds[-1] and assertion.is_flat(Examiner(tallies, alpha))
+        is_over = may_give_up and look < rounds[-1] and assertion.is_flat(examiner, checks)
         if is_over and may_stop():
             return Decision(checks, False, samples, doubt=_ALIKE)
-    assert tallies is not None
-    factor = None if greedy else _factor_to_settle(assertion, tallies, alpha)
+    factor = None if greedy else _factor_to_settle(assertion, examiner)
     return Decision(checks, False, samples, factor and samples * factor)
 
 
@@ -139,11 +140,11 @@ def _is_settled(checks: Sequence[Check], tallies: Tallies) -> bool:
     return enough and all(check.settled for check in checks)
 
 
-def _factor_to_settle(assertion: Assertion, tallies: Tallies, alpha: float | None) -> int | None:
+def _factor_to_settle(assertion: Assertion, examiner: Examiner) -> int | None:
     for doublings in range(1, _MOST_DOUBLINGS + 1):
         factor = 1 << doublings
-        more = {name: tally.times(factor) for name, tally in tallies.items()}
-        if _is_settled(assertion.checks(Examiner(more, alpha)), more):
+        more = {name: tally.times(factor) for name, tally in examiner.tallies.items()}
+        if _is_settled(assertion.checks(replace(examiner, tallies=more)), more):
             return factor
     return None
 

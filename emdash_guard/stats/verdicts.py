@@ -60,3 +60,13 @@ def rounds(samples: int, max_samples: int) -> list[int]:
 def alpha_per_look(looks: int, checks: int) -> float:
     """Bonferroni's split, which holds however the looks and checks depend on each other."""
     return ERROR_RATE / (looks * checks)
+
+
+def alpha_if_unseen(look: int, looks: int) -> float:
+    """For the upper limit of a mark that is still unseen at look number `look`, counted from 1.
+
+    Of the looks that find nothing, only the first to put that limit too low counts, and no look
+    before it could have erred, so it takes their shares. It takes the other checks' shares too,
+    since a wrong pass must get past the one check that is untrue (Berger, 1982).
+    """
+    return ERROR_RATE * look / looks
