@@ -29,6 +29,8 @@ class BaselineUsed(Stored):
     kept: bool = False
     """This run was written over it, and it lies beside this one as `previous-run.json`."""
     all_samples: bool = False
+    endpoint: str | None = None
+    """Where its model was served."""
     new_habits: list[str] = Field(default_factory=list)
     """What this run overuses against it, and no test counts, in sentences."""
     examples: dict[str, Example] = Field(default_factory=dict)

@@ -72,6 +72,7 @@ def _by_marker(outcomes: Sequence[Outcome]) -> list[Outcome]:
 
 
 def _is_circuit(outcome: Outcome) -> bool:
+    """With or without the marker that `_by_marker` adds to its name."""
     return outcome.name.partition(":")[0] == "circuit"
 
 

@@ -200,4 +200,5 @@ class Recorder:
             unused=len(stored - ran),
             kept=self._replaces_baseline,
             all_samples=self._baseline.all_samples,
+            endpoint=self._baseline.backend.get("endpoint"),
         )

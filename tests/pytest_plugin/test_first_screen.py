@@ -8,7 +8,8 @@ from typer.testing import CliRunner
 from emdash_guard.cli.app import app
 from emdash_guard.gate.result import Check
 from emdash_guard.report.run.wording import estimate
-from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, suite
+from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, suite, varied
+from tests.support.loopback import LoopbackServer
 from tests.support.tiny_models import save_tiny_model
 
 ASKED = prompts(50)
@@ -80,6 +81,18 @@ def test_the_remedy_for_a_changed_test_judges_the_old_responses_again(pytester):
     run = pytester.runpytest(clean, "--emdash-baseline=old", "--emdash-out=new")
     assert run.ret == 1
     assert pytester.runpytest(*command(run, "pytest ")).ret == 0
+    assert pytester.runpytest(clean, "--emdash-baseline=new-baseline", "--emdash-out=new").ret == 0
+
+
+def test_the_remedy_for_new_prompts_asks_the_last_release_where_it_was_served(pytester):
+    suite(pytester.path, prompts(50, "Old"), SHARE)
+    with LoopbackServer(lambda body: varied(CLEAN, body)) as server:
+        pytester.runpytest("--model=m", f"--emdash-endpoint={server.url}", "--emdash-out=old")
+        suite(pytester.path, ASKED, SHARE)
+        clean = model(pytester, "m.jsonl", 0)
+        run = pytester.runpytest(clean, "--emdash-baseline=old", "--emdash-out=new")
+        assert run.ret == 1
+        assert pytester.runpytest(*command(run, "pytest . --model=m ")).ret == 0
     assert pytester.runpytest(clean, "--emdash-baseline=new-baseline", "--emdash-out=new").ret == 0
 
 

@@ -203,9 +203,9 @@ def _new_baseline(run: Run) -> Iterator[Command]:
     stored = stored.parent if stored.name.endswith(".json") else stored
     purpose = "If the last release was asked the same prompts, judge its replies again for nothing"
     yield _command(purpose, *_pytest(run, stored), out)
-    yield _command(
-        "Or else ask it anew", *_pytest(run, run.baseline.model), "--emdash-all-samples", out
-    )
+    served = [f"--emdash-endpoint={run.baseline.endpoint}"] if run.baseline.endpoint else []
+    asking = [*_pytest(run, run.baseline.model), *served, "--emdash-all-samples", out]
+    yield _command("Or else ask it anew", *asking)
 
 
 def _pytest(run: Run, model: object) -> list[str]:
