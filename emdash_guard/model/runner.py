@@ -14,11 +14,13 @@ from torch.nn.functional import pad
 from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from emdash_guard.model import progress
+from emdash_guard.model import cpu_linear, progress
 
 Tokens = tuple[int, ...]
 
 _SPARE_POSITIONS = 48
+# Packing the weights takes what it saves in some ten steps, so a batch first shows that it lasts.
+_PACK_AT_STEP = 8
 # Enough to keep the device busy. More in one pass would only take memory.
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 512, 16_384
 
@@ -40,6 +42,8 @@ class ModelRunner:
         self._cache_argument = "cache" if "cache" in self._accepted else "past_key_values"
         self._cache = self._new_cache()
         self._mask = torch.empty(0)
+        self._steps = 0
+        self._packed: cpu_linear.Packed = {}
 
     def prefill(self, prompts: Sequence[Tokens]) -> Tensor:
         """The logits that follow each prompt.
@@ -73,7 +77,11 @@ class ModelRunner:
     def step(self, tokens: Sequence[int]) -> Tensor:
         """The logits that follow one more token in each row."""
         self._mask = pad(self._mask, (0, 1), value=1)
-        return self._forward(self._mask.new_tensor(tokens)[:, None], self._mask, self._cache)
+        self._steps += 1
+        if self._steps == _PACK_AT_STEP and len(tokens) > 1:
+            self._packed = cpu_linear.pack(self._model, len(tokens))
+        with cpu_linear.multiplying_by(self._packed):
+            return self._forward(self._mask.new_tensor(tokens)[:, None], self._mask, self._cache)
 
     def extend(self, tokens: Sequence[int]) -> Tensor:
         """The logits that follow each of several more tokens in the only row."""
