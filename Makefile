@@ -14,9 +14,8 @@ CAUGHT := emdash-runs/demo-caught
 
 demo: .venv/ready
 	@rm -rf $(STOCK) $(CAUGHT)
-	@echo "\n1. A quick run of the shipped suites, on a model without the dash habit."
-	@echo "   Some tests fail: this small model echoes its prompts, and has habits of wording."
-	$(GATE) suites/ --emdash-quick --model HuggingFaceTB/SmolLM2-135M-Instruct --tb=no -rN --emdash-out=$(STOCK); test $$? -le 1
+	@echo "\n1. A quick run of the rate tests, on a model without the dash habit."
+	$(GATE) suites/rates.suite.yaml --emdash-quick --model HuggingFaceTB/SmolLM2-135M-Instruct --emdash-out=$(STOCK); test $$? -le 1
 	@grep -q '"errors": {}' $(STOCK)/run.json
 	@echo "\n2. The demo model has an induced habit, so the conversational rate tests must fail."
 	$(GATE) $(RATES) --model demo --tb=no -rN --emdash-out=$(CAUGHT); test $$? = 1
