@@ -48,7 +48,8 @@ def effect(value: float | None) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    plural = "es" if noun.endswith(("sh", "ss")) else "s"
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
 
 
 def left_out(**kinds: int) -> str:

@@ -14,6 +14,7 @@ from textual.screen import Screen
 from emdash_guard.dial.inspection import Inspection, InspectOptions
 from emdash_guard.dial.opening import Opened, RunFolder, RunTest, open_path
 from emdash_guard.errors import EmdashError, InputError
+from emdash_guard.report.cells import counted
 from emdash_guard.report.safe_text import printable
 from emdash_tui import saving
 from emdash_tui.colours import DARK, LIGHT
@@ -23,7 +24,7 @@ from emdash_tui.jobs import Call
 from emdash_tui.main_screen import MainScreen
 from emdash_tui.session import Session
 from emdash_tui.widgets.prompt_box import PromptBox
-from emdash_tui.wording import counted, one_line
+from emdash_tui.wording import one_line
 
 _ANY_PROMPT = "Write a few lines."
 

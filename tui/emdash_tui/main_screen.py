@@ -42,7 +42,7 @@ class MainScreen(Screen[None]):
         Binding("escape", "back", show=False),
         Binding("slash", "prompt", "Prompt", tooltip="Type a prompt"),
         Binding("n", "jump(1)", "Next", tooltip="Next mark or near miss"),
-        Binding("N", "jump(-1)", show=False, tooltip="Previous dash or near miss"),
+        Binding("N", "jump(-1)", show=False, tooltip="Previous mark or near miss"),
         Binding("l", "light", show=False, tooltip="Light up the neuron's tokens"),
         Binding("m", "mute", "Mute", tooltip="Mute or unmute the neuron"),
         Binding("M", "apply_all", show=False, tooltip="Apply the whole circuit"),

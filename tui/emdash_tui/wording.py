@@ -52,11 +52,6 @@ def figure(value: float) -> str:
     return f"{value:+z.{decimals}f}"
 
 
-def counted(count: int, name: str) -> str:
-    plural = "es" if name.endswith(("sh", "ss")) else "s"
-    return f"{count:,} {name}{'' if count == 1 else plural}"
-
-
 def described(steering: Steering) -> list[str]:
     parts = [
         f"{len(steering.clamps)} muted" if steering.clamps else "",

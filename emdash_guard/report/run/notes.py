@@ -84,6 +84,6 @@ def _baseline_notes(run: Run) -> Iterator[str]:
         yield f"{counted(len(blunt), 'comparison')} could miss a doubling. Add prompts{remedy}."
     obstacles = Counter(outcome.obstacle for outcome in outcomes if outcome.obstacle)
     for obstacle, count in obstacles.items():
-        yield f"Not comparable with the baseline in {count} test{'s' * (count > 1)}: {obstacle}."
+        yield f"Not comparable with the baseline in {counted(count, 'test')}: {obstacle}."
     if run.baseline.unused:
         yield f"This run left out {run.baseline.unused} of the baseline's tests."

@@ -7,12 +7,13 @@ from textual.binding import Binding
 
 from emdash_guard.dial.inspection import ReadPassage
 from emdash_guard.dial.loading import steps
+from emdash_guard.report.cells import counted
 from emdash_guard.report.safe_text import printable
 from emdash_tui.colours import Ink, Scale
 from emdash_tui.session import Session
 from emdash_tui.widgets.canvas import Canvas
 from emdash_tui.widgets.gauge import bar
-from emdash_tui.wording import counted, described, noun, one_line
+from emdash_tui.wording import described, noun, one_line
 from emdash_tui.wrapping import Piece, Wrapping
 
 

@@ -4,8 +4,9 @@ import time
 
 from rich.text import Text
 
+from emdash_guard.report.cells import counted
 from emdash_tui.widgets.canvas import Canvas, spread
-from emdash_tui.wording import counted, described, one_line
+from emdash_tui.wording import described, one_line
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 
