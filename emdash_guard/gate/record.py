@@ -29,8 +29,7 @@ class BaselineUsed(Stored):
     kept: bool = False
     """This run was written over it, and it lies beside this one as `previous-run.json`."""
     all_samples: bool = False
-    endpoint: str | None = None
-    """Where its model was served."""
+    model_options: list[str] = Field(default_factory=list)
     new_habits: list[str] = Field(default_factory=list)
     """What this run overuses against it, and no test counts, in sentences."""
     examples: dict[str, Example] = Field(default_factory=dict)
@@ -61,6 +60,8 @@ class Run(Stored):
     spent: Spending | None = None
     arguments: list[str] = Field(default_factory=list)
     """Those of pytest that chose its tests."""
+    model_options: list[str] = Field(default_factory=list)
+    """Those that said how to reach, load and steer the model."""
 
     @property
     def selection(self) -> list[str]:

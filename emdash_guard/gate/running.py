@@ -179,7 +179,7 @@ class _Sampler:
         if most > looks[-1]:
             self._notes.append(f"Used {looks[-1]} of up to {most} recorded rows a prompt.")
         # Recorded rows cost nothing, so there is no haste.
-        first = case.decoding.samples or min(2, looks[-1])
+        first = case.decoding.unhurried_samples
         return sorted({min(look, most) for look in looks if look >= first})
 
     def draw(self, look: float, compares: bool) -> Tallies | None:

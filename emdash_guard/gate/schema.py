@@ -80,6 +80,11 @@ class Decoding(StrictModel):
         most = self.max_samples or self.samples or 16
         return rounds(self.samples or 1, most)
 
+    @property
+    def unhurried_samples(self) -> int:
+        """Per prompt in the first round, where nothing is saved by looking sooner."""
+        return self.samples or min(2, self.rounds[-1])
+
 
 VERSION = 1
 ASSERTIONS = ("rate", "share", "cliff", "compliance", "dial", "separation")

@@ -139,10 +139,8 @@ class Gate:
     def answers(self, item: pytest.Item, case: Case) -> list[str]:
         """The first round's answers, in the order of the prompts. Fails if they are no evidence."""
         case = case.with_server_sampling() if self._option("server_sampling") else case
-        requests, prompts = (
-            list(case.requests(case.decoding.samples or min(2, case.decoding.rounds[-1]))),
-            dict[object, int](),
-        )
+        requests = list(case.requests(case.decoding.unhurried_samples))
+        prompts: dict[object, int] = {}
         with self._reporting_errors(item):
             responses = self._respond(item, requests)
             drawn = [

@@ -159,10 +159,11 @@ class Recorder:
         write_run(self._folder, run)
 
     def _record(self, *, passed: bool = False, **outcome: Any) -> Run:
+        backend = self._latest.get("backend", {})
         return Run(
             started=self._started,
             model=options.model(self._config) or "",
-            backend=self._latest.get("backend", {}),
+            backend=backend,
             quick=bool(options.value(self._config, "quick")),
             passed=passed,
             generated=self._latest.get("generated", 0),
@@ -170,6 +171,7 @@ class Recorder:
             all_samples=bool(options.value(self._config, "all_samples")),
             spent=self._latest.get("spent"),
             arguments=self._selection(),
+            model_options=options.for_the_model(self._config, backend.get("endpoint")),
             results=self._results,
             errors=self._errors,
             baseline=self._baseline_used(),
@@ -200,5 +202,5 @@ class Recorder:
             unused=len(stored - ran),
             kept=self._replaces_baseline,
             all_samples=self._baseline.all_samples,
-            endpoint=self._baseline.backend.get("endpoint"),
+            model_options=self._baseline.model_options,
         )

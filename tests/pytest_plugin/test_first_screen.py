@@ -6,6 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from emdash_guard.cli.app import app
+from emdash_guard.gate.record import read_run
 from emdash_guard.gate.result import Check
 from emdash_guard.report.run.wording import estimate
 from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, suite, varied
@@ -87,13 +88,35 @@ def test_the_remedy_for_a_changed_test_judges_the_old_responses_again(pytester):
 def test_the_remedy_for_new_prompts_asks_the_last_release_where_it_was_served(pytester):
     suite(pytester.path, prompts(50, "Old"), SHARE)
     with LoopbackServer(lambda body: varied(CLEAN, body)) as server:
-        pytester.runpytest("--model=m", f"--emdash-endpoint={server.url}", "--emdash-out=old")
+        served = ["--model=m", f"--emdash-endpoint={server.url}", "--emdash-server-sampling"]
+        pytester.runpytest(*served, "--emdash-out=old")
         suite(pytester.path, ASKED, SHARE)
         clean = model(pytester, "m.jsonl", 0)
         run = pytester.runpytest(clean, "--emdash-baseline=old", "--emdash-out=new")
-        assert run.ret == 1
-        assert pytester.runpytest(*command(run, "pytest . --model=m ")).ret == 0
-    assert pytester.runpytest(clean, "--emdash-baseline=new-baseline", "--emdash-out=new").ret == 0
+        anew = command(run, "pytest . --model=m ")
+        assert (run.ret, anew[1:4]) == (1, served)
+        assert pytester.runpytest(*anew).ret == 0
+        assert pytester.runpytest(*served, "--emdash-baseline=new-baseline").ret == 0
+
+
+def test_the_options_that_a_run_keeps_hold_no_password(pytester):
+    suite(pytester.path, ASKED, SHARE)
+    with LoopbackServer(lambda body: varied(CLEAN, body)) as server:
+        url = server.url.replace("//", "//ada:hunter2@")
+        pytester.runpytest("--model=m", f"--emdash-endpoint={url}", "--emdash-out=run")
+    assert read_run(pytester.path / "run").model_options == [f"--emdash-endpoint={server.url}"]
+
+
+@pytest.mark.parametrize(
+    ("marker", "many"),
+    [("any_dash", "dashes"), ("semicolon", "semicolons"), ("jargon", "uses of jargon")],
+)
+def test_a_rate_names_its_marks_in_plain_words(pytester, marker, many):
+    body = "markers: {jargon: {words: [synergy]}}\n"
+    suite(pytester.path, ASKED, f"{body}tests: [{{name: few, rate: {{marker: {marker}, max: 0}}}}]")
+    answers = dict.fromkeys(ASKED, f"{DASHED} We want synergy; they do not.")
+    run = pytester.runpytest(f"--model={recording(pytester.path, answers).name}")
+    run.stdout.fnmatch_lines([f"Replies have [0-9]*[0-9] {many} per 1,000 characters; *"])
 
 
 def test_the_guard_that_it_offers_turns_the_gate_green(pytester, tmp_path):
@@ -104,10 +127,10 @@ def test_the_guard_that_it_offers_turns_the_gate_green(pytester, tmp_path):
         pytester.path, prompts(20), body + "tests: [{name: none, rate: {marker: letters, max: 0}}]"
     )
     own = [f"--model={save_tiny_model('llama', tmp_path / 'model')}", "--emdash-cache=cache"]
-    red = pytester.runpytest(*own, "--emdash-out=red")
+    red = pytester.runpytest(*own, "--emdash-device=cpu", "--emdash-out=red")
     assert red.ret == 1
     guarded = command(red, "pytest ")
-    assert guarded[-1] == "--emdash-marker=letters"
+    assert (guarded[2], guarded[-1]) == ("--emdash-device=cpu", "--emdash-marker=letters")
     assert pytester.runpytest(*guarded, own[1]).ret == 0
     printed = CliRunner().invoke(
         app, ["serve", own[0][8:], "--markers=red/run.markers.yaml", "--print"]

@@ -15,18 +15,17 @@ from emdash_guard.report.run import verdicts, wording
 
 _MOST_FINDINGS = 3
 _NAMES = {
-    "em_dash": "an em dash",
-    "en_dash": "an en dash",
-    "dash": "an em or en dash",
-    "any_dash": "a dash of some kind",
-    "stock_words": "a stock word",
-    "stock_phrases": "a stock phrase",
-    "not_x_but_y": '"not X, but Y"',
-    "opener": "a stock opening",
-    "closing_offer": "a closing offer",
-    "emoji": "an emoji",
-    "bold": "bold text",
-    "numbered": "a numbered list",
+    "em_dash": ("an em dash", "em dashes"),
+    "en_dash": ("an en dash", "en dashes"),
+    "dash": ("an em or en dash", "em or en dashes"),
+    "any_dash": ("a dash of some kind", "dashes"),
+    "stock_words": ("a stock word", "stock words"),
+    "stock_phrases": ("a stock phrase", "stock phrases"),
+    "not_x_but_y": ('"not X, but Y"', 'uses of "not X, but Y"'),
+    "opener": ("a stock opening", "stock openings"),
+    "emoji": ("an emoji", "emoji"),
+    "bold": ("bold text", "stretches of bold text"),
+    "numbered": ("a numbered list", "numbered items"),
 }
 
 
@@ -113,10 +112,15 @@ def _limit(check: Check) -> str:
     return wording.bound_figure((check.max if _is_over(check) else check.min) or 0, check.scale)
 
 
+def _one_and_many(marker: str) -> tuple[str, str]:
+    if marker not in BUILT_IN:
+        return marker, f"uses of {marker}"
+    noun = marker.replace("_", " ")
+    return _NAMES.get(marker, (f"a {noun}", f"{noun}s"))
+
+
 def _claim(result: Result, check: Check, value: str) -> str:
-    name = result.marker
-    one = _NAMES.get(name) or (f"a {name.replace('_', ' ')}" if name in BUILT_IN else name)
-    many = f"{name.replace('_', ' ')}es" if name in ("em_dash", "en_dash") else f"marks of {name}"
+    one, many = _one_and_many(result.marker)
     told = f'Told "{result.groups[-1].instruction}", ' if result.assertion == "compliance" else ""
     group = check.measure.removesuffix("rate").strip()
     unit = {"chars": "characters"}.get(result.per, result.per)
@@ -164,7 +168,8 @@ def _steering(run: Run, folder: Path | None) -> Iterator[Command]:
     yield _command("Find the neurons, to turn them down", *mining)
     if guard := _guard_options(failed, folder):
         if run.has_weights:
-            options = [f"--emdash-{flag}={value}" for flag, value in guard]
+            added = (f"--emdash-{flag}={value}" for flag, value in guard)
+            options = list(dict.fromkeys([*run.model_options, *added]))
             yield _command("Or keep them out with the guard", *_pytest(run, run.model), *options)
         else:
             options = [f"--{flag}={value}" for flag, value in guard]
@@ -203,9 +208,8 @@ def _new_baseline(run: Run) -> Iterator[Command]:
     stored = stored.parent if stored.name.endswith(".json") else stored
     purpose = "If the last release was asked the same prompts, judge its replies again for nothing"
     yield _command(purpose, *_pytest(run, stored), out)
-    served = [f"--emdash-endpoint={run.baseline.endpoint}"] if run.baseline.endpoint else []
-    asking = [*_pytest(run, run.baseline.model), *served, "--emdash-all-samples", out]
-    yield _command("Or else ask it anew", *asking)
+    asking = [*_pytest(run, run.baseline.model), *run.baseline.model_options]
+    yield _command("Or else ask it anew", *asking, "--emdash-all-samples", out)
 
 
 def _pytest(run: Run, model: object) -> list[str]:
