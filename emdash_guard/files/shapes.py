@@ -125,6 +125,7 @@ _SOMEONE_ELSES = re.compile(
 _A_QUESTION = re.compile(
     rf"(?!system)(\w+_)?(prompt|question|query|input)(_text)?|(user|human|customer)_({_TEXT_WORDS})"
 )
+_A_COLUMN = re.compile(rf"({_MODEL_WORDS}|ai|agent|user|human|customer)_[a-z]+(?<!s)|[a-z]+_text")
 # These may as well be the reference, the prompt or a grade.
 _AMBIGUOUS = ("answer", "answers", "text", "content")
 _VAGUE = ("result", "message", "hypothesis")
@@ -145,8 +146,12 @@ def _wanted(given: Sequence[str | None], known: list[str], likely: Wanted) -> Wa
     if any(given):
         return named(filter(None, given))
     is_known = named([*known, *DIALOGUES, "mapping", "role"])
-    # A title above the header may end in a likely word too, but it has spaces.
-    return lambda name: is_known(name) or (" " not in name.strip() and likely(name))
+    return lambda name: is_known(name) or (likely(name) and not _may_be_a_title(name))
+
+
+def _may_be_a_title(name: str) -> bool:
+    """One above the header can end in a likely word, as "Support bot responses" does."""
+    return " " in name.strip() and not _A_COLUMN.fullmatch(_snake(name))
 
 
 def known_shape(record: Record) -> Shape | None:

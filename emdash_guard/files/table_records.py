@@ -17,9 +17,9 @@ def read_table(path: Path, wanted: Wanted) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     skipped, separator = _find_header(path, wanted)
     rows = _rows(path, skipped, separator)
-    line, header = next(rows, (1, []))
+    top, header = next(rows, (1, []))
     names = [name.strip() for name in header]
-    _check_names(names, f"{path}:{line}")
+    _check_names(names, f"{path}:{top}")
     for line, cells in rows:
         # With one column, `""` is an empty value. Any other row of nothing is padding.
         if not any(map(str.strip, cells)) and not (len(names) == 1 and cells == [""]):
@@ -27,9 +27,10 @@ def read_table(path: Path, wanted: Wanted) -> Iterator[Record]:
         if cells == ["```"]:  # The table was copied out of Markdown.
             continue
         if any(map(str.strip, cells[len(names) :])):
+            doubt = "" if any(map(wanted, names)) else f" If line {top} is a title, delete it."
             raise InputError(
                 f"{path}:{line}: this row has {len(cells)} cells and the header has {len(names)}. "
-                f"Put double quotes around text that holds {separator!r}."
+                f"Put double quotes around text that holds {separator!r}.{doubt}"
             )
         fields = {name: cell for name, cell in zip_longest(names, cells, fillvalue="") if name}
         yield Record(fields, path, line)
@@ -60,12 +61,15 @@ def _find_header(path: Path, wanted: Wanted) -> tuple[int, str]:
     The header is the first line that names a wanted field, or else the first with several cells.
     """
     separators = "\t" + _SEPARATORS if suffix_of(path) == ".tsv" else _SEPARATORS
-    best, best_rank = (0, separators[0]), (False, False, False)
+    best, best_rank = (0, separators[0]), (False, False, False, False)
     for number, line in enumerate(islice(read_lines(path), _HEADER_WITHIN)):
         splits = {separator: _names(line, separator) for separator in separators}
         separator = max(splits, key=lambda s: (any(map(wanted, splits[s])), len(splits[s])))
         names = splits[separator]
-        rank = (any(map(wanted, names)), len(names) > 1, bool(names))
+        is_wanted = any(map(wanted, names))
+        # "Model output" alone may be the header, or a title above "response".
+        is_bare = is_wanted and len(names) == 1 and " " not in names[0].strip()
+        rank = (is_wanted, len(names) > 1, is_bare, bool(names))
         if rank > best_rank:
             best, best_rank = (number, separator), rank
     return best

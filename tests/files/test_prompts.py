@@ -19,6 +19,7 @@ def read(tmp_path, name, text):
             "p.jsonl",
             '{"id":7,"Question":"Hi, you","tags":"en,B","category":"Chat","pair":1}\n\n"Bye"',
         ),
+        ("p.csv", "Asked, May\nCustomer Question;Tags;Category;Pair\nHi, you;en, B;Chat;1\nBye"),
         ("p.csv", '\ufeffMy prompts\nPrompt;Tags;Category;Pair\n"Hi, you";en, B;Chat;1\n;;;\nBye'),
         ("p.tsv", "prompt\ttags\tcategory\tpair\nHi, you\t['en', 'B']\tChat\t1\nBye\t\t\t\n"),
     ],

@@ -37,6 +37,23 @@ def test_formats_agree(tmp_path, name, text):
     assert found == [("p", 'a—b, "c"\nd'), ("q", "")]
 
 
+@pytest.mark.parametrize(
+    "title", ["Chat log, week 52\n\n", "Exported:,May,\n", "Bot responses\n", "Model output\n"]
+)
+@pytest.mark.parametrize(
+    "table",
+    [
+        "Ticket;User Message;Assistant Reply\n7;p;Yes, a good answer\n",
+        'Kind,Model Answer\ntext,"Yes, a good answer"\n',
+        'Response Text,Ticket\n"Yes, a good answer",7\n',
+        'response\n"Yes, a good answer"\n',
+    ],
+    ids=range(4),
+)
+def test_a_header_of_spaced_names_is_told_from_a_title(tmp_path, title, table):
+    assert [r.answer for r in read(tmp_path, "r.csv", title + table)] == ["Yes, a good answer"]
+
+
 USER, ASSISTANT = {"role": "user", "content": "p"}, {"role": "assistant", "content": "a"}
 
 
@@ -105,6 +122,7 @@ def test_json_is_the_same_however_it_is_cut(tmp_path, monkeypatch, chunk):
         ("r.jsonl", '{"response": {"body": "a"}}', r"--text-field response\.body"),
         ("r.csv", 'id,text\n1,"a\nb"\n2,"open\n3,c', ":4: .*Close each quoted cell"),
         ("r.csv", "id,text\n1,a, b", ":2: this row has 3 cells"),
+        ("r.csv", "Log, May\nid,who,said\n1,a,b", ":2: .*If line 1 is a title"),
         ("r.csv", "text,Text\na,b", "two columns"),
         ("r.xlsx", "", "cannot read this kind"),
     ],
