@@ -136,16 +136,25 @@ class Passage:
         *shown, (last, _) = pieces[: 2 * _MARKS_SHOWN + 1]
         for number, (text, marked) in enumerate(shown):
             if not marked and len(text) > 2 * _CONTEXT:
-                text = f"{text[:_CONTEXT] if number else ''} ... {text[-_CONTEXT:]}"
+                text = f"{_start(text, _CONTEXT) if number else ''} ... {_end(text, _CONTEXT)}"
             yield text if number else text.lstrip(), marked
         room = _CONTEXT if shown else 2 * _CONTEXT
         is_cut = len(last) > room or len(pieces) > len(shown) + 1
-        yield last[:room].rstrip() + " ..." * is_cut, False
+        yield _start(last, room).rstrip() + " ..." * is_cut, False
 
     @property
     def brief_prompt(self) -> str:
         line = " ".join(self.prompt.split())
-        return line[:_PROMPT_SHOWN] + "..." * (len(line) > _PROMPT_SHOWN)
+        return _start(line, _PROMPT_SHOWN) + "..." * (len(line) > _PROMPT_SHOWN)
+
+
+def _start(text: str, room: int) -> str:
+    """Cut at a space if one is near, which it is not in Japanese."""
+    return text if len(text) <= room else re.sub(r" \S{0,20}$", "", text[: room + 1])[:room]
+
+
+def _end(text: str, room: int) -> str:
+    return _start(text[::-1], room)[::-1]
 
 
 @dataclass(frozen=True)

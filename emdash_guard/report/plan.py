@@ -22,6 +22,7 @@ def plan_page(plan: RunPlan, cap: int | None, notes: Sequence[str]) -> Page:
     blocks: list[Block] = [
         Table(["", "least", "most"], rows),
         Text("The least is for tests that are all settled at their first look.", "muted"),
+        Text("A model that does not reason spends no reasoning tokens.", "muted"),
     ]
     if cap is not None and cap < most:
         outcome = "will" if cap < least else "may"

@@ -116,6 +116,7 @@ def test_a_run_that_the_cap_stops_is_no_pass(gate, pytester):
     assert run.ret == 1
     assert not server.bodies
     run.stdout.fnmatch_lines(["*No verdict in 2 tests*--emdash-max-requests=50*"])
+    assert "Verdicts" not in run.outlines
     assert not read_run(pytester.path / "run").passed
 
 

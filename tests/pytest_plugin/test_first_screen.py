@@ -109,7 +109,7 @@ def test_the_options_that_a_run_keeps_hold_no_password(pytester):
 
 @pytest.mark.parametrize(
     ("marker", "many"),
-    [("any_dash", "dashes"), ("semicolon", "semicolons"), ("jargon", "uses of jargon")],
+    [("any_dash", "dashes"), ("semicolon", "semicolons"), ("jargon", 'uses of jargon ("synergy")')],
 )
 def test_a_rate_names_its_marks_in_plain_words(pytester, marker, many):
     body = "markers: {jargon: {words: [synergy]}}\n"

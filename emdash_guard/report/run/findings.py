@@ -13,7 +13,7 @@ from emdash_guard.report.blocks import Block, Command, Passage, Section, SideByS
 from emdash_guard.report.cells import counted
 from emdash_guard.report.run import verdicts, wording
 
-_MOST_FINDINGS = 3
+_MOST_FINDINGS = _MOST_WORDS = 3
 _NAMES = {
     "em_dash": ("an em dash", "em dashes"),
     "en_dash": ("an en dash", "en dashes"),
@@ -112,15 +112,20 @@ def _limit(check: Check) -> str:
     return wording.bound_figure((check.max if _is_over(check) else check.min) or 0, check.scale)
 
 
-def _one_and_many(marker: str) -> tuple[str, str]:
+def _one_and_many(result: Result) -> tuple[str, str]:
+    marker = result.marker
     if marker not in BUILT_IN:
-        return marker, f"uses of {marker}"
+        words = sum((Counter(group.words) for group in result.groups), Counter[str]())
+        shown = [f'"{word}"' for word, _ in words.most_common(_MOST_WORDS)]
+        shown += ["..."] * (len(words) > _MOST_WORDS)
+        name = f"{marker} ({', '.join(shown)})" if shown else marker
+        return name, f"uses of {name}"
     noun = marker.replace("_", " ")
     return _NAMES.get(marker, (f"a {noun}", f"{noun}s"))
 
 
 def _claim(result: Result, check: Check, value: str) -> str:
-    one, many = _one_and_many(result.marker)
+    one, many = _one_and_many(result)
     told = f'Told "{result.groups[-1].instruction}", ' if result.assertion == "compliance" else ""
     group = check.measure.removesuffix("rate").strip()
     unit = {"chars": "characters"}.get(result.per, result.per)

@@ -39,7 +39,7 @@ def run_page(run: Run, folder: Path | None = None, *, every_row: bool = False) -
     sections = [
         findings_section(run),
         next_section(run, folder),
-        Section("Verdicts", list(_verdicts(run, results, every_row))),
+        Section("Verdicts" if results else "Notes", list(_verdicts(run, results, every_row))),
         *(replace(section, is_detail=True) for section in details),
     ]
     return Page(run.model, sections, verdicts.headline(run), verdicts.facts(run))
