@@ -12,6 +12,7 @@ from emdash_guard.mining.replay import Excerpt
 from emdash_guard.mining.subject import Subject
 from emdash_guard.mining.transcripts import Marks, Transcript, in_batches, request_for, respond
 from emdash_guard.model.exchange import Request
+from emdash_guard.model.progress import announce
 
 FEWEST_MARKS = 8
 _AMPLE_MARKS = 100
@@ -73,6 +74,7 @@ def gather(
         hopeless = sample > 0 and fewest * most_samples < FEWEST_MARKS * (sample + 1) / 2
         if fewest >= _AMPLE_MARKS or hopeless or clock.has_passed(SAMPLING):
             break
+        announce(f"Round {sample + 1} of up to {most_samples}: {fewest} of {_AMPLE_MARKS} marks")
     return answers
 
 
