@@ -36,7 +36,6 @@ from emdash_guard.report.series import (
     nothing_shown,
     series_headline,
     series_sections,
-    short_names,
 )
 
 JSON_FORMAT = 1
@@ -245,7 +244,7 @@ def _stages(steps: list[StageContrast]) -> Iterator[Block]:
         rows.append([marker, first, *cells])
         line = Line(marker, [(x, rate) for x, rate in enumerate(rates) if rate])
         title = f"{marker} per 1,000 {steps[0].per}"
-        plots.append(LinePlot(title, "", [line], x_names=short_names(names)))
+        plots.append(LinePlot(title, "", [line], x_names=names))
     if rows:
         yield Table(["marker", *names], rows, words=len(names) + 1)
     yield from plots

@@ -53,11 +53,22 @@ def evaluation_page(evaluation: Evaluation) -> Page:
         "Responses": f"{evaluation.responses:,}",
         "Passages": f"{evaluation.passages:,}",
     }
-    headline = (
-        f"{markers} on {evaluation.model}: {evaluation.responses:,} held-out "
-        f"responses, {evaluation.passages} held-out passages"
-    )
-    return Page(f"A circuit on {evaluation.model}", sections, Text(headline), facts)
+    return Page(f"A circuit on {evaluation.model}", sections, _headline(evaluation), facts)
+
+
+def _headline(evaluation: Evaluation) -> Text:
+    circuit = evaluation.circuit
+    removed = {each.marker: each.suppression for each in circuit.markers}
+    effects = [
+        f"{marker} falls by {spread(fall, '.0%')}" if fall else f"{marker} had no fall to measure"
+        for marker, fall in (removed or {evaluation.marker: circuit.suppression}).items()
+    ]
+    costs = [f"by {circuit.perplexity.value:+.2%}"] if circuit.perplexity else []
+    if circuit.damage and len(circuit.damage.kinds) > 1:
+        worst = max(kind.perplexity.value for kind in circuit.damage.kinds)
+        costs.append(f"by {worst:+.2%} on the worst kind of text")
+    cost = f" Perplexity changes {', and '.join(costs)}." if costs else ""
+    return Text(f"With this circuit, {'; '.join(effects)}.{cost}")
 
 
 def _by_marker(outcomes: Sequence[Outcome]) -> list[Outcome]:

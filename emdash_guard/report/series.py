@@ -7,7 +7,7 @@ from emdash_guard.report.blocks import Block, Cell, Line, LinePlot, Section, Tab
 from emdash_guard.report.cells import counted, estimate_cell, first_few, has_row
 
 _BARS = "▁▂▃▄▅▆▇█"
-_MOST_BARS, _MOST_ROWS, _NAME = 12, 8, 20
+_MOST_BARS, _MOST_ROWS = 12, 8
 
 
 def nothing_shown(stages: Sequence[str], changes: Sequence[Change]) -> Text:
@@ -47,10 +47,6 @@ def series_sections(series: Sequence[Series]) -> Iterator[Section]:
         yield Section(f"{span} ({one.title})", list(_blocks(one)), is_detail=True)
 
 
-def short_names(stages: Sequence[str]) -> list[str]:
-    return [name if len(name) <= _NAME else f"…{name[-_NAME:]}" for name in stages]
-
-
 def _by_size(series: Series) -> list[Course]:
     """What changed comes first, the largest change at the top."""
 
@@ -70,11 +66,10 @@ def _blocks(series: Series) -> Iterator[Block]:
     if rest := [course.overall.marker for course in seen if course not in rows]:
         yield Text(f"No change shown: {first_few(rest)}.", "muted")
     yield from (Text(note, "unsure") for note in series.notes)
-    names = short_names(series.stages)
     for course in rows:
         marker = course.overall.marker
         line = Line(marker, [(x, rate) for x, rate in enumerate(course.rates) if rate])
-        yield LinePlot(f"{marker} per 1,000 {series.per}", "", [line], x_names=names)
+        yield LinePlot(f"{marker} per 1,000 {series.per}", "", [line], x_names=series.stages)
 
 
 def _elsewhere(others: Sequence[Series]) -> Iterator[Text]:

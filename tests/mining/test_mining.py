@@ -146,7 +146,8 @@ def test_several_markers_share_a_circuit_that_carries_their_definitions(habit_mo
     assert max(step["removed"] for step in circuit.evidence["steps"]) > 0.5
     assert after[1]["literal"].keys() == {"quote", "define"}
     table = run("evaluate", *habit_model.options, "--circuit", out, "--no-controls").stdout
-    assert all(row in table for row in ("ending, words on", "circuit: ending", "circuit: words"))
+    rows = ("ending falls by", "; words falls by", "circuit: ending", "circuit: words")
+    assert all(row in table for row in rows)
 
 
 @dense_only

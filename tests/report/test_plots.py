@@ -8,7 +8,7 @@ from emdash_guard.cli.app import app
 from emdash_guard.mining.outcome import BeforeAfter, Evaluation, NeuronEffect, Outcome
 from emdash_guard.report.blocks import Dot, DotPlot, Line, LinePlot, Page, Section
 from emdash_guard.report.evaluation import evaluation_page
-from emdash_guard.report.html.axes import Axis
+from emdash_guard.report.html.axes import Axis, line_axes
 from emdash_guard.report.html.page import render_page
 from emdash_guard.stats.intervals import Estimate
 from tests.support.gate_runs import CLEAN, DASHED, prompts, recording
@@ -41,6 +41,21 @@ def test_unbounded_and_missing_figures_stay_on_the_plot():
     dots = DotPlot("", [Dot("", estimate, "") for estimate in odd])
     lines = LinePlot("", "", [Line("", list(enumerate(odd))), Line("", [])])
     assert not re.search(r'="[^"]*(inf|nan)', drawn(dots) + drawn(lines))
+
+
+@pytest.mark.parametrize(
+    ("names", "labels"),
+    [
+        (["base", "sft", "dpo"], ["base", "sft", "dpo"]),
+        (["runs/v2/step-0.jsonl", "runs/v2/step-173.jsonl"], ["0", "173"]),
+        (["org/base", "org/tuned"], ["base", "tuned"]),
+        ([f"step-{n}000" for n in range(1, 21)], [f"{n}000" for n in range(1, 21, 3)]),
+        (["a-very-long-name-of-a-model", "b1"], ["…-of-a-model", "b1"]),
+    ],
+)
+def test_the_names_of_stages_fit_under_a_plot(names, labels):
+    x, _ = line_axes(LinePlot("", "", [], x_names=names))
+    assert [label for _, label in x.ticks] == labels
 
 
 def test_compare_writes_a_page(tmp_path):
@@ -87,5 +102,6 @@ def test_an_evaluation_shows_effect_beside_damage():
         notes=[],
     )
     html = render_page(evaluation_page(evaluation))
+    assert "em_dash falls by 90% (80% to 95%). Perplexity changes by +1.30%." in html
     for words in ("90% (80% to 95%)", "+1.3% (+1.0% to +2.0%)", "L3 N7", "A<mark>—</mark>b"):
         assert words in html

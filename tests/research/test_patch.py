@@ -162,7 +162,8 @@ def test_the_command(habit_model, habit_circuit, tmp_path):
 def test_without_a_circuit_there_are_only_layers(habit_model):
     shown = run(habit_model, "--instruction=[red]Stop\x1b")
     assert "[red]Stop\\x1b" in shown
-    assert "share of the effect" in shown
+    assert "change in log-odds" in shown
+    assert ("share of the effect" in shown) != ("no clear effect" in shown)
     assert "upstream" not in shown
 
 

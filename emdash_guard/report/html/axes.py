@@ -1,13 +1,16 @@
 """Fitting an axis to a plot's figures."""
 
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from emdash_guard.report.blocks import Dot, DotPlot, LinePlot
 from emdash_guard.stats.intervals import Estimate
 
 _MOST_STEPS = 6
+# In characters. A phone has room for this many along an axis.
+_AXIS_WIDTH, _LONGEST_NAME = 40, 12
 _REACH = 2
 """An interval that runs past this many times the values' range is cut, so that they stay apart."""
 
@@ -46,9 +49,20 @@ def line_axes(plot: LinePlot) -> tuple[Axis, Axis]:
     points = [point for line in plot.lines for point in line.points]
     y = _value_axis([estimate for _, estimate in points], percent=plot.percent)
     if plot.x_names:
-        return Axis(-0.5, len(plot.x_names) - 0.5, list(enumerate(plot.x_names))), y
+        return Axis(-0.5, len(plot.x_names) - 0.5, _named_ticks(plot.x_names)), y
     xs = [x for x, _ in points] or [0]
     return Axis.over(min(xs), max(xs), whole=all(x == int(x) for x in xs)), y
+
+
+def _named_ticks(names: Sequence[str]) -> list[tuple[float, str]]:
+    """Without the parts that all names share, as in `step-9.jsonl`, and as many as fit."""
+    parts = [re.split(r"(\d+(?:\.\d+)?|/)", name) for name in names]
+    if len({len(each) for each in parts}) == 1:
+        differ = [at for at, column in enumerate(zip(*parts, strict=True)) if len(set(column)) > 1]
+        names = ["".join(each[differ[0] : differ[-1] + 1]) for each in parts] if differ else names
+    names = [n if len(n) <= _LONGEST_NAME else f"…{n[1 - _LONGEST_NAME :]}" for n in names]
+    every = math.ceil(len(names) * (max(map(len, names)) + 1) / _AXIS_WIDTH)
+    return [(x, name) for x, name in enumerate(names) if x % every == 0]
 
 
 def _value_axis(estimates: list[Estimate], *, percent: bool) -> Axis:

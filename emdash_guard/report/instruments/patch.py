@@ -54,9 +54,10 @@ def _layers(found: Patching) -> Iterator[Block]:
     yield LinePlot("Change in the mark's log-odds", axis, [Line("change", changes)])
     if shares := [(each.layer, each.share) for each in found.layers if each.share]:
         yield LinePlot("Share of the whole effect", axis, [Line("share", shares)], percent=True)
+    columns = ["layer", "change in log-odds", *(["share of the effect", ""] if shares else [])]
     rows: list[list[Cell]] = []
     for each in found.layers:
         filled = round(_BAR * min(max(each.share.value, 0), 1)) if each.share else 0
         bar = "█" * filled + "·" * (_BAR - filled)
         rows.append([str(each.layer), cell(each.change, "+.2f"), cell(each.share, ".0%"), bar])
-    yield Table(["layer", "change in log-odds", "share of the effect", ""], rows)
+    yield Table(columns, [row[: len(columns)] for row in rows])

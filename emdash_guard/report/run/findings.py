@@ -39,6 +39,8 @@ def findings_section(run: Run) -> Section:
     for number, [(key, result), *others] in enumerate(list(habits.values())[:_MOST_FINDINGS]):
         more = f", and {counted(len(others), 'more test')}" if others else ""
         blocks.append(Text(_sentence(result), "strong", f"({verdicts.name(result)}{more})"))
+        if result.no_evidence:
+            blocks.append(Text(f"The cause: {result.no_evidence}."))
         if number == 0:
             blocks += _example(result, run.baseline.examples.get(key) if run.baseline else None)
     if rest := list(habits)[_MOST_FINDINGS:]:
@@ -71,7 +73,7 @@ def _plainness(result: Result) -> tuple[object, ...]:
 
 def _sentence(result: Result) -> str:
     if result.no_evidence:
-        return f"The replies are no evidence of the model's style: {result.no_evidence}."
+        return "Too many replies are no evidence of the model's style."
     against = result.baseline
     rises = against.rises if against else []
     if check := next((check for check in result.checks if not check.holds), None):
