@@ -38,29 +38,26 @@ def evaluation_page(evaluation: Evaluation) -> Page:
         *_notes(evaluation),
     ]
     has_substitutes = bool(evaluation.controls and evaluation.circuit.substitutes)
+    intro = (
+        f"On {evaluation.responses:,} held-out responses of {evaluation.model} and "
+        f"{evaluation.passages:,} held-out passages, with 95% intervals."
+    )
     sections = [
-        Section("Effect and damage", effects, "On held-out prompts and text, with 95% intervals."),
+        Section("Effect and damage", effects, intro),
         Section("The circuit", list(_circuit(evaluation))),
         Section("By the number of neurons", list(_ladder(evaluation))),
         Section("Substitutes", [_substitutes([evaluation.unsteered, *steered])] * has_substitutes),
         Section("Each neuron alone", list(_neurons(evaluation))),
         Section("Responses", list(_examples(evaluation))),
     ]
-    markers = ", ".join(each.marker for each in evaluation.circuit.markers) or evaluation.marker
-    facts = {
-        "Marker": markers,
-        "Neurons": f"{evaluation.circuit.neurons:,}",
-        "Responses": f"{evaluation.responses:,}",
-        "Passages": f"{evaluation.passages:,}",
-    }
-    return Page(f"A circuit on {evaluation.model}", sections, _headline(evaluation), facts)
+    return Page(f"A circuit on {evaluation.model}", sections, _headline(evaluation))
 
 
 def _headline(evaluation: Evaluation) -> Text:
     circuit = evaluation.circuit
     removed = {each.marker: each.suppression for each in circuit.markers}
     effects = [
-        f"{marker} falls by {spread(fall, '.0%')}" if fall else f"{marker} had no fall to measure"
+        f"{marker} falls by {spread(fall, '.1%')}" if fall else f"{marker} had no fall to measure"
         for marker, fall in (removed or {evaluation.marker: circuit.suppression}).items()
     ]
     costs = [f"by {circuit.perplexity.value:+.2%}"] if circuit.perplexity else []

@@ -102,6 +102,7 @@ def test_an_evaluation_shows_effect_beside_damage():
         notes=[],
     )
     html = render_page(evaluation_page(evaluation))
-    assert "em_dash falls by 90% (80% to 95%). Perplexity changes by +1.30%." in html
+    assert "em_dash falls by 90.0% (80.0% to 95.0%). Perplexity changes by +1.30%." in html
+    assert "On 40 held-out responses of demo and 20 held-out passages" in html
     for words in ("90% (80% to 95%)", "+1.3% (+1.0% to +2.0%)", "L3 N7", "A<mark>—</mark>b"):
         assert words in html
