@@ -43,6 +43,10 @@ class Damage(Stored):
     def worst(self) -> KindDamage:
         return max(self.kinds, key=lambda kind: kind.cost)
 
+    @property
+    def worst_by_perplexity(self) -> KindDamage:
+        return max(self.kinds, key=lambda kind: kind.perplexity.value)
+
 
 class LiteralUse(Stored):
     """Prompts that call for the mark: a sentence to quote, or a word to define."""

@@ -62,7 +62,7 @@ def _headline(evaluation: Evaluation) -> Text:
     ]
     costs = [f"by {circuit.perplexity.value:+.2%}"] if circuit.perplexity else []
     if circuit.damage and len(circuit.damage.kinds) > 1:
-        worst = max(kind.perplexity.value for kind in circuit.damage.kinds)
+        worst = circuit.damage.worst_by_perplexity.perplexity.value
         costs.append(f"by {worst:+.2%} on the worst kind of text")
     cost = f" Perplexity changes {', and '.join(costs)}." if costs else ""
     return Text(f"With this circuit, {'; '.join(effects)}.{cost}")

@@ -76,7 +76,7 @@ def effect_lines(unsteered: Outcome, steered: Outcome) -> Iterator[str]:
 def damage_lines(damage: Damage) -> Iterator[str]:
     yield f"perplexity {_spread(damage.perplexity, '+.2%')}, KL {damage.kl.value:.4f}"
     if len(damage.kinds) > 1:
-        by_perplexity = max(damage.kinds, key=lambda kind: kind.perplexity.value)
+        by_perplexity = damage.worst_by_perplexity
         by_kl = max(damage.kinds, key=lambda kind: kind.kl.value)
         yield f"worst perplexity: {by_perplexity.kind}, {_spread(by_perplexity.perplexity, '+.2%')}"
         yield f"worst KL: {by_kl.kind}, {_spread(by_kl.kl, '.4f')}"
