@@ -10,6 +10,8 @@ from emdash_guard.report.blocks import Dot, DotPlot, Line, LinePlot, Page, Secti
 from emdash_guard.report.evaluation import evaluation_page
 from emdash_guard.report.html.axes import Axis, line_axes
 from emdash_guard.report.html.page import render_page
+from emdash_guard.report.instruments.patch import patch_page
+from emdash_guard.research.patching.result import LayerEffect, Patching, Shift
 from emdash_guard.stats.intervals import Estimate
 from tests.support.gate_runs import CLEAN, DASHED, prompts, recording
 
@@ -70,6 +72,28 @@ def test_compare_writes_a_page(tmp_path):
         assert words in page.read_text(encoding="utf-8")
     for refused in (files[0], str(tmp_path / "nowhere/page.html")):
         assert CliRunner().invoke(app, ["compare", *files, "--html", refused]).exit_code == 2
+
+
+@pytest.mark.parametrize("share", [Estimate(0.5, 0.4, 0.6), None])
+def test_patching_shows_shares_only_where_it_has_them(share):
+    shift = Shift(plain=1, instructed=0, change=Estimate(-1, -2, 0))
+    found = Patching(
+        model="demo",
+        marker="em_dash",
+        contrast="comma",
+        instruction="Stop.",
+        contexts=5,
+        log_odds=shift,
+        probability=shift,
+        dial=None,
+        layers=[LayerEffect(layer=0, change=shift.change, share=share)],
+        halfway=None,
+        circuit_layers=[],
+        upstream=[],
+        notes=[],
+    )
+    html = render_page(patch_page(found))
+    assert ("share of the effect" in html, "█" * 10 + "·" * 10 in html) == (bool(share),) * 2
 
 
 def test_an_evaluation_shows_effect_beside_damage():
