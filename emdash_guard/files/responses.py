@@ -37,6 +37,8 @@ class StoredResponse:
     """The field that held the answer, in words. Blank for a failed row, and for a text file."""
     shape: Shape = field(default_factory=Shape)
     prompt_field: str | None = None
+    skipped: str | None = None
+    """Why the row was never meant to hold a reply, such as that it only calls a tool."""
 
     @cached_property
     def asked(self) -> Asked:
@@ -55,10 +57,13 @@ def read_responses(
     where: Where = (),
     prompt_field: str | None = None,
     by: str | None = None,
+    *,
+    with_skipped: bool = False,
 ) -> Iterator[StoredResponse]:
     """Yield the responses in a file or run folder, in flat memory. Finding none is an error.
 
-    `by` is the field by which the caller will group them.
+    `by` is the field by which the caller will group them. `with_skipped` also yields the rows
+    that were never meant to hold a reply.
     """
     path = responses_file(Path(path))
     is_plain = suffix_of(path) in _PLAIN_SUFFIXES
@@ -109,6 +114,8 @@ def grouped_responses(
     where: Where = (),
     by: str | None = None,
     prompt_field: str | None = None,
+    *,
+    with_skipped: bool = False,
 ) -> Iterator[tuple[str, StoredResponse]]:
     """Each response with its group's name: its value of the field `by`, or else its file's name."""
     times_given = Counter(path.resolve() for path in paths)
@@ -117,7 +124,9 @@ def grouped_responses(
     for path in paths:
         if times_given[path.resolve()] > 1:
             raise InputError(f"{path}: this file is given twice.")
-        responses = read_responses(path, text_field, where, prompt_field, by)
+        responses = read_responses(
+            path, text_field, where, prompt_field, by, with_skipped=with_skipped
+        )
         if by is None:
             name = path.name if path.name and names[path.name] == 1 else str(path)
             yield from ((name, response) for response in responses)
