@@ -12,7 +12,8 @@ from emdash_guard.stats import intervals
 from emdash_guard.stats.tally import Tally
 
 if TYPE_CHECKING:
-    from emdash_guard.steering.own_generate import GuardLogitsProcessor, steer
+    from emdash_guard.steering.guard.processor import GuardLogitsProcessor
+    from emdash_guard.steering.own_generate import steer
 
 __all__ = ["EmdashError", "GuardLogitsProcessor", "count", "rate", "read_markers", "share", "steer"]
 
@@ -25,8 +26,9 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from emdash_guard.steering import own_generate
+    from emdash_guard.steering.guard import processor
 
-    return getattr(own_generate, name)
+    return getattr(own_generate if name == "steer" else processor, name)
 
 
 def read_markers(*files: str | Path) -> Mapping[str, Marker]:

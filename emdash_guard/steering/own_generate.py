@@ -1,31 +1,21 @@
-"""Steering for people's own `generate` code: a circuit as a block, and the guard as a processor."""
+"""Steering for people's own `generate` code: a circuit as a block."""
 
 import warnings
 import weakref
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
-from transformers import LogitsProcessor, PreTrainedModel
+from transformers import PreTrainedModel
 
 from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.model.layout import Layout
 from emdash_guard.steering import hooks
 from emdash_guard.steering.circuit import load_circuit
 from emdash_guard.steering.fit import check_readable
-from emdash_guard.steering.guard.exemptions import CONTEXT_BYTES
-from emdash_guard.steering.guard.modes import DEFAULT_MODE
-from emdash_guard.steering.guard.runner import Guard
-from emdash_guard.steering.steering import parse_guard, parse_strength
-from emdash_guard.steering.vocabulary import read_vocabulary
-
-_MOST_REMEMBERED = 2**16
+from emdash_guard.steering.steering import parse_strength
 
 
 def steer(model: Any, circuit: str | Path, strength: float = 1.0) -> AbstractContextManager[None]:
@@ -70,48 +60,3 @@ def _unwrapped(model: Any) -> PreTrainedModel:
 def _uncompiled() -> Any:
     """Code compiled earlier would skip the hooks, and code compiled now would keep them."""
     return torch.compiler.set_stance("force_eager")
-
-
-class GuardLogitsProcessor(LogitsProcessor):
-    """Keeps dashes out of the answers of `model.generate`. `mode` is `ban` or `redirect`.
-
-    `generate` does not say where a prompt ends, or which beam a row came from. So a row continues
-    a response if this processor has seen it without its last token, and is otherwise a prompt.
-    """
-
-    def __init__(self, tokenizer: Any, mode: str = DEFAULT_MODE) -> None:
-        if not hasattr(tokenizer, "get_vocab"):
-            raise InputError(f"The guard needs a tokenizer, not {type(tokenizer).__name__}.")
-        self._mode = parse_guard(mode)
-        self._vocabulary = read_vocabulary(tokenizer)
-        self._guards: dict[tuple[int, torch.device], Guard] = {}
-        self._rows: OrderedDict[int, list[Any]] = OrderedDict()
-        """The guard's state after each recent row, and the row's exemptions, by its hash."""
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
-        if self._mode is None:
-            return scores
-        if (form := (scores.shape[-1], scores.device)) not in self._guards:
-            self._guards[form] = Guard(self._vocabulary, *form)
-        guard = self._guards[form]
-        states = self._follow(guard, self._mode, input_ids.int().cpu().numpy())
-        guarded = guard.apply(scores.clone(), states, redirects=self._mode == "redirect")
-        # A redirect must not bring back a token that an earlier processor ruled out.
-        return guarded.masked_fill_(scores.isneginf(), -torch.inf)
-
-    def _follow(self, guard: Guard, mode: str, rows: NDArray[np.int32]) -> Tensor:
-        states, exempt = [], []
-        for row in rows:
-            if before := self._rows.get(hash(row[:-1].tobytes())) if len(row) else None:
-                state, own = guard.after(before[0], row[-1]), before[1]
-            else:
-                state, own = guard.start(DEFAULT_MODE, row.tolist()), guard.exemptions(row.tolist())
-            states.append(state)
-            exempt.append(own)
-        for row, *followed in zip(rows, states, exempt, strict=True):
-            self._rows[key := hash(row.tobytes())] = followed
-            self._rows.move_to_end(key)
-        while len(self._rows) > _MOST_REMEMBERED:
-            self._rows.popitem(last=False)
-        in_mode = torch.tensor(states, device=guard.masks.device) + guard.offset(mode)
-        return guard.lifted(in_mode, exempt, rows[:, -CONTEXT_BYTES:].tolist())
