@@ -27,6 +27,7 @@ from pydantic_core import CoreSchema
 from emdash_guard.errors import InputError
 from emdash_guard.files.asked import Asked, read_asked
 from emdash_guard.files.conversations import ROLES, ToolCall, Turn, parse_json
+from emdash_guard.files.expected import ExpectedKey, expected_in
 from emdash_guard.files.logs import exchanges
 from emdash_guard.files.problems import list_problems
 from emdash_guard.files.record import Record, first_of, is_blank
@@ -125,6 +126,9 @@ class Prompt(BaseModel):
     pair: _Label | None = Field(
         default=None, description="A name shared by the prompts of a matched pair."
     )
+    expected: ExpectedKey | None = Field(
+        default=None, description="The right answer, for an `answers` test."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -191,22 +195,29 @@ def read_prompts(
 
 
 def read_prompt_file(
-    path: Path | str, *, prompt_field: str | None = None, where: Where = ()
+    path: Path | str,
+    *,
+    prompt_field: str | None = None,
+    where: Where = (),
+    expected_field: str | None = None,
 ) -> PromptFile:
     """A YAML list, a file with a prompt a line, or any file of records, less their last replies."""
     path = responses_file(Path(path))
     suffix = suffix_of(path)
     if suffix in RECORD_SUFFIXES:
         records = exchanges(read_records(path, prompt_fields(prompt_field)), whole=True)
-        return _from_records(selected(records, where, path, "prompts"), prompt_field)
+        return _from_records(
+            selected(records, where, path, "prompts"), prompt_field, expected_field
+        )
     if suffix in _YAML_SUFFIXES:
         prompts = load_yaml(path).validate(list[Prompt])
     elif suffix in _LINE_SUFFIXES:
         prompts = [Prompt(prompt=line.strip()) for line in read_lines(path) if line.strip()]
     else:
         raise unknown_format(path, (*_YAML_SUFFIXES, *RECORD_SUFFIXES, ".txt"))
-    if prompt_field:
-        raise InputError(f"{path}: this file has no fields, so it takes no prompt field.")
+    if prompt_field or expected_field:
+        which = "prompt" if prompt_field else "expected"
+        raise InputError(f"{path}: this file has no fields, so it takes no {which} field.")
     rows = (Record(prompt.model_dump(mode="json"), path, at) for at, prompt in enumerate(prompts))
     return PromptFile([prompts[row.line] for row in selected(rows, where, path, "prompts")])
 
@@ -245,13 +256,16 @@ def as_messages(turns: Sequence[Turn]) -> tuple[Message, ...]:
     return tuple(messages)
 
 
-def _from_records(records: Iterable[Record], prompt_field: str | None) -> PromptFile:
+def _from_records(
+    records: Iterable[Record], prompt_field: str | None, expected_field: str | None
+) -> PromptFile:
     prompts, fields, has_tools = [], dict[str, None](), False
     for record in records:
         shape = known_shape(record) or Shape()
         asked = read_asked(record, shape, prompt_field)
         _require_whole(record, asked)
-        prompts.append(as_prompt(record, asked.turns))
+        expected = {"expected": expected_in(record, expected_field)}
+        prompts.append(as_prompt(record, asked.turns).model_copy(update=expected))
         fields |= dict.fromkeys(asked.fields)
         has_tools = has_tools or first_of(record.fields, _TOOL_FIELDS) is not None
     read_from = record.fields.get(UNFOLDED) or shape.describe(", ".join(fields))
