@@ -144,9 +144,9 @@ class Resolver:
 
 def _modes(test: SuiteTest) -> dict[str, Effort | None]:
     """Each reasoning mode, by what it adds to the item's name."""
-    efforts = list(dict.fromkeys(test.reasoning_effort or []))
+    efforts = list(dict.fromkeys(test.reasoning_effort))
     # Raw text has no template to set a mode in, and so is always in the default one.
-    if not efforts or (test.format == "raw" and "default" in efforts):
+    if test.format == "raw" and "default" in efforts:
         return {"": None}
     if test.format == "raw":
         raise _needs_template("reasoning_effort")

@@ -97,7 +97,10 @@ Prompts = Annotated[
 Efforts = Annotated[
     list[Effort],
     Field(min_length=1),
-    BeforeValidator(as_list, json_schema_input_type=Effort | list[Effort]),
+    BeforeValidator(
+        lambda typed: as_list("default" if typed is None else typed),
+        json_schema_input_type=Effort | list[Effort] | None,
+    ),
 ]
 TextRules = Annotated[
     list[TextRule], BeforeValidator(as_list, json_schema_input_type=TextRule | list[TextRule])
@@ -123,8 +126,8 @@ class SuiteSettings(StrictModel):
     """A system prompt, for prompts that have none of their own."""
     template_args: dict[str, JsonValue] = Field(default_factory=dict)
     """Variables for the model's chat template."""
-    reasoning_effort: Efforts | None = None
-    """`default` is the model's own mode. A list tests each. Left out, it is the least allowed."""
+    reasoning_effort: Efforts = ["default"]  # noqa: RUF012 (pydantic copies it)
+    """`default` is the mode that the model is served in. A list tests each."""
     reasoning_tokens: Count = 1024
     """The budget for reasoning, apart from `max_tokens`."""
     max_tokens: Count = 256
