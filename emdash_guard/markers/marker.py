@@ -94,6 +94,8 @@ class Marker:
     """The text by which a single token holds the mark. Empty where it takes context to tell."""
     guarded: bool = False
     """The guard bans it."""
+    english_only: bool = False
+    """It cannot see its habit in another language, so there a count of zero shows nothing."""
 
     @property
     def phrasing(self) -> Phrasing | None:
