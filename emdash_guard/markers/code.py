@@ -3,9 +3,13 @@
 import re
 from functools import cache
 
-MARKDOWN_LABELS = ("markdown", "md")
+_MARKDOWN_LABELS = ("markdown", "md")
 
-_TEXT_LABELS = ("text", "email", "eml", "rst")
+# Pygments has a lexer for each of these, and none is a programming language.
+_TEXT_LABELS = (
+    *("text", "raw", "email", "eml", "mime", "irc", "rst", "rest", "restructuredtext"),
+    *("org", "orgmode", "org-mode", "bbcode", "mediawiki", "wikitext", "typst"),
+)
 _MOST_CODE_LINES = 0.25
 _SIGN_OF_CODE = re.compile(
     r"""
@@ -39,12 +43,15 @@ def is_json(text: str) -> bool:
     return _JSON.fullmatch(text) is not None
 
 
+def names_a_language(label: str) -> bool:
+    """Whether a fence's label says what it holds, as `python` does and `text` does not."""
+    return bool(label) and label in _languages()
+
+
 def is_prose(block: str, label: str = "") -> bool:
     """Prose has sentences, and few lines with the signs of code. `label` is a fence's."""
-    if label in MARKDOWN_LABELS:
-        return True
-    if label and label in _languages():
-        return False
+    if names_a_language(label):
+        return label in _MARKDOWN_LABELS
     lines = [line for line in _NOT_A_SIGN.sub("x", block).split("\n") if line.strip()]
     plain = [line for line in lines if not _SIGN_OF_CODE.search(line)]
     # A paragraph is one long line, and may well hold one such sign.

@@ -1,12 +1,14 @@
-"""The prose of an answer: what is left without code, URLs, rules and table separators."""
+"""The prose of an answer: what is left without code, markup, URLs, rules and table separators."""
 
 import html
 import json
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
+from functools import cache
 
 from emdash_guard.markers.code import JSON_STRING, is_json, is_prose
+from emdash_guard.markers.markup import HTML, TAGS, Markup, markup_of
 
 Span = tuple[int, int]
 _Edit = tuple[int, int, str]
@@ -16,9 +18,10 @@ REMOVED = "\ufdd0"
 RULE = "\ufdd1"
 LIST_ITEM = re.compile(r"\s*+(?:[-*+•]|\d{1,9}[.)])\s")
 
-_NEXT_STRING = "\n\n"
+_NEXT_PASSAGE = "\n\n"
 _DEEPEST_FENCE = 2
-_MAY_HAVE_BLOCKS = re.compile(r"\n(?: {4}|\t|[ >]*+(?:[-*_=—―─] ?){3})")
+_MAY_HAVE_BLOCKS = re.compile(r"\n(?: {4}|\t|[ >]*+(?:[-*_=—―─] ?){3}|<[!hH])")
+_HTML_PAGE = re.compile(r"(?is)<(?:!doctype html|html)[^<>]*+>\s*+<.*?(?:</html>|\Z)")
 _FRONT_MATTER = re.compile(r"---\r?\n[a-z_]+:.*+\n(?:(?:[\w-]+:| |- ).*+\n)*+---(?=\r?\n|\Z)")
 _FENCE = re.compile(
     r"[ \t>]*+(?:(?:[-*+]|\d{1,9}[.)]) ++)?(`{3,}+(?!.*`)|~{3,}+(?!.*~))\s*+([\w+#-]*+)"
@@ -28,15 +31,15 @@ _RULE = re.compile(r"[\s>]*+([-*_=—―─])(?: *+\1){2,}+\s*+")
 _TABLE_SEPARATOR = re.compile(r"(?=.*\|)(?=.*-)[\s>|:+-]++")
 _INLINE_PARTS = r"""
   (?=[`hfmw(&\\]) (?:  # one test rules out most places
-      (?<!`) (`{1,3}+) (?!`) (?P<code> .+? ) (?<!`) \1 (?!`)
+      (?<!`) (?P<ticks>`{1,3}+) (?!`) (?P<code> .+? ) (?<!`) (?P=ticks) (?!`)
     | (?:https?://|ftp://|mailto:|www\.) [!#-'*-;=?-Z_a-z~]+ (?<![.,:;!?*'])  # URL
     | (?<=\]) \( [^\s()]++ \)                                             # link target
     | (?P<entity> &(?:amp;){0,3} \#?[0-9A-Za-z]{1,32}; )
     | (?P<escape> (?:\\{1,2}u[dD][89abAB][0-9a-fA-F]{2})? \\{1,2}u[0-9a-fA-F]{4} %s )
   )
 """
-_INLINE = re.compile(_INLINE_PARTS % "", re.VERBOSE)
-_INLINE_IN_JSON = re.compile(_INLINE_PARTS % r'| \\["\\/bfnrt]', re.VERBOSE)
+_JSON_ESCAPE = r'| \\["\\/bfnrt]'
+_FOR_MARKUP = {"between": _NEXT_PASSAGE, "within": REMOVED, "wrap": "\n"}
 _INLINE_SIGNS = ("`", "://", "mailto:", "www.", "](", "&", "\\")
 
 
@@ -53,7 +56,7 @@ class Prose:
         for start, end, replacement in _edits(source):
             pieces += (source[at:start], replacement)
             at = end
-            if replacement in (REMOVED, RULE, _NEXT_STRING):
+            if replacement in (REMOVED, RULE, _NEXT_PASSAGE):
                 self.left_out += sum(map(len, source[start:end].split()))
             self._shifts.append(self._shifts[-1] + end - start - len(replacement))
             self._ends.append(end - self._shifts[-1])
@@ -66,24 +69,41 @@ class Prose:
 
 def _edits(text: str) -> Iterator[_Edit]:
     if '"' in text and is_json(text) and (strings := _json_strings(text, 0, len(text))):
-        return _json_edits(text, 0, len(text), strings)
+        return _keeping(text, (0, len(text)), strings, in_json=True)
     if any(sign in text for sign in ("```", "~~~", "|")) or _MAY_HAVE_BLOCKS.search("\n" + text):
         return _markdown_edits(text, 0, len(text), depth=0)
     return _inline_edits(text, 0, len(text))
 
 
 def _inline_edits(
-    text: str, start: int, end: int, parts: re.Pattern[str] = _INLINE
+    text: str, start: int, end: int, markup: Markup | None = None, *, in_json: bool = False
 ) -> Iterator[_Edit]:
     stretch = text[start:end]
-    if not any(sign in stretch for sign in _INLINE_SIGNS):
+    markup = markup or _tags_in(stretch)
+    if not (markup or any(sign in stretch for sign in _INLINE_SIGNS)):
         return
-    for match in parts.finditer(stretch):
+    for match in _inline_parts(markup, in_json).finditer(stretch):
         left, right = start + match.start(), start + match.end()
-        if match[1] == "```" and parts is _INLINE and is_prose(match["code"]):  # a one-line fence
+        if match.lastgroup in _FOR_MARKUP:
+            yield left, right, _FOR_MARKUP[match.lastgroup]
+        elif match["ticks"] == "```" and not in_json and is_prose(match["code"]):  # a fence
             yield from ((left, left + 3, REMOVED), (right - 3, right, REMOVED))
         elif len(replacement := _decoded(match)) <= 2:  # what is no entity comes back longer
             yield left, right, replacement or REMOVED
+
+
+def _tags_in(text: str) -> Markup | None:
+    """Without a closing tag, `<name>` is more likely a placeholder than markup."""
+    return TAGS if "</" in text or "<\\/" in text else None
+
+
+@cache
+def _inline_parts(markup: Markup | None, in_json: bool) -> re.Pattern[str]:
+    parts = _INLINE_PARTS % (_JSON_ESCAPE * in_json)
+    if markup:
+        between = rf"(?P<between> (?: (?:{markup.between}) \s*+ )++ )"
+        parts = rf"{between} | (?P<within>{markup.within}) | (?P<wrap>\n[ \t]++) | {parts}"
+    return re.compile(parts, re.VERBOSE)
 
 
 def _decoded(match: re.Match[str]) -> str:
@@ -101,12 +121,20 @@ def _json_strings(text: str, start: int, end: int) -> list[Span]:
     return [string.span("text") for string in strings if string["text"] and not string["key"]]
 
 
-def _json_edits(text: str, start: int, end: int, strings: list[Span]) -> Iterator[_Edit]:
-    """Leave only these strings, each as a paragraph."""
+def _keeping(
+    text: str,
+    whole: Span,
+    passages: list[Span],
+    markup: Markup | None = None,
+    *,
+    in_json: bool = False,
+) -> Iterator[_Edit]:
+    """Leave only these passages of the whole, each as a paragraph."""
+    start, end = whole
     at = start
-    for left, right in strings:
-        yield at, left, REMOVED if at == start else _NEXT_STRING
-        yield from _inline_edits(text, left, right, _INLINE_IN_JSON)
+    for left, right in passages:
+        yield at, left, REMOVED if at == start else _NEXT_PASSAGE
+        yield from _inline_edits(text, left, right, markup, in_json=in_json)
         at = right
     if at < end:
         yield at, end, REMOVED
@@ -132,19 +160,14 @@ def _blocks(text: str, at: int, limit: int, depth: int) -> Iterator[tuple[int, i
         if not line.strip():
             after_blank, at = True, end + 1
             continue
-        edits = []
-        if fence := _FENCE.match(line):
-            body, end = _fence_end(text, end, limit, fence[1])
-            edits = _code_edits(text, (at, end), body, fence[2].lower(), depth)
-        elif _RULE.fullmatch(line):
-            edits = [(at, end, RULE)]
-        elif "|" in line and _TABLE_SEPARATOR.fullmatch(line):
-            edits = [(at, end, REMOVED)]
+        edits: list[_Edit] = []
+        if marked := _marked_block(text, at, end, limit, depth):
+            end, edits = marked
         elif LIST_ITEM.match(line):
             in_list = True
         elif line.startswith(("    ", "\t")) and after_blank and not in_list and at >= prose_until:
             block_end = _indented_end(text, end, limit)
-            if is_prose(text[at:block_end]):
+            if is_prose(_without_tags(text[at:block_end])):
                 prose_until = block_end
             else:
                 end = block_end
@@ -153,24 +176,58 @@ def _blocks(text: str, at: int, limit: int, depth: int) -> Iterator[tuple[int, i
             in_list = False
         if edits:
             yield at, end, edits
-        after_blank, at = False, end + 1
+        after_blank, at = False, _line_end(text, end, limit) + 1
+
+
+def _marked_block(
+    text: str, at: int, end: int, limit: int, depth: int
+) -> tuple[int, list[_Edit]] | None:
+    """The end and the edits of the fence, web page, rule or table separator that a line opens."""
+    line = text[at:end]
+    if fence := _FENCE.match(line):
+        body, end = _fence_end(text, end, limit, fence[1])
+        return end, _code_edits(text, (at, end), body, fence[2].lower(), depth)
+    if page := _HTML_PAGE.match(text, at, limit):
+        return page.end(), list(
+            _keeping(text, page.span(), HTML.passages(text, *page.span()), HTML)
+        )
+    if _RULE.fullmatch(line):
+        return end, [(at, end, RULE)]
+    if "|" in line and _TABLE_SEPARATOR.fullmatch(line):
+        return end, [(at, end, REMOVED)]
+    return None
 
 
 def _code_edits(text: str, whole: Span, body: Span, label: str, depth: int) -> list[_Edit]:
     """Take out a block that is set as code, but for the prose in it."""
     code = text[slice(*body)]
     if is_json(code):
-        strings = [span for span in _json_strings(text, *body) if _is_prose_string(text, span)]
-        return list(_json_edits(text, *whole, strings))
-    if depth >= _DEEPEST_FENCE or not code or not is_prose(code, label):
+        strings = _json_strings(text, *body)
+        kept = [span for span in strings if is_prose(_as_read(text[slice(*span)], in_json=True))]
+        return list(_keeping(text, whole, kept, in_json=True))
+    if markup := markup_of(code, label):
+        passages = markup.passages(text, *body)
+        kept = [span for span in passages if is_prose(_as_read(text[slice(*span)], markup))]
+        return list(_keeping(text, whole, passages if kept and markup.is_page else kept, markup))
+    if depth >= _DEEPEST_FENCE or not code or not is_prose(_without_tags(code), label):
         return [(*whole, REMOVED)]
     closing = [(body[1], whole[1], REMOVED)] if body[1] < whole[1] else []
     return [(whole[0], body[0] - 1, REMOVED), *_markdown_edits(text, *body, depth + 1), *closing]
 
 
-def _is_prose_string(text: str, span: Span) -> bool:
-    string = text[slice(*span)]
-    return is_prose(_INLINE_IN_JSON.sub(lambda match: _decoded(match) or "x", string))
+def _as_read(passage: str, markup: Markup | None = None, *, in_json: bool = False) -> str:
+    """The passage with no markup or escapes, which `is_prose` would take for signs of code."""
+
+    def plain(match: re.Match[str]) -> str:
+        if match.lastgroup in _FOR_MARKUP:
+            return _FOR_MARKUP[match.lastgroup].replace(REMOVED, "")
+        return _decoded(match) or "x"
+
+    return _inline_parts(markup or _tags_in(passage), in_json).sub(plain, passage)
+
+
+def _without_tags(block: str) -> str:
+    return _as_read(block) if _tags_in(block) else block
 
 
 def _line_end(text: str, at: int, limit: int) -> int:

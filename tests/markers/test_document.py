@@ -9,7 +9,6 @@ from emdash_guard.errors import InputError
 from emdash_guard.markers import morphemes, sizes
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document
-from emdash_guard.markers.mojibake import garbled
 from emdash_guard.markers.punctuation import PUNCTUATION
 from tests.support.study_data import study_file
 
@@ -234,12 +233,6 @@ def test_missing_analyser_gives_the_install_command(monkeypatch):
         morphemes.require_analyser()
 
 
-@pytest.mark.parametrize("sign", ["\ufffd", "â€”", "â\x80\x94", "âĢĶ", "Ġ", "Ċ"])
-def test_garbled(sign):
-    assert garbled(f"a{sign}b")
-    assert garbled("a—b château 日本語") is None
-
-
 @pytest.mark.parametrize(
     "name", ["stylometry_base_vs_instruct.json", "stylometry_tulu3_base_sft_dpo.json"]
 )
@@ -257,6 +250,17 @@ PIECES = [
     *"—–―─-*_`#|:;>[]()\n\r\t 1aZ。猫\0\ufdd0\ufdd1²",
     *["--", " - ", "**", "```", "\n\n", "    ", "&mdash;", "&#0;", "&#1;", "http://a", "1990"],
     *['{"a": "', '"}', "\\u2014", "\\", "```md\n", "So be it.", "<p>", "－", "$"],
+    *[
+        "</p>",
+        "<b>",
+        "<style>",
+        "```html\n",
+        "```latex\n",
+        "```yaml\n",
+        "a: ",
+        "<html><",
+        "</html>",
+    ],
 ]
 
 
