@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -96,6 +96,36 @@ def find_checkpoint(name: str, *, trust_remote_code: bool = False) -> Checkpoint
     except InputError as error:
         raise InputError(f"Cannot find the base of the adapter {name}. {error}") from error
     return Checkpoint(name, _model_folder(base_name, base), folder, trust_remote_code)
+
+
+def local_checkpoints(names: Sequence[str]) -> Iterator[Checkpoint]:
+    """Every checkpoint on this machine that one of these names may stand for. None is downloaded.
+
+    An adapter comes with each base that it names, and with each model among `names`.
+    """
+    for name in names:
+        for folder in _local_folders(name):
+            if not (folder / _ADAPTER_CONFIG).is_file():
+                yield Checkpoint(name, folder)
+                continue
+            named = _adapter_config(folder / _ADAPTER_CONFIG)["base_model_name_or_path"]
+            for base in (named, *names):
+                yield from (Checkpoint(name, found, folder) for found in _local_folders(base))
+
+
+def _local_folders(name: str) -> list[Path]:
+    """For a hub id, each revision in the hub's cache."""
+    from huggingface_hub import constants
+
+    try:
+        place = locate(name)
+    except InputError:
+        return []
+    if isinstance(place, Path):
+        return [place] if place.is_dir() else []
+    return sorted(
+        Path(constants.HF_HUB_CACHE).glob(f"models--{place.replace('/', '--')}/snapshots/*")
+    )
 
 
 @contextmanager

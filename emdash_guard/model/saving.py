@@ -163,6 +163,14 @@ def _shards(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
+def stored_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor of a checkpoint, with its name."""
+    for path in _shards(folder):
+        with safe_open(path, "pt") as shard:
+            for name in shard.keys():  # noqa: SIM118
+                yield name, shard.get_tensor(name)
+
+
 def _files_by_tensor(folder: Path) -> dict[str, Path]:
     return {name: path for path in _shards(folder) for name in safe_open(path, "pt").keys()}  # noqa: SIM118
 

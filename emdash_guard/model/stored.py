@@ -17,6 +17,9 @@ from transformers.core_model_loading import (
 
 from emdash_guard.errors import SteeringError
 
+# Where PEFT moves a module that it wraps.
+_WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
+
 
 @dataclass(frozen=True)
 class StoredTensor:
@@ -32,12 +35,17 @@ class StoredTensor:
     swapped: tuple[int, int] | None = None
     only_if_needed: bool = False
 
+    def turned(self, tensor: Tensor) -> Tensor:
+        """A view with its axes in the parameter's order."""
+        if self.swapped and not (self.only_if_needed and tensor.shape == self.shape):
+            return tensor.transpose(*self.swapped)
+        return tensor
+
     def of_expert(self, tensor: Tensor, expert: int | None) -> Tensor | None:
         """A view of one expert's part, if this tensor has it. With no expert, of the whole."""
         if self.expert not in (None, expert):
             return None
-        if self.swapped and not (self.only_if_needed and tensor.shape == self.shape):
-            tensor = tensor.transpose(*self.swapped)
+        tensor = self.turned(tensor)
         if self.shape not in (None, tensor.shape):
             raise SteeringError(
                 f"{self.name} has the shape {tuple(tensor.shape)}, where the model's configuration "
@@ -51,17 +59,18 @@ class StoredNames:
         rules = get_model_conversion_mapping(model)
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-        self._prefix, self._parameters = model.base_model_prefix, model.state_dict()
+        self._prefix = model.base_model_prefix
+        self._shapes = {_WRAPPED.sub("", name): t.shape for name, t in model.state_dict().items()}
 
     def find(self, name: str) -> StoredTensor | None:
         """None for a tensor that is changed otherwise than by renaming, stacking or turning."""
-        known = self._parameters
+        known = self._shapes
         parameter, pattern = rename_source_key(
             name, self._renamings, self._converters, self._prefix, known
         )
         if parameter not in known and name in known:
             parameter, pattern = name, None
-        shape = tuple(known[parameter].shape) if parameter in known else None
+        shape = tuple(known[parameter]) if parameter in known else None
         if pattern is None:
             return StoredTensor(name, parameter, shape)
         rule = next(rule for rule in self._converters if pattern in rule.source_patterns)

@@ -11,24 +11,37 @@ import torch
 from transformers import PreTrainedModel
 
 from emdash_guard.errors import InputError, SteeringError
+from emdash_guard.model.checkpoint import Checkpoint, local_checkpoints
 from emdash_guard.model.layout import Layout
+from emdash_guard.model.loaded_weights import WeightSample
 from emdash_guard.steering import hooks
-from emdash_guard.steering.circuit import load_circuit
-from emdash_guard.steering.fit import check_readable
+from emdash_guard.steering.circuit import Circuit, load_circuit
+from emdash_guard.steering.fit import check_steerable
 from emdash_guard.steering.steering import parse_strength
 
+_CONSENT = "to steer with it anyway, pass other_weights=True"
+# Reading a checkpoint is slow, and `steer` may be called for every request.
+_samples: dict[object, WeightSample] = {}
 
-def steer(model: Any, circuit: str | Path, strength: float = 1.0) -> AbstractContextManager[None]:
+
+def steer(
+    model: Any, circuit: str | Path, strength: float = 1.0, *, other_weights: bool = False
+) -> AbstractContextManager[None]:
     """Apply a circuit to a loaded transformers model, inside a `with` block.
 
-    `circuit` is a file or a shipped name, and `strength` goes from 0 (no change) to 1. The model's
-    shape is checked against the circuit's. Its weights cannot be, and are never changed.
+    `circuit` is a file or a shipped name, and `strength` goes from 0 (no change) to 1. The model
+    must have the weights that the circuit was mined on, unless `other_weights` is true. Its weights
+    are never changed.
     """
     loaded, strength = load_circuit(circuit), parse_strength(strength, "The strength")
     network = _unwrapped(model)
     with _uncompiled():
         layout = Layout(network)
-    check_readable(loaded, layout.shape, [network.name_or_path or ""])
+    # A model in memory has no fingerprint of its own, so its weights are checked afterwards.
+    names, fingerprint = [network.name_or_path or ""], loaded.fingerprint or ""
+    check_steerable(loaded, layout.shape, names, fingerprint, other_weights=other_weights)
+    if loaded.fingerprint and not other_weights:
+        _require_mined_weights(loaded, layout, Path(circuit).parent)
 
     @contextmanager
     def block() -> Iterator[None]:
@@ -47,6 +60,38 @@ def steer(model: Any, circuit: str | Path, strength: float = 1.0) -> AbstractCon
     complaint = "Nothing was steered: steer() works only as `with steer(model, circuit):`."
     never_entered = weakref.finalize(manager, warnings.warn, complaint, stacklevel=3)
     return manager
+
+
+def _require_mined_weights(circuit: Circuit, layout: Layout, folder: Path) -> None:
+    """Find the files that have the circuit's fingerprint, and compare the model with them."""
+    key = circuit.fingerprint, circuit.digest(), type(layout.model)
+    if key not in _samples:
+        # An exported model differs from its base only in what the circuit's neurons write.
+        columns = {
+            f"{layout.names[mlp.module]}.{'down_proj' if mlp.experts else 'weight'}": [
+                neuron.index for neuron in neurons
+            ]
+            for mlp, neurons in layout.by_mlp(circuit.addresses).items()
+        }
+        mined_on = _mined_on(circuit, [str(folder / circuit.model), layout.model.name_or_path])
+        _samples[key] = WeightSample(mined_on, layout.model, columns)
+    if differing := _samples[key].difference(layout.model):
+        raise SteeringError(
+            f"The circuit was mined on other weights ({circuit.model}): this model differs in "
+            f"{differing}, so the circuit's neurons may do something else here. Mine a circuit for "
+            f"this model, or, {_CONSENT}."
+        )
+
+
+def _mined_on(circuit: Circuit, other_names: list[str]) -> Checkpoint:
+    for checkpoint in local_checkpoints([circuit.model, *filter(None, other_names)]):
+        if checkpoint.fingerprint() == circuit.fingerprint:
+            return checkpoint
+    raise SteeringError(
+        f"The circuit was mined on other weights ({circuit.model}) than any that can be found on "
+        "this machine, so this model cannot be compared with them. If they have moved, put their "
+        f"folder in the circuit's `model` line. Or, {_CONSENT}."
+    )
 
 
 def _unwrapped(model: Any) -> PreTrainedModel:

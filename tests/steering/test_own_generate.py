@@ -24,7 +24,7 @@ TOKENIZER = tiny_tokenizer("qwen3")
 def circuit(tmp_path):
     neurons = [{"layer": layer, "index": at, "clamp": to} for (layer, at), to in CLAMPS.items()]
     shape = {"architecture": "qwen3", "layers": 2, "hidden": 64, "neurons": 96}
-    mined = Circuit(model="tiny", shape=shape, fingerprint="0" * 64, neurons=neurons)
+    mined = Circuit(model="tiny", shape=shape, neurons=neurons)
     save_circuit(mined, tmp_path / "c.yaml")
     return tmp_path / "c.yaml"
 
