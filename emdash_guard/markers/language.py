@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from functools import cache, lru_cache
 
 ENGLISH = "English"
@@ -47,13 +48,15 @@ _FEWEST_OWN_WORDS = 3
 _COMMON, _RARE = 4.2, 3.3
 _LEAD_OVER_ENGLISH = 5.0
 _LEAST_COMMON_SHARE = 0.4
+_LEAST_RUNNING_SHARE = 0.3
 
-_WINDOW = 500
+_WINDOW, _SHORT_WINDOW = 500, 200
 _QUOTED = re.compile(r"""["“*(][^"“”*()\n]{1,200}+["”*)]|(?<!\w)['‘][^\n]{1,200}?['’](?!\w)""")
 _CLAUSE_END = re.compile(r"[\n.!?,;:|/()\[\]\"“”„«»*•—–،؟]| - ")
 _SENTENCE_END = re.compile(r"[^\W\d_] ?[.!?](?!\w)")
 _LETTERS = re.compile(r"[^\W\d_]+(?:['’](?:s|t|d|m|ll|re|ve)\b)?")
 _LATIN = re.compile("[a-zA-Z\xc0-\u024f\u1e00-\u1eff]+")
+_OTHER_SCRIPT = re.compile("[\u0370-\u1dff\u1f00-\u1fff\u2c00-\ud7ff]")
 
 
 def is_english(text: str) -> bool | None:
@@ -67,6 +70,12 @@ def language_of(text: str) -> str | None:
     text = _excerpt(text)
     if _is_plainly_english(text):
         return ENGLISH
+    # Looking words up is slow, and a few lines settle a long text that has no English in it.
+    if len(text) > 2 * _SHORT_WINDOW and len(_ONLY_ENGLISH.intersection(text.split())) < 2:
+        middle = (len(text) - _SHORT_WINDOW) // 2
+        language = _language(text[middle : middle + _SHORT_WINDOW])
+        if language not in (None, ENGLISH, UNNAMED):
+            return language
     # English that quotes another language is English.
     unquoted, quotes = _QUOTED.subn(" ", text)
     if quotes and not _ONLY_ENGLISH.isdisjoint(unquoted.lower().split()):
@@ -74,9 +83,17 @@ def language_of(text: str) -> str | None:
     return _language(text)
 
 
+def main_language(languages: Iterable[str | None]) -> str:
+    """English, or else the commonest other. Take answers that are too short to tell to be in it."""
+    told = Counter(filter(None, languages))
+    is_mostly_english = 2 * told[ENGLISH] >= told.total()
+    del told[ENGLISH]
+    return ENGLISH if is_mostly_english else told.most_common(1)[0][0]
+
+
 def _language(text: str) -> str | None:
     text = unicodedata.normalize("NFKC", text)
-    script, words = _main_script(text)
+    script, words = _main_script(text) if _OTHER_SCRIPT.search(text) else ("LATIN", 0)
     if script == "LATIN":
         return _latin_language(text)
     if words < _FEWEST_WORDS:
@@ -130,7 +147,8 @@ def _script(character: str) -> str:
 
 def _latin_language(text: str) -> str | None:
     words = _running_words(text)
-    if len(words) < _FEWEST_WORDS:
+    # A long list of names holds a few small words, as in "Santiago de Cuba".
+    if len(words) < max(_FEWEST_WORDS, _LEAST_RUNNING_SHARE * len(_LETTERS.findall(text))):
         return None
     language, zipfs = _likeliest(words, "LATIN")
     english = [_common_words("LATIN").get(word, {}).get(ENGLISH, _RARE) for word in words]

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from emdash_guard.markers.built_in import BUILT_IN, with_built_in
-from emdash_guard.markers.language import UNNAMED, is_english, language_of
+from emdash_guard.markers.language import UNNAMED, is_english, language_of, main_language
 from emdash_guard.markers.marker import custom_marker
 
 SENTENCES = [
@@ -76,6 +76,8 @@ NOT_ANOTHER_LANGUAGE = [
     "diastolic dysfunction via fibroblast proliferation plus interstitial collagen deposition.",
     "It was a de facto ban, a quid pro quo, a fait accompli.",
     "Menu: spaghetti alla carbonara, risotto ai funghi, pollo alla cacciatora, panna cotta.",
+    "Santiago de Cuba, Lima, Quito, Santa Cruz de la Sierra, Cali, Cusco, Mar del Plata, Rosario, "
+    "San Juan, La Paz, Sucre, Salta, Tarija, Potosí, Oruro, Arica, Iquique, Talca, Temuco, Osorno.",
     "¯\\_(ツ)_/¯ ಠ_ಠ",
 ]
 
@@ -105,6 +107,16 @@ def test_too_few_words_tell_nothing(text):
 def test_a_long_answer_is_in_the_language_of_most_of_it():
     assert language_of("Sure, here is the text. " + f"{SENTENCES[1][1]} " * 80) == "German"
     assert language_of(f"{SENTENCES[1][1]} " + f"{ENGLISH[0]} " * 80) == "English"
+
+
+@pytest.mark.parametrize(("language", "text"), SENTENCES)
+def test_a_long_answer_is_named_as_a_short_one_is(language, text):
+    assert language_of(f"{text} " * 40) == language
+
+
+def test_the_main_language_of_many_answers():
+    assert main_language([None, None, "German", "French", "German", "English"]) == "German"
+    assert main_language(["English", "German", None]) == main_language([None]) == "English"
 
 
 def test_plain_english_loads_no_word_list():
