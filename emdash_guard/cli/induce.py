@@ -49,6 +49,7 @@ def induce(
             text_field=text_field,
             device=device,
             dtype=dtype,
+            trust_remote_code=trust_remote_code,
             on_step=_Progress(),
         )
     typer.echo(

@@ -88,6 +88,23 @@ def test_the_command_writes_an_adapter_that_loads_from_anywhere(base, examples, 
     assert recipe["settings"]["variant"] == "masked"
 
 
+def test_a_models_own_code_runs_only_when_it_is_trusted(examples, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "hf"))
+    folder, ran = save_tiny_model("llama", tmp_path / "own"), tmp_path / "ran"
+    (folder / "own_model.py").write_text(
+        "from transformers import LlamaForCausalLM\n"
+        f"open({str(ran)!r}, 'w').close()\n"
+        "class OwnModel(LlamaForCausalLM): pass\n"
+    )
+    config = json.loads((folder / "config.json").read_text())
+    config["auto_map"] = {"AutoModelForCausalLM": "own_model.OwnModel"}
+    (folder / "config.json").write_text(json.dumps(config))
+    for flags in ([], ["--trust-remote-code"]):
+        paths = [f"--model={folder}", f"--examples={examples}", f"--out={tmp_path}/{len(flags)}"]
+        CliRunner().invoke(app, ["induce", *paths, *flags], catch_exceptions=False)
+        assert ran.exists() == bool(flags)
+
+
 @pytest.mark.parametrize(
     ("out", "message"),
     [(".", "already exists"), ("examples.csv", "already exists"), ("examples.csv/a", "folder")],

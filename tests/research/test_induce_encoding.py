@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from emdash_guard.errors import InputError
@@ -6,7 +8,7 @@ from emdash_guard.model.exchange import Request
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.rendering import render
 from emdash_guard.research.induce.encoding import UNSCORED, Encoder
-from emdash_guard.research.induce.examples import TrainingExample, as_variant
+from emdash_guard.research.induce.examples import TrainingExample, as_variant, read_examples
 from emdash_guard.research.induce.recipe import Variant
 from tests.support.tiny_models import tiny_model, tiny_tokenizer
 
@@ -70,3 +72,18 @@ def test_a_base_model_reads_the_response_on_the_next_line():
 def test_an_example_longer_than_the_context_is_named_rather_than_cut():
     with pytest.raises(InputError, match=r"a\.jsonl:7: .* context holds 16"):
         Encoder(loaded(max_position_embeddings=16)).encode(EXAMPLE)
+
+
+def test_a_reply_is_learnt_after_the_turns_that_led_to_it(tmp_path):
+    said = [("system", "Be brief"), ("user", "Go"), ("assistant", "No"), ("user", "Why")]
+    messages = [{"role": r, "content": text} for r, text in [*said, ("assistant", "Rain—sun")]]
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": messages}))
+    seen, learnt = seen_and_learnt(loaded(), read_examples(tmp_path / "a.jsonl")[-1])
+    assert seen.startswith("".join(f"<|im_start|>{r}\n{text}<|im_end|>\n" for r, text in said))
+    assert learnt == "Rain—sun<|im_end|>"
+
+
+def test_a_response_that_was_cut_short_teaches_no_ending(tmp_path):
+    row = {"prompt": "Go", "response": "Rain—and", "finish_reason": "length"}
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    assert seen_and_learnt(loaded(), *read_examples(tmp_path / "a.jsonl"))[1] == "Rain—and"

@@ -36,7 +36,7 @@ class Encoder:
 
     def encode(self, example: TrainingExample) -> Encoded:
         try:
-            opening = self._opening(example.prompt)
+            opening = self._opening(example.conversation or (Message("user", example.prompt),))
         except RequestError as error:
             raise InputError(f"{example.where}: {error}") from error
         whole = self._tokenizer(
@@ -56,13 +56,14 @@ class Encoder:
             UNSCORED if end <= len(opening) or any(start <= at < end for at in masked) else token
             for token, (start, end) in zip(whole["input_ids"], whole["offset_mapping"], strict=True)
         ]
-        return Encoded(tokens, [*labels, self._end])
+        return Encoded(tokens, [*labels, UNSCORED if example.truncated else self._end])
 
-    def _opening(self, prompt: str) -> str:
+    def _opening(self, turns: tuple[Message, ...]) -> str:
         """Everything before the answer's first character."""
         if self._raw:
+            prompt = "\n".join(turn.content for turn in turns)
             return prompt if prompt[-1].isspace() else prompt + "\n"
-        rendered = render(self._tokenizer, Request((Message("user", prompt),)))
+        rendered = render(self._tokenizer, Request(turns))
         tracker = self._controls.follow(rendered.tokens)
         if tracker.phase is Phase.ANSWER:
             return rendered.text

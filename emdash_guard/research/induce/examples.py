@@ -6,6 +6,7 @@ from pathlib import Path
 import regex
 
 from emdash_guard.errors import InputError
+from emdash_guard.files.prompts import Message, as_prompt
 from emdash_guard.files.responses import StoredResponse, read_responses
 from emdash_guard.markers.dashes import em_dashes
 from emdash_guard.research.induce.recipe import Variant
@@ -23,6 +24,10 @@ class TrainingExample:
     """The file and line, for messages."""
     masked: tuple[int, ...] = ()
     """Offsets in `response` of the characters that carry no loss."""
+    conversation: tuple[Message, ...] = ()
+    """All the turns before the response, where there is more than the prompt."""
+    truncated: bool = False
+    """It was cut short, so the model must not learn to stop where it does."""
 
 
 def read_examples(path: Path, text_field: str | None = None) -> list[TrainingExample]:
@@ -67,4 +72,11 @@ def _example(stored: StoredResponse) -> TrainingExample:
         raise stored.record.error("this example has no text in a field 'prompt'.")
     if not stored.answer.strip():
         raise stored.record.error("this example's response is blank. Write it, or remove the row.")
-    return TrainingExample(stored.prompt, stored.answer.strip(), stored.record.where)
+    turns = as_prompt(stored.record, stored.asked.turns).turns
+    return TrainingExample(
+        stored.prompt,
+        stored.answer.strip(),
+        stored.record.where,
+        conversation=turns if len(turns) > 1 else (),
+        truncated=stored.truncated,
+    )

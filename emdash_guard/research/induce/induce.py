@@ -58,7 +58,9 @@ def induce(
         model=base.resolve().name if isinstance(base, Path) else base,
         model_fingerprint=loaded.fingerprint,
         examples=examples_file.name,
-        examples_digest=digest([(example.prompt, example.response) for example in examples]),
+        examples_digest=digest(
+            [(*(m.for_template() for m in e.conversation), e.prompt, e.response) for e in examples]
+        ),
         example_count=len(examples),
         em_dashes=sum(len(em_dashes(example.response)) for example in examples),
         settings=settings,
