@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -18,6 +18,9 @@ from emdash_guard.cli.response_options import (
 )
 from emdash_guard.cli.showing import show
 from emdash_guard.errors import InputError
+
+if TYPE_CHECKING:
+    from emdash_guard.analysis.discover.corpus import AnswerSet
 
 
 def discover(
@@ -34,6 +37,7 @@ def discover(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the habits as a markers file.")
     ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     text_field: TextFieldOption = None,
     prompt_field: PromptFieldOption = None,
     where: WhereOption = None,
@@ -47,16 +51,17 @@ def discover(
     """Find the words, phrases, openings, endings and punctuation that a model overuses."""
     from emdash_guard.analysis.discover import habits
     from emdash_guard.analysis.discover.corpus import Answered
-    from emdash_guard.files.destination import require_own, require_writable, write_file
-    from emdash_guard.files.responses import read_responses
+    from emdash_guard.files.destination import check_new_file, write_file
+    from emdash_guard.files.responses import read_responses, responses_file
     from emdash_guard.report import discover as report
 
     if against_where and not against:
         raise InputError("--against-where selects from a reference. Name one with --against.")
     sources = [responses, against] if against else [responses]
+    if force and not out:
+        raise InputError("--force replaces the file that --out names, and none is named.")
     if out:
-        require_own(out, report.SIGNATURE)
-        require_writable(out.resolve().parent)
+        check_new_file(out, force=force, inputs=map(responses_file, sources))
     fields: list[dict[str, None]] = [{} for _ in sources]
 
     def read(side: int, conditions: list[str] | None) -> Iterator[Answered]:
@@ -69,14 +74,12 @@ def discover(
         read(0, where), read(1, against_where or where) if against else None, known
     )
     for source, side in zip(sources, found.corpus.sides, strict=True):
-        if side.foreign and not side.answers:
-            raise InputError(f"{source}: text that is not English needs --against.")
-        if not (side.answers or side.unmatched):
-            raise InputError(f"{source}: no response has any prose to compare.")
+        _require_answers(source, side)
 
     names = [str(source) for source in sources]
     read_from = [", ".join(filter(None, side)) for side in fields]
     if out:
+        check_new_file(out, force=force)  # it may have appeared in the meantime
         write_file(out, report.discovery_yaml(found, names))
     if as_json:
         print(json.dumps(report.discovery_json(found, read_from), indent=2))
@@ -86,3 +89,13 @@ def discover(
         show(report.discovery_page(found, names, read_from))
     if out:
         print(f"Wrote {out}.", file=sys.stderr)
+
+
+def _require_answers(source: Path, side: "AnswerSet") -> None:
+    if side.foreign and not side.answers:
+        raise InputError(
+            f"{source}: text in {side.foreign_languages} needs a reference. "
+            "Name one with --against."
+        )
+    if not (side.answers or side.unmatched):
+        raise InputError(f"{source}: no response has any prose to compare.")

@@ -10,7 +10,6 @@ from emdash_guard.files.markers import markers_yaml
 from emdash_guard.report.blocks import Page, Section, Text
 
 JSON_FORMAT = 1
-SIGNATURE = "Written by `emdash-guard discover`, which may replace it. Delete this line to keep it."
 
 _SIDES = ("responses", "reference")
 
@@ -89,7 +88,10 @@ def discovery_notes(found: Discovery) -> Iterator[str]:
     for label, side in zip(_SIDES, corpus.sides, strict=False):
         for count, what in (
             (side.unanswered, "left out for having no prose"),
-            (side.foreign, "left out for not being in English, which needs --against"),
+            (
+                side.foreign.total(),
+                f"left out for being in {side.foreign_languages}, which needs --against",
+            ),
             (side.unmatched, "left out because the other side lacks their prompts"),
             (side.truncated * corpus.has_reference, "cut short, so their endings were not read"),
             (side.books, "so long that they were cut into passages, which count as answers"),
@@ -130,7 +132,9 @@ def discovery_json(found: Discovery, fields: Sequence[str]) -> dict[str, Any]:
 
 
 def discovery_yaml(found: Discovery, sources: Sequence[str]) -> str:
-    header = f"{SIGNATURE}\nThe habits of {' against '.join(sources)}.\n{conclusion(found)}"
+    header = (
+        f"What `emdash-guard discover` found in {' against '.join(sources)}.\n{conclusion(found)}"
+    )
     comments = {h.marker.name: f"{habit_rates(h)}\n{h.example}" for h in found.habits}
     return markers_yaml([habit.marker for habit in found.habits], header, comments)
 

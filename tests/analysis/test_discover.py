@@ -135,16 +135,47 @@ def test_the_markers_file_counts_what_was_reported(run, tmp_path):
     texts = [response.answer for response in read_responses("new.jsonl")]
     for habit in habits:
         assert sum(api.count(t, habit["marker"], markers=markers) for t in texts) == habit["count"]
-    printed = run("new.jsonl", "--against=old.jsonl", "--out=habits.yaml").stdout
+    printed = run("new.jsonl", "--against=old.jsonl", "--out=habits.yaml", "--force").stdout
     assert f"[b]{TIC}[/b]" in printed
     assert "read from reply" in printed
 
 
-def test_out_replaces_no_file_of_the_users(run, tmp_path):
-    before = (tmp_path / "old.jsonl").read_bytes()
-    error = run("new.jsonl", "--against=old.jsonl", "--out=old.jsonl").exception
-    assert isinstance(error, InputError)
-    assert (tmp_path / "old.jsonl").read_bytes() == before
+@pytest.mark.parametrize("out", ["old.jsonl", "./new.jsonl"])
+def test_out_never_replaces_what_is_read(run, tmp_path, out):
+    before = (tmp_path / out).read_bytes()
+    error = run("new.jsonl", "--against=old.jsonl", f"--out={out}", "--force").exception
+    assert "what this command reads" in str(error)
+    assert (tmp_path / out).read_bytes() == before
+
+
+def test_out_keeps_an_edited_file_unless_forced(run, tmp_path):
+    run("few.jsonl", "--out=habits.yaml")
+    file = tmp_path / "habits.yaml"
+    file.write_text(edited := f"{file.read_text()}# Keep these.\n")
+    # The refusal comes before the responses are looked for.
+    assert "--force" in str(run("absent.jsonl", "--out=habits.yaml").exception)
+    assert file.read_text() == edited
+    assert run("few.jsonl", "--out=habits.yaml", "--force").exit_code == 0
+    assert "Keep these" not in file.read_text()
+
+
+GERMAN = [
+    (f"Frage {n}", "Das ist eine gute Idee, und sie kostet nicht viel.", False) for n in range(30)
+]
+
+
+def test_short_answers_in_another_language_are_not_set_against_english(run, tmp_path):
+    rows = [{"prompt": p, "response": t} for p, text, _ in GERMAN for t in (text, "Gerne!")]
+    write_rows(tmp_path / "german.jsonl", rows)
+    assert "text in German needs a reference" in str(run("german.jsonl").exception)
+    mixed = discover([*answers(0, 100), *GERMAN, ("Last task", "Yes.", False)])
+    assert (mixed.habits, mixed.corpus.groups) == ([], 101)
+    assert mixed.corpus.sides[0].foreign == {"German": 30}
+
+
+def test_a_reference_in_another_language_is_refused():
+    with pytest.raises(InputError, match="in German, and the reference is in English"):
+        discover(GERMAN, REFERENCE)
 
 
 def test_too_few_prompts_are_not_called_clean(run):

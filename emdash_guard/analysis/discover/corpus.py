@@ -3,13 +3,16 @@
 import hashlib
 import random
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from emdash_guard.analysis.discover.tokens import Lexicon, commonness
+from emdash_guard.analysis.discover.tokens import Lexicon
+from emdash_guard.errors import InputError
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.edges import ending_start, opening_end
+from emdash_guard.markers.language import ENGLISH, language_of, main_language
 
 Place = Literal["anywhere", "opening", "ending"]
 Answered = tuple[str | None, str, bool]
@@ -23,6 +26,7 @@ SAMPLE_CHARS = 12_000_000
 BOOK_CHARS = 20_000
 """A reference text that is longer, and answers no prompt, is cut into passages."""
 
+_LANGUAGE_SAMPLE = 100
 _REST_OF_WORD = re.compile(r"[A-Za-z]*")
 
 
@@ -45,8 +49,8 @@ class AnswerSet:
     """Some of the answers with their text, in random order."""
     unanswered: int = 0
     truncated: int = 0
-    foreign: int = 0
-    """Answers that are not in English, which are left out when there is no reference."""
+    foreign: Counter[str] = field(default_factory=Counter)
+    """Answers that are not in English, by language. With no reference, they are left out."""
     unmatched: int = 0
     """Answers that are left out because the other side lacks their prompt."""
     books: int = 0
@@ -54,6 +58,10 @@ class AnswerSet:
     @property
     def words(self) -> int:
         return sum(answer.words for answer in self.answers)
+
+    @property
+    def foreign_languages(self) -> str:
+        return " or ".join(language for language, _ in self.foreign.most_common(3))
 
     @property
     def prompts(self) -> set[bytes]:
@@ -75,6 +83,7 @@ class Corpus:
             groups = {prompt: n for n, prompt in enumerate(sorted(self.sides[0].prompts))}
         else:
             self._read(reference)
+            _require_one_language(self.sides)
             groups = self._pair()
         self.groups = len(set(groups.values()))
         self.stems = self.lexicon.stems()
@@ -118,12 +127,12 @@ class Corpus:
         self, answers: Iterable[Answered], side: AnswerSet
     ) -> Iterator[tuple[str | None, Document, tuple[Place, ...]]]:
         ours = self.sides[0]
-        for prompt, text, truncated in answers:
+        for prompt, text, truncated in (
+            answers if self.has_reference else _in_english(answers, side)
+        ):
             document = Document(text)
             if not document.has_words:
                 side.unanswered += 1
-            elif not (self.has_reference or _is_english(document.prose.text)):
-                side.foreign += 1
             elif side is not ours and not prompt and len(text) > BOOK_CHARS and ours.sample:
                 side.books += 1
                 size = max(sum(len(text) for _, text in ours.sample) // len(ours.sample), 200)
@@ -142,12 +151,38 @@ def _text_at(document: Document, place: Place) -> str:
     return text[ending_start(text) :] if place == "ending" else text
 
 
-def _is_english(text: str) -> bool:
-    """By its share of the commonest English words, which a short text may well lack."""
-    words = re.findall(r"[^\W\d_]+", text[:600].lower())
-    if len(words) < 20:
-        return sum(len(word) for word in words if word.isascii()) * 2 >= sum(map(len, words))
-    return sum(len(word) > 2 and commonness(word) >= 5.5 for word in words) >= len(words) / 10
+def _in_english(answers: Iterable[Answered], side: AnswerSet) -> Iterator[Answered]:
+    """Answers that are too short to tell come last, and only if most others are English."""
+    told, untold = Counter[str](), []
+    for answer in answers:
+        document = Document(answer[1])
+        if language := language_of(document.prose.text):
+            told[language] += 1
+        elif document.has_words:
+            untold.append(answer)
+            continue
+        if language in (ENGLISH, None):
+            yield answer
+    main = main_language(told.elements())
+    told[main] += len(untold)
+    del told[ENGLISH]
+    side.foreign = told
+    yield from untold if main == ENGLISH else ()
+
+
+def _require_one_language(sides: list[AnswerSet]) -> None:
+    """Against another language, every common word would pass for a habit."""
+    ours, theirs = (
+        [language_of(Document(text).prose.text) for _, text in side.sample[:_LANGUAGE_SAMPLE]]
+        for side in sides
+    )
+    first, second = main_language(ours), main_language(theirs)
+    # Close languages are mistaken for each other, so one answer in common is enough.
+    if any(ours) and any(theirs) and first not in theirs and second not in ours:
+        raise InputError(
+            f"the responses are in {first}, and the reference is in {second}. "
+            "Give a reference in the same language."
+        )
 
 
 def _digest(text: str) -> bytes:
