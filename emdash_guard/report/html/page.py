@@ -6,7 +6,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from emdash_guard import __version__
-from emdash_guard.files.destination import require_own, write_file
+from emdash_guard.files.destination import require_own, write_report
 from emdash_guard.report.blocks import Page
 from emdash_guard.report.html.axes import dot_axis, line_axes
 from emdash_guard.report.safe_text import printable
@@ -22,7 +22,7 @@ def render_page(page: Page) -> str:
 
 def write_page(path: Path, page: Page) -> None:
     require_own(path, SIGNATURE)
-    write_file(path, render_page(page))
+    write_report(path, render_page(page))
 
 
 @cache

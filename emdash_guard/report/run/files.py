@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from emdash_guard.errors import InputError
-from emdash_guard.files.destination import require_own, require_writable, write_file, write_lines
+from emdash_guard.files.destination import (
+    require_own,
+    require_writable,
+    write_file,
+    write_lines,
+    write_report,
+)
 from emdash_guard.files.responses import MARKERS_FILE, RESPONSES_FILE, RUN_FILE, responses_file
 from emdash_guard.gate.record import KEPT_BASELINE_FILE, Run, read_run
 from emdash_guard.report.html import page
@@ -81,7 +87,7 @@ def write_reports(stored_at: Path, run: Run) -> tuple[Path, Path]:
     folder = stored_at.parent if (stored_at.parent / RESPONSES_FILE).is_file() else None
     report = run_page(run, folder and as_typed(folder))
     page.write_page(html, report)
-    write_file(summary, render_markdown(report))
+    write_report(summary, render_markdown(report))
     return html, summary
 
 
