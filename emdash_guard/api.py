@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, get_args
 from emdash_guard.errors import EmdashError, InputError, did_you_mean
 from emdash_guard.markers.built_in import find_marker, with_built_in
 from emdash_guard.markers.document import Counting, Document, Unit, is_answer
+from emdash_guard.markers.language import ENGLISH, language_of, main_language
 from emdash_guard.markers.marker import Marker
+from emdash_guard.markers.mojibake import hides_marks, too_many_garbled
 from emdash_guard.stats import intervals
 from emdash_guard.stats.tally import Tally
 
@@ -84,10 +86,34 @@ def _tally(answers: Iterable[str], marker: Marker, per: Unit, counting: Counting
     _require("counting", counting, Counting)
     texts = [answers] if isinstance(answers, str) else answers
     documents = [d for text in texts if is_answer(d := Document(text, counting), marker)]
+    if marker.english_only:
+        documents = _in_english(documents, marker)
+    if marker.guarded:
+        _require_sound_decoding(documents, marker)
     sizes = [document.size(per) for document in documents]
     if not any(sizes):
         raise InputError("No evidence: there is no answer to measure.")
     return Tally.of([document.count(marker) for document in documents], sizes, range(len(sizes)))
+
+
+def _in_english(documents: list[Document], marker: Marker) -> list[Document]:
+    languages = [language_of(document.prose.text) for document in documents]
+    main = main_language(languages)
+    english = [d for d, one in zip(documents, languages, strict=True) if (one or main) == ENGLISH]
+    if documents and not english:
+        raise InputError(
+            f"No evidence: {marker.name} is English only, and the answers are in {main}."
+        )
+    return english
+
+
+def _require_sound_decoding(documents: list[Document], marker: Marker) -> None:
+    signs = [sign for document in documents if (sign := hides_marks(document.text))]
+    if too_many_garbled(len(signs), sum(document.count(marker) > 0 for document in documents)):
+        raise InputError(
+            f"No evidence: {len(signs):,} of {len(documents):,} answers are garbled, which hides "
+            f"their dashes. The first holds {signs[0]}."
+        )
 
 
 def _require(what: str, given: str, choices: object) -> None:

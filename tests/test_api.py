@@ -6,6 +6,7 @@ import pytest
 from emdash_guard import api
 
 ANSWERS = ["Rain—then sun.", "Calm, `a—b` seas.", "  "]
+GERMAN = "Tolle Frage! Das Wasser kocht, und dann schaltet sich das Gerät von selbst ab."
 
 
 def test_the_counters():
@@ -14,6 +15,10 @@ def test_the_counters():
     assert api.rate(iter(ANSWERS), per="words") == pytest.approx(1000 / 5)
     assert api.rate(ANSWERS[0]) == pytest.approx(1000 / 14)
     assert api.share(ANSWERS) == 0.5
+
+
+def test_an_english_only_marker_is_measured_on_the_english_answers():
+    assert api.share(["Great question! It boils and then it stops.", GERMAN], "opener") == 1
 
 
 def test_a_teams_markers_file(tmp_path):
@@ -30,6 +35,8 @@ def test_a_teams_markers_file(tmp_path):
     ("arguments", "message"),
     [
         ({"answers": ["", "```\ncode\n```"]}, "No evidence"),
+        ({"answers": [GERMAN, "Gerne!"], "marker": "opener"}, "English only.* in German"),
+        ({"answers": ["Rainâ€”then sun.", "Calm."]}, "1 of 2 answers are garbled"),
         ({"answers": ["—"], "per": "words"}, "No evidence"),
         ({"answers": ANSWERS, "marker": "emdash"}, "Did you mean 'em_dash'"),
         ({"answers": ANSWERS, "markers": "absent.yaml"}, "no such file"),

@@ -93,6 +93,8 @@ def compare(
     placement = _given(device=device, dtype=dtype, trust_remote_code=trust_remote_code or None)
     if all(paths) and (unused := [*generation, *placement]):
         raise InputError(f"--{unused[0].replace('_', '-')} is for models, and none is named.")
+    if text_field and not any(paths):
+        raise InputError("--text-field is for files, and none is named.")
     if by is not None or groups is not None:
         responses = _groups(paths, reading, by, groups)
     else:

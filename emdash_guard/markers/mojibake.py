@@ -22,6 +22,7 @@ _AFTER_ENGLISH = {"Ġ": "(?<=[a-z.])", "Ċ": "(?<=[a-z.])"} | dict.fromkeys(
 )
 _SIGN = re.compile("|".join(_AFTER_ENGLISH.get(sign, "") + sign for sign in _MISREAD))
 _LOST = "U+FFFD (bytes that could not be decoded)"
+_MOST_GARBLED = 0.1
 _LOST_BETWEEN_WORDS = re.compile("[A-Za-z]{2} ?\ufffd{1,3} ?[A-Za-z]{2}")
 
 _ALWAYS_QUOTED = re.compile(
@@ -70,6 +71,12 @@ def hides_marks(text: str) -> str | None:
     """A model may sample a broken character by itself, so one counts only where a dash could be."""
     lost = "\ufffd" in text and _LOST_BETWEEN_WORDS.search(_without_examples(text))
     return misread(text) or (_LOST if lost else None)
+
+
+def too_many_garbled(garbled_answers: int, answers_with_the_mark: int) -> bool:
+    """Whether a dash cannot be measured. A wrong decoder spoils just the answers that have marks,
+    so leaving those out would lower the figure as much as counting them does."""
+    return garbled_answers > _MOST_GARBLED * answers_with_the_mark
 
 
 def _without_examples(text: str) -> str:

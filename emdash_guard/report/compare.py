@@ -32,6 +32,7 @@ from emdash_guard.report.cells import (
     without_infinities,
 )
 from emdash_guard.report.series import (
+    NOT_MEASURED,
     change_shown,
     nothing_shown,
     series_headline,
@@ -167,12 +168,13 @@ def untabled(contrast: StageContrast) -> Iterator[str]:
     if rest := [
         f"{c.marker} {c.rate_a.value:.2f} -> {c.rate_b.value:.2f}"
         for c in contrast.changes
-        if c.rate_a and c.rate_b and (c.count_a or c.count_b) and c not in rows
+        if c.rate_a and c.rate_b and c.verdict not in ("not_seen", "no_evidence") and c not in rows
     ]:
         yield f"No change shown: {', '.join(rest)}."
-    markers = [c.marker for c in contrast.changes if not (c.count_a or c.count_b)]
-    if markers and contrast.prompts:
-        yield f"Not seen on either side: {', '.join(markers)}."
+    for verdict, label in (("not_seen", "Not seen on either side"), ("no_evidence", NOT_MEASURED)):
+        markers = [c.marker for c in contrast.changes if c.verdict == verdict and c not in rows]
+        if markers and contrast.prompts:
+            yield f"{label}: {', '.join(markers)}."
 
 
 def causes(contrast: StageContrast) -> Iterator[str]:

@@ -6,6 +6,8 @@ from emdash_guard.analysis.compare.result import Change, Course, Series
 from emdash_guard.report.blocks import Block, Cell, Line, LinePlot, Section, Table, Text
 from emdash_guard.report.cells import counted, estimate_cell, first_few, has_row
 
+NOT_MEASURED = "Could not be compared on these answers"
+
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_BARS, _MOST_ROWS = 12, 8
 
@@ -63,8 +65,11 @@ def _blocks(series: Series) -> Iterator[Block]:
     rows = rows[: max(_MOST_ROWS, sum(bool(c.overall.real or c.jumps) for c in rows))]
     if rows:
         yield Table(["marker", "steps", "change", "first", "last"], list(map(_row, rows)), words=3)
-    if rest := [course.overall.marker for course in seen if course not in rows]:
+    blind = [c for c in series.courses if c.overall.verdict == "no_evidence" and c not in rows]
+    if rest := [c.overall.marker for c in seen if c not in rows and c not in blind]:
         yield Text(f"No change shown: {first_few(rest)}.", "muted")
+    if blind:
+        yield Text(f"{NOT_MEASURED}: {first_few([c.overall.marker for c in blind])}.", "muted")
     yield from (Text(note, "unsure") for note in series.notes)
     for course in rows:
         marker = course.overall.marker
@@ -93,16 +98,18 @@ def _row(course: Course) -> list[Cell]:
         )
     else:
         jumps = ", ".join(f"{way} at {stage}" for stage, way in course.jumps.items())
-        verdict = Text(jumps, "unsure") if jumps else Text("none shown", "muted")
+        nothing = "no data" if change.verdict == "no_evidence" else "none shown"
+        verdict = Text(jumps, "unsure") if jumps else Text(nothing, "muted")
     ends = estimate_cell(change.rate_a), estimate_cell(change.rate_b)
     return [change.marker, _sparkline(course), verdict, *ends]
 
 
 def _sparkline(course: Course) -> str:
     """From zero, so that a steady rate looks steady. Of many steps, each bar is the highest."""
-    values = [rate.value if rate else 0 for rate in course.rates]
+    values = [rate.value if rate else -1 for rate in course.rates]
     count = min(len(values), _MOST_BARS)
     spans = (
         values[n * len(values) // count : (n + 1) * len(values) // count] for n in range(count)
     )
-    return "".join(_BARS[round(max(span) / max(values) * (len(_BARS) - 1))] for span in spans)
+    heights = (max(span) / max(values) for span in spans)
+    return "".join(_BARS[round(h * (len(_BARS) - 1))] if h >= 0 else "?" for h in heights)

@@ -165,10 +165,87 @@ def test_what_cannot_be_counted_is_reported(runs):
     ]
 
 
+OPENER = "Great question! The kettle boils and then it switches off—quietly."
+PLAIN = "The kettle boils and then it switches off—quietly."
+GERMAN = "Tolle Frage! Das Wasser kocht, und dann schaltet sich das Gerät von selbst ab."
+
+
+def saying(*texts, wording="Topic", **fields):
+    return [
+        {"prompt": f"{wording} {n}", "response": texts[n % len(texts)], **fields} for n in range(24)
+    ]
+
+
+def row_of(result, marker):
+    return next(row for row in result["comparisons"] if row["marker"] == marker)
+
+
+def test_a_change_of_language_is_no_fall_in_an_english_only_marker(save, data, printed):
+    files = save("a.jsonl", saying(OPENER)), save("b.jsonl", saying(GERMAN, "Gerne!"))
+    result = data("compare", *files)
+    row = row_of(result, "opener")
+    assert (row["verdict"], row["rate_b"], row["ratio"]) == ("no_evidence", None, None)
+    assert row_of(result, "em_dash")["verdict"] == "down"
+    text = " ".join(printed("compare", *files).split())
+    assert "24 of 24 responses of b.jsonl are in German" in text
+    assert "Could not be compared on these answers: stock_words," in text
+
+
+@pytest.mark.parametrize("wording", ["Topic", "Another topic"])
+@pytest.mark.parametrize(
+    ("english", "ratio", "verdict"), [(OPENER, 1, "unclear"), (PLAIN, 0, "down")]
+)
+def test_an_english_only_marker_is_measured_on_the_english_answers(
+    runs, wording, english, ratio, verdict
+):
+    row = row_of(runs(saying(OPENER), saying(english, GERMAN, wording=wording)), "opener")
+    assert (row["ratio"]["value"], row["verdict"]) == (pytest.approx(ratio), verdict)
+
+
+def test_a_series_shows_no_figure_for_a_stage_in_another_language(save, printed):
+    stages = enumerate([OPENER, OPENER, GERMAN, PLAIN])
+    text = printed("compare", *(save(f"step{n}.jsonl", saying(said)) for n, said in stages))
+    assert "██?▁" in text
+
+
+def test_answers_that_were_cut_short_are_no_fall_in_closing_offers(runs):
+    whole = saying(f"{PLAIN} I hope this helps!")
+    result = runs(whole, whole + saying(PLAIN, finish_reason="length") * 3)
+    assert row_of(result, "closing_offer")["ratio"]["value"] == pytest.approx(1)
+
+
+def test_garbled_answers_are_no_fall_in_dashes(runs):
+    spoilt = PLAIN.encode().decode("cp1252")
+    [row] = em_dashes(runs(saying(PLAIN, "It boils."), saying(spoilt, "It boils.")))
+    assert (row["verdict"], row["rate_b"]) == ("no_evidence", None)
+    [row] = em_dashes(runs(saying("It boils."), saying(PLAIN) + saying(spoilt)[:1]))
+    assert row["verdict"] == "up"
+
+
+def test_the_same_marks_spread_more_evenly_are_no_rise(runs):
+    bunched = [{"prompt": f"Topic {n}", "response": answer(10 * (n % 10 == 0))} for n in range(100)]
+    even = [{"prompt": f"Topic {n}", "response": answer(1 + (n == 0))} for n in range(100)]
+    [row] = em_dashes(runs(bunched, even))
+    assert row["clustered_p"] < 0.001
+    assert row["verdict"] == "unclear"
+
+
 def test_records_without_prompts_are_compared_with_a_warning(runs):
     result = runs([{"text": answer(0)}] * 8, [{"text": answer(2)}] * 8)
     assert em_dashes(result)[0]["verdict"] == "up"
     assert "name no prompt" in result["contrasts"][0]["notes"][0]
+
+
+def test_a_page_that_was_edited_is_kept(save, printed, tmp_path):
+    page = tmp_path / "page.html"
+    command = "compare", save("a.jsonl", plain_rows(1)), save("b.jsonl", plain_rows(2))
+    for _ in range(2):
+        printed(*command, f"--html={page}")
+    assert list(tmp_path.glob("*.html")) == [page]
+    for number in (1, 2):
+        page.write_bytes(edited := page.read_bytes().replace(b"</h1>", b" (checked)</h1>"))
+        printed(*command, f"--html={page}")
+        assert (tmp_path / f"page.kept-{number}.html").read_bytes() == edited != page.read_bytes()
 
 
 def test_names_stay_text(save, printed):

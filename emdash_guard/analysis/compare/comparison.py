@@ -170,11 +170,16 @@ def _side_notes(side: Side) -> Iterator[str]:
     if side.answered and unanswered > _MANY_UNANSWERED * side.responses:
         yield f"{unanswered:,} {of_all} hold nothing to count. The rest may not be typical."
     if side.truncated:
-        yield f"{side.truncated:,} {of_all} were cut short, so habits of endings may be missed."
+        yield f"{side.truncated:,} {of_all} were cut short. Markers of endings leave them out."
     if side.garbled:
-        yield f"{side.garbled:,} {of_all} look garbled, so their dashes may be missed."
+        yield f"{side.garbled:,} {of_all} look garbled, so some dashes cannot be measured."
+    if side.other_languages:
+        yield (
+            f"{sum(side.other_languages.values()):,} {of_all} are in "
+            f"{' or '.join(list(side.other_languages)[:3])}. English-only markers leave them out."
+        )
     if side.other_script:
-        yield f"{side.other_script:,} {of_all} are not in their prompt's script. They count here."
+        yield f"{side.other_script:,} {of_all} are in another script than their prompt."
     if side.unshared:
         yield (
             f"Left out: {side.unshared:,} responses of {side.name} to prompts that the other "

@@ -9,7 +9,7 @@ import numpy as np
 
 from emdash_guard.analysis.compare.languages import UNKNOWN, UNSPACED
 from emdash_guard.analysis.compare.matching import Cell, Clusters, Paired
-from emdash_guard.analysis.compare.observations import Measure
+from emdash_guard.analysis.compare.observations import Measure, Observation
 from emdash_guard.analysis.compare.result import (
     Change,
     Direction,
@@ -20,6 +20,9 @@ from emdash_guard.analysis.compare.result import (
 )
 from emdash_guard.analysis.compare.settings import differences
 from emdash_guard.markers.document import Unit
+from emdash_guard.markers.language import ENGLISH, main_language
+from emdash_guard.markers.marker import Marker
+from emdash_guard.markers.mojibake import too_many_garbled
 from emdash_guard.stats import intervals
 from emdash_guard.stats.balancing import balanced_rates
 from emdash_guard.stats.clustered import Floats, clustered_tally, paired_test, unpaired_test
@@ -31,16 +34,11 @@ class _Answers:
     """A side's usable answers as arrays: a row for each answer, a column for each marker."""
 
     def __init__(self, clusters: Clusters, unit: Unit, markers: int) -> None:
-        kept = {
+        self._unit, self._markers = unit, markers
+        self._kept = kept = {
             key: usable
             for key, responses in clusters.items()
-            if (
-                usable := [
-                    observation
-                    for observation in responses
-                    if not observation.missing and observation.sizes[unit]
-                ]
-            )
+            if (usable := [o for o in responses if not o.missing and o.sizes[unit]])
         }
         answers = [observation for usable in kept.values() for observation in usable]
         self.counts = np.array([observation.counts for observation in answers], float).reshape(
@@ -55,6 +53,37 @@ class _Answers:
         self.prompts = np.repeat(np.arange(len(kept)), samples)
         blocks = np.split(np.column_stack([self.sizes, self.counts]), samples.cumsum())[:-1]
         self.by_prompt: dict[Hashable, Floats] = dict(zip(kept, blocks, strict=True))
+        self.garbled = sum(answer.garbled for answer in answers)
+        self._main_language = main_language(answer.answer_language for answer in answers)
+        self.languages = Counter(map(self._language, answers))
+        self._able: dict[tuple[bool, bool], _Answers] = {}
+
+    def able_to_show(self, marker: Marker, column: int) -> "_Answers":
+        """Only the answers in which a count of zero would mean that the habit is absent."""
+        if marker.guarded and too_many_garbled(
+            self.garbled, int(np.count_nonzero(self.counts[:, column]))
+        ):
+            return _Answers({}, self._unit, self._markers)
+        needs = marker.english_only, marker.at_ending
+        if needs not in self._able:
+            able = {
+                key: [answer for answer in answers if self._can_show(marker, answer)]
+                for key, answers in self._kept.items()
+            }
+            is_all = sum(map(len, able.values())) == len(self.sizes)
+            self._able[needs] = self if is_all else _Answers(able, self._unit, self._markers)
+        return self._able[needs]
+
+    def _can_show(self, marker: Marker, answer: Observation) -> bool:
+        if marker.at_ending and answer.truncated:
+            return False
+        return not marker.english_only or self._language(answer) == ENGLISH
+
+    def _language(self, answer: Observation) -> str:
+        return answer.answer_language or self._main_language
+
+
+_Sides = tuple[_Answers, _Answers]
 
 
 def measure_contrast(
@@ -63,14 +92,14 @@ def measure_contrast(
     """Its p-values are corrected for the markers, and not yet for other contrasts."""
     unit = measure.per or _natural_unit(a)
     first, second = (_Answers(side, unit, len(measure.markers)) for side in (paired.a, paired.b))
-    changes = [_change(m.name, i, first, second) for i, m in enumerate(measure.markers)]
-    rows_a, rows_b = first.by_prompt, second.by_prompt
-    if paired.pairing != "none":
-        rows_a = {key: row for key, row in rows_a.items() if key in rows_b}
-        rows_b = {key: rows_b[key] for key in rows_a}
-    prompts, least_p = min(len(rows_a), len(rows_b)), 1.0
-    if prompts:
-        least_p = _test(changes, [*rows_a.values()], [*rows_b.values()], paired.pairing != "none")
+    able = [
+        (first.able_to_show(marker, column), second.able_to_show(marker, column))
+        for column, marker in enumerate(measure.markers)
+    ]
+    changes = [_change(m.name, i, *able[i]) for i, m in enumerate(measure.markers)]
+    is_paired = paired.pairing != "none"
+    prompts = min(map(len, _tested_prompts((first, second), is_paired)))
+    least_p = _test(changes, (first, second), able, is_paired) if prompts else 1.0
     return StageContrast(
         a=_side(a, paired.a, first),
         b=_side(b, paired.b, second),
@@ -86,17 +115,46 @@ def measure_contrast(
     )
 
 
-def _test(changes: list[Change], a: list[Floats], b: list[Floats], paired: bool) -> float:
+def _tested_prompts(sides: _Sides, paired: bool) -> list[list[Hashable]]:
+    a, b = (side.by_prompt for side in sides)
+    return [[key for key in a if key in b]] * 2 if paired else [list(a), list(b)]
+
+
+def _prompt_rates(sides: _Sides, able: list[_Sides], paired: bool) -> list[Floats]:
+    """Each side's rates, by prompt and marker. NaN where no answer could show the marker."""
+    rows = [{key: n for n, key in enumerate(keys)} for keys in _tested_prompts(sides, paired)]
+    rates = [np.full((len(side), len(able)), np.nan) for side in rows]
+    for some in dict.fromkeys(able):
+        columns = [column for column, other in enumerate(able) if other == some]
+        if all(keys := _tested_prompts(some, paired)):
+            a, b = ([some[side].by_prompt[key] for key in keys[side]] for side in (0, 1))
+            for side, found in enumerate(balanced_rates(a, b, paired=paired)):
+                at = [rows[side][key] for key in keys[side]]
+                rates[side][np.ix_(at, columns)] = found[:, columns]
+    return rates
+
+
+def _test(changes: list[Change], sides: _Sides, able: list[_Sides], paired: bool) -> float:
     """Fill in each change's clustered p. Returns the least p that was possible."""
+    a, b = _prompt_rates(sides, able, paired)
+    test = paired_test if paired else unpaired_test
     # The square root steadies the variance of counts, so that one prompt does not drown the rest.
-    roots = map(np.sqrt, balanced_rates(a, b, paired=paired))
-    result = (paired_test if paired else unpaired_test)(*roots)
-    for i, change in enumerate(changes):
+    roots = test(*_gaps_filled(np.sqrt(a), np.sqrt(b)))
+    # Roots also rise when the same marks are spread more evenly, so the rates must differ too.
+    plain = test(*_gaps_filled(a, b))
+    for i in np.flatnonzero(~np.isnan(a).all(axis=0)):
+        change = changes[i]
         # A test that leans against the rates as shown is no evidence for their direction.
-        agrees = change.direction == _direction(result.change[i]) != "same"
-        change.clustered_p = result.p[i] if agrees else 1.0
-        change.corrected_p = result.corrected_p[i] if agrees else 1.0
-    return result.least_p
+        agrees = change.direction == _direction(roots.change[i]) != "same"
+        change.clustered_p = roots.p[i] if agrees else 1.0
+        change.corrected_p = max(roots.corrected_p[i], plain.p[i]) if agrees else 1.0
+    return roots.least_p
+
+
+def _gaps_filled(a: Floats, b: Floats) -> tuple[Floats, Floats]:
+    """A gap takes the mean of both sides, so that it is evidence for neither."""
+    mean = np.ma.masked_invalid(np.vstack([a, b])).mean(axis=0).filled(0)
+    return np.where(np.isnan(a), mean, a), np.where(np.isnan(b), mean, b)
 
 
 def _natural_unit(cell: Cell) -> Unit:
@@ -113,7 +171,7 @@ def _direction(change: float) -> Direction:
 
 def _change(marker: str, column: int, a: _Answers, b: _Answers) -> Change:
     change = Change(marker, int(a.counts[:, column].sum()), int(b.counts[:, column].sum()))
-    change.by_word = _by_word(column, a, b)
+    change.by_word = _by_word(column, a, b) if a.by_prompt and b.by_prompt else {}
     before, after = (
         clustered_tally(side.counts[:, column], side.sizes, side.prompts)
         if side.by_prompt
@@ -179,6 +237,7 @@ def _side(cell: Cell, clusters: Clusters, answers: _Answers) -> Side:
             for observation in kept
             if UNKNOWN not in (observation.answer_script, observation.prompt_script)
         ),
+        other_languages={k: n for k, n in answers.languages.most_common() if k != ENGLISH},
         unshared=len(cell.observations) - len(kept),
         size=int(answers.sizes.sum()),
     )

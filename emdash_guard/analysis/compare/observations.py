@@ -11,8 +11,9 @@ from emdash_guard.analysis.compare.settings import Setting, read_setting, split_
 from emdash_guard.files.responses import StoredResponse
 from emdash_guard.files.selecting import field_label, label_key
 from emdash_guard.markers.document import Counting, Document, Unit
+from emdash_guard.markers.language import language_of
 from emdash_guard.markers.marker import Marker
-from emdash_guard.markers.mojibake import garbled
+from emdash_guard.markers.mojibake import hides_marks
 
 PAIR_FIELDS = (
     "pair",
@@ -49,6 +50,8 @@ class Observation:
     language: str | None
     prompt_script: str
     answer_script: str
+    answer_language: str | None
+    """None if it is too short to tell, or if no marker is English only."""
     missing: Literal["empty", "reasoning_only"] | None
     read_from: str
     truncated: bool
@@ -102,6 +105,7 @@ def _observe(response: StoredResponse, measure: Measure) -> Observation:
     missing: Literal["empty", "reasoning_only"] | None = None
     if not answer.text.strip():
         missing = "reasoning_only" if response.reasoning.strip() else "empty"
+    needs_language = any(marker.english_only for marker in measure.markers)
     return Observation(
         prompt=sys.intern((response.prompt or "").strip()),
         earlier_turns=sys.intern("\n".join(earlier)),
@@ -111,10 +115,11 @@ def _observe(response: StoredResponse, measure: Measure) -> Observation:
         language=declared_language(record),
         prompt_script=UNKNOWN,
         answer_script=script(answer.text),
+        answer_language=language_of(answer.prose.text) if needs_language else None,
         missing=missing,
         read_from=sys.intern(response.read_from),
         truncated=response.truncated,
-        garbled=garbled(answer.text) is not None,
+        garbled=hides_marks(answer.text) is not None,
         sizes={unit: answer.size(unit) for unit in units},
         counts=tuple(answer.count(marker) for marker in measure.markers),
         words=tuple(

@@ -33,6 +33,8 @@ class Side:
     garbled: int
     other_script: int
     """Answers in another script than their prompt. They are counted all the same."""
+    other_languages: dict[str, int]
+    """Answers that are not in English, by language. English-only markers leave them out."""
     unshared: int
     """Responses to prompts that the other side was not asked. They are in no other figure."""
     size: int
@@ -50,7 +52,7 @@ class WordChange:
 
 @dataclass
 class Change:
-    """One marker, from side `a` to side `b`. Figures are None where a side has no answer."""
+    """One marker, from side `a` to side `b`. Figures are None where no answer could show it."""
 
     marker: str
     count_a: int
