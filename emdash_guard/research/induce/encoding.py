@@ -63,7 +63,8 @@ class Encoder:
         if self._raw:
             prompt = "\n".join(turn.content for turn in turns)
             return prompt if prompt[-1].isspace() else prompt + "\n"
-        rendered = render(self._tokenizer, Request(turns))
+        # The examples hold no reasoning.
+        rendered = render(self._tokenizer, Request(turns, reasoning_effort="none"))
         tracker = self._controls.follow(rendered.tokens)
         if tracker.phase is Phase.ANSWER:
             return rendered.text
@@ -74,7 +75,9 @@ class Encoder:
         written: list[int] = []
         if not self._raw:
             turns = (Message("user", "Hello"), Message("assistant", _PLACEHOLDER))
-            after = render(self._tokenizer, Request(turns)).text.partition(_PLACEHOLDER)[2]
+            after = render(self._tokenizer, Request(turns, reasoning_effort="none")).text.partition(
+                _PLACEHOLDER
+            )[2]
             written = self._controls.encode(after)
         for token in (*written, self._tokenizer.eos_token_id):
             if token in self._controls.ends:
