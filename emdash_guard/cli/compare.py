@@ -25,6 +25,7 @@ from emdash_guard.cli.response_options import (
 )
 from emdash_guard.cli.showing import HtmlOption, show
 from emdash_guard.errors import InputError
+from emdash_guard.model.exchange import Effort
 
 if TYPE_CHECKING:
     from emdash_guard.analysis.compare.generation import ModelSource
@@ -71,6 +72,9 @@ def compare(
     prompts: Annotated[Path | None, _for_models("FILE", "Ask these, not the essays.")] = None,
     samples: Annotated[int | None, _for_models("N", "Per prompt; 5 unless given.", min=1)] = None,
     max_tokens: Annotated[int | None, _for_models("N", "256 unless given.", min=1)] = None,
+    reasoning_effort: Annotated[
+        Effort | None, _for_models("MODE", "The model's own unless given.", case_sensitive=False)
+    ] = None,
     cache: Annotated[Path | None, _for_models("DIR", "Where responses are kept.")] = None,
     device: Annotated[str | None, _for_models("NAME", "Such as cpu or cuda:1.")] = None,
     dtype: Annotated[str | None, _for_models("NAME", "Such as bfloat16.")] = None,
@@ -89,7 +93,13 @@ def compare(
     counted = chosen_markers(words, pattern, markers, filter(None, paths))
     measure = Measure(counted, counting.value, per.value if per else None, pair_by)
     reading = {"text_field": text_field, "prompt_field": prompt_field, "where": where or ()}
-    generation = _given(prompts=prompts, samples=samples, max_tokens=max_tokens, cache=cache)
+    generation = _given(
+        prompts=prompts,
+        samples=samples,
+        max_tokens=max_tokens,
+        reasoning_effort=reasoning_effort,
+        cache=cache,
+    )
     placement = _given(device=device, dtype=dtype, trust_remote_code=trust_remote_code or None)
     if all(paths) and (unused := [*generation, *placement]):
         raise InputError(f"--{unused[0].replace('_', '-')} is for models, and none is named.")

@@ -43,6 +43,7 @@ def inspect(
     ] = DEFAULT_SAMPLING.temperature,
     seed: int = 0,
     max_tokens: shared.MaxTokens = 256,
+    reasoning_effort: shared.ReasoningEffort = None,
     other_weights: shared.OtherWeights = False,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
@@ -66,8 +67,10 @@ def inspect(
     opened = open_path(path) if path else None
     if prompt and isinstance(opened, Inspection | RunFolder):
         raise InputError(f"{path} has its own prompts. Leave out --prompt.")
-    if endpoint and (model or circuit or marker):
-        raise InputError("A server has its own model and circuit. Give --endpoint by itself.")
+    if endpoint and (model or circuit or marker or reasoning_effort):
+        raise InputError(
+            "A server has its own model, circuit and reasoning mode. Give --endpoint by itself."
+        )
     if endpoint and not isinstance(opened, Inspection | None):
         raise InputError(
             f"Reading {path} needs a local model. Give --model in place of --endpoint."
@@ -75,6 +78,7 @@ def inspect(
     model = model or (opened.model if isinstance(opened, RunFolder) else None)
     options, sampling = None, replace(DEFAULT_SAMPLING, temperature=temperature)
     asking = InspectOptions("", None, other_weights, sampling, max_tokens, seed, system=system)
+    asking = replace(asking, reasoning_effort=reasoning_effort)
     if endpoint:
         url = read_address(BackendSettings("", endpoint=endpoint, api_key_env=api_key_env)).url
         options = replace(asking, model=url, endpoint=endpoint, api_key_env=api_key_env)

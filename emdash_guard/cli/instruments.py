@@ -8,7 +8,7 @@ import typer
 from emdash_guard.cli import model_options as shared
 from emdash_guard.cli.showing import HtmlOption, show
 from emdash_guard.errors import InputError
-from emdash_guard.mining.options import Asking
+from emdash_guard.mining.options import BRIEF, Asking
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -32,6 +32,8 @@ def probe(
     prompts: shared.Prompts = None,
     samples: Annotated[int, typer.Option(min=1, help="Responses to each prompt.")] = 1,
     max_tokens: shared.AnswerTokens = None,
+    reasoning_effort: shared.ReasoningEffort = None,
+    cache: shared.Cache = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     trust_remote_code: shared.TrustRemoteCode = False,
@@ -56,13 +58,12 @@ def probe(
         from emdash_guard.report.instruments.probe import probe_page
         from emdash_guard.research.probing.probe import Prober
 
-        prober = Prober(
-            dial, asked, Asking.of(dial).but(max_tokens=max_tokens), samples, device, dtype, say
-        )
+        asking = Asking.of(dial).but(max_tokens=max_tokens, reasoning_effort=reasoning_effort)
+        prober = Prober(dial, asked, asking, samples, device, dtype, say, shared.cache_in(cache))
         result, used = prober.probe(models, saved, trust_remote_code=trust_remote_code)
-    _show(result, probe_page(result), as_json, html)
     if save_contexts:
         write_file(save_contexts, contexts_json(used))
+    _show(result, probe_page(result), as_json, html)
 
 
 def patch(
@@ -76,6 +77,8 @@ def patch(
     prompts: shared.Prompts = None,
     limit: Annotated[int, typer.Option(min=5, help="The most half-written answers to patch.")] = 48,
     max_tokens: shared.AnswerTokens = None,
+    reasoning_effort: shared.ReasoningEffort = None,
+    cache: shared.Cache = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     trust_remote_code: shared.TrustRemoteCode = False,
@@ -99,9 +102,13 @@ def patch(
         if dial:
             require_family([checkpoint], dial, None)
         marks = ([spelt_marker(dial)], dial.contrast) if dial else ()
-        subject = load_subject(checkpoint, *marks, device=device, dtype=dtype)
+        subject = load_subject(
+            checkpoint, *marks, device=device, dtype=dtype, cache=shared.cache_in(cache)
+        )
         say(f"Sampling responses to {len(asked)} prompts")
-        asking = (Asking.of(dial) if dial else Asking()).but(max_tokens=max_tokens)
+        asking = (Asking.of(dial) if dial else BRIEF).but(
+            max_tokens=max_tokens, reasoning_effort=reasoning_effort
+        )
         written = generate(subject, asked, asking)
         result = patching.patch(subject, model, written, instruction, dial, limit, say)
     _show(result, patch_page(result), as_json, html)

@@ -35,7 +35,7 @@ AnswerTokens = Annotated[
 System = Annotated[str | None, typer.Option(help="A system prompt.")]
 ReasoningEffort = Annotated[
     Effort | None,
-    typer.Option(case_sensitive=False, help="`default` is the model's own mode, not the least."),
+    typer.Option(case_sensitive=False, help="By default, the mode that the model is served in."),
 ]
 ReasoningTokens = Annotated[int | None, typer.Option(min=1, help="The length of its reasoning.")]
 Cache = Annotated[

@@ -24,7 +24,7 @@ from emdash_guard.files.problems import first_problem
 from emdash_guard.files.text_file import read_text
 from emdash_guard.markers.built_in import ANY_TOKEN, circuit_marker, token_marker
 from emdash_guard.markers.marker import Marker
-from emdash_guard.model.exchange import DEFAULT_SAMPLING, Request, Sampling
+from emdash_guard.model.exchange import DEFAULT_SAMPLING, Effort, Request, Sampling
 from emdash_guard.model.shape import ModelShape
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron
 from emdash_guard.steering.steering import UNSTEERED, Steering
@@ -57,6 +57,8 @@ class InspectOptions:
     """A steered server that runs the model. `model` is then only what to call it at first."""
     api_key_env: str = "OPENAI_API_KEY"
     system: str | None = None
+    reasoning_effort: Effort | None = None
+    """None is the mode that the circuit was mined in, or else the model's own."""
 
 
 class _Data(BaseModel):

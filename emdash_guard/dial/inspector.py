@@ -73,7 +73,11 @@ class Inspector:
         """With the system prompt and the reasoning that the circuit was mined under."""
         options, circuit = self._options, self._options.circuit
         asking = Asking.of(circuit) if circuit else Asking()
-        asking = asking.but(max_tokens=options.max_tokens, system=options.system)
+        asking = asking.but(
+            max_tokens=options.max_tokens,
+            system=options.system,
+            reasoning_effort=options.reasoning_effort,
+        )
         request = request_for(self._subject, Prompt(prompt=prompt), asking)
         return replace(request, sampling=options.sampling, seed=options.seed)
 

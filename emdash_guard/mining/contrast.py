@@ -85,7 +85,6 @@ def require_marks(subject: Subject, answers: Answers, clock: Clock) -> None:
             remedies = [
                 "give --prompts that bring the habit out",
                 "raise --minutes" if clock.cut_short else "raise --samples or --max-tokens",
-                "try --reasoning-effort default",
                 *["mine with --from pairs"] * bool(subject.markers[0].spellings),
             ]
             raise InputError(

@@ -62,11 +62,11 @@ def _commonest_asking(opened: OpenedRun, failed: dict[str, Result]) -> Asking:
 
 
 def _asking(request: Request) -> Asking:
-    first = request.messages[0]
+    first, is_chat = request.messages[0], request.format == "chat"
     return Asking(
         max_tokens=min(request.max_tokens, BRIEF.max_tokens),
         system=first.content if first.role == "system" else None,
-        reasoning_effort=request.reasoning_effort,
+        reasoning_effort=request.reasoning_effort or ("none" if is_chat else "default"),
         reasoning_tokens=min(request.reasoning_tokens, BRIEF.reasoning_tokens),
         template_args=dict(request.template_args),
         format=request.format,

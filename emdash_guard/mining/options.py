@@ -33,7 +33,7 @@ class Asking:
 
     max_tokens: int = 96
     system: str | None = None
-    reasoning_effort: Effort | None = None
+    reasoning_effort: Effort = "default"
     reasoning_tokens: int = Request.reasoning_tokens
     template_args: Mapping[str, Any] = field(default_factory=dict)
     format: Format = "chat"

@@ -95,7 +95,7 @@ def request_for(subject: Subject, prompt: Prompt, asking: Asking, sample: int = 
         "chat" if chat else "raw",
         DEFAULT_SAMPLING,
         asking.max_tokens,
-        asking.reasoning_effort,
+        asking.reasoning_effort if chat else None,
         asking.reasoning_tokens,
         asking.template_args,
         sample=sample,

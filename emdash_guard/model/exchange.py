@@ -7,8 +7,10 @@ from typing import Any, Literal
 from emdash_guard.files.prompts import Message
 
 Format = Literal["chat", "raw"]
-Effort = Literal["default", "none", "low", "medium", "high"]
+Effort = Literal["default", "none", "low", "medium", "high", "xhigh", "max"]
 Reading = Literal["expected", "dial", "separation"]
+_TAG_TOKENS = 48
+"""Enough for the longest ending of reasoning, spelled one byte at a time."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,11 @@ class Request:
     sampling: Sampling = Sampling()
     max_tokens: int = 256
     """The answer's budget. Reasoning has its own."""
-    reasoning_effort: Effort | None = None
-    """None asks for the least that the model allows. `default` leaves its own mode alone."""
+    reasoning_effort: Effort | None = "default"
+    """`default` is the mode that the model is served in. Raw text has no mode, and ignores this.
+
+    The first release stored None for a chat with the least reasoning, so it is read as `none`.
+    """
     reasoning_tokens: int = 1024
     template_args: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 0
@@ -65,6 +70,12 @@ class Request:
     def prompt(self) -> str:
         """The last user turn."""
         return next(m.content for m in reversed(self.messages) if m.role == "user")
+
+    @property
+    def most_tokens(self) -> int:
+        """The most that a local model may write for this request."""
+        # Reasoning with no opening tag runs on the answer's budget until its closing tag comes.
+        return self.max_tokens + max(self.reasoning_tokens, self.max_tokens) + _TAG_TOKENS
 
     def as_data(self) -> dict[str, Any]:
         """Plain data, with a circuit named by its digest."""

@@ -128,5 +128,5 @@ class Row:
             self._closing, self.reasoning_cut = self._tracker.closing(), True
         elif overthinking:  # it went back to reasoning after being stopped
             self.finished = self.truncated = True
-        if answered >= self.request.max_tokens or written == self._room:
+        if answered >= self.request.max_tokens or written in (self._room, self.request.most_tokens):
             self.finished = self.truncated = True

@@ -126,16 +126,17 @@ def test_a_model_that_goes_back_to_reasoning_is_stopped():
     assert (row.finished, response.answer) == (True, "")
 
 
-def test_gpt_oss_gets_a_pinned_date_and_low_effort():
+def test_gpt_oss_gets_a_pinned_date_and_its_own_effort():
     tokenizer = tiny_tokenizer("gpt_oss")
-    assert "Current date: 2025-08-05\nReasoning: low" in render(tokenizer, ask()).text
+    assert "Current date: 2025-08-05\nReasoning: medium" in render(tokenizer, ask()).text
     assert "Reasoning: low" in render(tokenizer, ask(reasoning_effort="none")).text
     assert "Reasoning: high" in render(tokenizer, ask(reasoning_effort="high")).text
 
 
-def test_qwen_thinks_only_when_asked():
+def test_qwen_is_free_to_think_unless_it_is_told_not_to():
     tokenizer = tiny_tokenizer("qwen3")
-    assert render(tokenizer, ask()).text.endswith("</think>\n\n")
+    assert "think" not in render(tokenizer, ask()).text
+    assert render(tokenizer, ask(reasoning_effort="none")).text.endswith("</think>\n\n")
     assert "think" not in render(tokenizer, ask(reasoning_effort="low")).text
     assert "think" not in render(tokenizer, ask(template_args={"enable_thinking": True})).text
     with pytest.raises(RequestError, match="true or false"):
@@ -160,3 +161,17 @@ def test_a_base_model_asks_for_the_raw_format():
     tokenizer.chat_template = None
     with pytest.raises(RequestError, match="format: raw"):
         render(tokenizer, ask())
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["x" * 99 + "</think>" + "y" * 999],
+        ["<think>" + "x" * 999, "y" * 999],
+        ["x" * 99 + "</think>" + " " * 99 + "<think>" + "x" * 999, "y" * 999],
+    ],
+)
+def test_a_row_never_writes_more_than_the_plan_allows(texts):
+    row, response, _ = write("qwen3", *texts, max_tokens=100, reasoning_tokens=10)
+    assert row.finished
+    assert response.tokens <= row.request.most_tokens

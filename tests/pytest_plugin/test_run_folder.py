@@ -127,7 +127,7 @@ def served(project, keys, *args):
 
 
 def test_a_run_that_turned_reasoning_off_says_so(project):
-    run, bodies = served(project, "", "--junitxml=out.xml")
+    run, bodies = served(project, "reasoning_effort: none", "--junitxml=out.xml")
     everywhere(project, run, "PASS (reasoning off)")
     assert 'name="emdash_caveat" value="reasoning off"' in (project.path / "out.xml").read_text()
     assert {body["chat_template_kwargs"]["enable_thinking"] for body in bodies} == {False}

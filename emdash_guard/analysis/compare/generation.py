@@ -18,7 +18,7 @@ from emdash_guard.files.shapes import Shape, known_shape
 from emdash_guard.gate.record import response_row
 from emdash_guard.gate.responder import Progress, Responder
 from emdash_guard.model.checkpoint import find_checkpoint
-from emdash_guard.model.exchange import DEFAULT_SAMPLING, Format, Request, Response
+from emdash_guard.model.exchange import DEFAULT_SAMPLING, Effort, Format, Request, Response
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Generation:
     prompt_field: str | None = None
     samples: int = 5
     max_tokens: int = 256
+    reasoning_effort: Effort = "default"
     cache: Path | None = None
 
 
@@ -80,7 +81,8 @@ def _requests(generation: Generation, form: Format) -> Iterator[tuple[Request, d
     for turns, prompt in prompts.items():
         if form == "raw" and len(turns) > 1:
             continue
-        request = Request(turns, form, DEFAULT_SAMPLING, generation.max_tokens)
+        effort = generation.reasoning_effort if form == "chat" else None
+        request = Request(turns, form, DEFAULT_SAMPLING, generation.max_tokens, effort)
         labels: dict[str, Any] = {"tags": list(prompt.tags), "category": prompt.category}
         if generation.prompts is None:
             labels["lang"] = prompt.tags[0]

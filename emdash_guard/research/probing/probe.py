@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -38,6 +39,7 @@ class Prober:
     device: str = "auto"
     dtype: str = "auto"
     say: Callable[[str], None] = lambda _: None
+    cache: Path | None = None
 
     def probe(
         self,
@@ -67,6 +69,7 @@ class Prober:
             circuit.contrast,
             device=self.device,
             dtype=self.dtype,
+            cache=self.cache,
         )
         self.say(f"Sampling its responses to {len(self.prompts)} prompts")
         transcripts = generate(subject, self.prompts, self.asking, range(self.samples))
