@@ -62,6 +62,20 @@ class Spending:
             )
 
 
+@dataclass(frozen=True)
+class Limit:
+    """The most that may be spent on some responses."""
+
+    requests: int = 0
+    tokens: int = 0
+    """Those that the model writes, reasoning included."""
+
+
+def in_one_attempt(requests: Sequence[Request]) -> Limit:
+    """The most that these cost where each is answered once, within its own budgets."""
+    return Limit(len(requests), sum(r.most_tokens for r in requests if not r.replay))
+
+
 class CapError(EmdashError):
     """The run may send no more requests."""
 
@@ -75,6 +89,8 @@ class Backend(ABC):
     """The circuit that steers every response, where the backend applies it itself."""
     spending: Spending | None = None
     """Of a backend that keeps count itself, since a response may take it several requests."""
+    may_change = False
+    """Whether other weights can come to answer under the same `cache_scope`."""
     full_batch = 0
     """Fewer requests than this leave the model underused, so later tests' requests join them."""
 
@@ -96,9 +112,17 @@ class Backend(ABC):
     def cache_scope(self) -> str | None:
         """The digest under which responses are cached, or None if they are not.
 
-        With a scope and no identity, responses are kept but not read back.
+        With a scope and no identity, responses are read back only to resume a stopped run.
         """
         return self.identity()
+
+    def most_spent_on(self, requests: Sequence[Request]) -> Limit:
+        """What a run that needs these responses will never exceed."""
+        return in_one_attempt(requests)
+
+    def compare_models(self, earlier: Response, now: Response) -> bool | None:
+        """Whether one model wrote both, going by what they say of it. None if that is unknown."""
+        return None
 
     def circuit_to_read(self) -> Circuit | None:
         """The circuit of a test that names none."""

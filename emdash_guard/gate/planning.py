@@ -3,57 +3,72 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from emdash_guard.backends.base import Backend, Limit, in_one_attempt
 from emdash_guard.gate.case import Case
+from emdash_guard.gate.replaying import replay_requests
 from emdash_guard.model.digests import request_key
 from emdash_guard.model.exchange import Request
-from emdash_guard.steering.circuit import Circuit
 
 _BYTES_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
 class Cost:
-    """The tokens are those of the requests that would be sent."""
-
-    requests: int
+    responses: int
     cached: int
+    requests: int
+    """This and the tokens are for the responses that are not cached."""
     prompt_tokens: int
     """An estimate, with no chat template."""
     answer_tokens: int
     reasoning_tokens: int
-    """These two are budgets, which a model seldom uses up."""
+    """All that may be written besides the answers. A model seldom uses these two budgets up."""
 
 
 @dataclass(frozen=True)
 class RunPlan:
     tests: int
     least: Cost
-    """If every test is settled at its first look."""
+    """If every test is settled in its first round, and no request has to be sent again."""
     most: Cost
+    """A ceiling, which the run never exceeds."""
 
 
 def plan_run(
     cases: Sequence[Case],
     unknown: Callable[[Iterable[Request]], list[Request]],
-    circuit: Circuit | None = None,
+    backend: Backend | None = None,
 ) -> RunPlan:
-    """`unknown` leaves out what is cached. `circuit` is for dial tests that name none."""
-    sampled = [
-        replace(case, dial=case.dial or circuit) if case.reads_circuit else case
-        for case in cases
-        if not case.contexts
-    ]
+    """`unknown` leaves out what is cached. With no backend, the plan is for a local model."""
+    circuit = backend.circuit if backend else None
 
-    def cost(look: int) -> Cost:
-        asked = {request_key(r): r for case in sampled for r in case.requests(case.looks[look])}
-        sent = unknown(asked.values())
-        prompts = (message.content.encode() for request in sent for message in request.messages)
+    def cost(look: int, limit: Callable[[Sequence[Request]], Limit]) -> Cost:
+        asked: dict[str, Request] = {}
+        # A server's own circuit is not known yet, so these cannot be looked up in the cache.
+        unread: dict[str, Request] = {}
+        for case in cases:
+            dial = (case.dial or circuit) if case.reads_circuit else None
+            requests = _requests(replace(case, dial=dial), look)
+            into = unread if case.reads_circuit and dial is None else asked
+            into.update((request_key(request), request) for request in requests)
+        sent, responses = [*unknown(asked.values()), *unread.values()], len(asked) + len(unread)
+        most = limit(sent)
+        prompts = sum(len(m.content.encode()) for request in sent for m in request.messages)
+        answers = sum(request.max_tokens for request in sent if not request.replay)
         return Cost(
-            requests=len(asked),
-            cached=len(asked) - len(sent),
-            prompt_tokens=sum(map(len, prompts)) // _BYTES_PER_TOKEN,
-            answer_tokens=sum(request.max_tokens for request in sent),
-            reasoning_tokens=sum(request.reasoning_tokens for request in sent),
+            responses=responses,
+            cached=responses - len(sent),
+            requests=most.requests,
+            prompt_tokens=prompts * most.requests // max(len(sent), 1) // _BYTES_PER_TOKEN,
+            answer_tokens=answers,
+            reasoning_tokens=most.tokens - answers,
         )
 
-    return RunPlan(len(cases), cost(0), cost(-1))
+    ceiling = backend.most_spent_on if backend else in_one_attempt
+    return RunPlan(len(cases), cost(0, in_one_attempt), cost(-1, ceiling))
+
+
+def _requests(case: Case, look: int) -> Iterable[Request]:
+    if case.contexts:
+        return replay_requests(case, case.contexts)
+    return case.requests(case.looks[look])

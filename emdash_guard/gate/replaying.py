@@ -64,17 +64,22 @@ def run_replay(
     )
 
 
-def _readings(
-    case: Case, saved: Contexts, respond: Callable[[Sequence[Request]], list[Response]]
-) -> Floats:
-    requests = [
+def replay_requests(case: Case, saved: Contexts) -> list[Request]:
+    return [
         Request(
             (Message("user", each.prompt),),
+            reasoning_effort=None,
             dial=case.dial,
             replay=SavedTokens(each.tokens, tuple(each.positions), saved.vocabulary),
         )
         for each in saved.contexts
     ]
+
+
+def _readings(
+    case: Case, saved: Contexts, respond: Callable[[Sequence[Request]], list[Response]]
+) -> Floats:
+    requests = replay_requests(case, saved)
     readings = np.concatenate([response.dial or () for response in respond(requests)])
     if not np.isfinite(readings).all():
         raise BackendError("This model's activations are not finite, so the dial cannot be read.")

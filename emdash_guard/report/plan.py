@@ -9,9 +9,10 @@ from emdash_guard.report.cells import counted
 
 def plan_page(plan: RunPlan, cap: int | None, notes: Sequence[str]) -> Page:
     sides = plan.least, plan.most
-    least, most = (cost.requests - cost.cached for cost in sides)
+    least, most = (cost.requests for cost in sides)
+    written = plan.most.answer_tokens + plan.most.reasoning_tokens
     figures = {
-        "responses needed": [cost.requests for cost in sides],
+        "responses needed": [cost.responses for cost in sides],
         "already cached": [cost.cached for cost in sides],
         "requests to send": [least, most],
         "prompt tokens, about": [cost.prompt_tokens for cost in sides],
@@ -21,10 +22,15 @@ def plan_page(plan: RunPlan, cap: int | None, notes: Sequence[str]) -> Page:
     rows = [[name, *(f"{number:,}" for number in both)] for name, both in figures.items()]
     blocks: list[Block] = [
         Table(["", "least", "most"], rows),
-        Text("The least is for tests that are all settled at their first look.", "muted"),
+        Text("The least is for tests that are all settled in their first round.", "muted"),
+        Text(
+            f"The most is a ceiling that includes retries: the run stops before it goes past "
+            f"{most:,} requests or {written:,} written tokens.",
+            "muted",
+        ),
         Text("A model that does not reason spends no reasoning tokens.", "muted"),
     ]
-    if cap is not None and cap < most:
+    if cap is not None and cap < plan.most.responses - plan.most.cached:
         outcome = "will" if cap < least else "may"
         blocks.append(Text(f"--emdash-max-requests={cap} {outcome} stop this run.", "unsure"))
     blocks += [Text(note, "unsure") for note in notes]

@@ -48,24 +48,24 @@ class Planner:
 
     def _plan(self, cases: Sequence[Case], *, needs_readings: bool) -> RunPlan:
         if not options.model(self._config):
-            self._notes.append("No model was named, so the cache was not looked in.")
+            self._notes.append(
+                "No model was named, so this is the plan for a local one with nothing cached."
+            )
             return plan_run(cases, list)
         needs_readings |= any(case.test.assertion.reading for case in cases)
         backend = open_backend(backend_settings(self._config, needs_readings=needs_readings))
         if backend.name == "recorded":
             self._notes.append("These responses are recorded, so none is asked for.")
             return plan_run(cases, _none)
-        if backend.name == "endpoint":
-            self._notes.append("Retries come on top, and count towards --emdash-max-requests.")
         responder = Responder(backend, options.path(self._config, "cache"))
         try:
             with without_downloads():
                 backend.cache_scope()
         except EmdashError as error:
             self._notes.append(f"Nothing counts as cached, as the weights are not here: {error}")
-            return plan_run(cases, list, backend.circuit)
+            return plan_run(cases, list, backend)
         try:
-            return plan_run(cases, responder.unknown, backend.circuit)
+            return plan_run(cases, responder.unknown, backend)
         finally:
             responder.close()
 

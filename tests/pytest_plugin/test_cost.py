@@ -6,7 +6,7 @@ import pytest
 
 from emdash_guard.gate.record import read_run
 from tests.support.gate_runs import CLEAN, DASHED, prompts, suite, varied
-from tests.support.loopback import LoopbackServer, in_turn, refusal
+from tests.support.loopback import LoopbackServer, completion, in_turn, refusal
 
 TESTS = """
 decoding:
@@ -33,7 +33,8 @@ def answering(text):
 
 
 def planned(run, row):
-    return [int(n) for n in re.search(rf"{row} +(\d+) +(\d+)", run.stdout.str()).groups()]
+    figures = re.search(rf"{row} +([\d,]+) +([\d,]+)", run.stdout.str()).groups()
+    return [int(figure.replace(",", "")) for figure in figures]
 
 
 @pytest.mark.parametrize(("text", "code"), [(CLEAN, 0), (DASHED, 1)])
@@ -45,7 +46,7 @@ def test_a_clear_model_costs_the_least_that_was_planned(gate, pytester, text, co
         run = gate(server)
     assert run.ret == code
     assert 80 < len(server.bodies) == least < 120
-    assert most == 800
+    assert most == 4 * 800 + 256
     run.stdout.fnmatch_lines([f"*Spent: {least} requests, * tokens written and {5 * least} read."])
     assert pytester.runpytest("--model=run", "--emdash-out=again").ret == code
 
@@ -134,3 +135,44 @@ def test_a_model_that_refuses_is_no_evidence_after_every_prompt(gate, pytester):
         assert gate(server).ret == 1
     assert len(server.bodies) == 200
     assert all(result.no_evidence for result in read_run(pytester.path / "run").results.values())
+
+
+def reasons_for(tokens):
+    def reply(body):
+        if body["max_tokens"] < tokens + 100:
+            return completion(body, None, "length", body["max_tokens"], reasoning="Hmm.")
+        return completion(body, varied(CLEAN, body), tokens=tokens + 100, reasoning="Hmm.")
+
+    return reply
+
+
+@pytest.mark.parametrize(
+    ("model", "passes"),
+    [
+        (reasons_for(10_000), True),
+        (reasons_for(10**6), False),
+        (lambda body: completion(body, "Hm", "abort", body["max_tokens"], reasoning="Hm."), False),
+        (lambda body: refusal(429, "Later.", {"Retry-After": "0"}), False),
+    ],
+)
+def test_the_plans_most_is_never_exceeded(gate, pytester, monkeypatch, model, passes):
+    monkeypatch.setattr("emdash_guard.backends.endpoint.connection.FIRST_WAIT", 0)
+    monkeypatch.setattr("emdash_guard.backends.endpoint.served_model.INTERRUPTION_WAITS", (0, 0))
+    tests = "decoding: {greedy: {temperature: 0}}\ntests: [{name: it, rate: {max: 1}}]"
+    suite(pytester.path, prompts(12), tests)
+    with LoopbackServer(model) as server:
+        plan, run = gate(server, "--emdash-plan"), gate(server)
+    tokens = sum(planned(plan, f"{kind} tokens, up to")[1] for kind in ("answer", "reasoning"))
+    assert (run.ret == 0) == passes
+    assert len(server.bodies) <= planned(plan, "requests to send")[1]
+    assert read_run(pytester.path / "run").spent.tokens <= tokens
+
+
+def test_a_run_that_was_interrupted_between_tests_goes_on(gate, pytester):
+    pytester.makepyfile(test_z="def test_stop(): raise KeyboardInterrupt")
+    with answering(CLEAN) as server:
+        asked = ["--model=m", f"--emdash-endpoint={server.url}", "--emdash-cache=cache"]
+        pytester.runpytest(*asked, no_reraise_ctrlc=True)
+        paid = len(server.bodies)
+        assert gate(server, "--ignore=test_z.py").ret == 0
+    assert 0 < len(server.bodies) - paid <= paid // 8

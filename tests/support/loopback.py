@@ -51,6 +51,16 @@ def prompt_of(body):
     return body["messages"][-1]["content"] if "messages" in body else body["prompt"]
 
 
+def cut_to_budget(body, text):
+    """The reply of a server to which each word is a token."""
+    words, budget = text.split(" "), body["max_tokens"]
+    return completion(body, " ".join(words[:budget]), "length" if len(words) > budget else "stop")
+
+
+def is_greeting(body):
+    return prompt_of(body) == "Say hello."
+
+
 def dead_url():
     """The address of a server of ours that has just stopped."""
     with LoopbackServer() as server:

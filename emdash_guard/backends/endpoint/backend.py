@@ -3,13 +3,23 @@
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from queue import SimpleQueue
 from threading import Event
 from typing import TYPE_CHECKING, Any
 
 from emdash_guard import __version__
-from emdash_guard.backends.base import Backend, BackendSettings, Spending, require_own_dial
+from emdash_guard.backends.base import (
+    Backend,
+    BackendSettings,
+    CapError,
+    Limit,
+    Spending,
+    require_own_dial,
+)
 from emdash_guard.backends.endpoint.address import read_address
+from emdash_guard.backends.endpoint.ceiling import Ceiling
+from emdash_guard.backends.endpoint.model_names import names_fixed_weights
 from emdash_guard.backends.endpoint.served_model import ServedModel
 from emdash_guard.backends.endpoint.steering import (
     confirm_steering,
@@ -26,6 +36,7 @@ if TYPE_CHECKING:
     from emdash_guard.backends.endpoint.connection import Connection
 
 Finished = tuple[int, Response]
+_STEERING = "server_steering"
 _GRACE_SECONDS = 2
 _POLL_SECONDS = 0.1
 
@@ -33,6 +44,7 @@ _POLL_SECONDS = 0.1
 class EndpointBackend(Backend):
     name = "endpoint"
     readings = frozenset({"dial"})
+    may_change = True
 
     def __init__(self, settings: BackendSettings) -> None:
         self._settings = settings
@@ -40,6 +52,7 @@ class EndpointBackend(Backend):
         self._model = ServedModel(settings)
         self._status: Any = None
         self.spending = Spending(settings.max_requests)
+        self._ceiling = Ceiling(settings.concurrency)
 
     def identity(self) -> str | None:
         """A server's weights cannot be seen, so only the user can vouch that they are the same."""
@@ -55,6 +68,14 @@ class EndpointBackend(Backend):
         if words := settings.steering.words_digest:
             scope.append(words)
         return digest(scope)
+
+    def most_spent_on(self, requests: Sequence[Request]) -> Limit:
+        return self._ceiling.for_run(requests)
+
+    def compare_models(self, earlier: Response, now: Response) -> bool | None:
+        if any(earlier.details.get(key) != now.details.get(key) for key in ("model", _STEERING)):
+            return False
+        return names_fixed_weights(self._address.url, now.details.get("model")) or None
 
     def circuit_to_read(self) -> Circuit | None:
         self.circuit = self.circuit or self._settings.steering.circuit or self._served_circuit()
@@ -73,7 +94,9 @@ class EndpointBackend(Backend):
         from emdash_guard.backends.endpoint.connection import Connection
 
         settings = self._settings
-        return Connection(self._address, settings.timeout, settings.api_key_env, self.spending)
+        return Connection(
+            self._address, settings.timeout, settings.api_key_env, self.spending, self._ceiling
+        )
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -89,6 +112,7 @@ class EndpointBackend(Backend):
     def generate(self, requests: Sequence[Request]) -> Iterator[Finished]:
         if not requests:
             return
+        self._ceiling.allow_for(requests)
         finished: SimpleQueue[Finished | None] = SimpleQueue()
         abandoned = Event()
         # On its own thread, the loop keeps the server busy while the caller stores responses.
@@ -100,6 +124,13 @@ class EndpointBackend(Backend):
             finally:
                 abandoned.set()
         job.result()
+
+    def _with_steering(self, response: Response) -> Response:
+        """Note how the server was steering, since a restart may change that and keep the name."""
+        if self._status is None:
+            return response
+        steering = digest([self._status.get(key) for key in ("circuit", "guard", "words")])
+        return replace(response, details={**response.details, _STEERING: steering[:16]})
 
     async def _run(
         self, requests: Sequence[Request], deliver: Callable[[Finished], None], abandoned: Event
@@ -119,7 +150,7 @@ class EndpointBackend(Backend):
         async def work() -> None:
             while waiting:
                 position, request = waiting.pop()
-                deliver((position, await self._model.answer(request)))
+                deliver((position, self._with_steering(await self._model.answer(request))))
 
         workers: list[asyncio.Task[None]] = []
         try:
@@ -133,11 +164,12 @@ class EndpointBackend(Backend):
             count = min(settings.concurrency, len(requests))
             workers = [asyncio.create_task(work()) for _ in range(count)]
             await asyncio.gather(*workers)
-        except Exception:
-            # Answers that are about to arrive are already paid for.
+        except Exception as error:
+            # Answers that are about to arrive are already paid for. At a cap, all of them will.
             waiting.clear()
             if workers:
-                await asyncio.wait(workers, timeout=_GRACE_SECONDS)
+                grace = None if isinstance(error, CapError) else _GRACE_SECONDS
+                await asyncio.wait(workers, timeout=grace)
             raise
         finally:
             for worker in workers:

@@ -6,7 +6,7 @@ import logging
 import random
 import time
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -15,6 +15,7 @@ from pydantic_core import from_json
 
 from emdash_guard.backends.base import Spending
 from emdash_guard.backends.endpoint.address import Address
+from emdash_guard.backends.endpoint.ceiling import Ceiling
 from emdash_guard.backends.endpoint.failures import (
     Complaint,
     ExchangeError,
@@ -54,14 +55,21 @@ class Connection:
     """`timeout` covers a request's tries together, but not the waits for a rate limit."""
 
     def __init__(
-        self, address: Address, timeout: float, key_variable: str, spending: Spending | None = None
+        self,
+        address: Address,
+        timeout: float,
+        key_variable: str,
+        spending: Spending | None = None,
+        ceiling: Ceiling | None = None,
     ) -> None:
+        self._ceiling = ceiling
         self._spending = spending or Spending()
         self.url = address.url
         self._timeout = timeout
         self._key_variable = key_variable
         self._redactor = Redactor(address.secrets)
         self._throttled_since: float | None = None
+        self._throttled = asyncio.Lock()
         self._client = httpx2.AsyncClient(
             base_url=address.url,
             headers={"Content-Type": "application/json", **address.headers},
@@ -83,6 +91,7 @@ class Connection:
 
     async def post(self, path: str, body: dict[str, Any], *, retry: bool = True) -> Any:
         """The parsed reply, which has `choices`."""
+        body = body | {"stream": False}  # some servers stream unless they are told not to
         if retry:
             return await self._retried(path, body)
         return await self._send(path, body, self._timeout)
@@ -126,34 +135,46 @@ class Connection:
 
     async def _retried(self, path: str, body: dict[str, Any] | None) -> Any:
         deadline, faults, backoff = time.monotonic() + self._timeout, 0, FIRST_WAIT
-        while True:
-            try:
-                return await self._send(path, body, deadline - time.monotonic())
-            except Outage as outage:
-                now = time.monotonic()
-                wait = max(outage.retry_after or 0, backoff * random.uniform(0.75, 1))
-                backoff = min(2 * backoff, _LONGEST_WAIT)
-                if outage.status == 429:
-                    self._throttled_since = self._throttled_since or now
-                    patience = self._timeout if outage.retry_after else THROTTLE_PATIENCE
-                    give_up = self._throttled_since + min(patience, self._timeout)
-                    deadline = now + wait + self._timeout
-                else:
-                    faults += 1
-                    give_up = deadline
-                if faults <= RETRIES and now + wait < give_up:
-                    await asyncio.sleep(wait)
-                elif isinstance(outage.__context__, httpx2.ConnectError | httpx2.ConnectTimeout):
-                    raise FatalError(self.url, outage.what) from None
-                else:
-                    raise
+        async with AsyncExitStack() as turn:
+            has_turn = False
+            while True:
+                try:
+                    return await self._send(path, body, deadline - time.monotonic())
+                except Outage as outage:
+                    now = time.monotonic()
+                    wait = max(outage.retry_after or 0, backoff * random.uniform(0.75, 1))
+                    backoff = min(2 * backoff, _LONGEST_WAIT)
+                    throttled = outage.status == 429
+                    faults += not throttled
+                    give_up = self._end_of_patience(outage, now) if throttled else deadline
+                    if faults > RETRIES or now + wait >= give_up:
+                        if isinstance(
+                            outage.__context__, httpx2.ConnectError | httpx2.ConnectTimeout
+                        ):
+                            raise FatalError(self.url, outage.what) from None
+                        raise
+                if throttled and not has_turn:
+                    # One request waits a rate limit out, so that the rest do not each keep trying.
+                    await turn.enter_async_context(self._throttled)
+                    has_turn = True
+                await asyncio.sleep(max(now + wait - time.monotonic(), 0))
+                if throttled:
+                    deadline = time.monotonic() + self._timeout
+
+    def _end_of_patience(self, outage: Outage, now: float) -> float:
+        self._throttled_since = self._throttled_since or now
+        patience = self._timeout if outage.retry_after else THROTTLE_PATIENCE
+        return self._throttled_since + min(patience, self._timeout)
 
     async def _send(self, path: str, body: dict[str, Any] | None, seconds: float) -> Any:
         sent = None if body is None else json.dumps(body).encode()
         limit = _LISTING_BYTES if body is None else _limit(body) + len(sent or b"")
         content = bytearray()
+        budget = _budget(body or {})
         if sent:
             self._spending.require_room(1)
+            if self._ceiling:
+                self._ceiling.reserve(budget)
             self._spending.requests += 1
         try:
             stream = self._client.stream("POST" if sent else "GET", path, content=sent)
@@ -166,16 +187,24 @@ class Connection:
             what = f"gave no answer within {self._timeout:g} seconds."
             raise ExchangeError(self.url, what) from None
         except httpx2.RequestError as error:
+            if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout):
+                self._settle(budget, 0)
             raise self._unreachable(error) from None
         if len(content) > limit and response.is_success:
             what = f"sent a reply over the size limit of {limit / 2**20:.1f} MiB."
             raise ExchangeError(self.url, what, response.status_code)
         reply = self._parsed(content)
         if not response.is_success:
+            self._settle(budget, 0)
             raise self._explain(response.status_code, reply, _retry_after(response.headers))
         if body is None:
             return None if isinstance(reply, str) else reply
-        return self._completion(reply)
+        return self._completion(reply, budget)
+
+    def _settle(self, budget: int, written: int) -> None:
+        """Until this is called, a request counts as having written its whole budget."""
+        if self._ceiling:
+            self._ceiling.settle(budget, written)
 
     def _unreachable(self, error: Exception) -> Outage:
         cause = self.quote(str(error) or type(error).__name__)
@@ -187,28 +216,32 @@ class Connection:
         except ValueError:
             return self._redactor.data(content[:_PAGE_BYTES].decode(errors="replace"))
 
-    def _completion(self, reply: Any) -> Any:
+    def _completion(self, reply: Any, budget: int = 0) -> Any:
         match reply:
             # A router that has begun its reply can no longer change the status.
             case {"error": {"code": int() | str() as code}} if str(code) in map(
                 str, range(400, 600)
             ):
+                if int(code) < 500:
+                    self._settle(budget, 0)
                 raise self._explain(int(code), reply)
             case {"error": error} if error:
                 raise Outage(self.url, f"failed: {self.quote(reply)}.", 200)
             case {"choices": [dict(), *_]}:
                 self._throttled_since = None
-                self._count_tokens(reply.get("usage"))
+                self._count_tokens(reply.get("usage"), budget)
                 return reply
         raise Outage(
             self.url, f"sent something that is not a completion: {self.quote(reply)}.", 200
         )
 
-    def _count_tokens(self, usage: Any) -> None:
+    def _count_tokens(self, usage: Any, budget: int) -> None:
         match usage:
             case {"prompt_tokens": int(read), "completion_tokens": int(written)}:
                 total = usage.get("total_tokens")  # some count reasoning there alone
-                self._spending.tokens += max(written, total - read if isinstance(total, int) else 0)
+                written = max(written, total - read if isinstance(total, int) else 0)
+                self._settle(budget, written)
+                self._spending.tokens += written
                 self._spending.prompt_tokens += read
 
     def _explain(self, status: int, reply: Any, retry_after: float | None = None) -> ExchangeError:
@@ -232,10 +265,13 @@ class Connection:
         return True
 
 
+def _budget(body: dict[str, Any]) -> int:
+    return int(body.get("max_tokens") or body.get("max_completion_tokens", 0))
+
+
 def _limit(body: dict[str, Any]) -> int:
-    budget: int = body.get("max_tokens") or body.get("max_completion_tokens", 0)
     readings = _BYTES_PER_READING * (DIAL_KEY in body.get("vllm_xargs", {}))
-    return _REPLY_BYTES + (_BYTES_PER_TOKEN + readings) * budget
+    return _REPLY_BYTES + (_BYTES_PER_TOKEN + readings) * _budget(body)
 
 
 def _retry_after(headers: httpx2.Headers) -> float | None:

@@ -1,11 +1,20 @@
 """Whether a server's name for a model is the one that was asked for."""
 
 import re
+from urllib.parse import urlsplit
 
 from emdash_guard.model.names import SHORT_NAMES
 
 _DEFAULT_VERSION = re.compile(r"(@main|:latest|\.gguf)$")
 _DATED = re.compile(r"-(latest|\d{4}-\d\d-\d\d|\d{8}|0\d{3}|1[0-2]\d\d)$")
+_RELEASE = re.compile(r"-(\d{4}-\d\d-\d\d|\d{8})$")
+ANTHROPIC_HOST = "api.anthropic.com"
+VENDOR_HOSTS = ("api.openai.com", ANTHROPIC_HOST)
+
+
+def names_fixed_weights(url: str, name: str | None) -> bool:
+    """These vendors never put other weights behind the name of a dated release."""
+    return urlsplit(url).hostname in VENDOR_HOSTS and bool(_RELEASE.search(name or ""))
 
 
 def same_model(asked: str, served: str) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from emdash_guard.backends.endpoint.failures import Complaint
+from emdash_guard.errors import RequestError
 from emdash_guard.model.digests import effective, seed_for
 from emdash_guard.model.exchange import Request, Sampling
 
@@ -25,6 +26,9 @@ _ABOUT_REASONING = re.compile(r"reasoning|think|effort", re.IGNORECASE)
 # Every field that `transformers serve` does not know is refused with these words.
 _TRANSFORMERS_SERVE = "Unexpected fields in the request"
 _OLLAMA = "fp_ollama"
+# SGLang turns top-k off with -1 and refuses 0, whereas transformers refuses -1.
+_ASKS_FOR_MINUS_ONE = re.compile(r"(?<![\w-])-1\b")
+_IGNORED_BY_ANTHROPIC = frozenset({"seed", _EFFORT, _TEMPLATE})
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Dialect:
     refused: frozenset[str] = frozenset()
     refused_efforts: frozenset[str] = frozenset()
     in_generation_config: bool = False
+    top_k_off: int = 0
 
     @classmethod
     def of(cls, model: str, server_sampling: bool) -> "Dialect":
@@ -51,6 +56,7 @@ class Dialect:
             self.refused | other.refused,
             self.refused_efforts | other.refused_efforts,
             self.in_generation_config or other.in_generation_config,
+            min(self.top_k_off, other.top_k_off),
         )
 
     def body(self, request: Request, budget: int) -> dict[str, Any]:
@@ -69,6 +75,8 @@ class Dialect:
         blamed = complaint.blames(sent)
         if _TRANSFORMERS_SERVE in complaint.text and blamed & set(_EXTRAS):
             return replace(self, in_generation_config=True)
+        if "top_k" in blamed and sent["top_k"] == 0 and _ASKS_FOR_MINUS_ONE.search(complaint.text):
+            return replace(self, top_k_off=-1)
         renames = complaint.no_such_field or complaint.mentions("max_completion_tokens")
         if renames and "max_tokens" in blamed and not complaint.too_large(sent["max_tokens"]):
             return self._without(["max_tokens"])
@@ -122,6 +130,7 @@ class Dialect:
             body["generation_config"] = json.dumps({"do_sample": not sampling.greedy, **extras})
         else:
             body |= extras | {_PENALTY_ALIAS: sampling.repetition_penalty}
+            body["top_k"] = sampling.top_k or self.top_k_off
         return body if sampling.greedy else body | {"seed": seed_for(request)}
 
     def _reasoning(self, request: Request) -> dict[str, Any]:
@@ -158,6 +167,17 @@ def caveats(request: Request, sent: dict[str, Any], fingerprint: str | None) -> 
         yield "ollama ignores template_args."
     if request.format == "raw":
         yield "ollama puts a raw prompt into the model's template."
+
+
+def applied_by_anthropic(request: Request, sent: dict[str, Any]) -> dict[str, Any]:
+    """Its OpenAI-compatible endpoint accepts some parameters without applying them."""
+    if _thinks(request) or request.template_args:
+        raise RequestError(
+            "Anthropic's endpoint ignores reasoning_effort and template_args, so this test would "
+            "not run in the mode that it names. Leave them out to gate the model's own mode."
+        )
+    applied = {name: value for name, value in sent.items() if name not in _IGNORED_BY_ANTHROPIC}
+    return applied | {"temperature": 1.0} if sent.get("temperature", 0) > 1 else applied
 
 
 def _thinks(request: Request) -> bool:

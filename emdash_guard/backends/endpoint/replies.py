@@ -12,6 +12,8 @@ from emdash_guard.markers.reasoning import split_reasoning
 from emdash_guard.model.exchange import Request, Response
 
 _FILTERS = ("filter", "safety", "refusal", "sensitive")
+_ANTHROPIC_ID = "msg_"
+_OPENING_CHARACTERS = 40
 _BYTES_PER_TOKEN = 4
 # However short the budget, this much is taken, since not every server heeds it.
 _ANSWER_CHARACTERS = 2**16
@@ -63,6 +65,7 @@ class _Readings(BaseModel):
 
 class _Completion(BaseModel):
     readings: _Readings = Field(_Readings(), validation_alias=READINGS_KEY)
+    id: Any = None
     model: str | None = None
     system_fingerprint: str | None = None
     choices: list[_Choice]
@@ -77,9 +80,22 @@ class ServerReply:
     interrupted: bool
     """Its fault may pass."""
     reasoned: bool
+    untagged: bool
+    """Its text began with reasoning that only a closing tag marked."""
+    from_anthropic: bool
     fewest_tokens: float
     most_tokens: float
     """Bounds on the answer's tokens. A server's count may include reasoning that it hides."""
+
+    @property
+    def may_be_reasoning(self) -> bool:
+        """Whether it was cut short before anything showed that its text is the answer."""
+        response = self.response
+        return response.truncated and bool(response.answer) and not (self.reasoned or self.untagged)
+
+    def as_reasoning(self) -> "ServerReply":
+        response = replace(self.response, answer="", reasoning=self.response.answer)
+        return replace(self, response=response, reasoned=True, fewest_tokens=0, most_tokens=0)
 
     def starved(self, max_tokens: int) -> bool:
         """Whether the budget ran out before the answer had its share."""
@@ -131,8 +147,16 @@ def read_reply(data: Any, request: Request, sent: dict[str, Any]) -> ServerReply
         completion.system_fingerprint,
         interrupted,
         bool(reasoning.strip()) or usage.answer is not None,
+        _is_untagged(turn.text),
+        str(completion.id).startswith(_ANTHROPIC_ID),
         *_answer_tokens(response, usage, budget),
     )
+
+
+def _is_untagged(text: str) -> bool:
+    """Whether the text has reasoning that would pass for an answer if it were cut short."""
+    reasoning = split_reasoning(text).reasoning
+    return bool(reasoning) and text.lstrip().startswith(reasoning[:_OPENING_CHARACTERS])
 
 
 def _finish_reason(choice: _Choice, answer: str, used_up: bool) -> str:

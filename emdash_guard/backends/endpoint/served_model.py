@@ -5,22 +5,23 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.endpoint.allowance import Allowances
+from emdash_guard.backends.endpoint.allowance import GREETING, Allowances
 from emdash_guard.backends.endpoint.failures import ExchangeError, FatalError, Refusal
-from emdash_guard.backends.endpoint.model_names import answers_for, same_model
+from emdash_guard.backends.endpoint.model_names import ANTHROPIC_HOST, answers_for, same_model
 from emdash_guard.backends.endpoint.parameters import (
     SAMPLING,
     SERVER_SAMPLING,
     Dialect,
+    applied_by_anthropic,
     caveats,
     expects_reasoning,
 )
 from emdash_guard.backends.endpoint.replies import ServerReply, read_reply
 from emdash_guard.backends.vllm.steering import DIAL_KEY, as_arguments
 from emdash_guard.errors import BackendError, RequestError
-from emdash_guard.files.prompts import Message
 from emdash_guard.model.digests import request_key
 from emdash_guard.model.exchange import Request, Response
 
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
 STREAK = 32
 """So many prompts in a row without an answer put the server in doubt."""
 INTERRUPTION_WAITS = (0.5, 2.0)
-_CONTROL = Message("user", "Say hello.")
 
 
 class ServedModel:
@@ -45,6 +45,7 @@ class ServedModel:
         self._name = ""
         self._answered_as: set[str] = set()
         self._caveats: set[str] = set()
+        self._is_anthropic = False
         self._dialect = Dialect.of(settings.model, settings.server_sampling)
         self._allowances = Allowances()
         self._controls: dict[str, BackendError | None] = {}
@@ -56,6 +57,7 @@ class ServedModel:
         return {
             "served_as": ", ".join(sorted(self._answered_as)) or self._name or None,
             "refused_parameters": self._dialect.refused_parameters,
+            **({"reasoning_switch": False} if self._is_anthropic else {}),
             "notes": [*alias_notes, *self._dialect.notes(), *sorted(self._caveats)],
         }
 
@@ -63,12 +65,13 @@ class ServedModel:
         """Begin a batch."""
         self._connection = connection
         self._one_control = asyncio.Lock()
+        self._allowances.begin_batch()
         self._unanswered: set[str] = set()
         self._name = self._name or await self._served_name(example)
 
     async def answer(self, request: Request) -> Response:
         """Raises only for trouble that is not this prompt's own."""
-        control = replace(request, messages=(_CONTROL,), sample=0)
+        control = replace(request, messages=(GREETING,), sample=0)
         key, failure = request_key(control), None
         if error := self._controls.get(key):
             raise error.with_traceback(None)
@@ -101,7 +104,7 @@ class ServedModel:
             raise BackendError(f"{failure} {STREAK} prompts in a row have failed.")
         await self._check(control, again=True, needs_answer=True)
         if system := [message for message in request.messages if message.role == "system"]:
-            await self._check(replace(control, messages=(*system, _CONTROL)), needs_answer=True)
+            await self._check(replace(control, messages=(*system, GREETING)), needs_answer=True)
 
     async def _check(
         self, control: Request, *, again: bool = False, needs_answer: bool = False
@@ -142,10 +145,10 @@ class ServedModel:
 
     async def _attempt(self, request: Request, dialect: Dialect) -> Response:
         reasons = expects_reasoning(request, self._settings.model)
-        ask = partial(self._uninterrupted, request, dialect)
+        ask = partial(self._uninterrupted, dialect)
         return await self._allowances.answer(request, ask, expects_reasoning=reasons)
 
-    async def _uninterrupted(self, request: Request, dialect: Dialect, budget: int) -> ServerReply:
+    async def _uninterrupted(self, dialect: Dialect, request: Request, budget: int) -> ServerReply:
         for wait in INTERRUPTION_WAITS:
             reply = await self._ask(request, dialect, budget)
             if not reply.interrupted:
@@ -188,7 +191,21 @@ class ServedModel:
                 )
             self._answered_as.add(reply.model)
         self._caveats.update(caveats(request, sent, reply.fingerprint))
+        if reply.from_anthropic or urlsplit(connection.url).hostname == ANTHROPIC_HOST:
+            return self._as_anthropic_ran_it(reply, request, sent)
         return reply
+
+    def _as_anthropic_ran_it(
+        self, reply: ServerReply, request: Request, sent: dict[str, Any]
+    ) -> ServerReply:
+        self._is_anthropic = True
+        applied = applied_by_anthropic(request, sent)
+        ignored = sorted(sent.keys() - applied.keys())
+        self._caveats.update(f"Anthropic's endpoint ignores {name}." for name in ignored)
+        if applied.get("temperature") != sent.get("temperature"):
+            self._caveats.add("Anthropic's endpoint lowered the temperature to 1.")
+        details = {**reply.response.details, "sent": applied, "ignored": ignored}
+        return replace(reply, response=replace(reply.response, details=details))
 
     def _is_accepted(self, name: str) -> bool:
         return bool(self._settings.served_as and same_model(self._settings.served_as, name))

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import re
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -186,3 +187,18 @@ def test_a_caller_that_stops_does_not_wait_for_the_server():
         assert next(stream)[0] == 0
         stream.close()
         assert len(server.bodies) <= 3
+
+
+def test_one_request_at_a_time_waits_out_a_rate_limit(monkeypatch):
+    monkeypatch.setattr(connection, "THROTTLE_PATIENCE", 60)
+    busy = in_turn(*[refusal(429, "Slow down.")] * 14, "Hi")
+    together = threading.Barrier(8, timeout=10)
+
+    def reply(body):
+        if len(server.bodies) <= 8:
+            together.wait()
+        return busy(body)
+
+    with LoopbackServer(reply) as server:
+        assert {r.answer for r in responses(server.backend(), MANY[:8])} == {"Hi"}
+    assert len(set(map(prompt_of, server.bodies[8:15]))) == 1

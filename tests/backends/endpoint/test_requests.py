@@ -73,7 +73,7 @@ def test_reasoning_is_never_the_answer(content, fields, answer):
 )
 def test_other_words_for_an_ordinary_finish(reason, truncated):
     with LoopbackServer(lambda body: completion(body, "Hello there.", reason)) as server:
-        [response] = run(server, ask(max_tokens=3))
+        [response] = run(server, ask(max_tokens=3, format="raw"))
     assert (response.answer, response.truncated, response.fault) == (
         "Hello there.",
         truncated,
@@ -84,7 +84,7 @@ def test_other_words_for_an_ordinary_finish(reason, truncated):
 def test_the_default_mode_says_nothing_about_reasoning():
     own = {"tone": "dry"}
     with LoopbackServer() as server:
-        requests = [ask(reasoning_effort="default", template_args=args) for args in ({}, own)]
+        requests = [ask(template_args=args) for args in ({}, own)]
         bare, with_own = run(server, *requests, model="gpt-oss-20b")
     assert not {"reasoning_effort", "chat_template_kwargs"} & bare.details["sent"].keys()
     assert with_own.details["sent"] == bare.details["sent"] | {"chat_template_kwargs": own}
@@ -107,7 +107,8 @@ def test_the_effort_steps_up_to_the_least_that_is_taken(model, least, words, eff
 
     with LoopbackServer(reply) as server:
         backend = server.backend(model, concurrency=1)
-        assert {r.answer for r in responses(backend, [ask("a"), ask("b")])} == {"Hi"}
+        requests = [ask(prompt, reasoning_effort="none") for prompt in "ab"]
+        assert {r.answer for r in responses(backend, requests)} == {"Hi"}
     assert [body["reasoning_effort"] for body in server.bodies] == [*efforts, least]
     [note] = backend.describe()["notes"]
     assert f"'{least}'" in note
@@ -119,7 +120,9 @@ def test_one_prompts_refusal_changes_no_other_request():
         return blocked if prompt_of(body) == "bad" else "Hi"
 
     with LoopbackServer(reply) as server:
-        requests = [ask(prompt, sampling=Sampling(1)) for prompt in ("bad", "good")]
+        requests = [
+            ask(prompt, sampling=Sampling(1), reasoning_effort="none") for prompt in ("bad", "good")
+        ]
         bad, good = run(server, *requests, concurrency=1)
     assert bad.fault
     assert good.details["sent"].keys() >= {"seed", "reasoning_effort"}
@@ -135,6 +138,7 @@ def test_one_prompts_refusal_changes_no_other_request():
 )
 def test_refused_extras_are_dropped_and_the_effort_is_kept(complain):
     standard = {"model", "messages", "max_tokens", "temperature", "top_p", "reasoning_effort"}
+    standard.add("stream")
 
     def reply(body):
         extra = sorted(body.keys() - standard)
@@ -152,7 +156,7 @@ def strict(body):
         return refusal(400, "'max_tokens' is not supported. Use 'max_completion_tokens' instead.")
     if body["temperature"] != 1:
         return refusal(400, "Only the default value is supported.", param="temperature")
-    known = {"model", "messages", "max_completion_tokens", "temperature", "seed"}
+    known = {"model", "messages", "max_completion_tokens", "temperature", "seed", "stream"}
     unknown = sorted(body.keys() - known)
     return refusal(400, "Unknown parameter.", param=unknown[0]) if unknown else "Hi"
 
@@ -258,3 +262,43 @@ def test_another_name_is_refused_until_it_is_vouched_for(listed):
 )
 def test_names_of_one_model(asked, served, same):
     assert answers_for(asked, served) is same
+
+
+def test_a_server_that_streams_unless_told_not_to():
+    def reply(body):
+        return "Hi" if body.get("stream") is False else Raw(200, b"data: [DONE]\n\n")
+
+    with LoopbackServer(reply) as server:
+        assert run(server)[0].answer == "Hi"
+    assert len(server.bodies) == 1
+
+
+def test_top_k_is_turned_off_with_minus_one_where_zero_is_refused():
+    def reply(body):
+        return refusal(400, "top_k takes -1, or 1 and up.") if body["top_k"] == 0 else "Hi"
+
+    with LoopbackServer(reply) as server:
+        backend = server.backend(concurrency=1)
+        responses(backend, [ask(sampling=Sampling(1, top_k=k)) for k in (0, 20, 0)])
+    assert [body["top_k"] for body in server.bodies] == [0, -1, 20, -1]
+    assert not backend.describe()["notes"]
+
+
+@pytest.mark.parametrize("effort", ["xhigh", "max"])
+def test_the_highest_efforts_are_sent(effort):
+    with LoopbackServer() as server:
+        run(server, ask(reasoning_effort=effort))
+    assert server.bodies[0]["reasoning_effort"] == effort
+
+
+def test_the_record_leaves_out_what_anthropic_ignores():
+    with LoopbackServer(lambda body: completion(body, "Hi") | {"id": "msg_01"}) as server:
+        backend = server.backend()
+        [response] = responses(backend, [ask(sampling=Sampling(1.5), reasoning_effort="none")])
+        with pytest.raises(RequestError, match="ignores reasoning_effort"):
+            run(server, ask(reasoning_effort="high"))
+    sent, described = response.details["sent"], backend.describe()
+    assert response.details["ignored"] == ["chat_template_kwargs", "reasoning_effort", "seed"]
+    assert not sent.keys() & response.details["ignored"]
+    assert (sent["temperature"], described["reasoning_switch"]) == (1, False)
+    assert "Anthropic's endpoint ignores seed." in described["notes"]
