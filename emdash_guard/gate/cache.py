@@ -76,6 +76,29 @@ class ResponseCache:
                 "DELETE FROM responses WHERE shelf = ? AND stored < ?", (scope, before)
             )
 
+    def scopes(self, prefix: str) -> list[str]:
+        """The scopes that begin with `prefix`, which must hold no wildcard."""
+        query = "SELECT DISTINCT shelf FROM responses WHERE shelf GLOB ?"
+        with self._explained():
+            return [scope for (scope,) in self._db.execute(query, (f"{prefix}*",))]
+
+    def keys(self, scope: str) -> list[str]:
+        query = "SELECT request FROM responses WHERE shelf = ?"
+        with self._explained():
+            return [key for (key,) in self._db.execute(query, (scope,))]
+
+    def remove(self, scope: str, keys: Iterable[str]) -> None:
+        query = "DELETE FROM responses WHERE shelf = ? AND request = ?"
+        with self.transaction():
+            self._db.executemany(query, ((scope, key) for key in keys))
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Commit the writes that are made inside it together."""
+        with self._explained(), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
+
     def close(self) -> None:
         self._db.close()
 

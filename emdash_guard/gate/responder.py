@@ -10,6 +10,7 @@ from platformdirs import user_cache_path
 from emdash_guard.backends.base import Backend, CapError, Spending
 from emdash_guard.errors import BackendError, EmdashError, RequestError
 from emdash_guard.gate.cache import ResponseCache
+from emdash_guard.gate.journal import Journal
 from emdash_guard.model.digests import effective, request_key
 from emdash_guard.model.exchange import Request, Response
 
@@ -33,6 +34,9 @@ class Responder:
         self._known: dict[str, Response] = {}
         self._failure: EmdashError | None = None
         self._started = time.time()
+        self._journal: Journal | None = None
+        self._has_stored = False
+        self._is_stopped = False
 
     def respond(
         self,
@@ -50,6 +54,7 @@ class Responder:
         if self._missing(wanted):
             with self._remembering_failure():
                 self._recall(wanted)
+                self._resume(wanted)
                 if fillers := self._fillers(self._missing(wanted), later):
                     # A request that cannot be answered must fail its own test, and no other.
                     with suppress(RequestError):
@@ -65,8 +70,15 @@ class Responder:
         self._recall(wanted)
         return list(self._missing(wanted).values())
 
+    def stop(self) -> None:
+        """Note that the run will not reach its end, so that the next one may resume it."""
+        self._is_stopped = True
+
     def close(self) -> None:
         self.backend.close()
+        if self._journal:
+            self._journal.close(finished=() if self._is_stopped else self._known)
+            self._journal = None
         if self._cache:
             self._cache.close()
             self._cache = None
@@ -87,6 +99,31 @@ class Responder:
                 stored = self._cache.get(scope, self._missing(wanted))
                 self._known |= stored
                 self.reused += len(stored)
+
+    def _resume(self, wanted: dict[str, Request]) -> None:
+        """Take over a stopped run's answers, if a few fresh ones show the model to be the same."""
+        scope = self.backend.cache_scope()
+        if scope is None or self._cache is None or not self.backend.may_change:
+            return
+        journal = self._journal = self._journal or Journal(self._cache, scope)
+        if self.backend.identity() is not None:
+            return
+        for run in journal.stopped:
+            stored = journal.answers(run, self._missing(wanted))
+            if stored and run.is_same_model is None:
+                fresh = journal.check(run, stored, wanted, self.backend, self._ask)
+                for key, response in fresh.items():
+                    self._keep(scope, key, response)
+            if run.is_same_model:
+                taken = {key: old for key, old in stored.items() if key not in self._known}
+                self._store(scope, taken)
+                self._known |= taken
+                self.reused += len(taken)
+
+    def _ask(self, requests: Sequence[Request]) -> list[Response]:
+        self.spending.require_room(len(requests))
+        finished = dict(self.backend.generate(requests))
+        return [finished[position] for position in range(len(requests))]
 
     def _fillers(self, missing: dict[str, Request], later: Iterable[Request]) -> dict[str, Request]:
         room = self.backend.full_batch - len(missing)
@@ -128,12 +165,22 @@ class Responder:
         self._known[key] = response
         self.generated += 1
         # A fault may pass, so the next run asks again.
-        if scope is None or self._cache is None or response.fault:
+        if scope is not None and not response.fault:
+            self._store(scope, {key: response})
+
+    def _store(self, scope: str, responses: dict[str, Response]) -> None:
+        if self._cache is None or not responses:
             return
-        if self.generated == 1 and self.backend.identity() is None:
-            # Resuming this run must not mix in what other weights said at the same address.
-            self._cache.discard(scope, before=self._started)
-        self._cache.put(scope, key, response)
+        journal = self._journal if self.backend.identity() is None else None
+        with self._cache.transaction():
+            if journal and not self._has_stored:
+                # Reusing this run must not mix in what other weights said at the same address.
+                self._cache.discard(scope, before=self._started)
+            for key, response in responses.items():
+                self._cache.put(scope, key, response)
+                if journal:
+                    journal.add(key, response)
+        self._has_stored = True
 
     @contextmanager
     def _remembering_failure(self) -> Iterator[None]:
@@ -142,10 +189,13 @@ class Responder:
             raise self._failure.with_traceback(None)
         try:
             yield
-        except (RequestError, CapError):  # a later test may need only what is already known
+        except RequestError:  # it is one test's own, and the run goes on
             raise
-        except EmdashError as error:
-            self._failure = error
+        except BaseException as error:
+            self.stop()
+            # After a cap, a later test may need only what is already known.
+            if isinstance(error, EmdashError) and not isinstance(error, CapError):
+                self._failure = error
             raise
 
 

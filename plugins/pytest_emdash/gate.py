@@ -243,6 +243,10 @@ class Gate:
             del item.stash[_FINDINGS]
         return report
 
+    def pytest_keyboard_interrupt(self) -> None:
+        if self._responder:
+            self._responder.stop()
+
     def pytest_unconfigure(self) -> None:
         self._progress.close()
         if self._responder:

@@ -64,7 +64,7 @@ def test_an_endpoint_is_reused_only_on_request_and_a_fresh_run_replaces_it(respo
     assert (resumed.reused, resumed.generated) == (1, 1)
 
 
-def test_a_killed_run_resumes(responder, server, tmp_path):
+def test_a_killed_runs_answers_can_be_vouched_for(responder, server, tmp_path):
     code = f"""
 import os, pathlib
 from emdash_guard.backends.select import BackendSettings, open_backend
