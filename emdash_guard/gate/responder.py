@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -97,8 +98,19 @@ class Responder:
             self._cache = self._cache or ResponseCache(self._cache_dir)
             if self.backend.identity() is not None:
                 stored = self._cache.get(scope, self._missing(wanted))
+                former = self._former_keys(self._missing(wanted).keys() - stored.keys(), wanted)
+                stored |= {former[key]: old for key, old in self._cache.get(scope, former).items()}
                 self._known |= stored
                 self.reused += len(stored)
+
+    def _former_keys(self, keys: set[str], wanted: dict[str, Request]) -> dict[str, str]:
+        """The first release stored no effort for the least. A model with one mode has no other."""
+        has_one_mode = bool(keys) and self.backend.describe().get("reasoning_switch") is False
+        return {
+            request_key(replace(wanted[key], reasoning_effort=None)): key
+            for key in keys
+            if has_one_mode or wanted[key].reasoning_effort == "none"
+        }
 
     def _resume(self, wanted: dict[str, Request]) -> None:
         """Take over a stopped run's answers, if a few fresh ones show the model to be the same."""

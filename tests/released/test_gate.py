@@ -43,6 +43,9 @@ def gate(pytester, monkeypatch):
         yield from ()
 
     shutil.copytree(HERE, pytester.path, dirs_exist_ok=True)
+    # The upgrade step for a suite that is to keep the first release's least reasoning.
+    for suite in pytester.path.glob("*.suite.yaml"):
+        suite.write_text(suite.read_text("utf-8") + "reasoning_effort: none\n", "utf-8")
     for backend in (EndpointBackend, TransformersBackend):
         monkeypatch.setattr(backend, "generate", generate)
     # Versions are part of a key.
