@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 
 import torch
 
@@ -81,22 +82,29 @@ class Inspector:
         request = request_for(self._subject, Prompt(prompt=prompt), asking)
         return replace(request, sampling=options.sampling, seed=options.seed)
 
-    def encode(self, request: Request, answer: str) -> list[int]:
-        """The tokens of a response that is this answer and no reasoning."""
+    def encode(self, request: Request, answer: str, reasoning: str = "") -> list[int]:
+        """The tokens of a response with this answer and reasoning."""
         loaded, row = self._subject.loaded, self._subject.decoder.begin(request)
         room = min(MOST_TOKENS, (loaded.context or 2 * MOST_TOKENS) - len(row.prompt.tokens))
+        encode = partial(
+            loaded.tokenizer.encode,
+            add_special_tokens=False,
+            split_special_tokens=True,
+            verbose=False,
+        )
         if len(answer) <= room * _MOST_CHARACTERS_A_TOKEN:
-            tokens = row.lead_in() + loaded.tokenizer.encode(
-                answer, add_special_tokens=False, split_special_tokens=True, verbose=False
-            )
-            if len(tokens) <= room:
-                return list(tokens)
+            # A server may have reasoned for longer than there is room for here.
+            for thought in (reasoning, ""):
+                if len(tokens := row.lead_in(encode(thought)) + encode(answer)) <= room:
+                    return list(tokens)
         raise InputError(f"This text is too long: there is room for {room:,} tokens of it.")
 
     def read(self, setup: Setup, passage: ReadPassage, tokens: Sequence[int], emit: Emit) -> None:
         """Read given tokens as the response to the passage's request, under its edits."""
         with self._metered(setup, passage.edits) as meter:
-            self._read(meter, self._subject.decoder.begin(passage.request), tokens, emit)
+            # The reasoning is given, so no budget may close it part way.
+            request = replace(passage.request, reasoning_tokens=len(tokens) + 1)
+            self._read(meter, self._subject.decoder.begin(request), tokens, emit)
 
     def generate(self, setup: Setup, passage: ReadPassage, kept: Sequence[int], emit: Emit) -> None:
         """Read the `kept` tokens, and generate the rest. Each position keeps its random number."""

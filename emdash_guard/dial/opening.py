@@ -5,6 +5,7 @@ from pathlib import Path
 
 from emdash_guard.dial.inspection import Inspection, load_inspection
 from emdash_guard.errors import InputError
+from emdash_guard.files.json_records import read_json_lines
 from emdash_guard.files.responses import RESPONSES_FILE, RUN_FILE
 from emdash_guard.files.text_file import read_text
 from emdash_guard.gate.reopening import OpenedRun, open_run
@@ -22,6 +23,7 @@ class Recorded:
     marker: Marker | None = None
     """The test's. A run of the first release did not keep its own markers' definitions."""
     model: str = "another model"
+    reasoning: str = ""
 
 
 @dataclass(frozen=True)
@@ -59,13 +61,17 @@ def open_path(path: Path) -> Opened:
 
 def _open_run(folder: Path) -> RunFolder:
     opened = open_run(folder)
-    tests = [_test(opened, key) for key, rows in opened.responses.items() if rows]
+    reasoning = {
+        (str(row.get("prompt")), str(row.get("response"))): str(row.get("reasoning") or "")
+        for row in read_json_lines(folder / RESPONSES_FILE)
+    }
+    tests = [_test(opened, key, reasoning) for key, rows in opened.responses.items() if rows]
     if not tests:
         raise InputError(f"No test in {folder} has a response to read.")
     return RunFolder(opened.run.model, sorted(tests, key=lambda test: test.passed))
 
 
-def _test(opened: OpenedRun, key: str) -> RunTest:
+def _test(opened: OpenedRun, key: str, reasoning: dict[tuple[str, str], str]) -> RunTest:
     run, result = opened.run, opened.run.results[key]
     marker = opened.markers.get(result.marker)
     instructions = [group.instruction for group in result.groups if group.instruction]
@@ -78,6 +84,7 @@ def _test(opened: OpenedRun, key: str) -> RunTest:
             weights,
             marker,
             run.model,
+            reasoning.get((request.prompt, answer), ""),
         )
         for request, answer in opened.responses[key]
     ]

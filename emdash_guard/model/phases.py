@@ -70,6 +70,10 @@ class Tracker(ABC):
         """The tokens that end the reasoning here and begin the answer."""
 
     @abstractmethod
+    def opening(self) -> list[int] | None:
+        """The tokens that begin the reasoning, or None if this model cannot reason here."""
+
+    @abstractmethod
     def _read(self, token: int) -> Phase: ...
 
 
@@ -81,6 +85,16 @@ class TagTracker(Tracker):
         super().__init__(controls, Phase.REASONING if self._format else Phase.ANSWER)
         self._started_open = self._format is not None
         self._answering = False
+        self._may_reason = controls.is_likely_to_reason(prompt)
+
+    def opening(self) -> list[int] | None:
+        if self._started_open:
+            return []
+        tags = self._controls.tags.values()
+        form = next((one for one in FORMATS if one.opens in tags), None)
+        if not (form and self._may_reason):
+            return None
+        return self._controls.encode(f"{form.opens}{form.label}\n")
 
     def closing(self) -> list[int]:
         return self._controls.encode(self._format.ending) if self._format else []
@@ -159,6 +173,9 @@ class HarmonyTracker(Tracker):
         if len(messages) < 2:
             return split
         return Split(split.reasoning, "\n".join(map(self._controls.shown, messages)).lstrip())
+
+    def opening(self) -> list[int]:
+        return self._controls.encode(f"{Harmony.CHANNEL}analysis{Harmony.MESSAGE}")
 
     def closing(self) -> list[int]:
         whole = self._controls.encode(Harmony.ENDING)

@@ -1,6 +1,7 @@
 """One response while it is being generated, and once it is finished."""
 
 import random
+from collections.abc import Sequence
 from typing import Any
 
 from emdash_guard.model.digests import seed_for
@@ -95,9 +96,13 @@ class Row:
                 del steps[length:]
         self.rewinds += 1
 
-    def lead_in(self) -> list[int]:
-        """The tokens that must come before an answer, where the prompt leaves reasoning open."""
-        return [] if self._tracker.phase is Phase.ANSWER else self._tracker.closing()
+    def lead_in(self, reasoning: Sequence[int] = ()) -> list[int]:
+        """The tokens that come before an answer: this reasoning, and the tags that it needs."""
+        tracker = self._controls.follow(self.prompt.tokens)
+        if reasoning and (opening := tracker.opening()) is not None:
+            for token in (*opening, *reasoning):
+                tracker.add(token)
+        return tracker.tokens + ([] if tracker.phase is Phase.ANSWER else tracker.closing())
 
     def response(self) -> Response:
         split = self._tracker.split()

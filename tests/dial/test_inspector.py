@@ -187,3 +187,18 @@ def test_a_runs_answer_in_the_models_own_mode_is_read_as_an_answer(architecture)
     passage = read(inspector, TEXT[:36], ask(reasoning_effort="default"))
     assert passage.text == TEXT[:36]
     assert_readings_are_the_models(subject, circuit, passage)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "gpt_oss"])
+def test_a_runs_answer_is_read_after_its_reasoning(architecture):
+    subject, circuit, inspector = opened(architecture)
+    passage = ReadPassage(request=ask(reasoning_tokens=2))
+    tokens = inspector.encode(passage.request, "Rain, then sun.", "Think of rain.")
+    inspector.read(inspector.setup, passage, tokens, passage.tokens.extend)
+    reasoning, answer = (
+        "".join(token.text for token in passage.tokens if token.phase == phase).strip()
+        for phase in ("reasoning", "answer")
+    )
+    assert reasoning.startswith("Think of rain.")
+    assert answer == "Rain, then sun."
+    assert_readings_are_the_models(subject, circuit, passage)

@@ -97,7 +97,9 @@ class Session:
                     title += f" · written by {one_line(source.model)}, not by these weights"
                 elif source.fingerprint != model.setup.fingerprint:
                     title += " · written by other weights"
-            fresh, tokens = self._fresh(model, passage), model.encode(passage.request, text)
+            reasoning = "" if isinstance(source, str) else source.reasoning
+            fresh = self._fresh(model, passage)
+            tokens = model.encode(passage.request, text, reasoning)
             model.read(fresh.setup, passage, tokens, self._filling(job, fresh, None, title))
             job.post(lambda: self.view.go_to_first_mark() if self.view.following else None)
 
