@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from emdash_guard.backends.untagged import greetings
 from emdash_guard.errors import EmdashError, RequestError
 from emdash_guard.model.exchange import Reading, Request, Response
 from emdash_guard.steering.circuit import Circuit
@@ -76,6 +77,10 @@ def in_one_attempt(requests: Sequence[Request]) -> Limit:
     return Limit(len(requests), sum(r.most_tokens for r in requests if not r.replay))
 
 
+def most_spent_locally(requests: Sequence[Request]) -> Limit:
+    return in_one_attempt([*requests, *greetings(requests).values()])
+
+
 class CapError(EmdashError):
     """The run may send no more requests."""
 
@@ -118,7 +123,7 @@ class Backend(ABC):
 
     def most_spent_on(self, requests: Sequence[Request]) -> Limit:
         """What a run that needs these responses will never exceed."""
-        return in_one_attempt(requests)
+        return most_spent_locally(requests)
 
     def compare_models(self, earlier: Response, now: Response) -> bool | None:
         """Whether one model wrote both, going by what they say of it. None if that is unknown."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from emdash_guard import __version__
 from emdash_guard.backends.base import Backend, BackendSettings
+from emdash_guard.backends.untagged import UntaggedReasoning
 from emdash_guard.errors import BackendError
 from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
 from emdash_guard.model.digests import digest
@@ -66,6 +67,10 @@ class InProcessBackend(Backend):
     def _checkpoint(self) -> Checkpoint:
         settings = self._settings
         return find_checkpoint(settings.model, trust_remote_code=settings.trust_remote_code)
+
+    @cached_property
+    def _untagged(self) -> UntaggedReasoning:
+        return UntaggedReasoning(self._checkpoint.tokenizer)
 
     @cached_property
     def _content(self) -> str:

@@ -32,7 +32,7 @@ class TransformersBackend(InProcessBackend):
         if not requests:
             return
         self._decoder = self._decoder or self._load()
-        yield from self._decoder.generate(requests)
+        yield from self._untagged.generate(self._decoder.generate, requests)
 
     def close(self) -> None:
         if self._decoder is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from emdash_guard.backends.base import Backend, Limit, in_one_attempt
+from emdash_guard.backends.base import Backend, Limit, in_one_attempt, most_spent_locally
 from emdash_guard.gate.case import Case
 from emdash_guard.gate.replaying import replay_requests
 from emdash_guard.model.digests import request_key
@@ -64,7 +64,7 @@ def plan_run(
             reasoning_tokens=most.tokens - answers,
         )
 
-    ceiling = backend.most_spent_on if backend else in_one_attempt
+    ceiling = backend.most_spent_on if backend else most_spent_locally
     return RunPlan(len(cases), cost(0, in_one_attempt), cost(-1, ceiling))
 
 

@@ -1,7 +1,7 @@
 """What every backend is asked, and what it answers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from emdash_guard.files.prompts import Message
@@ -9,6 +9,8 @@ from emdash_guard.files.prompts import Message
 Format = Literal["chat", "raw"]
 Effort = Literal["default", "none", "low", "medium", "high", "xhigh", "max"]
 Reading = Literal["expected", "dial", "separation"]
+GREETING = Message("user", "Say hello.")
+"""A prompt that any model answers briefly, to find out how it behaves."""
 _TAG_TOKENS = 48
 """Enough for the longest ending of reasoning, spelled one byte at a time."""
 
@@ -76,6 +78,11 @@ class Request:
         """The most that a local model may write for this request."""
         # Reasoning with no opening tag runs on the answer's budget until its closing tag comes.
         return self.max_tokens + max(self.reasoning_tokens, self.max_tokens) + _TAG_TOKENS
+
+    def greeting(self) -> "Request":
+        """A greeting under this request's settings and system prompt."""
+        system = (message for message in self.messages if message.role == "system")
+        return replace(self, messages=(*system, GREETING), sample=0)
 
     def as_data(self) -> dict[str, Any]:
         """Plain data, with a circuit named by its digest."""

@@ -108,7 +108,7 @@ def test_only_a_red_run_gives_up_on_a_failing_order_of_like_rates(
 def test_a_plan_downloads_no_model_and_needs_none(pytester, gate):
     for options in ([], ["--model=nobody/no-such-model"]):
         run = pytester.runpytest("--emdash-plan", *options)
-        assert planned(run, "requests to send")[1] == 800
+        assert planned(run, "responses needed")[1] == 800
 
 
 def test_a_run_that_the_cap_stops_is_no_pass(gate, pytester):

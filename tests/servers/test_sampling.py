@@ -81,11 +81,12 @@ def test_the_penalty_takes_effect_or_is_reported(url):
     assert (plain != penalised) != ("repetition_penalty" in str(backend.describe()["notes"]))
 
 
-def test_a_raw_prompt_is_continued_or_reported(url):
-    backend = backend_at(url)
-    [response] = responses(backend, [ask("Once upon a", format="raw", max_tokens=2)])
-    untemplated = response.details["usage"]["prompt_tokens"] == 3
-    assert untemplated != ("raw prompt" in str(backend.describe()["notes"]))
+def test_a_raw_prompt_is_continued_or_refused(llama_server, ollama):
+    raw = ask("Once upon a", format="raw", max_tokens=2)
+    [response] = responses(backend_at(llama_server), [raw])
+    assert response.details["usage"]["prompt_tokens"] == 3
+    with pytest.raises(BackendError, match="format: raw"):
+        responses(backend_at(ollama.url), [raw])
 
 
 def test_server_sampling_leaves_the_servers_own(llama_server):

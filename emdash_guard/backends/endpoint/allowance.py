@@ -11,14 +11,12 @@ from dataclasses import dataclass, field, replace
 
 from emdash_guard.backends.endpoint.failures import Refusal
 from emdash_guard.backends.endpoint.replies import ServerReply
-from emdash_guard.files.prompts import Message
 from emdash_guard.model.digests import digest
-from emdash_guard.model.exchange import Request, Response
+from emdash_guard.model.exchange import GREETING, Request, Response
 
 Ask = Callable[[Request, int], Awaitable[ServerReply]]
 """Sends a request with this budget."""
 
-GREETING = Message("user", "Say hello.")
 GREETING_TOKENS = 4096
 _STEP = 4
 _UNHURRIED = ("default", "xhigh", "max")
@@ -100,8 +98,8 @@ class Allowances:
         """
         if request.format == "raw":
             return await ask(request, budget)
-        system = tuple(message for message in request.messages if message.role == "system")
-        opening = self._openings[digest([_mode(request), system])]
+        greeting = request.greeting()
+        opening = self._openings[digest([_mode(request), greeting.messages])]
         reply = await _watched(opening, ask(request, budget))
         if not reply.may_be_reasoning:
             return reply
@@ -110,7 +108,6 @@ class Allowances:
                 opening.changed.clear()
                 await opening.changed.wait()
             else:
-                greeting = replace(request, messages=(*system, GREETING), sample=0)
                 await _watched(opening, _greet(greeting, ask))
                 opening.greeted = True
         if opening.untagged is None:

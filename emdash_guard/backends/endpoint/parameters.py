@@ -165,8 +165,14 @@ def caveats(request: Request, sent: dict[str, Any], fingerprint: str | None) -> 
         yield f"ollama ignores {', '.join(_EXTRAS)}: the Modelfile's values or its own applied."
     if request.template_args:
         yield "ollama ignores template_args."
-    if request.format == "raw":
-        yield "ollama puts a raw prompt into the model's template."
+
+
+def require_untemplated(request: Request, fingerprint: str | None) -> None:
+    if request.format == "raw" and fingerprint == _OLLAMA:
+        raise RequestError(
+            "ollama puts a raw prompt into the model's chat template, so it cannot run a test "
+            'with `format: raw`. Leave the shipped ones out with -k "not raw".'
+        )
 
 
 def applied_by_anthropic(request: Request, sent: dict[str, Any]) -> dict[str, Any]:

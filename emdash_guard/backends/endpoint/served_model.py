@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.endpoint.allowance import GREETING, Allowances
+from emdash_guard.backends.endpoint.allowance import Allowances
 from emdash_guard.backends.endpoint.failures import ExchangeError, FatalError, Refusal
 from emdash_guard.backends.endpoint.model_names import ANTHROPIC_HOST, answers_for, same_model
 from emdash_guard.backends.endpoint.parameters import (
@@ -18,12 +18,13 @@ from emdash_guard.backends.endpoint.parameters import (
     applied_by_anthropic,
     caveats,
     expects_reasoning,
+    require_untemplated,
 )
 from emdash_guard.backends.endpoint.replies import ServerReply, read_reply
 from emdash_guard.backends.vllm.steering import DIAL_KEY, as_arguments
 from emdash_guard.errors import BackendError, RequestError
 from emdash_guard.model.digests import request_key
-from emdash_guard.model.exchange import Request, Response
+from emdash_guard.model.exchange import GREETING, Request, Response
 
 if TYPE_CHECKING:
     from emdash_guard.backends.endpoint.connection import Connection
@@ -103,8 +104,8 @@ class ServedModel:
         if failure and not isinstance(failure, Refusal):
             raise BackendError(f"{failure} {STREAK} prompts in a row have failed.")
         await self._check(control, again=True, needs_answer=True)
-        if system := [message for message in request.messages if message.role == "system"]:
-            await self._check(replace(control, messages=(*system, GREETING)), needs_answer=True)
+        if request.greeting() != control:
+            await self._check(request.greeting(), needs_answer=True)
 
     async def _check(
         self, control: Request, *, again: bool = False, needs_answer: bool = False
@@ -190,6 +191,7 @@ class ServedModel:
                     "--emdash-served-as."
                 )
             self._answered_as.add(reply.model)
+        require_untemplated(request, reply.fingerprint)
         self._caveats.update(caveats(request, sent, reply.fingerprint))
         if reply.from_anthropic or urlsplit(connection.url).hostname == ANTHROPIC_HOST:
             return self._as_anthropic_ran_it(reply, request, sent)

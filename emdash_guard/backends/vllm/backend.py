@@ -31,7 +31,7 @@ class VllmBackend(InProcessBackend):
         )
         if requests:
             self._engine = self._engine or self._start()
-            yield from self._engine.generate(requests)
+            yield from self._untagged.generate(self._engine.generate, requests)
 
     def close(self) -> None:
         if self._engine is not None:

@@ -302,3 +302,10 @@ def test_the_record_leaves_out_what_anthropic_ignores():
     assert not sent.keys() & response.details["ignored"]
     assert (sent["temperature"], described["reasoning_switch"]) == (1, False)
     assert "Anthropic's endpoint ignores seed." in described["notes"]
+
+
+def test_ollama_gives_no_verdict_on_raw_text():
+    ollama = {"system_fingerprint": "fp_ollama"}
+    server = LoopbackServer(lambda body: completion(body, "Hi") | ollama)
+    with server, pytest.raises(RequestError, match="format: raw"):
+        run(server, ask(format="raw"))

@@ -1,0 +1,42 @@
+"""Reasoning with only a closing tag, from a local model."""
+
+import pytest
+
+from emdash_guard.backends.untagged import UntaggedReasoning
+from emdash_guard.model.phases import ControlTokens
+from emdash_guard.model.rendering import render
+from emdash_guard.model.rows import Row
+from tests.support.asking import ask
+from tests.support.tiny_models import tiny_tokenizer
+
+THOUGHT = "Let me see. " * 5
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        (f"{THOUGHT}</think>Rain.", ""),
+        (f"<think>{THOUGHT}</think>Rain.", "Rain."),
+        (THOUGHT, "Let me see."),
+    ],
+)
+def test_reasoning_that_is_cut_short_is_no_answer(tmp_path, text, answer):
+    tokenizer, asked = tiny_tokenizer("qwen3"), []
+    tokenizer.save_pretrained(tmp_path)
+
+    def generate(requests):
+        asked.extend(request.prompt for request in requests)
+        for index, request in enumerate(requests):
+            row = Row(index, request, render(tokenizer, request), ControlTokens(tokenizer), None)
+            for token in tokenizer.encode(f"{text}<|im_end|>"):
+                while row.forced is not None:
+                    row.add(row.forced)
+                if not row.finished:
+                    row.add(token)
+            yield index, row.response()
+
+    check = UntaggedReasoning(tmp_path)
+    for prompt in "ab":
+        [(_, response)] = check.generate(generate, [ask(prompt, max_tokens=10)])
+        assert (response.answer, bool(response.fault)) == (answer, not answer)
+    assert asked == ["Say hello.", "a", "b"]
