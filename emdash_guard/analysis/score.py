@@ -8,6 +8,7 @@ from emdash_guard.files.responses import StoredResponse
 from emdash_guard.files.selecting import field_label, label_key
 from emdash_guard.files.shapes import model_of
 from emdash_guard.markers.document import Counting, Document, Unit
+from emdash_guard.markers.language import ENGLISH, language_of
 from emdash_guard.markers.marker import Marker
 from emdash_guard.markers.mojibake import garbled
 
@@ -34,6 +35,11 @@ class Score:
         self.failed = 0
         """They are among the empty."""
         self.first_fault: str | None = None
+        self.skipped = 0
+        """Rows that were never meant to hold a reply. They are not among the responses."""
+        self.first_skipped: str | None = None
+        self.languages: Counter[str] = Counter()
+        """The answers in each language other than English."""
         self.truncated = 0
         self.garbled = 0
         self.garbled_sign: str | None = None
@@ -44,7 +50,15 @@ class Score:
         self._totals = {m.name: _MarkerTotals(dict.fromkeys(units, 0.0)) for m in markers}
 
     def add_stored(self, response: StoredResponse, counting: Counting) -> None:
-        self.add(Document(response.answer, counting), response.reasoning)
+        if response.skipped:
+            self.skipped += 1
+            where = response.record.where
+            self.first_skipped = self.first_skipped or f"{where}: {response.skipped}"
+            return
+        answer = Document(response.answer, counting)
+        self.add(answer, response.reasoning)
+        if (language := language_of(answer.prose.text)) not in (None, ENGLISH):
+            self.languages[language] += 1
         self.truncated += response.truncated
         if response.fault:
             self.failed += 1

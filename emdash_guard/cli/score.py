@@ -28,7 +28,8 @@ def score(
     files: Annotated[
         list[Path],
         typer.Argument(
-            metavar="FILE...", help="Files of responses, logs, plain text, or run folders."
+            metavar="FILE...",
+            help="Files of responses or logs, folders of them, plain text, or runs.",
         ),
     ],
     text_field: TextFieldOption = None,
@@ -59,7 +60,7 @@ def score(
     asked: list[Unit] = [unit.value for unit in dict.fromkeys(per or ())]
     analyser = require_analyser() if "morphemes" in asked else None
     groups = score_groups(
-        grouped_responses(files, text_field, where or (), by, prompt_field),
+        grouped_responses(files, text_field, where or (), by, prompt_field, with_skipped=True),
         chosen_markers(words, pattern, markers, files),
         always + asked,
         counting.value,

@@ -1,7 +1,9 @@
 """The whole of what a record says was asked: system prompt, earlier turns, question and context."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from emdash_guard.errors import InputError
@@ -9,10 +11,11 @@ from emdash_guard.files.conversations import (
     Turn,
     UnreadableError,
     read_content,
+    read_pairs,
     read_turns,
     without_reply,
 )
-from emdash_guard.files.record import Record, field_key, is_blank, named
+from emdash_guard.files.record import Record, field_key, is_blank, named, opened
 from emdash_guard.files.shapes import (
     DIALOGUES,
     HISTORIES,
@@ -21,13 +24,15 @@ from emdash_guard.files.shapes import (
     QUESTIONS,
     REQUESTS,
     SYSTEMS,
-    UNFOLDED,
     Shape,
     holds_a_dialogue,
     names_a_question,
+    names_no_reply,
 )
 
 _IN_A_REQUEST = named(("messages", "input", "prompt", "contents"))
+_BESIDE_A_CONVERSATION = named((*SYSTEMS, *HISTORIES, *MATERIALS))
+_MAY_HOLD_A_PROMPT = re.compile("request|input|prompt|doc|instance", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -46,11 +51,53 @@ class Asked:
 
 def read_asked(record: Record, shape: Shape, prompt_field: str | None = None) -> Asked:
     """`prompt_field` names the question, or its parts as `a,b`. The other fields still count."""
-    given = [] if UNFOLDED in shape.signs else _given(record, prompt_field or shape.prompt)
+    given = _given(record, prompt_field or shape.prompt)
     for name in given or _present(record, REQUESTS):
-        if isinstance(body := record.require(name), dict) and any(map(_IN_A_REQUEST, body)):
-            inner = read_asked(replace(record, fields=body), Shape())
-            return replace(inner, fields=[f"{name}.{part}" for part in inner.fields])
+        if _is_request(record.require(name)):
+            return _asked_inside(record, name, shape)
+        if not given and _is_request(record.get(f"{name}.value")):  # A span's attribute.
+            return _asked_inside(record, f"{name}.value", shape)
+    asked = _asked_here(record, shape, given)
+    return asked if asked.fields or given else _asked_deeper(record, shape)
+
+
+def asked_before(record: Record, field: str, turns: list[Turn]) -> Asked:
+    """What a reply answers, given the turns before it in the conversation in `field`."""
+    others = {name: value for name, value in record.fields.items() if name != field}
+    if not any(turn.role == "user" for turn in turns):
+        return Asked(without_reply(turns), [field])
+    beside = {name: value for name, value in others.items() if _BESIDE_A_CONVERSATION(name)}
+    asked = _asked_here(replace(record, fields=beside | {"messages": turns}), Shape(), [])
+    return replace(asked, fields=[field if name == "messages" else name for name in asked.fields])
+
+
+def _is_request(value: object) -> bool:
+    body = opened(value)
+    # JSON in a cell may be what the prompt is about, unless it holds a conversation.
+    is_field = _IN_A_REQUEST if body is value else holds_a_dialogue
+    return isinstance(body, dict) and any(map(is_field, body))
+
+
+def _asked_inside(record: Record, name: str, shape: Shape) -> Asked:
+    first, _, rest = (shape.reply or "").partition(".")
+    inside = replace(record, fields=opened(record.get(name)))
+    asked = read_asked(inside, Shape(reply=rest if first == name else None))
+    return replace(asked, fields=[f"{name}.{part}" for part in asked.fields])
+
+
+def _asked_deeper(record: Record, shape: Shape) -> Asked:
+    """Traces keep the prompt inside other objects, beside the reply or in one named for it."""
+    for name, value in record.fields.items():
+        may_hold = _MAY_HOLD_A_PROMPT.search(name) or not names_no_reply(name)
+        if may_hold and name != shape.reply and isinstance(opened(value), dict):
+            with suppress(InputError, RecursionError):
+                asked = _asked_inside(record, name, shape)
+                if asked.text and not asked.text.isdecimal():
+                    return asked
+    return Asked([], [])
+
+
+def _asked_here(record: Record, shape: Shape, given: list[str]) -> Asked:
     if shape.prompt:
         # The table names the prompt as it was sent, so other fields add nothing to it.
         record, shape = replace(record, fields={n: record.get(n) for n in given}), Shape()
@@ -120,7 +167,8 @@ def _questions(record: Record, reply: list[str], chat: list[str]) -> list[str]:
     if len(likely) > 1:
         raise _competing(record, likely)
     speakers = ("user", "human") if record.has("assistant") else ()
-    return likely or [n for n in _present(record, ["text", *speakers]) if n in others][:1]
+    last = ["problem", "inputs", "text", *speakers]
+    return likely or [n for n in _present(record, last) if n in others][:1]
 
 
 def _conversation(
@@ -142,10 +190,9 @@ def _turns(record: Record, name: str) -> list[Turn] | None:
     match value:
         case [str() as only]:
             value = only
-        case [[str(), str()], *_] if all(isinstance(pair, list) for pair in value):
-            roles = ("user", "assistant")
-            return [read_content(t, r) for pair in value for t, r in zip(pair, roles, strict=False)]
     try:
+        if pairs := read_pairs(value):
+            return pairs
         return read_turns(value, transcripts=holds_a_dialogue(name))
     except UnreadableError as problem:
         raise record.error(f"the field {name!r} {problem}") from None
@@ -161,6 +208,8 @@ def _part(record: Record, name: str, role: str = "user") -> Turn:
     try:
         return read_content(value, role)
     except UnreadableError as problem:
+        if isinstance(value, dict):  # The variables of a template.
+            return Turn(role, _as_text(value))
         fix = f"Name the prompt's text with {NAME_THE_PROMPT}."
         raise record.error(f"the field {name!r} {problem} {fix}") from None
 

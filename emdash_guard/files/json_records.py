@@ -3,14 +3,14 @@
 import json
 import sys
 import zlib
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from emdash_guard.errors import InputError
 from emdash_guard.files.json_stream import JsonStream, invalid_json
-from emdash_guard.files.record import Record, Wanted, as_record
+from emdash_guard.files.json_tables import read_keyed_table
+from emdash_guard.files.record import Record, Wanted, as_record, first_of
 from emdash_guard.files.shapes import known_shape
 from emdash_guard.files.text_file import MAX_RECORD_CHARS, open_text, read_lines, record_too_long
 
@@ -35,7 +35,10 @@ def read_json_lines(path: Path) -> Iterator[Record]:
 
 def read_json(path: Path, wanted: Wanted) -> Iterator[Record]:
     """The items of the file's list of records, or else its top-level values."""
-    chosen = _find_list(path, wanted)
+    if (table := read_keyed_table(path, wanted)) is not None:
+        yield from table
+        return
+    chosen, columns = _find_list(path, wanted)
     with open_text(path) as file:
         stream = JsonStream(path, file)
         while stream.peek():
@@ -44,10 +47,14 @@ def read_json(path: Path, wanted: Wanted) -> Iterator[Record]:
                 yield as_record(stream.value(), path, line)
                 continue
             for keys in _leaves(stream):
-                if keys == chosen and stream.peek() == "[":
-                    yield from (as_record(item, path, line) for line, item in stream.items())
-                else:
-                    _skim(stream)
+                if keys != chosen or stream.peek() != "[":
+                    stream.skim()
+                    continue
+                for line, item in stream.items():
+                    if columns and not (isinstance(item, list) and len(item) == len(columns)):
+                        raise InputError(f"{path}:{line}: expected a row of {len(columns)} cells.")
+                    row = dict(zip(columns, item, strict=True)) if columns else item
+                    yield as_record(row, path, line)
 
 
 def read_eval(path: Path) -> Iterator[Record]:
@@ -82,16 +89,6 @@ def _leaves(stream: JsonStream, keys: Keys = ()) -> Iterator[Keys]:
         yield keys
 
 
-def _skim(stream: JsonStream) -> Any:
-    """Pass over a value. Of a list, only the first item is kept."""
-    if stream.peek() != "[":
-        return stream.value()
-    items = stream.items()
-    _, first = next(items, (0, None))
-    deque(items, maxlen=0)
-    return [first]
-
-
 def _is_one_value(keys: Keys, first: dict[str, Any]) -> bool:
     """Whether a list is one record's conversation, or an API's choices or parts."""
     in_a_reply = keys[-1] in ("choices", "candidates", "output", "content", "parts")
@@ -99,31 +96,51 @@ def _is_one_value(keys: Keys, first: dict[str, Any]) -> bool:
     return is_part or "role" in first or {"from", "value"} <= first.keys()
 
 
-def _find_list(path: Path, wanted: Wanted) -> Keys | None:
-    """The keys that lead to the records. None means that each top-level value is a record."""
-    objects: dict[Keys, dict[str, Any]] = {}
-    strings: list[Keys] = []
+def _find_list(path: Path, wanted: Wanted) -> tuple[Keys | None, list[str]]:
+    """The keys that lead to the records, and their columns if each is a list of cells.
+
+    No keys means that each top-level value is a record.
+    """
+    lists: dict[Keys, Any] = {}
+    columns: dict[Keys, list[str]] = {}
     is_record = False
     with open_text(path) as file:
         stream = JsonStream(path, file)
         if stream.peek() != "{":
-            return () if stream.peek() == "[" else None
+            return () if stream.peek() == "[" else None, []
         for keys in _leaves(stream):
-            match _skim(stream):
-                case [dict() as first] if not _is_one_value(keys, first):
-                    objects[keys] = first
-                    is_record = is_record or any(map(wanted, keys[:1]))
-                case [str()]:
-                    strings.append(keys)
-                case _:
-                    is_record = is_record or any(map(wanted, keys[:1]))
+            value = stream.value() if keys[-1] == "columns" else stream.skim()
+            if isinstance(value, list) and value:
+                lists[keys] = value[0]
+            if keys[-1] == "columns" and isinstance(value, list):
+                columns[keys[:-1]] = [str(first_of(name, ["name"]) or name) for name in value]
+            is_strings = isinstance(lists.get(keys), str)
+            is_record = is_record or (wanted(keys[0]) and not is_strings)
         if stream.peek() == "{":
-            return None
+            return None, []
+    for keys, names in columns.items():
+        for rows in ((*keys, "data"), (*keys, "rows")):
+            if rows in lists and isinstance(lists[rows], list):
+                return rows, names
+    lists = {keys: first for keys, first in lists.items() if keys[-1] != "columns"}
+    if columns and not lists and not is_record:
+        return ("data",), []
+    return _choose_list(path, wanted, lists, is_record), []
+
+
+def _choose_list(
+    path: Path, wanted: Wanted, lists: dict[Keys, Any], is_record: bool
+) -> Keys | None:
+    """`lists` has the first item of each. `is_record` says that the file has a wanted field."""
+    objects = {k: v for k, v in lists.items() if isinstance(v, dict) and not _is_one_value(k, v)}
+    strings = [keys for keys, first in lists.items() if isinstance(first, str)]
     for keys, first in objects.items():
         if (shape := known_shape(Record(first, path, 1))) and shape.inside == ".".join(keys):
             return keys
     found = [keys for keys, names in objects.items() if any(map(wanted, names))]
     if not found and not is_record:
+        if len(objects) + len(strings) < len(lists) and not objects:
+            return None  # Its list is a conversation.
         found = list(objects) or strings
     if len(found) > 1:
         names = ", ".join(repr(".".join(keys)) for keys in found[:10])

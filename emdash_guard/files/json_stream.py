@@ -6,6 +6,7 @@ writes is accepted.
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -66,6 +67,15 @@ class JsonStream:
         """The line and value of each item of the list that starts here."""
         for _ in self._members("]"):
             yield self.line, self.value()
+
+    def skim(self) -> Any:
+        """Pass over a value. Of a list, only the first item is kept."""
+        if self.peek() != "[":
+            return self.value()
+        items = self.items()
+        _, first = next(items, (0, None))
+        deque(items, maxlen=0)
+        return [first]
 
     def keys(self) -> Iterator[str]:
         """Each key of the object that starts here. The caller reads its value."""

@@ -1,9 +1,11 @@
-"""Logs in which a record is not one exchange, turned into records that are."""
+"""Logs in which a record is not one exchange: a turn a row, a tree of turns, or a trace."""
 
+import json
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
+from pathlib import Path
 from typing import Any
 
 from emdash_guard.files.conversations import (
@@ -12,133 +14,305 @@ from emdash_guard.files.conversations import (
     ROLES,
     Turn,
     UnreadableError,
+    as_message,
     read_turns,
     role_of,
 )
-from emdash_guard.files.record import Record, field_key, first_of, lookup, named, peek
+from emdash_guard.files.record import Record, field_key, first_of, lookup, named, nested, peek
+from emdash_guard.files.replies import Place, unknown_speaker
+from emdash_guard.files.scratch import scratch
 from emdash_guard.files.selecting import Where, conditions
-from emdash_guard.files.shapes import UNFOLDED, names_a_reply
+from emdash_guard.files.shapes import names_a_reply
 
 MAX_TURNS = 5_000
+NOT_A_CHAT = "it holds no message"
 
 _CONVERSATION_ID = re.compile(
-    r"(conversation|conv|chat|dialog|dialogue|session|thread|ticket|case)(id|uuid|no|number)?"
+    r"(conversation|conv|chat|dialog|dialogue|session|thread|ticket|case|messagetree)"
+    r"(id|uuid|no|number)?"
 )
-_ORDERS = ("turn", "turn_id", "turn_index", "turn_number", "index", "position", "seq", "sequence")
+_ORDERS = (
+    *("turn", "turn_id", "turn_index", "turn_number", "index", "position", "seq", "sequence"),
+    *("created_at", "timestamp"),
+)
+_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d")
+_TREES = {"mapping": "current_node", "chat.history.messages": "chat.history.current_id"}
+"""Where an export keeps its tree of messages, and the last message that the user saw."""
+_KIND_FIELDS = ("span_kind", "span_type", "run_type", "type", "attributes.openinference.span.kind")
+_CALLS_A_MODEL = ("llm", "generation", "chatmodel")
+_OTHER_STEPS = re.compile(
+    "span|event|chain|agent|tool|retriever|reranker|embedding|guardrail|evaluator|parser|prompt"
+)
 
 _Thread = list[tuple[Record, Turn]]
 
 
-def exchanges(records: Iterable[Record], *, whole: bool = False) -> Iterator[Record]:
-    """A record for each reply, with what led up to it, or with `whole` for each conversation."""
-    head, records = peek(records)
-    threads: Iterable[_Thread]
-    if head and head[0].has("mapping") and head[0].has("current_node"):
-        threads, source = map(_shown_branch, records), "mapping (ChatGPT export)"
-    elif content := _turn_per_row(head):
-        threads, source = _threads(records, _conversation_id(head)), f"{content} (a turn a row)"
+@dataclass(frozen=True, slots=True)
+class LogRecord(Record):
+    """A row that the log around it explains: a turn in a conversation, or no chat at all."""
+
+    place: Place | None = None
+    skipped: str | None = None
+
+
+def exchanges(
+    records: Iterable[Record],
+    text_field: str | None = None,
+    where: Where = (),
+    by: str | None = None,
+    *,
+    whole: bool = False,
+) -> Iterator[Record]:
+    """The records, with a log's turns put together.
+
+    A log gives a record for each of the assistant's turns, or with `whole` for each conversation.
+    """
+    head, records = peek(Record(nested(r.fields), r.path, r.line) for r in records)
+    threads: Iterable[_Thread | LogRecord]
+    if not text_field and (tree := _tree(head)):
+        threads = (_shown_branch(record, tree) for record in records)
+        source = tree
+    elif (rows := _turn_per_row(head, text_field)) and not _asks_for_speakers(rows, where, by):
+        threads, source = rows.threads(records), f"{rows.content} (a turn a row)"
     elif head and head[0].has("resps"):
         # lm-eval writes every response again for each of a task's filters.
         return (record for record in records if record.get("filter") == head[0].get("filter"))
+    elif any(_kind(record) in _CALLS_A_MODEL for record in head):
+        return map(_as_step, records) if not _names(_KIND_FIELDS, where) else records
     else:
         return records
     return (record for thread in threads for record in _unfold(thread, source, whole))
 
 
-def asks_for_speakers(where: Where, by: str | None) -> bool:
+def conversation_id(record: Record) -> str | None:
+    """The field that names the record's conversation."""
+    names = (name for name in record.fields if _CONVERSATION_ID.fullmatch(field_key(name)))
+    return next((name for name in names if _is_id(record.fields[name])), None)
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """How a log with a turn a row is laid out."""
+
+    speaker: str | None
+    """The field with the role, if it has an unusual name."""
+    content: str
+    is_named: bool
+    """Whether `content` has to be looked up, as no message would call its text that."""
+    key: str | None
+    has_assistant: bool
+
+    def threads(self, records: Iterable[Record]) -> Iterator[_Thread | LogRecord]:
+        """The rows of a conversation may lie anywhere in the file, so they are sorted on disk."""
+        with scratch("rows (thread, path, line, fields)") as database:
+            for record in records:
+                if not self._message(record):
+                    yield _skipped(record, NOT_A_CHAT)
+                    continue
+                thread = ascii(record.get(self.key) if self.key else record.path)
+                row = thread, json.dumps(str(record.path)), record.line
+                fields = json.dumps(record.fields, default=str)
+                database.execute("INSERT INTO rows VALUES (?, ?, ?, ?)", (*row, fields))
+            database.execute("CREATE INDEX by_thread ON rows (thread)")
+            ordered = database.execute(
+                "SELECT rows.* FROM (SELECT thread, min(rowid) AS first FROM rows GROUP BY thread)"
+                " JOIN rows USING (thread) ORDER BY first, rows.rowid"
+            )
+            for _, rows in groupby(ordered, key=lambda row: row[0]):
+                stored = (Record(json.loads(f), Path(json.loads(p)), n) for _, p, n, f in rows)
+                yield from self._conversations(stored)
+
+    def _conversations(self, records: Iterable[Record]) -> Iterator[_Thread | LogRecord]:
+        thread: _Thread = []
+        for record in records:
+            turns = _turns(record, self._message(record))
+            if unknown := next((turn.role for turn in turns if turn.role not in ROLES), None):
+                if not self.has_assistant:
+                    raise record.error(f"this conversation {unknown_speaker(unknown)}")
+                yield _skipped(record, f"it {unknown_speaker(unknown)}")
+                continue
+            # With no id to go by, a system prompt after a reply opens another conversation.
+            is_new = not self.key and turns[0].role == "system" and _has_reply(thread[-1:])
+            if is_new or len(thread) > MAX_TURNS:
+                yield _in_order(thread) if self.key else thread
+                thread = []
+            thread += [(record, turn) for turn in turns]
+        yield _in_order(thread) if self.key else thread
+
+    def _message(self, record: Record) -> dict[str, Any] | None:
+        fields = dict(record.fields)
+        message = as_message(
+            fields | {"role": record.get(self.speaker)} if self.speaker else fields
+        )
+        if message and self.is_named:
+            return {n: v for n, v in message.items() if field_key(n) not in CONTENT_FIELDS} | {
+                "content": record.get(self.content)
+            }
+        # A session's notes, such as `{"type": "system", "subtype": "init"}`, say nothing.
+        said = (*CONTENT_FIELDS, "tool_calls", "function_call")
+        return message if message and any(map(named(said), message)) else None
+
+
+def _turn_per_row(head: list[Record], text_field: str | None) -> _Rows | None:
+    speaker = None
+    turns = [(r, message) for r in head if (message := as_message(dict(r.fields)))]
+    roles = [role_of(message) for _, message in turns]
+    if "user" not in roles and (speaker := _speaker_field(head)):
+        turns = [(record, dict(record.fields)) for record in head]
+        roles = [ROLES.get(field_key(str(record.get(speaker)))) for record in head]
+    if "user" not in roles and not {"assistant", "tool"} <= set(roles):
+        return None
+    # `role` may be an account's, in a row that holds a whole exchange, and `author` a text's.
+    asking = [record for (record, _), role in zip(turns, roles, strict=True) if role == "user"]
+    if any(map(_holds_an_exchange, asking)):
+        return None
+    first, message = turns[0]
+    ids = [str(record.get("id")) for record, _ in turns]
+    key = conversation_id(first) or ("id" if first.has("id") and _are_shared(ids, roles) else None)
+    if not (key or "assistant" in roles or (first.has("role") and len(set(roles)) > 1)):
+        return None
+    usual = next((n for _, m in turns for n in CONTENT_FIELDS if n in map(field_key, m)), None)
+    content = text_field or usual or _longest_field(turns)
+    is_named = content != usual and any(record.has(content) for record, _ in turns)
+    if content != usual and not is_named:
+        return None
+    return _Rows(speaker, content, is_named, key, "assistant" in roles)
+
+
+def _speaker_field(head: list[Record]) -> str | None:
+    """A field of any name whose values are all roles, with a user's turn before a reply."""
+    for name in head[0].fields if head else ():
+        roles = [ROLES.get(field_key(str(record.get(name))[:20])) for record in head]
+        if all(roles) and ("user", "assistant") in pairwise(roles):
+            return name
+    return None
+
+
+def _holds_an_exchange(record: Record) -> bool:
+    return any(
+        names_a_reply(name) and not str(value).isdecimal()
+        for name, value in record.fields.items()
+        if isinstance(value, str) and value.strip() and field_key(name) != "answer"
+    ) or bool(record.has("answer") and first_of(record.fields, ("prompt", "question")))
+
+
+def _are_shared(ids: list[str], roles: list[str | None]) -> bool:
+    """Whether a user's turn and a reply have one id, which is then their conversation's."""
+    asked = {one for one, role in zip(ids, roles, strict=True) if role == "user"}
+    return any(one in asked for one, role in zip(ids, roles, strict=True) if role != "user")
+
+
+def _longest_field(turns: list[tuple[Record, dict[str, Any]]]) -> str:
+    """The field with the most words."""
+
+    def words(name: str) -> int:
+        return sum(len(str(record.get(name, "")).split()) for record, _ in turns)
+
+    return max(turns[0][0].fields, key=words)
+
+
+def _asks_for_speakers(rows: _Rows, where: Where, by: str | None) -> bool:
     """Whether the user wants a log's rows as they stand, and not only the model's replies."""
-    is_role = named(ROLE_FIELDS)
+    is_role = named([rows.speaker] if rows.speaker else ROLE_FIELDS)
     wanted = {ROLES.get(field_key(value)) for name, value in conditions(where) if is_role(name)}
     return is_role(by or "") or bool(wanted - {"assistant"})
 
 
-def _unfold(thread: _Thread, source: str, whole: bool) -> Iterator[Record]:
-    if len(thread) > MAX_TURNS:
-        raise thread[0][0].error(
-            f"this conversation has over {MAX_TURNS:,} turns. If it is several, tell them apart "
-            "with a field 'conversation_id'."
-        )
+def _in_order(thread: _Thread) -> _Thread:
+    """By the rows' numbers or times, if they all have one."""
+    places = [str(first_of(record.fields, _ORDERS)).strip() for record, _ in thread]
+    order: list[Any] = places
+    if all(place.replace(".", "", 1).isdecimal() for place in places):
+        order = list(map(float, places))
+    elif not all(map(_ISO_TIME.match, places)):
+        return thread
+    return [thread[at] for at in sorted(range(len(thread)), key=order.__getitem__)]
+
+
+def _unfold(thread: _Thread | LogRecord, source: str, whole: bool) -> Iterator[Record]:
+    if isinstance(thread, LogRecord):
+        yield thread
+        return
     turns = [turn for _, turn in thread]
-    for end, (record, turn) in enumerate(thread, 1):
-        is_reply = turn.role == "assistant" and not turn.calls
-        if end == len(thread) or (is_reply and not whole):
-            yield replace(
-                record, fields={**record.fields, "messages": turns[:end], UNFOLDED: source}
-            )
+    ends = [at for at, turn in enumerate(turns) if turn.role == "assistant"]
+    if turns and (whole or not ends):
+        ends = [len(turns) - 1]
+    for at in ends:
+        record = thread[at][0]
+        yield LogRecord(record.fields, record.path, record.line, Place(source, turns, at))
 
 
-def _turn_per_row(head: list[Record]) -> str | None:
-    """The field with the text, if each record is one speaker's turn."""
-    roles = {role_of(record.fields) for record in head}
-    if "user" not in roles or None in roles:
-        return None
-    # `role` may be an account's, in a row that holds a whole exchange, and `author` a text's.
-    if any(map(names_a_reply, head[0].fields)) or head[0].has("prompt"):
-        return None
-    if not (_conversation_id(head) or (head[0].has("role") and len(roles) > 1)):
-        return None
-    return next((name for name in CONTENT_FIELDS if head[0].has(name)), None)
+def _has_reply(thread: _Thread) -> bool:
+    return any(turn.role == "assistant" for _, turn in thread)
 
 
-def _conversation_id(head: list[Record]) -> str | None:
-    names = [name for name in head[0].fields if _CONVERSATION_ID.fullmatch(field_key(name))]
-    is_shared = head[0].has("id") and len({str(record.get("id")) for record in head}) < len(head)
-    return names[0] if names else "id" if is_shared else None
+def _tree(head: list[Record]) -> str | None:
+    trees = (n for n, last in _TREES.items() if any(r.has(n) and r.has(last) for r in head))
+    return next(trees, None)
 
 
-def _threads(records: Iterable[Record], key: str | None) -> Iterator[_Thread]:
-    """The rows of a log may come in any order, so all of them are held."""
-    rows: dict[str, list[Record]] = defaultdict(list)
-    for record in records:
-        rows[str(record.get(key)) if key else ""].append(record)
-    for conversation in rows.values():
-        places = [str(first_of(record.fields, _ORDERS)).strip() for record in conversation]
-        if all(place.removesuffix(".0").isdecimal() for place in places):
-            placed = sorted(zip(places, conversation, strict=True), key=lambda row: float(row[0]))
-            conversation = [record for _, record in placed]
-        yield [(record, turn) for record in conversation for turn in _turns(record, record.fields)]
-
-
-def _shown_branch(record: Record) -> _Thread:
-    """ChatGPT's export is a tree. Edited and regenerated turns are on its other branches."""
-    nodes = record.require("mapping")
-    if not isinstance(nodes, dict):
-        raise record.error("the field 'mapping' is not a tree of messages.")
+def _shown_branch(record: Record, tree: str) -> _Thread | LogRecord:
+    """The turns that the user last saw. Edited and regenerated ones are on other branches."""
+    nodes = record.get(tree)
+    if not (isinstance(nodes, dict) and nodes):
+        return _skipped(record, NOT_A_CHAT)
     parents = {
         child: key for key, node in nodes.items() for child in lookup(node, "children") or ()
     }
     messages: list[Any] = []
-    key = record.get("current_node") or next(reversed(nodes), None)
+    key = str(record.get(_TREES[tree]))
+    key = key if key in nodes else next(reversed(nodes))
     while key in nodes and len(messages) < len(nodes):
-        messages.append(lookup(nodes[key], "message"))
-        key = lookup(nodes[key], "parent") or parents.get(key)
-    about = {name: value for name, value in record.fields.items() if name != "mapping"}
+        messages.append(lookup(nodes[key], "message", nodes[key]))
+        key = str(first_of(nodes[key], ("parent", "parent_id")) or parents.get(key))
+    about = {n: value for n, value in record.fields.items() if n != tree.partition(".")[0]}
     thread: _Thread = []
-    for message in filter(None, reversed(messages)):
+    for message in filter(as_message, reversed(messages)):
         # The user's custom instructions are a hidden message.
         told = [
             lookup(message, f"content.{name}") for name in ("user_profile", "user_instructions")
         ]
         if any(told):
             message = {"role": "system", "content": list(filter(None, told))}
+        model = first_of(message, ("metadata.model_slug", "model"))
         stated = {
-            "model": lookup(message, "metadata.model_slug") or about.get("default_model_slug"),
+            "model": model or about.get("default_model_slug"),
             "finish_details": lookup(message, "metadata.finish_details"),
         }
         row = replace(record, fields=about | stated)
         thread += [
             (row, turn)
             for turn in _turns(record, message)
-            if turn.text or turn.calls or turn.attachments
+            if turn.text or turn.calls or turn.attachments or lookup(message, "error")
         ]
-    return thread
+    return thread or _skipped(record, NOT_A_CHAT)
 
 
 def _turns(record: Record, message: Any) -> list[Turn]:
     try:
-        turns = read_turns(message)
+        return read_turns(message) or []
     except UnreadableError as problem:
         raise record.error(f"this conversation {problem}") from None
-    if not turns or any(turn.role not in ROLES for turn in turns):
-        raise record.error("this turn's role is not user, assistant, system or tool.")
-    return turns
+
+
+def _kind(record: Record) -> str:
+    return field_key(str(first_of(record.fields, _KIND_FIELDS))[:20])
+
+
+def _as_step(record: Record) -> Record:
+    """A trace also has rows for tools, and for the steps around a model that repeat its reply."""
+    if _OTHER_STEPS.fullmatch(kind := _kind(record)):
+        return _skipped(record, f"it is a step of the kind {kind!r}, and not a call of a model")
+    return record
+
+
+def _names(fields: Iterable[str], where: Where) -> bool:
+    return any(named(fields)(name) for name, _ in conditions(where))
+
+
+def _is_id(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, str) and 0 < len(value) < 200)
+
+
+def _skipped(record: Record, why: str) -> LogRecord:
+    return LogRecord(record.fields, record.path, record.line, skipped=why)

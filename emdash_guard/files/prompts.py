@@ -25,16 +25,16 @@ from pydantic import (
 from pydantic_core import CoreSchema
 
 from emdash_guard.errors import InputError
-from emdash_guard.files.asked import Asked, read_asked
-from emdash_guard.files.conversations import ROLES, ToolCall, Turn, parse_json
+from emdash_guard.files.asked import Asked, asked_before, read_asked
+from emdash_guard.files.conversations import ROLES, ToolCall, Turn
 from emdash_guard.files.expected import ExpectedKey, expected_in
-from emdash_guard.files.logs import exchanges
+from emdash_guard.files.logs import MAX_TURNS, LogRecord, exchanges
 from emdash_guard.files.problems import list_problems
-from emdash_guard.files.record import Record, first_of, is_blank
-from emdash_guard.files.records import RECORD_SUFFIXES, read_records, unknown_format
+from emdash_guard.files.record import Record, first_of, is_blank, parse_json
+from emdash_guard.files.records import RECORD_SUFFIXES, holds_records, read_records, unknown_format
 from emdash_guard.files.responses import responses_file
 from emdash_guard.files.selecting import Where, selected
-from emdash_guard.files.shapes import NAME_THE_PROMPT, UNFOLDED, Shape, known_shape, prompt_fields
+from emdash_guard.files.shapes import NAME_THE_PROMPT, Shape, known_shape, prompt_fields
 from emdash_guard.files.text_file import read_lines, suffix_of
 from emdash_guard.files.yaml_file import load_yaml
 from emdash_guard.files.yaml_hints import QUOTE_IT
@@ -204,8 +204,9 @@ def read_prompt_file(
     """A YAML list, a file with a prompt a line, or any file of records, less their last replies."""
     path = responses_file(Path(path))
     suffix = suffix_of(path)
-    if suffix in RECORD_SUFFIXES:
-        records = exchanges(read_records(path, prompt_fields(prompt_field)), whole=True)
+    if holds_records(path, wanted := prompt_fields(prompt_field)):
+        rows = exchanges(read_records(path, wanted), whole=True)
+        records = (row for row in rows if not (isinstance(row, LogRecord) and row.skipped))
         return _from_records(
             selected(records, where, path, "prompts"), prompt_field, expected_field
         )
@@ -262,13 +263,21 @@ def _from_records(
     prompts, fields, has_tools = [], dict[str, None](), False
     for record in records:
         shape = known_shape(record) or Shape()
-        asked = read_asked(record, shape, prompt_field)
+        if isinstance(record, LogRecord) and (place := record.place):
+            if len(place.turns) > MAX_TURNS:
+                raise record.error(
+                    f"this conversation has over {MAX_TURNS:,} turns. If it is several, tell "
+                    "them apart with a field 'conversation_id'."
+                )
+            asked = asked_before(Record({}, record.path, record.line), place.field, place.turns)
+        else:
+            asked = read_asked(record, shape, prompt_field)
         _require_whole(record, asked)
         expected = {"expected": expected_in(record, expected_field)}
         prompts.append(as_prompt(record, asked.turns).model_copy(update=expected))
         fields |= dict.fromkeys(asked.fields)
         has_tools = has_tools or first_of(record.fields, _TOOL_FIELDS) is not None
-    read_from = record.fields.get(UNFOLDED) or shape.describe(", ".join(fields))
+    read_from = shape.describe(", ".join(fields))
     return PromptFile(prompts, read_from + ("; tool definitions are not sent" if has_tools else ""))
 
 

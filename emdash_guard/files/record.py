@@ -1,6 +1,9 @@
 """One row of a user's data file, and how its fields are named."""
 
+import ast
+import json
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,7 +14,9 @@ from typing import Any
 from emdash_guard.errors import InputError, did_you_mean
 
 MISSING: Any = object()
-_LOOKAHEAD = 100
+LOOKAHEAD = 100
+_OPENS_AS_DATA = re.compile(r"""\s*+(?:[\[{]\s*+){1,4}["']""")
+_PATH = re.compile(r"[^.\s]+(?:\.[^.\s]+){1,15}")
 
 Wanted = Callable[[str], bool]
 """Whether a field's name is one that the reader is looking for."""
@@ -51,6 +56,28 @@ def is_blank(value: Any) -> bool:
     return value in (None, [], {}) or value != value  # pandas writes a missing value as NaN.
 
 
+def parse_json(text: str) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return None
+
+
+def opened(value: Any) -> Any:
+    """The list or object that a cell holds as JSON, or as pandas prints it. Else the value."""
+    if isinstance(value, str) and _OPENS_AS_DATA.match(value):
+        return _parse_cell(value) or value
+    return value
+
+
+def nested(fields: Any, depth: int = 3) -> Any:
+    """An object as it was before it was flattened into names such as `choices.0.text`."""
+    if not (depth and isinstance(fields, dict)):
+        return fields
+    fields = {name: nested(value, depth - 1) for name, value in fields.items()}
+    return _unflattened(fields) if _has_paths(tuple(fields)) else fields
+
+
 @dataclass(frozen=True, slots=True)
 class Record:
     fields: Mapping[str, Any]
@@ -85,25 +112,29 @@ class Record:
 
 
 def as_record(value: Any, path: Path, line: int) -> Record:
-    """A JSON object is a record. So is a string or null, as `text`, and a list of `messages`."""
+    """An object is a record. A string or null becomes its `text`, and a list its numbered cells."""
     if isinstance(value, dict):
         return Record(value, path, line)
     if value is None or isinstance(value, str):
         return Record({"text": value}, path, line)
-    if isinstance(value, list) and value and all(lookup(turn, "role") for turn in value):
-        return Record({"messages": value}, path, line)
-    found = "a list" if isinstance(value, list) else repr(value)
-    raise InputError(f"{path}:{line}: expected a JSON object or string, but found {found}.")
+    if not isinstance(value, list):
+        raise InputError(f"{path}:{line}: expected a JSON object or string, but found {value!r}.")
+    if all(isinstance(item, dict) for item in value):
+        name = "outputs" if value and "generated_text" in value[0] else "messages"
+        return Record({name: value}, path, line)
+    return Record({str(column): cell for column, cell in enumerate(value)}, path, line)
 
 
 def peek(records: Iterable[Record]) -> tuple[list[Record], Iterator[Record]]:
     """The first records, from which a file's shape is told, and all of them."""
     rest = iter(records)
-    head = list(islice(rest, _LOOKAHEAD))
+    head = list(islice(rest, LOOKAHEAD))
     return head, chain(head, rest)
 
 
 def _child(value: Any, name: str) -> Any:
+    if isinstance(value, str):
+        value = opened(value)
     if isinstance(value, dict):
         if name in value:
             return value[name]
@@ -116,3 +147,46 @@ def _child(value: Any, name: str) -> Any:
 @lru_cache(maxsize=256)
 def _spellings(names: tuple[Any, ...]) -> dict[str, Any]:
     return {field_key(str(name)): name for name in reversed(names)}
+
+
+@lru_cache(maxsize=8)
+def _parse_cell(text: str) -> Any:
+    if (value := parse_json(text)) is not None:
+        return nested(value)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            # NumPy prints an array's items with no commas between them.
+            value = ast.literal_eval(text.strip().replace("}\n {", "}, {"))
+            return nested(json.loads(json.dumps(value)))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
+
+
+@lru_cache(maxsize=256)
+def _has_paths(names: tuple[str, ...]) -> bool:
+    return any(_PATH.fullmatch(str(name)) for name in names)
+
+
+def _unflattened(fields: dict[str, Any]) -> dict[str, Any]:
+    whole: dict[str, Any] = {}
+    parts: dict[str, dict[str, Any]] = {}
+    for name, value in fields.items():
+        first, _, rest = str(name).partition(".")
+        taken = fields.get(first)
+        if rest and _PATH.fullmatch(name) and (is_blank(taken) or isinstance(taken, dict)):
+            whole.setdefault(first, None)
+            parts.setdefault(first, dict(taken) if isinstance(taken, dict) else {})[rest] = value
+        else:
+            whole[name] = value
+    for name, part in parts.items():
+        inner = _unflattened(part)
+        if "0" in inner and all(map(str.isdecimal, inner)):
+            # A table has columns for its longest list, which shorter lists leave blank.
+            whole[name] = [inner[at] for at in sorted(inner, key=int) if _is_filled(inner[at])]
+        else:
+            whole[name] = inner
+    return whole
+
+
+def _is_filled(value: Any) -> bool:
+    return any(map(_is_filled, value.values())) if isinstance(value, dict) else not is_blank(value)

@@ -1,22 +1,38 @@
-"""The replies in a record's field, and how each of them ended."""
+"""The replies in a record's field, whether it holds text, messages or an API's whole answer."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from emdash_guard.files.conversations import (
     ROLES,
     Turn,
     UnreadableError,
-    parse_json,
+    as_message,
+    calls_in,
     read_content,
+    read_pairs,
     read_turns,
     reasoning_in,
+    role_of,
 )
-from emdash_guard.files.record import MISSING, Record, first_of, is_blank, lookup, named
-from emdash_guard.files.shapes import API_REPLIES, NAME_THE_REPLY, UNFOLDED, Shape, holds_a_dialogue
-from emdash_guard.markers.reasoning import split_reasoning
+from emdash_guard.files.endings import ending, ends_in_a_call
+from emdash_guard.files.record import MISSING, Record, is_blank, lookup, opened, parse_json
+from emdash_guard.files.shapes import (
+    AMBIGUOUS,
+    CONVERSATIONS,
+    HISTORIES,
+    NAME_THE_REPLY,
+    QUESTIONS,
+    SAMPLES,
+    VAGUE,
+    Shape,
+    holds_a_dialogue,
+    names_a_reply,
+    snake,
+)
+from emdash_guard.markers.reasoning import Split, split_reasoning, split_reply
 
 FINISHED = frozenset(
     {"stop", "end_turn", "stop_sequence", "eos", "eos_token", "end", "complete", "completed"}
@@ -25,25 +41,35 @@ FINISHED = frozenset(
 CUT_SHORT = frozenset(
     {"length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"}
 )
-"""With `FINISHED`, the finish reasons of an answer. Any other is a fault."""
+"""With `FINISHED`, the finish reasons with which an endpoint gives an answer."""
 
-_FINISH_FIELDS = (
-    "finish_reason",
-    "stop_reason",
-    "done_reason",
-    "incomplete_details.reason",
-    "finish_details.type",
-)
-_ERROR_FIELDS = ("fault", "error", "error_message", "exception")
-_STATUS_FIELDS = ("status_code", "http_status", "status")
-_NO_ERROR = ("none", "null", "nan", "n/a", "na", "false", "no", "0", "0.0", "-")
-_FAILED = re.compile(
-    r"[45]\d\d(\.0)?|error(ed)?|fail(ed|ure)|expired|cancell?ed|time_?out|filtered"
-)
-_ENDS = named((*_FINISH_FIELDS, *_ERROR_FIELDS, *_STATUS_FIELDS, "truncated"))
+CALLS_A_TOOL = "it only calls a tool"
 _FAILED_CALL = "$ERROR$"
 """What MT-Bench and Arena-Hard store as the answer when the API fails."""
-_API_REPLY_AS_TEXT = re.compile(r'\s*+\{.*?"(?:finish|stop)_reason"', re.DOTALL)
+_MAX_DEPTH = 10
+_ENVELOPES = (*SAMPLES, "generations", "output", "body", "message", "turns", "result", "value")
+"""The fields through which an API's answer leads to its text, the surest first."""
+_PLURAL = re.compile(r"(\w+_)?(response|answer|output|completion|generation|prediction|replie)s")
+_BROKEN_ENVELOPE = re.compile(
+    r"""\s*+\{.*?["'](?:role["']:\s*+["']assistant|(?:choices|candidates)["']:\s*+\[\{)"""
+    r"|(?:ChatCompletion|ModelResponse|AIMessage|Message)\w*\((?:id|content)="
+    r"""|content=["'].*additional_kwargs=""",
+    re.DOTALL,
+)
+_CONTROL = r"(?:\s|<[^<>\s]{1,30}>|\[/?INST\])"
+_BEFORE_AN_ECHO = re.compile(rf"{_CONTROL}*+(?:(?:system|user)\b.*)?", re.DOTALL)
+_AFTER_AN_ECHO = re.compile(
+    rf"(?:{_CONTROL}*?(?:assistant|model)(?:<\|end_header_id\|>)?\n|\s*\[/INST\])?\s*"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where in a conversation a reply stands."""
+
+    field: str
+    turns: list[Turn]
+    at: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,87 +78,150 @@ class StoredReply:
     reasoning: str = ""
     truncated: bool = False
     fault: str | None = None
+    skipped: str | None = None
     read_from: str = ""
     """Where it was found, in words."""
+    place: Place | None = None
 
 
-def read_replies(
-    record: Record, shape: Shape, *, transcripts: bool = False, every_turn: bool = False
-) -> Iterator[StoredReply]:
-    """Of a conversation, the last reply, or with `every_turn` all of them as one.
+@dataclass(frozen=True, slots=True)
+class Found:
+    """What lies at the end of one path into a record."""
 
-    Text is read as a transcript in a field that is named for one, or with `transcripts` in any.
+    field: str
+    value: Any
+    """Text, a list of turns, None or MISSING."""
+    holders: list[Any]
+    """The objects around it, the outermost first."""
+    is_message: bool = False
+    """Whether its form, and not only its name, shows that a model wrote it."""
+
+    @property
+    def is_conversation(self) -> bool:
+        return isinstance(self.value, list) and any(t.role == "user" for t in self.value)
+
+
+def read_replies(record: Record, shape: Shape, *, last_only: bool = False) -> list[StoredReply]:
+    """Every reply in the shape's field. None at all means that the record lacks the field.
+
+    `last_only` reads only the last turn of a conversation.
     """
     assert shape.reply
-    transcripts = transcripts or holds_a_dialogue(shape.reply)
-    for field, value, holders in _find(record, shape.reply):
-        absent = value is MISSING or is_blank(value)
-        truncated, fault = _ending(holders[1:] if shape.graded and not absent else holders, absent)
-        if fault or value == _FAILED_CALL:
-            yield StoredReply(fault=fault or "the call failed")
-            continue
-        if value is MISSING:
-            raise record.missing(shape.reply)
-        try:
-            is_prose = isinstance(value, str) and not transcripts
-            turns = None if is_prose else read_turns(value, transcripts=transcripts)
-            said = _spoken(turns, every_turn) if turns else [_content(value)]
-        except UnreadableError as problem:
-            inner = ".".join([shape.reply, *_longest_text(value)[1]]).replace("*", "0")
-            fix = f" Name the text with {NAME_THE_REPLY}, such as --text-field {inner}"
-            hint = fix if isinstance(value, dict) else ""
-            raise record.error(f"the field {field!r} {problem}{hint}") from None
-        if refusal := next((turn.refusal for turn in said if turn.refusal), None):
-            yield StoredReply(fault=f"the provider refused: {refusal[:200]}")
-            continue
-        if UNFOLDED in shape.signs:
-            read_from = f"every reply in {shape.name}"
-        elif turns and (len(turns) > 1 or holds_a_dialogue(field)):
-            read_from = shape.describe(f"{'every' if every_turn else 'the last'} reply in {field}")
+    try:
+        return [
+            reply
+            for found in find(record.fields, shape.reply, verbatim=shape.verbatim)
+            for reply in _replies(record, shape, found, last_only)
+        ]
+    except UnreadableError as problem:
+        raise record.error(f"the field {shape.reply!r} {problem}") from None
+
+
+def find(fields: Any, field: str, *, verbatim: bool = False) -> Iterator[Found]:
+    """Each value of a field, with any envelopes around it opened."""
+    steps = [field] if field in fields else field.split(".")
+    for value, holders in _walk(fields, steps, []):
+        if verbatim and isinstance(value, str):
+            yield Found(field, value, holders)
+        elif steps[-1] == "*" and isinstance(value, list) and not isinstance(value[0], dict):
+            raise UnreadableError("holds a list, such as of log-likelihoods, and not a reply.")
         else:
-            read_from = shape.describe(field)
-        splits = [split_reasoning(turn.text) for turn in said]
-        apart = "".join(turn.reasoning for turn in said) or reasoning_in(holders[-1])
-        yield StoredReply(
-            "\n\n".join(split.answer for split in splits),
-            apart or "".join(split.reasoning for split in splits),
-            truncated,
-            read_from=read_from,
-        )
+            yield from _open(Found(field, value, holders))
 
 
-def _find(record: Record, field: str) -> Iterator[tuple[str, Any, list[Any]]]:
-    """Each value of the field, with its full path and the objects that lie around it."""
-    steps = field.split(".")
-    if len(steps) > 1 and not record.has(steps[0]):
-        steps = [field]  # A flattened table has dots in its names.
-    for value, holders in _walk(record.fields, steps, []):
-        if isinstance(value, str) and _API_REPLY_AS_TEXT.match(value):
-            value = parse_json(value) or value
-        if not isinstance(value, dict):
-            yield field, value, holders
-            continue
-        inner = next((path for path in API_REPLIES if _holds(value, path)), None)
-        if inner is None or lookup(value, "role"):
-            failed = _ending([value], absent=False)[1]
-            yield field, None if failed else value, [*holders, value]
-        else:
-            found = _walk(value, inner.split("."), holders)
-            yield from ((f"{field}.{inner}", item, around) for item, around in found)
+def reply_in(
+    turn: Turn, holders: list[Any], split: Callable[[str], Split] = split_reply
+) -> StoredReply:
+    """One assistant turn, as the objects around it say that it ended."""
+    truncated, fault = ending([*holders, turn.message], absent=not turn.text.strip())
+    if turn.refusal:
+        fault = fault or f"the provider refused: {turn.refusal[:200]}"
+    if fault or turn.text == _FAILED_CALL:
+        return StoredReply(fault=fault or "the call failed")
+    parts = split(turn.text)
+    if not (parts.answer.strip() or truncated):
+        beside = holders[-1] if holders else None
+        if turn.calls or parts.calls_a_tool or calls_in(beside) or ends_in_a_call(beside):
+            return StoredReply(skipped=CALLS_A_TOOL)
+        if turn.attachments:
+            return StoredReply(skipped=f"it holds no text, only {turn.attachments[0][:40]}")
+    apart = turn.reasoning or (reasoning_in(holders[-1]) if holders else "")
+    return StoredReply(parts.answer, apart or parts.reasoning, truncated)
 
 
-def _holds(value: dict[str, Any], path: str) -> bool:
-    first, _, rest = path.partition(".*.")
-    found = lookup(value, first, MISSING)
-    if not rest:
-        return found is not MISSING
-    return isinstance(found, list) and (not found or lookup(found[0], rest, MISSING) is not MISSING)
+def without_echo(text: str, record: Record) -> str:
+    """Text that was decoded along with its prompt, less that prompt."""
+    for name in (*QUESTIONS, "instruction", "input", "inputs", "input_text", "prompt_text"):
+        if isinstance(prompt := record.get(name), str) and (prompt := prompt.strip()):
+            before, found, after = text.partition(prompt)
+            if found and _BEFORE_AN_ECHO.fullmatch(before):
+                return _AFTER_AN_ECHO.sub("", after, count=1)
+    return text
+
+
+def is_api_list(value: Any) -> bool:
+    """Whether `choices` or `candidates` holds an API's replies."""
+    signs = ("message", "content", "turns", "finish_reason", "logprobs", "index", "delta")
+    items = opened(value)
+    first = items[0] if isinstance(items, list) and items else None
+    return isinstance(first, dict) and any(lookup(first, s, MISSING) is not MISSING for s in signs)
+
+
+def is_label(text: str) -> bool:
+    """Whether it is a grade, a letter or a number, and so cannot be prose."""
+    return bool(re.fullmatch(r"[!-~]{1,20}", text))
+
+
+def _replies(record: Record, shape: Shape, found: Found, last_only: bool) -> list[StoredReply]:
+    absent = found.value is MISSING or found.value is None
+    holders = found.holders[1:] if shape.graded and not absent else found.holders
+    if found.value is MISSING:
+        fault = ending(holders, absent=True)[1]
+        return [StoredReply(fault=fault)] if fault else []
+    if not isinstance(found.value, list):
+        text = without_echo(found.value or "", record) if shape.echoes else found.value or ""
+        split = split_reasoning if shape.verbatim else split_reply
+        replies, source = [reply_in(Turn("assistant", text), holders, split)], found.field
+    else:
+        replies = conversation_replies(found.field, found.value, holders, last_only)
+        which = "the last" if last_only else "every"
+        source = f"{which} reply in {found.field}" if found.is_conversation else found.field
+    source = shape.describe(source)
+    return [r if r.fault or r.skipped else replace(r, read_from=source) for r in replies]
+
+
+def conversation_replies(
+    field: str, turns: list[Turn], holders: list[Any], last_only: bool = False
+) -> list[StoredReply]:
+    """The assistant's turns. What the objects around them say of an ending is about the last."""
+    spoken = [at for at, turn in enumerate(turns) if turn.role == "assistant"]
+    unknown = [turn.role for turn in turns if turn.role not in ROLES and turn.text.strip()]
+    if unknown and not spoken:
+        raise UnreadableError(unknown_speaker(unknown[0]))
+    last = len(turns) - 1
+    replies = [
+        replace(reply_in(turns[at], holders if at == last else []), place=Place(field, turns, at))
+        for at in spoken
+        if at == last or not last_only
+    ]
+    replies = [reply for reply in replies if not reply.skipped] or replies[-1:]
+    if last not in spoken and ((fault := ending(holders, absent=True)[1]) or not replies):
+        replies.append(StoredReply(fault=fault, place=Place(field, turns, len(turns))))
+    if unknown and not last_only:
+        replies.append(StoredReply(skipped=f"it {unknown_speaker(unknown[0])}"))
+    return replies
+
+
+def unknown_speaker(name: str) -> str:
+    return f"has a turn by {name[:40]!r}. Call each speaker user, assistant, system or tool."
 
 
 def _walk(value: Any, steps: list[str], holders: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
     if not steps or value is None or value is MISSING:
-        yield value, holders
-    elif steps[0] != "*":
+        yield (value if value != [] else None), holders
+        return
+    value = opened(value)
+    if steps[0] != "*":
         around = [*holders, value] if isinstance(value, dict) else holders
         yield from _walk(lookup(value, steps[0], MISSING), steps[1:], around)
     else:
@@ -140,59 +229,135 @@ def _walk(value: Any, steps: list[str], holders: list[Any]) -> Iterator[tuple[An
             yield from _walk(item, steps[1:], holders)
 
 
-def _ending(holders: list[Any], absent: bool) -> tuple[bool, str | None]:
-    """Whether the reply was cut short, and its fault, as the objects around it say."""
-    truncated = False
-    for holder in holders:
-        if absent and _FAILED.fullmatch(kind := str(lookup(holder, "type"))):
-            return False, _cause(first_of(holder, _ERROR_FIELDS) or kind)
-        if not any(map(_ENDS, map(str, holder))):
+def _open(found: Found) -> list[Found]:
+    value = found.value
+    if len(found.holders) > _MAX_DEPTH:
+        raise UnreadableError("is nested too deeply.")
+    if value is MISSING:
+        return [found]
+    if is_blank(value):
+        return [replace(found, value=None)]
+    if isinstance(value, dict):
+        return _open_object(found)
+    if isinstance(value, list):
+        return _open_list(found)
+    return _open_text(found) if isinstance(value, str) else [replace(found, value=str(value))]
+
+
+def _open_text(found: Found) -> list[Found]:
+    """A cell may hold messages as JSON. Other JSON is what the model itself wrote."""
+    text, name = found.value, _name(found)
+    if (data := opened(text)) is not text:
+        try:
+            inside = _open(replace(found, value=data))
+        except UnreadableError:
+            inside = []
+        if inside and (all(one.is_message for one in inside) or _only_wraps(data, name, inside)):
+            return inside
+    elif _BROKEN_ENVELOPE.match(text):
+        raise UnreadableError("opens as a message, but is not whole JSON. Export it as JSON.")
+    elif text.startswith('"') and "\\" in text and isinstance(inner := parse_json(text), str):
+        return _open(replace(found, value=inner))
+    elif turns := read_turns(text, transcripts=_may_be_a_transcript(name) or text[0] == "<"):
+        return [replace(found, value=turns, is_message=True)]
+    return [found]
+
+
+def _only_wraps(data: Any, name: str, inside: list[Found]) -> bool:
+    """Whether opening this JSON leaves out no prose."""
+    if isinstance(data, list):
+        return bool(_PLURAL.fullmatch(name)) or "generated_text" in inside[0].field
+    key = _name(inside[0])
+    others = [value for other, value in data.items() if snake(other) != key]
+    is_text = isinstance(inside[0].value, str) and not is_label(inside[0].value)
+    return is_text and all(is_blank(value) or " " not in str(value) for value in others)
+
+
+def _open_object(found: Found) -> list[Found]:
+    value, holders = found.value, [*found.holders, found.value]
+    message = as_message(value)
+    if message and role_of(message) in ROLES:
+        return [Found(found.field, read_turns(message), holders, is_message=True)]
+    if ending([value])[1]:
+        return [Found(found.field, None, holders, is_message=True)]
+    envelopes, texts = _inner_fields(value)
+    for name in envelopes:
+        is_message = found.is_message or snake(name) in SAMPLES
+        try:
+            return _open(Found(f"{found.field}.{name}", value[name], holders, is_message))
+        except UnreadableError:
+            if name == envelopes[-1] and not texts:
+                raise
+    filled = [name for name in texts if not is_blank(value[name])]
+    filled = [name for name in filled if not is_label(str(value[name]))] or filled
+    if texts and len({str(value[name]) for name in filled}) <= 1:
+        name = (filled or texts)[0]
+        return _open(Found(f"{found.field}.{name}", value[name], holders, found.is_message))
+    if calls_in(value) or ending([value], absent=True) != (False, None):
+        return [Found(found.field, None, holders, is_message=True)]
+    if "delta" in value:
+        raise UnreadableError("holds pieces of a streamed reply. Log each reply whole.")
+    names = ", ".join(repr(f"{found.field}.{name}") for name in filled or list(value)[:10])
+    raise UnreadableError(f"has no one text, among: {names}. Name it with {NAME_THE_REPLY}.")
+
+
+def _inner_fields(value: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """The fields that may hold further objects on the way to a reply, and those with its text."""
+    envelopes, texts = [], []
+    for name, item in value.items():
+        word = snake(name)
+        is_text = names_a_reply(name) or word in (*AMBIGUOUS, *VAGUE, "value", "parts", "body")
+        if not (is_text or word in _ENVELOPES or word in CONVERSATIONS):
             continue
-        error = first_of(holder, _ERROR_FIELDS)
-        if error is not None and str(error).strip().casefold() not in _NO_ERROR:
-            return False, _cause(error)
-        if _FAILED.fullmatch(status := _word(first_of(holder, _STATUS_FIELDS))):
-            return False, f"its status is {status}"
-        reason = first_of(holder, _FINISH_FIELDS)
-        # A number is the token that ended it, and inspect-ai writes "unknown" when it is not told.
-        if isinstance(reason, str) and lookup(holder, "stop_reason") != "unknown":
-            if _word(reason) not in FINISHED | CUT_SHORT:
-                return False, f"its finish reason is {reason[:60]!r}"
-            truncated |= _word(reason) in CUT_SHORT
-        truncated |= _word(lookup(holder, "truncated")) in ("true", "1", "1.0", "yes")
-    return truncated, None
+        if word in SAMPLES:
+            envelopes += [name] if item == [] or is_api_list(item) else []
+        elif isinstance(item, dict | list) and item:
+            envelopes.append(name)
+        elif not isinstance(item, int | float) and (is_text or opened(item) is not item):
+            texts.append(name)
+
+    def order(name: str) -> tuple[bool, int]:
+        word = snake(name)
+        return word in CONVERSATIONS, _ENVELOPES.index(word) if word in _ENVELOPES else 99
+
+    # Beside a reply, a conversation is its prompt.
+    if any(names_a_reply(name) and not is_blank(value[name]) for name in texts):
+        envelopes = [name for name in envelopes if snake(name) not in CONVERSATIONS]
+    return sorted(envelopes, key=order), texts
 
 
-def _word(value: Any) -> str:
-    return str(value).strip().casefold()
-
-
-def _cause(error: Any) -> str:
-    return str(first_of(error, ("error.message", "message", "code", "type")) or error)[:200]
-
-
-def _spoken(turns: list[Turn], every_turn: bool) -> list[Turn]:
-    said = turns if every_turn else turns[-1:]
-    if unknown := [turn.role for turn in said if turn.role not in ROLES]:
-        raise UnreadableError(
-            f"has a turn by {unknown[0][:40]!r}. Call each speaker user, assistant, system or tool."
-        )
-    return [turn for turn in said if turn.role == "assistant"]
-
-
-def _content(value: Any) -> Turn:
-    if isinstance(value, list) and not all(isinstance(part, dict) for part in value):
+def _open_list(found: Found) -> list[Found]:
+    items, name = found.value, _name(found)
+    is_dialogue = holds_a_dialogue(name) or name in HISTORIES
+    if name not in (*SAMPLES, "generations") and not (_PLURAL.fullmatch(name) and _asks(items)):
+        turns = (read_pairs(items) if is_dialogue else None) or read_turns(items)
+        if turns:
+            return [replace(found, value=turns, is_message=True)]
+    if all(isinstance(item, dict) for item in items):
+        is_typed = all(isinstance(item.get("type"), str) for item in items)
+        if name in ("content", "parts") or (is_typed and name != "generations"):
+            turn = read_content(items)
+            is_message = found.is_message or bool(turn.text or turn.calls or turn.reasoning)
+            return [replace(found, value=[turn], is_message=is_message)]
+    if is_dialogue and any(isinstance(item, str) for item in items):
+        raise UnreadableError("holds turns with no speakers. Give each turn a `role`.")
+    if any(isinstance(item, int | float) for item in items):
         raise UnreadableError("holds a list, such as of log-likelihoods, and not a reply.")
-    turn = read_content(value)
-    if isinstance(value, list) and not turn.text and not all(lookup(p, "type") for p in value):
-        raise UnreadableError("holds a list with no text in it.")
-    return turn
+    inside = replace(found, is_message=found.is_message or (name in SAMPLES and is_api_list(items)))
+    # An empty holder for each level keeps count of the depth.
+    around = [*found.holders, {}] if isinstance(items[0], list) else found.holders
+    return [one for item in items for one in _open(replace(inside, value=item, holders=around))]
 
 
-def _longest_text(value: Any, depth: int = 6) -> tuple[int, list[str]]:
-    """Its length and its path."""
-    if not (depth and isinstance(value, dict | list)):
-        return len(value) if isinstance(value, str) else 0, []
-    items = value.items() if isinstance(value, dict) else enumerate(value)
-    inside = ((key, _longest_text(item, depth - 1)) for key, item in items)
-    return max(((size, [str(key), *path]) for key, (size, path) in inside), default=(0, []))
+def _asks(items: list[Any]) -> bool:
+    """Whether these are samples that each repeat their prompt, and so are no conversation."""
+    return not any(map(as_message, items))
+
+
+def _name(found: Found) -> str:
+    return snake(found.field.replace(".*", "").rpartition(".")[2])
+
+
+def _may_be_a_transcript(name: str) -> bool:
+    """Under other names, a dialogue in the text is a script that the model wrote."""
+    return holds_a_dialogue(name) or name in ("text", "transcript", "generated_text")

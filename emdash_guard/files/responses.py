@@ -1,19 +1,37 @@
 """Reading responses that a model has already written."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from emdash_guard.errors import InputError
-from emdash_guard.files.asked import Asked, read_asked
-from emdash_guard.files.logs import asks_for_speakers, exchanges
-from emdash_guard.files.record import MISSING, Record, peek
-from emdash_guard.files.records import RECORD_SUFFIXES, read_records, unknown_format
-from emdash_guard.files.replies import read_replies
+from emdash_guard.files.asked import Asked, asked_before, read_asked
+from emdash_guard.files.conversations import Turn, UnreadableError, read_turns, without_reply
+from emdash_guard.files.endings import ending
+from emdash_guard.files.logs import NOT_A_CHAT, LogRecord, conversation_id, exchanges
+from emdash_guard.files.record import LOOKAHEAD, MISSING, Record
+from emdash_guard.files.records import (
+    RECORD_SUFFIXES,
+    holds_records,
+    read_records,
+    shards,
+    unknown_format,
+)
+from emdash_guard.files.repeats import remembering_repeats
+from emdash_guard.files.replies import (
+    Place,
+    StoredReply,
+    conversation_replies,
+    read_replies,
+    reply_in,
+)
+from emdash_guard.files.reply_field import NoReplyFieldError, find_shape, stand_in
 from emdash_guard.files.selecting import Grouper, Where, selected, value_of
-from emdash_guard.files.shapes import Shape, find_shape, reply_fields
+from emdash_guard.files.shapes import Shape, holds_a_dialogue, reply_fields
 from emdash_guard.files.text_file import read_text, suffix_of
 
 RUN_FILE = "run.json"
@@ -39,11 +57,27 @@ class StoredResponse:
     prompt_field: str | None = None
     skipped: str | None = None
     """Why the row was never meant to hold a reply, such as that it only calls a tool."""
+    place: Place | None = None
+    """Where it stands in its conversation, if it was stored in one."""
 
     @cached_property
     def asked(self) -> Asked:
         """Read on first use, so that counting alone is never stopped by an unclear prompt."""
-        return read_asked(self.record, self.shape, self.prompt_field)
+        record, place = self.record, self.place
+        if place is None:
+            return read_asked(record, self.shape, self.prompt_field)
+        before = place.turns[: place.at]
+        if isinstance(record, LogRecord):
+            return asked_before(Record({}, record.path, record.line), place.field, before)
+        if _opens_with_its_prompt(place):
+            if self.prompt_field and place.at == len(place.turns) - 1:
+                return read_asked(record, self.shape, self.prompt_field)
+            return asked_before(record, place.field, before)
+        others = {name: value for name, value in record.fields.items() if name != place.field}
+        asked = read_asked(replace(record, fields=others), self.shape, self.prompt_field)
+        if not (before := without_reply(before)):
+            return asked if asked.fields else Asked([], [place.field] * (len(place.turns) > 1))
+        return Asked([*asked.turns, *before], [*asked.fields, place.field])
 
     @property
     def prompt(self) -> str | None:
@@ -66,40 +100,78 @@ def read_responses(
     that were never meant to hold a reply.
     """
     path = responses_file(Path(path))
-    is_plain = suffix_of(path) in _PLAIN_SUFFIXES
-    if is_plain:
+    is_plain = False
+    if holds_records(path, wanted := reply_fields(text_field)):
+        records = read_records(path, wanted)
+    elif is_plain := suffix_of(path) in _PLAIN_SUFFIXES:
         records = iter([Record({"text": read_text(path)}, path, 1)])
-    elif suffix_of(path) in RECORD_SUFFIXES:
-        records = read_records(path, reply_fields(text_field))
     else:
         raise unknown_format(path, (*RECORD_SUFFIXES, ".txt", ".md"))
-    # A field that the user names is one of the rows as they stand.
-    records = records if text_field or asks_for_speakers(where, by) else exchanges(records)
-    head, records = peek(selected(records, where, path, "responses"))
-    shape = find_shape(head, text_field, prompt_field)
-    if prompt_field:
-        read_asked(head[0], shape, prompt_field)
-    for record in records:
-        for reply in read_replies(record, shape):
-            yield StoredResponse(
-                reply.answer,
-                reply.reasoning,
-                record,
-                reply.truncated,
-                reply.fault,
-                "" if is_plain else reply.read_from,
-                shape,
-                prompt_field,
-            )
+    records = selected(exchanges(records, text_field, where, by), where, path, "responses")
+    found, skipped = False, None
+    for record, shape, replies in replies_by_record(records, text_field, prompt_field):
+        for reply in replies:
+            found = found or not reply.skipped
+            skipped = skipped or f"Line {record.line} was left out, as {reply.skipped}"
+            if with_skipped or not reply.skipped:
+                yield StoredResponse(
+                    reply.answer,
+                    reply.reasoning,
+                    record,
+                    reply.truncated,
+                    reply.fault,
+                    "" if is_plain else reply.read_from,
+                    shape,
+                    prompt_field,
+                    reply.skipped,
+                    reply.place,
+                )
+    if not found:
+        raise InputError(f"{path}: there are no responses in this file. {skipped}.")
+
+
+def replies_by_record(
+    records: Iterable[Record],
+    text_field: str | None,
+    prompt_field: str | None,
+    *,
+    whole: bool = False,
+) -> Iterator[tuple[Record, Shape, list[StoredReply]]]:
+    """Each record with the replies that it adds. `whole` is as it was given to `exchanges`."""
+    records, shape, refusal = iter(records), Shape(), None
+    with remembering_repeats() as repeats:
+        # A log may open with any number of rows that hold no reply.
+        while batch := list(islice(records, 1 if shape.reply else LOOKAHEAD)):
+            rows = [] if shape.reply else [r for r in batch if not isinstance(r, LogRecord)]
+            try:
+                shape = find_shape(rows, text_field, prompt_field) if rows else shape
+            except NoReplyFieldError as error:
+                refusal = refusal or error
+            if prompt_field and rows and not any(_has_prompt(r, prompt_field) for r in rows):
+                read_asked(rows[0], shape, prompt_field)
+            for record in batch:
+                if isinstance(record, LogRecord):
+                    yield record, shape, _log_replies(record, whole)
+                    continue
+                own, replies = _row_replies(record, shape, prompt_field)
+                if any(reply.place and _opens_with_its_prompt(reply.place) for reply in replies):
+                    name = conversation_id(record)
+                    replies = repeats.new(replies, name and str(record.get(name)))
+                yield record, own, replies
+    if refusal and not shape.reply:
+        raise refusal
 
 
 def responses_file(path: Path) -> Path:
-    """The file itself, or that of a run which is named by its folder or its record."""
+    """The file or folder itself, or the file of a run which is named by its folder or record."""
     if path.name == RUN_FILE and (path.parent / RESPONSES_FILE).is_file():
         path = path.parent
-    if path.is_dir() and not (path / RESPONSES_FILE).is_file():
-        raise InputError(f"{path}: this folder has no {RESPONSES_FILE}. Name the files in it.")
-    return path / RESPONSES_FILE if path.is_dir() else path
+    if not path.is_dir():
+        return path
+    stored, is_run = path / RESPONSES_FILE, (path / RUN_FILE).is_file()
+    if is_run and not stored.is_file():
+        raise InputError(f"{path}: this run's folder has no {RESPONSES_FILE}.")
+    return stored if is_run or (stored.is_file() and shards(path) == [stored]) else path
 
 
 def run_markers(source: Path) -> list[Path]:
@@ -139,3 +211,80 @@ def grouped_responses(
         if first and not found:
             problem = f"no record has the field {by!r} of --by. {first.suggest(by)}"
             raise InputError(f"{first.path}: {problem}")
+
+
+def _has_prompt(record: Record, names: str) -> bool:
+    return record.has(names) or all(record.has(name.strip()) for name in names.split(","))
+
+
+def _opens_with_its_prompt(place: Place) -> bool:
+    return place.turns[0].role in ("system", "user")
+
+
+def _log_replies(record: LogRecord, whole: bool) -> list[StoredReply]:
+    if not (place := record.place):
+        return [StoredReply(skipped=record.skipped)]
+    turn, following = place.turns[place.at], place.turns[place.at + 1 : place.at + 2]
+    if whole or turn.role != "assistant":
+        replies = conversation_replies(place.field, place.turns, [record.fields])
+    else:
+        replies = [replace(reply_in(turn, [record.fields]), place=place)]
+        is_unfinished = following and following[0].role == "assistant"
+        if is_unfinished and not (replies[0].answer or replies[0].fault or replies[0].skipped):
+            return [StoredReply(skipped="it holds no text, and the reply follows it")]
+    source = f"every reply in {place.field}"
+    return [r if r.fault or r.skipped else replace(r, read_from=source) for r in replies]
+
+
+def _row_replies(
+    record: Record, shape: Shape, prompt_field: str | None
+) -> tuple[Shape, list[StoredReply]]:
+    replies = read_replies(record, shape) if shape.reply else []
+    is_empty = not any(r.answer or r.reasoning or r.fault or r.skipped for r in replies)
+    if is_empty and (own := stand_in(record, shape, prompt_field)):
+        shape, replies = own, read_replies(record, own)
+    if not replies:
+        return shape, [_without_a_reply(record, shape, prompt_field)]
+    if shape.transcript:
+        replies = _with_earlier(record, shape, replies)
+    # Examples that the prompt gave are not the model's replies, though a transcript repeats them.
+    if (place := replies[0].place) and len(replies) > 1 and _opens_with_its_prompt(place):
+        given = _examples(record, place)
+        replies = [reply for reply in replies if not reply.place or reply.place.at >= given]
+    return shape, replies
+
+
+def _without_a_reply(record: Record, shape: Shape, prompt_field: str | None) -> StoredReply:
+    """A row that asks something has failed. Any other is no chat."""
+    fault = ending([record.fields], absent=True)[1]
+    with suppress(InputError):
+        asked = read_asked(record, shape, prompt_field)
+        if asked.text and asked.fields != ["text"]:
+            fault = fault or f"it has a prompt, but no field {shape.reply or 'with a reply'!r}"
+    return StoredReply(fault=fault, skipped=None if fault else NOT_A_CHAT)
+
+
+def _with_earlier(record: Record, shape: Shape, replies: list[StoredReply]) -> list[StoredReply]:
+    """The replies before this one, from a transcript that ends in it."""
+    told = read_replies(record, replace(shape, reply=shape.transcript, echoes=False))
+    place = told[-1].place if told else None
+    if not place or place.at != len(place.turns) - 1:
+        return replies
+    return [*told[:-1], *(replace(reply, place=place) for reply in replies)]
+
+
+def _examples(record: Record, place: Place) -> int:
+    """How many of a conversation's first turns another field gives as the prompt."""
+    for name in ("prompt", "input", "inputs", "messages"):
+        if name == place.field or (holds_a_dialogue(name) and holds_a_dialogue(place.field)):
+            continue
+        with suppress(UnreadableError):
+            given = _spoken(read_turns(record.get(name)) or [])
+            if given and given == _spoken(place.turns)[: len(given)]:
+                spoken = [at for at, turn in enumerate(place.turns) if turn.role != "system"]
+                return min(spoken[len(given) - 1] + 1, len(place.turns) - 1)
+    return 0
+
+
+def _spoken(turns: list[Turn]) -> list[str]:
+    return [turn.text for turn in turns if turn.role != "system"]

@@ -1,42 +1,126 @@
-"""Records in CSV and TSV files, as spreadsheets save them."""
+"""Records in CSV, TSV and Excel files, as spreadsheets and databases save them."""
 
 import csv
-from collections.abc import Iterator
-from itertools import islice, zip_longest
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from datetime import datetime, time
+from itertools import chain, islice, zip_longest
 from pathlib import Path
+from typing import Any
 
 from emdash_guard.errors import InputError
 from emdash_guard.files.record import Record, Wanted, field_key
-from emdash_guard.files.text_file import MAX_RECORD_CHARS, read_lines, suffix_of
+from emdash_guard.files.text_file import MAX_RECORD_CHARS, read_lines, record_too_long, suffix_of
 
+MAX_SHARED_TEXT_BYTES = 500_000_000
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN = 20
+_NULLS = ("\\N", "NULL")
+"""How databases export a missing value."""
+
+_Row = tuple[int, list[str]]
 
 
 def read_table(path: Path, wanted: Wanted) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     skipped, separator = _find_header(path, wanted)
-    rows = _rows(path, skipped, separator)
+    return _records(path, _rows(path, skipped, separator), wanted, separator)
+
+
+def is_table(path: Path, wanted: Wanted) -> bool:
+    """Whether a text file is a table, such as Excel's "Unicode text", and not prose."""
+    skipped, separator = _find_header(path, wanted)
+    names = _names(next(islice(read_lines(path), skipped, None), ""), separator)
+    if len(names) < 2 or not any(map(wanted, names)) or separator == "|":
+        return False
+    if separator != "\t" and any(len(name.split()) > 2 for name in names):
+        return False
+    # A reply may hold a table too, but then it has sentences above it.
+    above = [line for line in islice(read_lines(path), skipped) if line.strip()]
+    if any(line.rstrip().endswith((".", ":", "!", "?", "```")) for line in above):
+        return False
+    try:
+        widths = [len(cells) for _, cells in islice(_rows(path, skipped, separator), 4) if cells]
+    except InputError:
+        return separator == "\t"
+    return len(widths) > 1 and (separator == "\t" or len(set(widths)) == 1)
+
+
+def read_workbook(path: Path, wanted: Wanted) -> Iterator[Record]:
+    """The rows of each sheet that has a wanted column. A field `sheet` tells several apart."""
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            sizes = [m.file_size for m in archive.infolist() if "sharedStrings" in m.filename]
+        if sum(sizes) > MAX_SHARED_TEXT_BYTES:
+            raise InputError(f"{path}: this workbook has over 500 MB of text. Save it as CSV.")
+        with warnings.catch_warnings(action="ignore"):  # They are about styles.
+            book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+        with closing(book):
+            tables = {sheet.title: _sheet_rows(sheet, wanted) for sheet in book.worksheets}
+            chosen = [name for name, (fits, _) in tables.items() if fits] or list(tables)[:1]
+            for name in chosen:
+                for record in _records(path, tables[name][1], wanted):
+                    has_own = record.has("sheet") or len(tables) == 1
+                    yield (
+                        record
+                        if has_own
+                        else Record({**record.fields, "sheet": name}, path, record.line)
+                    )
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file.") from None
+    except InputError:
+        raise
+    except Exception as error:  # The library raises those of its ZIP and XML readers too.
+        raise InputError(f"{path}: cannot be read as an Excel workbook ({error}).") from None
+
+
+def _sheet_rows(sheet: Any, wanted: Wanted) -> tuple[bool, Iterator[_Row]]:
+    """Whether the sheet has a wanted column, and its rows from the header on."""
+    sheet.reset_dimensions()  # Some programs state a size that leaves rows out.
+    rows = enumerate((list(map(_cell_text, row)) for row in sheet.iter_rows(values_only=True)), 1)
+    top = list(islice(rows, _HEADER_WITHIN))
+    ranks = [_rank(list(filter(str.strip, cells)), wanted) for _, cells in top]
+    at = ranks.index(max(ranks)) if ranks else 0
+    return bool(ranks) and ranks[at][0], chain(top[at:], rows)
+
+
+def _cell_text(value: Any) -> str:
+    """As the cell would be saved in a CSV file."""
+    if isinstance(value, datetime) and value.time() == time():
+        value = value.date()
+    return "" if value is None else str(value).replace("_x000D_", "")
+
+
+def _records(
+    path: Path, rows: Iterable[_Row], wanted: Wanted, separator: str | None = None
+) -> Iterator[Record]:
+    rows = iter(rows)
     top, header = next(rows, (1, []))
     names = [name.strip() for name in header]
     _check_names(names, f"{path}:{top}")
     for line, cells in rows:
         # With one column, `""` is an empty value. Any other row of nothing is padding.
-        if not any(map(str.strip, cells)) and not (len(names) == 1 and cells == [""]):
+        if not any(map(str.strip, cells)) and not (separator and len(names) == 1 and cells == [""]):
             continue
-        if cells == ["```"]:  # The table was copied out of Markdown.
+        # The table was copied out of Markdown, or joined from several with their headers.
+        if cells == ["```"] or (len(names) > 1 and cells == header):
             continue
-        if any(map(str.strip, cells[len(names) :])):
+        if sum(map(len, cells)) > MAX_RECORD_CHARS:
+            raise record_too_long(f"{path}:{line}")
+        if separator and any(map(str.strip, cells[len(names) :])):
             doubt = "" if any(map(wanted, names)) else f" If line {top} is a title, delete it."
             raise InputError(
                 f"{path}:{line}: this row has {len(cells)} cells and the header has {len(names)}. "
                 f"Put double quotes around text that holds {separator!r}.{doubt}"
             )
-        fields = {name: cell for name, cell in zip_longest(names, cells, fillvalue="") if name}
-        yield Record(fields, path, line)
+        pairs = zip_longest(names, cells, fillvalue="")
+        yield Record({n: "" if cell in _NULLS else cell for n, cell in pairs if n}, path, line)
 
 
-def _rows(path: Path, skipped: int, separator: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(path: Path, skipped: int, separator: str) -> Iterator[_Row]:
     reader = csv.reader(
         islice(read_lines(path), skipped, None),
         delimiter=separator,
@@ -60,19 +144,23 @@ def _find_header(path: Path, wanted: Wanted) -> tuple[int, str]:
 
     The header is the first line that names a wanted field, or else the first with several cells.
     """
-    separators = "\t" + _SEPARATORS if suffix_of(path) == ".tsv" else _SEPARATORS
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
+    separators = _SEPARATORS if suffix_of(path) == ".csv" else "\t" + _SEPARATORS
     best, best_rank = (0, separators[0]), (False, False, False, False)
     for number, line in enumerate(islice(read_lines(path), _HEADER_WITHIN)):
         splits = {separator: _names(line, separator) for separator in separators}
         separator = max(splits, key=lambda s: (any(map(wanted, splits[s])), len(splits[s])))
-        names = splits[separator]
-        is_wanted = any(map(wanted, names))
-        # "Model output" alone may be the header, or a title above "response".
-        is_bare = is_wanted and len(names) == 1 and " " not in names[0].strip()
-        rank = (is_wanted, len(names) > 1, is_bare, bool(names))
-        if rank > best_rank:
+        if (rank := _rank(splits[separator], wanted)) > best_rank:
             best, best_rank = (number, separator), rank
     return best
+
+
+def _rank(names: list[str], wanted: Wanted) -> tuple[bool, bool, bool, bool]:
+    """How much a row looks like the header."""
+    is_wanted = any(map(wanted, names))
+    # "Model output" alone may be the header, or a title above "response".
+    is_bare = is_wanted and len(names) == 1 and " " not in names[0].strip()
+    return is_wanted, len(names) > 1, is_bare, bool(names)
 
 
 def _names(line: str, separator: str) -> list[str]:

@@ -5,7 +5,7 @@ The decode loop and the guard read the same table, so a new format is one row of
 
 import re
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -101,8 +101,38 @@ _GLUED_ANALYSIS = re.compile(r"\s*+(?:assistant)?analysis(?=[A-Z\u3400-\u9fff])"
 _FINAL = "assistantfinal"
 _GLUED_FINAL = re.compile(r"\s*+assistantfinal(?=[^\sa-z?.,:])")
 
+_CALL_TAGS = {
+    **{
+        f"<{name}>": f"</{name}>"
+        for name in (
+            *("tool_call", "tool_calls", "tool_use", "tool_response", "tool_result", "TOOLCALL"),
+            *("function_call", "function_calls", "functioncall", "function_results"),
+            *("seed:tool_call", "minimax:tool_call"),
+        )
+    },
+    "<function=": "</function>",
+    "[TOOL_CALLS]": "</s>",
+    "<|python_tag|>": "<|eom_id|>",
+    "<|tool_call|>": "<|/tool_call|>",
+    "<|tool_call>": "<tool_call|>",
+    "<|tool_call_start|>": "<|tool_call_end|>",
+    "<|tool_calls_section_begin|>": "<|tool_calls_section_end|>",
+    "<|START_ACTION|>": "<|END_ACTION|>",
+    "<｜tool▁calls▁begin｜>": "<｜tool▁calls▁end｜>",
+    '<details type="tool_calls"': "</details>",
+    '<details type="code_interpreter"': "</details>",
+}
+"""What opens and closes a call of a tool, or its result, where a server left it in the text."""
+# Chat front ends fold reasoning away in HTML.
+_THOUGHT_TAGS = {one.opens: one.closes for one in FORMATS} | {
+    '<details type="reasoning"': "</details>"
+}
+_ASIDE = re.compile(_any_of(*_CALL_TAGS, *_THOUGHT_TAGS))
+
 _OPEN_QUOTE = re.compile(r"(?:[“‘「(]|(?:^|[\s(])(?:[`\"']|\*\*?))\Z")
 _MID_SENTENCE = re.compile(r"[^\s.!?。] \Z")
+_SENTENCE_GOES_ON = re.compile(r" [a-z]|[.,;:)]")
+_LINE_END = re.compile(r"$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -110,6 +140,42 @@ class Split:
     reasoning: str
     answer: str
     """Empty when the text never got past its reasoning."""
+    calls_a_tool: bool = field(default=False, compare=False)
+
+
+def split_reply(text: str, *, starts_in_reasoning: bool = False) -> Split:
+    """Like `split_reasoning`, but also takes out later blocks of reasoning, and calls of tools."""
+    first = split_reasoning(text, starts_in_reasoning=starts_in_reasoning)
+    text, kept, thoughts = first.answer, [], [first.reasoning]
+    at = searched = fences = 0
+    calls_a_tool = False
+    while tag := _ASIDE.search(text, searched):
+        fences += text.count("```", searched, tag.start())
+        searched = tag.end()
+        if fences % 2 or is_quoted(text, *tag.span()):
+            continue
+        closer = _CALL_TAGS.get(tag[0]) or _THOUGHT_TAGS[tag[0]]
+        close = text.find(closer, tag.end())
+        end = len(text) if close < 0 else close + len(closer)
+        # "It writes <think>a</think> first" talks about the tags, and so may a tag left open.
+        in_a_sentence = _MID_SENTENCE.search(text[max(tag.start() - 2, at) : tag.start()])
+        is_named = _SENTENCE_GOES_ON.match(text, tag.end()) and tag[0].endswith((">", "]"))
+        if (close < 0 and is_named) or (
+            in_a_sentence and (close < 0 or is_named or _SENTENCE_GOES_ON.match(text, end))
+        ):
+            if close < 0:
+                searched = _LINE_END.search(text, searched).end()  # type: ignore[union-attr]
+            continue
+        kept.append(text[at : tag.start()])
+        if tag[0] in _CALL_TAGS:
+            calls_a_tool = True
+        else:
+            thoughts.append(text[tag.end() : end].removesuffix(closer).strip())
+        at = searched = end
+    if not kept:
+        return first
+    answer = "\n\n".join(filter(None, map(str.strip, [*kept, text[at:]])))
+    return Split("\n".join(filter(None, thoughts)), answer, calls_a_tool)
 
 
 def split_reasoning(text: str, *, starts_in_reasoning: bool = False) -> Split:
@@ -227,10 +293,13 @@ def _find_used(text: str, tag: str, start: int = 0, limit: int | None = None) ->
     at = text.find(tag, start, limit)
     while at >= 0:
         end = at + len(tag)
-        as_a_word = (
-            _MID_SENTENCE.search(text[max(at - 2, 0) : at]) and text[end : end + 1] in " .,:;?!)"
-        )
-        if not (as_a_word or is_quoted(text, at, end)):
+        if not (_is_a_word(text, at, end) or is_quoted(text, at, end)):
             break
         at = text.find(tag, end, limit)
     return at
+
+
+def _is_a_word(text: str, start: int, end: int) -> bool:
+    """Whether the tag at this place stands in a sentence, as a word would."""
+    after_a_word = _MID_SENTENCE.search(text[max(start - 2, 0) : start])
+    return bool(after_a_word) and text[end : end + 1] in " .,:;?!)"

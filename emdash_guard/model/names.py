@@ -6,7 +6,7 @@ from pathlib import Path
 
 from emdash_guard import shipped
 from emdash_guard.errors import InputError
-from emdash_guard.files.records import RECORD_SUFFIXES
+from emdash_guard.files.records import RECORD_SUFFIXES, shards
 from emdash_guard.files.responses import RESPONSES_FILE, RUN_FILE
 from emdash_guard.files.text_file import suffix_of
 
@@ -35,6 +35,7 @@ SHORT_NAMES = {
     "gpt2": "openai-community/gpt2",
 }
 _MODEL_FILES = ("config.json", "adapter_config.json", "params.json")
+_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -67,20 +68,24 @@ def locate(name: str) -> Path | str:
 
 
 def recording(name: str) -> Path | None:
-    """The file of responses or the run folder that a name stands for, or None for a model."""
+    """The file of responses, folder of them or run that a name stands for, or None for a model."""
     path = locate(name)
     if isinstance(path, str) or any((path / file).is_file() for file in _MODEL_FILES):
         return None
-    if (
-        path.suffix.casefold() in (".safetensors", ".gguf", ".bin", ".pt", ".pth")
-        and path.is_file()
-    ):
+    if path.suffix.casefold() in _WEIGHT_SUFFIXES and path.is_file():
         raise InputError(
             f"'{name}' is a file of weights. Name the folder that holds config.json and "
             "safetensors files, or serve the model and give its endpoint."
         )
     is_run = any((path / file).is_file() for file in (RESPONSES_FILE, RUN_FILE))
-    return path if is_run or path.is_file() else None
+    return path if is_run or path.is_file() or _holds_only_records(path) else None
+
+
+def _holds_only_records(folder: Path) -> bool:
+    """A folder of checkpoints, or a model that lacks its config, has JSON files too."""
+    names = (*_MODEL_FILES, "tokenizer.json", "tokenizer_config.json")
+    has_model = any(p.name in names or p.suffix in _WEIGHT_SUFFIXES for p in folder.rglob("*"))
+    return not has_model and bool(shards(folder))
 
 
 def _unknown(name: str) -> str:

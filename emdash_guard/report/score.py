@@ -7,7 +7,7 @@ from emdash_guard.analysis.score import Score
 from emdash_guard.markers.document import Counting, Unit
 from emdash_guard.markers.marker import Marker
 from emdash_guard.report.blocks import Block, Page, Section, Table, Text
-from emdash_guard.report.cells import first_few
+from emdash_guard.report.cells import counted, first_few
 from emdash_guard.report.safe_text import printable
 
 JSON_FORMAT = 1
@@ -27,6 +27,8 @@ def score_json(groups: Sequence[Score], counting: Counting, analyser: str | None
                 "empty": group.empty,
                 "reasoning_only": group.reasoning_only,
                 "failed": group.failed,
+                "skipped": group.skipped,
+                "other_languages": dict(group.languages.most_common()),
                 "truncated": group.truncated,
                 "garbled": group.garbled,
                 **{str(unit): size for unit, size in group.sizes.items()},
@@ -45,6 +47,7 @@ def _marker_json(group: Score, marker: Marker) -> dict[str, Any]:
         "rate": {unit: group.rate(marker, unit) for unit in group.sizes},
         "mean_rate": {unit: group.mean_rate(marker, unit) for unit in group.sizes},
         "by_word": group.by_word(marker),
+        "english_only": marker.english_only,
     }
 
 
@@ -60,6 +63,8 @@ def _blocks(group: Score, units: Sequence[Unit]) -> Iterator[Block]:
     if group.read_from:
         yield Text(f"Read from {', '.join(group.read_from)}")
     yield _table(group, units)
+    if _unseen(group):
+        yield Text(f"* This marker knows only English, and {_other_languages(group)}.", "unsure")
     for marker in group.markers:
         if words := [f"{word} {count:,}" for word, count in group.by_word(marker).items()]:
             yield Text(f"{marker.name}: {first_few(words)}")
@@ -75,6 +80,16 @@ def score_warnings(groups: Sequence[Score]) -> Iterator[str]:
             )
         if group.first_fault:
             yield f"{name}: {group.failed:,} failed. The first is {printable(group.first_fault)}"
+        if group.first_skipped:
+            yield (
+                f"{name}: {counted(group.skipped, 'row')} with no reply left out. "
+                f"The first is {printable(group.first_skipped)}"
+            )
+        if unseen := _unseen(group):
+            yield (
+                f"{name}: {_other_languages(group)}. These markers know only English, so a low "
+                f"count shows nothing there: {printable(', '.join(unseen))}."
+            )
         if len(group.models) > 1:
             models = printable(", ".join(group.models.values()))
             yield f"{name}: several models are pooled ({models}). --by model sets them apart."
@@ -82,6 +97,17 @@ def score_warnings(groups: Sequence[Score]) -> Iterator[str]:
             yield f"{name}: no response has an answer, so nothing was measured."
         elif not group.sizes["chars"]:
             yield f"{name}: the answers hold no prose. --counting literal counts code too."
+
+
+def _unseen(group: Score) -> list[str]:
+    """The markers that cannot see their habit in some of the answers."""
+    return [marker.name for marker in group.markers if marker.english_only and group.languages]
+
+
+def _other_languages(group: Score) -> str:
+    total, names = group.languages.total(), [name for name, _ in group.languages.most_common()]
+    verb = "is" if total == 1 else "are"
+    return f"{total:,} of {counted(group.answered, 'answer')} {verb} in {first_few(names)}"
 
 
 def _summary(group: Score, units: Sequence[Unit]) -> str:
@@ -94,14 +120,17 @@ def _summary(group: Score, units: Sequence[Unit]) -> str:
     }
     if kinds := [f"{number:,} {kind}" for kind, number in numbers.items() if number]:
         summary += f" ({group.answered:,} answered, {', '.join(kinds)})"
-    return ", ".join([summary, *(f"{group.sizes[unit]:,} {unit}" for unit in units)])
+    sizes = [f"{group.sizes[unit]:,} {unit}" for unit in units]
+    skipped = [f"{counted(group.skipped, 'row')} with no reply"] if group.skipped else []
+    return ", ".join([summary, *sizes, *skipped])
 
 
 def _table(group: Score, units: Sequence[Unit]) -> Table:
     rows = []
     for marker in group.markers:
         count, rates = group.count(marker), (_figure(group.rate(marker, u), ".3f") for u in units)
-        cells = marker.name, f"{count:,}", *rates, _figure(group.share(marker), ".1%")
+        name = f"{marker.name} *" if marker.name in _unseen(group) else marker.name
+        cells = name, f"{count:,}", *rates, _figure(group.share(marker), ".1%")
         rows.append([Text(text, "plain" if count else "muted") for text in cells])
     return Table(["marker", "count", *(f"per 1,000 {u}" for u in units), "share of answers"], rows)
 

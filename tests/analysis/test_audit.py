@@ -122,9 +122,9 @@ def test_length_alone_is_not_a_preference(save, data):
 
 def test_a_pair_with_an_empty_side_is_reported(save, data, printed):
     broken = [{"chosen": "a—b", "rejected": side} for side in (None, [], messages("")[:-1])]
-    result = data("audit", save("p.jsonl", rows() + broken))
+    result = data("audit", save("p.jsonl", [*rows(), *broken, {"chosen": "a—b"}]))
     check_pairs(result)
-    assert result["groups"][0]["empty"] == 3
+    assert result["groups"][0]["empty"] == 4
     assert "No evidence" in printed("audit", save("none.jsonl", broken))
 
 
@@ -141,7 +141,6 @@ def test_sft_data_counts_every_assistant_turn(save, data, printed):
     [
         ([{"chosen": "a", "worse": "b"}], [], "not the other side"),
         ([{"good": "a", "bad": "b"}], [], "--chosen and --rejected"),
-        ([*rows(), {"chosen": "a"}], [], ":9: this record has no field 'rejected'"),
         ([{"chosen": '[{"role": "assistant", "con', "rejected": "b"}], [], "list of messages"),
         ([{"chosen": 1, "rejected": 0}], [], "holds a label"),
         ([], [], "no responses"),

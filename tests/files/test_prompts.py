@@ -66,7 +66,7 @@ def test_inside_a_strict_model():
         ("p.csv", "prompt\nHi, you", ":2: .*double quotes"),
         ("p.csv", "id,prompt\n1,", ":2: .*blank"),
         ("p.jsonl", '{"q": "a"}', ":1: no field 'prompt'"),
-        ("p.xlsx", "", "cannot read this kind"),
+        ("p.docx", "", "cannot read this kind"),
     ],
 )
 def test_refused(tmp_path, name, text, message):

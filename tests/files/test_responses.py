@@ -66,7 +66,7 @@ USER, ASSISTANT = {"role": "user", "content": "p"}, {"role": "assistant", "conte
         ({"content": [{"type": "thinking"}, {"type": "text", "text": "a"}]}, (None, "a", "")),
         ({"response": "<think>r</think>a", "answer": "gold", "tags": ["x"]}, (None, "a", "r")),
         ({"response": None, "reasoning": "r"}, (None, "", "r")),
-        ({"output": 42}, (None, "42", "")),
+        ({"prompt": "6 x 7?", "output": "42"}, ("6 x 7?", "42", "")),
     ],
 )
 @pytest.mark.parametrize("name", ["r.jsonl", "r.json"])
@@ -77,7 +77,7 @@ def test_shapes_of_record(tmp_path, name, record, expected):
 
 def test_plain_file_and_run_folder(tmp_path):
     assert [r.answer for r in read(tmp_path, "r.md", "# a\n\nb")] == ["# a\n\nb"]
-    with pytest.raises(InputError, match=r"no responses\.jsonl"):
+    with pytest.raises(InputError, match="this folder has no"):
         list(read_responses(tmp_path))
     (tmp_path / "responses.jsonl").write_text(LINES)
     assert [r.prompt for r in read_responses(tmp_path)] == ["p", "q"]
@@ -88,9 +88,12 @@ def test_one_column_keeps_its_empty_answers(tmp_path):
 
 
 def test_where(tmp_path):
-    rows = [{"text": str(n), "m": {"n": n}, "odd": n % 2 == 1, "tags": ["EN"]} for n in range(4)]
+    rows = [{"text": f"t{n}", "m": {"n": n}, "odd": n % 2 == 1, "tags": ["EN"]} for n in range(4)]
     where = [("m.n", "1"), ("m.n", "2"), ("m.n", "3"), ("odd", "True"), ("tags", "en")]
-    assert [r.answer for r in read(tmp_path, "r.json", json.dumps(rows), where=where)] == ["1", "3"]
+    assert [r.answer for r in read(tmp_path, "r.json", json.dumps(rows), where=where)] == [
+        "t1",
+        "t3",
+    ]
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 64])
@@ -110,7 +113,7 @@ def test_json_is_the_same_however_it_is_cut(tmp_path, monkeypatch, chunk):
         ("r.json", "[]", "no responses"),
         ("r.csv", "", "no responses"),
         ("r.jsonl", LINES + '{"response": "cut', ":3: not valid JSON"),
-        ("r.jsonl", LINES + '{"note": "x"}', ":3: this record has no field 'response'"),
+        ("r.jsonl", '{"output": 42}', "cannot tell which field"),
         ("r.jsonl", "[" * 100_000, "nested too deeply"),
         ("r.json", '{"a":' * 100_000, "nested too deeply"),
         ("r.json", '[\n{"text": "a"},\n{"text" 1}]', ":3: not valid JSON"),
@@ -119,12 +122,13 @@ def test_json_is_the_same_however_it_is_cut(tmp_path, monkeypatch, chunk):
         ("r.json", "[1]", "expected a JSON object"),
         ("r.json", json.dumps({"a": ROWS, "b": {"c": ROWS}}), r"2 lists .*'a', 'b\.c'"),
         ("r.jsonl", '{"answer": "a", "output": "b"}', "'answer', 'output'.*--text-field"),
-        ("r.jsonl", '{"response": {"body": "a"}}', r"--text-field response\.body"),
+        ("r.jsonl", '{"response": {"x": "a", "y": "b"}}', r"'response\.x', 'response\.y'"),
         ("r.csv", 'id,text\n1,"a\nb"\n2,"open\n3,c', ":4: .*Close each quoted cell"),
         ("r.csv", "id,text\n1,a, b", ":2: this row has 3 cells"),
         ("r.csv", "Log, May\nid,who,said\n1,a,b", ":2: .*If line 1 is a title"),
         ("r.csv", "text,Text\na,b", "two columns"),
-        ("r.xlsx", "", "cannot read this kind"),
+        ("r.xlsx", "", "cannot be read as an Excel workbook"),
+        ("r.docx", "", "cannot read this kind"),
     ],
     ids=lambda value: value[:16],
 )

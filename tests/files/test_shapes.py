@@ -76,6 +76,15 @@ SHAPES = {
     ),
     "response.choices": ({"request": {"messages": [USER]}, "response": COMPLETION}, Q),
 }
+FIELDS = {
+    "MT-Bench": "choices.turns",
+    "OpenAI batch": "response.body.choices",
+    "Anthropic batch": "result",
+    "Anthropic message": "content",
+    "OpenAI Responses": "output",
+    "Gemini": "candidates.content",
+    "ChatGPT export": "mapping",
+}
 
 
 @pytest.mark.parametrize("field", SHAPES)
@@ -83,7 +92,7 @@ def test_the_models_words_are_read_and_their_field_is_named(tmp_path, field):
     record, prompt = SHAPES[field]
     [response] = read_responses(saved(tmp_path, record, name="rows.json"))
     assert (response.answer, response.prompt) == (A, prompt)
-    assert field in response.read_from
+    assert FIELDS.get(field, field) in response.read_from
 
 
 def test_compressed_files(tmp_path):

@@ -1,8 +1,10 @@
 """Auditing preference or SFT data in one pass."""
 
+import os
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 
@@ -12,14 +14,20 @@ from emdash_guard.errors import InputError
 from emdash_guard.files.asked import read_asked
 from emdash_guard.files.logs import exchanges
 from emdash_guard.files.record import Record, peek
-from emdash_guard.files.replies import read_replies
+from emdash_guard.files.replies import StoredReply, read_replies
+from emdash_guard.files.reply_field import UnsureFieldError, find_shape
+from emdash_guard.files.responses import StoredResponse, replies_by_record
 from emdash_guard.files.selecting import NO_VALUE, Grouper, Where, selected
-from emdash_guard.files.shapes import PAIRS, Shape, find_shape
+from emdash_guard.files.shapes import PAIRS, Shape
 from emdash_guard.markers.document import Counting, Document, Unit
 from emdash_guard.markers.marker import Marker
 from emdash_guard.stats.verdicts import ERROR_RATE
 
 MAX_GROUPS = 100
+_UP_TO_A_BREAK = re.compile(r".*[\s。！？]", re.DOTALL)
+
+_Example = tuple[Record, Shape, dict[str, list[StoredReply]]]
+"""A record, and the replies on each of its sides."""
 
 
 @dataclass(frozen=True)
@@ -47,35 +55,31 @@ def named_fields(
 
 
 def audit_records(name: str, records: Iterable[Record], options: AuditOptions) -> Audit:
-    records = records if options.fields else exchanges(records, whole=True)
+    text_field = options.fields.get("response")
+    if "chosen" not in options.fields:
+        records = exchanges(records, text_field, options.where, options.by, whole=True)
     head, records = peek(islice(selected(records, options.where, name, "responses"), options.limit))
-    shapes = _shapes(head, options)
-    first = next(iter(shapes.values()))
-    if options.prompt_field:
-        read_asked(head[0], first, options.prompt_field)
+    pair = {} if text_field else options.fields or _pair(head)
+    examples = _pairs(head, records, pair, options) if pair else _sft(records, options)
     grouper = Grouper(options.by, MAX_GROUPS) if options.by else None
     groups: dict[str, AuditTotals] = {}
     read_from: dict[str, dict[str, None]] = defaultdict(dict)
-    for record in records:
+    for record, shape, sides in examples:
         label = grouper.name(record) if grouper else name
         if label not in groups:
-            groups[label] = AuditTotals(list(shapes), options.markers, options.per, options.top)
+            groups[label] = AuditTotals(list(sides), options.markers, options.per, options.top)
         answers = {}
-        for side, shape in shapes.items():
-            _require_text(record, shape)
-            # SFT trains on every reply, and a preference is about the last.
-            replies = list(
-                read_replies(record, shape, transcripts=True, every_turn=len(shapes) == 1)
-            )
-            answers[side] = Document("\n\n".join(r.answer for r in replies), options.counting)
+        for side, replies in sides.items():
+            text = "\n\n".join(reply.answer for reply in replies if reply.answer)
+            answers[side] = Document(text, options.counting)
             read_from[side] |= {reply.read_from: None for reply in replies if reply.read_from}
-        groups[label].add(
-            record.where, partial(_prompt, record, first, options.prompt_field), answers
-        )
+        last = next(iter(sides.values()))[-1:]
+        prompt = partial(_prompt, record, shape, options.prompt_field, last)
+        groups[label].add(record.where, prompt, answers)
     if grouper and list(groups) == [NO_VALUE]:
         raise InputError(f"{name}: no record has a value for --by {options.by}.")
     return Audit(
-        kind="preference" if "chosen" in shapes else "sft",
+        kind="preference" if pair else "sft",
         read_from={side: ", ".join(fields) for side, fields in read_from.items()},
         counting=options.counting,
         per=options.per,
@@ -84,16 +88,49 @@ def audit_records(name: str, records: Iterable[Record], options: AuditOptions) -
     )
 
 
-def _shapes(head: list[Record], options: AuditOptions) -> dict[str, Shape]:
-    if fields := options.fields or _pair(head[0]):
-        return {side: find_shape(head, name, None) for side, name in fields.items()}
+def _sft(records: Iterable[Record], options: AuditOptions) -> Iterator[_Example]:
+    """SFT trains on every reply of a conversation."""
+    text_field = options.fields.get("response")
     try:
-        return {"response": find_shape(head, None, options.prompt_field)}
-    except InputError as error:
+        for record, shape, replies in replies_by_record(
+            records, text_field, options.prompt_field, whole=True
+        ):
+            if replies:  # It has none if another row holds the whole of its conversation.
+                yield record, shape, {"response": replies}
+    except UnsureFieldError as error:
         raise InputError(f"{error} For pairs, name --chosen and --rejected.") from None
 
 
-def _pair(record: Record) -> dict[str, str]:
+def _pairs(
+    head: list[Record], records: Iterable[Record], fields: dict[str, str], options: AuditOptions
+) -> Iterator[_Example]:
+    """A preference is about the last reply."""
+    shapes = {side: find_shape(head, name, None) for side, name in fields.items()}
+    if options.prompt_field:
+        read_asked(head[0], shapes["chosen"], options.prompt_field)
+    for record in records:
+        sides = {}
+        for side, shape in shapes.items():
+            _require_text(record, shape)
+            sides[side] = read_replies(record, shape, last_only=True)
+        match list(sides.values()):
+            case [[a], [b]] if not (a.place or b.place) and (at := _shared(a.answer, b.answer)):
+                if not _prompt(record, shapes["chosen"], options.prompt_field, []):
+                    sides = {s: [replace(r, answer=r.answer[at:])] for s, [r] in sides.items()}
+        yield record, shapes["chosen"], sides
+
+
+def _shared(chosen: str, rejected: str) -> int:
+    """The length of the whole words that both open with. With no other prompt, they are it."""
+    if chosen == rejected:
+        return 0
+    common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (text, not paths)
+    words = _UP_TO_A_BREAK.match(common)
+    return words.end() if words else 0
+
+
+def _pair(head: list[Record]) -> dict[str, str]:
+    record = next((r for r in head if any(r.has(name) for name, _ in PAIRS)), head[0])
     for chosen, rejected in PAIRS:
         if record.has(chosen) and record.has(rejected):
             return {"chosen": chosen, "rejected": rejected}
@@ -111,9 +148,13 @@ def _require_text(record: Record, shape: Shape) -> None:
         raise record.error(f"the field {shape.reply!r} holds a label, {value}, and not an answer.")
 
 
-def _prompt(record: Record, shape: Shape, prompt_field: str | None) -> str:
-    """It is only shown beside a finding, so an unclear one is left blank."""
+def _prompt(
+    record: Record, shape: Shape, prompt_field: str | None, replies: list[StoredReply]
+) -> str:
+    """An unclear one is left blank, as it is not what is counted."""
+    place = replies[-1].place if replies else None
+    response = StoredResponse("", "", record, shape=shape, prompt_field=prompt_field, place=place)
     try:
-        return read_asked(record, shape, prompt_field).text or ""
+        return response.prompt or ""
     except InputError:
         return ""

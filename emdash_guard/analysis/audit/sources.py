@@ -10,11 +10,9 @@ from emdash_guard.files.parquet_records import INSTALL_DATA, json_like
 from emdash_guard.files.record import Record, Wanted
 from emdash_guard.files.records import RECORD_SUFFIXES, read_records
 from emdash_guard.files.responses import RUN_FILE, responses_file
-from emdash_guard.files.text_file import suffix_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (*RECORD_SUFFIXES, ".gz", ".zst", ".arrow", ".txt")
-_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
 def read_source(
@@ -23,7 +21,7 @@ def read_source(
     path = Path(source).expanduser()
     if path.is_dir() and not (path / RUN_FILE).is_file():
         by_library = split is not None or config is not None
-        return _stream(str(path), split, config) if by_library else _shards(path, wanted)
+        return _stream(str(path), split, config) if by_library else read_records(path, wanted)
     if not path.exists() and _is_hub_id(source):
         return _stream(source, split, config)
     if split is not None or config is not None:
@@ -36,25 +34,6 @@ def _is_hub_id(source: str) -> bool:
     path = Path(source)
     is_local = path.suffix.lower() in _FILE_SUFFIXES or path.parent.is_dir()
     return bool(_HUB_ID.fullmatch(source)) and not is_local
-
-
-def _shards(folder: Path, wanted: Wanted) -> Iterator[Record]:
-    files = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and path.name not in _NOT_DATA
-        if not any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
-    ]
-    if packed := [path for path in files if path.suffix.lower() in (".zst", ".arrow")]:
-        raise InputError(
-            f"{packed[0]}: this shard is packed. Add --split train, to read the folder with the "
-            "datasets library."
-        )
-    shards = [path for path in files if suffix_of(path) in RECORD_SUFFIXES]
-    if not shards:
-        raise InputError(f"{folder}: this folder has no {', '.join(RECORD_SUFFIXES)} file.")
-    for shard in shards:
-        yield from read_records(shard, wanted)
 
 
 def _stream(name: str, split: str | None, config: str | None) -> Iterator[Record]:
