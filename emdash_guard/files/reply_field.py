@@ -7,8 +7,8 @@ from itertools import combinations
 from typing import Any
 
 from emdash_guard.errors import InputError
-from emdash_guard.files.conversations import UnreadableError
-from emdash_guard.files.record import MISSING, Record, field_key, is_blank, named, opened
+from emdash_guard.files.conversations import UnreadableError, as_message, role_of
+from emdash_guard.files.record import MISSING, Record, field_key, is_blank, lookup, named, opened
 from emdash_guard.files.replies import Found, find, is_api_list, is_label, without_echo
 from emdash_guard.files.shapes import (
     AMBIGUOUS,
@@ -146,8 +146,10 @@ def _paths(fields: Any, prefix: str) -> Iterator[str]:
         if not isinstance(data, dict | list):
             yield path
             continue
-        found = _found({name: value}, name)
         is_named = names_a_reply(name) or snake(name) in (*AMBIGUOUS, *VAGUE, *CONVERSATIONS)
+        # Any other object is searched field by field, since it may hold several replies.
+        may_be_one = is_named or isinstance(data, list) or _is_a_message(data)
+        found = _found({name: value}, name) if may_be_one else []
         if (is_named and (found or isinstance(data, list))) or any(f.is_message for f in found):
             yield path
         elif path.count(".") < _MAX_DEPTH and isinstance(data, dict):
@@ -159,6 +161,11 @@ def _paths(fields: Any, prefix: str) -> Iterator[str]:
             yield from _paths(data[0], f"{path}.*.")
         elif data and isinstance(data[0], str):
             yield path
+
+
+def _is_a_message(value: Any) -> bool:
+    is_answer = any(is_api_list(lookup(value, name)) for name in SAMPLES)
+    return is_answer or role_of(as_message(value)) == "assistant"
 
 
 def _found(fields: Any, path: str) -> list[Found]:
