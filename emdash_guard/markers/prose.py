@@ -101,7 +101,8 @@ def _tags_in(text: str) -> Markup | None:
 def _inline_parts(markup: Markup | None, in_json: bool) -> re.Pattern[str]:
     parts = _INLINE_PARTS % (_JSON_ESCAPE * in_json)
     if markup:
-        between = rf"(?P<between> (?: (?:{markup.between}) \s*+ )++ )"
+        # Not `++`: Python 3.11's `re` raises an error on groups inside a possessive repeat.
+        between = rf"(?P<between> (?: (?:{markup.between}) \s*+ )+ )"
         parts = rf"{between} | (?P<within>{markup.within}) | (?P<wrap>\n[ \t]++) | {parts}"
     return re.compile(parts, re.VERBOSE)
 

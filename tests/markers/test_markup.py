@@ -60,6 +60,7 @@ def test_a_page_is_read_as_a_browser_shows_it(text):
     "text",
     [
         f'<div style="margin: 0; padding: 0"><p>{SENTENCE}</p></div>',
+        f"<script>run()</script><img src=x><style>p {{}}</style><p>{SENTENCE}</p>",
         f"<answer>\n{SENTENCE}\n</answer>",
         f"<div>\n\n    <p>{SENTENCE}</p>\n</div>",
         json.dumps({"body": f'<p class="x">{SENTENCE}</p>'}).replace("/", "\\/"),
