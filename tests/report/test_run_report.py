@@ -159,7 +159,7 @@ def test_the_command_rebuilds_both_from_the_stored_run(found, tmp_path):
     )
     for stem in ("report", "old.report"):
         html, markdown = ((tmp_path / f"{stem}.{e}").read_text("utf-8") for e in ("html", "md"))
-        assert (html.strip(), markdown.strip()) == (
+        assert tuple(text.rpartition("<!-- checksum")[0].strip() for text in (html, markdown)) == (
             render_page(run_page(run)),
             render_markdown(run_page(run)).strip(),
         )
