@@ -76,6 +76,8 @@ def inspect(
             f"Reading {path} needs a local model. Give --model in place of --endpoint."
         )
     model = model or (opened.model if isinstance(opened, RunFolder) else None)
+    if not model and (device != "auto" or dtype != "auto" or trust_remote_code):
+        raise InputError("--device, --dtype and --trust-remote-code are for a --model.")
     options, sampling = None, replace(DEFAULT_SAMPLING, temperature=temperature)
     asking = InspectOptions("", None, other_weights, sampling, max_tokens, seed, system=system)
     asking = replace(asking, reasoning_effort=reasoning_effort)

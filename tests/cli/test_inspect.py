@@ -36,6 +36,7 @@ def test_json_prints_an_inspection_that_opens_again(tmp_path):
         (["--model", "demo", "--prompt", " "], "prompt is empty"),
         (["--model", "dmeo"], "Did you mean 'demo'"),
         (["--model", "demo", "--circuit", "missing.yaml"], "no such file"),
+        (["--endpoint", "http://127.0.0.1:1/v1", "--device", "cpu"], "for a --model"),
         (["missing.json"], "no such file"),
         ([__file__], "not a saved inspection"),
     ],
