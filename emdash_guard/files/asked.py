@@ -10,6 +10,7 @@ from emdash_guard.errors import InputError
 from emdash_guard.files.conversations import (
     Turn,
     UnreadableError,
+    as_message,
     read_content,
     read_pairs,
     read_turns,
@@ -58,7 +59,10 @@ def read_asked(record: Record, shape: Shape, prompt_field: str | None = None) ->
         if not given and _is_request(record.get(f"{name}.value")):  # A span's attribute.
             return _asked_inside(record, f"{name}.value", shape)
     asked = _asked_here(record, shape, given)
-    return asked if asked.fields or given else _asked_deeper(record, shape)
+    # An `input` that is an object is the prompt only if no field inside it is.
+    if given or not all(isinstance(opened(record.get(name)), dict) for name in asked.fields):
+        return asked
+    return _asked_deeper(record, shape) or asked
 
 
 def asked_before(record: Record, field: str, turns: list[Turn]) -> Asked:
@@ -85,16 +89,17 @@ def _asked_inside(record: Record, name: str, shape: Shape) -> Asked:
     return replace(asked, fields=[f"{name}.{part}" for part in asked.fields])
 
 
-def _asked_deeper(record: Record, shape: Shape) -> Asked:
+def _asked_deeper(record: Record, shape: Shape) -> Asked | None:
     """Traces keep the prompt inside other objects, beside the reply or in one named for it."""
     for name, value in record.fields.items():
         may_hold = _MAY_HOLD_A_PROMPT.search(name) or not names_no_reply(name)
-        if may_hold and name != shape.reply and isinstance(opened(value), dict):
+        is_object = isinstance(inner := opened(value), dict) and not as_message(inner)
+        if may_hold and is_object and name != shape.reply:
             with suppress(InputError, RecursionError):
                 asked = _asked_inside(record, name, shape)
                 if asked.text and not asked.text.isdecimal():
                     return asked
-    return Asked([], [])
+    return None
 
 
 def _asked_here(record: Record, shape: Shape, given: list[str]) -> Asked:

@@ -107,6 +107,8 @@ def read_turns(value: Any, *, transcripts: bool = False) -> list[Turn] | None:
             raise UnreadableError("opens as a list of messages, but cannot be read as one.")
         return _transcript(value) if transcripts else None
     items = value if isinstance(value, list) else [value]
+    if len(items) == 1 and isinstance(items[0], list):  # A batch of one conversation.
+        items = items[0]
     if items and isinstance(items[0], Turn):
         return list(items)
     items = [opened(item) for item in items if item is not None]
@@ -271,7 +273,7 @@ def _add_part(turn: Turn, content: dict[str, Any], results: list[Turn], depth: i
         if (kind := next(keys, None)) and depth:
             content = content[kind]
     word = field_key(str(kind))
-    if _REASONING.search(word) or content.get("thought") is True:
+    if _REASONING.search(word) or content.get("thought") in (True, "true", "True", "TRUE"):
         said = first_of(content, ("thinking", "reasoning", "text", "summary.0.text"))
         inner = Turn(turn.role)
         _add(inner, said, results, depth + 1)  # Mistral's is a list of parts.

@@ -1,6 +1,7 @@
 """Records in CSV, TSV and Excel files, as spreadsheets and databases save them."""
 
 import csv
+import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ from emdash_guard.files.text_file import MAX_RECORD_CHARS, read_lines, record_to
 MAX_SHARED_TEXT_BYTES = 500_000_000
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN = 20
+_DATA = re.compile(r"[\d.]+|[\[{].*|.* .* .*[.!?]|.{80,}", re.DOTALL)
 _NULLS = ("\\N", "NULL")
 """How databases export a missing value."""
 
@@ -148,6 +150,8 @@ def _find_header(path: Path, wanted: Wanted) -> tuple[int, str]:
     separators = _SEPARATORS if suffix_of(path) == ".csv" else "\t" + _SEPARATORS
     best, best_rank = (0, separators[0]), (False, False, False, False)
     for number, line in enumerate(islice(read_lines(path), _HEADER_WITHIN)):
+        if best_rank[0] and line.count('"') % 2:  # A cell of several lines opens, below a header.
+            break
         splits = {separator: _names(line, separator) for separator in separators}
         separator = max(splits, key=lambda s: (any(map(wanted, splits[s])), len(splits[s])))
         if (rank := _rank(splits[separator], wanted)) > best_rank:
@@ -157,7 +161,8 @@ def _find_header(path: Path, wanted: Wanted) -> tuple[int, str]:
 
 def _rank(names: list[str], wanted: Wanted) -> tuple[bool, bool, bool, bool]:
     """How much a row looks like the header."""
-    is_wanted = any(map(wanted, names))
+    # A row of data may hold a word such as "assistant" too.
+    is_wanted = any(map(wanted, names)) and not any(_DATA.fullmatch(n.strip()) for n in names)
     # "Model output" alone may be the header, or a title above "response".
     is_bare = is_wanted and len(names) == 1 and " " not in names[0].strip()
     return is_wanted, len(names) > 1, is_bare, bool(names)
