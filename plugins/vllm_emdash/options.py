@@ -8,6 +8,7 @@ from emdash_guard.errors import SteeringError
 from emdash_guard.steering.steering import Steering
 
 _MOVES_TOKENS = "it moves tokens within a batch"
+_SKIPS_THE_MUTE = "it skips the mute. Use --always-on, without --dial"
 _REWINDS = "the guard takes tokens back"
 _REPLACES_WEIGHTS = "it replaces the weights that the circuit was fitted to"
 
@@ -24,6 +25,8 @@ def checked_steering(config: Any, *, rust_front_end: bool = False) -> Steering:
     conflicts.append((rust_front_end, "the Rust front end", "it skips the check of each request"))
     if steering.circuit:
         conflicts += _circuit_conflicts(config)
+    if steering.circuit and (steering.dial or not steering.always_on):
+        conflicts.append((config.kernel_config.monokernel, "--monokernel", _SKIPS_THE_MUTE))
     if steering.words:
         conflicts.append((config.kv_transfer_config, "words and a KV connector", _REWINDS))
     if steering.dial:

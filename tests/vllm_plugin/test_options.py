@@ -21,7 +21,7 @@ class Section(SimpleNamespace):
 
 def config(steering, path, value):
     arguments = engine_arguments(steering)
-    sections = ("model_config", "parallel_config", "load_config", "cache_config")
+    sections = ("model_config", "parallel_config", "load_config", "cache_config", "kernel_config")
     whole = Section(**arguments, **{name: Section(**arguments) for name in sections})
     *parents, name = path.split(".")
     setattr(reduce(getattr, parents, whole), name, value)
@@ -36,6 +36,7 @@ def config(steering, path, value):
         ("parallel_config.use_ubatching", "micro-batching", True),
         ("parallel_config.prefill_context_parallel_size", "context parallelism", True),
         ("model_config.enable_sleep_mode", "sleep", True),
+        ("kernel_config.monokernel", "--monokernel", True),
         ("weight_transfer_config", "weight transfer", True),
         ("kv_transfer_config", "KV connector", True),
     ],
