@@ -31,6 +31,8 @@ class InProcessBackend(Backend):
         self._placement = place(settings.device, settings.dtype)
         self._fingerprint: str | None = None
         self._reasoning_switch: bool | None = None
+        self.notes: list[str] = []
+        """What the run's summary should say about the backend."""
         self.full_batch = settings.batch_size or _FULL_BATCH
 
     def identity(self) -> str:
@@ -57,6 +59,7 @@ class InProcessBackend(Backend):
             **({"words": words} if (words := self._settings.steering.words_digest) else {}),
             "reasoning_switch": self._reasoning_switch,
             "versions": self._versions,
+            **({"notes": self.notes} if self.notes else {}),
         }
 
     def _weight_form(self) -> dict[str, str]:

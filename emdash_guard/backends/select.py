@@ -4,9 +4,10 @@ from dataclasses import fields
 
 from emdash_guard.backends.base import Backend, BackendSettings
 from emdash_guard.backends.recorded import RecordedBackend
-from emdash_guard.backends.vllm.launch import vllm_problem
+from emdash_guard.backends.vllm.launch import vllm_problem, vllm_version
 from emdash_guard.errors import InputError, SteeringError, did_you_mean
 from emdash_guard.files.prompts import Prompt
+from emdash_guard.model import progress
 from emdash_guard.model.names import recording
 from emdash_guard.model.placement import place
 from emdash_guard.steering.steering import UNSTEERED
@@ -44,7 +45,14 @@ def open_backend(settings: BackendSettings) -> Backend:
         return VllmBackend(settings)
     from emdash_guard.backends.local import TransformersBackend
 
-    return TransformersBackend(settings)
+    backend = TransformersBackend(settings)
+    if settings.backend is None and _vllm_would_be_faster(settings) and vllm_version():
+        backend.notes.append(
+            f"This run uses transformers, which is slower on a GPU, because {vllm_problem()}. "
+            "To use vLLM, run: pip install 'emdash-guard[vllm]'"
+        )
+        progress.announce(backend.notes[-1])
+    return backend
 
 
 def recorded_prompts(settings: BackendSettings) -> list[Prompt] | None:
@@ -68,13 +76,11 @@ def _backend_name(settings: BackendSettings) -> str:
         return "endpoint"
     if recording(settings.model):
         return "recorded"
-    return "vllm" if _vllm_is_faster(settings) else "transformers"
+    return "vllm" if _vllm_would_be_faster(settings) and not vllm_problem() else "transformers"
 
 
-def _vllm_is_faster(settings: BackendSettings) -> bool:
-    if settings.needs_readings or settings.device != "auto" or place().kind != "cuda":
-        return False
-    return vllm_problem() is None
+def _vllm_would_be_faster(settings: BackendSettings) -> bool:
+    return not settings.needs_readings and settings.device == "auto" and place().kind == "cuda"
 
 
 def _check(settings: BackendSettings, name: str) -> None:

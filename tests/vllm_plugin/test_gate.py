@@ -1,12 +1,14 @@
 """Choosing vLLM for the gate, and holding a server to its status."""
 
 import pytest
+from pytest_emdash import gate
 
 from emdash_guard.backends import select
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.endpoint.steering import confirm_steering
 from emdash_guard.backends.vllm import launch
 from emdash_guard.errors import BackendError, InputError, SteeringError
+from emdash_guard.model import progress
 from emdash_guard.model.placement import Placement
 from emdash_guard.steering.circuit import Circuit, save_circuit
 from emdash_guard.steering.steering import Steering
@@ -37,6 +39,20 @@ def test_the_fastest_backend_that_can_run_the_tests(
     assert select.open_backend(BackendSettings("gpt-oss-20b", **settings)).name == chosen
 
 
+@pytest.mark.parametrize(
+    ("installed", "backend", "said"),
+    [("0.36.1", None, 1), ("0.36.1", "transformers", 0), (None, None, 0)],
+)
+def test_a_gpu_run_says_why_it_passed_over_vllm(installed, backend, said, monkeypatch):
+    monkeypatch.setattr(select, "place", lambda: Placement("cuda", "bfloat16"))
+    for module in (select, launch):
+        monkeypatch.setattr(module, "vllm_version", lambda: installed)
+    with progress.listen((lines := []).append):
+        chosen = select.open_backend(BackendSettings("gpt-oss-20b", backend=backend))
+    assert chosen.describe().get("notes", []) == lines
+    assert ["because vLLM 0.36.1 is installed" in line for line in lines] == [True] * said
+
+
 def test_asking_for_a_vllm_that_cannot_run_gives_the_install_command(monkeypatch):
     monkeypatch.setattr(launch, "version", lambda _: "0.34.0")
     with pytest.raises(BackendError, match=r"emdash-guard\[vllm\]"):
@@ -48,7 +64,7 @@ def test_only_selected_tests_can_need_readings(pytester, monkeypatch, selected, 
     def refuse(settings):
         raise BackendError(f"needed: {settings.needs_readings}")
 
-    monkeypatch.setattr("pytest_emdash.gate.open_backend", refuse)
+    monkeypatch.setattr(gate, "open_backend", refuse)
     tests = """tests:
       - {name: counted, rate: {marker: em_dash, max: 1}}
       - {name: read, rate: {marker: em_dash, max: 1, expected: true}}"""

@@ -26,11 +26,16 @@ _LONGEST_ARGUMENT = 131_000
 NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1"}
 
 
+def vllm_version() -> str | None:
+    try:
+        return version("vllm")
+    except PackageNotFoundError:
+        return None
+
+
 def vllm_problem() -> str | None:
     """Why the plugin cannot run in this environment, if it cannot."""
-    try:
-        found = version("vllm")
-    except PackageNotFoundError:
+    if (found := vllm_version()) is None:
         return "vLLM is not installed"
     if not found.startswith(f"{SUPPORTED_VLLM}."):
         return f"vLLM {found} is installed, and this release works with {SUPPORTED_VLLM}"
