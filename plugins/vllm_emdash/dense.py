@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from emdash_guard.errors import SteeringError
 from emdash_guard.steering.circuit import CircuitNeuron
 
 
@@ -18,6 +19,7 @@ class DenseMute(nn.Module):
     strengths: Tensor
     indices: Tensor
     readings: Tensor | None
+    tokens_seen: Tensor
 
     def __init__(self, entries: Sequence[CircuitNeuron], shard: range, strengths: Tensor) -> None:
         super().__init__()
@@ -32,10 +34,12 @@ class DenseMute(nn.Module):
         indices = torch.tensor([entry.index - shard.start for entry in own]).long()
         self.register_buffer("indices", indices.to(strengths.device), persistent=False)
         self.register_buffer("readings", None, persistent=False)
+        self.register_buffer("tokens_seen", self.indices.new_zeros(1), persistent=False)
 
     def forward(self, activations: Tensor) -> Tensor:
         """`activations` are [tokens, width], or [1, tokens, width]."""
         tokens = activations.shape[-2]
+        self.tokens_seen.fill_(tokens)
         if self.readings is not None:
             self.readings[:tokens] = activations.index_select(-1, self.indices).flatten(0, -2)
         shares = self.strengths[:tokens, None] * self.chosen
@@ -49,13 +53,14 @@ def shard_of(neurons: int, rank: int, ranks: int) -> range:
 
 
 def mute_dense(
-    mlp: nn.Module, down: Any, width: int, entries: Sequence[CircuitNeuron], strengths: Tensor
+    down: Any, width: int, entries: Sequence[CircuitNeuron], strengths: Tensor
 ) -> DenseMute:
-    """Attach a mute to one of vLLM's MLPs. Its `neurons` are those that this rank holds."""
+    """Attach a mute to vLLM's down projection. Its `neurons` are those that this rank holds."""
     # A projection that splits its own input gets every neuron.
     split = getattr(down, "input_is_parallel", False)
     shard = shard_of(width, *((down.tp_rank, down.tp_size) if split else (0, 1)))
-    _keep_activations_unquantised(mlp)
+    # Otherwise FP8 and NVFP4 models quantise the neurons as they compute them, ahead of the mute.
+    down.requires_unquantized_input = True
     return attach(down, DenseMute(entries, shard, strengths))
 
 
@@ -66,20 +71,9 @@ def attach(down: nn.Module, mute: DenseMute) -> DenseMute:
 
 
 def _run_mute(down: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    if not isinstance(inputs[0], Tensor):
+        raise SteeringError(
+            "This model's MLP quantises its neurons before they can be muted. Run `emdash-guard "
+            "export` on the unquantised checkpoint, then quantise the result."
+        )
     return (down.emdash_mute(inputs[0]), *inputs[1:])
-
-
-class _PlainActivation(nn.Module):
-    def __init__(self, act: nn.Module) -> None:
-        super().__init__()
-        self.act = act
-
-    def forward(self, gate_and_up: Tensor, _down: nn.Module) -> Any:
-        return self.act(gate_and_up)
-
-
-def _keep_activations_unquantised(mlp: Any) -> None:
-    """vLLM may fuse quantisation into the activation. Without that, the projection does its own."""
-    for name, child in list(mlp.named_children()):
-        if type(child).__name__ == "ActAndMulQuant":
-            setattr(mlp, name, _PlainActivation(child.act))

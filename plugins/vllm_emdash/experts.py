@@ -29,6 +29,7 @@ def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 _ACTIVATIONS = {"silu": _swiglu, "swigluoai": _swigluoai}
+_TOP_K_ROUTERS = ("FusedTopKRouter", "AiterSharedRoutedFusedMoERouter", "CPURouter")
 
 
 class ExpertMute(nn.Module):
@@ -42,6 +43,7 @@ class ExpertMute(nn.Module):
     experts: Tensor
     strengths: Tensor
     readings: Tensor | None
+    tokens_seen: Tensor
 
     def __init__(
         self,
@@ -67,11 +69,15 @@ class ExpertMute(nn.Module):
             "experts": torch.tensor([entry.expert for entry in entries], device=device),
             "strengths": strengths,
             "readings": None,
+            "tokens_seen": torch.zeros(1, dtype=torch.long, device=device),
         }.items():
             self.register_buffer(name, values, persistent=False)
 
-    def forward(self, hidden: Tensor, router_logits: Tensor, chunk: int = 0) -> Tensor:
-        """Under sequence parallelism, `hidden` is one of a step's equal chunks of tokens."""
+    def forward(
+        self, hidden: Tensor, router_logits: Tensor, chunk: int = 0, chunks: int = 1
+    ) -> Tensor:
+        """Under sequence parallelism, `hidden` is one of a step's equal `chunks` of tokens."""
+        self.tokens_seen.fill_(chunks * hidden.shape[0])
         both = nn.functional.linear(hidden, self.weights, self.biases).float()
         values = self._activation(both[:, 0::2], both[:, 1::2])
         routing = self._routing(router_logits.float())
@@ -107,6 +113,8 @@ def require_plain(runner: Any) -> None:
         "outputs that are summed later": runner.moe_config.skip_final_all_reduce,
         "another activation": experts.activation.value not in _ACTIVATIONS
         or any((experts.swiglu_limit, experts.swiglu_alpha, experts.swiglu_beta)),
+        "hashed or simulated routing": type(runner.router).__name__ not in _TOP_K_ROUTERS,
+        "a runner of their own": type(runner).__name__ != "MoERunner",
     }
     for obstacle, present in obstacles.items():
         if present:
@@ -117,22 +125,29 @@ def mute_experts(
     runner: Any, entries: Sequence[CircuitNeuron], rows: ExpertRows, strengths: Tensor
 ) -> ExpertMute:
     """Attach a mute to one of vLLM's `MoERunner`s. Every rank corrects the summed output."""
-    from vllm.distributed import get_tensor_model_parallel_rank
+    from vllm.distributed import get_tp_group
 
     experts = runner.routed_experts
     runner.emdash_mute = mute = ExpertMute(
         entries, rows, strengths, experts.activation.value, experts.top_k, experts.renormalize
     )
-    chunk = get_tensor_model_parallel_rank() if runner.moe_config.is_sequence_parallel else 0
-    runner.forward = partial(_run_muted, runner, chunk)
+    group = get_tp_group()
+    is_split = runner.moe_config.is_sequence_parallel
+    part = (group.rank_in_group, group.world_size) if is_split else (0, 1)
+    runner.forward = partial(_run_muted, runner, part)
     return mute
 
 
 def _run_muted(
-    runner: Any, chunk: int, hidden_states: Tensor, router_logits: Tensor, *rest: Any, **named: Any
+    runner: Any,
+    part: tuple[int, int],
+    hidden_states: Tensor,
+    router_logits: Tensor,
+    *rest: Any,
+    **named: Any,
 ) -> Any:
     logits = router_logits if runner.gate is None else runner.gate(hidden_states)[0]
     # Taken first, since a kernel may overwrite its input.
-    change = runner.emdash_mute(hidden_states, logits, chunk)
+    change = runner.emdash_mute(hidden_states, logits, *part)
     output = type(runner).forward(runner, hidden_states, router_logits, *rest, **named)
     return output[:, : change.shape[1]] + change

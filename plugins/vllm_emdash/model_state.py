@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 
 from emdash_guard.backends.vllm.steering import from_arguments
 from emdash_guard.steering.steering import Steering
+from vllm_emdash.bypass_check import BypassCheck
 from vllm_emdash.muting import Muting
 from vllm_emdash.notes import carry_notes, note_step
 from vllm_emdash.options import has_scheduler
@@ -29,6 +30,8 @@ class WorkerSteering:
         per_token = self._strengths.per_token.fill_(steering.always_on)
         with torch.no_grad(), set_forward_context(None, config):
             self._neurons = muting.finish(per_token) if muting else []
+        self.check = BypassCheck(muting.mutes, muting.remedy) if muting else BypassCheck([], "")
+        self._request_ids: dict[int, str] = {}
         self._readings = None
         if steering.circuit and muting and steering.dial:
             self._readings = Readings(config, steering.circuit, muting.mutes, per_token)
@@ -43,6 +46,7 @@ class WorkerSteering:
         arguments = dict(request.sampling_params.extra_args or {})
         position, *avoided = arguments.pop(AVOIDED_KEY, [0])
         asked = from_arguments(self._steering, arguments)
+        self._request_ids[slot] = request.req_id
         self._strengths.admit(slot, asked.strength)
         if self._readings:
             self._readings.admit(slot, asked.dial)
@@ -53,10 +57,17 @@ class WorkerSteering:
 
     def begin_step(self, batch: Any) -> None:
         self._batch = batch
+        # vLLM's trial runs have no requests, and may leave out attention and take other paths.
+        is_real = self._request_ids.get(batch.idx_mapping_np[0]) == batch.req_ids[0]
+        kind = is_real, batch.has_prefill, batch.num_tokens_after_padding
+        # With one strength for all and no dial, it does not matter which tokens a layer is given.
+        by_token = not self._steering.always_on or self._steering.dial
+        self.check.before_step(kind, batch.num_tokens if by_token else 1)
         if self._muting and not self._steering.always_on:
             self._strengths.lay_out(batch.idx_mapping_np, batch.num_scheduled_tokens)
 
     def see(self, logits: Tensor) -> None:
+        self.check.after_step()
         if self._takes_notes and self.guard and self._batch is not None:
             self.guard.stepped_in = None
             if self._readings:
@@ -95,6 +106,10 @@ def make_steerable(model: Any, config: Any, steering: Steering, muting: Muting |
         def prepare_inputs(self, input_batch: Any, req_states: Any) -> Any:
             own.begin_step(input_batch)
             return super().prepare_inputs(input_batch, req_states)
+
+        def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> Any:
+            own.check.before_capture()
+            return super().prepare_dummy_inputs(num_reqs, num_tokens)
 
         def compute_sample_logits(self, hidden_states: Tensor) -> Any:
             own.see(logits := super().compute_sample_logits(hidden_states))

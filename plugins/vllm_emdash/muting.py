@@ -17,7 +17,8 @@ from vllm_emdash.expert_rows import ExpertRows
 from vllm_emdash.experts import ExpertMute, mute_experts, require_plain
 
 _USE_ALWAYS_ON = (
-    "Add --always-on to `emdash-guard serve`, which writes the circuit into the weights."
+    "Run `emdash-guard serve` with --always-on and without --dial, which writes the circuit into "
+    "the weights."
 )
 
 
@@ -31,13 +32,14 @@ class Muting:
         self._layout, self._layers = Layout.from_config(config), layers
         self._entries = {e.neuron: e for e in circuit.neurons if e.layer in layers}
         self._edits: WeightEdits | None = None
-        self._otherwise = _USE_ALWAYS_ON
+        self.remedy = _USE_ALWAYS_ON
+        """What the user can do if the mutes cannot run."""
         if always_on:
             try:
                 self._edits = WeightEdits(circuit, config)
             except SteeringError as error:
                 # Weights that cannot hold the circuit get the per-token mute, at full strength.
-                self._otherwise = str(error)
+                self.remedy = str(error)
         self.mutes: list[DenseMute | ExpertMute] = []
         self._rows = ExpertRows(self._entries, self._layout)
         self._places: dict[Mlp, tuple[nn.Module, nn.Module]] = {}
@@ -58,7 +60,7 @@ class Muting:
             for mlp in () if self.in_weights else self._layout.by_mlp(self._entries):
                 self._places[mlp] = self._counterpart(model, mlp)
         except SteeringError as error:
-            raise SteeringError(f"{error} {self._otherwise}") from None
+            raise SteeringError(f"{error} {self.remedy}") from None
 
     def edit(self, name: str, tensor: Tensor) -> Tensor:
         if self._edits is not None:
@@ -77,7 +79,7 @@ class Muting:
             if isinstance(mlp, Experts):
                 self.mutes.append(mute_experts(module, entries, self._rows, strengths))
             else:
-                self.mutes.append(mute_dense(owner, module, mlp.width, entries, strengths))
+                self.mutes.append(mute_dense(module, mlp.width, entries, strengths))
             self._require_reached(owner, module, strengths.new_zeros(1, self._layout.shape.hidden))
         return [neuron for mute in self.mutes for neuron in mute.neurons]
 
@@ -118,7 +120,7 @@ class Muting:
                     owner(tokens)
             raise SteeringError(
                 f"{type(owner).__name__} bypasses the mute, or cannot be shown to run it. "
-                f"{self._otherwise}"
+                f"{self.remedy}"
             )
 
 

@@ -65,7 +65,7 @@ def steered_mlp(subject, strengths):
     mlp = deepcopy(subject.model.model.layers[0].mlp).to(device)
     entries, layout = first_layer(subject), Layout.from_config(config)
     if not layout.shape.experts:
-        mute_dense(mlp, mlp.down_proj, layout.shape.neurons, entries, strengths.per_token)
+        mute_dense(mlp.down_proj, layout.shape.neurons, entries, strengths.per_token)
         return lambda hidden, _: mlp(hidden)
     rows = ExpertRows([entry.neuron for entry in entries], layout)
     for name, tensor in load_file(subject.folder / "model.safetensors").items():
