@@ -27,7 +27,7 @@ _SPEAKERS = {
 ROLES = {name: role for role, names in _SPEAKERS.items() for name in names.split()}
 ROLE_FIELDS = ("role", "from", "speaker", "sender", "author.role", "author")
 # These often hold something else, so they count only where they hold a role.
-_MAYBE_ROLE_FIELDS = ("type", "sender_type", "author_type", "message_type")
+_MAYBE_ROLE_FIELDS = ("type", "sender_type", "author_type", "message_type", "source")
 _IS_USER_FIELDS = ("is_user", "is_created_by_user", "is_human")
 CONTENT_FIELDS = ("content", "text", "value", "parts", "answer", "message", "mes", "utterance")
 _WRAPPERS = ("message", "payload", "data", "kwargs")
@@ -36,9 +36,9 @@ _ASKS = ("user", "human", "prompt", "question", "query", "input", "user_message"
 _ANSWERS = ("assistant", "bot", "ai", "gpt", "response", "answer", "reply", "output")
 
 # The kinds of part in a message. Some APIs give the kind as `type`, and others as the only key.
-_TEXT = (None, "text", "input_text", "output_text", "multimodal_text", "message")
+_TEXT = (None, "text", "input_text", "output_text", "multimodal_text", "message", "user-prompt")
 _REASONING = re.compile("think|thought|reasoning")
-_RESULT = re.compile("(tool|function|call).*(result|response|output)")
+_RESULT = re.compile("(tool|function|call).*(result|response|output|return)")
 _CALL = re.compile("tool|call$")
 
 _OPENS_TRANSCRIPT = re.compile(
@@ -161,6 +161,8 @@ def role_of(item: Any) -> str | None:
         return ROLES[field_key(speaker)]
     if isinstance(is_user := first_of(item, _IS_USER_FIELDS), bool):
         return "user" if is_user else "assistant"
+    if isinstance(lookup(item, "parts"), list) and lookup(item, "kind") in ("request", "response"):
+        return "user" if lookup(item, "kind") == "request" else "assistant"
     # LangChain names the class of a message, such as AIMessage, last in its `id`.
     classes = ids[-1:] if isinstance(ids := lookup(item, "id"), list) else []
     for kind in (*(lookup(item, name) for name in _MAYBE_ROLE_FIELDS), *classes):
@@ -244,22 +246,25 @@ def _append(turns: list[Turn], turn: Turn) -> None:
 
 
 def _content(holder: dict[str, Any]) -> Any:
-    found = first_of(holder, CONTENT_FIELDS)
-    if found is None and all(lookup(holder, name, MISSING) is MISSING for name in CONTENT_FIELDS):
-        return MISSING
-    return found
+    if (found := first_of(holder, CONTENT_FIELDS)) is not None:
+        return found
+    is_stated = any(lookup(holder, name, MISSING) is not MISSING for name in CONTENT_FIELDS)
+    return None if is_stated else lookup(holder, "prompt", MISSING)
 
 
 def _add(turn: Turn, content: Any, results: list[Turn], depth: int = 0) -> None:
     if depth > 8:
         raise UnreadableError("is nested too deeply.")
     if isinstance(content, list):
+        calls = 0
         for part in content:
             # A model's parts are pieces of one text, cut where it cites. A user's stand apart.
             before = turn.text
             _add(turn, part, results, depth + 1)
-            if turn.role != "assistant" and before and turn.text != before:
-                turn.text = f"{before}\n{turn.text[len(before) :]}"
+            if turn.text != before:
+                if before and (turn.role != "assistant" or len(turn.calls) > calls):
+                    turn.text = f"{before}\n{turn.text[len(before) :]}"
+                calls = len(turn.calls)
     elif isinstance(content, dict):
         _add_part(turn, content, results, depth)
     elif content is not None and content == content:  # pandas writes a missing value as NaN.
@@ -267,7 +272,7 @@ def _add(turn: Turn, content: Any, results: list[Turn], depth: int = 0) -> None:
 
 
 def _add_part(turn: Turn, content: dict[str, Any], results: list[Turn], depth: int) -> None:
-    kind = first_of(content, ("type", "content_type"))
+    kind = first_of(content, ("type", "content_type", "part_kind"))
     if kind is None and _content(content) is MISSING:
         keys = (key for key, value in content.items() if isinstance(value, dict))
         if (kind := next(keys, None)) and depth:

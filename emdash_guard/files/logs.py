@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -18,7 +18,16 @@ from emdash_guard.files.conversations import (
     read_turns,
     role_of,
 )
-from emdash_guard.files.record import Record, field_key, first_of, lookup, named, nested, peek
+from emdash_guard.files.record import (
+    Record,
+    field_key,
+    first_of,
+    lookup,
+    named,
+    nested,
+    opened,
+    peek,
+)
 from emdash_guard.files.replies import Place, unknown_speaker
 from emdash_guard.files.scratch import scratch
 from emdash_guard.files.selecting import Where, conditions
@@ -38,10 +47,21 @@ _ORDERS = (
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d")
 _TREES = {"mapping": "current_node", "chat.history.messages": "chat.history.current_id"}
 """Where an export keeps its tree of messages, and the last message that the user saw."""
-_KIND_FIELDS = ("span_kind", "span_type", "run_type", "type", "attributes.openinference.span.kind")
-_CALLS_A_MODEL = ("llm", "generation", "chatmodel")
+_KIND_FIELDS = (
+    "span_kind",
+    "span_type",
+    "run_type",
+    "type",
+    "event",
+    "attributes.openinference.span.kind",
+)
+_SAYS = re.compile(r"[ ._-]?(message|msg|turn|reply|response|input|output|prompt)$")
+_MODELS_SIDE = ("assistant", "tool")
+_SPAN_LISTS = ("resourceSpans", "scopeSpans")
+_CALLS_A_MODEL = ("llm", "generation", "chatmodel", "response")
 _OTHER_STEPS = re.compile(
     "span|event|chain|agent|tool|retriever|reranker|embedding|guardrail|evaluator|parser|prompt"
+    "|request"
 )
 
 _Thread = list[tuple[Record, Turn]]
@@ -67,7 +87,13 @@ def exchanges(
 
     A log gives a record for each of the assistant's turns, or with `whole` for each conversation.
     """
-    head, records = peek(Record(nested(r.fields), r.path, r.line) for r in records)
+    head, records = peek(
+        Record(fields, record.path, record.line)
+        for record in records
+        for fields in _spans(nested(record.fields))
+    )
+    if piece := next(filter(_is_streamed, head), None):
+        raise piece.error("this is one piece of a streamed reply. Log each reply whole.")
     threads: Iterable[_Thread | LogRecord]
     if not text_field and (tree := _tree(head)):
         threads = (_shown_branch(record, tree) for record in records)
@@ -141,9 +167,9 @@ class _Rows:
 
     def _message(self, record: Record) -> dict[str, Any] | None:
         fields = dict(record.fields)
-        message = as_message(
-            fields | {"role": record.get(self.speaker)} if self.speaker else fields
-        )
+        if self.speaker and not (role := _speaker(record, self.speaker)):
+            return None
+        message = as_message(fields | {"role": role} if self.speaker else fields)
         if message and self.is_named:
             return {n: v for n, v in message.items() if field_key(n) not in CONTENT_FIELDS} | {
                 "content": record.get(self.content)
@@ -158,12 +184,12 @@ def _turn_per_row(head: list[Record], text_field: str | None) -> _Rows | None:
     turns = [(r, message) for r in head if (message := as_message(dict(r.fields)))]
     roles = [role_of(message) for _, message in turns]
     if "user" not in roles and (speaker := _speaker_field(head)):
-        turns = [(record, dict(record.fields)) for record in head]
-        roles = [ROLES.get(field_key(str(record.get(speaker)))) for record in head]
-    if "user" not in roles and not {"assistant", "tool"} <= set(roles):
+        turns = [(record, dict(record.fields)) for record in head if _speaker(record, speaker)]
+        roles = [ROLES[field_key(_speaker(record, speaker))] for record, _ in turns]
+    if "user" not in roles and not ("assistant" in roles and len(set(roles)) > 1):
         return None
     # `role` may be an account's, in a row that holds a whole exchange, and `author` a text's.
-    asking = [record for (record, _), role in zip(turns, roles, strict=True) if role == "user"]
+    asking = [r for (r, _), role in zip(turns, roles, strict=True) if role not in _MODELS_SIDE]
     if any(map(_holds_an_exchange, asking)):
         return None
     first, message = turns[0]
@@ -180,12 +206,19 @@ def _turn_per_row(head: list[Record], text_field: str | None) -> _Rows | None:
 
 
 def _speaker_field(head: list[Record]) -> str | None:
-    """A field of any name whose values are all roles, with a user's turn before a reply."""
-    for name in head[0].fields if head else ():
-        roles = [ROLES.get(field_key(str(record.get(name))[:20])) for record in head]
-        if all(roles) and ("user", "assistant") in pairwise(roles):
+    """A field of any name whose values are mostly roles, with a user's turn before a reply."""
+    for name in dict.fromkeys(name for record in head for name in record.fields):
+        roles = [ROLES[field_key(who)] for record in head if (who := _speaker(record, name))]
+        if 2 * len(roles) > len(head) and ("user", "assistant") in pairwise(roles):
             return name
     return None
+
+
+def _speaker(record: Record, name: str) -> str:
+    """The speaker that a value such as `Bot` or `user_message` names, or else nothing."""
+    value = record.fields.get(name)
+    who = _SAYS.sub("", value[:30].casefold()) if isinstance(value, str) else ""
+    return who if field_key(who) in ROLES else ""
 
 
 def _holds_an_exchange(record: Record) -> bool:
@@ -295,6 +328,28 @@ def _turns(record: Record, message: Any) -> list[Turn]:
         raise record.error(f"this conversation {problem}") from None
 
 
+def _spans(fields: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """The row itself, or each span in a row of OpenTelemetry's own export."""
+    name = next((name for name in _SPAN_LISTS if isinstance(opened(fields.get(name)), list)), None)
+    if name is None:
+        yield fields
+        return
+    for span in filter(lambda item: isinstance(item, dict), opened(fields[name])):
+        if name != "scopeSpans":
+            yield from _spans(span)
+            continue
+        for one in lookup(span, "spans") or ():
+            pairs = lookup(one, "attributes") or ()
+            values = {str(lookup(p, "key")): lookup(p, "value.stringValue") for p in pairs}
+            yield {"name": lookup(one, "name"), "attributes": nested(values)}
+
+
+def _is_streamed(record: Record) -> bool:
+    is_unfinished = record.get("done") is False and record.has("model") and not record.has("prompt")
+    is_delta = record.has("choices.0.delta") and not record.has("choices.0.message")
+    return is_unfinished or is_delta or record.get("type") == "content_block_delta"
+
+
 def _kind(record: Record) -> str:
     return field_key(str(first_of(record.fields, _KIND_FIELDS))[:20])
 
@@ -302,7 +357,7 @@ def _kind(record: Record) -> str:
 def _as_step(record: Record) -> Record:
     """A trace also has rows for tools, and for the steps around a model that repeat its reply."""
     if _OTHER_STEPS.fullmatch(kind := _kind(record)):
-        return _skipped(record, f"it is a step of the kind {kind!r}, and not a call of a model")
+        return _skipped(record, f"it is a step of the kind {kind!r}, and not a model's answer")
     return record
 
 

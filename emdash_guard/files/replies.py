@@ -30,6 +30,7 @@ from emdash_guard.files.shapes import (
     Shape,
     holds_a_dialogue,
     names_a_reply,
+    names_no_reply,
     snake,
 )
 from emdash_guard.markers.reasoning import Split, split_reasoning, split_reply
@@ -50,6 +51,7 @@ _MAX_DEPTH = 10
 _ENVELOPES = (*SAMPLES, "generations", "output", "body", "message", "turns", "result", "value")
 """The fields through which an API's answer leads to its text, the surest first."""
 _PLURAL = re.compile(r"(\w+_)?(response|answer|output|completion|generation|prediction|replie)s")
+_ABOUT = re.compile("source|citation|metadata|kwargs|usage", re.IGNORECASE)
 _BROKEN_ENVELOPE = re.compile(
     r"""\s*+\{.*?["'](?:role["']:\s*+["']assistant|(?:choices|candidates)["']:\s*+\[\{)"""
     r"|(?:ChatCompletion|ModelResponse|AIMessage|Message)\w*\((?:id|content)="
@@ -119,6 +121,11 @@ def read_replies(record: Record, shape: Shape, *, last_only: bool = False) -> li
 
 def find(fields: Any, field: str, *, verbatim: bool = False) -> Iterator[Found]:
     """Each value of a field, with any envelopes around it opened."""
+    if len(paths := paths_in(fields, field)) > 1:
+        # A table with a column for each turn leaves the later ones blank.
+        every = [found for path in paths for found in find(fields, path, verbatim=verbatim)]
+        yield from [f for f in every if f.value not in (None, MISSING)] or every[:1]
+        return
     steps = [field] if field in fields else field.split(".")
     for value, holders in _walk(fields, steps, []):
         if verbatim and isinstance(value, str):
@@ -127,6 +134,12 @@ def find(fields: Any, field: str, *, verbatim: bool = False) -> Iterator[Found]:
             raise UnreadableError("holds a list, such as of log-likelihoods, and not a reply.")
         else:
             yield from _open(Found(field, value, holders))
+
+
+def paths_in(fields: Any, names: str) -> list[str]:
+    """The fields that a user names, as one or as `a,b`."""
+    is_one = "," not in names or lookup(fields, names, MISSING) is not MISSING
+    return [names] if is_one else [name.strip() for name in names.split(",")]
 
 
 def reply_in(
@@ -175,7 +188,7 @@ def is_label(text: str) -> bool:
 def _replies(record: Record, shape: Shape, found: Found, last_only: bool) -> list[StoredReply]:
     absent = found.value is MISSING or found.value is None
     holders = found.holders[1:] if shape.graded and not absent else found.holders
-    if found.value is MISSING:
+    if found.value is MISSING or (absent and _name(found) in CONVERSATIONS):
         fault = ending(holders, absent=True)[1]
         return [StoredReply(fault=fault)] if fault else []
     if not isinstance(found.value, list):
@@ -268,9 +281,11 @@ def _only_wraps(data: Any, name: str, inside: list[Found]) -> bool:
     if isinstance(data, list):
         return bool(_PLURAL.fullmatch(name)) or "generated_text" in inside[0].field
     key = _name(inside[0])
-    others = [value for other, value in data.items() if snake(other) != key]
+    others = {other: value for other, value in data.items() if snake(other) != key}
+    if names_a_reply(key):
+        others = {n: v for n, v in others.items() if not names_no_reply(n)}
     is_text = isinstance(inside[0].value, str) and not is_label(inside[0].value)
-    return is_text and all(is_blank(value) or " " not in str(value) for value in others)
+    return is_text and all(" " not in str(v) or _ABOUT.search(n) for n, v in others.items())
 
 
 def _open_object(found: Found) -> list[Found]:
@@ -295,8 +310,6 @@ def _open_object(found: Found) -> list[Found]:
         return _open(Found(f"{found.field}.{name}", value[name], holders, found.is_message))
     if calls_in(value) or ending([value], absent=True) != (False, None):
         return [Found(found.field, None, holders, is_message=True)]
-    if "delta" in value:
-        raise UnreadableError("holds pieces of a streamed reply. Log each reply whole.")
     names = ", ".join(repr(f"{found.field}.{name}") for name in filled or list(value)[:10])
     raise UnreadableError(f"has no one text, among: {names}. Name it with {NAME_THE_REPLY}.")
 

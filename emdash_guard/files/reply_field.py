@@ -8,8 +8,8 @@ from typing import Any
 
 from emdash_guard.errors import InputError
 from emdash_guard.files.conversations import UnreadableError, as_message, role_of
-from emdash_guard.files.record import MISSING, Record, field_key, is_blank, lookup, named, opened
-from emdash_guard.files.replies import Found, find, is_api_list, is_label, without_echo
+from emdash_guard.files.record import Record, field_key, is_blank, lookup, named, opened
+from emdash_guard.files.replies import Found, find, is_api_list, is_label, paths_in, without_echo
 from emdash_guard.files.shapes import (
     AMBIGUOUS,
     CONVERSATIONS,
@@ -101,8 +101,9 @@ def find_shape(
     """A file's shape, from its first records. The very first may be failed ones."""
     shape = next(filter(None, map(known_shape, records)), Shape())
     if text_field:
-        if all(record.get(text_field.split(".*")[0], MISSING) is MISSING for record in records):
-            raise NoReplyFieldError(str(records[0].missing(text_field)))
+        for name in paths_in(records[0].fields, text_field):
+            if not any(record.has(name.split(".*")[0]) for record in records):
+                raise NoReplyFieldError(str(records[0].missing(name)))
         shape = replace(shape, reply=text_field, transcript=None)
     elif not shape.reply:
         shape = _choose(records, _candidates(records, prompt_field))
@@ -150,12 +151,14 @@ def _paths(fields: Any, prefix: str) -> Iterator[str]:
         # Any other object is searched field by field, since it may hold several replies.
         may_be_one = is_named or isinstance(data, list) or _is_a_message(data)
         found = _found({name: value}, name) if may_be_one else []
+        if found and found[0].value is value and snake(name) in VAGUE:
+            found = []  # A log's `message` may hold a whole record as JSON.
         if (is_named and (found or isinstance(data, list))) or any(f.is_message for f in found):
             yield path
         elif path.count(".") < _MAX_DEPTH and isinstance(data, dict):
             inner = list(_paths(data, f"{path}."))
             # JSON that holds no reply may be the reply.
-            is_own = data is not value and is_named
+            is_own = data is not value and is_named and not (inner and snake(name) in VAGUE)
             yield from [path] if is_own else inner
         elif path.count(".") < _MAX_DEPTH and data and isinstance(data[0], dict):
             yield from _paths(data[0], f"{path}.*.")
@@ -229,7 +232,7 @@ def _choose(records: Sequence[Record], candidates: list[_Candidate]) -> Shape:
 def _likeliest(others: list[_Candidate], chats: list[_Candidate]) -> list[_Candidate]:
     """The fields with the best claim to hold the replies."""
     clear = [one for one in others if one.is_clear]
-    ended = [chat for chat in chats if chat.filled]
+    ended = [chat for chat in chats if chat.filled and not (clear and chat.name in HISTORIES)]
     # A grade or an extracted letter does not compete with prose, nor a detail with a main field.
     prose = [one for one in clear if not one.is_labels]
     if prose or any(chat.is_prose for chat in ended):
@@ -286,7 +289,8 @@ def _has_prompt(record: Record) -> bool:
 def _unsure(record: Record, names: list[str]) -> str:
     return (
         f"{record.where}: cannot tell which field holds the model's response, among: "
-        f"{', '.join(map(repr, names))}. Name it with {NAME_THE_REPLY}."
+        f"{', '.join(map(repr, names))}. Name it with {NAME_THE_REPLY}. "
+        "If several hold replies, name them all, as a,b."
     )
 
 

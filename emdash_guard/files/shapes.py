@@ -115,7 +115,7 @@ _MODEL_WORDS = "model|llm|assistant|bot|ai|generated|predicted"
 _TEXT_WORDS = "text|content|message|messages|body"
 _A_REPLY = re.compile(
     rf"(\w+_)?({_REPLY_WORDS})s?(_({_TEXT_WORDS}|[ab\d]))?(_json)?"
-    rf"|({_MODEL_WORDS}|agent)_({_TEXT_WORDS})s?|assistant|generated"
+    rf"|({_MODEL_WORDS}|agent)_({_TEXT_WORDS})s?|assistant(_\d+)?|generated"
 )
 _THE_MODELS = re.compile(rf"response|predict(ions?)?|pred|assistant|({_MODEL_WORDS})_\w+")
 _SOMEONE_ELSES = re.compile(
@@ -143,7 +143,8 @@ SAMPLES = ("choices", "candidates")
 
 def reply_fields(*given: str | None) -> Wanted:
     """What marks a file's header, or its list of records: the given fields, or else any known."""
-    return _wanted(given, ["resps", *SAMPLES, *AMBIGUOUS], names_a_reply)
+    parts = [part for names in filter(None, given) for part in (names, *names.split(","))]
+    return _wanted(parts, ["resps", *SAMPLES, *AMBIGUOUS], names_a_reply)
 
 
 def prompt_fields(given: str | None) -> Wanted:

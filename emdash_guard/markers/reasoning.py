@@ -132,6 +132,8 @@ _ASIDE = re.compile(_any_of(*_CALL_TAGS, *_THOUGHT_TAGS))
 _OPEN_QUOTE = re.compile(r"(?:[“‘「(]|(?:^|[\s(])(?:[`\"']|\*\*?))\Z")
 _MID_SENTENCE = re.compile(r"[^\s.!?。] \Z")
 _SENTENCE_GOES_ON = re.compile(r" [a-z]|[.,;:)]")
+# A rollout that was decoded whole names the speaker on each side of a tool's result.
+_SPEAKER_LINE = re.compile(r"\A\s*+(?:user|assistant|tool)\n")
 _LINE_END = re.compile(r"$", re.MULTILINE)
 
 
@@ -174,7 +176,8 @@ def split_reply(text: str, *, starts_in_reasoning: bool = False) -> Split:
         at = searched = end
     if not kept:
         return first
-    answer = "\n\n".join(filter(None, map(str.strip, [*kept, text[at:]])))
+    pieces = [_SPEAKER_LINE.sub("", piece).strip() for piece in [*kept, text[at:]]]
+    answer = "\n\n".join(filter(None, pieces))
     return Split("\n".join(filter(None, thoughts)), answer, calls_a_tool)
 
 

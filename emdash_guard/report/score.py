@@ -82,7 +82,7 @@ def score_warnings(groups: Sequence[Score]) -> Iterator[str]:
             yield f"{name}: {group.failed:,} failed. The first is {printable(group.first_fault)}"
         if group.first_skipped:
             yield (
-                f"{name}: {counted(group.skipped, 'row')} with no reply left out. "
+                f"{name}: Left out {counted(group.skipped, 'row')} with no reply. "
                 f"The first is {printable(group.first_skipped)}"
             )
         if unseen := _unseen(group):

@@ -57,6 +57,12 @@ def test_a_dialogue_inside_the_final_turn_is_part_of_it(save, data):
     assert group["markers"]["em_dash"]["chosen"]["count"] == 3
 
 
+@pytest.mark.parametrize("stated", [{}, {"prompt": "A note—a short one—on tides:"}])
+def test_a_prompt_at_the_start_of_both_sides_is_not_counted(save, data, stated):
+    pairs = rows(lambda text: f"A note—a short one—on tides: {text}")
+    check_pairs(data("audit", save("p.jsonl", [pair | stated for pair in pairs])))
+
+
 def test_csv_json_and_parquet(tmp_path, data):
     with (tmp_path / "p.csv").open("w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file, delimiter=";").writerows([["Export"], ["Chosen", "Rejected"], *PAIRS])

@@ -58,6 +58,25 @@ def test_table_and_warnings(file):
     assert "(none): no response has an answer" in result.stderr
 
 
+def test_rows_with_no_reply_are_reported_apart(tmp_path):
+    rows = [{"event": "start"}, {"prompt": "p", "response": "a—b"}, {"prompt": "q", "error": "x"}]
+    (tmp_path / "r.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    [group] = groups(tmp_path / "r.jsonl").values()
+    assert [group[key] for key in ("responses", "answered", "failed", "skipped")] == [2, 1, 1, 1]
+    assert "Left out 1 row with no reply" in run(tmp_path / "r.jsonl").stderr
+
+
+def test_an_english_only_marker_names_the_other_language(file, tmp_path):
+    german = tmp_path / "de.txt"
+    german.write_text("Gute Frage! Die Fähre legt um neun Uhr ab und ist am Mittag wieder zurück.")
+    result = run(german)
+    assert "1 of 1 answer is in German" in result.stderr
+    assert "opener *" in result.stdout
+    assert "em_dash *" not in result.stdout
+    assert groups(german)["de.txt"]["other_languages"] == {"German": 1}
+    assert "only English" not in run(file).output
+
+
 def test_files_of_one_name_stay_apart(file, tmp_path):
     other = tmp_path / "new" / file.name
     other.parent.mkdir()

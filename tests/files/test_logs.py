@@ -77,6 +77,12 @@ def block(role, kind, **part):
     return {"type": role, "sessionId": "s", "message": message}
 
 
+def span(question, answer):
+    texts = {"gen_ai.prompt.0.content": question, "gen_ai.completion.0.content": answer}
+    texts |= {"gen_ai.prompt.0.role": "user", "gen_ai.completion.0.role": "assistant"}
+    return {"attributes": [{"key": k, "value": {"stringValue": v}} for k, v in texts.items()]}
+
+
 def item(**payload):
     return {"type": "response_item", "payload": payload}
 
@@ -183,11 +189,37 @@ LOGS = {
     "an engine's outputs": each(
         lambda q, a: {"prompt": q, "outputs": [{"index": 0, "text": a, "token_ids": [1, 2]}]}
     ),
-    "a chain's outputs": each(lambda q, a: {"input": {"question": q}, "output": {"answer": a}}),
+    "a chain's outputs": each(
+        lambda q, a: {"input": {"question": q}, "output": {"answer": a, "sources": [ASIDE]}}
+    ),
     "an echoed prompt": each(lambda q, a: {"prompt": q, "generated_text": f"{q} {a}"}),
     "an echoed template": each(
         lambda q, a: {"prompt": q, "output": f"system\nBe—dry.\nuser\n{q}\nassistant\n{a}"}
     ),
+    "a history of pairs": [
+        {"instruction": Q1, "output": A1, "history": []},
+        {"instruction": Q2, "output": A2, "history": [[Q1, A1]]},
+    ],
+    "a record inside a log's message": each(
+        lambda q, a: {"time": 1, "message": json.dumps({"prompt": q, "response": a})}
+    ),
+    "an export of spans": each(
+        lambda q, a: {"resourceSpans": [{"scopeSpans": [{"spans": [span(q, a)]}]}]}
+    ),
+    "a turn an event": [
+        {"event": "page_view", "text": ASIDE},
+        *({"event": f"{m['role']}_message", "text": m["content"]} for m in CHAT),
+    ],
+    "a tree": [
+        {
+            "chat": {
+                "history": {
+                    "currentId": "n3",
+                    "messages": {f"n{n}": {"parentId": f"n{n - 1}", **CHAT[n]} for n in range(4)},
+                }
+            }
+        }
+    ],
     "two layouts": [{"prompt": Q1, "response": A1}, {"messages": CHAT[2:]}],
     "two names": [{"prompt": Q1, "response": A1}, {"prompt": Q2, "completion": A2}],
     "a turn a row": [{"chat_id": 1, **message} for message in CHAT],
@@ -322,6 +354,24 @@ def test_an_unsure_field_is_refused_and_the_hint_works(tmp_path, row, names):
     with pytest.raises(InputError, match=f"among: {', '.join(map(repr, names))}\\. Name it"):
         read(path)
     assert [r.answer for r in read_responses(path, names[-1])] == [A1]
+
+
+def test_a_column_for_each_turn_is_read_once_all_are_named(tmp_path):
+    path = save_csv(tmp_path, [{"reply_1": A1, "reply_2": A2}, {"reply_1": A1}])
+    with pytest.raises(InputError, match="name them all, as a,b"):
+        read(path)
+    assert [r.answer for r in read_responses(path, "reply_1,reply_2")] == [A1, A2, A1]
+
+
+def test_a_request_on_a_row_of_its_own_gives_no_reply(tmp_path):
+    request = {"type": "request", "body": {"messages": [*EXAMPLES, user(Q1)]}}
+    rows = [request, {"type": "response", "body": completion(A1)}]
+    assert [r.answer for r in read_responses(save(tmp_path, rows))] == [A1]
+
+
+def test_the_pieces_of_a_stream_are_not_taken_for_replies(tmp_path):
+    with pytest.raises(InputError, match="streamed"):
+        read(save(tmp_path, [{"choices": [{"index": 0, "delta": bot("It")}]}]))
 
 
 TABLE = [{"step": 1, "prompt": question, "completion": answer} for question, answer in BOTH]

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from emdash_guard.markers.reasoning import FORMATS, Split, left_open, split_reasoning
+from emdash_guard.markers.reasoning import FORMATS, Split, left_open, split_reasoning, split_reply
 
 ANALYSIS = "<|channel|>analysis<|message|>"
 NEXT = "<|end|><|start|>assistant"
@@ -66,7 +66,40 @@ def test_split(text, reasoning, answer):
     ],
 )
 def test_an_ordinary_answer_is_unchanged(text):
-    assert split_reasoning(text) == Split("", text)
+    assert split_reasoning(text) == split_reply(text) == Split("", text)
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("<think>a—b</think>One.\n<think>c—d</think>Two.", "One.\n\nTwo."),
+        ("<think>a—b</think>One. <think>c—d</think> Two.", "One.\n\nTwo."),
+        ("One.\n<think>cut—short", "One."),
+        ('<details type="reasoning" done="true">\n> a—b\n</details>\nOne.', "One."),
+        ('One.<tool_call>{"a": "—"}</tool_call>', "One."),
+        ('One.[TOOL_CALLS] [{"a": "—"}]', "One."),
+        (
+            "<tool_call>a</tool_call>\nuser\n<tool_response>—</tool_response>\nassistant\nOne.",
+            "One.",
+        ),
+    ],
+)
+def test_later_reasoning_and_tool_calls_are_no_part_of_a_reply(text, answer):
+    assert split_reply(text).answer == answer
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Wrap it in <tool_call> tags—and close them with </tool_call> after.",
+        "<tool_call> is the tag—use it.",
+        "Use `<tool_call>`—always.",
+        "Like so—\n```\n<tool_call>{}</tool_call>\n```",
+        "<details><summary>More</summary>Tides—high.</details>",
+    ],
+)
+def test_a_reply_may_talk_about_tags(text):
+    assert split_reply(text).answer == text
 
 
 @pytest.mark.parametrize(
