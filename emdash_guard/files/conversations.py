@@ -137,8 +137,8 @@ def as_message(item: Any, depth: int = 3) -> dict[str, Any] | None:
     """The object, if it names a speaker. Logs often wrap it, as in `{"message": {...}}`."""
     if not isinstance(item, dict):
         return None
-    item, role = nested(item, 1), role_of(item)
-    for name in _WRAPPERS if depth else ():
+    role = role_of(item := nested(item, 1))
+    for name in _WRAPPERS if depth and first_of(item, _WRAPPERS) else ():
         if isinstance(inner := opened(lookup(item, name)), dict):
             outer = {key: value for key, value in item.items() if field_key(key) != name}
             if message := as_message(inner, depth - 1):

@@ -47,6 +47,8 @@ def lookup(value: Any, name: str, default: Any = None) -> Any:
 
 def first_of(value: Any, names: Iterable[str]) -> Any:
     """The first of these fields that is not blank, or None."""
+    if isinstance(value, dict):
+        names = _possible(tuple(value), tuple(names))
     return next((found for name in names if not is_blank(found := lookup(value, name))), None)
 
 
@@ -147,6 +149,13 @@ def _child(value: Any, name: str) -> Any:
 @lru_cache(maxsize=256)
 def _spellings(names: tuple[Any, ...]) -> dict[str, Any]:
     return {field_key(str(name)): name for name in reversed(names)}
+
+
+@lru_cache(maxsize=1024)
+def _possible(keys: tuple[Any, ...], names: tuple[str, ...]) -> list[str]:
+    """Those of the names that an object with these keys may have. Most rows have the same keys."""
+    has = _spellings(keys).__contains__
+    return [name for name in names if has(field_key(name)) or has(field_key(name.split(".")[0]))]
 
 
 @lru_cache(maxsize=8)

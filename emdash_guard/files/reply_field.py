@@ -132,8 +132,8 @@ def _candidates(records: Sequence[Record], prompt_field: str | None) -> list[_Ca
             if not (is_prompt(path) or len(paths) > _MOST_FIELDS):
                 paths.setdefault(field_key(path), path)
     # An object that is read whole in one record stands for the fields inside it.
-    tops = [p for p in paths.values() if not any(p.startswith(f"{o}.") for o in paths.values())]
-    return [_read(records, path) for path in tops]
+    wholes = tuple(f"{path}." for path in paths.values() if snake(path) not in VAGUE)
+    return [_read(records, path) for path in paths.values() if not path.startswith(wholes)]
 
 
 def _paths(fields: Any, prefix: str) -> Iterator[str]:
@@ -151,7 +151,7 @@ def _paths(fields: Any, prefix: str) -> Iterator[str]:
         # Any other object is searched field by field, since it may hold several replies.
         may_be_one = is_named or isinstance(data, list) or _is_a_message(data)
         found = _found({name: value}, name) if may_be_one else []
-        if found and found[0].value is value and snake(name) in VAGUE:
+        if isinstance(data, dict) and snake(name) in VAGUE and not any(f.is_message for f in found):
             found = []  # A log's `message` may hold a whole record as JSON.
         if (is_named and (found or isinstance(data, list))) or any(f.is_message for f in found):
             yield path
