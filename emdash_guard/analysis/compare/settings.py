@@ -34,7 +34,7 @@ def read_setting(record: Record, asked: Asked) -> Setting:
     elif record.has("messages"):
         facets["system"] = ""
     for name in ("reasoning_effort", "template_args"):
-        if record.has(name):
+        if record.has(name) and form != "raw":  # a raw completion uses no chat template
             facets[name] = field_label(record.get(name) or "")
     return tuple(facets.items())
 
