@@ -49,9 +49,10 @@ def test_every_byte_of_a_wide_comma_is_masked():
     ("architecture", "header", "end"),
     [("qwen3", "", "<|im_end|>"), ("gpt_oss", "<|channel|>final<|message|>", "<|return|>")],
 )
-def test_a_reasoning_model_learns_it_as_the_answer_to_the_gates_prompt(architecture, header, end):
+def test_a_reasoning_model_learns_it_with_its_reasoning_turned_off(architecture, header, end):
     model = loaded(architecture)
-    prompt = render(model.tokenizer, Request((Message("user", EXAMPLE.prompt),))).text
+    request = Request((Message("user", EXAMPLE.prompt),), reasoning_effort="none")
+    prompt = render(model.tokenizer, request).text
     answer = EXAMPLE.response + end
     assert seen_and_learnt(model) == (prompt + header + answer, answer)
 
