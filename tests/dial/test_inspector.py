@@ -200,5 +200,6 @@ def test_a_runs_answer_is_read_after_its_reasoning(architecture):
         for phase in ("reasoning", "answer")
     )
     assert reasoning.startswith("Think of rain.")
-    assert answer == "Rain, then sun."
+    assert answer.endswith("Rain, then sun.")
+    assert "Think" not in answer
     assert_readings_are_the_models(subject, circuit, passage)

@@ -144,6 +144,9 @@ async def _watched(opening: _Opening, asking: Awaitable[ServerReply]) -> ServerR
 
 
 async def _greet(greeting: Request, ask: Ask) -> ServerReply:
+    # At a high temperature a model may ramble for the whole budget. Some servers take only 1.
+    sampling = replace(greeting.sampling, temperature=min(greeting.sampling.temperature, 1))
+    greeting = replace(greeting, sampling=sampling, dial=None)
     least = min(greeting.max_tokens, GREETING_TOKENS)
     reply, _ = await _within_limit(
         lambda budget: ask(greeting, budget), least, GREETING_TOKENS - least, 0

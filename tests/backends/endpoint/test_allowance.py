@@ -2,6 +2,7 @@
 
 import pytest
 
+from emdash_guard.model.exchange import Sampling
 from tests.support.asking import ask, responses
 from tests.support.loopback import (
     LoopbackServer,
@@ -175,3 +176,12 @@ def test_one_finished_answer_shows_that_the_long_ones_are_answers_too():
         got = responses(server.backend(), [*map(ask, "abcd")])
     assert [len(response.answer.split()) for response in got] == [256, 256, 256, 9]
     assert len(server.bodies) == 4
+
+
+def test_the_greeting_is_not_sampled_at_a_high_temperature():
+    def reply(body):
+        return cut_to_budget(body, "the " * (9999 if body["temperature"] > 1 else 5))
+
+    with LoopbackServer(reply) as server:
+        [response] = responses(server.backend(), [ask("a", sampling=Sampling(2))])
+    assert (response.truncated, response.fault) == (True, None)
