@@ -37,6 +37,10 @@ _ANSWERS = ("assistant", "bot", "ai", "gpt", "response", "answer", "reply", "out
 
 # The kinds of part in a message. Some APIs give the kind as `type`, and others as the only key.
 _TEXT = (None, "text", "input_text", "output_text", "multimodal_text", "message", "user-prompt")
+_STORED_KINDS = (
+    *("text", "input_text", "output_text", "thinking", "reasoning", "image", "image_url"),
+    *("tool_use", "tool_result", "tool-call", "tool-result", "step-start"),
+)
 _REASONING = re.compile("think|thought|reasoning")
 _RESULT = re.compile("(tool|function|call).*(result|response|output|return)")
 _CALL = re.compile("tool|call$")
@@ -210,7 +214,7 @@ def _turns_in(item: dict[str, Any]) -> Iterator[Turn]:
     role = role_of(item)
     turn, results = Turn(role or "assistant", reasoning=reasoning_in(item)), list[Turn]()
     turn.message = item
-    content = _content(item) if role else item
+    content = _stored_parts(_content(item)) if role else item
     turn.calls += calls_in(item)
     refusal = first_of(item, ["refusal"])
     turn.refusal = refusal if isinstance(refusal, str) else ""
@@ -229,6 +233,16 @@ def _turns_in(item: dict[str, Any]) -> Iterator[Turn]:
     yield from results
     if turn.text or turn.attachments or not results:
         yield turn
+
+
+def _stored_parts(content: Any) -> Any:
+    """A table of turns may keep a turn's parts, or its whole message, as JSON in a cell."""
+    if (data := opened(content)) is content:
+        return content
+    if isinstance(data, dict):
+        return data if lookup(data, "role") in ("user", "assistant") else content
+    kinds = [lookup(part, "type") for part in data]
+    return data if all(kind in _STORED_KINDS for kind in kinds) else content
 
 
 def _append(turns: list[Turn], turn: Turn) -> None:

@@ -22,16 +22,17 @@ from emdash_guard.files.record import (
     Record,
     field_key,
     first_of,
+    is_blank,
     lookup,
     named,
     nested,
     opened,
     peek,
 )
-from emdash_guard.files.replies import Place, unknown_speaker
+from emdash_guard.files.replies import Place, is_prose, unknown_speaker
 from emdash_guard.files.scratch import scratch
 from emdash_guard.files.selecting import Where, conditions
-from emdash_guard.files.shapes import names_a_reply
+from emdash_guard.files.shapes import CONVERSATIONS, NAME_THE_REPLY, names_a_reply, names_no_reply
 
 MAX_TURNS = 5_000
 NOT_A_CHAT = "it holds no message"
@@ -56,8 +57,8 @@ _KIND_FIELDS = (
     "attributes.openinference.span.kind",
 )
 _SAYS = re.compile(r"[ ._-]?(message|msg|turn|reply|response|input|output|prompt)$")
+_CONVERSATIONS = tuple(map(field_key, CONVERSATIONS))
 _MODELS_SIDE = ("assistant", "tool")
-_SPAN_LISTS = ("resourceSpans", "scopeSpans")
 _CALLS_A_MODEL = ("llm", "generation", "chatmodel", "response")
 _OTHER_STEPS = re.compile(
     "span|event|chain|agent|tool|retriever|reranker|embedding|guardrail|evaluator|parser|prompt"
@@ -94,7 +95,7 @@ def exchanges(
     )
     if piece := next(filter(_is_streamed, head), None):
         raise piece.error("this is one piece of a streamed reply. Log each reply whole.")
-    threads: Iterable[_Thread | LogRecord]
+    threads: Iterable[_Thread | Record]
     if not text_field and (tree := _tree(head)):
         threads = (_shown_branch(record, tree) for record in records)
         source = tree
@@ -105,8 +106,10 @@ def exchanges(
         return (record for record in records if record.get("filter") == head[0].get("filter"))
     elif any(_kind(record) in _CALLS_A_MODEL for record in head):
         return map(_as_step, records) if not _names(_KIND_FIELDS, where) else records
-    else:
+    elif whole or text_field or _names(ROLE_FIELDS, [*conditions(where), (by or "", "")]):
         return records
+    else:
+        return map(_unless_another_speakers, records)
     return (record for thread in threads for record in _unfold(thread, source, whole))
 
 
@@ -128,12 +131,13 @@ class _Rows:
     key: str | None
     has_assistant: bool
 
-    def threads(self, records: Iterable[Record]) -> Iterator[_Thread | LogRecord]:
+    def threads(self, records: Iterable[Record]) -> Iterator[_Thread | Record]:
         """The rows of a conversation may lie anywhere in the file, so they are sorted on disk."""
         with scratch("rows (thread, path, line, fields)") as database:
             for record in records:
                 if not self._message(record):
-                    yield _skipped(record, NOT_A_CHAT)
+                    is_own = _holds_an_exchange(record) and not _is_step(record)
+                    yield record if is_own else _skipped(record, NOT_A_CHAT)
                     continue
                 thread = ascii(record.get(self.key) if self.key else record.path)
                 row = thread, json.dumps(str(record.path)), record.line
@@ -198,7 +202,9 @@ def _turn_per_row(head: list[Record], text_field: str | None) -> _Rows | None:
     if not (key or "assistant" in roles or (first.has("role") and len(set(roles)) > 1)):
         return None
     usual = next((n for _, m in turns for n in CONTENT_FIELDS if n in map(field_key, m)), None)
-    content = text_field or usual or _longest_field(turns)
+    if text_field and usual and field_key(text_field.rpartition(".")[2]) not in CONTENT_FIELDS:
+        return None  # The user names a reply that stands beside each row's own text.
+    content = text_field or usual or _text_field([record for record, _ in turns])
     is_named = content != usual and any(record.has(content) for record, _ in turns)
     if content != usual and not is_named:
         return None
@@ -222,11 +228,16 @@ def _speaker(record: Record, name: str) -> str:
 
 
 def _holds_an_exchange(record: Record) -> bool:
-    return any(
-        names_a_reply(name) and not str(value).isdecimal()
-        for name, value in record.fields.items()
-        if isinstance(value, str) and value.strip() and field_key(name) != "answer"
-    ) or bool(record.has("answer") and first_of(record.fields, ("prompt", "question")))
+    """Whether the row has a reply or a conversation in a field of its own."""
+    has_question = first_of(record.fields, ("prompt", "question")) is not None
+    for name, value in record.fields.items():
+        key = field_key(name)
+        if key in _CONVERSATIONS and isinstance(opened(value), list) and value:
+            return True
+        is_reply = names_a_reply(name) and (key != "answer" or has_question)
+        if is_reply and not (is_blank(value) or str(value).replace(".", "", 1).isdecimal()):
+            return True
+    return False
 
 
 def _are_shared(ids: list[str], roles: list[str | None]) -> bool:
@@ -235,13 +246,21 @@ def _are_shared(ids: list[str], roles: list[str | None]) -> bool:
     return any(one in asked for one, role in zip(ids, roles, strict=True) if role != "user")
 
 
-def _longest_field(turns: list[tuple[Record, dict[str, Any]]]) -> str:
-    """The field with the most words."""
-
-    def words(name: str) -> int:
-        return sum(len(str(record.get(name, "")).split()) for record, _ in turns)
-
-    return max(turns[0][0].fields, key=words)
+def _text_field(rows: list[Record]) -> str:
+    """The one field with sentences, in a log that has a name of its own for a turn's text."""
+    names = [
+        name
+        for name in dict.fromkeys(name for row in rows for name in row.fields)
+        if not names_no_reply(name)
+        if any(isinstance(text := row.get(name), str) and is_prose(text) for row in rows)
+    ]
+    if len(names) != 1:
+        raise rows[0].error(
+            "cannot tell which field holds each turn's text, among: "
+            f"{', '.join(map(repr, names or list(rows[0].fields)[:30]))}. "
+            f"Name it with {NAME_THE_REPLY}."
+        )
+    return names[0]
 
 
 def _asks_for_speakers(rows: _Rows, where: Where, by: str | None) -> bool:
@@ -262,8 +281,8 @@ def _in_order(thread: _Thread) -> _Thread:
     return [thread[at] for at in sorted(range(len(thread)), key=order.__getitem__)]
 
 
-def _unfold(thread: _Thread | LogRecord, source: str, whole: bool) -> Iterator[Record]:
-    if isinstance(thread, LogRecord):
+def _unfold(thread: _Thread | Record, source: str, whole: bool) -> Iterator[Record]:
+    if isinstance(thread, Record):
         yield thread
         return
     turns = [turn for _, turn in thread]
@@ -289,9 +308,7 @@ def _shown_branch(record: Record, tree: str) -> _Thread | LogRecord:
     nodes = record.get(tree)
     if not (isinstance(nodes, dict) and nodes):
         return _skipped(record, NOT_A_CHAT)
-    parents = {
-        child: key for key, node in nodes.items() for child in lookup(node, "children") or ()
-    }
+    parents = {str(child): key for key, node in nodes.items() for child in _items(node, "children")}
     messages: list[Any] = []
     key = str(record.get(_TREES[tree]))
     key = key if key in nodes else next(reversed(nodes))
@@ -330,18 +347,18 @@ def _turns(record: Record, message: Any) -> list[Turn]:
 
 def _spans(fields: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     """The row itself, or each span in a row of OpenTelemetry's own export."""
-    name = next((name for name in _SPAN_LISTS if isinstance(opened(fields.get(name)), list)), None)
-    if name is None:
+    if "resourceSpans" not in fields and "scopeSpans" not in fields:
         yield fields
         return
-    for span in filter(lambda item: isinstance(item, dict), opened(fields[name])):
-        if name != "scopeSpans":
-            yield from _spans(span)
-            continue
-        for one in lookup(span, "spans") or ():
-            pairs = lookup(one, "attributes") or ()
+    for resource in _items(fields, "resourceSpans") or [fields]:
+        for span in (s for scope in _items(resource, "scopeSpans") for s in _items(scope, "spans")):
+            pairs = _items(span, "attributes")
             values = {str(lookup(p, "key")): lookup(p, "value.stringValue") for p in pairs}
-            yield {"name": lookup(one, "name"), "attributes": nested(values)}
+            yield {"name": lookup(span, "name"), "attributes": nested(values)}
+
+
+def _items(holder: Any, name: str) -> list[Any]:
+    return items if isinstance(items := opened(lookup(holder, name)), list) else []
 
 
 def _is_streamed(record: Record) -> bool:
@@ -354,11 +371,24 @@ def _kind(record: Record) -> str:
     return field_key(str(first_of(record.fields, _KIND_FIELDS))[:20])
 
 
+def _is_step(record: Record) -> bool:
+    return bool(re.search("tool|function|call", _kind(record)))
+
+
 def _as_step(record: Record) -> Record:
     """A trace also has rows for tools, and for the steps around a model that repeat its reply."""
     if _OTHER_STEPS.fullmatch(kind := _kind(record)):
         return _skipped(record, f"it is a step of the kind {kind!r}, and not a model's answer")
     return record
+
+
+def _unless_another_speakers(record: Record) -> Record:
+    """A user's turn is no reply, though the file's first rows did not show it to have any."""
+    role = ROLES.get(field_key(str(first_of(record.fields, ["role", "message.role"]))[:20]))
+    if role in (None, "assistant") or _holds_an_exchange(record):
+        return record
+    is_a_turn = first_of(record.fields, ("content", "text", "message.content")) is not None
+    return _skipped(record, f"it is a turn by the {role}") if is_a_turn else record
 
 
 def _names(fields: Iterable[str], where: Where) -> bool:

@@ -185,6 +185,11 @@ def is_label(text: str) -> bool:
     return bool(re.fullmatch(r"[!-~]{1,20}", text))
 
 
+def is_prose(text: str) -> bool:
+    """Whether it has four words, or as much in a script with no spaces."""
+    return len(text[:500].split()) > 3 or bool(re.search(r"[^\x00-\u2e7f]{8}", text[:500]))
+
+
 def _replies(record: Record, shape: Shape, found: Found, last_only: bool) -> list[StoredReply]:
     absent = found.value is MISSING or found.value is None
     holders = found.holders[1:] if shape.graded and not absent else found.holders

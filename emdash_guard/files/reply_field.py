@@ -9,7 +9,15 @@ from typing import Any
 from emdash_guard.errors import InputError
 from emdash_guard.files.conversations import UnreadableError, as_message, role_of
 from emdash_guard.files.record import Record, field_key, is_blank, lookup, named, opened
-from emdash_guard.files.replies import Found, find, is_api_list, is_label, paths_in, without_echo
+from emdash_guard.files.replies import (
+    Found,
+    find,
+    is_api_list,
+    is_label,
+    is_prose,
+    paths_in,
+    without_echo,
+)
 from emdash_guard.files.shapes import (
     AMBIGUOUS,
     CONVERSATIONS,
@@ -30,7 +38,6 @@ from emdash_guard.markers.reasoning import split_reply
 _MAX_DEPTH = 5
 _MOST_FIELDS = 200
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?|true|false", re.IGNORECASE)
-_PROSE = re.compile(r"\S+\s+\S+\s+\S+\s+\S|[^\x00-\u2e7f]{8}")
 _SHORTEST_ECHO = 20
 
 
@@ -78,7 +85,7 @@ class _Candidate:
 
     @property
     def is_prose(self) -> bool:
-        return 2 * sum(bool(_PROSE.search(text[:500])) for text in self.filled) > len(self.filled)
+        return 2 * sum(map(is_prose, self.filled)) > len(self.filled)
 
     @property
     def size(self) -> float:
@@ -114,12 +121,14 @@ def stand_in(record: Record, shape: Shape, prompt_field: str | None) -> Shape | 
     """The shape of a record that keeps its reply elsewhere than the rest of its file does."""
     if shape.rivals is None:
         return None
-    has_prompt = _has_prompt(record)
+    has_prompt, is_a_turn = _has_prompt(record), record.get("role") == "assistant"
     found = [
         one
         for one in _candidates([record], prompt_field)
         if one.filled and one.path != shape.reply and one.path not in shape.rivals
-        if one.is_message or (one.is_clear and has_prompt and not one.is_labels)
+        if one.is_message
+        or (one.is_clear and has_prompt and not one.is_labels)
+        or (is_a_turn and one.name in AMBIGUOUS)
     ]
     return _choose([record], found) if found else None
 
@@ -276,7 +285,8 @@ def _unusual(best: _Candidate, others: list[_Candidate], first: Record) -> list[
     return [
         one
         for one in others
-        if in_doubt and one.is_prose and 2 * one.size >= best.size
+        if in_doubt and 2 * one.size >= best.size
+        if one.is_prose or (best.is_conversation and one.filled and one.name in VAGUE)
         if one.path.count(".") <= best.path.count(".") + (not best.is_prose and bool(best.filled))
     ]
 

@@ -223,6 +223,10 @@ LOGS = {
     "two layouts": [{"prompt": Q1, "response": A1}, {"messages": CHAT[2:]}],
     "two names": [{"prompt": Q1, "response": A1}, {"prompt": Q2, "completion": A2}],
     "a turn a row": [{"chat_id": 1, **message} for message in CHAT],
+    "a turn a row, in parts": [
+        {"chat_id": 1, **m, "content": [{"type": "text", "text": m["content"]}]} for m in CHAT
+    ],
+    "an exchange, then a turn a row": [{"prompt": Q1, "response": A1}, *CHAT[2:]],
     "a turn a row, last first": [{"chat_id": 1, "turn": n, **CHAT[n]} for n in (3, 2, 1, 0)],
     "a turn a row, unusual names": [
         {"who": who, "said": m["content"]}
@@ -286,6 +290,16 @@ def test_conversations_that_open_alike_or_are_equal_all_count(tmp_path):
 def test_a_very_long_log_with_no_ids_is_read_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(logs, "MAX_TURNS", 5)
     assert read(save(tmp_path, CHAT * 6)) == BOTH * 6
+
+
+def test_users_turns_far_down_a_file_are_not_replies(tmp_path):
+    rows = [*[bot(A1)] * 120, user(Q1)]
+    assert {answer for _, answer in read(save(tmp_path, rows))} == {A1}
+
+
+def test_a_log_of_turns_with_no_text_is_refused(tmp_path):
+    with pytest.raises(InputError, match="each turn's text"):
+        read(save_csv(tmp_path, [{"chat_id": 1, "role": message["role"]} for message in CHAT]))
 
 
 def test_naming_the_text_of_a_turn_does_not_count_the_users(tmp_path):
