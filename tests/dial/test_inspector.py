@@ -203,3 +203,7 @@ def test_a_runs_answer_is_read_after_its_reasoning(architecture):
     assert answer.endswith("Rain, then sun.")
     assert "Think" not in answer
     assert_readings_are_the_models(subject, circuit, passage)
+
+
+def test_a_prompt_is_asked_in_the_models_own_mode():
+    assert opened("qwen3")[2].request("Hello").reasoning_effort == "default"

@@ -176,3 +176,11 @@ def test_a_run_that_was_interrupted_between_tests_goes_on(gate, pytester):
         paid = len(server.bodies)
         assert gate(server, "--ignore=test_z.py").ret == 0
     assert 0 < len(server.bodies) - paid <= paid // 8
+
+
+def test_the_fixture_asks_in_the_mode_that_the_model_is_served_in(gate, pytester):
+    pytester.makepyfile(test_own="def test_it(emdash): assert emdash.generate('Describe a fern.')")
+    with answering(CLEAN) as server:
+        gate(server, "test_own.py").assert_outcomes(passed=1)
+    [body] = server.bodies
+    assert not {"reasoning_effort", "chat_template_kwargs"} & body.keys()
