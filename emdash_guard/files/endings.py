@@ -6,6 +6,15 @@ from typing import Any
 
 from emdash_guard.files.record import field_key, first_of, lookup, named, opened
 
+FINISHED = frozenset(
+    {"stop", "end_turn", "stop_sequence", "eos", "eos_token", "end", "complete", "completed"}
+    | {"tool_calls", "tool_use", "function_call"}
+)
+CUT_SHORT = frozenset(
+    {"length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"}
+)
+"""With `FINISHED`, the finish reasons with which an endpoint gives an answer."""
+
 _FINISH_FIELDS = (
     "finish_reason",
     "stop_reason",

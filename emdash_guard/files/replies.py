@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from os.path import commonprefix
 from typing import Any
 
 from emdash_guard.files.conversations import (
@@ -35,15 +36,6 @@ from emdash_guard.files.shapes import (
 )
 from emdash_guard.markers.reasoning import Split, split_reasoning, split_reply
 
-FINISHED = frozenset(
-    {"stop", "end_turn", "stop_sequence", "eos", "eos_token", "end", "complete", "completed"}
-    | {"tool_calls", "tool_use", "function_call"}
-)
-CUT_SHORT = frozenset(
-    {"length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"}
-)
-"""With `FINISHED`, the finish reasons with which an endpoint gives an answer."""
-
 CALLS_A_TOOL = "it only calls a tool"
 _FAILED_CALL = "$ERROR$"
 """What MT-Bench and Arena-Hard store as the answer when the API fails."""
@@ -58,6 +50,7 @@ _BROKEN_ENVELOPE = re.compile(
     r"""|content=["'].*additional_kwargs=""",
     re.DOTALL,
 )
+_UP_TO_A_BREAK = re.compile(r".*[\s。！？]", re.DOTALL)
 _CONTROL = r"(?:\s|<[^<>\s]{1,30}>|\[/?INST\])"
 _BEFORE_AN_ECHO = re.compile(rf"{_CONTROL}*+(?:(?:system|user)\b.*)?", re.DOTALL)
 _AFTER_AN_ECHO = re.compile(
@@ -170,6 +163,15 @@ def without_echo(text: str, record: Record) -> str:
             if found and _BEFORE_AN_ECHO.fullmatch(before):
                 return _AFTER_AN_ECHO.sub("", after, count=1)
     return text
+
+
+def without_shared_prompt(side: list[StoredReply], other: list[StoredReply]) -> list[StoredReply]:
+    """One side of a pair that states no prompt, less the whole words that both sides open with."""
+    match side, other:
+        case [a], [b] if not (a.place or b.place) and a.answer != b.answer:
+            shared = _UP_TO_A_BREAK.match(commonprefix([a.answer, b.answer]))  # noqa: RUF071
+            return [replace(a, answer=a.answer[shared.end() :])] if shared else side
+    return side
 
 
 def is_api_list(value: Any) -> bool:

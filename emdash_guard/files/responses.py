@@ -28,16 +28,18 @@ from emdash_guard.files.replies import (
     conversation_replies,
     read_replies,
     reply_in,
+    without_shared_prompt,
 )
 from emdash_guard.files.reply_field import NoReplyFieldError, find_shape, stand_in
 from emdash_guard.files.selecting import Grouper, Where, selected, value_of
-from emdash_guard.files.shapes import Shape, holds_a_dialogue, reply_fields
+from emdash_guard.files.shapes import PAIRS, Shape, holds_a_dialogue, reply_fields
 from emdash_guard.files.text_file import read_text, suffix_of
 
 RUN_FILE = "run.json"
 RESPONSES_FILE = "responses.jsonl"
 MARKERS_FILE = "run.markers.yaml"
 MAX_GROUPS = 10_000
+_OTHER_SIDE = dict(PAIRS) | {rejected: chosen for chosen, rejected in PAIRS}
 _PLAIN_SUFFIXES = (".txt", ".text", ".md", ".markdown", "")
 
 
@@ -245,6 +247,11 @@ def _row_replies(
         shape, replies = own, read_replies(record, own)
     if not replies:
         return shape, [_without_a_reply(record, shape, prompt_field)]
+    if (other := _OTHER_SIDE.get(shape.reply or "")) and record.has(other):
+        with suppress(InputError):
+            if not read_asked(record, shape, prompt_field).text:
+                other_side = read_replies(record, replace(shape, reply=other))
+                replies = without_shared_prompt(replies, other_side)
     if shape.transcript:
         replies = _with_earlier(record, shape, replies)
     # Examples that the prompt gave are not the model's replies, though a transcript repeats them.

@@ -359,6 +359,7 @@ def test_one_reply_that_quotes_its_prompt_keeps_it(tmp_path):
         ({"question": Q1, "pred": "B", "raw": A1}, ["pred", "raw"]),
         ({"question": Q1, "completion": "19", "said": A1}, ["said"]),
         ({"messages": [*EXAMPLES, user(Q1)], "said": A1}, ["messages", "said"]),
+        ({"chosen": f"{Q1} No.", "rejected": f"{Q1} {A1}"}, ["chosen", "rejected"]),
         ({"left": CHAT[2:], "right": CHAT[:2]}, ["left", "right"]),
         ({"outputs": {"old": A2, "new": A1}}, ["outputs.old", "outputs.new"]),
     ],

@@ -1,10 +1,8 @@
 """Auditing preference or SFT data in one pass."""
 
-import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
@@ -14,7 +12,7 @@ from emdash_guard.errors import InputError
 from emdash_guard.files.asked import read_asked
 from emdash_guard.files.logs import exchanges
 from emdash_guard.files.record import Record, peek
-from emdash_guard.files.replies import StoredReply, read_replies
+from emdash_guard.files.replies import StoredReply, read_replies, without_shared_prompt
 from emdash_guard.files.reply_field import UnsureFieldError, find_shape
 from emdash_guard.files.responses import StoredResponse, replies_by_record
 from emdash_guard.files.selecting import NO_VALUE, Grouper, Where, selected
@@ -24,7 +22,6 @@ from emdash_guard.markers.marker import Marker
 from emdash_guard.stats.verdicts import ERROR_RATE
 
 MAX_GROUPS = 100
-_UP_TO_A_BREAK = re.compile(r".*[\s。！？]", re.DOTALL)
 
 _Example = tuple[Record, Shape, dict[str, list[StoredReply]]]
 """A record, and the replies on each of its sides."""
@@ -113,20 +110,11 @@ def _pairs(
         for side, shape in shapes.items():
             _require_text(record, shape)
             sides[side] = read_replies(record, shape, last_only=True)
-        match list(sides.values()):
-            case [[a], [b]] if not (a.place or b.place) and (at := _shared(a.answer, b.answer)):
-                if not _prompt(record, shapes["chosen"], options.prompt_field, []):
-                    sides = {s: [replace(r, answer=r.answer[at:])] for s, [r] in sides.items()}
+        chosen, rejected = sides["chosen"], sides["rejected"]
+        if not _prompt(record, shapes["chosen"], options.prompt_field, []):
+            sides["chosen"] = without_shared_prompt(chosen, rejected)
+            sides["rejected"] = without_shared_prompt(rejected, chosen)
         yield record, shapes["chosen"], sides
-
-
-def _shared(chosen: str, rejected: str) -> int:
-    """The length of the whole words that both open with. With no other prompt, they are it."""
-    if chosen == rejected:
-        return 0
-    common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (text, not paths)
-    words = _UP_TO_A_BREAK.match(common)
-    return words.end() if words else 0
 
 
 def _pair(head: list[Record]) -> dict[str, str]:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from emdash_guard.backends.vllm.steering import READINGS_KEY
 from emdash_guard.files.conversations import read_content, reasoning_in
-from emdash_guard.files.replies import CUT_SHORT, FINISHED
+from emdash_guard.files.endings import CUT_SHORT, FINISHED
 from emdash_guard.markers.reasoning import split_reasoning
 from emdash_guard.model.exchange import Request, Response
 
