@@ -127,7 +127,9 @@ _CALL_TAGS = {
 _THOUGHT_TAGS = {one.opens: one.closes for one in FORMATS} | {
     '<details type="reasoning"': "</details>"
 }
-_ASIDE = re.compile(_any_of(*_CALL_TAGS, *_THOUGHT_TAGS))
+ASIDE_TAGS = _CALL_TAGS | _THOUGHT_TAGS
+"""What opens and closes each kind of text that is no part of the answer."""
+_ASIDE = re.compile(_any_of(*ASIDE_TAGS))
 
 _OPEN_QUOTE = re.compile(r"(?:[“‘「(]|(?:^|[\s(])(?:[`\"']|\*\*?))\Z")
 _MID_SENTENCE = re.compile(r"[^\s.!?。] \Z")
