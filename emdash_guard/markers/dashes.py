@@ -13,6 +13,7 @@ RANGE_DASHES = "\u2013\u2012"
 BOX_LINE = "\u2500"
 HYPHENS = "-\u2010\u2011"
 WIDE_HYPHENS = "\uff0d\ufe63"
+ALL_DASHES = EM_DASHES + EN_DASHES + HORIZONTAL_BAR + BOX_LINE + WIDE_HYPHENS + HYPHENS
 FLAG_OPENERS = "([`'\"/="
 """What may stand before `--flag`, besides a space."""
 
@@ -37,6 +38,19 @@ _NUMBER_BEFORE = re.compile(rf"(\d+){_UNIT}[{SPACES}]?\Z")
 _NUMBER_AFTER = re.compile(rf"[{SPACES}]?[$€£¥]?(\d+)")
 _NAME_BEFORE = re.compile(r"\b[A-Z]\w*\.?\Z")
 _FLAG = re.compile(r"\d?[a-zA-Z]")
+# A bare "--" ends a command's options, as in "git checkout -- file" and "npm test -- --watch".
+_COMMAND_BEFORE = re.compile(
+    r"""\b (?:
+        (?: git [ ] (?:add|blame|checkout|clean|diff|grep|log|reset|restore|rm|show|stash)
+          | (?:npm|pnpm|yarn|bun) [ ] (?:create|exec|init|run|start|test)
+          | cargo [ ] (?:bench|clippy|fmt|run|test) | kubectl [ ] (?:debug|exec|run)
+        ) (?:[ ]-\S++)*+ (?:[ ][a-z]++(?=[ ]))?
+      | chmod | cp | grep | ls | mv | rm
+    ) (?: [ ] (?=HEAD|\w*+[-/~^=:.]\S|\w*\d) [^\s,]++ )*+ [ ] \Z""",
+    re.VERBOSE,
+)
+_LONGEST_COMMAND = 80
+_ARGUMENT_AFTER = re.compile(r" (?:--?[a-zA-Z]|\.{0,2}/\w)")
 # The second half of "pre- and post-war" or "Ein- und Ausgang".
 _SUSPENDED = re.compile(
     r"\s(?:and|n?or|to|through|vs|versus|und|oder|bis|bzw|en|of|och|og|eller|ja)\b"
@@ -48,10 +62,29 @@ _TERM_AFTER = re.compile(rf" \(?(?:\d|{_VARIABLE}(?![^\W\d²³]|['’.-]\w)|\\[a
 _EXPRESSION_BEFORE = re.compile(
     r"(?:\([^()]*[\w)] ?[+*×^] ?[\w(][^()]*|\w\(\w{1,3}|\(\w - \w)\) \Z"
 )
+# Between two words, only their meaning tells "price - cost" from "it rained - again".
+_QUANTITY = r"""(?:
+    [a-z]++_\w++ | (?:actual|amount|asset|balance|budget|cost|count|credit|debit|debt|deduction
+    |demand|discount|end|expected|expense|export|fee|gross|height|import|income|index|length
+    |liabilities|loss|losses|max|maximum|mean|min|minimum|net|offset|payment|predicted|price|profit
+    |refund|revenue|salary|sale|size|spending|start|subtotal|sum|supply|tax|taxes|total|value|weight
+    |width)s?
+)"""
+_QUANTITY_BEFORE = re.compile(rf"\b{_QUANTITY}[ ]\Z", re.VERBOSE | re.IGNORECASE)
+# In "Revenue - income from sales" the second word begins a definition.
+_QUANTITY_AFTER = re.compile(
+    rf"""(?:[ ]{_QUANTITY}\b)++
+    (?: [ ]*+(?:\Z|[-+*/×=<>.,;:?)]) | [ ](?:and|equals|gives|if|is|or|so|to|when|where)\b )""",
+    re.VERBOSE | re.IGNORECASE,
+)
 _EQUATION = re.compile(r"= [^\s,]+ - [^\s,]+(?:\s*\Z| [-+*/×=])|(?:\A|\s)[^\s,]+ - [^\s,]+ = ")
 _LATEX = re.compile(
     r"\$\$[^$]++\$\$|\$(?!\s)[^$\n]++(?<!\s)\$(?!\d)|\\[(\[](?:[^\\]++|\\[^()\[\]])*+\\[)\]]"
 )
+_FORMULA_START = re.compile(r"\$\$(?=[^$]*+\$?\Z)|\$(?=[^\s$][^$\n]*+\Z)|\\[(\[]")
+
+POSSIBLE_DASH = re.compile(rf"(?![{HYPHENS}][^\W_]|(?<=\n)- )[{re.escape(ALL_DASHES)}]+")
+"""Every mark begins with one of these runs. A hyphen within a word and a bullet are none."""
 
 
 def scan(pattern: re.Pattern[str], signs: str, text: str) -> Iterator[re.Match[str]]:
@@ -109,6 +142,24 @@ def any_dashes(text: str) -> list[Span]:
 
 def any_prose_dashes(text: str) -> list[Span]:
     return _finished(text, any_dashes(text))
+
+
+def first_undecided(text: str) -> int:
+    """Where the first dash is whose count more text could still change. Else the text's end."""
+    line_start, formula = text.rfind("\n") + 1, open_formula(text)
+    for run in POSSIBLE_DASH.finditer(text, line_start if formula is None else 0):
+        if run.start() >= line_start and run.end() + _CONTEXT > len(text):
+            return run.start()
+        if formula is not None and run.start() > formula and run[0] in HYPHENS:
+            return run.start()
+    return len(text)
+
+
+def open_formula(text: str) -> int | None:
+    """Where a LaTeX formula begins that more text could still close."""
+    closed = max((formula.end() for formula in _LATEX.finditer(text)), default=0)
+    start = _FORMULA_START.search(text, closed)
+    return start.start() if start else None
 
 
 def _en_dashes(text: str) -> list[Span]:
@@ -188,7 +239,15 @@ def _double_hyphen_breaks(run: re.Match[str]) -> bool:
     # The stars of "**--force**" open with the flag, and those of "**Term**--next" close before it.
     is_flag = _FLAG.match(after) and before.rstrip("*_")[-1:] in f"{SPACES}{FLAG_OPENERS}“‘"
     is_rule = not (before + after).strip(f"{SPACES}\r|:-")
-    return not (is_flag or is_rule or _joins_numbers(run))
+    return not (is_flag or is_rule or _joins_numbers(run) or _ends_options(run))
+
+
+def _ends_options(run: re.Match[str]) -> bool:
+    text, (start, end) = run.string, run.span()
+    if text[max(start - 1, 0) : end + 1] != " -- ":
+        return False
+    command = _COMMAND_BEFORE.search(text, max(start - _LONGEST_COMMAND, 0), start)
+    return bool(command or _ARGUMENT_AFTER.match(text, end))
 
 
 def _spaced_hyphen_breaks(run: re.Match[str]) -> bool:
@@ -203,6 +262,8 @@ def _spaced_hyphen_breaks(run: re.Match[str]) -> bool:
 
 
 def _is_subtraction(before: str, after: str) -> bool:
+    if _QUANTITY_AFTER.match(after) and _QUANTITY_BEFORE.search(before):
+        return True
     if _TERM_AFTER.match(after):
         # Between plain numbers, it is for `_joins_numbers` to say.
         has_variable = not (before[-2].isdecimal() and after[1].isdecimal())

@@ -26,3 +26,34 @@ def test_an_unfinished_range_or_flag_is_a_mark_only_when_counting_literally(text
 )
 def test_any_other_dash_at_the_end_is_a_mark(text):
     assert len(dashes.any_prose_dashes(text)) == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Undo it with git checkout -- notes",
+        "Try git log -p HEAD~2 -- docs and read on.",
+        "Run yarn run build -- verbose, or kubectl exec -it web -- bash.",
+        "Then make test -- --watch keeps going, and rm -f -- old deletes it.",
+        "The margin is price - cost.",
+        "Work out total revenue - total expenses to see.",
+        "It returns end_time - start_time",
+    ],
+)
+def test_the_end_of_a_commands_options_and_a_subtraction_in_words_are_no_marks(text):
+    assert count(text, "any_dash") == 0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "I use git daily -- it never fails.",
+        "The git log is long -- read it anyway.",
+        "The cargo -- all of it, sank.",
+        "Revenue - income from sales",
+        "Mind the price - it may rise.",
+        "It came at a cost - value was lost.",
+    ],
+)
+def test_a_break_near_a_command_or_a_quantity_is_still_a_mark(text):
+    assert count(text, "any_dash") == 1
