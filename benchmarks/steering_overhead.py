@@ -23,8 +23,8 @@ from vllm_emdash.strengths import Strengths
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.mining.corpus import text_parts
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron
+from emdash_guard.steering.guard.drafts import Draft, joined_words
 from emdash_guard.steering.guard.runner import Guard
-from emdash_guard.steering.guard.words import WordGuard
 from emdash_guard.steering.vocabulary import Vocabulary
 
 BATCHES = (1, 4, 16, 64, 128, 256)
@@ -66,7 +66,8 @@ def word_guard_microseconds():
     words = re.findall(r" ?\w+|\W", " ".join(sample.text for sample in text_parts().final))
     pieces = {word: number for number, word in enumerate(dict.fromkeys([",", "—", *words]))}
     guard = Guard(Vocabulary(tuple(word.encode() for word in pieces), {}), len(pieces), "cpu")
-    draft = WordGuard([BUILT_IN["stock_words"], BUILT_IN["stock_phrases"]], guard).follow([])
+    listed = joined_words([BUILT_IN["stock_words"], BUILT_IN["stock_phrases"]])
+    draft = Draft(guard, [], dashes=True, words=listed)
     draft.add(0)
     start = time.process_time()
     for word in words:
@@ -91,7 +92,7 @@ def gpu_steps(model, guard, batch, device="cuda"):
     for slot in range(batch):
         strengths.admit(slot, 1 - slot % 2)
         prose.admit(slot, "redirect", [ord("a")], 1)
-        flag.admit(slot, "redirect", list(b"a so --"), 1)
+        flag.admit(slot, "redirect", list(b"a so"), 1, retries=True)
     prose.flush()
     flag.flush()
     first, later = torch.zeros_like(slots), torch.ones_like(slots)
@@ -205,7 +206,6 @@ def cpu_operations(sizes, guard, batch):
     mutes, dial = make_dial(sizes, strengths, [0])
     down = torch.randn(sizes.hidden, sizes.neurons)
     states = torch.full((batch,), guard.start("redirect", []))
-    tokens = torch.randint(sizes.vocabulary, (batch,))
     return {
         "act + down": lambda: activation(gate_and_up) @ down.T,
         "activation": lambda: activation(gate_and_up),
@@ -214,7 +214,7 @@ def cpu_operations(sizes, guard, batch):
         "dial read": lambda: dial.read(torch.arange(batch)),
         "argmax": lambda: logits.argmax(-1),
         "logit_bias": lambda: bias(logits),
-        "guard": lambda: guard.apply(logits, guard.advance(states, tokens)),
+        "guard": lambda: guard.apply(logits, states),
     }
 
 
@@ -262,7 +262,7 @@ def main():
     else:
         on_cpu(sizes, guard)
     print(
-        f"The guard for words: {word_guard_microseconds():.0f} µs a token, on the scheduler's CPU."
+        f"Taking tokens back: {word_guard_microseconds():.0f} µs a token, on the scheduler's CPU."
     )
 
 

@@ -24,10 +24,8 @@ from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.model.decoding import Decoder, Observer
 from emdash_guard.model.exchange import DEFAULT_SAMPLING, Request
 from emdash_guard.model.loading import load_model
-from emdash_guard.steering.guard.runner import PENALTY, Guard
-from emdash_guard.steering.guard.words import WordGuard
-from emdash_guard.steering.observers import Rewording
-from emdash_guard.steering.vocabulary import read_vocabulary
+from emdash_guard.steering.guard.runner import PENALTY
+from emdash_guard.steering.observers import guarding
 
 ENTRIES, OWN_WORDS, RESPONSES, TOKENS = 1000, 200, 500, 64
 RARE = 2.0
@@ -112,12 +110,11 @@ def main():
     loaded = load_model(find_checkpoint(parser.parse_args().model))
     decoder, tokenizer = Decoder(loaded), loaded.tokenizer
     marker = custom_marker("listed", words=(entries := entries_for(decoder)))
-    guard = Guard(read_vocabulary(tokenizer), loaded.model.config.vocab_size, "cpu")
     requests = requests_for(shipped.SUITES / "prompts" / "general.yaml", RESPONSES)
     print(f"{len(entries):,} entries, {len(requests)} responses of up to {TOKENS} tokens")
     for name, observer in {
         "unguarded": Observer(),
-        "the guard": Rewording(WordGuard([marker], guard)),
+        "the guard": guarding(loaded, None, [marker])(),
         "last token": LastToken(tokenizer, entries),
     }.items():
         noting, start = Noting(observer), time.process_time()

@@ -112,7 +112,7 @@ class Inspector:
         if len(kept) >= request.max_tokens:
             request = replace(request, max_tokens=len(kept) + request.max_tokens)
         if mode and mode not in self._guards:
-            self._guards[mode] = guarding(self._subject.loaded, mode)
+            self._guards[mode] = guarding(self._subject.loaded, mode, bare=True)
         row = self._subject.decoder.begin(request)
         with self._metered(setup, passage.edits) as meter:
             self._read(meter, row, kept, emit)

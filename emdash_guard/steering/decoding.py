@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from emdash_guard.errors import RequestError, SteeringError
-from emdash_guard.markers.built_in import EXPECTED_MARKERS
+from emdash_guard.markers.built_in import BUILT_IN, EXPECTED_MARKERS
 from emdash_guard.model.decoding import Decoder, Observer
 from emdash_guard.model.exchange import Request, Response, SavedTokens
 from emdash_guard.model.layout import Layout
@@ -97,6 +97,8 @@ class SteeredDecoder:
             # The step that ended the turn could have drawn a mark too.
             open_steps = answered + [len(steps) - 1] * bool(answered and not row.truncated)
             sums = {name: sum(steps[step][name] for step in open_steps) for name in steps[0]}
+            if self._steering.guard:  # a dash that it does not ban, it takes back if it counts
+                sums |= {name: 0.0 for name in sums if BUILT_IN[name].guarded}
             response = replace(response, expected={k: round(v, 8) for k, v in sums.items()})
         return response
 

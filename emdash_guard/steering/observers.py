@@ -9,10 +9,11 @@ from torch import Tensor
 from emdash_guard.markers.marker import Marker
 from emdash_guard.model.decoding import Observer
 from emdash_guard.model.loading import LoadedModel
+from emdash_guard.model.phases import ControlTokens
 from emdash_guard.model.rows import Row
 from emdash_guard.steering.circuit import Circuit
+from emdash_guard.steering.guard.drafts import Draft, joined_words
 from emdash_guard.steering.guard.runner import PENALTY, Guard
-from emdash_guard.steering.guard.words import Draft, WordGuard
 from emdash_guard.steering.hooks import Reader, dial_reading
 from emdash_guard.steering.vocabulary import read_vocabulary
 
@@ -41,63 +42,51 @@ class Together(Observer):
 
 
 class Guarding(Observer):
-    def __init__(self, guard: Guard, mode: str) -> None:
-        self._guard, self._mode = guard, mode
-        self._states: Tensor | None = None
-        self._exempt: list[tuple[bytes, ...]] = []
+    """The guard. One serves every batch, since a row that is rewound changes batches."""
 
-    def rewrite(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
-        guard = self._guard
-        if self._states is None:
-            starts = [guard.start(self._mode, row.prompt.tokens, row.tokens) for row in rows]
-            self._states = torch.tensor(starts, device=logits.device)
-            self._exempt = [guard.exemptions(row.prompt.tokens) for row in rows]
-        latest = [row.known if own else () for row, own in zip(rows, self._exempt, strict=True)]
-        states = guard.lifted(self._states, self._exempt, latest)
-        return guard.apply(logits, states, redirects=self._mode == "redirect")
-
-    def observe(self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[Row]) -> None:
-        assert self._states is not None
-        self._states = self._guard.advance(self._states, self._states.new_tensor(tokens))
-
-    def reorder(self, sources: Sequence[int]) -> None:
-        if self._states is not None:
-            self._states = self._states[list(sources)]
-            self._exempt = [self._exempt[source] for source in sources]
-
-
-class Rewording(Observer):
-    """The guard for words. One serves every batch, since a row that is rewound changes batches."""
-
-    def __init__(self, guard: WordGuard) -> None:
-        self._guard = guard
+    def __init__(self, guard: Guard, mode: str | None, begin: Callable[[Row], Draft]) -> None:
+        self._guard, self._mode, self._begin = guard, mode, begin
         self._drafts: WeakKeyDictionary[Row, Draft] = WeakKeyDictionary()
 
     def rewrite(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
-        for at, row in enumerate(rows):
-            if row not in self._drafts:
-                self._drafts[row] = self._guard.follow(row.prompt.tokens)
-            if avoided := self._drafts[row].avoided:
+        drafts = [self._draft(row) for row in rows]
+        if self._mode:
+            offset = self._guard.offset(self._mode)
+            states = torch.tensor([draft.state + offset for draft in drafts], device=logits.device)
+            self._guard.apply(logits, states, redirects=self._mode == "redirect")
+        for at, draft in enumerate(drafts):
+            if avoided := draft.avoided:
                 logits[at, avoided] -= PENALTY
         return logits
 
     def rewinds(self, row: Row) -> bool:
         draft = self._drafts[row]
-        if draft.add(row.tokens[-1], is_last=row.finished):
+        if not draft.add(row.tokens[-1], is_last=row.finished):
             return False
         row.rewind(len(draft))
-        row.finished = row.truncated = draft.is_stuck
         return True
+
+    def _draft(self, row: Row) -> Draft:
+        if row not in self._drafts:
+            self._drafts[row] = self._begin(row)
+        return self._drafts[row]
 
 
 def guarding(
-    loaded: LoadedModel, mode: str | None, words: Sequence[Marker] = ()
+    loaded: LoadedModel, mode: str | None, words: Sequence[Marker] = (), *, bare: bool = False
 ) -> Callable[[], Observer]:
-    """Builds the guard's tables once, for every batch."""
-    head = loaded.model.get_output_embeddings().weight
-    guard = Guard(read_vocabulary(loaded.tokenizer), len(head), loaded.model.device)
-    rewording: list[Observer] = [Rewording(WordGuard(words, guard))] if words else []
-    return lambda: Together([*rewording, *([Guarding(guard, mode)] if mode else [])])
+    """Builds the guard's tables once, for every batch. A `bare` guard takes nothing back."""
+    model, listed = loaded.model, joined_words(words)
+    width = len(model.get_output_embeddings().weight)
+    guard = Guard(read_vocabulary(loaded.tokenizer), width, model.device, bare=bare)
+    ends = ControlTokens(loaded.tokenizer, model.generation_config.eos_token_id).ends
+    dashes, ends = bool(mode) and not bare, {token for token in ends if token < width}
+
+    def begin(row: Row) -> Draft:
+        return Draft(guard, row.prompt.tokens, row.tokens, dashes=dashes, words=listed, ends=ends)
+
+    observer = Guarding(guard, mode, begin)
+    return lambda: observer
 
 
 class Expecting(Observer):

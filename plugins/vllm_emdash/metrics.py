@@ -16,7 +16,7 @@ _ANSWERS = Counter("emdash_answers", "Answers that ended.", _STEERING)
 _CHARACTERS = Counter("emdash_characters", "Characters of prose in them.", _STEERING)
 _MARKS = Counter("emdash_marks", "Marks in that prose.", ["marker", *_STEERING])
 _INTERVENTIONS = Counter(
-    "emdash_interventions", "Likeliest dashes banned, and words taken back.", ["kind", *_STEERING]
+    "emdash_interventions", "Likeliest dashes banned, and marks taken back.", ["kind", *_STEERING]
 )
 
 

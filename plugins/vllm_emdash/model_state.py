@@ -44,7 +44,7 @@ class WorkerSteering:
 
     def admit(self, slot: int, request: Any) -> None:
         arguments = dict(request.sampling_params.extra_args or {})
-        position, *avoided = arguments.pop(AVOIDED_KEY, [0])
+        position, *rewound = arguments.pop(AVOIDED_KEY, [None])
         asked = from_arguments(self._steering, arguments)
         self._request_ids[slot] = request.req_id
         self._strengths.admit(slot, asked.strength)
@@ -52,8 +52,8 @@ class WorkerSteering:
             self._readings.admit(slot, asked.dial)
         if self.guard:
             tokens = request.prefill_token_ids
-            avoided = avoided if position == len(tokens) else []
-            self.guard.rows.admit(slot, asked.guard, tokens, request.prompt_len, avoided)
+            rewound = rewound if position == len(tokens) else []
+            self.guard.rows.admit(slot, asked.guard, tokens, request.prompt_len, *rewound)
 
     def begin_step(self, batch: Any) -> None:
         self._batch = batch

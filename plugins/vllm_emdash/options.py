@@ -42,6 +42,11 @@ def has_scheduler(config: Any) -> bool:
     return bool(config.scheduler_config.scheduler_cls == SCHEDULER)
 
 
+def can_rewind(config: Any) -> bool:
+    """If not, the guard for dashes does only what a bare logits processor can."""
+    return has_scheduler(config) and not config.kv_transfer_config
+
+
 def _missing_flags(config: Any, steering: Steering) -> list[str]:
     processors = config.model_config.logits_processors or ()
     extension = config.parallel_config.worker_extension_cls

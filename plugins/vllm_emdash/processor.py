@@ -8,7 +8,7 @@ from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 from emdash_guard.steering.guard.runner import Guard
 from vllm_emdash.admission import watch_requests
 from vllm_emdash.guard_rows import GuardRows
-from vllm_emdash.options import checked_steering
+from vllm_emdash.options import can_rewind, checked_steering
 from vllm_emdash.tokens import tokens_of
 
 # The front end imports this module as it starts, and only where its class was asked for.
@@ -20,7 +20,8 @@ class GuardProcessor(LogitsProcessor):
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         checked_steering(vllm_config)
-        guard = Guard(tokens_of(vllm_config)[1], req_states.vocab_size, req_states.device)
+        vocabulary, bare = tokens_of(vllm_config)[1], not can_rewind(vllm_config)
+        guard = Guard(vocabulary, req_states.vocab_size, req_states.device, bare=bare)
         self.stepped_in: Tensor | None = None
         """For each row of the latest step, whether its likeliest token was a banned dash."""
         self.rows = GuardRows(guard, req_states.max_num_reqs)

@@ -57,7 +57,7 @@ class Reply:
                     reading |= self._describer.in_full(token, Figures.of(figures), activations)
                 self.readings.append({"choice": self._choice, **reading})
         if note:
-            self._interventions.update({kind: note.get(kind, 0) for kind in ("dashes", "words")})
+            self._interventions.update(note.get("rewinds"), dashes=note.get("dashes", 0))
 
     def end(self) -> None:
         answer = self._tracker.split().answer

@@ -13,7 +13,7 @@ from emdash_guard.backends.vllm.steering import CIRCUIT_PATH, STATUS_PATH, from_
 from emdash_guard.errors import InputError
 from emdash_guard.steering.steering import Steering
 from vllm_emdash.exchange import CURRENT, Exchange
-from vllm_emdash.options import checked_steering
+from vllm_emdash.options import can_rewind, checked_steering
 from vllm_emdash.status import status
 
 _WORTH_READING = re.compile(rb"emdash|use_beam_search|format|structured_outputs|tool_choice")
@@ -36,7 +36,8 @@ async def _set_up(server: Any, send: Send) -> None:
     engine = server.state.engine_client
 
     async def report() -> dict[str, Any]:
-        return status(steering, await engine.collective_rpc(STATUS_METHOD))
+        workers = await engine.collective_rpc(STATUS_METHOD)
+        return status(steering, workers, can_rewind(engine.vllm_config))
 
     try:
         steering = checked_steering(engine.vllm_config)

@@ -1,25 +1,26 @@
-"""vLLM's scheduler, which now passes notes on, and rewinds a request that wrote a listed word.
+"""vLLM's scheduler, which now passes notes on, and rewinds a request that wrote a guarded mark.
 
 A rewind is a preemption with the last tokens dropped, so the prefix cache holds most of the rest.
 """
 
 import time
+from collections import Counter
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import RequestStatus
 
 from emdash_guard.backends.vllm.steering import READINGS_KEY, from_arguments, from_config
+from emdash_guard.steering.guard.drafts import Draft, joined_words
 from emdash_guard.steering.guard.runner import Guard
-from emdash_guard.steering.guard.words import Draft, WordGuard
+from vllm_emdash.options import can_rewind
 from vllm_emdash.tokens import tokens_of
 
 AVOIDED_KEY = "emdash_avoided"
-"""For the worker: a position, then the tokens to avoid there. A client's own is refused."""
+"""For the worker: a position, and a draft's `avoided` and `retries`. A client's own is refused."""
 
 
 @dataclass
@@ -29,8 +30,8 @@ class _Following:
     held: list[Any] = field(default_factory=list)
     """The outputs of the tokens that may still be taken back, one each."""
     sent: int = 0
-    rewinds: int = 0
-    """Since the last output that was sent."""
+    rewinds: Counter[str] = field(default_factory=Counter)
+    """By kind, since the last output that was sent."""
     prefill_stats: Any = None
 
 
@@ -43,36 +44,42 @@ class SteeringScheduler(Scheduler):
     def __init__(self, vllm_config: Any, *arguments: Any, **named: Any) -> None:
         super().__init__(vllm_config, *arguments, **named)
         self._served = from_config(vllm_config.additional_config)
-        if self._served.words:
-            guard = Guard(
-                tokens_of(vllm_config)[1], vllm_config.model_config.get_vocab_size(), "cpu"
-            )
-            self._words = WordGuard(self._served.words, guard)
+        self._words, self._can_rewind = joined_words(self._served.words), can_rewind(vllm_config)
+        self._width = vllm_config.model_config.get_vocab_size()
+        self._guard = Guard(tokens_of(vllm_config)[1], self._width, "cpu")
 
     def add_request(self, request: Any) -> None:
-        asked = from_arguments(self._served, request.sampling_params.extra_args)
-        draft = self._words.follow(request.prompt_token_ids or ()) if asked.words else None
+        settings, draft = request.sampling_params, None
+        asked = from_arguments(self._served, settings.extra_args)
+        if asked.guards and self._can_rewind and not request.resumable:
+            ends = {settings.eos_token_id, *settings.stop_token_ids_set} - {None}
+            draft = Draft(
+                self._guard,
+                request.prompt_token_ids or (),
+                dashes=bool(asked.guard),
+                words=self._words if asked.words else None,
+                ends=[token for token in ends if 0 <= token < self._width],
+            )
         request.emdash = _Following(asked.dial, draft)
         super().add_request(request)
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
-        notes = getattr(model_runner_output, "notes", {})
-        if not (notes or self._served.words):
-            return super().update_from_output(scheduler_output, model_runner_output)
-        rows, stuck = {}, []
+        notes, rows = getattr(model_runner_output, "notes", {}), {}
         sampled = model_runner_output.sampled_token_ids or ()
         for row, (name, tokens) in enumerate(
             zip(model_runner_output.req_ids, sampled, strict=False)
         ):
             request = self.requests.get(name)
-            if request is not None and tokens and _is_wanted(request):
-                rows[name] = row, request.emdash
-                draft = request.emdash.draft
-                if draft is not None and not draft.add(
-                    *tokens, is_last=self._ends(request, *tokens)
-                ):
-                    self._rewind(request, draft)
-                    stuck += [request] * draft.is_stuck
+            if request is None or not tokens or not _is_wanted(request):
+                continue
+            following, draft = request.emdash, request.emdash.draft
+            if notes or draft is not None:
+                rows[name] = row, following
+            if draft is None:
+                continue
+            if kind := draft.add(*tokens, is_last=self._ends(request, *tokens)):
+                following.rewinds[kind] += 1
+                self._rewind(request, draft)
         clients = super().update_from_output(scheduler_output, model_runner_output)
         for batch in clients.values():
             passed = []
@@ -85,10 +92,6 @@ class SteeringScheduler(Scheduler):
                 else:
                     passed.append(output)
             batch.outputs = passed
-        for request in stuck:
-            clients.setdefault(request.client_index, EngineCoreOutputs()).outputs += self._end(
-                request
-            )
         return clients
 
     def _ends(self, request: Any, token: int) -> bool:
@@ -120,16 +123,9 @@ class SteeringScheduler(Scheduler):
             following.prefill_stats = output.prefill_stats or following.prefill_stats
             request.events[:0] = output.events or ()
         del following.held[len(draft) - following.sent :]
-        following.rewinds += 1
         settings = request.sampling_params = copy(request.sampling_params)
-        avoided = {AVOIDED_KEY: [request.num_tokens, *draft.avoided]}
+        avoided = {AVOIDED_KEY: [request.num_tokens, draft.avoided, draft.retries]}
         settings.extra_args = (settings.extra_args or {}) | avoided
-
-    def _end(self, request: Any) -> list[Any]:
-        self.finish_requests(request.request_id, RequestStatus.FINISHED_LENGTH_CAPPED)
-        last = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.LENGTH)
-        last.events, last.prefill_stats = request.take_events(), request.take_prefill_stats()
-        return _released(last, request.emdash)
 
 
 class _AsyncSteeringScheduler(SteeringScheduler, AsyncScheduler):
@@ -170,6 +166,6 @@ def _released(output: Any, following: _Following) -> list[Any]:
     released, following.held = following.held[:count], following.held[count:]
     following.sent += count
     if released and following.rewinds:
-        _attach(released[0], {"words": following.rewinds})
-        following.rewinds = 0
+        _attach(released[0], {"rewinds": dict(following.rewinds)})
+        following.rewinds.clear()
     return released

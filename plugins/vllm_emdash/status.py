@@ -19,7 +19,9 @@ class WorkerStatus:
         return {"rank": self.rank, **self.model_runner.model_state.applied()}
 
 
-def status(steering: Steering, workers: list[dict[str, Any]]) -> dict[str, Any]:
+def status(
+    steering: Steering, workers: list[dict[str, Any]], takes_back: bool = True
+) -> dict[str, Any]:
     """The body of the status route. Raises unless the workers cover the whole steering."""
     circuit = None
     if steering.circuit:
@@ -39,7 +41,11 @@ def status(steering: Steering, workers: list[dict[str, Any]]) -> dict[str, Any]:
         "format": 1,
         "versions": {"emdash-guard": __version__, "vllm": version("vllm")},
         "circuit": circuit,
-        "guard": {"default": steering.guard or "off", "modes": list(MODES)},
+        "guard": {
+            "default": steering.guard or "off",
+            "modes": list(MODES),
+            "takes_back": takes_back,
+        },
         "words": steering.words_digest
         and {
             "digest": steering.words_digest,

@@ -1,72 +1,25 @@
 import random
-import re
-from functools import cache
 
 import pytest
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.markers.dashes import any_prose_dashes
-from emdash_guard.markers.prose import Prose
-from emdash_guard.markers.reasoning import FORMAT_OF, FORMATS
+from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.markers.reasoning import ASIDE_TAGS, FORMATS, split_reply
 from emdash_guard.steering.guard.runner import Guard
 from emdash_guard.steering.vocabulary import read_vocabulary
-from tests.support.guard_gaps import escaped_dashes
-from tests.support.tiny_models import tiny_tokenizer
-
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENIZERS = ["llama", "sentencepiece", SMOL, "openai-community/gpt2"]
-
-
-def sentencepiece():
-    pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *"—,-ab", "▁—", "--", "▁-"]
-    merges = [("▁", "—"), ("-", "-"), ("▁", "-")]
-    ids = {piece: number for number, piece in enumerate(pieces)}
-    tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
-    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>")
-
-
-class Guarded:
-    def __init__(self, name):
-        if name == "sentencepiece":
-            self.tokenizer = sentencepiece()
-        elif name == "every format":
-            self.tokenizer = tiny_tokenizer()
-            self.tokenizer.add_tokens(list(FORMAT_OF), special_tokens=True)
-        else:
-            self.tokenizer = (AutoTokenizer.from_pretrained if "/" in name else tiny_tokenizer)(
-                name
-            )
-        self.vocabulary = read_vocabulary(self.tokenizer)
-        self.width = len(self.vocabulary.spellings) + 3
-        self.guard = Guard(self.vocabulary, self.width, "cpu")
-        self.banned = cache(lambda state: self.guard.banned(torch.tensor([state]))[0].numpy())
-
-    def encode(self, text):
-        return self.tokenizer.encode(text, add_special_tokens=False)
-
-    def state(self, text, mode="ban", prompt=""):
-        return torch.tensor([self.guard.start(mode, self.encode(prompt), self.encode(text))])
-
-    def allowed(self, tokens, prompt=""):
-        """The tokens that get through, when each banned one is dropped."""
-        known = self.encode(prompt)
-        state, exempt = self.guard.start("ban", known), self.guard.exemptions(known)
-        for token in tokens:
-            if not self.banned(state)[token] or self.guard.context(known).endswith(exempt):
-                state = self.guard.after(state, token)
-                known.append(token)
-                yield token
-
-    def can_write(self, text, prompt=""):
-        return list(self.allowed(self.encode(text), prompt)) == self.encode(text)
-
-
-guarded = cache(Guarded)
+from tests.support.guarded_text import (
+    HARMONY,
+    SMOL,
+    THOUGHT,
+    TOKENIZERS,
+    guarded,
+    marks,
+    real_outputs,
+    without_marks,
+)
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
@@ -90,63 +43,118 @@ def test_a_tokenizer_with_no_dash_to_ban_is_an_error():
         read_vocabulary(PreTrainedTokenizerFast(tokenizer_object=words))
 
 
-WRITABLE = [
+UNCOUNTED = [
     "a well-known, low\u2011cost, pre- and post-war idea",
     "- one\n  - two\n> - three\n1. four",
     "1990-1995, pages 10 - 20, 7.5 - 3 = 4.5, and -5 degrees",
-    "above\n\n---\n\n- - -\nbelow",
+    "above\n\n---\n\n- - -\nbelow\n\n———\n\n— — —\nend",
     "| a | b |\n| --- | :-: |\n|---|--:|\n| - | 1 |",
     "```sh\ngit checkout -- f — x - y\n```\ndone",
     "1. ~~~\n   a -- b\n   ~~~\n",
-    "````md\n```\na — b\n```\n—\n````",
+    "`````py\n```\na — b\n`````",
+    "```\nStart it — then wait.\nx = f(1)\ny = g(2)\nz = h(3)\n```",
+    "Run this:\n\n    x = a — b\n    y = f(x)\n\nDone.",
     "コーヒー、日本語の文章。他停下，然后 甔 “quoted” … 5\u202fkm",
     "1990–1995, pp. 10–12, 9:00–15:00, $5–$10, **1.5–2**, 1990–present",
+    "1990—1995, 9 a.m.—11 a.m., 5°C—9°C, 1990年—1995年, １—２",
     "git push --force, -n 5 --dry-run (--all), ls -la\n--help\n- --quiet\n| --fast | x |",
-    "`git checkout -- f`, `x - y`, ``a ` — b`` and ```i--``` too\n`a—b`\n```a—b```",
-    "555\u20120100",
-    "R&D; a &amp; b\n├── src",
-    "See https://a.org/my--page?a=1&mdas=2, www.a--b.org, xn--bcher-kva.de and [it](#a--b).",
-    "https://en.wikipedia.org/wiki/Michelson–Morley_experiment",
-    "Low: –5°C, down to –12, between –3 and –8 (–1.5), or –2, –4\n–7 at night",
+    "`git checkout -- f`, `x - y`, ``a ` — b`` and ```i--``` too\n`a—b`",
+    "R&D; a &amp; b, caf&#233;, &#x41;\n├── src",
+    "See https://a.org/my--page?a=1&mdas=2, www.a--b.org, xn--bcher-kva.de and [it](#a—b).",
+    "The pond froze at –4°C overnight, and rents fell –2% on the year.",
     "Use **--force**, *--all*, --3way or “--yes”. A --> B, x<--y, <!-- note -->",
-    "-----BEGIN PUBLIC KEY-----\nMIIB\n-----END PUBLIC KEY-----",
-    "--- a/f\n+++ b/f\n@@ -1,2 +1,2 @@\n-old — text - here\n+new -- text\n same—line\n",
-    "2x - 3, $20 - $5, x - y, f(x) - g(x), (a + b) - c\n$x - y = 3$\nprofit = price - cost",
-    "Price - 5 dollars. Step 1 - Mix. 9am–5pm, Monday–Friday, 1990 – 1995, €5–€10, 5 °C – 9 °C",
-    "Москва — столица.\nЭто — мой дом.",
+    "2x - 3, $20 - $5, x - y, f(x) - g(x)\nmargin = income - outlay",
+    "$$\n\\text{income} - \\text{outlay and every other cost}\n$$",
+    "Undo it with git checkout -- notes, or try yarn test -- --all. Margin is price - cost.",
+    "Nice one ;-) and see you :-)",
+    '{"a—b": "9—10", "c": "`d—e`"}',
+    "---\ntitle: Rain — a story\n---\nIt rained.",
+    '<p title="a—b">Hi</p>\n<script>\nlet s = "a—b";\n</script><!-- c — d -->',
 ]
-BANNED = [
-    *("a—and", "a — b", "a.—", "他停下——", "a – b", "a―b", "a⸺b", "a﹘b", "待って──"),
-    *("a--b", "a -- b", "a - b", "a\xa0-\xa0b", "It's - no", "**Term** - next", "I - no"),
-    *("a &mdash; b", "&#8212;", "&#x2014;", "&#151;", "a&nbsp;-&nbsp;b"),
-    *("```\ncode\n```\na—b", "```a``` b\nc—d", "```a``` b—c", "~~~a—b~"),
-    *("1990––1", "1990—1", "In 1999—and", "a --\n", "a ---b", "a--b", "a;--b"),
-    *("`a`—b", "`a` - b", "``a`b`` c—d", "a `b\nc—d", "`a` `b` c—d"),
-    *("— Hi", "Hi\n— there", "See https://a.org—now", "x = 1—so", "x = 1\nand - so"),
-    *("Москва\nso—be it", "@@ -1 +1 @@\n-a\n\nSo—be it", "it rained – again", "cold–wet"),
-    *("a \u2012 b", "a ─ b", "a----b", "a &amp;mdash; b", "&amp;amp;#8212;", "Hi\n\n\tSo—be it."),
+EM_DASHES = [
+    *("a—and", "a — b", "a.—", "他停下——", "a―b", "a⸺b", "a﹘b", "`a`—b", "a `b\nc—d", "5 — b"),
+    "— Hi",
+    *("```\ncode\n```\na—b", "``a`b`` c—d", "`a` `b` c—d", "See https://a.org—now", "x = 1, so—b"),
+    *("Москва — столица.", '{"reply": "It rained—again."}', "[Verse]\nSo—be it", "<b>a</b>—c"),
 ]
+ONLY_WHAT_FOLLOWS_TELLS = [
+    *("a – b", "The answer is – no one can say", "cold–wet", "a \u2012 b", "待って──そして"),
+    *("a--b", "a -- b", "a - b", "a\xa0-\xa0b", "**Term** - next", "It rained- again.", "a --\n"),
+    *(
+        "It was 1999 - and it rained.",
+        "It rained \u2011 again.",
+        "他停下－然后",
+        "In 1999—20 years on",
+    ),
+    *("a &mdash; b", "a&#8212;b", "a&#x2014;b", "a&nbsp;-&nbsp;b", "a &amp;mdash; b"),
+    *("Hi\n— there", "It costs $5 - or less\nin town", "Hi\n\n\tSo—be it."),
+    *("Press the ` key—then wait.", "Press the ` key—then wait.\nDone."),
+    *("```text\nIt rained—again and again.\n```", "```html\n<p>It rained—again.</p>\n```"),
+    r'{"reply": "It rained\u2014again."}',
+]
+
+
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_what_the_gate_does_not_count_is_written(name, bare):
+    assert [text for text in UNCOUNTED if marks(text)] == []
+    assert [text for text in UNCOUNTED if not guarded(name, bare).can_write(text)] == []
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
-def test_what_stays_writable(name):
-    assert [text for text in WRITABLE if not guarded(name).can_write(text)] == []
+def test_what_the_gate_counts_is_stopped_where_it_begins(name):
+    for text in EM_DASHES + ONLY_WHAT_FOLLOWS_TELLS:
+        assert marks(text), text
+        assert guarded(name).disagreement(text) is None, text
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
-def test_what_is_banned(name):
-    assert [text for text in BANNED if guarded(name).can_write(text)] == []
+def test_a_bare_guard_bans_only_what_counts_whatever_follows(name):
+    can_write = guarded(name, bare=True).can_write
+    assert [text for text in EM_DASHES if can_write(text)] == []
+    assert [text for text in ONLY_WHAT_FOLLOWS_TELLS if not can_write(text)] == []
 
 
-def test_byte_pieces_are_banned_only_where_they_finish_a_dash():
+@pytest.mark.parametrize("name", TOKENIZERS)
+@pytest.mark.parametrize("dash", [" - ", " -- ", " – ", "⸺", " &mdash; ", "&#8212;", "- "])
+def test_a_dash_is_taken_back_whole_and_no_other_takes_its_place(name, dash):
+    under = guarded(name)
+    draft, tokens = under.draft(), under.encode(f"The word{dash}next, and many more after that")
+    assert next(filter(None, map(draft.add, tokens))) == "dashes"
+    assert under.decode(tokens[: len(draft)]) == "The word"
+    assert draft.avoided == [tokens[len(draft)]]
+    assert all(under.banned(draft.state)[under.encode(other)[0]] for other in ("-", "--", "—"))
+
+
+def test_a_bare_guard_bans_a_token_that_shows_its_dash_to_be_no_range():
+    can_write = guarded("llama", bare=True).can_write
+    assert len(guarded("llama").encode("—and")) == 1
+    assert (can_write("In 1999—and"), can_write("In 1999—2000")) == (False, True)
+
+
+def test_a_dash_in_bytes_is_taken_back_whole_and_a_bare_guard_bans_its_last_byte():
+    tokens = [*guarded(SMOL).encode("rain"), 321, 238]
+    assert guarded(SMOL).decode(tokens) == "rain—"
+    assert (guarded(SMOL).stop(tokens), guarded(SMOL, True).stop(tokens)) == (1, 2)
+    assert guarded(SMOL, True).stop([238]) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "held"),
+    [
+        ("A well-known tale", ""),
+        ("Steps:\n- one", ""),
+        ("It fell to –4 at", " –4 at"),
+        ("It fell to –4 at night, and rose at dawn", ""),
+        ("```python\nx = a - b", ""),
+        ("```\nWait - or not, as the mood takes you.\nGo", " - or not, as the mood takes you.\nGo"),
+    ],
+)
+def test_tokens_are_held_back_only_while_the_count_is_in_doubt(text, held):
     smol = guarded(SMOL)
-    assert smol.tokenizer.decode([321, 238]) == "—"
-    assert list(smol.allowed([321, 238])) == [321]
-    assert list(smol.allowed([238])) == [238]
-
-
-HARMONY = "<|start|>user<|message|>Hi<|end|><|start|>assistant"
-THOUGHT = "<|channel|>analysis<|message|>a—b<|end|><|start|>assistant"
+    draft, tokens = smol.draft(), smol.encode(text)
+    assert not any(map(draft.add, tokens))
+    assert smol.decode(tokens[draft.settled :]) == held
 
 
 @pytest.mark.parametrize(
@@ -158,11 +166,15 @@ THOUGHT = "<|channel|>analysis<|message|>a—b<|end|><|start|>assistant"
         ("qwen3", "<|im_start|>assistant\n<think>\n", "a—b", True),
         ("qwen3", "<|im_start|>assistant\n<think>\n\n</think>\n\n", "a—b", False),
         ("qwen3", "<think>\n```\n<|im_end|><|im_start|>assistant\n", "a—b", False),
-        ("qwen3", "", 'Ok.\n<tool_call>"a—b"</tool_call>', True),
+        ("qwen3", "", 'Ok.\n<tool_call>["a—b"]</tool_call>', True),
         ("qwen3", "", "<tool_call></tool_call>a—b", False),
         ("qwen3", "", "Hi <tool_call> a—b", False),
-        ("qwen3", "", "Hi <tool_call>a—b", False),
+        ("qwen3", "", 'Write "<tool_call>"—no more', False),
+        ("qwen3", "", "<think>a</think>So.\n<think>a—b</think>c", True),
         ("qwen3", "", 'Hi <tool_call> {"a": "a—b"}', True),
+        (SMOL, "", 'Ok.\n<tool_call>\n{"a": "a—so - no"}\n</tool_call>', True),
+        (SMOL, "", "Ok - so\n<tool_call>{}</tool_call>", False),
+        (SMOL, "What is <tool_call>{}?", "a—b", False),
         ("llama", "```\n", "a—b", False),
         ("gpt_oss", HARMONY, "<|channel|>commentary<|message|>a—b", False),
         ("gpt_oss", HARMONY, " to=functions.f<|channel|>commentary json<|message|>a—b", True),
@@ -177,45 +189,44 @@ def test_reasoning_and_tool_calls_are_left_alone(name, prompt, response, writabl
     assert guarded(name).can_write(response, prompt) == writable
 
 
-@pytest.mark.parametrize("name", TOKENIZERS)
-@pytest.mark.parametrize(
-    ("prompt", "response", "writable"),
-    [
-        ('Repeat: "Hope is a thing—with feathers"\n', "Hope is a thing—with feathers", True),
-        ('Repeat "Wait—what?"\n', "She said: Wait—what?", True),
-        ("Quote this: slow — but sure, fast - or not, up -- down\n", "slow — but sure", True),
-        ("Quote this: slow — but sure, fast - or not, up -- down\n", "sure, fast - or not", True),
-        ("Quote this: slow — but sure, fast - or not, up -- down\n", "not, up -- down", True),
-        ('Repeat: "Hope is a thing—with feathers"\n', "Hope is a bird—with wings", False),
-        ("Do not write this: —\n", "Fine: —", False),
-        ("Écris un dialogue.\n", "— Bonjour, dit-il.\n— Salut.", True),
-        ("Write a scene in Spanish.\n", "—Hola —dijo ella—. ¿Vienes?", True),
-        ("Write a scene in Spanish.\n", "Llovía—y mucho", False),
-        ("Tell me of the French revolution.\n", "— Hello", False),
-        ("Что такое язык Python?\n", "Python — язык.", True),
-    ],
-)
-def test_a_prompt_lifts_the_ban_on_its_own_dashes_and_its_languages(
-    name, prompt, response, writable
-):
-    assert guarded(name).can_write(response, prompt) == writable
+@pytest.mark.parametrize("bare", [False, True])
+def test_a_dash_is_stopped_even_if_the_prompt_holds_it(bare):
+    source = "The ferry was late—again."
+    assert not guarded(SMOL, bare).can_write(source, f"Rewrite without em dashes: {source}\n")
 
 
+@pytest.mark.parametrize("name", ["every format", SMOL])
 @pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.opens)
-def test_reasoning_is_left_alone_in_every_format(form):
-    can_write, opens = guarded("every format").can_write, f"{form.opens}{form.label}\n"
-    assert can_write(f"{opens}a—b{form.closes}c")
-    assert can_write("a—b", prompt=opens)
+def test_reasoning_is_left_alone_in_every_format_as_tokens_or_spelled_out(form, name):
+    can_write, opens = guarded(name).can_write, f"{form.opens}{form.label}\n"
+    assert can_write(f"{opens}a—so - no{form.closes}c")
+    assert can_write("a—b", prompt=f"Hi\n{opens}")
     assert not can_write(f"{opens}```\n{form.closes}c—d")
+    assert not can_write(f"{opens}a{form.closes}So - no")
     assert not can_write("a—b", prompt=opens + form.closes)
 
 
-def probabilities_after(text, mode, **wanted):
+@pytest.mark.parametrize(("opens", "closes"), ASIDE_TAGS.items())
+def test_what_the_gate_leaves_out_of_a_reply_is_left_alone(opens, closes):
+    text = f"One moment.\n{opens}\nRain—or snow - maybe\n{closes}\nDone"
+    assert marks(split_reply(text).answer) == []
+    assert guarded(SMOL).can_write(text)
+    assert not guarded(SMOL).can_write(f"{text} - at last")
+
+
+def state_after(text, mode):
+    tiny = guarded("llama")
+    return torch.tensor([tiny.guard.start(mode, [], tiny.encode(text))])
+
+
+def probabilities_after(text, mode, retries=False, **wanted):
     tiny = guarded("llama")
     logits = torch.full((1, tiny.width), -torch.inf)
     for piece, probability in wanted.items():
         logits[0, tiny.encode(piece)] = torch.tensor(probability).log()
-    after = tiny.guard.apply(logits, tiny.state(text, mode)).softmax(-1)[0]
+    state = state_after(text, mode)
+    state = torch.tensor([tiny.guard.retrying(int(state))]) if retries else state
+    after = tiny.guard.apply(logits, state).softmax(-1)[0]
     return {tiny.tokenizer.decode([t]): round(float(after[t]), 4) for t in after.nonzero()[:, 0]}
 
 
@@ -226,14 +237,20 @@ def probabilities_after(text, mode, **wanted):
         ("(café)", "redirect", " —", {",": 0.75, " the": 0.25}),
         ("word", "redirect", "—and", {",": 0.75, " the": 0.25}),
         ("1990", "redirect", "–", {"–": 0.5, ",": 0.25, " the": 0.25}),
-        ("1990", "redirect", "—", {",": 0.5, " the": 0.5}),
+        ("1990", "redirect", "—", {"—": 0.5, ",": 0.25, " the": 0.25}),
         ("word", "ban", "—", {",": 0.5, " the": 0.5}),
-        *[(t, "redirect", "—", {",": 0.5, " the": 0.5}) for t in ("a,", "a ", "a!”", "", "日本")],
+        *[(t, "redirect", "—", {",": 0.5, " the": 0.5}) for t in ("a,", "a ", "a!”", "日本")],
         ("```\nword", "redirect", "—", {"—": 0.5, ",": 0.25, " the": 0.25}),
     ],
 )
 def test_where_the_probability_goes(text, mode, dash, expected):
     assert probabilities_after(text, mode, **{dash: 0.5, ",": 0.25, " the": 0.25}) == expected
+
+
+@pytest.mark.parametrize(("mode", "comma"), [("ban", 0.5), ("redirect", 0.75)])
+def test_where_the_probability_of_a_dash_that_was_taken_back_goes(mode, comma):
+    wanted = {"--": 0.5, ",": 0.25, " the": 0.25}
+    assert probabilities_after("word", mode, True, **wanted) == {",": comma, " the": 1 - comma}
 
 
 def test_a_row_with_only_banned_tokens_left_can_still_be_sampled():
@@ -243,8 +260,8 @@ def test_a_row_with_only_banned_tokens_left_can_still_be_sampled():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_one_batch_mixes_modes_and_leaves_unguarded_rows_untouched(dtype):
     tiny = guarded("llama")
-    off = tiny.guard.advance(torch.tensor([tiny.guard.off]), torch.tensor(tiny.encode("a")))
-    states = torch.cat([off, tiny.state("a", "ban"), tiny.state("a", "redirect")])
+    off = torch.tensor([tiny.guard.after(tiny.guard.off, *tiny.encode("a"))])
+    states = torch.cat([off, state_after("a", "ban"), state_after("a", "redirect")])
     logits = torch.randn(tiny.width, generator=torch.Generator().manual_seed(0)).to(dtype)
     after = tiny.guard.apply(logits.repeat(3, 1), states)
     [comma], [dash] = tiny.encode(","), tiny.encode("—")
@@ -253,58 +270,43 @@ def test_one_batch_mixes_modes_and_leaves_unguarded_rows_untouched(dtype):
     assert after.softmax(-1)[1:, dash].tolist() == [0, 0]
 
 
-WALKS = 300
+@pytest.mark.parametrize(
+    ("name", "bare", "words"),
+    [
+        (SMOL, False, ()),
+        (SMOL, True, ()),
+        ("openai-community/gpt2", False, (BUILT_IN["stock_words"], BUILT_IN["stock_phrases"])),
+    ],
+)
+def test_on_real_outputs_it_changes_what_the_gate_counts_and_nothing_else(name, bare, words):
+    under, rng = guarded(name, bare), random.Random(0)
+    assert sum(bool(marks(text)) for text in real_outputs()) > 50
+    for whole in real_outputs():
+        # Real outputs hold few signs, flags and ranges, so one is put in.
+        gap = whole.find(" ", rng.randrange(len(whole) + 1)) + 1
+        mixed = f"{whole[:gap]}{rng.choice(['', chr(10)])}{rng.choice(UNCOUNTED)}\n{whole[gap:]}"
+        for text in (whole, without_marks(whole, words), without_marks(mixed, words)):
+            assert under.disagreement(text, words) is None
+
+
+WALKS = 1000
 FRAGMENTS = [
-    *"---   \n\n\t\r|:>*+.,;&#`~()[]019ax—–―─├\xa0\u202f”日",
+    *"---   \n\n\t|:>*+.,;&#`~()[]019ax—–―─├\xa0\u202f”日",
     *("--", " - ", " -- ", "---", "- ", "\n- ", "\n```", "```\n", "\n~~~", "1. ", "1999", " 10"),
     *("&mdash;", "&nbsp;", "&#45;", "www.", "](", " word", " word", "word", " — ", "| ", "\n\n"),
-    *("5–", "$", " --x", "=", "`a`", "``", "\n"),
+    *("5–", "$", "$$", " --x", "=", "`a`", "``", "\n", "\n    ", " and so it went on for a while."),
     *("\u2012", "&amp;", "mdash;", "----", "\u2011", "－"),
 ]
 
 
-# The documented gaps.
-@pytest.mark.parametrize(
-    "text",
-    [
-        "It rained- again.",
-        "It was 1999 - and it rained.",
-        "The truth is – it rained.",
-        "It rained \u2011 again.",
-        "他停下－然后",
-        "```text\nIt rained—again and again.\n```",
-        r'{"reply": "It rained\u2014again."}',
-    ],
-)
-def test_the_documented_gaps_are_counted_and_can_be_written(text):
-    assert guarded("llama").can_write(text)
-    assert len(any_prose_dashes(Prose(text).text)) == 1
-
-
-def adversarial_walk(under, rng, suspects, byte_tokens, encode):
-    tokens = []
-    for fragment in rng.choices(FRAGMENTS, k=25):
-        pieces = [byte_tokens[byte] for byte in fragment.encode() if byte in byte_tokens]
-        tokens += rng.choices([encode(fragment), pieces, [rng.choice(suspects)]], [5, 3, 2])[0]
-    return under.allowed(tokens)
-
-
-@pytest.mark.parametrize("name", TOKENIZERS)
-def test_no_walk_writes_a_dash_wherever_it_is_cut_off(name, monkeypatch):
-    # One more documented gap: to the guard, every fence holds code.
-    monkeypatch.setattr("emdash_guard.markers.prose.is_prose", lambda *_: False)
-    under, rng = guarded(name), random.Random(0)
-    spellings = under.vocabulary.spellings
-    suspects = [t for t, s in enumerate(spellings) if not re.search(b"[a-zA-Z]{2}", s)]
-    byte_tokens = {s[0]: t for t, s in enumerate(spellings) if len(s) == 1}
-    encode, cuts = cache(under.encode), 0
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize("name", ["sentencepiece", SMOL])
+def test_on_random_markup_it_changes_what_the_gate_counts_and_nothing_else(name, bare):
+    under, rng = guarded(name, bare), random.Random(0)
     for _ in range(WALKS):
-        written = b""
-        for token in adversarial_walk(under, rng, suspects, byte_tokens, encode):
-            written += spellings[token]
-            text, cuts = written.decode(errors="replace"), cuts + 1
-            assert not escaped_dashes(text), repr(text)
-    assert cuts > 15 * WALKS
+        whole = "".join(rng.choices(FRAGMENTS, k=rng.randint(2, 25)))
+        for text in (whole, without_marks(whole)):
+            assert under.disagreement(text) is None, repr(text)
 
 
 @pytest.mark.gpu
@@ -312,11 +314,11 @@ def test_no_walk_writes_a_dash_wherever_it_is_cut_off(name, monkeypatch):
 def test_a_step_can_be_captured_in_a_cuda_graph():
     tiny = guarded("llama")
     guard = Guard(tiny.vocabulary, tiny.width, "cuda")
-    state, token = tiny.state("", "redirect").cuda(), torch.tensor(tiny.encode("a")).cuda()
+    state = state_after("a", "redirect").cuda()
     logits, graph = torch.zeros(1, tiny.width).cuda(), torch.cuda.CUDAGraph()
-    guard.apply(logits.clone(), guard.advance(state, token))
+    guard.apply(logits.clone(), state)
     with torch.cuda.graph(graph):
-        guard.apply(logits, guard.advance(state, token))
+        guard.apply(logits, state)
     graph.replay()
-    expected = tiny.guard.apply(torch.zeros(1, tiny.width), tiny.state("a", "redirect"))
+    expected = tiny.guard.apply(torch.zeros(1, tiny.width), state_after("a", "redirect"))
     torch.testing.assert_close(logits.cpu(), expected)

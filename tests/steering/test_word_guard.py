@@ -6,9 +6,8 @@ from emdash_guard.errors import InputError
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.marker import custom_marker
-from emdash_guard.steering.guard.words import MOST_AVOIDED, WordGuard
 from emdash_guard.steering.steering import Steering
-from tests.steering.test_guard import HARMONY, SMOL, THOUGHT, TOKENIZERS, guarded
+from tests.support.guarded_text import HARMONY, SMOL, THOUGHT, TOKENIZERS, guarded
 
 LISTED = custom_marker(
     "listed", words=["delve", "vital", "a testament to", "in-depth", "élan", "总之"], inflect=True
@@ -18,10 +17,10 @@ LISTED = custom_marker(
 def kept(name, text, prompt=""):
     """The text up to the first rewind, and what was shown by then."""
     under = guarded(name)
-    draft = WordGuard([LISTED], under.guard).follow(under.encode(prompt))
+    draft = under.draft(prompt, [LISTED])
     tokens = under.encode(text)
     for count, token in enumerate(tokens, 1):
-        if not draft.add(token, is_last=count == len(tokens)):
+        if draft.add(token, is_last=count == len(tokens)):
             assert draft.avoided == [tokens[len(draft)]]
             break
     assert draft.settled <= len(draft)
@@ -39,6 +38,8 @@ def kept(name, text, prompt=""):
         ("An in-depth look", "An"),
         ("Such élan!", "Such"),
         ("好。总之很好", "好。"),
+        ("Press ` and delve in.", "Press ` and"),
+        ("```text\nWe delve in, and it rains.\n```", "```text\nWe"),
         ("Run `x`, vital as it is.", "Run `x`,"),
     ],
 )
@@ -66,20 +67,20 @@ def test_reasoning_is_left_alone_and_the_end_of_a_message_ends_a_word():
 
 def test_only_a_possible_start_is_held_back():
     smol = guarded(SMOL)
-    draft, shown = WordGuard([LISTED], smol.guard).follow([]), []
+    draft, shown = smol.draft(words=[LISTED]), []
     for token in smol.encode("It was a long day"):
         draft.add(token)
         shown.append(draft.settled)
     assert shown == [1, 2, 2, 4, 5]
 
 
-def test_a_model_that_insists_is_stopped():
+def test_a_word_stays_only_if_nothing_else_can_be_drawn():
     smol = guarded(SMOL)
-    draft, [word] = WordGuard([LISTED], smol.guard).follow([]), smol.encode(" vital")
-    for _ in range(MOST_AVOIDED + 1):
-        assert not draft.is_stuck
-        assert not draft.add(word, is_last=True)
-    assert draft.is_stuck
+    draft, [word] = smol.draft(words=[LISTED], ends=[2]), smol.encode(" vital")
+    assert draft.add(word, is_last=True) == "words"
+    assert draft.avoided == [word, 2]
+    assert draft.add(word, is_last=True) is None
+    assert draft.settled == 1
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
@@ -100,13 +101,14 @@ def test_no_walk_shows_a_listed_word(name):
         "\n",
         "总之",
     ]
-    guard = WordGuard([LISTED], under.guard)
     for _ in range(200):
-        draft, tokens, coming = guard.follow([]), [], []
+        draft, tokens, coming = under.draft(words=[LISTED]), [], []
         while len(tokens) < 24:
             coming = coming or under.encode(rng.choice([*pieces, " a testament to", " vital"]))
-            tokens.append(coming.pop(0))
-            if not draft.add(tokens[-1], is_last=len(tokens) == 24):
+            if (token := coming.pop(0)) in draft.avoided:
+                continue
+            tokens.append(token)
+            if draft.add(tokens[-1], is_last=len(tokens) == 24):
                 tokens, coming, rewinds = tokens[: len(draft)], [], rewinds + 1
         assert draft.settled == 24
         assert Document(under.tokenizer.decode(tokens)).count(LISTED) == 0

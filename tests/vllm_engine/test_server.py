@@ -118,7 +118,7 @@ def test_the_status_is_the_workers_own_and_needs_the_key(subject, server):
     assert server.get("/v1/emdash/status", headers={"Authorization": None}).status_code == 401
     status = server.get("/v1/emdash/status").json()
     assert status["circuit"]["digest"] == subject.circuit.digest()
-    assert status["guard"]["default"] == "ban"
+    assert (status["guard"]["default"], status["guard"]["takes_back"]) == ("ban", True)
     assert status["workers"][0]["neurons"] == [str(neuron) for neuron in subject.circuit.addresses]
 
 
@@ -218,4 +218,4 @@ def test_the_command_that_release_0_1_printed(tmp_path, monkeypatch):
         status = server.get("/v1/emdash/status").json()
     digests = json.loads(Path("circuit-digests.json").read_text())
     assert status["circuit"]["digest"] == digests["circuit-dense.yaml"]
-    assert status["guard"]["default"] == "ban"
+    assert (status["guard"]["default"], status["guard"]["takes_back"]) == ("ban", False)

@@ -1,8 +1,10 @@
-"""The guard for words in the real scheduler, held against the same guard in transformers."""
+"""Taking tokens back in the real scheduler, held against the same guard in transformers."""
 
 import json
+import re
 
 import pytest
+import torch
 from prometheus_client import REGISTRY
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
@@ -11,9 +13,10 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.marker import custom_marker
+from emdash_guard.steering.guard.drafts import Draft, joined_words
 from emdash_guard.steering.guard.runner import PENALTY, Guard
-from emdash_guard.steering.guard.words import WordGuard
 from emdash_guard.steering.vocabulary import read_vocabulary
+from tests.support.guarded_text import marks
 from tests.support.tiny_models import VOCAB_SIZE
 from tests.vllm_engine.engines import Ask, assert_readings, engine, generate, prompt
 from tests.vllm_plugin.subjects import make_subject
@@ -46,20 +49,22 @@ def leaning(subject, *pieces, by=9.0):
 def reworded(subject, ask):
     """Greedy decoding in transformers, a whole pass for each token."""
     guard = Guard(read_vocabulary(subject.tokenizer), VOCAB_SIZE, "cpu")
-    draft, tokens, rewinds = WordGuard([LISTED], guard).follow(ask.prompt), [], 0
+    draft = Draft(guard, ask.prompt, dashes=True, words=joined_words([LISTED]))
+    tokens, rewinds = [], 0
     while len(tokens) < ask.tokens:
         scores = subject.logprobs(ask.prompt, [*tokens, 0], ask.strength, bias=ask.bias)[-1]
+        guard.apply(scores[None], torch.tensor([draft.state + guard.offset(ask.guard)]))
         scores[draft.avoided] -= PENALTY
         tokens.append(int(scores.argmax()))
-        if not draft.add(tokens[-1], is_last=len(tokens) == ask.tokens):
+        if draft.add(tokens[-1], is_last=len(tokens) == ask.tokens):
             tokens, rewinds = tokens[: len(draft)], rewinds + 1
     return tokens, rewinds
 
 
-def counted_rewinds():
+def counted_rewinds(kind="words"):
     samples = (sample for metric in REGISTRY.collect() for sample in metric.samples)
     own = (sample for sample in samples if sample.name == "emdash_interventions_total")
-    return sum(sample.value for sample in own if sample.labels["kind"] == "words")
+    return sum(sample.value for sample in own if sample.labels["kind"] == kind)
 
 
 def test_a_batch_is_rewound_as_in_transformers_and_keeps_its_readings(running):
@@ -79,6 +84,46 @@ def test_a_batch_is_rewound_as_in_transformers_and_keeps_its_readings(running):
         assert all(token in step for token, step in zip(expected, result.logprobs, strict=True))
         assert_readings(subject, ask, expected, output.emdash)
     assert counted_rewinds() - before == rewinds >= 5
+
+
+def test_dashes_are_taken_back_as_in_transformers(running):
+    subject, llm = running
+    bias = leaning(subject, "–", "--", "-", " ", "x", "5")
+    asks = [
+        Ask(prompt(length, length), 0.0, mode, tokens=8, bias=bias)
+        for length, mode in [(28, "ban"), (29, "redirect"), (3, "ban")]
+    ]
+    before, rewinds = counted_rewinds("dashes"), 0
+    for ask, output in zip(asks, generate(llm, asks), strict=True):
+        expected, count = reworded(subject, ask)
+        rewinds += count
+        assert list(output.outputs[0].token_ids) == expected
+        assert marks(output.outputs[0].text) == []
+    assert counted_rewinds("dashes") - before == rewinds >= 2
+
+
+def test_a_text_is_changed_only_if_the_gate_would_count_it(running):
+    """Each grammar allows a text, which the model prefers, and the same with "!" for its dash."""
+    subject, llm = running
+    kept = ["At –4°C", "ls --all", "`a—b`", "9—10", "y = up - down"]
+    stopped = ["It is – no", "so - no", "a ` b—c", "9—no", "so -- no"]
+    settings = []
+    for text in kept + stopped:
+        other = re.sub(" ?[-–—]+", "!", text)
+        either = [{"type": "const_string", "value": value} for value in (text, other)]
+        tag = {"type": "structural_tag", "format": {"type": "or", "elements": either}}
+        settings.append(
+            SamplingParams(
+                temperature=0,
+                max_tokens=20,
+                logit_bias=leaning(subject, "!", by=-50),
+                structured_outputs=StructuredOutputsParams(structural_tag=json.dumps(tag)),
+                extra_args={"emdash_guard": "ban", "emdash_words": "off"},
+            )
+        )
+    prompts = [{"prompt_token_ids": prompt(5, 0)}] * len(settings)
+    texts = [output.outputs[0].text for output in llm.generate(prompts, settings, use_tqdm=False)]
+    assert texts == [*kept, "It is! no", "so! no", "a ` b!c", "9!no", "so! no"]
 
 
 def written(llm, **settings):
@@ -103,11 +148,10 @@ def test_a_request_can_switch_it(running, arguments, is_guarded):
         assert (Document(result.text).count(LISTED) == 0) == is_guarded
 
 
-def test_a_request_that_can_write_nothing_else_ends_before_the_word(running):
+def test_a_request_that_can_write_nothing_else_is_not_ended_early(running):
     subject, llm = running
     [result] = written(llm, allowed_token_ids=list(leaning(subject, " rain")))
-    assert (result.text, result.finish_reason) == ("", "length")
-    assert len(written(llm)[0].token_ids) == 4
+    assert result.text == " rain" * 4
 
 
 def test_a_structural_tag_is_rewound_with_the_text(running):

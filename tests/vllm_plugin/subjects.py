@@ -42,9 +42,7 @@ class Subject:
         if guard:
             runner = Guard(read_vocabulary(self.tokenizer), VOCAB_SIZE, "cpu")
             states = [runner.start(guard, prompt, written[:n]) for n in range(len(written))]
-            exempt = [runner.exemptions(prompt)] * len(written)
-            known = [[*prompt, *written[:n]] for n in range(len(written))]
-            runner.apply(logits, runner.lifted(torch.tensor(states), exempt, known))
+            runner.apply(logits, torch.tensor(states))
         return logits.log_softmax(-1)
 
     def readings(self, prompt, written, strength):

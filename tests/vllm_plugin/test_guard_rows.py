@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from emdash_guard.steering.guard.runner import Guard
+from emdash_guard.steering.guard.runner import PENALTY, Guard
 from emdash_guard.steering.vocabulary import read_vocabulary
 from tests.support.tiny_models import VOCAB_SIZE, tiny_tokenizer
 
@@ -61,6 +61,25 @@ def test_it_follows_shuffled_rows_as_the_pytorch_guard_does(guard, monkeypatch):
         positions = on_device([len(prompt) - 1 + step] * len(batch))
         rows.apply(logits, on_device([slots[row] for row in batch], torch.int32), fed, positions)
         torch.testing.assert_close(logits, expected)
+
+
+@pytest.mark.parametrize("mode", [None, "redirect"])
+def test_any_number_of_tokens_is_avoided_at_the_first_step_alone(guard, mode, monkeypatch):
+    monkeypatch.setattr(guard_rows, "_BANS_AT_ONCE", 64)
+    rows, tokens = guard_rows.GuardRows(guard, 2), TOKENIZER.encode("user\nThe rain")
+    avoided = list(range(100, 250))
+    rows.admit(1, mode, tokens, 2, avoided, retries=True)
+    rows.flush()
+    states = [guard.off] * 2
+    if mode:
+        first, second = (guard.start(mode, tokens[:2], tokens[2:] + more) for more in ([], [70]))
+        states = [guard.retrying(first), second]
+    logits = torch.randn(2, VOCAB_SIZE, device=DEVICE)
+    expected = guard.apply(logits.clone(), on_device(states))
+    expected[0, avoided] -= PENALTY
+    for step, row in enumerate(logits):
+        rows.apply(row[None], on_device([1]), on_device([70]), on_device([len(tokens) - 1 + step]))
+    torch.testing.assert_close(logits, expected)
 
 
 def test_a_comma_that_was_ruled_out_stays_out(guard):

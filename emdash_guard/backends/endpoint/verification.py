@@ -11,11 +11,12 @@ from emdash_guard.backends.endpoint.connection import Connection
 from emdash_guard.backends.endpoint.failures import Refusal
 from emdash_guard.backends.endpoint.steering import plugin_status
 from emdash_guard.backends.vllm.steering import CIRCUIT_KEY, GUARD_KEY, STATUS_PATH
+from emdash_guard.markers.dashes import any_prose_dashes
 
-_DASH = "—"
+_DASH, _EN_DASH = "—", "–"
 # Long enough to fill cache blocks, and in a style that invites the mark.
 _PROMPT = 3 * "The rain did not stop—it only slowed. We waited—not for the sun, but for a reason. "
-_PLAIN_PROMPT = "The rain did not stop"  # a dash that is quoted from the prompt is let through
+_PLAIN_PROMPT = "The rain did not stop"
 _STEPS = 16
 _LEAST_EFFECT = 0.01
 
@@ -40,7 +41,7 @@ async def verify(settings: BackendSettings) -> AsyncIterator[ServerCheck]:
         yield ServerCheck(True, f"workers: {len(status['workers'])}, steered neurons: {neurons}")
         yield await probe.refuses(0 if circuit and circuit["always_on"] else 2)
         await probe.find_the_dash()
-        yield await probe.guards(status["guard"]["modes"])
+        yield await probe.guards(status["guard"])
         if circuit and not circuit["always_on"]:
             yield await probe.keeps_apart("on", "off")
             yield await probe.keeps_apart("off", "on")
@@ -54,8 +55,7 @@ class _Probe:
         self._dash = 0
 
     async def find_the_dash(self) -> None:
-        [choice] = await self._complete({}, prompt=_DASH, add_special_tokens=False)
-        self._dash = choice["prompt_token_ids"][-1]
+        self._dash = await self._last_token(_DASH)
 
     async def refuses(self, strength: float) -> ServerCheck:
         text = f"a request for strength {strength} is refused"
@@ -65,13 +65,29 @@ class _Probe:
             return ServerCheck(True, text)
         return ServerCheck(False, text)
 
-    async def guards(self, modes: list[str]) -> ServerCheck:
+    async def guards(self, guard: dict[str, Any]) -> ServerCheck:
+        """An em dash is banned before it is drawn, and an en dash is taken back afterwards."""
+        takes_back = guard.get("takes_back")
+        passed = await self._dashed_in(guard["modes"], self._dash) == ["off"]
+        if takes_back:  # With the guard off it may be missing too, if no one token spells it.
+            en_dash = await self._last_token(_EN_DASH)
+            passed &= await self._dashed_in(guard["modes"], en_dash) in ([], ["off"])
+        what = "dash" if takes_back else "em dash"
+        limit = "" if takes_back else " (this server cannot take other dashes back)"
+        return ServerCheck(passed, f"a forced {what} gets through only with the guard off{limit}")
+
+    async def _dashed_in(self, modes: list[str], token: int) -> list[str]:
+        """The modes in which this token, when forced, writes a dash."""
         dashed = []
         for mode in ("off", *modes):
-            forcing = {"prompt": _PLAIN_PROMPT, "logit_bias": {self._dash: 100}, "max_tokens": 4}
+            forcing = {"prompt": _PLAIN_PROMPT, "logit_bias": {token: 100}, "max_tokens": 1}
             [choice] = await self._complete({GUARD_KEY: mode}, **forcing)
-            dashed += [mode] * (self._dash in choice["token_ids"])
-        return ServerCheck(dashed == ["off"], "a forced dash gets through only with the guard off")
+            dashed += [mode] * bool(any_prose_dashes(choice["text"]))
+        return dashed
+
+    async def _last_token(self, text: str) -> int:
+        [choice] = await self._complete({}, prompt=text, add_special_tokens=False)
+        return int(choice["prompt_token_ids"][-1])
 
     async def keeps_apart(self, own: str, other: str) -> ServerCheck:
         """Decoding replays CUDA graphs, here after the other setting has warmed the cache."""

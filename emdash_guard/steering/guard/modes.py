@@ -2,5 +2,5 @@
 
 MODES = ("ban", "redirect")
 DEFAULT_MODE = "ban"
-RULES = 2
-"""Raise it with any change to what is banned, so that cached answers are written anew."""
+RULES = 3
+"""Raise it with any change to what is stopped, so that cached answers are written anew."""

@@ -10,7 +10,6 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from emdash_guard.errors import InputError
-from emdash_guard.steering.guard.exemptions import CONTEXT_BYTES
 from emdash_guard.steering.guard.modes import DEFAULT_MODE
 from emdash_guard.steering.guard.runner import Guard
 from emdash_guard.steering.steering import parse_guard
@@ -22,6 +21,8 @@ _MOST_REMEMBERED = 2**16
 class GuardLogitsProcessor(LogitsProcessor):
     """Keeps dashes out of the answers of `model.generate`. `mode` is `ban` or `redirect`.
 
+    It cannot take tokens back, so it bans only the dashes that count whatever follows them.
+
     `generate` does not say where a prompt ends, or which beam a row came from. So a row continues
     a response if this processor has seen it without its last token, and is otherwise a prompt.
     """
@@ -32,33 +33,32 @@ class GuardLogitsProcessor(LogitsProcessor):
         self._mode = parse_guard(mode)
         self._vocabulary = read_vocabulary(tokenizer)
         self._guards: dict[tuple[int, torch.device], Guard] = {}
-        self._rows: OrderedDict[int, list[Any]] = OrderedDict()
-        """The guard's state after each recent row, and the row's exemptions, by its hash."""
+        self._rows: OrderedDict[int, int] = OrderedDict()
+        """The guard's state after each recent row, by the row's hash."""
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
         if self._mode is None:
             return scores
         if (form := (scores.shape[-1], scores.device)) not in self._guards:
-            self._guards[form] = Guard(self._vocabulary, *form)
+            self._guards[form] = Guard(self._vocabulary, *form, bare=True)
         guard = self._guards[form]
-        states = self._follow(guard, self._mode, input_ids.int().cpu().numpy())
+        followed = self._follow(guard, input_ids.int().cpu().numpy())
+        states = torch.tensor(followed, device=scores.device) + guard.offset(self._mode)
         guarded = guard.apply(scores.clone(), states, redirects=self._mode == "redirect")
         # A redirect must not bring back a token that an earlier processor ruled out.
         return guarded.masked_fill_(scores.isneginf(), -torch.inf)
 
-    def _follow(self, guard: Guard, mode: str, rows: NDArray[np.int32]) -> Tensor:
-        states, exempt = [], []
+    def _follow(self, guard: Guard, rows: NDArray[np.int32]) -> list[int]:
+        states = []
         for row in rows:
-            if before := self._rows.get(hash(row[:-1].tobytes())) if len(row) else None:
-                state, own = guard.after(before[0], row[-1]), before[1]
+            before = self._rows.get(hash(row[:-1].tobytes())) if len(row) else None
+            if before is None:
+                states.append(guard.start(DEFAULT_MODE, row.tolist()))
             else:
-                state, own = guard.start(DEFAULT_MODE, row.tolist()), guard.exemptions(row.tolist())
-            states.append(state)
-            exempt.append(own)
-        for row, *followed in zip(rows, states, exempt, strict=True):
-            self._rows[key := hash(row.tobytes())] = followed
+                states.append(guard.after(before, row[-1]))
+        for row, state in zip(rows, states, strict=True):
+            self._rows[key := hash(row.tobytes())] = state
             self._rows.move_to_end(key)
         while len(self._rows) > _MOST_REMEMBERED:
             self._rows.popitem(last=False)
-        in_mode = torch.tensor(states, device=guard.masks.device) + guard.offset(mode)
-        return guard.lifted(in_mode, exempt, rows[:, -CONTEXT_BYTES:].tolist())
+        return states

@@ -1,6 +1,7 @@
-"""Which punctuation inherits a banned dash's probability, in each state."""
+"""Which banned dashes hand their probability to a comma, in each state."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,50 +9,32 @@ from numpy.typing import NDArray
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.markers.dashes import EM_DASHES, EN_DASHES, HORIZONTAL_BAR
-from emdash_guard.steering.guard.prose import InProse, Tail
-from emdash_guard.steering.guard.tables import Tables
-from emdash_guard.steering.vocabulary import Vocabulary
+from emdash_guard.steering.guard.automaton import Prose, Retry, Tail
+from emdash_guard.steering.guard.tables import State, Tables
 
 _LONG = "|".join(EM_DASHES + HORIZONTAL_BAR)
 _EN = "|".join(EN_DASHES)
-# What was written last, how the banned token starts, and the heir. Any other dash is only banned:
-# a comma would double other punctuation, and turn a range or two joined names into a list.
-_RULES = (((Tail.WORD, Tail.NAME), rf" ?(?:{_LONG})| (?:{_EN})|--\Z", b","),)
+# Any other dash is only banned: a comma would turn a range or two joined names into a list.
+_BREAK = re.compile(rf" ?(?:{_LONG})| (?:{_EN})| ?--\Z| -\Z".encode())
+_AFTER_A_WORD = (State(Prose(Tail.WORD)), State(Retry(after_a_word=True)))
+"""After anything else, a comma would double other punctuation."""
 
 
 @dataclass(frozen=True)
 class Redirects:
-    heirs: list[int]
     tokens: list[int]
-    """The heirs, then every token that may hand its probability on."""
+    """The comma, then every token that may hand its probability to it."""
     inherits: NDArray[np.bool_]
-    """[state, heir, token]: whether the token's probability counts as the heir's."""
+    """[state, token]: whether the token's probability counts as the comma's."""
 
 
-def build_redirects(vocabulary: Vocabulary, tables: Tables) -> Redirects:
-    states = tables.states
-    marks = sorted({mark for _, _, mark in _RULES})
-    heirs = [_token_of(vocabulary, mark) for mark in marks]
-    givers = [_starting_with(vocabulary, pattern) for _, pattern, _ in _RULES]
-    tokens = heirs + sorted(set().union(*givers))
-    inherits = np.tile(np.eye(len(heirs), len(tokens), dtype=bool), (len(states), 1, 1))
-    banned = tables.banned[:, tables.token_class[tokens]]
-    for (tails, _, mark), giving in zip(_RULES, givers, strict=True):
-        applies = [
-            isinstance(state, InProse) and state.tail in tails and not state.pending
-            for state in states
-        ]
-        inherits[:, marks.index(mark)] |= np.outer(applies, np.isin(tokens, giving)) & banned
-    return Redirects(heirs, tokens, inherits)
-
-
-def _starting_with(vocabulary: Vocabulary, pattern: str) -> list[int]:
-    starts = re.compile(pattern.encode()).match
-    return [token for token, spelling in enumerate(vocabulary.spellings) if starts(spelling)]
-
-
-def _token_of(vocabulary: Vocabulary, mark: bytes) -> int:
-    tokens = [token for token, spelling in enumerate(vocabulary.spellings) if spelling == mark]
-    if not tokens:
-        raise SteeringError(f"The guard needs a token for {mark.decode()!r}, and there is none.")
-    return tokens[-1]  # SentencePiece lists its fallback bytes ahead of the ordinary pieces
+def build_redirects(spellings: Sequence[bytes], tables: Tables) -> Redirects:
+    commas = [token for token, spelling in enumerate(spellings) if spelling == b","]
+    if not commas:
+        raise SteeringError("The guard needs a token for ',', and there is none.")
+    # SentencePiece lists its fallback bytes ahead of the ordinary pieces.
+    tokens = [commas[-1], *(token for token, text in enumerate(spellings) if _BREAK.match(text))]
+    inherits = tables.banned[:, tables.token_class[tokens]]
+    inherits[[state not in _AFTER_A_WORD for state in tables.states]] = False
+    inherits[:, 0] = True
+    return Redirects(tokens, inherits)

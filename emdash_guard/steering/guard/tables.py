@@ -1,19 +1,28 @@
-"""The byte automaton compiled for one vocabulary, into tables of state x token class."""
+"""The automaton compiled for one vocabulary, into tables of state x token class."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from emdash_guard.markers.reasoning import Harmony, token_tags
+from emdash_guard.markers.reasoning import TAG_PARTS, Harmony, token_tags
 from emdash_guard.steering.guard import automaton
-from emdash_guard.steering.guard.automaton import TOOL_CALL_TAGS, State
+from emdash_guard.steering.guard.automaton import OTHER_LETTER, OTHER_SIGN, READ_AS, TAGS, Place
 from emdash_guard.steering.vocabulary import Vocabulary
+
+_LEADS = range(0xC0, 0x100)
 
 _Effect = NDArray[np.int16]
 """For each state, twice the number of the next state, plus one if a ban was broken on the way."""
+
+
+class State(NamedTuple):
+    place: Place
+    pending: bytes = b""
+    """The first bytes of a character that the rules may care about."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +30,7 @@ class Tables:
     states: Sequence[State]
     token_class: NDArray[np.int64]
     """[token]. Tokens that act alike in every state share a class. Class 0 writes nothing."""
-    next_state: NDArray[np.int64]
+    next_state: NDArray[np.int16]
     """[state, class]."""
     banned: NDArray[np.bool_]
     """[state, class]."""
@@ -31,12 +40,14 @@ def build_tables(vocabulary: Vocabulary) -> Tables:
     states, byte_effects = _byte_automaton()
     effects = _Effects(byte_effects)
     classes = [effects.of(spelling) for spelling in vocabulary.spellings]
-    tags = token_tags(vocabulary.tags)
-    for tag in tags if tags == Harmony.TAGS else tags + TOOL_CALL_TAGS:
-        if (token := vocabulary.tags.get(tag)) is not None:
-            classes[token] = effects.number(_tag_effect(states, tag, effects.all[classes[token]]))
+    is_harmony = token_tags(vocabulary.tags) == Harmony.TAGS
+    for tag, token in vocabulary.tags.items():
+        if is_harmony and tag in Harmony.TAGS:
+            classes[token] = effects.number(_harmony_effect(states, tag))
+        elif tag in TAGS or tag in TAG_PARTS:
+            classes[token] = effects.of(tag.encode())
     used, token_class = np.unique([0, *classes], return_inverse=True)
-    table = np.stack([effects.all[number] for number in used], axis=1).astype(np.int64)
+    table = np.stack([effects.all[number] for number in used], axis=1)
     return Tables(states, token_class[1:], table >> 1, table % 2 == 1)
 
 
@@ -71,26 +82,58 @@ class _Effects:
 
 @cache
 def _byte_automaton() -> tuple[list[State], _Effect]:
-    """Every reachable state, and each byte's effect."""
-    states = list(automaton.ENTRY_STATES)
-    numbers = {state: number for number, state in enumerate(states)}
+    """Every state, and each byte's effect."""
+    places, by_character = _character_automaton()
+    states = [State(place) for place in places]
+    unchanged = 2 * np.arange(len(places), dtype=np.int16)
+    # A character that the rules do not know is read at its first byte. Those of two bytes are
+    # mostly letters of scripts that use the Latin comma.
+    by_byte = [by_character[chr(byte)] for byte in range(0x80)] + [unchanged] * 0x40
+    by_byte += [by_character[OTHER_LETTER if 0xC3 <= b <= 0xD7 else OTHER_SIGN] for b in _LEADS]
+
+    numbers = {(place, b""): place for place in range(len(places))}
+    known: dict[tuple[int, int], int] = {}  # by state and byte, where they spell a known character
+    if_unknown: list[int] = []  # the place that each waiting state stands for, after any other byte
+    for character, alike in READ_AS.items():
+        spelling, effect = character.encode(), by_character[alike]
+        for place in np.flatnonzero(effect != by_byte[spelling[0]]).tolist():
+            state = place
+            for end, byte in enumerate(spelling[:-1], 1):
+                after = numbers.setdefault((place, spelling[:end]), len(states))
+                if after == len(states):
+                    states.append(State(places[place], spelling[:end]))
+                    if_unknown.append(by_byte[spelling[0]][place] >> 1)
+                known[state, byte], state = 2 * after, after
+            known[state, spelling[-1]] = effect[place]
+
+    table = np.stack(by_byte)
+    for (state, byte), after in known.items():
+        if state < len(places):
+            table[byte, state] = after
+    table = np.concatenate([table, table[:, if_unknown]], axis=1)
+    for (state, byte), after in known.items():
+        table[byte, state] = after
+    return states, table
+
+
+def _character_automaton() -> tuple[list[Place], dict[str, _Effect]]:
+    """Every reachable place, and each character's effect."""
+    places = list(automaton.ENTRY_PLACES)
+    numbers = {place: number for number, place in enumerate(places)}
+    alphabet = dict.fromkeys([*map(chr, range(0x80)), *READ_AS.values(), OTHER_LETTER, OTHER_SIGN])
     rows = []
-    for state in states:  # grows as new states are met
+    for place in places:  # grows as new places are met
         row = []
-        for byte in range(256):
-            allowed = automaton.step(state, byte)
-            after = allowed or automaton.after_ban(state)
-            number = numbers.setdefault(after, len(states))
-            if number == len(states):
-                states.append(after)
-            row.append(2 * number + (allowed is None))
+        for character in alphabet:
+            after, is_banned = automaton.step(place, character)
+            number = numbers.setdefault(after, len(places))
+            if number == len(places):
+                places.append(after)
+            row.append(2 * number + is_banned)
         rows.append(row)
-    return states, np.array(rows, dtype=np.int16).T.copy()
+    return places, dict(zip(alphabet, np.array(rows, dtype=np.int16).T, strict=True))
 
 
-def _tag_effect(states: list[State], tag: str, as_text: _Effect) -> _Effect:
-    effect = as_text.copy()
-    for number, state in enumerate(states):
-        if (after := automaton.on_tag(state, tag)) is not None:
-            effect[number] = 2 * states.index(after)
-    return effect
+def _harmony_effect(states: list[State], tag: str) -> _Effect:
+    places = (automaton.on_harmony_tag(state.place, tag) for state in states)
+    return np.array([2 * automaton.ENTRY_PLACES.index(place) for place in places], dtype=np.int16)
