@@ -19,6 +19,7 @@ from emdash_guard.model.digests import digest, request_key
 from emdash_guard.model.exchange import DEFAULT_SAMPLING, Request, Response
 from emdash_guard.model.phases import Phase
 from emdash_guard.model.rows import Row
+from emdash_guard.steering.guard.modes import RULES
 from emdash_guard.steering.observers import Together, guarding
 from emdash_guard.steering.steering import UNSTEERED, Steering
 
@@ -129,7 +130,7 @@ def respond(
     watched = {digest(tokens)[:16]: tokens for tokens in subject.tokens_of.values() if tokens}
     cache, identity = subject.cache or (None, None)
     circuit = steering.circuit and steering.circuit.digest()
-    scope = digest(["transcripts", identity, circuit, steering.guard])
+    scope = digest(["transcripts", identity, circuit, steering.guard and [steering.guard, RULES]])
     stored = cache.get(scope, keys) if cache else {}
     # One that was stored for other markers is drawn again, with the same seed.
     known = {k: r for k, r in stored.items() if r.details["chances"].keys() >= watched.keys()}

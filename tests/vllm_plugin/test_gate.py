@@ -130,3 +130,16 @@ def test_each_steering_has_its_own_cache_and_a_strength_is_checked():
     assert len(set(scopes)) == len(scopes)
     with pytest.raises(InputError, match="from 0 to 1"):
         cache_scope(circuit="2")
+
+
+def test_responses_made_under_other_guard_rules_are_not_reused(monkeypatch):
+    def cache_scopes():
+        asked = (Steering.parse(guard=guard) for guard in (None, "ban"))
+        settings = (
+            BackendSettings("m", endpoint="http://127.0.0.1:1/v1", steering=s) for s in asked
+        )
+        return [select.open_backend(one).cache_scope() for one in settings]
+
+    plain, guarded = cache_scopes()
+    monkeypatch.setattr("emdash_guard.backends.endpoint.backend.RULES", 0)
+    assert [scope in (plain, guarded) for scope in cache_scopes()] == [True, False]

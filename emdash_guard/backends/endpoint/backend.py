@@ -31,6 +31,7 @@ from emdash_guard.backends.vllm.steering import STATUS_PATH, as_arguments
 from emdash_guard.model.digests import digest
 from emdash_guard.model.exchange import Request, Response
 from emdash_guard.steering.circuit import Circuit
+from emdash_guard.steering.guard.modes import RULES
 
 if TYPE_CHECKING:
     from emdash_guard.backends.endpoint.connection import Connection
@@ -67,6 +68,8 @@ class EndpointBackend(Backend):
             scope += [settings.server_sampling, settings.served_as]
         if words := settings.steering.words_digest:
             scope.append(words)
+        if settings.steering.guards:
+            scope.append(RULES)
         return digest(scope)
 
     def most_spent_on(self, requests: Sequence[Request]) -> Limit:
