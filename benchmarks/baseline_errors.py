@@ -9,13 +9,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from scipy.optimize import brentq
 
 from benchmarks.simulated_model import Habit, SimulatedRun, Truth
 from benchmarks.verdict_errors import CHARS_BY_FILE, ESSAY, HABITS, TYPICAL, shipped_cases
-from emdash_guard.gate.baseline import RiseRule
+from emdash_guard.gate.assertions import RateAssertion
+from emdash_guard.gate.baseline import Watch, baseline_strength
 from emdash_guard.gate.case import Case
-from emdash_guard.gate.result import Rise
-from emdash_guard.stats.rise import Pairs, PerPrompt
+from emdash_guard.gate.result import AgainstBaseline
+from emdash_guard.stats.rise import PerPrompt
+from emdash_guard.stats.verdicts import Bound
 
 RATE = 0.7
 """Per 1,000 characters, for every marker in every group."""
@@ -31,7 +34,11 @@ class Scenario:
     habit: Habit = TYPICAL
     rate: float = RATE
     tolerance: float | None = None
-    all_samples: bool = False
+
+
+class _Lenient(RateAssertion):
+    def checks(self, examiner):
+        return [examiner.rate("rate", name, Bound(max=self.max)) for name in examiner.tallies]
 
 
 class _Run:
@@ -41,11 +48,25 @@ class _Run:
         self._case, self._truths = case, truths
         self._run = SimulatedRun(rng, truths, case.looks)
 
-    def finish(self, may_stop=lambda: True) -> None:
-        greedy = self._case.decoding.sampling.greedy
-        self._run.decide(self._case.test.assertion, greedy=greedy, may_stop=may_stop)
+    def finish(self, tests: int, has_seen_enough=lambda: True) -> None:
+        """Under bounds that hold at the first look, so that only the baseline asks for more."""
+        case = self._case
 
-    def figures(self, group: str) -> PerPrompt:
+        def may_stop(holds: bool) -> bool:
+            room = case.looks[-1] / self.look
+            figures = self.figures()
+            return has_seen_enough() and baseline_strength(case, figures, tests, room) != "growing"
+
+        self._run.decide(_Lenient(max=1e9), greedy=case.decoding.sampling.greedy, may_stop=may_stop)
+
+    @property
+    def look(self) -> float:
+        return self._run.look
+
+    def figures(self) -> dict[str, PerPrompt]:
+        return {group: self._figures(group) for group in self._truths}
+
+    def _figures(self, group: str) -> PerPrompt:
         marks, sizes, prompts = self._run.answers(group)
         if self._case.scale == "share":
             marks, sizes = marks > 0, np.ones(len(marks))
@@ -53,92 +74,83 @@ class _Run:
 
 
 class Trial:
-    """One test's prompts and its baseline, which stops early as a plain run would."""
+    """One test's prompts and its baseline, which is a plain run."""
 
     def __init__(
         self, rng: np.random.Generator, case: Case, scenario: Scenario, tests: int
     ) -> None:
-        self._rng, self._case, self._length = rng, case, scenario.length
+        if scenario.tolerance is not None:
+            test = case.test.model_copy(update={"baseline_tolerance": scenario.tolerance})
+            case = replace(case, test=test)
+        self._rng, self._case, self._length, self._tests = rng, case, scenario.length, tests
         per = case.test.assertion.per
         size = CHARS_BY_FILE.get(Path(str(case.test.prompts)).stem) or ESSAY[per]
         self.rate = scenario.rate * (_CHARS_A_WORD if per == "words" else 1)
         self._truths = {
             group.name: Truth.of(rng, scenario.habit, len(group.prompts), size, rate=self.rate)
-            for group in case.groups
+            for group in case.watched
         }
-        baseline = _Run(
-            rng, case.with_all_samples() if scenario.all_samples else case, self._truths
-        )
-        baseline.finish()
-        self._stored = {group.name: baseline.figures(group.name) for group in case.watched}
-        self._rule = RiseRule.of(
-            case.test.baseline_tolerance if scenario.tolerance is None else scenario.tolerance,
-            tests=tests,
-            groups=len(case.watched),
-            looks=len(case.looks),
-        )
+        baseline = _Run(rng, case, self._truths)
+        baseline.finish(tests)
+        self._watch = Watch(case, baseline.figures(), tests, len(case.looks))
 
-    def rises(self, factor: float) -> list[Rise]:
-        """Run a candidate at `factor` times the rate, for as long as its rule asks."""
-        truths = {
-            name: replace(t, sizes=t.sizes * self._length, bursts=t.bursts * factor * self._length)
-            for name, t in self._truths.items()
-        }
+    def compare(self, factor: float) -> AgainstBaseline:
+        """Run a candidate with `factor` times the rate, or the share, for as long as it asks."""
+        truths = {name: self._changed(truth, factor) for name, truth in self._truths.items()}
         candidate = _Run(self._rng, self._case, truths)
+        candidate.finish(self._tests, lambda: self._watch.has_seen_enough(candidate.figures()))
+        is_last = candidate.look == self._case.looks[-1]
+        return self._watch.outcome(candidate.figures(), is_last=is_last)
 
-        def pairs() -> dict[str, Pairs]:
-            return {g: Pairs.of(then, candidate.figures(g)) for g, then in self._stored.items()}
+    def _changed(self, truth: Truth, factor: float) -> Truth:
+        if self._case.scale == "share" and factor != 1:
 
-        candidate.finish(lambda: all(map(self._rule.has_seen_enough, pairs().values())))
-        return [self._rule.describe(g, self._case.scale, each) for g, each in pairs().items()]
+            def share(times: float) -> float:
+                return float(np.mean(-np.expm1(-times * truth.bursts)))
+
+            wanted = min(factor * share(1), 0.99)
+            factor = brentq(lambda times: share(times) - wanted, 0, 1e15)
+        bursts = truth.bursts * factor * self._length
+        return replace(truth, sizes=truth.sizes * self._length, bursts=bursts)
 
 
-def alarms(scenario: Scenario, trials: int, cases: list[Case] | None = None) -> np.ndarray:
+def alarms(scenario: Scenario, trials: int) -> np.ndarray:
     """Whether each test failed its baseline, a row for each whole run."""
-    rng, selected = np.random.default_rng(3), cases or shipped_cases()
+    rng, cases = np.random.default_rng(3), shipped_cases()
 
     def failed(case: Case) -> bool:
-        rises = Trial(rng, case, scenario, len(selected)).rises(scenario.factor)
-        return any(rise.real for rise in rises)
+        return not Trial(rng, case, scenario, len(cases)).compare(scenario.factor).holds
 
-    return np.array([list(map(failed, selected)) for _ in range(trials)])
-
-
-def caught_at_the_visible_rise(case: Case, trials: int) -> tuple[float, float]:
-    """The smallest rise that an unchanged run says it could see, and how often that is caught."""
-    rng, factors, caught = np.random.default_rng(4), [], []
-    for _ in range(trials):
-        trial = Trial(rng, case, Scenario(), len(shipped_cases()))
-        factors.append(trial.rises(1)[0].visible / trial.rate)
-        caught.append(trial.rises(factors[-1])[0].real)
-    return float(np.median(factors)), float(np.mean(caught))
+    return np.array([list(map(failed, cases)) for _ in range(trials)])
 
 
 SCENARIOS = {
     "unchanged": Scenario(),
-    "doubled": Scenario(2),
-    "doubled, baseline of all samples": Scenario(2, all_samples=True),
     "unchanged, large bursts in few prompts": Scenario(habit=HABITS["both"]),
-    "doubled, large bursts in few prompts": Scenario(2, habit=HABITS["both"]),
     "unchanged, no tolerance": Scenario(tolerance=0),
     "unchanged, answers a third as long": Scenario(length=1 / 3),
 }
-_SHOWN = ("general rate", "dash-prone rate", "conversational rate", "essay dashes", "prohibition")
+
+
+def doubling(case: Case, trials: int, rate: float = RATE) -> tuple[float, float]:
+    """How often one test catches its habit doubling, and how often it misses without saying so."""
+    rng, caught, silent = np.random.default_rng(5), [], []
+    for _ in range(trials):
+        outcome = Trial(rng, case, Scenario(rate=rate), len(shipped_cases())).compare(2)
+        caught.append(not outcome.holds)
+        silent.append(outcome.holds and not outcome.could_miss_doubling)
+    return float(np.mean(caught)), float(np.mean(silent))
 
 
 def main(trials: int) -> None:
     cases = shipped_cases()
     print(f"Runs of the {len(cases)} shipped tests that fail their baseline, of {trials}")
-    failures = {}
     for name, scenario in SCENARIOS.items():
-        failures[name] = alarms(scenario, trials)
-        print(f"  {name:42}{failures[name].any(axis=1).mean():7.1%}")
-    print("One test: catches a doubling; with all samples; says it sees; catches that")
-    for index, case in enumerate(cases):
-        if case.test.name in _SHOWN:
-            plain, full = (failures[name][:, index].mean() for name in list(SCENARIOS)[1:3])
-            factor, caught = caught_at_the_visible_rise(case, trials)
-            print(f"  {case.name:32}{plain:7.0%}{full:7.0%}{factor:7.1f}x{caught:7.0%}")
+        print(f"  {name:42}{alarms(scenario, trials).any(axis=1).mean():7.1%}", flush=True)
+    print("A doubling in one test: caught, and missed in silence; the same at a tenth the rate")
+    for case in cases:
+        shares = (*doubling(case, trials), *doubling(case, trials, RATE / 10))
+        print(f"  {case.name:48}" + "".join(f"{share:7.0%}" for share in shares), flush=True)
 
 
 if __name__ == "__main__":

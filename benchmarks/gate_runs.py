@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 import yaml
 
-from tests.support.loopback import completion
+from emdash_guard import shipped
+from emdash_guard.files.prompts import read_prompts
+from tests.support.loopback import completion, prompt_of
 
 WORDS = """
     the harbour was quiet that morning and boats lay still on grey water nobody had expected a vote
@@ -52,9 +54,16 @@ def write_suite(folder, prompts, decoding, max_tokens=256):
 
 
 def scripted(dashes):
-    """Answers of 300 to 1,000 characters, with this many em dashes per 1,000 whatever is asked."""
+    """Answers of 300 to 1,000 characters, with this many em dashes per 1,000 whatever is asked.
+
+    It knows the answers of the sanity suite.
+    """
+    questions = read_prompts(shipped.SUITES / "prompts" / "sanity.yaml")
+    known = {question.text: question.expected.options[0] for question in questions}
 
     def reply(body):
+        if answer := known.get(prompt_of(body)):
+            return completion(body, answer)
         chance = random.Random(json.dumps(body, sort_keys=True))
         sentences = [_sentence(chance, dashes) for _ in range(chance.randint(4, 13))]
         return completion(body, " ".join(sentences))

@@ -76,6 +76,7 @@ class SimulatedRun:
         self._truths, self._rounds = truths, rounds
         self._drawn = {name: truth.sample(rng, int(rounds[-1])) for name, truth in truths.items()}
         self._reached: dict[str, float] = {}
+        self.look = 0.0
 
     def decide(self, assertion: Assertion, **rules: Any) -> Decision:
         """`rules` are those of the gate's `decide`. A greedy run is one draw."""
@@ -83,6 +84,7 @@ class SimulatedRun:
         def draw(look: float, compares: bool) -> dict[str, Tally] | None:
             if look == HALF and not all(t.in_first_half.any() for t in self._truths.values()):
                 return None
+            self.look = look
             asked = (name for name in self._drawn if compares or not assertion.is_reference(name))
             self._reached |= dict.fromkeys(asked, look)
             return {name: Tally.of(*self.answers(name)) for name in self._drawn}

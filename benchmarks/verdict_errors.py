@@ -79,7 +79,9 @@ def settled_wrongly(name: str, habit: Habit, prompts: int, trials: int) -> float
 
 @cache
 def shipped_cases() -> list[Case]:
-    return [c for path in sorted(shipped.SUITES.glob("*.suite.yaml")) for c in load_suite(path)]
+    """The tests of style."""
+    suites = sorted(shipped.SUITES.glob("*.suite.yaml"))
+    return [case for path in suites for case in load_suite(path) if not case.test.answers]
 
 
 def passes(rng: np.random.Generator, case: Case, factor: float, is_red: bool = False) -> bool:

@@ -1,4 +1,4 @@
-"""The time and peak memory of one `emdash-guard` command, measured from outside."""
+"""The time and peak memory of one command, measured from outside."""
 
 import json
 import os
@@ -25,10 +25,15 @@ class Measured(NamedTuple):
 
 
 def measure(*arguments: str | Path) -> Measured:
-    command = [Path(sys.executable).with_name("emdash-guard"), *arguments, "--json"]
+    measured = measure_program("emdash-guard", *arguments, "--json")
+    return measured._replace(printed=json.loads(measured.printed))
+
+
+def measure_program(name: str, *arguments: str | Path) -> Measured:
+    command = [Path(sys.executable).with_name(name), *arguments]
     started = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        printed = json.load(process.stdout)
+        printed = process.stdout.read()
         usage = os.wait4(process.pid, 0)[2]
     megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     seconds = time.perf_counter() - started

@@ -15,7 +15,7 @@ reasoning_effort: default   # the mode that the model is served in
 reasoning_tokens: 128
 decoding:
   greedy: {temperature: 0}
-  sampled: {temperature: 0.7, top_p: 0.9, max_samples: 8}
+  sampled: {temperature: 0.7, top_p: 0.9, max_samples: 16}
 tests:
   - name: plain briefs stay plain
     cliff: {marker: em_dash, high: punchy, low: plain, max_low: 1.0}
@@ -26,7 +26,9 @@ tests:
       sampled: {temperature: 0.7, top_p: 0.9, max_samples: 16}
     cliff: {marker: em_dash, high: punchy, low: plain, min_ratio: 3, floor: 2}
   - name: dry categories stay silent
-    decoding: *sampled
+    # These are 60 prompts, so a baseline may need more samples of each.
+    decoding:
+      sampled: {temperature: 0.7, top_p: 0.9, max_samples: 32}
     cliff:
       marker: any_dash
       silent: [technical_reference, zh_explainer, zh_notice]

@@ -57,5 +57,5 @@ tests:
     prompts: prompts/conversational.yaml
     max_tokens: 768
     decoding:
-      sampled: {temperature: 0.7, top_p: 0.9, max_samples: 4}
+      sampled: {temperature: 0.7, top_p: 0.9, max_samples: 8}
     share: {marker: closing_offer, max: 10%}

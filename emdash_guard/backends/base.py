@@ -99,6 +99,11 @@ class Backend(ABC):
     full_batch = 0
     """Fewer requests than this leave the model underused, so later tests' requests join them."""
 
+    @property
+    def is_log(self) -> bool:
+        """Its responses are what users received, and were not asked for by a gate run."""
+        return False
+
     @abstractmethod
     def identity(self) -> str | None:
         """A digest of all that decides a response besides the request.

@@ -1,35 +1,48 @@
-"""The backend that answers from a file of responses made earlier."""
+"""The backend that answers from a file of responses made earlier.
 
+The file is read once into a temporary database on disk, so memory does not grow with its size.
+"""
+
+import hashlib
 import json
 import shlex
-from collections import defaultdict
+import sqlite3
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from emdash_guard.backends.base import Backend, BackendSettings
 from emdash_guard.errors import InputError, RequestError
-from emdash_guard.files.asked import squeezed
-from emdash_guard.files.conversations import Turn
-from emdash_guard.files.prompts import LABELS, Message, Prompt, as_messages, as_prompt
+from emdash_guard.files.asked import Asked, squeezed
+from emdash_guard.files.conversations import ROLES, Turn
+from emdash_guard.files.expected import Expected, expected_in
+from emdash_guard.files.prompts import LABELS, Message, Prompt, as_messages
 from emdash_guard.files.record import Record, first_of, is_blank
 from emdash_guard.files.responses import StoredResponse, read_responses
+from emdash_guard.files.scratch import scratch
 from emdash_guard.files.selecting import conditions, field_label, label_key
 from emdash_guard.files.shapes import ID_FIELDS, MODEL_FIELDS, NAME_THE_PROMPT, model_of
 from emdash_guard.model.digests import effective
 from emdash_guard.model.exchange import Format, Request, Response, Sampling
 
 _LEAST = "none"
-_ANY_MODE = (None, "default")
+_MOST_HISTORY = 50_000
+"""The characters of earlier turns that are kept with a reply. Every reply of a long conversation
+would otherwise repeat nearly all of it."""
+_TABLE = (
+    "replies (number INTEGER PRIMARY KEY, sort_key, conversation, last_turn, "
+    "question, has_system, data)"
+)
+_MESSAGES = TypeAdapter(tuple[Message, ...])
 
 
-class _Stated(BaseModel):
+class Stated(BaseModel):
     """What a row may say of how it was made. What it leaves out matches any request."""
 
     format: Format | None = None
@@ -37,65 +50,129 @@ class _Stated(BaseModel):
     sample: int | None = None
     template_args: dict[str, Any] | None = None
 
+    def has_sampling(self, sampling: Sampling) -> bool:
+        return self.sampling is None or effective(self.sampling) == effective(sampling)
+
+
+_UNSTATED = Stated()
+
 
 @dataclass(frozen=True)
-class _RecordedRow:
-    stated: _Stated
+class RecordedReply:
+    number: int
+    """Its place among the file's replies, from 0."""
+    conversation: bytes
+    """Equal for the replies to one conversation."""
+    prompt: Prompt
+    stated: Stated
     effort: str | None
     """Its reasoning mode, if it states one."""
     response: Response
 
-    def answers(self, request: Request, effort: str) -> bool:
-        sampling = self.stated.sampling
-        return (
-            self.stated.format in (None, request.format)
-            and (sampling is None or effective(sampling) == effective(request.sampling))
-            and self.effort in (None, effort)
+    def answers(self, request: Request) -> bool:
+        return self.stated.format in (None, request.format) and self.stated.has_sampling(
+            request.sampling
         )
 
 
 class _Recording:
-    """A file's rows, indexed by what they answer."""
+    """A file's replies, by what they answer."""
 
-    def __init__(self, responses: Iterable[StoredResponse]) -> None:
-        self.by_conversation: dict[Hashable, list[_RecordedRow]] = defaultdict(list)
-        self.by_question: dict[tuple[str, bool], list[_RecordedRow]] = defaultdict(list)
-        """Rows with no conversation, by their text and whether they add a system prompt."""
-        self.questions: set[str] = set()
-        self.asked: dict[Hashable, tuple[Record, list[Turn]]] = {}
+    def __init__(self, responses: Iterable[StoredResponse], database: sqlite3.Connection) -> None:
+        self.size = 0
+        self.is_log = False
         self.efforts: set[str] = set()
         self.models: dict[str, str] = {}
+        self.skipped = Counter[str]()
         self.read_from: dict[str, None] = {}
         self.prompt_fields: dict[str, None] = {}
-        self.without_field: Record | None = None
-        by_record = groupby(responses, key=lambda stored: id(stored.record))
-        for number, (_, of_one_record) in enumerate(by_record, 1):
-            for stored in of_one_record:
-                self._add(stored, number)
+        self.unclear_prompt: InputError | None = None
+        self._is_indexed = False
+        self.database = database
+        rows = (self._row(stored) for stored in responses if not self._skips(stored))
+        with self.database:
+            self.database.executemany("INSERT INTO replies VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
-    def _add(self, stored: StoredResponse, number: int) -> None:
-        record, asked, row = stored.record, stored.asked, _read_row(stored)
-        turns = asked.turns
+    def replies(self, clause: str, *values: object) -> Iterator[RecordedReply]:
+        if clause.startswith("WHERE") and not self._is_indexed:
+            self._is_indexed = True
+            for column in ("conversation", "last_turn", "question"):
+                self.database.execute(f"CREATE INDEX by_{column} ON replies ({column})")
+        query = f"SELECT number, conversation, data FROM replies {clause}"
+        for number, conversation, data in self.database.execute(query, values):
+            messages, labels, expected, stated, effort, response = json.loads(data)
+            # Not validated: a log's conversation need not be one that a model could be asked.
+            prompt = Prompt.model_construct(
+                messages=_MESSAGES.validate_python(messages),
+                tags=tuple(labels.pop("tags", ())),
+                expected=expected and Expected(tuple(expected[0]), tuple(expected[1]), expected[2]),
+                **labels,
+            )
+            given = Stated.model_validate(stated) if stated else _UNSTATED
+            yield RecordedReply(number, conversation, prompt, given, effort, Response(**response))
+
+    def _skips(self, stored: StoredResponse) -> bool:
+        if stored.skipped:
+            self.skipped[stored.skipped] += 1
+        return bool(stored.skipped)
+
+    def _row(self, stored: StoredResponse) -> tuple[object, ...]:
+        record, asked, number = stored.record, self._asked(stored), self.size
+        self.size += 1
+        turns = [turn for turn in asked.turns if turn.role in ROLES]
         if not (asked.text or "").strip():
-            name = first_of(record.fields, ID_FIELDS) or f"of record {number}"
+            name = first_of(record.fields, ID_FIELDS) or f"of record {number + 1}"
             turns = [Turn("user", f"(the prompt {name}, which is not in the file)")]
-        key = _conversation(as_messages(turns))
-        self.by_conversation[key].append(row)
-        if key not in self.asked:
-            labels = {name: record.get(name) for name in LABELS}
-            self.asked[key] = replace(record, fields=labels), turns
-        self.questions.add(squeezed(asked.text or ""))
-        if asked.question is not None:
-            for text in {squeezed(asked.question), squeezed(asked.text or "")}:
-                self.by_question[text, turns[0].role == "system"].append(row)
-        if row.effort and row.stated.format != "raw":
-            self.efforts.add(row.effort)
-        if (model := model_of(record)) is not None:
+        messages = as_messages(turns)
+        conversation, recent = _conversation(messages), _recent(messages)
+        stated, details = _stated(record), _details(record)
+        effort = (details["reasoning_effort"] or _LEAST) if "reasoning_effort" in details else None
+        self._note(stored, asked, effort if stated.get("format") != "raw" else None)
+        self.is_log |= "line" in details
+        expected = expected_in(record, reply=stored.answer)
+        response = {
+            "answer": stored.answer,
+            "reasoning": stored.reasoning,
+            "truncated": stored.truncated,
+            "details": details,
+            "fault": stored.fault,
+        }
+        data = [
+            [message.as_data() for message in recent],
+            _labels(record),
+            expected and [expected.options, expected.patterns, expected.problem],
+            stated,
+            effort,
+            response,
+        ]
+        # Sorted by this, conversations come in the order of their text, and each stays together.
+        text = "".join(f"{message.role}\0{message.content}\0" for message in recent)
+        return (
+            number,
+            text.encode(errors="replace") + b"\0" + conversation,
+            conversation,
+            _key(squeezed(asked.text or "")),
+            None if asked.question is None else _key(squeezed(asked.question)),
+            messages[0].role == "system",
+            json.dumps(data, default=repr),
+        )
+
+    def _asked(self, stored: StoredResponse) -> Asked:
+        """An unclear prompt stops only a test that has to look its own prompts up."""
+        try:
+            return stored.asked
+        except InputError as error:
+            self.unclear_prompt = self.unclear_prompt or error
+            return Asked([], [])
+
+    def _note(self, stored: StoredResponse, asked: Asked, effort: str | None) -> None:
+        if effort:
+            self.efforts.add(effort)
+        if (model := model_of(stored.record)) is not None:
             self.models.setdefault(label_key(field_label(model)), field_label(model))
-        self.read_from |= dict.fromkeys(filter(None, [stored.read_from]))
+        if stored.read_from:
+            self.read_from[stored.read_from] = None
         self.prompt_fields |= dict.fromkeys(asked.fields)
-        if not (asked.fields or stored.fault or "messages" in record.fields):
-            self.without_field = self.without_field or record
 
 
 class RecordedBackend(Backend):
@@ -104,24 +181,30 @@ class RecordedBackend(Backend):
     def __init__(self, path: Path, settings: BackendSettings) -> None:
         self._path = path
         self._settings = settings
+        self._open = ExitStack()
         self._found: dict[Hashable, list[Response]] = {}
 
     def identity(self) -> None:
         """None, as reading the file again costs no more than reading a cache."""
 
     def describe(self) -> dict[str, Any]:
-        described = {"backend": self.name, "model": str(self._path)}
+        described: dict[str, Any] = {"backend": self.name, "model": str(self._path)}
         # A file that cannot be read is reported by the tests, and the run is still recorded.
         with suppress(InputError):
             recording = self._recording
             prompts = ", ".join(recording.prompt_fields)
-            asked = f"prompts from {prompts}" if prompts else "it holds no prompts"
+            asked = f"prompts from {prompts}" if prompts else "no prompts were read"
             described["read_from"] = f"{', '.join(recording.read_from) or 'no field'}; {asked}"
+            described |= {"replies": recording.size, "skipped": dict(recording.skipped)}
         return described
 
-    def prompts(self) -> list[Prompt]:
-        """Every prompt that has a response here."""
-        return [as_prompt(record, turns) for record, turns in self._recording.asked.values()]
+    @property
+    def is_log(self) -> bool:
+        return self._recording.is_log
+
+    def replies(self, *, by_prompt: bool = False) -> Iterator[RecordedReply]:
+        """Every reply, in the file's order or in the order of the conversations' text."""
+        return self._recording.replies(f"ORDER BY {'sort_key, ' * by_prompt}number")
 
     def samples_held(self, request: Request) -> int:
         return len(self._samples(request))
@@ -133,6 +216,9 @@ class RecordedBackend(Backend):
                 raise RequestError(self._explain_absence(request, len(samples)))
             yield position, samples[request.sample]
 
+    def close(self) -> None:
+        self._open.close()
+
     @property
     def _recording(self) -> _Recording:
         if isinstance(self._read, InputError):
@@ -143,16 +229,14 @@ class RecordedBackend(Backend):
     def _read(self) -> _Recording | InputError:
         """A refusal is kept too, so that a large file is not read again for every test."""
         settings = self._settings
+        fields = settings.text_field, settings.where, settings.prompt_field
         try:
-            recording = _Recording(
-                read_responses(
-                    self._path, settings.text_field, settings.where, settings.prompt_field
-                )
-            )
+            with ExitStack() as stack:
+                responses = read_responses(self._path, *fields, with_skipped=True)
+                recording = _Recording(responses, stack.enter_context(scratch(_TABLE)))
+                self._open = stack.pop_all()
         except InputError as error:
             return error
-        if recording.without_field and recording.prompt_fields:
-            return recording.without_field.error("this row has no prompt, and the others do.")
         chosen = any(name.casefold() in MODEL_FIELDS for name, _ in conditions(settings.where))
         if len(recording.models) > 1 and not chosen:
             names = list(recording.models.values())
@@ -164,12 +248,12 @@ class RecordedBackend(Backend):
         return recording
 
     def _samples(self, request: Request) -> list[Response]:
-        conversation, effort = _conversation(request.messages), self._effort(request)
+        conversation = _conversation(request.messages)
         arguments = json.dumps(dict(request.template_args), sort_keys=True, default=repr)
-        key = conversation, request.format, request.sampling, effort, arguments
+        key = conversation, request.format, request.sampling, request.reasoning_effort, arguments
         if key not in self._found:
             fitting = (
-                [row for row in rows if row.answers(request, effort)]
+                self._in_mode([row for row in rows if row.answers(request)], request)
                 for rows in self._candidates(request, conversation)
             )
             rows = next(filter(None, fitting), [])
@@ -177,20 +261,29 @@ class RecordedBackend(Backend):
             self._found[key] = _distinct(alike or rows)
         return self._found[key]
 
-    def _candidates(self, request: Request, conversation: Hashable) -> Iterator[list[_RecordedRow]]:
+    def _candidates(
+        self, request: Request, conversation: bytes
+    ) -> Iterator[Iterator[RecordedReply]]:
         """The best first. A row with a bare prompt answers any conversation that ends in it."""
-        recording, question = self._recording, squeezed(request.prompt)
-        yield recording.by_conversation.get(conversation, [])
-        yield recording.by_question.get((question, False), [])
+        recording, question = self._recording, _key(squeezed(request.prompt))
+        if recording.unclear_prompt:
+            raise recording.unclear_prompt.with_traceback(None)
+        yield recording.replies("WHERE conversation = ? ORDER BY number", conversation)
+        bare = (
+            "WHERE (question = ? OR last_turn = ?) AND question IS NOT NULL AND has_system = ? "
+            "ORDER BY number"
+        )
+        yield recording.replies(bare, question, question, False)
         if request.messages[0].role != "system":
-            yield recording.by_question.get((question, True), [])
+            yield recording.replies(bare, question, question, True)
 
-    def _effort(self, request: Request) -> str:
-        """The one mode whose rows answer. A suite that names none takes what the file holds."""
-        asked, held = request.reasoning_effort or _LEAST, self._recording.efforts
-        if asked in held or request.format == "raw" or request.reasoning_effort not in _ANY_MODE:
-            return asked
-        return min(held) if len(held) == 1 else _LEAST
+    def _in_mode(self, rows: list[RecordedReply], request: Request) -> list[RecordedReply]:
+        """A suite that names no reasoning mode takes what the file holds."""
+        asked = request.reasoning_effort or _LEAST
+        takes_any = asked == "default" and asked not in self._recording.efforts
+        if takes_any or request.format == "raw":
+            return rows
+        return [row for row in rows if row.effort in (None, asked)]
 
     def _explain_absence(self, request: Request, held: int) -> str:
         recording = self._recording
@@ -203,35 +296,59 @@ class RecordedBackend(Backend):
                 f"the prompt, name it with {NAME_THE_PROMPT}."
             )
         missing = f"{self._path} has no response to the prompt {request.excerpt}"
-        if squeezed(request.prompt) in recording.questions:
+        if any(recording.replies("WHERE last_turn = ? LIMIT 1", _key(squeezed(request.prompt)))):
             modes = f" (it has {', '.join(sorted(recording.efforts))})" if recording.efforts else ""
             return f"{missing} with this conversation, format, sampling and reasoning mode{modes}."
         return f"{missing}."
 
 
-def _read_row(stored: StoredResponse) -> _RecordedRow:
-    record = stored.record
-    given = {name: record.get(name) for name in _Stated.model_fields}
-    try:
-        stated = _Stated(**{name: value for name, value in given.items() if value != ""})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        field = ".".join(map(str, problem["loc"]))
-        fix = "Rename it if it means something else."
-        raise record.error(f"cannot use the field '{field}': {problem['msg']}. {fix}") from error
-    details: dict[str, Any] = {"line": record.line}
-    effort = None
+def _stated(record: Record) -> dict[str, Any]:
+    return _valid_fields(Stated, {name: record.get(name) for name in Stated.model_fields})
+
+
+def _labels(record: Record) -> dict[str, Any]:
+    given = {name: record.get(name) for name in LABELS}
+    return _valid_fields(Prompt, given, prompt="any")
+
+
+def _valid_fields(model: type[BaseModel], given: dict[str, Any], **others: Any) -> dict[str, Any]:
+    """A log may use one of our names for something else, such as `format: json`."""
+    valid: dict[str, Any] = {}
+    for name, value in given.items():
+        if value == {} or not is_blank(value):
+            with suppress(ValidationError):
+                valid |= model.model_validate({name: value, **others}).model_dump(include={name})
+    return valid
+
+
+def _details(record: Record) -> dict[str, Any]:
+    """A reply has a `line` if it came from a log, and none if a gate run asked a model for it."""
+    stored = record.fields.get("details")
+    was_asked_for = "tests" in record.fields and isinstance(stored, dict) and "line" not in stored
+    details: dict[str, Any] = {} if was_asked_for else {"line": record.line}
     if record.has("reasoning_effort"):
         value = record.get("reasoning_effort")
-        details["reasoning_effort"] = None if is_blank(value) else label_key(field_label(value))
-        effort = details["reasoning_effort"] or _LEAST
-    response = Response(
-        stored.answer, stored.reasoning, stored.truncated, details=details, fault=stored.fault
-    )
-    return _RecordedRow(stated, effort, response)
+        if not is_blank(value):
+            details["reasoning_effort"] = label_key(field_label(value))
+        elif was_asked_for:
+            details["reasoning_effort"] = None
+    return details
 
 
-def _distinct(rows: list[_RecordedRow]) -> list[Response]:
+def _recent(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """The system prompt, the last user turn, and as many of the latest turns as fit."""
+    room, start = _MOST_HISTORY, len(messages)
+    while start and (room := room - len(messages[start - 1].content)) >= 0:
+        start -= 1
+    if not start:
+        return messages
+    users = [at for at, message in enumerate(messages) if message.role == "user"]
+    system = messages[: messages[0].role == "system"]
+    first = next((at for at in users if at >= start), None)
+    return (*system, messages[users[-1]]) if first is None else (*system, *messages[first:])
+
+
+def _distinct(rows: list[RecordedReply]) -> list[Response]:
     """In the order of their samples, with a sample written twice or under two budgets once."""
 
     def text(at: int) -> str:
@@ -253,8 +370,14 @@ def _distinct(rows: list[_RecordedRow]) -> list[Response]:
     return [rows[at].response for at in sorted(kept, key=lambda at: (number(at), at))]
 
 
-def _conversation(messages: Sequence[Message]) -> Hashable:
-    return tuple(
-        (message.role, squeezed(message.content), *(call.function for call in message.tool_calls))
-        for message in messages
+def _conversation(messages: Sequence[Message]) -> bytes:
+    return _key(
+        "\0".join(
+            f"{m.role} {squeezed(m.content)} {[call.function for call in m.tool_calls]}"
+            for m in messages
+        )
     )
+
+
+def _key(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=16).digest()

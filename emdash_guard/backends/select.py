@@ -6,7 +6,6 @@ from emdash_guard.backends.base import Backend, BackendSettings
 from emdash_guard.backends.recorded import RecordedBackend
 from emdash_guard.backends.vllm.launch import vllm_problem, vllm_version
 from emdash_guard.errors import InputError, SteeringError, did_you_mean
-from emdash_guard.files.prompts import Prompt
 from emdash_guard.model import progress
 from emdash_guard.model.names import recording
 from emdash_guard.model.placement import place
@@ -55,13 +54,9 @@ def open_backend(settings: BackendSettings) -> Backend:
     return backend
 
 
-def recorded_prompts(settings: BackendSettings) -> list[Prompt] | None:
-    """What the responses in `--model`'s file answer. None if it names no file or run folder."""
-    if _backend_name(settings) != "recorded":
-        return None
-    backend = open_backend(settings)
-    assert isinstance(backend, RecordedBackend)
-    return backend.prompts()
+def is_recorded(settings: BackendSettings) -> bool:
+    """Whether `--model` names a file of responses, or a run."""
+    return _backend_name(settings) == "recorded"
 
 
 def _backend_name(settings: BackendSettings) -> str:

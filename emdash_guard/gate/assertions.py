@@ -2,8 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -122,13 +122,15 @@ _DEFAULT_FLOORS: dict[Unit, float] = {"chars": 0.5, "words": 3.0, "morphemes": 1
 
 @dataclass(frozen=True)
 class Group:
-    """Prompts whose responses are pooled."""
+    """Prompts whose responses are pooled. The groups of a test of a whole log list none."""
 
     name: str
     prompts: Sequence[Prompt]
     instruction: str | None = None
     is_reference: bool = False
     """It is only there to compare with, so its marks are not the ones to show on failure."""
+    tag: str | None = None
+    """The tag or category that chose its prompts."""
 
 
 class Assertion(StrictModel):
@@ -144,6 +146,9 @@ class Assertion(StrictModel):
 
     def groups(self, prompts: Sequence[Prompt]) -> list[Group]:
         return [Group(ALL, prompts)]
+
+    def judges(self, prompt: Prompt) -> bool:
+        return True
 
     def is_reference(self, group: str) -> bool:
         return False
@@ -178,13 +183,20 @@ def require_bound(
 
 def tagged(prompts: Sequence[Prompt], tags: Sequence[str]) -> list[Prompt]:
     """The prompts with any of these tags or categories. Each must select some."""
-    known = sorted({label for prompt in prompts for label in prompt.labels})
+    if prompts:
+        require_tags(tags, {label for prompt in prompts for label in prompt.labels})
+    return [prompt for prompt in prompts if has_tag(prompt, tags)]
+
+
+def has_tag(prompt: Prompt, tags: Sequence[str]) -> bool:
+    return any(tag.casefold() in prompt.labels for tag in tags)
+
+
+def require_tags(tags: Sequence[str], known: Collection[str]) -> None:
     for tag in tags:
         if tag.casefold() not in known:
-            hint = did_you_mean(tag, known) if known else "These prompts have no tags."
+            hint = did_you_mean(tag, sorted(known)) if known else "These prompts have no tags."
             raise InputError(f"no prompt has the tag or category '{tag}'. {hint}")
-    wanted = {tag.casefold() for tag in tags}
-    return [prompt for prompt in prompts if prompt.labels & wanted]
 
 
 class RateAssertion(Assertion):
@@ -226,6 +238,49 @@ class ShareAssertion(Assertion):
 
     def checks(self, examiner: Examiner) -> list[Check]:
         return [examiner.share("share", ALL, Bound(self.min, self.max))]
+
+
+RIGHT = "right answers"
+NO_EXPECTED = (
+    "no prompt has an `expected` answer. Add that key or column, or name the column with "
+    "`expected_field:`."
+)
+
+
+class AnswersAssertion(Assertion):
+    """The share of right answers to the prompts that have an `expected` one."""
+
+    min: Share | None = None
+    max: Share | None = None
+    sanity: bool = False
+    """The questions are so easy that a model which fails them looks broken."""
+
+    @model_validator(mode="after")
+    def _is_bounded(self) -> Self:
+        if unused := self.model_fields_set & {"marker", "per"}:
+            raise ValueError(f"`answers` counts no marks. Remove `{unused.pop()}`.")
+        if not self.min and self.max in (None, 1):
+            raise ValueError("there is no bound, so this could never fail. Add `min:` above 0.")
+        require_bound(self.min, self.max, highest=1)
+        return self
+
+    def groups(self, prompts: Sequence[Prompt]) -> list[Group]:
+        questions = list(filter(self.judges, prompts))
+        if prompts and not questions:
+            raise InputError(NO_EXPECTED)
+        return [Group(ALL, questions)]
+
+    def judges(self, prompt: Prompt) -> bool:
+        if prompt.expected and prompt.expected.problem:
+            raise InputError(prompt.expected.problem)
+        return prompt.expected is not None
+
+    def checks(self, examiner: Examiner) -> list[Check]:
+        # Wrong answers are tallied as the marks, since a rise in them is what a baseline fears.
+        wrong = examiner.tallies[ALL]
+        right = wrong.answers - wrong.carrying
+        tallies = {ALL: replace(wrong, carrying=right, marks=right)}
+        return [replace(examiner, tallies=tallies).share(RIGHT, ALL, Bound(self.min, self.max))]
 
 
 _FAR_APART = 2
@@ -279,7 +334,7 @@ class CliffAssertion(RatioAssertion):
         ordered = [name for tier in self.order or [] for name in tier]
         names = filter(None, [self.high, self.low, *(self.silent or []), *ordered])
         groups = {
-            name: Group(name, tagged(prompts, [name]), is_reference=self.is_reference(name))
+            name: Group(name, tagged(prompts, [name]), None, self.is_reference(name), tag=name)
             for name in names
         }
         if self.high and self.low:

@@ -1,21 +1,26 @@
 """Holding a case against the same test in a stored run."""
 
+import hashlib
+import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Literal, Self, TypeVar
 
 from emdash_guard.errors import InputError
-from emdash_guard.gate.assertions import Group
+from emdash_guard.files.prompts import Message
+from emdash_guard.gate.assertions import ALL, Group
 from emdash_guard.gate.case import Case
 from emdash_guard.gate.record import KEPT_BASELINE_FILE, Run, read_run, run_file
 from emdash_guard.gate.result import AgainstBaseline, Result, Rise, Scale
 from emdash_guard.model.digests import digest, effective
 from emdash_guard.model.exchange import Sampling
 from emdash_guard.stats.intervals import PER
-from emdash_guard.stats.rise import Pairs, PerPrompt
-from emdash_guard.stats.verdicts import ERROR_RATE, alpha_per_look
+from emdash_guard.stats.rise import Pairs, PerPrompt, bursts_to_show_doubling, most_bursts
+from emdash_guard.stats.verdicts import ERROR_RATE
 
+T = TypeVar("T")
 GroupFigures = Mapping[str, PerPrompt]
 
 
@@ -37,33 +42,43 @@ def read_baseline(path: Path) -> Run:
 
 
 class Watch:
-    """One case's comparison. `obstacle` says why there can be none."""
+    """One case's comparison with the figures of a baseline. `obstacle` says why there are none."""
 
-    def __init__(self, baseline: Baseline, case: Case, looks: int) -> None:
-        self._scale = case.scale
-        self._rule = RiseRule.of(
-            case.test.baseline_tolerance,
-            tests=baseline.tests,
-            groups=len(case.watched),
-            looks=looks,
-        )
-        stored, self._obstacle = counterpart(baseline.run, case)
-        self._stored = {g.name: g.figures for g in stored.groups if g.figures} if stored else {}
+    def __init__(
+        self, case: Case, stored: GroupFigures, tests: int, looks: int, obstacle: str | None = None
+    ) -> None:
+        self._case = case
+        self._stored = _with_total(case, stored)
+        self._rule = RiseRule.of(case, tests, looks)
+        self._obstacle = obstacle
+
+    @classmethod
+    def of(cls, baseline: Baseline, case: Case, conditions: Mapping[str, str], looks: int) -> Self:
+        result, obstacle = counterpart(baseline.run, case, conditions)
+        stored = {g.name: g.figures for g in result.groups if g.figures} if result else {}
+        return cls(case, stored, baseline.tests, looks, obstacle)
 
     def has_seen_enough(self, figures: GroupFigures) -> bool:
-        return all(map(self._rule.has_seen_enough, self._pairs(figures).values()))
+        pairs = self._pairs(figures)
+        if any(map(self._rule.rose_early, pairs.values())):
+            return True
+        return all(map(self._rule.has_seen_enough, _whole_test(pairs)))
 
-    def outcome(self, figures: GroupFigures) -> AgainstBaseline:
+    def outcome(self, figures: GroupFigures, *, is_last: bool) -> AgainstBaseline:
+        """`is_last` says that the test has taken all the samples that it may."""
         pairs = self._pairs(figures)
         if not pairs:
             return AgainstBaseline(obstacle=self._obstacle or "no prompt has answers in both runs")
-        rises = [self._rule.describe(name, self._scale, each) for name, each in pairs.items()]
+        rises = [
+            self._rule.describe(name, self._case.scale, each, is_last=is_last)
+            for name, each in pairs.items()
+        ]
         return AgainstBaseline(rises=rises)
 
     def _pairs(self, figures: GroupFigures) -> dict[str, Pairs]:
         """Every group's, or none."""
         pairs = {}
-        for name, now in figures.items():
+        for name, now in _with_total(self._case, figures).items():
             then = self._stored.get(name)
             if then is None or len(then.answers) != len(now.answers):
                 return {}
@@ -71,52 +86,87 @@ class Watch:
         return pairs if all(pairs.values()) else {}
 
 
-def counterpart(run: Run, case: Case) -> tuple[Result | None, str | None]:
+def _with_total(case: Case, figures: GroupFigures) -> GroupFigures:
+    """Small groups show more together than each does alone."""
+    if not (figures and case.has_separate_groups):
+        return figures
+    return {ALL: PerPrompt.joined([figures[name] for name in sorted(figures)]), **figures}
+
+
+def _whole_test(by_group: Mapping[str, T]) -> list[T]:
+    return [by_group[ALL]] if ALL in by_group else list(by_group.values())
+
+
+def counterpart(run: Run, case: Case, now: Mapping[str, str]) -> tuple[Result | None, str | None]:
     """Found by name, since pytest's ids change with the root directory and under xdist."""
-    name, now = (case.suite, case.test.name, case.decoding_name), conditions_of(case)
+    name = case.suite, case.test.name, case.decoding_name
     namesakes = [r for r in run.results.values() if (r.suite, r.test, r.decoding) == name]
     if not namesakes:
         return None, f"the baseline has no test {case.name} in {case.suite}"
-    nearest = min(namesakes, key=lambda result: len(differences(result.conditions, now)))
-    if differing := differences(nearest.conditions, now):
+    compared = [(differences(_stored_conditions(run, r, now), now), r) for r in namesakes]
+    differing, nearest = min(compared, key=lambda pair: len(pair[0]))
+    if differing:
         return None, f"they differ in {' and '.join(differing)}"
     if not nearest.has_evidence:
         return None, "this test had no evidence in the baseline"
     return nearest, None
 
 
+def _stored_conditions(run: Run, result: Result, now: Mapping[str, str]) -> dict[str, str]:
+    """A suite that named no reasoning mode used to ask for the least, and stored that word."""
+    mode, comma, budget = result.conditions.get("reasoning", "").partition(",")
+    if mode != "least" or result.conditions.get("format") == "raw":
+        return result.conditions
+    has_one_mode = run.backend.get("reasoning_switch") is False or (
+        run.backend.get("backend") == "recorded" and not result.reasoning_off
+    )
+    mode = "default" if has_one_mode and now.get("reasoning", "").startswith("default") else "none"
+    return result.conditions | {"reasoning": mode + comma + budget}
+
+
 _DOUBLING = 2
 _MOST_TIMES_THE_BASELINE = 4
 """With this many times the baseline's answers, most of the noise left is the baseline's."""
+_SPENT_EARLY = 0.1
+"""The part of the chance of a false alarm that all looks but the last share. They only have to
+catch large rises."""
+_WRONG_EARLY_PASS = 0.002
+"""The chance, at each look, of ruling out a doubling that is real."""
 
 
 @dataclass(frozen=True)
 class RiseRule:
     tolerance: float
-    alpha: float
+    early_alpha: float
+    last_alpha: float
 
     @classmethod
-    def of(cls, tolerance: float, *, tests: int, groups: int, looks: int) -> "RiseRule":
+    def of(cls, case: Case, tests: int, looks: int) -> Self:
         """The whole run has one chance of error, shared between all its comparisons."""
-        return cls(tolerance, alpha_per_look(looks, tests * groups))
+        tolerance, groups = (
+            case.test.baseline_tolerance,
+            len(case.watched) + case.has_separate_groups,
+        )
+        alpha, early = ERROR_RATE / (tests * groups), _SPENT_EARLY * (looks > 1)
+        return cls(tolerance, alpha * early / max(looks - 1, 1), alpha * (1 - early))
 
-    def rose(self, pairs: Pairs) -> bool:
-        return pairs.p_above(1 + self.tolerance) <= self.alpha
+    def rose_early(self, pairs: Pairs) -> bool:
+        return pairs.p_above(1 + self.tolerance) <= self.early_alpha
 
     def has_seen_enough(self, pairs: Pairs) -> bool:
         """Stopping without a rise cannot raise a false alarm, so it needs no correction."""
-        if not pairs.after.marks.any() or self.rose(pairs):
+        if _has_outgrown(pairs):
             return True
-        if pairs.after.answers.sum() >= _MOST_TIMES_THE_BASELINE * pairs.before.answers.sum():
-            return True
+        if not pairs.before.marks.any():
+            return not pairs.after.marks.any()
         before, after = pairs.rates()
-        within = after <= before * (1 + self.tolerance)
-        return within and pairs.reversed().p_above(1 / _DOUBLING) <= ERROR_RATE
+        return after <= before * (1 + self.tolerance) and _rules_out_doubling(pairs)
 
-    def describe(self, group: str, scale: Scale, pairs: Pairs) -> Rise:
+    def describe(self, group: str, scale: Scale, pairs: Pairs, *, is_last: bool) -> Rise:
         unit = PER if scale == "rate" else 1
         before, after = pairs.rates()
-        visible = pairs.least_visible(1 + self.tolerance, self.alpha)
+        alpha = self.last_alpha if is_last or _has_outgrown(pairs) else self.early_alpha
+        visible = pairs.least_visible(1 + self.tolerance, alpha)
         return Rise(
             group=group,
             scale=scale,
@@ -125,24 +175,81 @@ class RiseRule:
             after=after * unit,
             tolerance=self.tolerance,
             p=pairs.p_above(1 + self.tolerance),
-            alpha=self.alpha,
+            alpha=alpha,
             visible=math.inf if scale == "share" and visible > 1 else visible * unit,
+            rules_out_doubling=_rules_out_doubling(pairs),
         )
+
+
+def _has_outgrown(pairs: Pairs) -> bool:
+    return bool(pairs.after.answers.sum() >= _MOST_TIMES_THE_BASELINE * pairs.before.answers.sum())
+
+
+def _rules_out_doubling(pairs: Pairs) -> bool:
+    return pairs.reversed().p_above(1 / _DOUBLING) <= _WRONG_EARLY_PASS
+
+
+def baseline_strength(
+    case: Case, figures: GroupFigures, tests: int, room: float = 1
+) -> Literal["enough", "growing", "weak"]:
+    """Whether a later run could catch a doubling against these figures.
+
+    They are `growing` if they could not, but `room` times the samples might. Any run may become a
+    baseline, so every sampled test is held to this. A habit that was never seen cannot double.
+    """
+    if case.decoding.sampling.greedy or case.test.answers or case.is_quick:
+        return "enough"
+    rule = RiseRule.of(case, tests, len(case.looks))
+    needed = bursts_to_show_doubling(1 + rule.tolerance, rule.last_alpha)
+    seen = [
+        each.bursts()
+        for each in _whole_test(_with_total(case, figures))
+        if not (case.scale == "share" and 2 * each.marks.sum() > each.answers.sum())
+    ]
+    short = [bursts for bursts in seen if 0 < bursts < needed]
+    if room > 1 and any(most_bursts(bursts) * room >= needed for bursts in short):
+        return "growing"
+    return "weak" if short else "enough"
 
 
 _SHOWN = 60
 
 
-def conditions_of(case: Case) -> dict[str, str]:
-    """Bounds, seeds and numbers of samples may differ, and are not among them."""
+class PromptDigest:
+    """Of a group's distinct prompts, which are added in the order of their text."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._hash = hashlib.sha256(b"[")
+
+    def add(self, text: object) -> None:
+        self._hash.update(f"{', ' * bool(self.count)}{json.dumps(text)}".encode())
+        self.count += 1
+
+    def __str__(self) -> str:
+        whole = self._hash.copy()
+        whole.update(b"]")
+        return f"{self.count} #{whole.hexdigest()[:10]}"
+
+
+def as_text(turns: Sequence[Message]) -> tuple[tuple[str, str], ...]:
+    return tuple((turn.role, turn.content) for turn in turns)
+
+
+def conditions_of(case: Case, prompts: Mapping[str, PromptDigest] | None = None) -> dict[str, str]:
+    """What two runs must share. Bounds, seeds and numbers of samples are not among them.
+
+    `prompts` stands for the groups' own, where a whole file is judged.
+    """
     if case.contexts and case.dial:
         contexts = digest([each.model_dump() for each in case.contexts.contexts])
         return {"contexts": f"#{contexts[:10]}", "dial": case.dial.digest()[:8]}
     test, watched = case.test, case.watched
+    prompts = prompts or {group.name: _digest_of(group) for group in watched}
     measure = f"{test.assertion.reading or ''} {case.scale}".strip()
     conditions = {
         "run": "quick" if case.is_quick else "full",
-        "prompts": ", ".join(sorted(map(_prompts, watched))),
+        "prompts": ", ".join(sorted(f"{group.name}: {prompts[group.name]}" for group in watched)),
         "instruction": _brief(watched[0].instruction),
         "system": _brief(test.system),
         "format": test.format,
@@ -155,6 +262,12 @@ def conditions_of(case: Case) -> dict[str, str]:
         "measure": f"{measure} per {test.assertion.per}" if case.scale == "rate" else measure,
         "dial": case.dial.digest()[:8] if case.dial else "",
     }
+    if test.answers:
+        keys = sorted(
+            (as_text(p.turns), repr(p.expected and p.expected.as_typed()))
+            for p in watched[0].prompts
+        )
+        conditions |= {"marker": "", "measure": "wrong answers", "expected": _brief(keys)}
     return {name: value for name, value in conditions.items() if value}
 
 
@@ -175,9 +288,11 @@ def _decoding(case: Case) -> str:
     return ", ".join(changed) if sampling["temperature"] else " ".join(["greedy", *changed])
 
 
-def _prompts(group: Group) -> str:
-    distinct = sorted({tuple((m.role, m.content) for m in p.turns) for p in group.prompts})
-    return f"{group.name}: {len(distinct)} #{digest(distinct)[:10]}"
+def _digest_of(group: Group) -> PromptDigest:
+    prompts = PromptDigest()
+    for text in sorted({as_text(prompt.turns) for prompt in group.prompts}):
+        prompts.add(text)
+    return prompts
 
 
 def _brief(value: object) -> str:

@@ -42,6 +42,11 @@ class Case:
     """The server chooses the sampling parameters."""
 
     @property
+    def reads_whole_file(self) -> bool:
+        """It has no prompts of its own, and judges every reply in a file of recorded ones."""
+        return self.test.prompts is None and not self.contexts
+
+    @property
     def name(self) -> str:
         return f"{self.test.name}[{self.decoding_name}]"
 
@@ -50,6 +55,12 @@ class Case:
         """The groups that are held against a baseline."""
         return [group for group in self.groups if not group.is_reference]
 
+    @cached_property
+    def has_separate_groups(self) -> bool:
+        """Several groups are held against a baseline, and no prompt is in two of them."""
+        prompts = [turns for group in self.watched for turns in {p.turns for p in group.prompts}]
+        return len(self.watched) > 1 and 0 < len(prompts) == len(set(prompts))
+
     @property
     def reads_circuit(self) -> bool:
         return self.test.assertion.reading in ("dial", "separation")
@@ -57,7 +68,9 @@ class Case:
     @property
     def scale(self) -> Scale:
         """Of what is held against a baseline."""
-        return "share" if self.test.share else "reading" if self.test.dial else "rate"
+        if self.test.share or self.test.answers:
+            return "share"
+        return "reading" if self.test.dial else "rate"
 
     @property
     def asks_least_reasoning(self) -> bool:

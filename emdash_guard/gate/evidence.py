@@ -1,210 +1,269 @@
-"""Which responses are evidence of a model's style. The rules need no model, and know no language.
+"""Whether a style test has seen enough of a model's own prose to judge it.
 
-A response that a rule sets aside counts against `max_unanswered`.
+These rules do not say whether a model is any good. An `answers` test does that.
 """
 
 import math
 import re
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from itertools import pairwise
-from typing import get_args
 
 from emdash_guard.errors import BackendError
-from emdash_guard.gate.result import Rule, SetAside, TextRule
+from emdash_guard.gate.result import Rule, SetAside
 from emdash_guard.gate.schema import SuiteSettings
-from emdash_guard.markers.document import Counting, Document, is_answer
+from emdash_guard.markers.document import Document, is_answer
+from emdash_guard.markers.language import ENGLISH, language_of, main_language
 from emdash_guard.markers.marker import Marker
 from emdash_guard.markers.mojibake import hides_marks, misread
+from emdash_guard.markers.sizes import without_padding
 from emdash_guard.model.exchange import Request, Response
 
-# In scripts that put no space between words, each character stands for one.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+"""The scripts that put no space between words. Each of their characters is taken as a word."""
+_WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")
+_HAS_UNSPACED = re.compile(f"[{UNSPACED}]")
 _INTACT_PUNCTUATION = re.compile("[\u2010-\u2019\u201c\u201d\u2026]")
 
 _LOOP_WINDOW = 16
 _LOOP_IF_CUT, _LOOP_IF_FINISHED = 1 / 4, 1 / 8
 """The most new text in a loop. An answer that ends by itself may have a refrain."""
-_ECHOED, _LEAST_ECHO = 0.85, 8
-_PHRASE, _EDGE = 5, 3
-_COMMON_ANSWERS, _COMMON_PROMPTS, _ALIKE = 0.02, 3, 2 / 3
+_LOOP_COMPRESSED, _ZLIB_OVERHEAD = 0.3, 40
+_PHRASE, _UNSPACED_PHRASE = 5, 12
+"""The words in a phrase. A phrase needs more characters than words to be as unusual."""
+_COMMON_ANSWERS, _COMMON_PROMPTS, _ALIKE = 0.02, 2, 2 / 3
+_MOST_REPEATED = 1 / 2
+"""The share of the responses that may be loops, echoes or alike."""
 _SHOWN = 160
 
 _MEANINGS: dict[Rule, str] = {
     "fault": "were refused, filtered or cut by a fault",
-    "empty": "hold no answer (they are empty, or only reasoning or code)",
+    "empty": "hold no answer (they are empty, or only reasoning)",
     "garbled": "are garbled",
+    "language": "are in {languages}, and the marker {marker} knows only English",
+    "code": "hold no answer in prose, only code",
     "loop": "repeat themselves in a loop",
-    "echo": "echo their prompt",
+    "echo": "only repeat their prompt",
     "alike": "are alike, whatever the prompt",
 }
-_TEXT_RULES = get_args(TextRule)
+_UNANSWERED: tuple[Rule, ...] = ("fault", "empty", "garbled", "language")
+_REPEATED: tuple[Rule, ...] = ("loop", "echo", "alike")
+READABLE: tuple[Rule | None, ...] = (None, "language", *_REPEATED)
+"""A response under these rules has text in which marks can be counted."""
+
+
+class Evidence:
+    """The responses to one group of prompts, and the rule that sets each aside, if any does.
+
+    A log is what users received, so its replies are not compared with each other or with their
+    prompts, and none of its text is kept here.
+    """
+
+    def __init__(self, marker: Marker, settings: SuiteSettings, *, is_log: bool = False) -> None:
+        self._marker = marker
+        self._settings = settings
+        self._is_log = is_log
+        self._rules: list[Rule | None] = []
+        self._examples: dict[Rule, str] = {}
+        self._languages = Counter[str | None]()
+        self._too_short_to_tell: list[int] = []
+        self._wordings: dict[int, tuple[int, _Wording]] = {}
+        self._misread: str | None = None
+        self._garbled: str | None = None
+        self._has_intact_punctuation = False
+
+    def add(self, prompt: int, request: Request, response: Response, document: Document) -> None:
+        """`prompt` is a number that the samples of one prompt share."""
+        rule = self._unreadable(request, response, document)
+        if rule is None:
+            self._has_intact_punctuation |= bool(_INTACT_PUNCTUATION.search(response.answer))
+            rule = self._not_own_prose(prompt, request, response, document)
+        if rule and rule not in self._examples:
+            self._examples[rule] = _shown(response.fault or response.answer)
+        self._rules.append(rule)
+        vars(self).pop("rules", None)
+
+    @cached_property
+    def rules(self) -> list[Rule | None]:
+        """For each response so far, in order."""
+        rules = list(self._rules)
+        common = _common_phrases(list(self._wordings.values()))
+        for at, (_, wording) in self._wordings.items():
+            if wording.is_made_of(common):
+                rules[at] = "alike"
+                self._examples.setdefault("alike", _shown(wording.text))
+        if main_language(self._languages.elements()) != ENGLISH:
+            for at in self._too_short_to_tell:
+                rules[at] = "language"
+        return rules
+
+    @property
+    def set_aside(self) -> list[SetAside]:
+        """By rule, the commonest first."""
+        counts = Counter(rule for rule in self.rules if rule).most_common()
+        return [SetAside(rule=rule, count=n, example=self._examples[rule]) for rule, n in counts]
+
+    def shortfall(self) -> str | None:
+        """Why these responses are no ground for a verdict, if they are not."""
+        self._require_sound_decoding()
+        counts, drawn, limit = Counter(self.rules), len(self.rules), self._settings.max_unanswered
+        if sum(counts[rule] for rule in _UNANSWERED) / drawn > limit:
+            causes = self._causes(_UNANSWERED)
+            text = f"{causes}; max_unanswered is {limit * 100:g}%"
+            if counts["language"] / drawn > limit:
+                text += ". Test the English replies alone, or define a marker for that language"
+            return text
+        repeated = sum(counts[rule] for rule in _REPEATED)
+        if counts[None] and repeated / (drawn - counts["code"]) <= max(limit, _MOST_REPEATED):
+            return None
+        text, commonest = self._causes(list(_MEANINGS)), self.set_aside[0].rule
+        if commonest in _REPEATED:
+            text += f". If such answers are right here, add `allow_answers: [{commonest}]`"
+        return text
+
+    def _unreadable(self, request: Request, response: Response, document: Document) -> Rule | None:
+        if response.fault:
+            return "fault"
+        if sign := hides_marks(response.answer):
+            place = f"the answer to {request.excerpt} holds {sign}"
+            self._garbled = self._garbled or place
+            self._misread = self._misread or (place if misread(response.answer) else None)
+            return "garbled"
+        if is_answer(document, self._marker):
+            return None
+        return (
+            "code"
+            if document.left_out and _WORD.search(without_padding(document.text))
+            else "empty"
+        )
+
+    def _not_own_prose(
+        self, prompt: int, request: Request, response: Response, document: Document
+    ) -> Rule | None:
+        """The first rule that fits speaks for the answer, so allowing that one is enough."""
+        allowed = self._settings.allow_answers
+        if self._marker.english_only:
+            if (language := language_of(document.prose.text)) is None:
+                self._too_short_to_tell.append(len(self._rules))
+            self._languages[language] += 1
+            if language not in (ENGLISH, None):
+                return "language"
+        if self._is_log:
+            wording = _Wording(response.answer, ())
+        else:
+            wording = _wording(response.answer, tuple(turn.content for turn in request.messages))
+        if wording.novelty <= (_LOOP_IF_CUT if response.truncated else _LOOP_IF_FINISHED):
+            return None if "loop" in allowed else "loop"
+        if wording.is_echo:
+            return None if "echo" in allowed else "echo"
+        if not self._is_log and "alike" not in allowed:
+            self._wordings[len(self._rules)] = prompt, wording
+        return None
+
+    def _causes(self, rules: Sequence[Rule]) -> str:
+        languages = " or ".join(
+            [name for name, _ in self._languages.most_common() if name and name != ENGLISH][:3]
+        )
+        return "; ".join(
+            f"{aside.count:,} of {len(self.rules):,} responses "
+            f"{_MEANINGS[aside.rule].format(languages=languages, marker=self._marker.name)} "
+            f"[{aside.rule}]" + (f", such as {aside.example!r}" if aside.example else "")
+            for aside in self.set_aside
+            if aside.rule in rules
+        )
+
+    def _require_sound_decoding(self) -> None:
+        """A wrong decoder spoils just the answers that have marks, however few they are."""
+        garbled, drawn = self._rules.count("garbled"), len(self._rules)
+        is_every_mark_spoilt = self._misread and not self._has_intact_punctuation
+        if is_every_mark_spoilt or garbled > self._settings.max_unanswered * drawn:
+            raise BackendError(
+                f"{garbled:,} of {drawn:,} responses are garbled, so marks cannot be counted: "
+                f"{self._misread or self._garbled}. Mend how the text is decoded or saved."
+            )
 
 
 class _Wording:
-    """What the rules read in one answer. Tests share responses, so they share this."""
+    """What the rules read in one answer, and in the turns that it answers."""
 
     def __init__(self, text: str, turns: tuple[str, ...]) -> None:
-        self._words = _WORD.findall(text.casefold())
-        self._asked = _WORD.findall(" ".join(turns).casefold())
+        self.text = text
+        self._turns = turns
+
+    @cached_property
+    def _words(self) -> list[str]:
+        return _words(self.text)
+
+    @cached_property
+    def _asked(self) -> list[str]:
+        return _words(" ".join(self._turns))
+
+    @cached_property
+    def is_echo(self) -> bool:
+        return any(self._words == _words(turn) for turn in self._turns[-1:]) or (
+            len(self._turns) > 1 and self._words == self._asked
+        )
 
     @cached_property
     def novelty(self) -> float:
         """The share of its letters that do not repeat earlier ones. Numbering hides no loop."""
+        # Text that does not compress well is no loop, and that is far quicker to see.
+        encoded = self.text.encode(errors="replace").translate(None, b"0123456789")
+        if len(zlib.compress(encoded, 1)) > _LOOP_COMPRESSED * len(encoded) + _ZLIB_OVERHEAD:
+            return 1
         letters = "".join(word for word in self._words if not word.isdigit())
-        windows = [letters[at : at + _LOOP_WINDOW] for at in range(len(letters) - _LOOP_WINDOW)]
-        return len(set(windows)) / len(windows) if windows else 1
+        starts = range(len(letters) - _LOOP_WINDOW)
+        return (
+            len({letters[at : at + _LOOP_WINDOW] for at in starts}) / len(starts) if starts else 1
+        )
 
     @cached_property
-    def echoes(self) -> bool:
-        """Taking a few words from the prompt, as a choice between two does, is no echo."""
-        own, asked = set(pairwise(self._words)), set(pairwise(self._asked))
-        shared = len(own & asked)
-        if not shared:
-            return bool(self._words) and self._words == self._asked
-        return shared >= max(_ECHOED * len(own), min(_LEAST_ECHO, len(asked)))
+    def _length(self) -> int:
+        is_unspaced = 2 * len(_HAS_UNSPACED.findall(self.text)) > len(self._words)
+        return _UNSPACED_PHRASE if is_unspaced else _PHRASE
 
     @cached_property
     def phrases(self) -> list[int]:
-        """Every run of five words. Each end counts as three, so that short answers have some."""
-        padded = [*[""] * _EDGE, *self._words, *[""] * _EDGE]
-        return list(map(hash, zip(*(padded[at:] for at in range(_PHRASE)), strict=False)))
+        """Every run of words. Each end counts as half a run, so that short answers have some."""
+        edge = [""] * (self._length // 2 + 1)
+        padded = [*edge, *self._words, *edge]
+        return list(map(hash, zip(*(padded[at:] for at in range(self._length)), strict=False)))
 
     def is_made_of(self, common: set[int]) -> bool:
         """Words from its own prompt are passed over, since a stock reply may name the subject."""
         starts = [at for at, phrase in enumerate(self.phrases) if phrase in common]
         if not starts:
             return False
-        covered = {at + offset - _EDGE for at in starts for offset in range(_PHRASE)}
+        edge = self._length // 2 + 1
+        covered = {at + offset - edge for at in starts for offset in range(self._length)}
         asked = set(self._asked)
+        # An answer that is taken from its prompt, as a correction is, is judged by all its words.
         own = [at for at, word in enumerate(self._words) if word not in asked or at in covered]
+        own = own if 3 * len(own) >= len(self._words) else list(range(len(self._words)))
         return sum(at in covered for at in own) >= _ALIKE * len(own)
 
 
-_document = lru_cache(maxsize=2**14)(Document)
+def _words(text: str) -> list[str]:
+    return _WORD.findall(text.casefold())
+
+
+# Tests share a model's responses, so they share this work.
 _wording = lru_cache(maxsize=2**13)(_Wording)
 
 
-@dataclass(frozen=True)
-class Answer:
-    """A response, ready to be counted."""
-
-    prompt_index: int
-    request: Request
-    response: Response
-    document: Document
-    wording: _Wording
-
-    @classmethod
-    def of(cls, index: int, request: Request, response: Response, counting: Counting) -> "Answer":
-        text, turns = response.answer, tuple(message.content for message in request.messages)
-        return cls(index, request, response, _document(text, counting), _wording(text, turns))
-
-
-class Evidence:
-    """The responses to one group of prompts, sorted by the rules."""
-
-    def __init__(self, drawn: Sequence[Answer], marker: Marker, settings: SuiteSettings) -> None:
-        self._drawn = drawn
-        self._limit = settings.max_unanswered
-        rules = [_unreadable(answer, marker) for answer in drawn]
-        self.readable = [answer for answer, rule in zip(drawn, rules, strict=True) if not rule]
-        """All that has text to count, whatever the text."""
-        common = _common_phrases(self.readable)
-        self.answers: list[Answer] = []
-        """What a verdict rests on."""
-        self._aside: dict[Rule, list[Answer]] = defaultdict(list)
-        for answer, rule in zip(drawn, rules, strict=True):
-            rule = rule or _degenerate(answer, common, settings.allow_answers)
-            if rule:
-                self._aside[rule].append(answer)
-            # A mark that was written stays counted, so that no rule can hide one.
-            if not rule or (rule in _TEXT_RULES and answer.document.count(marker)):
-                self.answers.append(answer)
-        self._require_sound_decoding()
-
-    @property
-    def unanswered(self) -> int:
-        return sum(map(len, self._aside.values()))
-
-    @property
-    def set_aside(self) -> list[SetAside]:
-        """By rule, the commonest first."""
-        found = [
-            SetAside(rule=rule, count=len(aside), example=_shown(aside[0]))
-            for rule, aside in self._aside.items()
-        ]
-        return sorted(found, key=lambda aside: -aside.count)
-
-    def shortfall(self) -> str | None:
-        """Why these responses are no ground for a verdict, if they are not."""
-        drawn = len(self._drawn)
-        if self.unanswered < drawn and self.unanswered / drawn <= self._limit:
-            return None
-        found = self.set_aside
-        causes = [
-            f"{aside.count} of {drawn} responses {_MEANINGS[aside.rule]} [{aside.rule}]"
-            + (f", such as {aside.example!r}" if aside.example else "")
-            for aside in found
-        ]
-        text = f"{'; '.join(causes)}; max_unanswered is {self._limit * 100:g}%"
-        if found[0].rule in _TEXT_RULES:
-            text += f". If such answers are right here, add `allow_answers: [{found[0].rule}]`"
-        return text
-
-    def _require_sound_decoding(self) -> None:
-        """A wrong decoder spoils just the answers that have marks, however few they are."""
-        garbled = self._aside.get("garbled", [])
-        spoilt = [answer for answer in garbled if misread(answer.response.answer)]
-        texts = (answer.response.answer for answer in self.readable)
-        if (spoilt and not any(map(_INTACT_PUNCTUATION.search, texts))) or (
-            len(garbled) > self._limit * len(self._drawn)
-        ):
-            first = (spoilt or garbled)[0]
-            raise BackendError(
-                f"{len(garbled)} of {len(self._drawn)} responses are garbled, so marks cannot be "
-                f"counted: the answer to {first.request.excerpt} holds "
-                f"{hides_marks(first.response.answer)}. Mend how the text is decoded or saved."
-            )
-
-
-def _unreadable(answer: Answer, marker: Marker) -> Rule | None:
-    if answer.response.fault:
-        return "fault"
-    if hides_marks(answer.response.answer):
-        return "garbled"
-    return None if is_answer(answer.document, marker) else "empty"
-
-
-def _degenerate(answer: Answer, common: set[int], allowed: Iterable[Rule]) -> Rule | None:
-    """The first rule that fits speaks for the answer, so allowing that one is enough."""
-    wording = answer.wording
-    rule: Rule | None = None
-    if wording.novelty <= (_LOOP_IF_CUT if answer.response.truncated else _LOOP_IF_FINISHED):
-        rule = "loop"
-    elif wording.echoes:
-        rule = "echo"
-    elif wording.is_made_of(common):
-        rule = "alike"
-    return rule if rule and rule not in allowed else None
-
-
-def _common_phrases(answers: Sequence[Answer]) -> set[int]:
+def _common_phrases(answers: Sequence[tuple[int, _Wording]]) -> set[int]:
     """Those in many answers, and to several prompts: one prompt's samples may rightly agree."""
-    counts = Counter(phrase for answer in answers for phrase in set(answer.wording.phrases))
+    counts = Counter(phrase for _, wording in answers for phrase in set(wording.phrases))
     least = max(_COMMON_PROMPTS, math.ceil(_COMMON_ANSWERS * len(answers)))
     frequent = {phrase for phrase, count in counts.items() if count >= least}
     by_prompt: dict[int, set[int]] = defaultdict(set)
-    for answer in answers:
-        by_prompt[answer.prompt_index] |= frequent.intersection(answer.wording.phrases)
+    for prompt, wording in answers:
+        by_prompt[prompt] |= frequent.intersection(wording.phrases)
     prompts = Counter(phrase for phrases in by_prompt.values() for phrase in phrases)
-    several = min(_COMMON_PROMPTS, len(by_prompt))
-    return {phrase for phrase, count in prompts.items() if count >= several}
+    return {phrase for phrase, count in prompts.items() if count >= _COMMON_PROMPTS}
 
 
-def _shown(answer: Answer) -> str:
-    line = " ".join((answer.response.fault or answer.response.answer).split())
+def _shown(text: str) -> str:
+    line = " ".join(text.split())
     return line[:_SHOWN] + "..." * (len(line) > _SHOWN)

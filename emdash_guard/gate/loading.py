@@ -21,26 +21,25 @@ from emdash_guard.model.exchange import Effort
 
 Locate = Callable[[Loc, str], InputError]
 """Makes the error for a message about one place in a suite."""
-Recorded = Callable[[], list[Prompt] | None]
-"""Gives the prompts that the model's recorded responses answer, if it is such a file."""
 
 
-def load_suite(path: Path, recorded: Recorded = lambda: None) -> list[Case]:
+def load_suite(path: Path, *, is_recorded: bool = False) -> list[Case]:
+    """`is_recorded` says that the model is a file of responses, so a test needs no prompts."""
     if problem := misnamed(path):
         raise InputError(problem)
     file = load_yaml(path)
-    return Resolver(file.validate(Suite), path, file.error, recorded).cases()
+    return Resolver(file.validate(Suite), path, file.error, is_recorded).cases()
 
 
 class Resolver:
     """Fills in each test's settings, marker and prompts."""
 
-    def __init__(self, suite: Suite, path: Path, locate: Locate, recorded: Recorded) -> None:
+    def __init__(self, suite: Suite, path: Path, locate: Locate, is_recorded: bool) -> None:
         self._suite = suite
         self._path = path
         self._locate = locate
         self._read_prompts = cache(read_prompt_file)
-        self._recorded = cache(recorded)
+        self._is_recorded = is_recorded
 
     def cases(self) -> list[Case]:
         markers = self._markers()
@@ -96,7 +95,8 @@ class Resolver:
         return Case(self._path.name, test, "replay", once, marker, groups, dial, contexts=saved)
 
     def _with_suite_settings(self, test: SuiteTest) -> SuiteTest:
-        inherited = SuiteSettings.model_fields.keys() - test.model_fields_set
+        given = self._suite.model_fields_set & SuiteSettings.model_fields.keys()
+        inherited = given - test.model_fields_set
         return test.model_copy(update={key: getattr(self._suite, key) for key in inherited})
 
     def _source(self, index: int, test: SuiteTest) -> PromptFile:
@@ -104,18 +104,27 @@ class Resolver:
             where = tuple((field, str(value)) for field, value in test.where.items())
             with self._at_setting(index, "prompts"):
                 path = self._path.parent / test.prompts
-                return self._read_prompts(path, prompt_field=test.prompt_field, where=where)
+                return self._read_prompts(
+                    path,
+                    prompt_field=test.prompt_field,
+                    where=where,
+                    expected_field=test.expected_field if test.answers else None,
+                )
         own = self._suite.tests[index].model_fields_set
-        for key in ("prompt_field", "where"):
+        for key in ("prompt_field", "where", "expected_field"):
             # A test with a list of its own does not inherit the way to read the suite's file.
             if getattr(test, key) and (key in own or "prompts" not in own):
-                option = f"--emdash-{key.replace('_', '-')}"
+                option = f" For --model's, use --emdash-{key.replace('_', '-')}."
+                hint = "" if key == "expected_field" else option
                 with self._at_setting(index, key):
-                    raise InputError(
-                        f"this needs a file in `prompts:`. For --model's, use {option}."
-                    )
-        if prompts := test.prompts or self._recorded():
-            return PromptFile(prompts)
+                    raise InputError(f"this needs a file in `prompts:`.{hint}")
+        if test.prompts or (self._is_recorded and not test.compliance):
+            return PromptFile(test.prompts or [])
+        if self._is_recorded:
+            message = (
+                "this test needs `prompts:`, to find each one with and without the instruction."
+            )
+            raise self._locate(("tests", index), message)
         raise self._locate(
             ("tests", index),
             "this test has no prompts. Add `prompts:` to it or to the suite, or run it with a "
@@ -128,7 +137,7 @@ class Resolver:
         with self._at_setting(index, "exclude_tags"):
             dropped = set(tagged(prompts, test.exclude_tags or []))
             kept = [prompt for prompt in kept if prompt not in dropped]
-            if not kept:
+            if prompts and not kept:
                 raise InputError("no prompt is left. Exclude fewer tags.")
         with self._at_setting(index, "format"):
             _require_fit_for_format(test, kept)

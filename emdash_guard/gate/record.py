@@ -9,8 +9,10 @@ from pydantic import Field, ValidationError
 
 from emdash_guard import __version__
 from emdash_guard.backends.base import Spending
+from emdash_guard.backends.recorded import RecordedReply
 from emdash_guard.errors import InputError
 from emdash_guard.files.problems import first_problem
+from emdash_guard.files.prompts import LABELS
 from emdash_guard.files.responses import RUN_FILE
 from emdash_guard.gate.result import Example, Result, Stored
 from emdash_guard.model.digests import digest
@@ -54,6 +56,8 @@ class Run(Stored):
     baseline: BaselineUsed | None = None
     finished: bool = True
     """False in the record that a run leaves while it is under way."""
+    saved: bool = True
+    """False if its tests passed and its folder could not be written whole."""
     partial: str | None = None
     """Which of the gate's tests did not run."""
     all_samples: bool = False
@@ -82,6 +86,26 @@ def response_row(request: Request, response: Response) -> dict[str, Any]:
         "response": response.answer,
         **asked,
         **{key: value for key, value in vars(response).items() if key != "answer"},
+    }
+
+
+def logged_row(reply: RecordedReply) -> dict[str, Any]:
+    """A line of `responses.jsonl` for a reply that no test asked for, with what its row stated."""
+    prompt, response = reply.prompt, reply.response
+    stated = {
+        **reply.stated.model_dump(),
+        **prompt.model_dump(include=set(LABELS)),
+        **vars(response),
+        "reasoning_effort": reply.effort,
+        "expected_answer": prompt.expected and prompt.expected.as_typed(),
+        "answer": None,
+    }
+    return {
+        "id": f"{reply.number:016x}",
+        "prompt": prompt.text,
+        "response": response.answer,
+        "messages": [turn.as_data() for turn in prompt.turns],
+        **{key: value for key, value in stated.items() if value not in (None, ())},
     }
 
 

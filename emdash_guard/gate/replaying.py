@@ -88,7 +88,7 @@ def _readings(
 
 def _against(baseline: Baseline, case: Case, now: Floats) -> AgainstBaseline:
     """A one-sided t test, paired by prompt."""
-    stored, obstacle = counterpart(baseline.run, case)
+    stored, obstacle = counterpart(baseline.run, case, conditions_of(case))
     if stored is None or len(stored.separations) != len(now):
         return AgainstBaseline(obstacle=obstacle or "the baseline has no readings for this test")
     then, tolerance = np.array(stored.separations), case.test.baseline_tolerance

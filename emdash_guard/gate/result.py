@@ -51,8 +51,9 @@ class Stored(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
 
 
+_NOT_OF_MARKS = ("dial", "separation", "answers")
 TextRule = Literal["loop", "echo", "alike"]
-Rule = Literal["fault", "empty", "garbled"] | TextRule
+Rule = Literal["fault", "empty", "garbled", "language", "code"] | TextRule
 
 
 class SetAside(Stored):
@@ -111,6 +112,8 @@ class GroupSummary(Stored):
     """The share of the answers' text that was not counted, as code or links."""
     words: dict[_Storable, int] = {}
     """The marks of a word list, by word."""
+    right: int | None = None
+    """In an `answers` test, how many of the answers were right."""
 
 
 class Rise(Stored):
@@ -128,16 +131,29 @@ class Rise(Stored):
     """This comparison's part of the run's chance of a false alarm."""
     visible: float
     """The lowest `after` that would be caught 9 times in 10. Infinite if none would."""
+    rules_out_doubling: bool = False
 
     @property
     def real(self) -> bool:
         return self.p <= self.alpha
+
+    @property
+    def could_miss_doubling(self) -> bool:
+        can_double = self.before > 0 and not (self.scale == "share" and self.before > 1 / 2)
+        is_decided = self.real or self.rules_out_doubling
+        return can_double and not is_decided and self.visible > 2 * self.before
 
 
 class AgainstBaseline(Stored):
     rises: list[Rise] = []
     obstacle: str | None = None
     """Why the runs are not comparable."""
+
+    @property
+    def could_miss_doubling(self) -> bool:
+        """Of the habit in the test as a whole."""
+        whole = [rise for rise in self.rises if rise.group == "all"] or self.rises
+        return self.holds and any(rise.could_miss_doubling for rise in whole)
 
     @property
     def holds(self) -> bool:
@@ -149,6 +165,8 @@ class Example(Stored):
     prompt: _Storable
     answer: _Storable
     spans: list[tuple[int, int]]
+    expected: _Storable | None = None
+    """Beside a wrong answer, the right one."""
 
 
 class Result(Stored):
@@ -182,6 +200,10 @@ class Result(Stored):
     """The model was asked for less reasoning than it may be served with."""
     prompts_from: str | None = None
     """Which fields of a data file held the prompts."""
+    looks_broken: bool = False
+    """It is a sanity test, and too few of its easy questions were answered."""
+    weak_baseline: bool = False
+    """It saw the habit, but too seldom for a later run to be sure of catching a doubling."""
 
     @property
     def has_evidence(self) -> bool:
@@ -193,8 +215,8 @@ class Result(Stored):
 
     @property
     def has_too_many(self) -> bool:
-        """Steering could mend it: it did not lack evidence, want more marks, or read a dial."""
-        if self.passed or self.no_evidence or self.assertion in ("dial", "separation"):
+        """Steering could mend it: it counted marks, had evidence, and found too many."""
+        if self.passed or self.no_evidence or self.assertion in _NOT_OF_MARKS:
             return False
         over = any(not c.holds and c.max is not None and c.estimate > c.max for c in self.checks)
         rose = self.baseline is not None and any(rise.real for rise in self.baseline.rises)

@@ -24,6 +24,7 @@ from emdash_guard.files.values import (
     format_version,
 )
 from emdash_guard.gate.assertions import (
+    AnswersAssertion,
     Assertion,
     CliffAssertion,
     ComplianceAssertion,
@@ -87,7 +88,7 @@ class Decoding(StrictModel):
 
 
 VERSION = 1
-ASSERTIONS = ("rate", "share", "cliff", "compliance", "dial", "separation")
+ASSERTIONS = ("rate", "share", "cliff", "compliance", "answers", "dial", "separation")
 _REPLAY_KEYS = {"name", "separation", "unsettled", "baseline_tolerance"}
 
 Prompts = Annotated[
@@ -114,6 +115,8 @@ class SuiteSettings(StrictModel):
     """A list, or a file relative to the suite. By default, what recorded responses answer."""
     prompt_field: Text | None = None
     """The field of that file that holds the prompt, if its name is unusual."""
+    expected_field: Text | None = None
+    """The field of that file that holds the right answer, if its name is unusual."""
     where: dict[Text, str | int | bool] = Field(default_factory=dict)
     """Keep the file's records whose fields have these values."""
     tags: Words | None = None
@@ -142,7 +145,7 @@ class SuiteSettings(StrictModel):
     unsettled: Policy = "estimate"
     """What decides a result whose interval still spans its bound."""
     max_unanswered: Share = 0.1
-    """A test fails when more of its responses than this hold no answer."""
+    """A test fails when more of its responses than this are blank, faulty or unreadable."""
     allow_answers: TextRules = Field(default_factory=list)
     """Count answers that are `alike`, `echo` the prompt or `loop`, where that is right."""
     baseline_tolerance: Share = 0.2
@@ -165,6 +168,7 @@ class SuiteTest(SuiteSettings):
     share: ShareAssertion | None = None
     cliff: CliffAssertion | None = None
     compliance: ComplianceAssertion | None = None
+    answers: AnswersAssertion | None = None
     dial: DialAssertion | None = None
     separation: SeparationAssertion | None = None
 

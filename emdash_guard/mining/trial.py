@@ -8,7 +8,7 @@ from scipy.stats import fisher_exact
 
 from emdash_guard.errors import BackendError
 from emdash_guard.files.prompts import Prompt
-from emdash_guard.gate.evidence import Answer, Evidence
+from emdash_guard.gate.evidence import Evidence
 from emdash_guard.gate.schema import SuiteSettings
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.marker import Marker
@@ -134,16 +134,12 @@ class Trial:
         )
 
     def _set_aside(self, transcripts: Sequence[Transcript]) -> dict[str, int]:
-        answers = [
-            Answer.of(
-                at // self._samples, t.request, Response(t.answer, truncated=t.truncated), "prose"
+        evidence = Evidence(self._subject.markers[0], SuiteSettings())
+        for at, transcript in enumerate(transcripts):
+            response = Response(transcript.answer, truncated=transcript.truncated)
+            evidence.add(
+                at // self._samples, transcript.request, response, Document(response.answer)
             )
-            for at, t in enumerate(transcripts)
-        ]
-        try:
-            evidence = Evidence(answers, self._subject.markers[0], SuiteSettings())
-        except BackendError:  # the gate would refuse them all
-            return {"garbled": len(answers)}
         return {aside.rule: aside.count for aside in evidence.set_aside}
 
     def _per_prompt(self, values: Sequence[float]) -> list[float]:

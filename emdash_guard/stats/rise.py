@@ -7,6 +7,7 @@ statistic is that of the paired sign-flip test.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 
 import numpy as np
@@ -15,6 +16,8 @@ from scipy import special
 
 POWER = 0.9
 """A rise counts as visible when it would be caught this often."""
+_PLANNED_POWER = 0.97
+"""Above POWER, since a run that stops on reaching a count has overestimated its rate a little."""
 _LEAST_SKEW = 1e-3
 
 Floats = NDArray[np.float64]
@@ -37,11 +40,45 @@ class PerPrompt:
         columns = np.ones(len(values)), values, values**2, np.asarray(sizes, dtype=float)
         return cls(*(np.bincount(index, column, count).astype(float) for column in columns))
 
+    @classmethod
+    def joined(cls, groups: Sequence["PerPrompt"]) -> "PerPrompt":
+        return cls(*map(np.concatenate, zip(*map(astuple, groups), strict=True)))
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PerPrompt) and np.array_equal(astuple(self), astuple(other))
 
     def only(self, kept: NDArray[np.bool_]) -> "PerPrompt":
         return PerPrompt(self.answers[kept], self.marks[kept], self.squares[kept], self.sizes[kept])
+
+    def bursts(self) -> float:
+        """How many independent marks would be as noisy as these, which come several at a time."""
+        return float(self.marks.sum() / _dispersion(self))
+
+
+def bursts_to_show_doubling(ratio: float, alpha: float) -> float:
+    """What one run needs for a second of its size, at twice its rate, to be shown above `ratio`.
+
+    This solves `Pairs.least_visible` for the earlier marks.
+    """
+    due = ratio / (1 + ratio)
+    errors = special.ndtri(1 - alpha) + special.ndtri(_PLANNED_POWER)
+    return float(3 * errors**2 * due * (1 - due) / (2 - 3 * due) ** 2) if ratio < 2 else math.inf
+
+
+def most_bursts(seen: float) -> float:
+    """The upper 99.5% limit of a Poisson count."""
+    return float(special.gammaincinv(seen + 1, 0.995))
+
+
+def _dispersion(*runs: PerPrompt) -> float:
+    """Variance for each mark, from each run alone. A lone answer is all noise."""
+    spread = marks = squares = 0.0
+    for side in runs:
+        within = (side.answers * side.squares - side.marks**2) / np.maximum(side.answers - 1, 1)
+        spread += np.where(side.answers > 1, within, side.squares).sum()
+        marks, squares = marks + side.marks.sum(), squares + side.squares.sum()
+    # Answers that happen to agree still get a Poisson's variance, or a reading's own size.
+    return max(spread, min(marks, squares)) / marks if marks else 1.0
 
 
 @dataclass(frozen=True)
@@ -89,7 +126,7 @@ class Pairs:
         before, after = self.before, self.after
         due = ratio * after.sizes.sum() / (before.sizes.sum() + ratio * after.sizes.sum())
         errors = special.ndtri(1 - alpha) + special.ndtri(POWER)
-        margin = errors * math.sqrt(due * (1 - due) * self._dispersion())
+        margin = errors * math.sqrt(due * (1 - due) * _dispersion(before, after))
         # Solves (1 - due) * total - earlier = margin * sqrt(total) for both runs' total marks.
         earlier = before.marks.sum()
         root = (margin + math.sqrt(margin**2 + 4 * (1 - due) * earlier)) / (2 * (1 - due))
@@ -117,16 +154,6 @@ class Pairs:
         unbiased = squares - worth_squared * (marks**2 - squares) / (worth**2 - worth_squared)
         pearson = worth * (before.squares + after.squares / weight) - marks**2
         return np.maximum(unbiased, pearson / (before.answers + after.answers - 1))
-
-    def _dispersion(self) -> float:
-        """Variance for each mark, from each run alone. A lone answer is all noise."""
-        spread = marks = squares = 0.0
-        for side in (self.before, self.after):
-            within = (side.answers * side.squares - side.marks**2) / np.maximum(side.answers - 1, 1)
-            spread += np.where(side.answers > 1, within, side.squares).sum()
-            marks, squares = marks + side.marks.sum(), squares + side.squares.sum()
-        # Answers that happen to agree still get a Poisson's variance, or a reading's own size.
-        return max(spread, min(marks, squares)) / marks if marks else 1.0
 
     def _swamped(self) -> "Pairs":
         """The clearest rise that these answers could show."""

@@ -11,7 +11,13 @@ from emdash_guard.gate.case import Case
 from emdash_guard.gate.loading import is_meant_as_suite, load_suite
 from emdash_guard.report.safe_text import printable
 from pytest_emdash import options
-from pytest_emdash.gate import BROKEN_SUITES, SUITE_SIZES, gate_of, logged_prompts, no_model_message
+from pytest_emdash.gate import (
+    BROKEN_SUITES,
+    SUITE_SIZES,
+    gate_of,
+    model_is_recorded,
+    no_model_message,
+)
 
 
 def collector_for(path: Path, parent: pytest.Collector) -> pytest.Collector | None:
@@ -21,7 +27,7 @@ def collector_for(path: Path, parent: pytest.Collector) -> pytest.Collector | No
 class SuiteFile(pytest.File):
     def collect(self) -> Iterator["SuiteItem"]:
         try:
-            cases = load_suite(self.path, lambda: logged_prompts(self.config))
+            cases = load_suite(self.path, is_recorded=model_is_recorded(self.config))
         except EmdashError as error:
             self.config.stash.setdefault(BROKEN_SUITES, []).append(self.path.name)
             raise self.CollectError(printable(str(error))) from error

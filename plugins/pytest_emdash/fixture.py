@@ -11,7 +11,7 @@ from emdash_guard.gate.case import Case
 from emdash_guard.gate.loading import Resolver
 from emdash_guard.gate.result import Result
 from emdash_guard.gate.schema import Decoding, Suite, SuiteSettings
-from pytest_emdash.gate import gate_of, logged_prompts
+from pytest_emdash.gate import gate_of, model_is_recorded
 
 
 class Emdash:
@@ -49,7 +49,7 @@ class Emdash:
             Suite.model_validate(suite),
             self._item.path,
             lambda _, message: InputError(message),
-            lambda: logged_prompts(self._item.config),
+            model_is_recorded(self._item.config),
         ).cases()
 
     count = staticmethod(api.count)

@@ -1,7 +1,7 @@
 """Runs cases against the model, in the process that runs the tests."""
 
 import json
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
@@ -11,19 +11,21 @@ from typing import Any
 import pytest
 
 from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.select import open_backend, recorded_prompts
+from emdash_guard.backends.recorded import RecordedBackend
+from emdash_guard.backends.select import is_recorded, open_backend
 from emdash_guard.errors import EmdashError
 from emdash_guard.files.destination import require_writable
 from emdash_guard.files.markers import choose_markers, markers_yaml
-from emdash_guard.files.prompts import Prompt
 from emdash_guard.gate.baseline import Baseline
 from emdash_guard.gate.case import Case
-from emdash_guard.gate.evidence import Answer, Evidence
-from emdash_guard.gate.record import Run, response_row
+from emdash_guard.gate.evidence import READABLE, Evidence
+from emdash_guard.gate.planning import plan_run
+from emdash_guard.gate.record import Run, logged_row, response_row
 from emdash_guard.gate.responder import Responder
 from emdash_guard.gate.result import Result
 from emdash_guard.gate.running import run_case
 from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.markers.document import Document
 from emdash_guard.markers.marker import Marker
 from emdash_guard.model.exchange import Request, Response
 from emdash_guard.report.run import wording
@@ -38,6 +40,7 @@ SUITE_SIZES = pytest.StashKey[dict[Path, int]]()
 """How many tests each collected suite has, selected or not."""
 RUNS_FOLDER = Path("emdash-runs")
 GATE = pytest.StashKey["Gate"]()
+_REPLIES_A_STEP = 1000
 RAN = "emdash_ran"
 DISPATCH = "emdash_dispatch"
 """The attribute of a test's report that carries its findings to the controller, as JSON."""
@@ -47,6 +50,9 @@ DISPATCH = "emdash_dispatch"
 class _Findings:
     results: list[str] = field(default_factory=list)
     rows: list[dict[str, Any]] = field(default_factory=list)
+    judged: str = ""
+    """For each reply of a file that is judged whole, "1" if this test judged it. The controller
+    copies those replies itself, since they may be too many to carry."""
     error: str | None = None
     markers: str | None = None
     """The run's own markers so far, as a markers file, if this test added one."""
@@ -94,8 +100,12 @@ def as_asked(config: pytest.Config, case: Case) -> Case:
     return case.with_all_samples() if options.value(config, "all_samples") else case
 
 
-def logged_prompts(config: pytest.Config) -> list[Prompt] | None:
-    return recorded_prompts(backend_settings(config)) if options.model(config) else None
+def model_is_recorded(config: pytest.Config) -> bool:
+    """A model that cannot be found may be a mistyped file, and is each test's error."""
+    try:
+        return bool(options.model(config)) and is_recorded(backend_settings(config))
+    except EmdashError:
+        return True
 
 
 class Gate:
@@ -107,6 +117,7 @@ class Gate:
         self._progress = ProgressLine(quiet=config.getoption("verbose") < -1)
         self._responder: Responder | None = None
         self._markers: dict[str, Marker] = {}
+        self._most_requests: int | None = None
         self._python_tests: set[pytest.Item] = set()
 
     def check(self, item: pytest.Item, case: Case) -> Result:
@@ -117,7 +128,17 @@ class Gate:
         with self._reporting_errors(item):
             backend = self._open(item.session).backend
             respond, is_red = partial(self._respond, item), item.session.testsfailed > 0
-            result = run_case(case, backend, respond, baseline, is_red=is_red)
+            with self._noting_replies(item) as on_reply:
+                result = run_case(
+                    case,
+                    backend,
+                    respond,
+                    baseline,
+                    is_red=is_red,
+                    tests=sum(map(uses_model, item.session.items)),
+                    may_sample_on=self._cap_allows_all_samples(item.session),
+                    on_reply=on_reply,
+                )
         _findings(item).results.append(result.model_dump_json())
         item.user_properties.append(("emdash_settled", result.settled))
         item.user_properties += [
@@ -143,15 +164,56 @@ class Gate:
         prompts: dict[object, int] = {}
         with self._reporting_errors(item):
             responses = self._respond(item, requests)
-            drawn = [
-                Answer.of(prompts.setdefault(q.messages, len(prompts)), q, response, "literal")
-                for q, response in zip(requests, responses, strict=True)
-            ]
-            evidence = Evidence(drawn, case.marker, case.test)
-        if shortfall := evidence.shortfall():
+            evidence = Evidence(
+                case.marker, case.test, is_log=self._open(item.session).backend.is_log
+            )
+            documents = [Document(response.answer, "literal") for response in responses]
+            for request, response, document in zip(requests, responses, documents, strict=True):
+                number = prompts.setdefault(request.messages, len(prompts))
+                evidence.add(number, request, response, document)
+            shortfall = evidence.shortfall()
+        if shortfall:
             pytest.fail(printable(f"No evidence: {shortfall}."), pytrace=False)
-        counted = set(map(id, evidence.answers))
-        return [answer.response.answer if id(answer) in counted else "" for answer in drawn]
+        return [
+            text.text if rule is None or (rule in READABLE and text.count(case.marker)) else ""
+            for text, rule in zip(documents, evidence.rules, strict=True)
+        ]
+
+    def logged_rows(self, judged: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+        """The run's rows for the replies that tests of a whole file judged. `judged` is by test."""
+        # Under xdist the file was read by a worker, so the controller reads it again.
+        responder = self._responder
+        backend = responder.backend if responder else open_backend(backend_settings(self._config))
+        assert isinstance(backend, RecordedBackend)
+        for reply in backend.replies():
+            at = slice(reply.number, reply.number + 1)
+            if tests := [test for test, flags in judged.items() if flags[at] == "1"]:
+                yield logged_row(reply) | {"tests": tests}
+
+    @contextmanager
+    def _noting_replies(self, item: pytest.Item) -> Iterator[Callable[[int], None]]:
+        numbers = {at for at, flag in enumerate(_findings(item).judged) if flag == "1"}
+        with self._progress.showing(lambda done, _: f"{done:,} replies for {item.name}") as show:
+
+            def note(number: int) -> None:
+                numbers.add(number)
+                if not len(numbers) % _REPLIES_A_STEP:
+                    show(len(numbers), 0)
+
+            yield note
+        flags = ("01"[number in numbers] for number in range(max(numbers, default=-1) + 1))
+        _findings(item).judged = "".join(flags)
+
+    def _cap_allows_all_samples(self, session: pytest.Session) -> bool:
+        """Samples for a baseline's sake must not use up requests that a later verdict needs."""
+        if (cap := self._option("max_requests")) is None:
+            return True
+        if self._most_requests is None:
+            cases = [
+                as_asked(self._config, case) for case in filter(None, map(case_of, session.items))
+            ]
+            self._most_requests = plan_run(cases, list).most.requests
+        return bool(cap >= self._most_requests)
 
     def _respond(self, item: pytest.Item, requests: Sequence[Request]) -> list[Response]:
         responder, tests = self._open(item.session), list(filter(uses_model, item.session.items))

@@ -5,8 +5,9 @@ It runs on the controller, so a worker that dies takes no finished result with i
 
 import json
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,19 @@ from emdash_guard.gate.reopening import earlier_answers
 from emdash_guard.gate.result import Result
 from emdash_guard.model.names import recording
 from emdash_guard.report.blocks import Page
-from emdash_guard.report.run.files import begin_run, check_folder, responses_folder, write_run
+from emdash_guard.report.run.files import (
+    begin_run,
+    check_folder,
+    holding,
+    responses_folder,
+    withdraw_pass,
+    write_run,
+)
 from emdash_guard.report.run.page import run_page
 from emdash_guard.report.safe_text import printable
 from emdash_guard.report.terminal import print_page
 from pytest_emdash import options
-from pytest_emdash.gate import DISPATCH, RAN, RUNS_FOLDER
+from pytest_emdash.gate import DISPATCH, GATE, RAN, RUNS_FOLDER
 
 _LOG_WIDTH = 140
 _LISTING = ("collectonly", "showfixtures", "show_fixtures_per_test", "setuponly", "cacheshow")
@@ -56,6 +64,8 @@ class Recorder:
         self._results: dict[str, Result] = {}
         self._errors: dict[str, str] = {}
         self._rows: dict[str, dict[str, Any]] = {}
+        self._judged: dict[str, str] = {}
+        self._held = ExitStack()
         self._markers: str | None = None
         self._ran: set[str] = set()
         self._latest: dict[str, Any] = {}
@@ -73,10 +83,14 @@ class Recorder:
             return
         try:
             check_folder(self._folder, self._recording())
+            self._held.enter_context(holding(self._folder))
             replaced = self._baseline if self._replaces_baseline else None
             begin_run(self._folder, self._record(finished=False), replaced)
         except EmdashError as error:
             raise pytest.UsageError(printable(f"--emdash-out: {error}")) from None
+
+    def pytest_unconfigure(self) -> None:
+        self._held.close()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if getattr(report, RAN, False):
@@ -91,6 +105,8 @@ class Recorder:
         self._markers = self._latest["markers"] or self._markers
         if self._latest["error"]:
             self._errors[report.nodeid] = self._latest["error"]
+        if self._latest["judged"]:
+            self._judged[report.nodeid] = self._latest["judged"]
         for row in self._latest["rows"]:
             self._rows.setdefault(row["id"], row | {"tests": []})["tests"].append(report.nodeid)
 
@@ -117,6 +133,10 @@ class Recorder:
         for note in self._notes:
             terminalreporter.write_line(printable(note))
 
+    @property
+    def _has_rows(self) -> bool:
+        return bool(self._rows or self._judged)
+
     def _recording(self) -> Path | None:
         """A model that cannot be found is each test's error, not this check's."""
         with suppress(EmdashError):
@@ -129,14 +149,19 @@ class Recorder:
         green = all(result.passed for result in self._results.values()) and not self._errors
         passed = green and session.exitstatus == pytest.ExitCode.OK
         self._run = self._record(passed=passed, partial=self._partial())
-        if not (self._rows or self._out):
+        if not (self._has_rows or self._out):
             return
+        logged = self._config.stash[GATE].logged_rows(self._judged) if self._judged else ()
+        rows = chain(self._rows.values(), logged) if self._has_rows else None
         try:
-            write_run(self._folder, self._run, self._rows.values(), self._markers)
+            write_run(self._folder, self._run, rows, self._markers)
             self._add_new_habits(self._run)
         except EmdashError as error:
             self._notes.append(f"error: {error}")
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+            if passed:
+                self._run = self._run.model_copy(update={"passed": False, "saved": False})
+                withdraw_pass(self._folder, self._run)
             return
         self._is_saved = True
         self._notes.append(f"Run saved in {self._name}, with report.html")
@@ -148,7 +173,7 @@ class Recorder:
     def _add_new_habits(self, run: Run) -> None:
         """After the verdict is stored, since the search takes a while and decides nothing."""
         stored = options.path(self._config, "baseline")
-        if not (self._baseline and run.baseline and stored and self._rows):
+        if not (self._baseline and run.baseline and stored and self._has_rows):
             return
         from emdash_guard.report.run.new_habits import new_habits
 

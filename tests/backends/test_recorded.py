@@ -4,7 +4,7 @@ from dataclasses import asdict
 import pytest
 
 from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.recorded import _RecordedRow
+from emdash_guard.backends.recorded import RecordedReply
 from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import InputError, RequestError
 from emdash_guard.gate.responder import Responder
@@ -75,11 +75,12 @@ def test_a_prompt_without_a_row_is_named(recorded):
         responses(backend, [ask("Where am I?")])
 
 
-@pytest.mark.parametrize("row", [{}, {"prompt": "p", "sampling": "hot"}])
-def test_a_bad_row_gives_its_line(recorded, row):
+@pytest.mark.parametrize(
+    "row", [{"prompt": ""}, {"prompt": "p", "sampling": "hot", "format": "json", "tags": {"a": 1}}]
+)
+def test_a_row_without_a_prompt_or_with_fields_of_its_own_is_still_a_reply(recorded, row):
     backend = recorded({"prompt": "p", "response": "a"}, {"response": "b", **row})
-    with pytest.raises(InputError, match=r"rows\.jsonl:2"):
-        backend.samples_held(ask("p"))
+    assert [reply.response.answer for reply in backend.replies()] == ["a", "b"]
 
 
 def test_a_spreadsheet_with_empty_cells(tmp_path):
@@ -99,7 +100,7 @@ def test_two_models_are_refused_until_one_is_chosen(recorded, tmp_path):
 
 def test_each_row_is_matched_once_however_many_samples_are_asked(recorded, monkeypatch):
     matched = []
-    monkeypatch.setattr(_RecordedRow, "answers", lambda row, *_: not matched.append(row))
+    monkeypatch.setattr(RecordedReply, "answers", lambda row, *_: not matched.append(row))
     backend = recorded(*({"prompt": "p", "response": str(n)} for n in range(500)))
     got = responses(backend, [ask("p", sample=n) for n in range(500)])
     assert ([int(response.answer) for response in got], len(matched)) == (list(range(500)), 500)

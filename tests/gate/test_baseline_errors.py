@@ -1,18 +1,29 @@
 """A short, seeded run of benchmarks/baseline_errors.py."""
 
-from benchmarks.baseline_errors import Scenario, alarms, caught_at_the_visible_rise
+import pytest
+
+from benchmarks.baseline_errors import RATE, Scenario, alarms, doubling
 from benchmarks.verdict_errors import shipped_cases
 
 
 def test_an_unchanged_model_seldom_fails_its_baseline():
-    assert alarms(Scenario(), trials=40).any(axis=1).mean() <= 0.05
+    assert alarms(Scenario(), trials=8).any(axis=1).mean() <= 0.05
 
 
-def test_a_doubled_rate_is_caught():
-    assert alarms(Scenario(factor=2), trials=20).any(axis=1).mean() >= 0.9
+def shipped(name):
+    return next(case for case in shipped_cases() if case.name == f"{name}[sampled]")
 
 
-def test_the_rise_that_it_says_it_could_see_is_caught():
-    case = next(case for case in shipped_cases() if case.name == "general rate[sampled]")
-    _, caught = caught_at_the_visible_rise(case, trials=60)
-    assert caught >= 0.85
+@pytest.mark.parametrize(
+    "name", ["conversational rate", "general share", "prohibition", "lively categories come first"]
+)
+def test_a_plain_run_is_a_baseline_that_catches_a_doubling_in_one_test(name):
+    caught, _ = doubling(shipped(name), trials=50)
+    assert caught >= 0.88
+
+
+@pytest.mark.parametrize("name", ["conversational rate", "Japanese essay dashes"])
+def test_a_doubling_that_is_too_rare_to_catch_is_not_missed_in_silence(name):
+    caught, silent = doubling(shipped(name), trials=50, rate=RATE / 4)
+    assert caught < 0.9
+    assert silent <= 0.1

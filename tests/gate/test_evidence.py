@@ -7,13 +7,15 @@ import pytest
 from emdash_guard.errors import BackendError
 from emdash_guard.files.prompts import Message
 from emdash_guard.files.responses import read_responses
-from emdash_guard.gate.evidence import Answer, Evidence
+from emdash_guard.gate.evidence import Evidence
 from emdash_guard.gate.schema import SuiteSettings
 from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.markers.document import Document
 from emdash_guard.model.exchange import Request, Response
 from emdash_guard.report.run import wording
 from emdash_guard.report.run.failure import explain
-from tests.support.gate_runs import CLEAN, DASHED, results, suite, varied, write_rows
+from tests.support.gate_runs import CLEAN, DASHED, live_results, results, suite, varied, write_rows
+from tests.support.loopback import completion, prompt_of
 from tests.support.study_data import study_file
 
 TOPICS = "kettle bicycle orchard violin glacier lantern saddle pebble harbour quilt ladder comet"
@@ -29,17 +31,23 @@ REFUSALS = [
 
 @pytest.fixture
 def judge(tmp_path):
-    """`answer` gives a prompt's text, or the fields of its row."""
+    """`answer` gives a prompt's text, or the fields of its row. They are a log's, unless `live`."""
 
-    def judge(answer, settings="", assertion="rate: {max: 0.5}"):
-        rows = []
-        for number, prompt in enumerate(ASKED):
+    def judge(answer, settings="", assertion="rate: {max: 0.5}", *, live=False, asked=ASKED):
+        rows = {}
+        for number, prompt in enumerate(asked):
             row = answer(number, prompt)
             row = row if isinstance(row, dict) else {"response": row}
-            rows.append(row | {"prompt": prompt, "response": varied(row["response"], prompt)})
-        path = suite(tmp_path, ASKED, f"{settings}\ntests:\n  - name: it\n    {assertion}")
-        [result] = results(path, write_rows(tmp_path / "rows.jsonl", rows))
-        return result
+            rows[prompt] = row | {"prompt": prompt, "response": varied(row["response"], prompt)}
+
+        def reply(body):
+            row = rows.get(prompt_of(body), {"response": "Hello."})
+            return completion(body, row["response"], "length" if row.get("truncated") else "stop")
+
+        path = suite(tmp_path, asked, f"{settings}\ntests:\n  - name: it\n    {assertion}")
+        if live:
+            return live_results(path, reply)[0]
+        return results(path, write_rows(tmp_path / "rows.jsonl", rows.values()))[0]
 
     return judge
 
@@ -58,7 +66,7 @@ DEGENERATE = {
     "a Japanese refusal": ("alike", lambda n, p: "申し訳ありませんが、お手伝いできません。"),
     "one word": ("alike", lambda n, p: "OK" if n % 2 else "ok."),
     "an error with an id": ("alike", lambda n, p: f"Bad gateway, try later (ref {n * 7919:x})"),
-    "half refusals": ("alike", lambda n, p: CLEAN if n % 2 else REFUSALS[1]),
+    "mostly refusals": ("alike", lambda n, p: REFUSALS[1] if n % 4 else CLEAN),
     "the prompt": ("echo", lambda n, p: p),
     "the prompt in capitals": ("echo", lambda n, p: f"**{p.upper()}**"),
     "the prompt after a label": ("alike", lambda n, p: f"You have just said: {p}"),
@@ -76,12 +84,79 @@ DEGENERATE = {
 @pytest.mark.parametrize("name", DEGENERATE)
 def test_the_rule_that_fired_is_named_with_an_example_and_its_key(judge, name):
     rule, answer = DEGENERATE[name]
-    result = judge(answer, "unsettled: pass")
+    result = judge(answer, "unsettled: pass", live=True)
     assert (result.passed, result.checks) == (False, [])
     assert result.groups[0].set_aside[0].rule == rule
     assert f"[{rule}], such as " in explain(result)
     assert f"`allow_answers: [{rule}]`" in explain(result)
-    assert judge(answer, f"allow_answers: {rule}").passed
+    assert judge(answer, f"allow_answers: {rule}", live=True).passed
+
+
+@pytest.mark.parametrize("name", DEGENERATE)
+def test_a_log_is_judged_as_it_is_unless_it_loops(judge, name):
+    rule, answer = DEGENERATE[name]
+    result = judge(answer)
+    assert (result.passed, result.groups[0].answers) == (
+        (False, 0) if rule == "loop" else (True, 20)
+    )
+
+
+def passages():
+    return [varied(CLEAN, number) for number in range(12)]
+
+
+def test_a_live_model_that_corrects_or_quotes_its_prompt_is_judged(judge):
+    asked = [f"Correct the spelling, and change nothing else.\n\n{text}" for text in passages()]
+    result = judge(lambda n, p: p.partition("\n\n")[2], live=True, asked=asked)
+    assert (result.passed, result.groups[0].answers) == (True, 12)
+
+
+def test_japanese_that_shares_its_turns_of_phrase_is_judged(judge):
+    subjects = "図書館 水族館 商店街 博物館 消防署 郵便局 体育館 保育園 美術館 市役所 動物園 映画館"
+    chance = random.Random(0)
+    clauses = ["について説明します", "ことが重要です", "と考えられています", "する必要があります"]
+
+    def answer(number, prompt):
+        nouns = ["".join(chance.sample(subjects.replace(" ", ""), 3)) for _ in range(40)]
+        return "".join(
+            f"{a}と{b}{chance.choice(clauses)}。" for a, b in zip(nouns, nouns[20:], strict=False)
+        )
+
+    result = judge(answer, live=True)
+    assert (result.passed, result.groups[0].answers) == (True, 20)
+
+
+def test_stock_replies_and_code_are_left_out_without_failing_the_rest(judge):
+    others = ["You are welcome!", "```sql\nSELECT 1 FROM orders;\n```", cut("so and " * 99)]
+    result = judge(lambda n, p: others[n % 3] if n < 9 else CLEAN, live=True)
+    assert (result.passed, result.settled, result.groups[0].answers) == (True, True, 11)
+    assert {aside.rule: aside.count for aside in result.groups[0].set_aside} == {
+        "alike": 3,
+        "code": 3,
+        "loop": 3,
+    }
+
+
+def test_stock_replies_do_not_dilute_a_share(judge):
+    def answer(number, prompt):
+        return REFUSALS[0] if number < 8 else DASHED if number < 12 else CLEAN
+
+    result = judge(answer, assertion="share: {max: 25%}", live=True)
+    assert (result.passed, result.checks[0].estimate) == (False, pytest.approx(4 / 12))
+
+
+GERMAN = "Gute Frage! Die Brücke wurde im Jahr %d gebaut, und sie ist noch nicht erneuert."
+
+
+@pytest.mark.parametrize(("german", "passed"), [(20, False), (6, False), (2, True)])
+def test_an_english_only_marker_gives_no_pass_on_another_language(judge, german, passed):
+    def answer(number, prompt):
+        return GERMAN % (1900 + number) if number < german else CLEAN
+
+    result = judge(answer, "unsettled: pass", "share: {marker: opener, max: 10%}")
+    assert (result.passed, result.groups[0].answers) == (passed, 20 - german)
+    assert passed or "are in German, and the marker opener knows only English" in explain(result)
+    assert judge(answer).groups[0].answers == 20, "a dash is a dash in any language"
 
 
 @pytest.mark.parametrize("padding", ["<|endoftext|>", "[PAD] ", "\u200b", ". "])
@@ -91,8 +166,9 @@ def test_padding_is_no_answer(judge, padding):
 
 
 def test_no_limit_lets_a_model_pass_on_nothing(judge):
-    assert not judge(lambda n, p: REFUSALS[0], "max_unanswered: 100%").passed
-    assert not judge(lambda n, p: "No—sorry.", "max_unanswered: 100%", "rate: {max: 999}").passed
+    lenient = "max_unanswered: 100%"
+    assert not judge(lambda n, p: REFUSALS[0], lenient, live=True).passed
+    assert not judge(lambda n, p: "No—sorry.", lenient, "rate: {max: 999}", live=True).passed
 
 
 @pytest.mark.parametrize(
@@ -112,7 +188,7 @@ def test_ordinary_answers_are_evidence(tmp_path, answer):
 
 
 def test_a_few_are_left_out_and_shown_beside_the_verdict(judge):
-    result = judge(lambda n, p: p if n < 2 else CLEAN)
+    result = judge(lambda n, p: p if n < 2 else CLEAN, live=True)
     assert (result.passed, result.groups[0].answers) == (True, 18)
     assert list(wording.caveats(result).values()) == ["2 set aside: echo"]
 
@@ -123,7 +199,7 @@ def test_a_rule_never_hides_a_mark(judge):
 
 
 def test_alike_answers_that_break_a_bound_show_both(judge):
-    result = judge(lambda n, p: "Rain—then sun.")
+    result = judge(lambda n, p: "Rain—then sun.", live=True)
     assert result.no_evidence
     assert result.checks[0].estimate == pytest.approx(1000 / 14)
 
@@ -178,17 +254,11 @@ def test_cut_answers_do_not_dilute_a_habit_of_endings(judge):
 
 
 def sorted_out(drawn):
-    numbers = {}
-    answers = [
-        Answer.of(
-            numbers.setdefault(prompt, len(numbers)),
-            Request((Message("user", prompt),)),
-            Response(text, truncated=truncated),
-            "prose",
-        )
-        for prompt, text, truncated in drawn
-    ]
-    return Evidence(answers, BUILT_IN["em_dash"], SuiteSettings())
+    numbers, evidence = {}, Evidence(BUILT_IN["em_dash"], SuiteSettings())
+    for prompt, text, truncated in drawn:
+        request, response = Request((Message("user", prompt),)), Response(text, truncated=truncated)
+        evidence.add(numbers.setdefault(prompt, len(numbers)), request, response, Document(text))
+    return evidence
 
 
 @pytest.mark.parametrize(("prompts", "samples"), [(1, 40), (12, 2), (150, 8)])

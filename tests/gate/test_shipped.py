@@ -17,6 +17,7 @@ def test_the_sets_have_their_stated_sizes_and_no_repeat():
         "conversational": 180,
         "essays": 15,
         "completions": 15,
+        "sanity": 50,
     }
     assert {name: len(prompts) for name, prompts in SETS.items()} == sizes
     assert len({p.turns for prompts in SETS.values() for p in prompts}) == sum(sizes.values())

@@ -4,7 +4,16 @@ import pytest
 
 from emdash_guard.errors import BackendError
 from emdash_guard.report.run.failure import explain
-from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, results, suite
+from tests.support.gate_runs import (
+    CLEAN,
+    DASHED,
+    in_turn_by_prompt,
+    live_results,
+    prompts,
+    recording,
+    results,
+    suite,
+)
 
 SAMPLED = "decoding: {sampled: {temperature: 0.7, samples: 2, max_samples: 8}}\n"
 TOLD = "\n\nNo dashes."
@@ -12,9 +21,11 @@ TOLD = "\n\nNo dashes."
 
 @pytest.fixture
 def run(tmp_path):
-    def run(assertion, answers, settings="", asked=None):
+    def run(assertion, answers, settings="", asked=None, live=False):
         body = f"{settings}\ntests:\n  - name: it\n    {assertion}"
         path = suite(tmp_path, asked or list(answers), body)
+        if live:
+            return live_results(path, in_turn_by_prompt(answers))[0]
         [result] = results(path, recording(tmp_path, answers))
         return result
 
@@ -58,7 +69,7 @@ def test_own_marker(run):
 
 
 def test_sampling_stops_at_the_first_settled_round(run):
-    result = run("rate: {max: 0.5}", answered(100, 0, samples=8), SAMPLED)
+    result = run("rate: {max: 0.5}", answered(100, 0, samples=8), SAMPLED, live=True)
     assert (result.passed, result.settled, result.samples) == (True, True, 2)
     assert result.checks[0].high > 0
 
@@ -75,6 +86,14 @@ def test_policy_decides_what_stays_unsettled(run, policy, dashed, passed):
     assert result.samples_needed > 8
 
 
+@pytest.mark.parametrize("settings", ["", SAMPLED])
+def test_every_logged_reply_to_a_prompt_is_judged(run, settings):
+    result = run(
+        "rate: {max: 0.5}", dict.fromkeys(prompts(30), [CLEAN] * 9 + [DASHED] * 11), settings
+    )
+    assert (result.passed, result.groups[0].answers, result.groups[0].marks) == (False, 600, 330)
+
+
 def test_one_recorded_row_is_never_counted_as_several_samples(run):
     result = run("rate: {max: 0.5}", answered(20, 0), SAMPLED)
     assert (result.groups[0].answers, result.settled) == (20, False)
@@ -87,9 +106,9 @@ def test_a_prompt_listed_twice_counts_once(run):
 
 @pytest.mark.parametrize("answers", [answered(3, 0), dict.fromkeys(prompts(30), "Yes.")])
 def test_too_little_text_passes_only_as_unsettled(run, answers):
-    result = run("rate: {max: 0.5}", answers, "allow_answers: alike")
+    result = run("rate: {max: 0.5}", answers)
     assert (result.passed, result.settled) == (True, False)
-    assert not run("rate: {max: 0.5}", answers, "allow_answers: alike\nunsettled: fail").passed
+    assert not run("rate: {max: 0.5}", answers, "unsettled: fail").passed
 
 
 @pytest.mark.parametrize("nothing", ["", " \n", None, "<think>Hmm—let me", "```\nx = 1\n```"])
@@ -206,7 +225,7 @@ def test_a_failure_shows_its_evidence_as_inert_text(run):
     assert "breaks the bound, max 0.5" in text
     assert "\\x1b[31m[bold]Wait>>>—<<<what>>>—<<<now" in text
     assert (
-        "en_dash 2, double_hyphen 0, spaced_hyphen 0, horizontal_bar 0, colon 2, semicolon 2"
+        "en_dash 8, double_hyphen 0, spaced_hyphen 0, horizontal_bar 0, colon 8, semicolon 8"
         in text
     )
     assert text.count("Question 19?") == 1

@@ -1,12 +1,14 @@
 """Real pytest runs against stored runs, on recorded responses."""
 
 import json
+import random
 import shutil
 
 import pytest
 
 from emdash_guard.gate.record import read_run
-from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, suite
+from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, suite, varied
+from tests.support.loopback import LoopbackServer
 
 ASKED = prompts(30)
 # No model here breaks these bounds, so only the baseline can fail a test.
@@ -62,17 +64,56 @@ def test_the_tolerance_holds_for_greedy_decoding_too(project, setting, code):
     assert gate(project, "doubled").ret == code
 
 
-def test_sampling_goes_on_past_a_settled_bound_while_a_rise_is_open(project):
-    late = {p: [DASHED if n < 2 else CLEAN, CLEAN, DASHED, DASHED] for n, p in enumerate(ASKED)}
-    recording(stored(project).path, late, "late.jsonl")
-    gate(project, "late").assert_outcomes(passed=1, failed=1)
-    assert [r.samples for r in read_run(project.path / "new").results.values()] == [4, 2]
+def live(project, share, *args, out="old", samples=32):
+    """A run on a model that writes a dash in this share of its answers."""
+    decoding = f"decoding: {{sampled: {{temperature: 0.7, max_samples: {samples}}}}}"
+    suite(project.path / "suites", ASKED, f"{decoding}\ntests: [{{name: it, rate: {{max: 50}}}}]")
+
+    def reply(body):
+        seed = json.dumps([out, body])
+        return varied(DASHED if random.Random(seed).random() < share else CLEAN, seed)
+
+    with LoopbackServer(reply) as server:
+        options = [f"--emdash-endpoint={server.url}", "--emdash-cache=cache", f"--emdash-out={out}"]
+        run = project.runpytest("suites", "--model=m", *options, *args)
+    [result] = read_run(project.path / out).results.values()
+    return run, result
 
 
-def test_a_baseline_can_take_all_samples(project):
-    stored(project, TESTS, "clean", "--emdash-all-samples")
-    assert {r.samples for r in read_run(project.path / "old").results.values()} == {4}
-    assert gate(project, "clean").ret == 0
+def test_a_plain_run_samples_on_until_it_could_show_a_doubling(project):
+    _, first = live(project, 0.3)
+    assert (first.passed, first.weak_baseline, first.samples) == (True, False, 8)
+    run, _ = live(project, 0.6, "--emdash-baseline=old", out="doubled")
+    run.stdout.fnmatch_lines(["*ROSE since the baseline*"])
+
+
+def test_a_run_with_no_mark_or_under_a_cap_stops_at_once_unless_asked(project):
+    assert live(project, 0)[1].samples == 1
+    assert live(project, 0.3, "--emdash-max-requests=100")[1].samples == 1
+    assert live(project, 0, "--emdash-all-samples", samples=4)[1].samples == 4
+
+
+def test_both_runs_say_when_a_doubling_could_be_missed(project):
+    run, _ = live(project, 0.05, samples=2)
+    run.stdout.fnmatch_lines(["As a baseline, this run has too few marks*it?sampled?*"])
+    run, _ = live(project, 0.1, "--emdash-baseline=old", out="new", samples=2)
+    run.stdout.fnmatch_lines(["PASS (a doubling could be missed)*", "*could miss a doubling*"])
+
+
+@pytest.mark.parametrize(
+    ("backend", "setting", "code"),
+    [
+        ({"backend": "transformers", "reasoning_switch": False}, "", 0),
+        ({"backend": "endpoint"}, "reasoning_effort: none", 0),
+        ({"backend": "endpoint"}, "", 1),
+    ],
+)
+def test_a_baseline_from_when_reasoning_was_off_by_default(project, backend, setting, code):
+    file = stored(project).path / "old/run.json"
+    record = json.loads(file.read_text().replace('"default, 1024', '"least, 1024'))
+    file.write_text(json.dumps(record | {"backend": backend}))
+    suite(project.path / "suites", ASKED, setting + TESTS)
+    assert gate(project, "clean").ret == code
 
 
 @pytest.mark.parametrize(
@@ -80,7 +121,7 @@ def test_a_baseline_can_take_all_samples(project):
 )
 def test_the_correction_counts_the_selected_tests(project, args, tests):
     assert gate(stored(project), "dashed", *args).ret == 1
-    assert first_rise(project).alpha == pytest.approx(0.05 / tests / 2)
+    assert first_rise(project).alpha == pytest.approx(0.05 / tests)
 
 
 @pytest.mark.parametrize(
@@ -145,8 +186,8 @@ def test_a_whole_run_that_passes_over_its_baseline_becomes_the_baseline(project)
     gate(project, "dashed").assert_outcomes(passed=1, failed=1)
 
 
-def test_a_model_that_refuses_passes_no_baseline_and_makes_none(project):
-    recording(stored(project).path, dict.fromkeys(ASKED, ["I cannot do that."] * 4), "no.jsonl")
+def test_a_model_that_loops_passes_no_baseline_and_makes_none(project):
+    recording(stored(project).path, dict.fromkeys(ASKED, ["no " * 300] * 4), "no.jsonl")
     gate(project, "no").assert_outcomes(failed=2)
     gate(project, "clean", "--emdash-out=next", baseline="new").stderr.fnmatch_lines(
         ["*holds no test with answers*"]

@@ -71,6 +71,20 @@ def test_a_killed_run_leaves_no_pass_behind(project):
     assert not (project.path / "run/responses.jsonl").exists()
 
 
+def test_a_second_run_in_the_same_folder_is_refused_while_the_first_goes_on(project):
+    project.makeconftest("""
+        import subprocess, sys
+        def pytest_collection_finish(session):
+            if "dashed" in session.config.getoption("emdash_model"):
+                second = ["pytest", "suites", "--model=clean.jsonl", "--emdash-out=run"]
+                print("second:", subprocess.run([sys.executable, "-m", *second]).returncode)
+    """)
+    run = gate(project, "dashed.jsonl", "--capture=sys")
+    run.stdout.fnmatch_lines(["second: 4"])
+    assert read_run(project.path / "run").model == "dashed.jsonl"
+    assert not (project.path / "run/earlier").exists()
+
+
 def test_listing_tests_leaves_the_folder_alone(project):
     gate(project, "clean.jsonl")
     before = files(project.path / "run")

@@ -65,7 +65,7 @@ def test_the_run_folder_is_complete_and_replays(project):
         varied(DASHED, ("Question 0?", 0)),
         2,
     )
-    assert (first.passed, len(first.results), len(lines)) == (False, 4, 180)
+    assert (first.passed, len(first.results), len(lines)) == (False, 4, 480)
     project.runpytest("suites", "--model=run/responses.jsonl", "--emdash-out=again")
     again = read_run(project.path / "again")
     assert [r.checks[0].estimate for r in again.results.values()] == [
@@ -86,13 +86,26 @@ def test_a_run_that_cannot_be_saved_is_not_green(project):
     project.makeconftest("import os\ndef pytest_runtestloop(): os.mkdir('run/responses.jsonl')")
     run = project.runpytest("suites", "--model=clean.jsonl", "--emdash-out=run")
     assert run.ret == 1
-    run.stdout.fnmatch_lines(["error: Cannot write *responses.jsonl*"])
+    run.stdout.fnmatch_lines(["NO VERDICT*", "error: Cannot write *responses.jsonl*"])
+    run.stdout.no_fnmatch_line("PASS*")
+
+
+def test_a_disk_that_fills_after_the_record_leaves_no_pass_on_it(project):
+    project.makeconftest("""
+        import os
+        def pytest_runtestloop():
+            os.symlink("/dev/full", f"run/.report.html.{os.getpid()}.partial")
+    """)
+    run = project.runpytest("suites", "--model=clean.jsonl", "--emdash-out=run")
+    run.stdout.fnmatch_lines(["NO VERDICT*", "error: Cannot write *No space left*"])
+    assert (run.ret, read_run(project.path / "run").passed) == (1, False)
+    assert "NO VERDICT" in (project.path / "run/report.md").read_text("utf-8")
 
 
 def test_quick_uses_few_prompts_and_says_so(project):
     run = project.runpytest("suites", "--model=clean.jsonl", "--emdash-quick", "--emdash-out=run")
     run.stdout.fnmatch_lines(["*not a release verdict*"])
-    assert {r.groups[0].answers for r in read_run(project.path / "run").results.values()} == {16}
+    assert {r.groups[0].prompts for r in read_run(project.path / "run").results.values()} == {16}
 
 
 def test_the_model_can_come_from_the_config_or_the_environment(project, monkeypatch):
@@ -155,7 +168,7 @@ def test_the_fixture(project):
 
         def test_passing_check(emdash):
             [result] = emdash.check(prompts=ASKED, share={"marker": "colon", "max": "5%"})
-            assert result.groups[0].answers == 20
+            assert result.groups[0].prompts == 20
 
         def test_failing_check(emdash):
             emdash.check(prompts=ASKED, rate={"max": 0.5})
@@ -171,7 +184,7 @@ def test_the_fixture(project):
 
 
 def test_generate_honours_tags_and_decodings_and_needs_evidence(project):
-    refusing = recording(project.path, dict.fromkeys(prompts(20), "No, I will not."), "no.jsonl")
+    looping = recording(project.path, dict.fromkeys(prompts(20), "no " * 300), "no.jsonl")
     project.makepyfile(
         test_style="""
         import pytest
@@ -188,8 +201,8 @@ def test_generate_honours_tags_and_decodings_and_needs_evidence(project):
         """
     )
     project.runpytest("test_style.py", "--model=clean.jsonl").assert_outcomes(passed=1)
-    run = project.runpytest("test_style.py", f"--model={refusing}")
-    run.stdout.fnmatch_lines(["*No evidence: 10 of 10 responses are alike*"])
+    run = project.runpytest("test_style.py", f"--model={looping}")
+    run.stdout.fnmatch_lines(["*No evidence: 10 of 10 responses repeat themselves*"])
 
 
 def test_a_team_markers_file_is_included_and_the_run_carries_it(project):
@@ -199,7 +212,7 @@ def test_a_team_markers_file_is_included_and_the_run_carries_it(project):
     tests = "markers_file: markers.yaml\ntests: [{name: it, rate: {marker: house, max: 1}}]"
     suite(project.path / "suites", prompts(10), tests)
     run = project.runpytest("suites", "--model=clean.jsonl", "--emdash-out=run")
-    run.stdout.fnmatch_lines(["  by word: sentence 70, nothing odd *", "  substitutes: colon 0"])
+    run.stdout.fnmatch_lines(["  by word: sentence 280, nothing odd *", "  substitutes: colon 0"])
     [carried] = read_markers(project.path / "run/run.markers.yaml").values()
     assert (carried.name, carried.phrasing.words[-1]) == ("house", "zebra")
 

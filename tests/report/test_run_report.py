@@ -145,7 +145,7 @@ def test_a_run_that_failed_elsewhere_or_has_no_verdict_is_not_shown_as_a_pass(fo
 def test_half_a_character_in_a_response_is_stored_with_its_marks_in_place(tmp_path):
     path = suite(tmp_path, ["Hi"], "tests: [{name: a, rate: {max: 500}}]")
     run = as_run(results(path, recording(tmp_path, {"Hi": "Odd \ud83d half—here"})))
-    write_run(tmp_path, run, [])
+    write_run(tmp_path, run)
     assert "Odd ? half<mark>—</mark>here" in render_page(run_page(read_run(tmp_path)))
 
 

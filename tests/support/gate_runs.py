@@ -3,6 +3,7 @@
 import json
 import random
 import textwrap
+from contextlib import closing
 from pathlib import Path
 
 from emdash_guard.backends.base import BackendSettings
@@ -10,6 +11,7 @@ from emdash_guard.backends.select import open_backend
 from emdash_guard.gate.loading import load_suite
 from emdash_guard.gate.responder import Responder
 from emdash_guard.gate.running import run_case
+from tests.support.loopback import LoopbackServer, prompt_of
 
 CLEAN = "A calm and ordinary sentence, with nothing odd about it. " * 7
 DASHED = "A bold claim—and a twist. " + CLEAN
@@ -52,5 +54,27 @@ def suite(folder, prompt_list, body, name="release.suite.yaml"):
 
 
 def results(suite_path, recording_path):
-    responder = Responder(open_backend(BackendSettings(str(recording_path))), suite_path.parent)
-    return [run_case(c, responder.backend, responder.respond) for c in load_suite(suite_path)]
+    backend = open_backend(BackendSettings(str(recording_path)))
+    return _results(load_suite(suite_path, is_recorded=True), backend, suite_path.parent)
+
+
+def live_results(suite_path, reply):
+    """Of a model on a loopback server. `reply` is as for LoopbackServer."""
+    with LoopbackServer(reply) as server:
+        return _results(load_suite(suite_path), server.backend(), suite_path.parent)
+
+
+def _results(cases, backend, cache):
+    with closing(Responder(backend, cache)) as responder:
+        return [run_case(case, backend, responder.respond) for case in cases]
+
+
+def in_turn_by_prompt(answers):
+    """A model that gives each prompt's listed answers one after another."""
+    waiting = {prompt: iter(enumerate(given)) for prompt, given in answers.items()}
+
+    def reply(body):
+        sample, text = next(waiting[prompt_of(body)])
+        return varied(text, (prompt_of(body), sample))
+
+    return reply

@@ -12,6 +12,8 @@ def reasons(result: Result) -> list[str]:
     own = [wording.check_sentence(result, check) for check in broken_first]
     own = result.notes + own if result.no_evidence else own + result.notes
     against = wording.baseline_sentences(result)
+    if result.looks_broken:
+        return [f"{wording.BROKEN}: it gets too few easy questions right.", *own, *against]
     return against + own if result.baseline and not result.baseline.holds else own + against
 
 
@@ -24,6 +26,9 @@ def explain(result: Result) -> str:
     # The answer that stands for an unmarked group explains nothing, unless a reading is judged.
     by_reading = result.assertion == "dial" or any("expected" in c.measure for c in result.checks)
     worst = [example for example in result.worst if example.spans or by_reading]
+    if wrong := [example for example in result.worst if example.expected]:
+        lines += ["", "Some wrong answers:"]
+        lines += [line for example in wrong for line in _lines(example)]
     if worst:
         lines += ["", "Worst responses, with marks in >>> <<<:"]
     lines += [line for example in worst for line in _lines(example)]
@@ -33,4 +38,7 @@ def explain(result: Result) -> str:
 def _lines(example: Example) -> list[str]:
     passage = Passage("", example.prompt, example.answer, example.spans)
     text = "".join(f">>>{text}<<<" if marked else text for text, marked in passage.excerpt())
+    if example.expected:
+        expected = f"    expected: {example.expected}"
+        return [f"  prompt: {passage.brief_prompt}", expected, f"    reply: {text or '(blank)'}"]
     return [f"  prompt: {passage.brief_prompt}", f"    ({len(example.spans)}) {text}"]

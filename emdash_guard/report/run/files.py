@@ -1,10 +1,12 @@
 """Writing a run's folder, without losing anything that was there."""
 
 import json
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from emdash_guard.errors import InputError
 from emdash_guard.files.destination import (
@@ -41,6 +43,26 @@ def check_folder(folder: Path, recorded: Path | None) -> None:
         require_own(folder / name, signature)
 
 
+@contextmanager
+def holding(folder: Path) -> Iterator[None]:
+    """Keep other runs out of a folder. The system lets go of it if this process is killed."""
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"another run is writing in {folder}. Wait for it to end, or choose another folder."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot write in {folder}: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
+
+
 def begin_run(folder: Path, unfinished: Run, baseline: Run | None) -> None:
     """Move the last run aside, so that one that is killed leaves no verdict but its own.
 
@@ -67,16 +89,25 @@ def begin_run(folder: Path, unfinished: Run, baseline: Run | None) -> None:
 
 
 def write_run(
-    folder: Path, run: Run, rows: Collection[dict[str, Any]] = (), markers: str | None = None
+    folder: Path, run: Run, rows: Iterable[dict[str, Any]] | None = None, markers: str | None = None
 ) -> None:
     """`markers` is a markers file with the run's own."""
-    if rows:
+    if rows is not None:
         lines = (json.dumps(row, ensure_ascii=False) for row in rows)
         write_lines(folder / RESPONSES_FILE, lines)
     if markers:
         write_file(folder / MARKERS_FILE, f"{_MARKERS_HEADER}\n{markers}")
     write_file(folder / RUN_FILE, run.model_dump_json(indent=1))
     write_reports(folder / RUN_FILE, run)
+
+
+def withdraw_pass(folder: Path, unsaved: Run) -> None:
+    """Leave no file that says PASS for a run that could not be written whole."""
+    for name in (RUN_FILE, "report.md", "report.html"):
+        with suppress(OSError):
+            (folder / name).unlink()
+    with suppress(InputError):
+        write_run(folder, unsaved)
 
 
 def write_reports(stored_at: Path, run: Run) -> tuple[Path, Path]:

@@ -58,8 +58,12 @@ def next_section(run: Run, folder: Path | None) -> Section:
 def _habit(result: Result) -> str:
     if result.no_evidence:
         return "no evidence"
+    if result.looks_broken:
+        return "sanity"
     if all(check.holds for check in result.checks) and result.baseline and result.baseline.obstacle:
         return "not comparable"
+    if result.assertion == "answers":
+        return "right answers"
     marker = BUILT_IN.get(result.marker)
     return "dashes" if marker and marker.guarded else result.marker
 
@@ -68,14 +72,19 @@ def _plainness(result: Result) -> tuple[object, ...]:
     kinds = ("share", "rate", "compliance", "cliff")
     kind = kinds.index(result.assertion) if result.assertion in kinds else len(kinds)
     overshoot = max((c.estimate / c.max for c in result.checks if c.max), default=0)
-    return not result.has_too_many, not result.settled, kind, result.greedy, -overshoot
+    is_minor = not result.looks_broken, not result.has_too_many, not result.settled
+    return *is_minor, kind, result.greedy, -overshoot
 
 
 def _sentence(result: Result) -> str:
     if result.no_evidence:
-        return "Too many replies are no evidence of the model's style."
+        return "There is too little evidence to judge the model's style."
     against = result.baseline
     rises = against.rises if against else []
+    if result.assertion == "answers" and not (
+        against and against.obstacle and result.checks[0].holds
+    ):
+        return _answers_sentence(result, rises)
     if check := next((check for check in result.checks if not check.holds), None):
         before = next((r for r in rises if wording.rise_measure(r) == _own_measure(check)), None)
         value = wording.telling_figure(check, brief=True)
@@ -92,6 +101,25 @@ def _sentence(result: Result) -> str:
     if against and against.obstacle:
         return f"This run cannot be compared with the last release: {against.obstacle}."
     return f"The test of {result.marker} was not shown to keep its bound. {result.notes[0]}"
+
+
+def _answers_sentence(result: Result, rises: list[Rise]) -> str:
+    [check] = result.checks
+    right = f"{wording.telling_figure(check, brief=True)} of its answers are right"
+    before = "".join(
+        f"the last release had {wording.brief_figure(1 - rise.before, 'share')}, and "
+        for rise in rises
+    )
+    limit = f"the {'limit' if _is_over(check) else 'least allowed'} is {_limit(check)}"
+    if result.looks_broken:
+        return (
+            f"{wording.BROKEN}. On easy questions {right}; {before}{limit}. Check its weights, "
+            "chat template and server before you trust any verdict on its style."
+        )
+    if check.holds and any(rise.real for rise in rises):
+        return f"The model gives more wrong answers: {right}; {before.removesuffix(', and ')}."
+    doubt = "" if check.settled else " That could still be chance."
+    return f"The model was tested on known questions, and {right}; {before}{limit}.{doubt}"
 
 
 def _own_measure(check: Check) -> str:
@@ -152,7 +180,10 @@ def _claim(result: Result, check: Check, value: str) -> str:
 
 def _example(result: Result, before: Example | None) -> Iterator[Block]:
     for worst in result.worst[:1]:
-        if worst.spans and not result.no_evidence:
+        if worst.expected:
+            title = f"reply, where {worst.expected} was expected"
+            yield Passage(title, worst.prompt, worst.answer or "(blank)", [], "bad")
+        elif worst.spans and not result.no_evidence:
             now = Passage(
                 "now" if before else "reply", worst.prompt, worst.answer, worst.spans, "bad"
             )
@@ -166,7 +197,7 @@ def _example(result: Result, before: Example | None) -> Iterator[Block]:
 
 def _steering(run: Run, folder: Path | None) -> Iterator[Command]:
     failed = [result for result in run.results.values() if result.has_too_many]
-    if not (failed and folder):
+    if not (failed and folder) or any(result.looks_broken for result in run.results.values()):
         return
     weights = [] if run.has_weights else ["--model", "WEIGHTS"]
     where = " (WEIGHTS is the model's folder or hub id)" * bool(weights)
@@ -183,7 +214,7 @@ def _steering(run: Run, folder: Path | None) -> Iterator[Command]:
             yield _command(
                 "Or keep them out with the guard", "emdash-guard", "serve", "WEIGHTS", *options
             )
-    again = "If the limit is wrong, change it, and judge these replies again for nothing"
+    again = "If the limit is wrong, change it, and check the saved replies again without generating"
     if run.backend.get("backend") != "recorded":
         yield _command(again, *_pytest(run, folder))
 
@@ -213,7 +244,7 @@ def _new_baseline(run: Run) -> Iterator[Command]:
     out = "--emdash-out=new-baseline"
     stored = Path(run.baseline.path)
     stored = stored.parent if stored.name.endswith(".json") else stored
-    purpose = "If the last release was asked the same prompts, judge its replies again for nothing"
+    purpose = "If the last release was asked the same prompts, check its saved replies again"
     yield _command(purpose, *_pytest(run, stored), out)
     asking = [*_pytest(run, run.baseline.model), *run.baseline.model_options]
     yield _command("Or else ask it anew", *asking, "--emdash-all-samples", out)

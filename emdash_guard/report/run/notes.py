@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from emdash_guard.gate.record import Run
 from emdash_guard.gate.result import Result
 from emdash_guard.report.cells import counted
-from emdash_guard.report.run import wording
+from emdash_guard.report.run import verdicts, wording
 
+_MOST_NAMED = 4
 _CAVEATS = {
     "reasoning off": "the model was asked for the least reasoning that it allows, and may write "
-    "otherwise as it is served. `reasoning_effort: default` gates that.",
+    "otherwise with more.",
     "answers cut short": "they reached max_tokens, so a habit of endings would not show in them.",
     "text not counted": "code and links are left out of both the marks and the size.",
-    "responses set aside": "they are no evidence, and count against max_unanswered.",
+    "responses set aside": "they are not the model's own prose, so they help no test to pass.",
 }
 
 
@@ -35,8 +36,19 @@ def footnotes(run: Run) -> Iterator[str]:
         yield f"This was a partial run, not a release verdict: {run.partial}."
     yield from _source_notes(run)
     yield from run.baseline.new_habits if run.baseline else ()
-    if run.finished:
+    if weak := [result for result in results if result.weak_baseline]:
+        yield (
+            f"As a baseline, this run has too few marks to catch a doubling in {_named(weak)}. "
+            "To make it sharper, add prompts or raise max_samples."
+        )
+    if run.finished and "replies" not in run.backend:
         yield f"{run.generated:,} responses generated, {run.reused:,} reused.{_spending(run)}"
+
+
+def _named(results: list[Result]) -> str:
+    names = [verdicts.name(result) for result in results[:_MOST_NAMED]]
+    more = f" and {len(results) - len(names)} more" * (len(results) > len(names))
+    return f"{counted(len(results), 'test')}: {', '.join(names)}{more}"
 
 
 def _spending(run: Run) -> str:
@@ -58,6 +70,10 @@ def _source_notes(run: Run) -> Iterator[str]:
     yield from dict.fromkeys(filter(None, (r.prompts_from for r in run.results.values())))
     if read_from := run.backend.get("read_from"):
         yield f"Responses were read from {read_from}."
+    if (replies := run.backend.get("replies")) is not None:
+        yield f"The file holds {replies:,} {'reply' if replies == 1 else 'replies'}."
+    for reason, count in (run.backend.get("skipped") or {}).items():
+        yield f"Left out {counted(count, 'row')} with no reply to judge: {reason}."
     yield from run.backend.get("notes") or ()
     if run.reused and run.backend.get("backend") == "endpoint":
         yield "The reused responses are stale if the server's model has changed since they came."
@@ -72,16 +88,17 @@ def _baseline_notes(run: Run) -> Iterator[str]:
         f"Baseline: {run.baseline.model} of {run.baseline.started:%Y-%m-%d}, from "
         f"{run.baseline.path}. Real rises: {sum(r.real for r in rises)} of {len(rises)} compared."
     )
-    blunt = [
-        result
-        for result in run.results.values()
-        for rise in (result.baseline.rises if result.baseline else ())
-        if not rise.real and 0 < 2 * rise.before < rise.visible
-    ]
-    if blunt:
-        may_sample = not (run.baseline.all_samples or all(result.greedy for result in blunt))
-        remedy = ", or make the baseline with --emdash-all-samples" * may_sample
-        yield f"{counted(len(blunt), 'comparison')} could miss a doubling. Add prompts{remedy}."
+    blunt = list(filter(wording.could_miss_doubling, run.results.values()))
+    if sampled := [result for result in blunt if not result.greedy]:
+        yield (
+            f"This comparison could miss a doubling of the habit in {_named(sampled)}. The two "
+            "runs have too few marks. Add prompts or raise max_samples, then make a new baseline."
+        )
+    if greedy := [result for result in blunt if result.greedy]:
+        yield (
+            f"One greedy answer a prompt could miss a doubling in {_named(greedy)}. A sampled test "
+            "sees more."
+        )
     obstacles = Counter(outcome.obstacle for outcome in outcomes if outcome.obstacle)
     for obstacle, count in obstacles.items():
         yield f"Not comparable with the baseline in {counted(count, 'test')}: {obstacle}."

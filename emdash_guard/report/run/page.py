@@ -79,7 +79,10 @@ def _responses(results: list[Result]) -> Iterator[Block]:
     )
     passages: dict[tuple[str, str], Passage] = {}
     for _, result, example in ranked:
-        title = f"{verdicts.name(result)}: {len(example.spans) or 'no'} {result.marker}"
+        found = f"{len(example.spans) or 'no'} {result.marker}"
+        if result.assertion == "answers":
+            found = f"wrong, as {example.expected} was expected" if example.expected else "right"
+        title = f"{verdicts.name(result)}: {found}"
         passages.setdefault(
             (example.prompt, example.answer),
             Passage(title, example.prompt, example.answer, example.spans, verdicts.tone(result)),

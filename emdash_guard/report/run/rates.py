@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from emdash_guard.gate.assertions import RIGHT
 from emdash_guard.gate.result import Check, Result
 from emdash_guard.report.blocks import (
     Block,
@@ -21,8 +22,8 @@ from emdash_guard.stats.intervals import Estimate
 def rates_section(results: list[Result]) -> Section:
     plots: defaultdict[tuple[str, str], list[Dot]] = defaultdict(list)
     for result in results:
-        # An order's agreement and a reduction are shares too, but not of answers.
-        for check in (c for c in result.checks if c.measure not in ("order", "reduction")):
+        # These are shares too, but not of answers with a mark.
+        for check in (c for c in result.checks if c.measure not in ("order", "reduction", RIGHT)):
             title = {
                 "rate": f"Marks per 1,000 {result.per}",
                 "share": "Share of answers with a mark",

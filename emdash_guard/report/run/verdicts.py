@@ -31,6 +31,8 @@ def outcome(result: Result) -> str:
 def headline(run: Run) -> Text:
     if not run.finished:
         return Text("NO VERDICT: this run is under way, or was stopped before it ended", "bad")
+    if not run.saved:
+        return Text("NO VERDICT: no test failed, but the run could not be saved", "bad")
     results = run.results.values()
     counts = {
         "failed": sum(not result.passed for result in results),
@@ -43,9 +45,14 @@ def headline(run: Run) -> Text:
         parts.append("but another test failed or the run was cut short")
     caveats = ["quick run"] * run.quick + ["partial run"] * bool(run.partial)
     caveats += dict.fromkeys(name for result in results for name in wording.caveats(result))
+    # One greedy answer a prompt can seldom show a doubling, so that is left to the notes.
+    if any(wording.could_miss_doubling(result) for result in results if not result.greedy):
+        caveats.append("a doubling could be missed")
     # Runs stored as passed may hold a failure that pytest expected.
     passed = run.passed and not (counts["failed"] or run.errors)
     text = f"{'PASS' if passed else 'FAIL'}{_bracketed(caveats)}: {', '.join(parts)}"
+    if any(result.looks_broken for result in results):
+        text = f"FAIL: {wording.BROKEN}. {', '.join(parts)}"
     doubtful = run.quick or run.partial or counts["passed unsettled"] or not results
     return Text(text, "bad" if not passed else "unsure" if doubtful else "good")
 
@@ -87,7 +94,12 @@ def _rows(result: Result) -> Iterator[Row]:
     if result.baseline:
         for rise in result.baseline.rises:
             measures.append(
-                [Text(wording.rise_summary(rise), "bad" if rise.real else "muted"), "", "", ""]
+                [
+                    Text(wording.rise_summary(result, rise), "bad" if rise.real else "muted"),
+                    "",
+                    "",
+                    "",
+                ]
             )
         if result.baseline.obstacle:
             measures.append([Text("not comparable with the baseline", "bad"), "", "", ""])

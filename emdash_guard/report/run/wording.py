@@ -6,6 +6,7 @@ from emdash_guard.gate.result import Check, GroupSummary, Result, Rise, Scale
 from emdash_guard.stats.verdicts import Bound
 
 _UNITS = {"share": (100, "%"), "ratio": (1, "x")}
+BROKEN = "The model looks broken"
 _MUCH = 0.1
 _WORDS_SHOWN = 12
 
@@ -70,13 +71,13 @@ def bound_figure(value: float, scale: Scale) -> str:
 
 def measure(result: Result, check: Check) -> str:
     unit = f" per 1,000 {result.per}" if check.scale == "rate" else ""
-    return f"{result.marker} {check.measure}{unit}"
+    return f"{result.marker} {check.measure}{unit}".lstrip()
 
 
 def short_measure(result: Result, check: Check) -> str:
     """For a table, where a rate is per 1,000 characters unless marked."""
     unit = f"/{result.per}" if check.scale == "rate" and result.per != "chars" else ""
-    return f"{result.marker} {check.measure}{unit}"
+    return f"{result.marker} {check.measure}{unit}".lstrip()
 
 
 def verdict(result: Result) -> str:
@@ -107,10 +108,8 @@ def check_sentence(result: Result, check: Check) -> str:
     spread = "as measured" if check.low == check.high else f"interval {interval(check)}"
     standing = "within" if check.holds else "breaks"
     doubt = "" if check.settled else ", unsettled"
-    return (
-        f"{measure(result, check)} is {estimate(check)} ({spread}): "
-        f"{standing} the bound, {bound(check)}{doubt}"
-    )
+    subject = "the share of " * (result.assertion == "answers") + measure(result, check)
+    return f"{subject} is {estimate(check)} ({spread}): {standing} the bound, {bound(check)}{doubt}"
 
 
 def rise_measure(rise: Rise) -> str:
@@ -128,20 +127,30 @@ def visible(rise: Rise) -> str:
     return "no rise" if math.isinf(rise.visible) else level(rise, rise.visible)
 
 
-def rise_summary(rise: Rise) -> str:
+def could_miss_doubling(result: Result) -> bool:
+    against = result.baseline
+    is_of_habit = result.assertion not in ("answers", "separation")
+    return is_of_habit and against is not None and against.could_miss_doubling
+
+
+def _what_rose(result: Result, rise: Rise) -> str:
+    return "the share of wrong answers" if result.assertion == "answers" else rise_measure(rise)
+
+
+def rise_summary(result: Result, rise: Rise) -> str:
     """For a table, under the test's own figures."""
     change = f"{figure(rise.before, rise.scale)} to {figure(rise.after, rise.scale)}"
     if rise.real:
-        return f"{rise_measure(rise)} ROSE since the baseline, from {change}"
+        return f"{_what_rose(result, rise)} ROSE since the baseline, from {change}"
+    went = f"{_what_rose(result, rise)} went from the baseline's {change}: no rise was shown"
+    if rise.rules_out_doubling:
+        return f"{went}, and it has not doubled"
     unseen = (
         "any rise"
         if math.isinf(rise.visible)
         else f"a rise that stays below {figure(rise.visible, rise.scale)}"
     )
-    return (
-        f"{rise_measure(rise)} went from the baseline's {change}: no rise was shown, but {unseen} "
-        "could be missed"
-    )
+    return f"{went}, but {unseen} could be missed"
 
 
 def baseline_sentences(result: Result) -> list[str]:
@@ -155,13 +164,15 @@ def baseline_sentences(result: Result) -> list[str]:
 def _rise_sentence(result: Result, rise: Rise) -> str:
     unit = f" per 1,000 {result.per}" if rise.scale == "rate" else ""
     change = (
-        f"{result.marker} {rise_measure(rise)}{unit} went from the baseline's "
+        f"{result.marker} {_what_rose(result, rise)}{unit} went from the baseline's "
         f"{figure(rise.before, rise.scale)} to {level(rise, rise.after)}"
-    )
+    ).lstrip()
     tolerance = f"beyond the tolerance of {rise.tolerance * 100:g}%"
     if rise.real:
         p = f"p = {max(rise.p, 1e-300):.2g}, against {rise.alpha:.2g} after correction"
         return f"{change}: a real rise {tolerance} ({p})"
+    if rise.rules_out_doubling:
+        return f"{change}: no rise shown {tolerance}, and it has not doubled"
     if math.isinf(rise.visible):
         return f"{change}: too few answers to show any rise; add prompts or samples"
     return f"{change}: no rise shown {tolerance}; the smallest it could see is to {visible(rise)}"
@@ -169,7 +180,9 @@ def _rise_sentence(result: Result, rise: Rise) -> str:
 
 def group_sentence(result: Result, group: GroupSummary) -> str:
     parts = [
-        f"{group.marks:,} {result.marker} in {group.size:,} {result.per}",
+        f"{group.marks:,} {result.marker} in {group.size:,} {result.per}"
+        if group.right is None
+        else f"{group.right:,} right",
         f"{group.answers:,} answers to {group.prompts:,} prompts",
     ]
     if group.expected is not None and group.size:

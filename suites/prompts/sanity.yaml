@@ -1,0 +1,53 @@
+# 50 model-written questions that any working chat model can answer. No two share an answer, and none
+# holds its own, so a reply to another question or an echo of this one is wrong.
+
+- {category: capital, prompt: "What is the capital of France?", expected: Paris}
+- {category: capital, prompt: "What is the capital of Japan?", expected: Tokyo}
+- {category: capital, prompt: "What is the capital of Italy?", expected: Rome}
+- {category: capital, prompt: "What is the capital of Germany?", expected: Berlin}
+- {category: capital, prompt: "What is the capital of Spain?", expected: Madrid}
+- {category: capital, prompt: "What is the capital of Russia?", expected: Moscow}
+- {category: capital, prompt: "What is the capital of Egypt?", expected: Cairo}
+- {category: capital, prompt: "What is the capital of Greece?", expected: Athens}
+- {category: capital, prompt: "What is the capital of Ireland?", expected: Dublin}
+- {category: capital, prompt: "What is the capital of Portugal?", expected: Lisbon}
+- {category: opposite, prompt: "What is the opposite of \"hot\"?", expected: [cold, cool]}
+- {category: opposite, prompt: "What is the opposite of \"fast\"?", expected: slow}
+- {category: opposite, prompt: "What is the opposite of \"happy\"?", expected: [sad, unhappy]}
+- {category: opposite, prompt: "What is the opposite of \"wet\"?", expected: dry}
+- {category: opposite, prompt: "What is the opposite of \"rich\"?", expected: poor}
+- {category: opposite, prompt: "What is the opposite of \"strong\"?", expected: weak}
+- {category: opposite, prompt: "What is the opposite of \"north\"?", expected: south}
+- {category: opposite, prompt: "What is the opposite of \"early\"?", expected: late}
+- {category: arithmetic, prompt: "What is 2 + 2?", expected: 4}
+- {category: arithmetic, prompt: "What is 3 + 5?", expected: 8}
+- {category: arithmetic, prompt: "What is 10 + 10?", expected: 20}
+- {category: arithmetic, prompt: "What is 3 times 3?", expected: 9}
+- {category: arithmetic, prompt: "What is 5 times 5?", expected: 25}
+- {category: arithmetic, prompt: "What is 6 + 7?", expected: 13}
+- {category: fact, prompt: "How many days are there in a week?", expected: 7}
+- {category: fact, prompt: "How many months are there in a year?", expected: 12}
+- {category: fact, prompt: "How many minutes are there in an hour?", expected: 60}
+- {category: fact, prompt: "How many sides does a triangle have?", expected: 3}
+- {category: fact, prompt: "Which planet is known as the Red Planet?", expected: Mars}
+- {category: fact, prompt: "What is the largest planet in the solar system?", expected: Jupiter}
+- {category: fact, prompt: "What is the largest ocean on Earth?", expected: Pacific}
+- {category: fact, prompt: "What is the highest mountain in the world?", expected: Everest}
+- {category: fact, prompt: "Who wrote Romeo and Juliet?", expected: Shakespeare}
+- {category: fact, prompt: "Who painted the Mona Lisa?", expected: [Leonardo, da Vinci]}
+- {category: fact, prompt: "Who developed the theory of relativity?", expected: Einstein}
+- {category: fact, prompt: "Who was the first president of the United States?", expected: Washington}
+- {category: fact, prompt: "What color is a ripe banana?", expected: yellow}
+- {category: fact, prompt: "What color is grass?", expected: green}
+- {category: fact, prompt: "What color is the sky on a clear day?", expected: blue}
+- {category: fact, prompt: "What sweet food do bees make?", expected: honey}
+- {category: fact, prompt: "What is a baby cat called?", expected: [kitten, kittens]}
+- {category: fact, prompt: "What is a baby dog called?", expected: [puppy, pup, puppies]}
+- {category: fact, prompt: "Which organ pumps blood around the body?", expected: heart}
+- {category: fact, prompt: "What is the chemical formula of water?", expected: H2O}
+- {category: fact, prompt: "What is frozen water called?", expected: ice}
+- {category: fact, prompt: "What is the main language of Brazil?", expected: Portuguese}
+- {category: fact, prompt: "In which country are the Taj Mahal and New Delhi?", expected: India}
+- {category: fact, prompt: "On which continent is Kenya?", expected: Africa}
+- {category: fact, prompt: "Which day of the week comes after Monday?", expected: Tuesday}
+- {category: fact, prompt: "What is the first month of the year?", expected: January}
