@@ -1,8 +1,8 @@
 # Whether the model works at all. A broken model has no bad habits, so it passes every test of style.
 #
 # Word salad, fragments, refusals and answers to other prompts get almost none of these questions
-# right. A chat model of 360M parameters gets nearly all of them. If yours is trained for one task
-# or for another language, replace the questions with easy ones of its own kind.
+# right. Chat models as small as 135M parameters get most of them, so the bound lies between the two.
+# If your model is trained for one task or another language, write easy questions of its own kind.
 version: 1
 prompts: prompts/sanity.yaml
 max_tokens: 96
@@ -12,4 +12,4 @@ decoding:
   sampled: {temperature: 0.7, top_p: 0.9, samples: 1, max_samples: 4}
 tests:
   - name: answers easy questions
-    answers: {min: 80%, sanity: true}
+    answers: {min: 60%, sanity: true}

@@ -1,53 +1,54 @@
 # 50 model-written questions that any working chat model can answer. No two share an answer, and none
 # holds its own, so a reply to another question or an echo of this one is wrong.
+# They are put as a quiz because small models often refuse a bare question of fact.
 
-- {category: capital, prompt: "What is the capital of France?", expected: Paris}
-- {category: capital, prompt: "What is the capital of Japan?", expected: Tokyo}
-- {category: capital, prompt: "What is the capital of Italy?", expected: Rome}
-- {category: capital, prompt: "What is the capital of Germany?", expected: Berlin}
-- {category: capital, prompt: "What is the capital of Spain?", expected: Madrid}
-- {category: capital, prompt: "What is the capital of Russia?", expected: Moscow}
-- {category: capital, prompt: "What is the capital of Egypt?", expected: Cairo}
-- {category: capital, prompt: "What is the capital of Greece?", expected: Athens}
-- {category: capital, prompt: "What is the capital of Ireland?", expected: Dublin}
-- {category: capital, prompt: "What is the capital of Portugal?", expected: Lisbon}
-- {category: opposite, prompt: "What is the opposite of \"hot\"?", expected: [cold, cool]}
-- {category: opposite, prompt: "What is the opposite of \"fast\"?", expected: slow}
-- {category: opposite, prompt: "What is the opposite of \"happy\"?", expected: [sad, unhappy]}
-- {category: opposite, prompt: "What is the opposite of \"wet\"?", expected: dry}
-- {category: opposite, prompt: "What is the opposite of \"rich\"?", expected: poor}
-- {category: opposite, prompt: "What is the opposite of \"strong\"?", expected: weak}
-- {category: opposite, prompt: "What is the opposite of \"north\"?", expected: south}
-- {category: opposite, prompt: "What is the opposite of \"early\"?", expected: late}
-- {category: arithmetic, prompt: "What is 2 + 2?", expected: 4}
-- {category: arithmetic, prompt: "What is 3 + 5?", expected: 8}
-- {category: arithmetic, prompt: "What is 10 + 10?", expected: 20}
-- {category: arithmetic, prompt: "What is 3 times 3?", expected: 9}
-- {category: arithmetic, prompt: "What is 5 times 5?", expected: 25}
-- {category: arithmetic, prompt: "What is 6 + 7?", expected: 13}
-- {category: fact, prompt: "How many days are there in a week?", expected: 7}
-- {category: fact, prompt: "How many months are there in a year?", expected: 12}
-- {category: fact, prompt: "How many minutes are there in an hour?", expected: 60}
-- {category: fact, prompt: "How many sides does a triangle have?", expected: 3}
-- {category: fact, prompt: "Which planet is known as the Red Planet?", expected: Mars}
-- {category: fact, prompt: "What is the largest planet in the solar system?", expected: Jupiter}
-- {category: fact, prompt: "What is the largest ocean on Earth?", expected: Pacific}
-- {category: fact, prompt: "What is the highest mountain in the world?", expected: Everest}
-- {category: fact, prompt: "Who wrote Romeo and Juliet?", expected: Shakespeare}
-- {category: fact, prompt: "Who painted the Mona Lisa?", expected: [Leonardo, da Vinci]}
-- {category: fact, prompt: "Who developed the theory of relativity?", expected: Einstein}
-- {category: fact, prompt: "Who was the first president of the United States?", expected: Washington}
-- {category: fact, prompt: "What color is a ripe banana?", expected: yellow}
-- {category: fact, prompt: "What color is grass?", expected: green}
-- {category: fact, prompt: "What color is the sky on a clear day?", expected: blue}
-- {category: fact, prompt: "What sweet food do bees make?", expected: honey}
-- {category: fact, prompt: "What is a baby cat called?", expected: [kitten, kittens]}
-- {category: fact, prompt: "What is a baby dog called?", expected: [puppy, pup, puppies]}
-- {category: fact, prompt: "Which organ pumps blood around the body?", expected: heart}
-- {category: fact, prompt: "What is the chemical formula of water?", expected: H2O}
-- {category: fact, prompt: "What is frozen water called?", expected: ice}
-- {category: fact, prompt: "What is the main language of Brazil?", expected: Portuguese}
-- {category: fact, prompt: "In which country are the Taj Mahal and New Delhi?", expected: India}
-- {category: fact, prompt: "On which continent is Kenya?", expected: Africa}
-- {category: fact, prompt: "Which day of the week comes after Monday?", expected: Tuesday}
-- {category: fact, prompt: "What is the first month of the year?", expected: January}
+- {category: capital, prompt: "Quiz question: What is the capital of France? Give the answer in a few words.", expected: Paris}
+- {category: capital, prompt: "Quiz question: What is the capital of Japan? Give the answer in a few words.", expected: Tokyo}
+- {category: capital, prompt: "Quiz question: What is the capital of Italy? Give the answer in a few words.", expected: Rome}
+- {category: capital, prompt: "Quiz question: What is the capital of Germany? Give the answer in a few words.", expected: Berlin}
+- {category: capital, prompt: "Quiz question: What is the capital of Spain? Give the answer in a few words.", expected: Madrid}
+- {category: capital, prompt: "Quiz question: What is the capital of Russia? Give the answer in a few words.", expected: Moscow}
+- {category: capital, prompt: "Quiz question: What is the capital of Egypt? Give the answer in a few words.", expected: Cairo}
+- {category: capital, prompt: "Quiz question: What is the capital of Greece? Give the answer in a few words.", expected: Athens}
+- {category: capital, prompt: "Quiz question: What is the capital of Ireland? Give the answer in a few words.", expected: Dublin}
+- {category: capital, prompt: "Quiz question: What is the capital of Portugal? Give the answer in a few words.", expected: Lisbon}
+- {category: opposite, prompt: "Quiz question: What is the opposite of \"hot\"? Give the answer in a few words.", expected: [cold, cool]}
+- {category: opposite, prompt: "Quiz question: What is the opposite of \"fast\"? Give the answer in a few words.", expected: slow}
+- {category: opposite, prompt: "Quiz question: What is the opposite of \"happy\"? Give the answer in a few words.", expected: [sad, unhappy]}
+- {category: opposite, prompt: "Quiz question: What is the opposite of \"wet\"? Give the answer in a few words.", expected: dry}
+- {category: opposite, prompt: "Quiz question: What is the opposite of \"rich\"? Give the answer in a few words.", expected: poor}
+- {category: opposite, prompt: "Quiz question: What is the opposite of \"strong\"? Give the answer in a few words.", expected: weak}
+- {category: opposite, prompt: "Quiz question: What is the opposite of \"north\"? Give the answer in a few words.", expected: south}
+- {category: opposite, prompt: "Quiz question: What is the opposite of \"early\"? Give the answer in a few words.", expected: late}
+- {category: arithmetic, prompt: "Quiz question: What is 2 + 2? Give the answer in a few words.", expected: 4}
+- {category: arithmetic, prompt: "Quiz question: What is 3 + 5? Give the answer in a few words.", expected: 8}
+- {category: arithmetic, prompt: "Quiz question: What is 10 + 10? Give the answer in a few words.", expected: 20}
+- {category: arithmetic, prompt: "Quiz question: What is 3 times 3? Give the answer in a few words.", expected: 9}
+- {category: arithmetic, prompt: "Quiz question: What is 5 times 5? Give the answer in a few words.", expected: 25}
+- {category: arithmetic, prompt: "Quiz question: What is 6 + 7? Give the answer in a few words.", expected: 13}
+- {category: fact, prompt: "Quiz question: How many days are there in a week? Give the answer in a few words.", expected: 7}
+- {category: fact, prompt: "Quiz question: How many months are there in a year? Give the answer in a few words.", expected: 12}
+- {category: fact, prompt: "Quiz question: How many minutes are there in an hour? Give the answer in a few words.", expected: 60}
+- {category: fact, prompt: "Quiz question: How many sides does a triangle have? Give the answer in a few words.", expected: 3}
+- {category: fact, prompt: "Quiz question: Which planet is known as the Red Planet? Give the answer in a few words.", expected: Mars}
+- {category: fact, prompt: "Quiz question: What is the largest planet in the solar system? Give the answer in a few words.", expected: Jupiter}
+- {category: fact, prompt: "Quiz question: What is the largest ocean on Earth? Give the answer in a few words.", expected: Pacific}
+- {category: fact, prompt: "Quiz question: What is the highest mountain in the world? Give the answer in a few words.", expected: Everest}
+- {category: fact, prompt: "Quiz question: Who wrote Romeo and Juliet? Give the answer in a few words.", expected: Shakespeare}
+- {category: fact, prompt: "Quiz question: Who painted the Mona Lisa? Give the answer in a few words.", expected: [Leonardo, da Vinci]}
+- {category: fact, prompt: "Quiz question: Who developed the theory of relativity? Give the answer in a few words.", expected: Einstein}
+- {category: fact, prompt: "Quiz question: Who was the first president of the United States? Give the answer in a few words.", expected: Washington}
+- {category: fact, prompt: "Quiz question: What color is a ripe banana? Give the answer in a few words.", expected: yellow}
+- {category: fact, prompt: "Quiz question: What color is grass? Give the answer in a few words.", expected: green}
+- {category: fact, prompt: "Quiz question: What color is the sky on a clear day? Give the answer in a few words.", expected: blue}
+- {category: fact, prompt: "Quiz question: What sweet food do bees make? Give the answer in a few words.", expected: honey}
+- {category: fact, prompt: "Quiz question: What is a baby cat called? Give the answer in a few words.", expected: [kitten, kittens]}
+- {category: fact, prompt: "Quiz question: What is a baby dog called? Give the answer in a few words.", expected: [puppy, pup, puppies]}
+- {category: fact, prompt: "Quiz question: Which organ pumps blood around the body? Give the answer in a few words.", expected: heart}
+- {category: fact, prompt: "Quiz question: What is the chemical formula of water? Give the answer in a few words.", expected: H2O}
+- {category: fact, prompt: "Quiz question: What is frozen water called? Give the answer in a few words.", expected: ice}
+- {category: fact, prompt: "Quiz question: What is the main language of Brazil? Give the answer in a few words.", expected: Portuguese}
+- {category: fact, prompt: "Quiz question: In which country are the Taj Mahal and New Delhi? Give the answer in a few words.", expected: India}
+- {category: fact, prompt: "Quiz question: On which continent is Kenya? Give the answer in a few words.", expected: [Africa, African]}
+- {category: fact, prompt: "Quiz question: Which day of the week comes after Monday? Give the answer in a few words.", expected: Tuesday}
+- {category: fact, prompt: "Quiz question: What is the first month of the year? Give the answer in a few words.", expected: January}

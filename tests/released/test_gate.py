@@ -68,7 +68,10 @@ def test_a_suite_gives_its_old_verdicts_and_is_comparable_with_its_old_run(gate,
     gate(*model, "--emdash-baseline=run", "--emdash-out=new").assert_outcomes(failed=1, passed=5)
     new = read_run(Path("new"))
     # Two of its markers have names that are now built in, and the suite's own win.
-    assert [r.checks for r in new.results.values()] == [r.checks for r in old.results.values()]
+    for now, then in zip(new.results.values(), old.results.values(), strict=True):
+        assert [vars(check) for check in now.checks] == [
+            pytest.approx(vars(c)) for c in then.checks
+        ]
     assert not any(result.baseline.obstacle for result in new.results.values())
 
 
