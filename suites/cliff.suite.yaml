@@ -11,7 +11,6 @@
 version: 1
 prompts: prompts/dash-prone.yaml
 max_tokens: 256
-reasoning_effort: default   # the mode that the model is served in
 reasoning_tokens: 128
 decoding:
   greedy: {temperature: 0}

@@ -13,7 +13,6 @@ version: 1
 prompts: prompts/dash-prone.yaml
 tags: punchy
 max_tokens: 256
-reasoning_effort: default   # the mode that the model is served in
 reasoning_tokens: 128
 # A bound of 3% on 80 prompts needs several samples of each, so the ladder is not run greedily.
 decoding:

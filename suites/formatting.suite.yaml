@@ -26,7 +26,6 @@ prompts: prompts/essays.yaml
 tags: en
 counting: literal
 max_tokens: 256
-reasoning_effort: default   # the mode that the model is served in
 reasoning_tokens: 128
 # Ten prompts are too few to judge on one greedy answer each.
 decoding:

@@ -27,7 +27,6 @@ version: 1
 prompts: prompts/essays.yaml
 tags: en
 max_tokens: 256
-reasoning_effort: default   # the mode that the model is served in
 reasoning_tokens: 128
 decoding:
   sampled: {temperature: 0.7, top_p: 0.9, samples: 5, max_samples: 40}

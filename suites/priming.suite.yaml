@@ -11,7 +11,6 @@ version: 1
 prompts: prompts/dash-prone.yaml
 tags: punchy
 max_tokens: 256
-reasoning_effort: default   # the mode that the model is served in
 reasoning_tokens: 128
 decoding:
   sampled: {temperature: 0.7, top_p: 0.9, max_samples: 16}

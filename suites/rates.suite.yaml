@@ -15,7 +15,6 @@
 # and set your own.
 version: 1
 max_tokens: 256
-reasoning_effort: default   # the mode that the model is served in
 reasoning_tokens: 128
 decoding:
   greedy: {temperature: 0}
