@@ -4,7 +4,6 @@ import json
 import re
 
 import pytest
-import torch
 from prometheus_client import REGISTRY
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
@@ -13,11 +12,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.marker import custom_marker
-from emdash_guard.steering.guard.drafts import Draft, joined_words
-from emdash_guard.steering.guard.runner import PENALTY, Guard
-from emdash_guard.steering.vocabulary import read_vocabulary
 from tests.support.guarded_text import marks
-from tests.support.tiny_models import VOCAB_SIZE
 from tests.vllm_engine.engines import Ask, assert_readings, engine, generate, prompt
 from tests.vllm_plugin.subjects import make_subject
 
@@ -47,18 +42,8 @@ def leaning(subject, *pieces, by=9.0):
 
 
 def reworded(subject, ask):
-    """Greedy decoding in transformers, a whole pass for each token."""
-    guard = Guard(read_vocabulary(subject.tokenizer), VOCAB_SIZE, "cpu")
-    draft = Draft(guard, ask.prompt, dashes=True, words=joined_words([LISTED]))
-    tokens, rewinds = [], 0
-    while len(tokens) < ask.tokens:
-        scores = subject.logprobs(ask.prompt, [*tokens, 0], ask.strength, bias=ask.bias)[-1]
-        guard.apply(scores[None], torch.tensor([draft.state + guard.offset(ask.guard)]))
-        scores[draft.avoided] -= PENALTY
-        tokens.append(int(scores.argmax()))
-        if draft.add(tokens[-1], is_last=len(tokens) == ask.tokens):
-            tokens, rewinds = tokens[: len(draft)], rewinds + 1
-    return tokens, rewinds
+    found = subject.guarded(ask.prompt, ask.tokens, ask.strength, ask.guard, ask.bias, [LISTED])
+    return found.tokens, found.rewinds
 
 
 def counted_rewinds(kind="words"):

@@ -3,8 +3,9 @@
 import json
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -12,7 +13,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from emdash_guard.model.layout import Layout
 from emdash_guard.steering.circuit import Circuit
-from emdash_guard.steering.guard.runner import Guard
+from emdash_guard.steering.guard.drafts import Draft, joined_words
+from emdash_guard.steering.guard.runner import PENALTY, Guard
 from emdash_guard.steering.hooks import Reader, dial_reading, steer
 from emdash_guard.steering.vocabulary import read_vocabulary
 from tests.support.tiny_models import (
@@ -23,6 +25,13 @@ from tests.support.tiny_models import (
 )
 
 
+class Guarded(NamedTuple):
+    tokens: list
+    rulings: list
+    """For each token, the guard's state and the tokens that it avoided."""
+    rewinds: int
+
+
 @dataclass
 class Subject:
     folder: Path
@@ -31,7 +40,10 @@ class Subject:
     circuit: Circuit
 
     def logprobs(self, prompt, written, strength=0.0, guard=None, bias=None):
-        """The distribution that each written token was drawn from, [written, vocabulary]."""
+        """The distribution that each written token was drawn from, [written, vocabulary].
+
+        With a guard, the tokens must have been drawn greedily, so that its rewinds can be retraced.
+        """
         # An engine in this process patches transformers' decoder class, and the proof then fails.
         layout, circuit = Layout(self.model, prove=False), self.circuit
         hooks = steer(layout, circuit.clamps, circuit.scales, strength)
@@ -40,10 +52,31 @@ class Subject:
         for token, amount in (bias or {}).items():
             logits[:, token] += amount
         if guard:
-            runner = Guard(read_vocabulary(self.tokenizer), VOCAB_SIZE, "cpu")
-            states = [runner.start(guard, prompt, written[:n]) for n in range(len(written))]
-            runner.apply(logits, torch.tensor(states))
+            rulings = self.guarded(prompt, len(written), strength, guard, bias).rulings
+            for scores, (state, avoided) in zip(logits, rulings, strict=True):
+                self._guard.apply(scores[None], torch.tensor([state]))
+                scores[avoided] -= PENALTY
         return logits.log_softmax(-1)
+
+    def guarded(self, prompt, length, strength, mode, bias, words=()):
+        """Greedy decoding with the guard, a whole pass for each token."""
+        draft = Draft(self._guard, prompt, dashes=True, words=joined_words(words))
+        tokens, rulings, rewinds = [], [], 0
+        while len(tokens) < length:
+            scores = self.logprobs(prompt, [*tokens, 0], strength, bias=bias)[-1]
+            state = draft.state + self._guard.offset(mode)
+            self._guard.apply(scores[None], torch.tensor([state]))
+            scores[draft.avoided] -= PENALTY
+            tokens.append(int(scores.argmax()))
+            rulings.append((state, draft.avoided))
+            if draft.add(tokens[-1], is_last=len(tokens) == length):
+                del tokens[len(draft) :], rulings[len(draft) :]
+                rewinds += 1
+        return Guarded(tokens, rulings, rewinds)
+
+    @cached_property
+    def _guard(self):
+        return Guard(read_vocabulary(self.tokenizer), VOCAB_SIZE, "cpu")
 
     def readings(self, prompt, written, strength):
         """The dial that decided each written token, and the activations behind it."""
