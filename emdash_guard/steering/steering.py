@@ -10,7 +10,7 @@ from emdash_guard.markers.marker import Marker
 from emdash_guard.model.digests import digest
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron, load_circuit
-from emdash_guard.steering.guard.modes import DEFAULT_MODE, MODES
+from emdash_guard.steering.guard.modes import parse_guard
 
 
 @dataclass(frozen=True)
@@ -134,14 +134,6 @@ def parse_strength(value: Any, what: str) -> float:
             f"{what} must be 'on', 'off' or a strength from 0 to 1, not {value!r:.40}."
         )
     return abs(strength)  # -0.0 would get a cache of its own
-
-
-def parse_guard(word: Any, default: str | None = None) -> str | None:
-    """The mode that a word names, or None for `off`. `on` is the default mode."""
-    mode = str(word).strip().casefold()
-    if mode not in ("off", "on", *MODES):
-        raise InputError(f"The guard must be off, on, {' or '.join(MODES)}, not {word!r:.40}.")
-    return {"off": None, "on": default or DEFAULT_MODE}.get(mode, mode)
 
 
 def _is_strength(word: str) -> bool:

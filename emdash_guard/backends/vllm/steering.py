@@ -14,7 +14,8 @@ from emdash_guard import __version__
 from emdash_guard.errors import InputError, SteeringError, did_you_mean
 from emdash_guard.markers.marker import Marker, custom_marker
 from emdash_guard.steering.circuit import Circuit
-from emdash_guard.steering.steering import Steering, parse_guard, parse_strength
+from emdash_guard.steering.guard.modes import parse_guard
+from emdash_guard.steering.steering import Steering, parse_strength
 
 CONFIG_KEY = "emdash"
 """Where the steering lies in vLLM's `additional_config`, which enters its compile cache's key."""

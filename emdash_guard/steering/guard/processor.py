@@ -10,9 +10,8 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from emdash_guard.errors import InputError
-from emdash_guard.steering.guard.modes import DEFAULT_MODE
+from emdash_guard.steering.guard.modes import DEFAULT_MODE, parse_guard
 from emdash_guard.steering.guard.runner import Guard
-from emdash_guard.steering.steering import parse_guard
 from emdash_guard.steering.vocabulary import read_vocabulary
 
 _MOST_REMEMBERED = 2**16
