@@ -19,7 +19,8 @@ from emdash_guard.errors import InputError
 from emdash_guard.files.problems import first_problem
 from emdash_guard.files.prompts import Message
 from emdash_guard.model.exchange import Request
-from emdash_guard.steering.steering import UNSTEERED, Steering, parse_guard
+from emdash_guard.steering.guard.modes import parse_guard
+from emdash_guard.steering.steering import UNSTEERED, Steering
 
 NEEDS_THE_WEIGHTS = "needs a local model. Start inspect with --model in place of --endpoint."
 
