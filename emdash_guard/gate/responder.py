@@ -12,6 +12,7 @@ from emdash_guard.backends.base import Backend, CapError, Spending
 from emdash_guard.errors import BackendError, EmdashError, RequestError
 from emdash_guard.gate.cache import ResponseCache
 from emdash_guard.gate.journal import Journal
+from emdash_guard.markers.reasoning import ASIDE_TAGS, split_reply
 from emdash_guard.model.digests import effective, request_key
 from emdash_guard.model.exchange import Request, Response
 
@@ -63,7 +64,7 @@ class Responder:
                 self._generate(wanted, progress)
         else:
             progress(len(wanted), len(wanted))
-        return [self._known[key] for key in keys]
+        return [_without_asides(self._known[key]) for key in keys]
 
     def unknown(self, requests: Iterable[Request]) -> list[Request]:
         """The distinct ones that the cache does not hold."""
@@ -209,6 +210,15 @@ class Responder:
             if isinstance(error, EmdashError) and not isinstance(error, CapError):
                 self._failure = error
             raise
+
+
+def _without_asides(response: Response) -> Response:
+    """A model may think again in mid-answer, or call a tool there. Users see neither."""
+    if not any(tag in response.answer for tag in ASIDE_TAGS):
+        return response
+    split = split_reply(response.answer)
+    reasoning = "\n".join(filter(None, [response.reasoning, split.reasoning]))
+    return replace(response, answer=split.answer, reasoning=reasoning)
 
 
 def _batch_kind(request: Request) -> Hashable:

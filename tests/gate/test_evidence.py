@@ -204,6 +204,15 @@ def test_alike_answers_that_break_a_bound_show_both(judge):
     assert result.checks[0].estimate == pytest.approx(1000 / 14)
 
 
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize(
+    "aside", ["<think>Wait—no.</think>", '<tool_call>{"q": "a—b"}</tool_call>']
+)
+def test_reasoning_or_a_call_in_mid_answer_is_not_counted(judge, aside, live):
+    result = judge(lambda n, p: f"<think>Hm.</think>Let me look.\n{aside}\n{CLEAN}", live=live)
+    assert (result.passed, result.groups[0].marks) == (True, 0)
+
+
 def test_a_filtered_row_is_no_answer(judge):
     row = {"response": "It was a", "finish_reason": "content_filter"}
     result = judge(lambda n, p: row if n < 3 else CLEAN)
