@@ -35,6 +35,7 @@ _PHRASE, _UNSPACED_PHRASE = 5, 12
 _COMMON_ANSWERS, _COMMON_PROMPTS, _ALIKE = 0.02, 2, 2 / 3
 _MOST_REPEATED = 1 / 2
 """The share of the responses that may be loops, echoes or alike."""
+_MOST_FAILED_IN_A_LOG = 2 / 3
 _SHOWN = 160
 
 _MEANINGS: dict[Rule, str] = {
@@ -108,9 +109,14 @@ class Evidence:
         """Why these responses are no ground for a verdict, if they are not."""
         self._require_sound_decoding()
         counts, drawn, limit = Counter(self.rules), len(self.rules), self._settings.max_unanswered
-        if sum(counts[rule] for rule in _UNANSWERED) / drawn > limit:
-            causes = self._causes(_UNANSWERED)
-            text = f"{causes}; max_unanswered is {limit * 100:g}%"
+        unanswered = _UNANSWERED
+        if self._is_log and "max_unanswered" not in self._settings.model_fields_set:
+            # A request that failed in production says nothing about the replies that were sent.
+            if counts["fault"] > _MOST_FAILED_IN_A_LOG * drawn:
+                return self._causes(["fault"])
+            unanswered, drawn = _UNANSWERED[1:], drawn - counts["fault"]
+        if sum(counts[rule] for rule in unanswered) / drawn > limit:
+            text = f"{self._causes(unanswered)}; max_unanswered is {limit * 100:g}%"
             if counts["language"] / drawn > limit:
                 text += ". Test the English replies alone, or define a marker for that language"
             return text

@@ -213,11 +213,20 @@ def test_reasoning_or_a_call_in_mid_answer_is_not_counted(judge, aside, live):
     assert (result.passed, result.groups[0].marks) == (True, 0)
 
 
-def test_a_filtered_row_is_no_answer(judge):
+@pytest.mark.parametrize(
+    ("failed", "settings", "passed"),
+    [(10, "", True), (14, "", False), (3, "max_unanswered: 10%", False)],
+)
+def test_a_logs_failed_rows_are_reported_and_its_replies_judged(judge, failed, settings, passed):
     row = {"response": "It was a", "finish_reason": "content_filter"}
-    result = judge(lambda n, p: row if n < 3 else CLEAN)
-    assert not result.passed
-    assert "3 of 20 responses were refused, filtered or cut by a fault" in explain(result)
+    result = judge(lambda n, p: row if n < failed else CLEAN, settings)
+    assert (result.passed, result.answers) == (passed, 20 - failed)
+    assert wording.caveats(result)["responses set aside"] == f"{failed} set aside: fault"
+
+
+def test_a_live_model_may_leave_only_a_tenth_unanswered(judge):
+    result = judge(lambda n, p: "" if n < 3 else CLEAN, live=True)
+    assert "3 of 20 responses hold no answer" in result.no_evidence
 
 
 @pytest.mark.parametrize("codec", ["cp1252", "latin-1", "mac-roman", "cp1251", "cp437", "cp932"])
@@ -283,6 +292,12 @@ def real_chat_models():
     for name in ("gpt-5-mini", "claude-sonnet-4-5", "llama-4-maverick"):
         yield name, list(read_responses(study_file(f"slopscore_{name}.json")))[:100]
     yield "gpt-oss", list(read_responses(study_file("shaberi_ja_gpt-oss-20b_harmony.jsonl")))
+
+
+def test_a_real_log_in_which_half_the_requests_failed_is_judged(tmp_path):
+    (tmp_path / "it.suite.yaml").write_text("tests: [{name: it, rate: {max: 9}}]")
+    [result] = results(tmp_path / "it.suite.yaml", study_file("slopscore_claude-sonnet-4-5.json"))
+    assert (result.passed, result.answers) == (True, 150)
 
 
 def test_the_rules_fail_no_real_chat_model():

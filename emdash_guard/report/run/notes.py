@@ -75,7 +75,7 @@ def _source_notes(run: Run) -> Iterator[str]:
     for reason, count in (run.backend.get("skipped") or {}).items():
         yield f"Left out {counted(count, 'row')} with no reply to judge: {reason}."
     yield from run.backend.get("notes") or ()
-    if run.reused and "--emdash-reuse-endpoint" in run.model_options:
+    if run.reused and run.backend.get("backend") == "endpoint":
         yield "The reused responses are stale if the server's model has changed since they came."
 
 
