@@ -125,7 +125,7 @@ def _part(weight: Tensor, stored: StoredTensor) -> Tensor:
     weight = weight if stored.expert is None else weight[stored.expert]
     if stored.part is None or stored.shape is None:
         return weight
-    return weight.split(stored.shape[0])[stored.part]
+    return weight.narrow(0, stored.part * stored.shape[0], stored.shape[0])
 
 
 @torch.no_grad()
@@ -158,6 +158,6 @@ def _merged_copy(layer: Any) -> nn.Module:
     while isinstance(layer, BaseTunerLayer):
         if not layer.disable_adapters and not layer.merged:
             layer.merge()
-        layer = layer.base_layer
+        layer = layer.base_layer  # type: ignore[attr-defined]
     plain: nn.Module = layer
     return plain

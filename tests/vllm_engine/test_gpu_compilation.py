@@ -16,12 +16,13 @@ from tests.vllm_engine.engines import assert_matches, engine, mixed_batch, with_
 from tests.vllm_plugin.subjects import make_subject
 
 
-def test_the_guards_kernel_compiles_for_three_generations_of_gpu(tmp_path):
+def test_the_guards_kernel_compiles_for_three_generations_of_gpu(tmp_path, pytestconfig):
     """In a process of its own, since Triton chooses its interpreter as it is imported."""
     architectures = ["80", "90", "100"]
     result = subprocess.run(
         [sys.executable, "-m", "tests.vllm_engine.kernel_compiler", *architectures],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
+        cwd=pytestconfig.rootpath,
         capture_output=True,
         text=True,
         timeout=600,

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from vllm_emdash.bypass_check import BypassCheck
 from vllm_emdash.dense import DenseMute, mute_dense, shard_of
 from vllm_emdash.dial_rows import DialRows
 from vllm_emdash.expert_rows import ExpertRows
@@ -205,6 +206,20 @@ def test_an_mlp_that_bypasses_its_projection_is_refused(tmp_path):
     muting.locate(subject.model)
     with pytest.raises(SteeringError, match=r"bypasses.*--always-on"):
         muting.finish(torch.zeros(4))
+
+
+def test_a_kind_of_step_is_checked_once_and_again_after_graphs_are_captured():
+    mute = DenseMute([CircuitNeuron(layer=4, index=1)], range(8), laid_out().per_token)
+    check = BypassCheck([mute], "")
+    check.before_step("decode", 3)
+    mute(torch.ones(3, 8))
+    check.before_step("decode", 3)
+    check.after_step()
+    check.before_capture()
+    check.before_step("decode", 3)
+    # A pipeline stage that does not sample finds out as its next step begins.
+    with pytest.raises(SteeringError, match="layer 4, which got 0 of a step's 3"):
+        check.before_step("prefill", 9)
 
 
 def test_an_mlp_that_the_served_model_lacks_is_refused(tmp_path):
