@@ -14,7 +14,7 @@ from emdash_guard.model.checkpoint import Checkpoint
 from emdash_guard.model.digests import effective, seed_for
 from emdash_guard.model.exchange import Request, Response
 from emdash_guard.model.loading import load_tokenizer
-from emdash_guard.model.phases import ControlTokens
+from emdash_guard.model.phases import ControlTokens, Phase
 from emdash_guard.model.placement import Placement
 from emdash_guard.model.rendering import render
 from emdash_guard.model.rows import Row
@@ -93,16 +93,19 @@ class Engine:
         return Row(index, request, prompt, self._controls, self._context)
 
     def _submit(self, row: Row) -> str:
-        """Ask for the rest of a row. `Row` decides where it ends, so the limit is only a bound."""
+        """Ask for the rest of a row. The guard judges an answer where it ends, so say where."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         name, request, tokens = next(self._names), row.request, [*row.prompt.tokens, *row.tokens]
+        limit = request.max_tokens - row.phases.count(Phase.ANSWER)
+        may_reason = not row.tokens and self._controls.is_likely_to_reason(tokens)
+        if may_reason or row.phase is not Phase.ANSWER:  # `Row` keeps to the two budgets
+            limit += request.reasoning_tokens
         parameters = SamplingParams(
             **vars(effective(request.sampling)),
             seed=None if request.sampling.greedy else seed_for(request),
-            max_tokens=min(
-                request.max_tokens + request.reasoning_tokens, self._context - len(tokens)
-            ),
+            max_tokens=min(limit, self._context - len(tokens)),
+            stop_token_ids=sorted(self._controls.ends),
             ignore_eos=True,
             detokenize=False,
             extra_args={DIAL_KEY: "on"} if request.dial else None,
@@ -119,7 +122,7 @@ class Engine:
             if output.request_id in stopped:  # tokens that the guard held back come together
                 continue
             row, [written] = running[output.request_id], output.outputs
-            if written.finish_reason not in (None, "length"):
+            if written.finish_reason not in (None, "length", "stop"):
                 raise BackendError(
                     f"vLLM gave up on {row.request.excerpt}: {written.finish_reason}."
                 )
@@ -129,8 +132,6 @@ class Engine:
                     if row.request.dial:
                         reading = getattr(output, READINGS_KEY).pop(0)
                         row.readings.setdefault("dial", []).append(reading["dial"])
-            if output.finished and not written.token_ids:  # the guard ended it before a word
-                row.finished = row.truncated = True
             if output.finished or row.finished or row.forced is not None:
                 stopped[output.request_id] = running.pop(output.request_id)
         if stopped:
