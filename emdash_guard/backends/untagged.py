@@ -36,7 +36,9 @@ class UntaggedReasoning:
         wanted = greetings(requests) if self._knows_a_closing_tag else {}
         if new := [greeting for key, greeting in wanted.items() if key not in self._found]:
             for position, reply in generate(new):
-                untagged = bool(reply.reasoning) and "reasoning_cut" not in reply.details
+                # In a reply that never ends, a closing tag may be chance.
+                is_whole = reply.reasoning and reply.answer.strip() and not reply.truncated
+                untagged = bool(is_whole) and "reasoning_cut" not in reply.details
                 self._found[request_key(new[position])] = untagged
         for position, response in generate(requests):
             request = requests[position]
