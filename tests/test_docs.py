@@ -21,7 +21,11 @@ from tests.support.gate_runs import CLEAN, varied
 from tests.support.loopback import LoopbackServer
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("fixtures/*/README.md")]
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    *sorted(ROOT.glob("docs/*.md")),
+    *ROOT.glob("fixtures/*/README.md"),
+]
 MANUAL = "\n".join(page.read_text("utf-8") for page in PAGES)
 COMMANDS = typer.main.get_command(app).commands
 
