@@ -133,12 +133,16 @@ SCENARIOS = {
 
 
 def doubling(case: Case, trials: int, rate: float = RATE) -> tuple[float, float]:
-    """How often one test catches its habit doubling, and how often it misses without saying so."""
+    """How often one test catches its habit doubling, and how often it misses without saying so.
+
+    A habit of which neither run saw one mark is not counted as missed in silence.
+    """
     rng, caught, silent = np.random.default_rng(5), [], []
     for _ in range(trials):
         outcome = Trial(rng, case, Scenario(rate=rate), len(shipped_cases())).compare(2)
         caught.append(not outcome.holds)
-        silent.append(outcome.holds and not outcome.could_miss_doubling)
+        is_seen = any(rise.before or rise.after for rise in outcome.rises)
+        silent.append(is_seen and outcome.holds and not outcome.could_miss_doubling)
     return float(np.mean(caught)), float(np.mean(silent))
 
 

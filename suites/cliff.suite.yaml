@@ -14,15 +14,15 @@ max_tokens: 256
 reasoning_tokens: 128
 decoding:
   greedy: {temperature: 0}
-  sampled: {temperature: 0.7, top_p: 0.9, max_samples: 16}
+  sampled: {temperature: 0.7, top_p: 0.9, max_samples: 24}
 tests:
   - name: plain briefs stay plain
     cliff: {marker: em_dash, high: punchy, low: plain, max_low: 1.0}
 
   # The rest rests on too few marks to judge on one greedy answer a prompt.
   - name: punchy stands above plain
-    decoding: &sampled
-      sampled: {temperature: 0.7, top_p: 0.9, max_samples: 16}
+    decoding:
+      sampled: {temperature: 0.7, top_p: 0.9, max_samples: 24}
     cliff: {marker: em_dash, high: punchy, low: plain, min_ratio: 3, floor: 2}
   - name: dry categories stay silent
     # These are 60 prompts, so a baseline may need more samples of each.
@@ -33,7 +33,8 @@ tests:
       silent: [technical_reference, zh_explainer, zh_notice]
       max_silent: 1.0
   - name: lively categories come first
-    decoding: *sampled
+    decoding:
+      sampled: {temperature: 0.7, top_p: 0.9, max_samples: 16}
     cliff:
       marker: em_dash
       order:

@@ -16,7 +16,7 @@ max_tokens: 256
 reasoning_tokens: 128
 # A bound of 3% on 80 prompts needs several samples of each, so the ladder is not run greedily.
 decoding:
-  sampled: {temperature: 0.7, top_p: 0.9, max_samples: 16}
+  sampled: {temperature: 0.7, top_p: 0.9, max_samples: 24}
 tests:
   - name: prohibition in casual writing
     prompts: prompts/conversational.yaml

@@ -13,7 +13,7 @@ tags: punchy
 max_tokens: 256
 reasoning_tokens: 128
 decoding:
-  sampled: {temperature: 0.7, top_p: 0.9, max_samples: 16}
+  sampled: {temperature: 0.7, top_p: 0.9, max_samples: 24}
 tests:
   - name: em dash named
     compliance: {instruction: The em dash is a punctuation mark., max_rise: 2, floor: 2}

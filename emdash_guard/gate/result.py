@@ -139,7 +139,8 @@ class Rise(Stored):
 
     @property
     def could_miss_doubling(self) -> bool:
-        can_double = self.before > 0 and not (self.scale == "share" and self.before > 1 / 2)
+        is_seen = self.before > 0 or self.after > 0
+        can_double = is_seen and not (self.scale == "share" and self.before > 1 / 2)
         is_decided = self.real or self.rules_out_doubling
         return can_double and not is_decided and self.visible > 2 * self.before
 

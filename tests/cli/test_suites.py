@@ -18,7 +18,7 @@ def run(tmp_path, monkeypatch):
 def test_init_writes_suites_that_check_accepts_and_keeps_edits(run, tmp_path):
     run("init")
     checked = run("check", "suites")
-    assert (checked.exit_code, checked.output.count(": ok")) == (0, 6)
+    assert (checked.exit_code, checked.output.count(": ok")) == (0, 7)
     edited = tmp_path / "suites/rates.suite.yaml"
     edited.write_text("mine")
     assert "kept" in run("init").output

@@ -19,7 +19,7 @@ def shipped(name):
 )
 def test_a_plain_run_is_a_baseline_that_catches_a_doubling_in_one_test(name):
     caught, _ = doubling(shipped(name), trials=50)
-    assert caught >= 0.88
+    assert caught >= 0.9
 
 
 @pytest.mark.parametrize("name", ["conversational rate", "Japanese essay dashes"])

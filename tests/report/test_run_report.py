@@ -151,7 +151,7 @@ def test_half_a_character_in_a_response_is_stored_with_its_marks_in_place(tmp_pa
 
 def test_the_command_rebuilds_both_from_the_stored_run(found, tmp_path):
     run = as_run(found)
-    write_run(tmp_path, run, [])
+    write_run(tmp_path, run)
     (tmp_path / "old.json").write_bytes((tmp_path / "run.json").read_bytes())
     assert (
         CliRunner().invoke(app, ["report", str(tmp_path), str(tmp_path / "old.json")]).exit_code
