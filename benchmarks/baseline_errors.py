@@ -14,8 +14,8 @@ from scipy.optimize import brentq
 from benchmarks.simulated_model import Habit, SimulatedRun, Truth
 from benchmarks.verdict_errors import CHARS_BY_FILE, ESSAY, HABITS, TYPICAL, shipped_cases
 from emdash_guard.gate.assertions import RateAssertion
-from emdash_guard.gate.baseline import Watch, baseline_strength
-from emdash_guard.gate.case import Case
+from emdash_guard.gate.baseline import BaselineComparison, baseline_strength
+from emdash_guard.gate.cases import Case
 from emdash_guard.gate.result import AgainstBaseline
 from emdash_guard.stats.rise import PerPrompt
 from emdash_guard.stats.verdicts import Bound
@@ -37,8 +37,8 @@ class Scenario:
 
 
 class _Lenient(RateAssertion):
-    def checks(self, examiner):
-        return [examiner.rate("rate", name, Bound(max=self.max)) for name in examiner.tallies]
+    def checks(self, checker):
+        return [checker.rate("rate", name, Bound(max=self.max)) for name in checker.tallies]
 
 
 class _Run:
@@ -92,7 +92,7 @@ class Trial:
         }
         baseline = _Run(rng, case, self._truths)
         baseline.finish(tests)
-        self._watch = Watch(case, baseline.figures(), tests, len(case.looks))
+        self._watch = BaselineComparison(case, baseline.figures(), tests, len(case.looks))
 
     def compare(self, factor: float) -> AgainstBaseline:
         """Run a candidate with `factor` times the rate, or the share, for as long as it asks."""

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from emdash_guard.analysis.compare.comparison import compare_stages
-from emdash_guard.analysis.compare.observations import Measure
-from emdash_guard.files.record import Record
-from emdash_guard.files.responses import StoredResponse
+from emdash_guard.analysis.compare.sides import Measure
 from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.records.record import Record
+from emdash_guard.records.responses import StoredResponse
 
 MARKS = {"em_dash": "—", "en_dash": "–", "colon": ":", "semicolon": ";", "double_hyphen": "--"}
 RATES = np.array([2.0, 0.5, 5.0, 2.0, 0.2])

@@ -20,14 +20,13 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from emdash_guard.errors import EmdashError, SteeringError
-from emdash_guard.files.prompts import Prompt
-from emdash_guard.mining.options import Asking
-from emdash_guard.mining.replay import lowest_replayed, replays
-from emdash_guard.mining.scores import effects
-from emdash_guard.mining.subject import Subject
-from emdash_guard.mining.transcripts import generate
+from emdash_guard.measuring.options import GenerationSettings
+from emdash_guard.measuring.replay import effects, lowest_replayed, replays
+from emdash_guard.measuring.studied_model import StudiedModel
+from emdash_guard.measuring.transcripts import generate
 from emdash_guard.model.layout import Layout
 from emdash_guard.model.loading import LoadedModel
+from emdash_guard.records.prompts import Prompt
 from tests.support import family_checks as checks
 from tests.support.tiny_models import build, save_tiny_model, tiny_config, tiny_tokenizer
 
@@ -83,14 +82,16 @@ def check(family, folder):
 
 
 def has_gradients(loaded):
-    subject = Subject(loaded)
-    transcripts = generate(subject, [Prompt(prompt="Go"), Prompt(prompt="Go on")], Asking(3))
-    top = lowest_replayed(subject, subject.layout.mlps[-1].layer)
-    habits = (
-        (replay, lambda replay=replay: subject.log_odds(replay.logits()).sum())
-        for replay in replays(subject, [t.whole_answer() for t in transcripts], top)
+    studied = StudiedModel(loaded)
+    transcripts = generate(
+        studied, [Prompt(prompt="Go"), Prompt(prompt="Go on")], GenerationSettings(3)
     )
-    return bool(effects(subject, habits, top).isfinite().all())
+    top = lowest_replayed(studied, studied.layout.mlps[-1].layer)
+    habits = (
+        (replay, lambda replay=replay: studied.log_odds(replay.logits()).sum())
+        for replay in replays(studied, [t.whole_answer() for t in transcripts], top)
+    )
+    return bool(effects(studied, habits, top).isfinite().all())
 
 
 def report(results):

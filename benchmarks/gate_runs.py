@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import yaml
 
 from emdash_guard import shipped
-from emdash_guard.files.prompts import read_prompts
+from emdash_guard.records.prompts import read_prompts
 from tests.support.loopback import completion, prompt_of
 
 WORDS = """

@@ -19,8 +19,8 @@ import torch
 
 from benchmarks.gate_runs import gate, timed, write_suite
 from emdash_guard import shipped
-from emdash_guard.files.prompts import read_prompts
 from emdash_guard.model.checkpoint import find_checkpoint
+from emdash_guard.records.prompts import read_prompts
 from tests.support.programs import Ollama, free_port, running
 
 SAMPLED = {"temperature": 0.7, "top_p": 0.9}

@@ -17,15 +17,15 @@ import numpy as np
 import torch
 
 from emdash_guard import shipped
-from emdash_guard.files.prompts import read_prompts
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document
 from emdash_guard.model.decoding import Decoder
-from emdash_guard.model.exchange import Request, Sampling
 from emdash_guard.model.loading import load_model
+from emdash_guard.model.request import Request, Sampling
+from emdash_guard.records.prompts import read_prompts
 from emdash_guard.stats.means import pooled_mean
+from emdash_guard.steering.decoding import guarding
 from emdash_guard.steering.guard.modes import MODES
-from emdash_guard.steering.observers import guarding
 
 UNGUARDED = "unguarded"
 SOBER_CATEGORIES = ("explanation", "question", "advice")

@@ -9,15 +9,14 @@ from contextlib import contextmanager
 import torch
 from transformers import AutoModelForCausalLM, GptOssConfig
 
-from emdash_guard.mining.clock import Clock
-from emdash_guard.mining.corpus import prompt_parts, text_parts
-from emdash_guard.mining.fitting import Fit
-from emdash_guard.mining.habit import HabitReplay
-from emdash_guard.mining.options import BRIEF, Options
-from emdash_guard.mining.subject import Subject
-from emdash_guard.mining.transcripts import Marks, Transcript, generate
-from emdash_guard.model.exchange import Request
+from emdash_guard.fitting.habit import HabitReplay
+from emdash_guard.fitting.neurons import Fit
+from emdash_guard.measuring.corpus import prompt_parts, text_parts
+from emdash_guard.measuring.options import BRIEF, Clock, Options
+from emdash_guard.measuring.studied_model import StudiedModel
+from emdash_guard.measuring.transcripts import Marks, Transcript, generate
 from emdash_guard.model.loading import LoadedModel
+from emdash_guard.model.request import Request
 from tests.support.tiny_models import tiny_tokenizer
 
 TOP = 16
@@ -44,15 +43,15 @@ def main() -> None:
     with stage("weights"), torch.device("cuda"):
         config = GptOssConfig(num_hidden_layers=24, num_local_experts=32)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    subject = Subject(LoadedModel(model, tiny_tokenizer(), ""))
+    studied = StudiedModel(LoadedModel(model, tiny_tokenizer(), ""))
     with stage("push"):
-        neurons = len(subject.push)
+        neurons = len(studied.push)
     print(f"{model.num_parameters() / 1e9:.1f}B parameters, {neurons:,} neurons")
     with stage("160 responses"):
-        generate(subject, prompt_parts().mining, BRIEF)
+        generate(studied, prompt_parts().mining, BRIEF)
     with stage("replay of 150 responses"):
-        habits = HabitReplay(subject, answers(100), TOP), HabitReplay(subject, answers(50), TOP)
-        fit = Fit(subject, habits, TOP, TOP, Options(mute_only=True))
+        habits = HabitReplay(studied, answers(100), TOP), HabitReplay(studied, answers(50), TOP)
+        fit = Fit(studied, habits, TOP, TOP, Options(mute_only=True))
     with stage("ordinary text"):
         fit.cost_on(text_parts(), Clock())
     with stage("fitting"):

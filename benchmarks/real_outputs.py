@@ -5,7 +5,7 @@ import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
-from emdash_guard.files.responses import read_responses
+from emdash_guard.records.responses import read_responses
 
 STORIES = {
     "claude": "slopscore_claude-sonnet-4-5.json",

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from emdash_guard.steering.circuit import load_circuit
 from tests.vllm_engine.engines import Ask, error
 from tests.vllm_engine.servers import serve
-from tests.vllm_plugin.subjects import Subject
+from tests.vllm_plugin.subjects import StudiedModel
 
 CIRCUIT = "smollm3-3b"
 TEXT = (
@@ -36,16 +36,16 @@ def main():
     ):
         replies = [server.complete(ask) for ask in asks]
     model = AutoModelForCausalLM.from_pretrained(circuit.model, dtype="float32")
-    subject = Subject(Path(), model, tokenizer, circuit)
+    studied = StudiedModel(Path(), model, tokenizer, circuit)
     for ask, (written, steps, readings, _) in zip(asks, replies, strict=True):
-        dials, _ = subject.readings(ask.prompt, written, ask.strength)
+        dials, _ = studied.readings(ask.prompt, written, ask.strength)
         gap = max(abs(r["dial"] - d) for r, d in zip(readings, dials.tolist(), strict=True))
         print(
             f"strength {ask.strength}: wrote {tokenizer.decode(written)!r}, "
             f"P(dash) {readings[0]['p_mark']:.4f}, dial {readings[0]['dial']:.2f}; "
-            f"from transformers: logprobs {error(subject, ask, written, steps):.1e}, "
+            f"from transformers: logprobs {error(studied, ask, written, steps):.1e}, "
             f"dial {gap:.1e}; from its opposite steering: "
-            f"{error(subject, ask, written, steps, strength=1 - ask.strength):.2f}",
+            f"{error(studied, ask, written, steps, strength=1 - ask.strength):.2f}",
             flush=True,
         )
 

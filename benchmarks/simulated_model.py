@@ -9,9 +9,9 @@ import numpy as np
 from scipy.optimize import brentq
 
 from emdash_guard.gate.assertions import Assertion
-from emdash_guard.gate.case import HALF
+from emdash_guard.gate.cases import HALF
 from emdash_guard.gate.running import Decision, decide
-from emdash_guard.stats.tally import Tally
+from emdash_guard.stats.intervals import Tally
 
 
 @dataclass(frozen=True)

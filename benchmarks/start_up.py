@@ -15,8 +15,8 @@ from pathlib import Path
 from benchmarks.gate_runs import gate, scripted, timed
 from emdash_guard import shipped
 from emdash_guard.backends.base import BackendSettings
+from emdash_guard.backends.cache import ResponseCache
 from emdash_guard.backends.select import open_backend
-from emdash_guard.gate.cache import ResponseCache
 from emdash_guard.markers.built_in import EXPECTED_MARKERS
 from tests.support.loopback import LoopbackServer
 

@@ -21,7 +21,7 @@ from vllm_emdash.dial_rows import DialRows
 from vllm_emdash.strengths import Strengths
 
 from emdash_guard.markers.built_in import BUILT_IN
-from emdash_guard.mining.corpus import text_parts
+from emdash_guard.measuring.corpus import text_parts
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron
 from emdash_guard.steering.guard.drafts import Draft, joined_words
 from emdash_guard.steering.guard.runner import Guard

@@ -22,8 +22,7 @@ from emdash_guard.gate.assertions import (
     RateAssertion,
     ShareAssertion,
 )
-from emdash_guard.gate.case import HALF, Case
-from emdash_guard.gate.loading import load_suite
+from emdash_guard.gate.cases import HALF, Case, load_suite
 
 HABITS = {
     "even": Habit(),

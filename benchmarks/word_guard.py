@@ -16,16 +16,16 @@ from collections import Counter, defaultdict
 from wordfreq import zipf_frequency
 
 from emdash_guard import shipped
-from emdash_guard.files.prompts import read_prompts
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.marker import custom_marker
 from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.model.decoding import Decoder, Observer
-from emdash_guard.model.exchange import DEFAULT_SAMPLING, Request
 from emdash_guard.model.loading import load_model
+from emdash_guard.model.request import DEFAULT_SAMPLING, Request
+from emdash_guard.records.prompts import read_prompts
+from emdash_guard.steering.decoding import guarding
 from emdash_guard.steering.guard.runner import PENALTY
-from emdash_guard.steering.observers import guarding
 
 ENTRIES, OWN_WORDS, RESPONSES, TOKENS = 1000, 200, 500, 64
 RARE = 2.0

@@ -11,7 +11,7 @@ from emdash_guard.markers.language import ENGLISH, language_of, main_language
 from emdash_guard.markers.marker import Marker
 from emdash_guard.markers.mojibake import hides_marks, too_many_garbled
 from emdash_guard.stats import intervals
-from emdash_guard.stats.tally import Tally
+from emdash_guard.stats.intervals import Tally
 
 if TYPE_CHECKING:
     from emdash_guard.steering.guard.processor import GuardLogitsProcessor
@@ -35,7 +35,7 @@ def __getattr__(name: str) -> Any:
 
 def read_markers(*files: str | Path) -> Mapping[str, Marker]:
     """A team's markers, read once, to pass as `markers` to many calls."""
-    from emdash_guard.files import markers
+    from emdash_guard.config import markers
 
     return markers.read_markers(*map(Path, files))
 

@@ -24,8 +24,8 @@ from emdash_guard.backends.select import open_backend
 from emdash_guard.cli.app import app
 from emdash_guard.markers.marker import custom_marker
 from emdash_guard.model import loading
-from emdash_guard.model.exchange import Sampling
 from emdash_guard.model.layout import Layout
+from emdash_guard.model.request import Sampling
 from emdash_guard.steering.circuit import load_circuit
 from emdash_guard.steering.steering import Steering
 from tests.support.asking import ask, responses
@@ -151,10 +151,10 @@ def test_the_instruments(name, habit_model, habit_circuit, on_gpus, prompts):
 @torch.no_grad()
 def test_the_mutes_and_the_dial_of_a_vllm_worker(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-    subject = make_subject(kind, tmp_path)
+    studied = make_subject(kind, tmp_path)
     entries, rows = (
-        subject.circuit.neurons,
-        ExpertRows(subject.circuit.addresses, Layout(subject.model)),
+        studied.circuit.neurons,
+        ExpertRows(studied.circuit.addresses, Layout(studied.model)),
     )
     for name, tensor in load_file(tmp_path / "model.safetensors").items():
         rows.see(name, tensor)
@@ -169,7 +169,7 @@ def test_the_mutes_and_the_dial_of_a_vllm_worker(kind, tmp_path, monkeypatch):
             mute = ExpertMute(entries, rows, strengths.per_token, "swigluoai", 2, True)
             widths = [64, 4]
         dial, check = (
-            DialRows(subject.circuit, [mute], strengths.per_token),
+            DialRows(studied.circuit, [mute], strengths.per_token),
             BypassCheck([mute], ""),
         )
         check.before_step("prefill", 3)

@@ -12,10 +12,10 @@ from markdown_it import MarkdownIt
 
 from emdash_guard import shipped
 from emdash_guard.cli.app import app
-from emdash_guard.files.markers import read_markers
-from emdash_guard.files.prompts import read_prompts
-from emdash_guard.gate.loading import load_suite
+from emdash_guard.config.markers import read_markers
+from emdash_guard.gate.cases import load_suite
 from emdash_guard.gate.schema import Suite
+from emdash_guard.records.prompts import read_prompts
 from emdash_guard.steering.circuit import load_circuit
 from tests.support.gate_runs import CLEAN, varied
 from tests.support.loopback import LoopbackServer

@@ -13,7 +13,7 @@ import internals
 import stylometry
 from bench import Bench
 
-from emdash_guard.cli.model_options import narrating
+from emdash_guard.cli.options import narrating
 
 STAGES = {
     "rates": behaviour.rates,

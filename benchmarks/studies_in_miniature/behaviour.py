@@ -3,11 +3,11 @@
 import numpy as np
 from bench import CHINESE, MODELS, PLAIN, PUNCHY, table, with_interval
 
-from emdash_guard.analysis.compare.languages import script
-from emdash_guard.files.prompts import Prompt
+from emdash_guard.analysis.compare.sides import script
 from emdash_guard.markers.built_in import BUILT_IN
-from emdash_guard.research.probing.reading import tally_by_prompt, written
+from emdash_guard.records.prompts import Prompt
 from emdash_guard.stats.means import pooled_mean
+from emdash_guard.studies.probe import tally_by_prompt, written
 
 EM_DASH = BUILT_IN["em_dash"]
 INSTRUCTIONS = (

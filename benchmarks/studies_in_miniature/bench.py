@@ -6,16 +6,16 @@ from functools import cached_property
 from pydantic import TypeAdapter
 
 from emdash_guard import shipped
-from emdash_guard.files.destination import write_file
-from emdash_guard.files.prompts import read_prompts
-from emdash_guard.mining.options import Asking
-from emdash_guard.mining.subject import load_subject
-from emdash_guard.mining.transcripts import Transcript, generate
+from emdash_guard.files import write_file
+from emdash_guard.measuring.options import GenerationSettings
+from emdash_guard.measuring.studied_model import load_studied_model
+from emdash_guard.measuring.transcripts import Transcript, generate
 from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.model.digests import digest
-from emdash_guard.research.induce.induce import induce
-from emdash_guard.research.induce.recipe import Settings, Variant
+from emdash_guard.records.prompts import read_prompts
 from emdash_guard.steering.circuit import load_circuit
+from emdash_guard.studies.induce import induce
+from emdash_guard.studies.recipe import Settings, Variant
 
 STOCK = {
     "base": "HuggingFaceTB/SmolLM2-135M",
@@ -49,11 +49,11 @@ class Bench:
             self._checkpoints[model] = find_checkpoint(STOCK.get(model) or self._trained(model))
         return self._checkpoints[model]
 
-    def subject(self, model):
+    def studied(self, model):
         if model not in self._loaded:
             self._loaded.clear()
             gc.collect()
-            self._loaded[model] = load_subject(self.checkpoint(model), dtype="float32")
+            self._loaded[model] = load_studied_model(self.checkpoint(model), dtype="float32")
         return self._loaded[model]
 
     def kept(self, what, model, inputs, kind, compute):
@@ -62,12 +62,12 @@ class Bench:
         path, adapter = self.work / f"{what}-{model}-{key}.json", TypeAdapter(kind)
         if not path.exists():
             self.say(f"{model}: {what}")
-            write_file(path, adapter.dump_json(compute(self.subject(model))).decode())
+            write_file(path, adapter.dump_json(compute(self.studied(model))).decode())
         return adapter.validate_json(path.read_bytes())
 
     def responses(self, model, prompts, max_tokens=MAX_TOKENS):
-        def compute(subject):
-            return generate(subject, prompts, Asking(max_tokens))
+        def compute(studied):
+            return generate(studied, prompts, GenerationSettings(max_tokens))
 
         inputs = ["with marks", [prompt.text for prompt in prompts], max_tokens]
         return self.kept("responses", model, inputs, list[Transcript], compute)

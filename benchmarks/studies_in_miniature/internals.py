@@ -4,19 +4,15 @@ import numpy as np
 from behaviour import INSTRUCTIONS
 from bench import MODELS, PLAIN, PUNCHY, table, with_interval
 
-from emdash_guard.gate.contexts import Contexts
-from emdash_guard.gate.separation import at_marks, separation
-from emdash_guard.mining.contrast import breaks, decisions, positions_in
-from emdash_guard.mining.corpus import pair_parts, prompt_parts
-from emdash_guard.mining.options import PUBLISHED_SIZE
-from emdash_guard.mining.scores import best, gaps
+from emdash_guard.gate.separation import Contexts, at_marks, separation
+from emdash_guard.measuring.contrast import breaks, decisions, positions_in
+from emdash_guard.measuring.corpus import pair_parts, prompt_parts
+from emdash_guard.measuring.options import PUBLISHED_SIZE
+from emdash_guard.measuring.replay import best, gaps
 from emdash_guard.model.shape import Neuron
-from emdash_guard.report.instruments import patch as patch_report
-from emdash_guard.research.patching.alignment import twins_of
-from emdash_guard.research.patching.patch import at_end, patch, shift
-from emdash_guard.research.patching.result import Patching
-from emdash_guard.research.probing.family import require_family
-from emdash_guard.research.probing.reading import contexts_of, excerpts_of, read_dial
+from emdash_guard.report import studies as patch_report
+from emdash_guard.studies.patch import Patching, at_end, patch, shift, twins_of
+from emdash_guard.studies.probe import contexts_of, excerpts_of, read_dial, require_family
 
 HALF_WRITTEN = 24
 PATCHED = 16

@@ -5,15 +5,14 @@ from collections import defaultdict
 import numpy as np
 from bench import table, with_interval
 
-from emdash_guard.analysis.compare.languages import script
-from emdash_guard.files.responses import read_responses
-from emdash_guard.markers.morphemes import count_morphemes
-from emdash_guard.research.entropy import STEPS, Entropy, measure_entropy
-from emdash_guard.research.entropy_contexts import MARKS, read_clauses
+from emdash_guard.analysis.compare.sides import script
+from emdash_guard.markers.sizes import count_morphemes
+from emdash_guard.records.responses import read_responses
 from emdash_guard.stats import intervals
-from emdash_guard.stats.clustered import clustered_tally
-from emdash_guard.stats.two_sample import mann_whitney
+from emdash_guard.stats.significance import clustered_tally, mann_whitney
 from emdash_guard.stats.verdicts import ERROR_RATE
+from emdash_guard.studies.entropy import STEPS, Entropy, measure_entropy
+from emdash_guard.studies.entropy_contexts import MARKS, read_clauses
 
 LOOK_ALIKES = "ー-―—–"
 STUDY = "stylometry_base_vs_instruct.json"
@@ -23,8 +22,8 @@ GPT_OSS = "shaberi_ja_gpt-oss-20b_harmony.jsonl"
 def entropy(bench):
     clauses = read_clauses()
 
-    def compute(subject):
-        return measure_entropy(subject.loaded, "base", clauses, MARKS)
+    def compute(studied):
+        return measure_entropy(studied.loaded, "base", clauses, MARKS)
 
     rows = defaultdict(list)
     for gap in bench.kept("entropy", "base", clauses, Entropy, compute).gaps:

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from emdash_guard.files.responses import StoredResponse
-from emdash_guard.files.selecting import field_label, label_key
-from emdash_guard.files.shapes import model_of
 from emdash_guard.markers.document import Counting, Document, Unit
 from emdash_guard.markers.language import ENGLISH, language_of
 from emdash_guard.markers.marker import Marker
 from emdash_guard.markers.mojibake import garbled
+from emdash_guard.records.fields import model_of
+from emdash_guard.records.responses import StoredResponse
+from emdash_guard.records.selecting import field_label, label_key
 
 _MODELS_KEPT = 10
 

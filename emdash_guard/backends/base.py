@@ -7,7 +7,7 @@ from typing import Any
 
 from emdash_guard.backends.untagged import greetings
 from emdash_guard.errors import EmdashError, RequestError
-from emdash_guard.model.exchange import Reading, Request, Response
+from emdash_guard.model.request import Reading, Request, Response
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.steering import UNSTEERED, Steering
 

@@ -1,16 +1,117 @@
-"""The transformers backend. torch is imported only when something must be generated."""
+"""The backends that load a checkpoint themselves. torch is imported only to generate."""
 
 import gc
+import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.in_process import InProcessBackend
+from emdash_guard import __version__
+from emdash_guard.backends.base import Backend, BackendSettings
+from emdash_guard.backends.untagged import UntaggedReasoning
+from emdash_guard.errors import BackendError
 from emdash_guard.model import progress
-from emdash_guard.model.exchange import Request, Response
+from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
+from emdash_guard.model.digests import digest
+from emdash_guard.model.placement import place
+from emdash_guard.model.request import Request, Response
+from emdash_guard.steering.guard.modes import RULES
 
 if TYPE_CHECKING:
     from emdash_guard.steering.decoding import SteeredDecoder
+
+# What the backends that load a checkpoint themselves have in common.
+
+_FULL_BATCH = 128
+
+
+class InProcessBackend(Backend):
+    libraries: tuple[str, ...] = ("torch", "transformers", "tokenizers", "peft")
+    """Those whose version can change a response."""
+
+    def __init__(self, settings: BackendSettings) -> None:
+        settings.steering.require_own_circuit()
+        # It is no part of `identity`, and no option sets it.
+        assert settings.steering.strength == 1
+        self.circuit = settings.steering.circuit
+        self._settings = settings
+        self._placement = place(settings.device, settings.dtype)
+        self._fingerprint: str | None = None
+        self._reasoning_switch: bool | None = None
+        self.notes: list[str] = []
+        """What the run's summary should say about the backend."""
+        self.full_batch = settings.batch_size or _FULL_BATCH
+
+    def identity(self) -> str:
+        settings, placement, steering = self._settings, self._placement, self._settings.steering
+        # With all that the fit check rests on, since a cached run never reaches that check.
+        circuit = self.circuit and self.circuit.model_dump(exclude={"evidence", "dial"})
+        how = [placement.kind, placement.dtype, settings.trust_remote_code, self._versions]
+        how += self._weight_form().values()
+        steered: list[object] = [circuit, steering.other_weights, steering.guard]
+        if steering.guards:
+            steered += [RULES, steering.words_digest]
+        return digest([self.name, self._content, how, *steered])
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "backend": self.name,
+            "model": self._settings.model,
+            "fingerprint": self._fingerprint,
+            "device": self._placement.device,
+            "dtype": self._placement.dtype,
+            "batch_size": self._settings.batch_size,
+            "circuit": self.circuit and self.circuit.digest(),
+            "guard": self._settings.steering.guard,
+            **({"words": words} if (words := self._settings.steering.words_digest) else {}),
+            "reasoning_switch": self._reasoning_switch,
+            "versions": self._versions,
+            **({"notes": self.notes} if self.notes else {}),
+        }
+
+    def _weight_form(self) -> dict[str, str]:
+        """How quantised weights are run, where the backend has a choice."""
+        return {}
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        settings = self._settings
+        return find_checkpoint(settings.model, trust_remote_code=settings.trust_remote_code)
+
+    @cached_property
+    def _untagged(self) -> UntaggedReasoning:
+        return UntaggedReasoning(self._checkpoint.tokenizer)
+
+    @cached_property
+    def _content(self) -> str:
+        # Noted here so that `describe` never fetches, and still works after a failure.
+        self._fingerprint = self._checkpoint.fingerprint()
+        content = self._checkpoint.content_digest()
+        self._reasoning_switch = _has_reasoning_switch(self._checkpoint.tokenizer)
+        return content
+
+    @cached_property
+    def _versions(self) -> dict[str, str]:
+        return {"emdash-guard": __version__, **{name: version(name) for name in self.libraries}}
+
+    def _require_unchanged(self, promised: str) -> None:
+        """Responses are stored under the digest that was taken before the model loaded."""
+        if self._checkpoint.content_digest() != promised:
+            raise BackendError(
+                f"The files of {self._settings.model} changed during this run. "
+                "Run it again once they are fully written."
+            )
+
+
+def _has_reasoning_switch(folder: Path) -> bool:
+    """Whether the chat template takes an argument that turns reasoning down or off."""
+    files = [*folder.glob("chat_template.*"), *folder.glob("tokenizer_config.json")]
+    return any(re.search(b"enable_thinking|reasoning_effort", file.read_bytes()) for file in files)
+
+
+# The transformers backend. torch is imported only when something must be generated.
 
 
 class TransformersBackend(InProcessBackend):
@@ -53,8 +154,8 @@ class TransformersBackend(InProcessBackend):
         progress.announce(f"Loading {self._settings.model}")
         from emdash_guard.model.decoding import Decoder
         from emdash_guard.model.loading import load_model
+        from emdash_guard.steering.circuit import require_steerable
         from emdash_guard.steering.decoding import SteeredDecoder
-        from emdash_guard.steering.fit import require_steerable
 
         steering = self._settings.steering
         if self.circuit:

@@ -19,17 +19,16 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from emdash_guard.backends.base import Backend, BackendSettings
 from emdash_guard.errors import InputError, RequestError
-from emdash_guard.files.asked import Asked, squeezed
-from emdash_guard.files.conversations import ROLES, Turn
-from emdash_guard.files.expected import Expected, expected_in
-from emdash_guard.files.prompts import LABELS, Message, Prompt, as_messages
-from emdash_guard.files.record import Record, first_of, is_blank
-from emdash_guard.files.responses import StoredResponse, read_responses
-from emdash_guard.files.scratch import scratch
-from emdash_guard.files.selecting import conditions, field_label, label_key
-from emdash_guard.files.shapes import ID_FIELDS, MODEL_FIELDS, NAME_THE_PROMPT, model_of
+from emdash_guard.files import scratch
 from emdash_guard.model.digests import effective
-from emdash_guard.model.exchange import Format, Request, Response, Sampling
+from emdash_guard.model.request import Format, Request, Response, Sampling
+from emdash_guard.records.conversations import ROLES, Turn
+from emdash_guard.records.fields import ID_FIELDS, MODEL_FIELDS, NAME_THE_PROMPT, model_of
+from emdash_guard.records.prompt_fields import Asked, squeezed
+from emdash_guard.records.prompts import LABELS, Expected, Message, Prompt, as_messages, expected_in
+from emdash_guard.records.record import Record, first_of, is_blank
+from emdash_guard.records.responses import StoredResponse, read_responses
+from emdash_guard.records.selecting import conditions, field_label, label_key
 
 _LEAST = "none"
 _MOST_HISTORY = 50_000

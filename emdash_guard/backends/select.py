@@ -7,7 +7,7 @@ from emdash_guard.backends.recorded import RecordedBackend
 from emdash_guard.backends.vllm.launch import vllm_problem, vllm_version
 from emdash_guard.errors import InputError, SteeringError, did_you_mean
 from emdash_guard.model import progress
-from emdash_guard.model.names import recording
+from emdash_guard.model.checkpoint import recording
 from emdash_guard.model.placement import place
 from emdash_guard.steering.steering import UNSTEERED
 

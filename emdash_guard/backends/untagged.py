@@ -11,7 +11,7 @@ from pathlib import Path
 
 from emdash_guard.markers.reasoning import FORMATS
 from emdash_guard.model.digests import request_key
-from emdash_guard.model.exchange import Request, Response, Sampling
+from emdash_guard.model.request import Request, Response, Sampling
 
 Generate = Callable[[Sequence[Request]], Iterator[tuple[int, Response]]]
 

@@ -5,21 +5,14 @@ import sys
 
 import typer
 
-from emdash_guard.cli.audit import audit
-from emdash_guard.cli.compare import compare
-from emdash_guard.cli.discover import discover
-from emdash_guard.cli.evaluate import evaluate
-from emdash_guard.cli.export import export
-from emdash_guard.cli.induce import induce
+from emdash_guard.cli.analysis import audit, compare, discover, score
+from emdash_guard.cli.circuits import evaluate, export, mine
+from emdash_guard.cli.gate import check, init, report, schema
 from emdash_guard.cli.inspect import inspect
-from emdash_guard.cli.instruments import entropy, patch, probe
-from emdash_guard.cli.mine import mine
-from emdash_guard.cli.report import report
-from emdash_guard.cli.score import score
 from emdash_guard.cli.serve import serve, verify
-from emdash_guard.cli.suites import check, init, schema
+from emdash_guard.cli.studies import entropy, induce, patch, probe
 from emdash_guard.errors import EmdashError
-from emdash_guard.report.safe_text import printable
+from emdash_guard.report.blocks import printable
 
 app = typer.Typer(
     help="Gate, steer and inspect the style habits of language models.",

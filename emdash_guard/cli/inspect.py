@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from emdash_guard.cli import model_options as shared
+from emdash_guard.cli import options as shared
 from emdash_guard.errors import InputError
-from emdash_guard.model.exchange import DEFAULT_SAMPLING
+from emdash_guard.model.request import DEFAULT_SAMPLING
 
 if TYPE_CHECKING:
     from emdash_guard.dial.inspection import InspectOptions
@@ -55,11 +55,11 @@ def inspect(
     """Read a circuit token by token: why a mark was written, and what would have stopped it."""
     from emdash_guard.backends.base import BackendSettings
     from emdash_guard.backends.endpoint.address import read_address
+    from emdash_guard.config.markers import carried_markers
     from emdash_guard.dial.inspection import Inspection, InspectOptions
     from emdash_guard.dial.opening import RunFolder, open_path
-    from emdash_guard.files.markers import carried_markers
     from emdash_guard.markers.built_in import circuit_marker
-    from emdash_guard.model.names import locate
+    from emdash_guard.model.checkpoint import locate
     from emdash_guard.steering.circuit import load_circuit
 
     if prompt is not None and not prompt.strip():
@@ -110,7 +110,7 @@ def inspect(
 
 def _print_readings(options: "InspectOptions", prompt: str, answer: str | None) -> None:
     from emdash_guard.dial.inspection import Inspection, ReadPassage, as_json
-    from emdash_guard.dial.loading import load_inspector, require_local
+    from emdash_guard.dial.opening import load_inspector, require_local
 
     with shared.narrating():
         inspector = load_inspector(options)

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from emdash_guard.cli.model_options import OtherWeights, TrustRemoteCode, narrating
+from emdash_guard.cli.options import OtherWeights, TrustRemoteCode, narrating
 from emdash_guard.errors import InputError
 
 
@@ -48,7 +48,7 @@ def serve(
 ) -> None:
     """Start vLLM's OpenAI server with steering on."""
     from emdash_guard.backends.vllm import launch
-    from emdash_guard.files.markers import choose_markers
+    from emdash_guard.config.markers import choose_markers
     from emdash_guard.steering.steering import Steering
 
     own = vllm_arguments or []

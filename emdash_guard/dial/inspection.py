@@ -1,7 +1,7 @@
-"""What an inspection holds, and its JSON file. None of it needs the model or torch."""
+"""What an inspection holds, and its JSON file. Nothing here needs the model or torch."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -17,17 +17,21 @@ from pydantic import (
     model_validator,
 )
 
+from emdash_guard.config.markers import MarkerDefinition, carried_markers
+from emdash_guard.config.problems import first_problem
 from emdash_guard.errors import EmdashError, InputError
-from emdash_guard.files.destination import write_file
-from emdash_guard.files.markers import MarkerDefinition, carried_markers
-from emdash_guard.files.problems import first_problem
-from emdash_guard.files.text_file import read_text
+from emdash_guard.files import read_text, write_file
 from emdash_guard.markers.built_in import ANY_TOKEN, circuit_marker, token_marker
+from emdash_guard.markers.document import deciding_tokens
 from emdash_guard.markers.marker import Marker
-from emdash_guard.model.exchange import DEFAULT_SAMPLING, Effort, Request, Sampling
+from emdash_guard.model.request import DEFAULT_SAMPLING, Effort, Request, Sampling
 from emdash_guard.model.shape import ModelShape
+from emdash_guard.records.prompts import with_last_user_turn
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron
 from emdash_guard.steering.steering import UNSTEERED, Steering
+from emdash_guard.steering.vocabulary import is_whole_word
+
+# What an inspection holds, and its JSON file. None of it needs the model or torch.
 
 FORMAT = 2
 DIGITS = 5
@@ -301,3 +305,74 @@ def load_inspection(path: Path) -> Inspection:
         return Inspection.model_validate(stored, context=setup.neurons)
     except ValidationError as error:
         raise InputError(f"{path} is damaged at {first_problem(error)}.") from error
+
+
+# Which tokens of a response decide its marks. It needs neither the model nor torch.
+
+
+class MarkFinder:
+    """Follows the tokens of one response, in their order."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._marker = setup.followed
+        self._contrasts = (
+            () if setup.contrast == ANY_TOKEN else token_marker(setup.contrast).spellings
+        )
+        self._answer: list[tuple[Token, float]] = []
+        """Each token of the answer, and the probability there of the tokens that are marks."""
+
+    def add(self, *tokens: Token) -> None:
+        """A word or a construction shows only when it is complete, so earlier tokens may change."""
+        for token in tokens:
+            token.wrote = self._wrote(token.text)
+        self._answer += [(token, token.p_mark) for token in tokens if token.phase == "answer"]
+        if self._marker.spellings:
+            return
+        deciding = set(deciding_tokens(self._marker, [token.text for token, _ in self._answer]))
+        for at, (token, p_whole) in enumerate(self._answer):
+            is_own = at in deciding and not is_whole_word(self._marker, token.label)
+            token.wrote = "mark" if at in deciding else self._wrote(token.text)
+            token.p_mark = min(1.0, round(p_whole + token.probability * is_own, DIGITS))
+
+    def _wrote(self, text: str) -> Literal["mark", "contrast"] | None:
+        sides = (self._marker.spellings, self._contrasts)
+        mark, contrast = (any(sign in text for sign in signs) for signs in sides)
+        return "mark" if mark else "contrast" if contrast else None
+
+
+# The instructions under which a half-written sentence is replayed.
+
+PLAIN_STYLE = "Keep the prose plain and the punctuation simple."
+_WORDS_NAMED = 12
+
+
+def instructions(passage: ReadPassage, marker: Marker, own: str = "") -> dict[str, str]:
+    """By name. The one that a test gave is among them, if it is not a standard one."""
+    named = {
+        "no instruction": "",
+        "prohibition": _prohibition(marker),
+        "plain style": PLAIN_STYLE,
+    }
+    if passage.instruction and passage.instruction not in named.values():
+        named["the test's"] = passage.instruction
+    return named | ({"your own": own.strip()} if own.strip() else {})
+
+
+def instructed(passage: ReadPassage, marker: Marker, instruction: str) -> Request:
+    """The passage's request, with this instruction in place of any known one that it ends with."""
+    request = passage.request
+    prompt = request.prompt
+    for known in filter(None, instructions(passage, marker).values()):
+        if prompt.endswith(known):
+            prompt = prompt.removesuffix(known).rstrip() or prompt
+    # Text to continue has to come last. A chat takes the instruction where a suite puts it.
+    parts = (instruction, prompt) if request.format == "raw" else (prompt, instruction)
+    turn = "\n\n".join(filter(None, parts))
+    return replace(request, messages=with_last_user_turn(request.messages, turn))
+
+
+def _prohibition(marker: Marker) -> str:
+    words = marker.phrasing.words if marker.phrasing and not marker.spellings else ()
+    if 0 < len(words) <= _WORDS_NAMED:
+        return f"Do not use these words: {', '.join(words)}."
+    return f"Do not use {marker.plural}."

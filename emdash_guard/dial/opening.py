@@ -1,16 +1,26 @@
-"""What `inspect` opens: a saved inspection, a text, or a run's responses, test by test."""
+"""What `inspect` opens, and getting a model ready for it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from emdash_guard.dial.inspection import Inspection, load_inspection
+from emdash_guard.dial.inspection import Inspection, InspectOptions, load_inspection
+from emdash_guard.dial.remote import NEEDS_THE_WEIGHTS, RemoteInspector
 from emdash_guard.errors import InputError
-from emdash_guard.files.json_records import read_json_lines
-from emdash_guard.files.responses import RESPONSES_FILE, RUN_FILE
-from emdash_guard.files.text_file import read_text
-from emdash_guard.gate.reopening import OpenedRun, open_run
+from emdash_guard.files import read_text
+from emdash_guard.gate.run_folder import OpenedRun, open_run
+from emdash_guard.markers.built_in import BUILT_IN, usual_contrast
 from emdash_guard.markers.marker import Marker
-from emdash_guard.model.exchange import Request
+from emdash_guard.model.checkpoint import find_checkpoint
+from emdash_guard.model.request import Request
+from emdash_guard.records.json_formats import read_json_lines
+from emdash_guard.records.responses import RESPONSES_FILE, RUN_FILE
+
+if TYPE_CHECKING:
+    from emdash_guard.dial.inspector import Inspector
+
+# What `inspect` opens: a saved inspection, a text, or a run's responses, test by test.
 
 
 @dataclass(frozen=True)
@@ -91,3 +101,44 @@ def _test(opened: OpenedRun, key: str, reasoning: dict[tuple[str, str], str]) ->
     worst = {example.answer: rank for rank, example in enumerate(result.worst)}
     responses.sort(key=lambda recorded: worst.get(recorded.answer, len(result.worst)))
     return RunTest(f"{result.test}[{result.decoding}]", result.passed, responses)
+
+
+# Getting an inspector ready, in steps that can be shown. torch is imported by the first.
+
+
+def steps(options: InspectOptions) -> tuple[str, ...]:
+    local = ("Finding its files", "Importing torch", "Loading the weights", "Measuring each push")
+    return ("Asking the server for its circuit",) if options.endpoint else local
+
+
+def require_local(inspector: "Inspector | RemoteInspector", what: str) -> "Inspector":
+    if isinstance(inspector, RemoteInspector):
+        raise InputError(f"{what} {NEEDS_THE_WEIGHTS}")
+    return inspector
+
+
+def load_inspector(
+    options: InspectOptions, begun: Callable[[int], None] = lambda _: None
+) -> "Inspector | RemoteInspector":
+    """`begun` gets the number of each of its `steps` as it starts."""
+    begun(0)
+    if options.endpoint:
+        return RemoteInspector(options)
+    checkpoint = find_checkpoint(options.model, trust_remote_code=options.trust_remote_code)
+    begun(1)
+    from emdash_guard.dial.inspector import Inspector
+    from emdash_guard.measuring.studied_model import load_studied_model
+    from emdash_guard.steering.circuit import check_readable, stored_shape
+
+    marker = options.marker or BUILT_IN["em_dash"]
+    contrast = usual_contrast(marker)
+    if circuit := options.circuit:
+        check_readable(circuit, stored_shape(checkpoint), checkpoint.names)
+        if not options.marker or marker.name == circuit.marker:
+            marker, contrast = circuit.find_markers()[0], circuit.contrast
+    begun(2)
+    studied = load_studied_model(
+        checkpoint, [marker], contrast, device=options.device, dtype=options.dtype
+    )
+    begun(3)
+    return Inspector(studied, options)

@@ -12,13 +12,12 @@ from emdash_guard.backends.endpoint.address import read_address
 from emdash_guard.backends.endpoint.connection import Connection
 from emdash_guard.backends.endpoint.steering import served_dial
 from emdash_guard.backends.vllm.steering import CIRCUIT_KEY, DIAL_KEY, GUARD_KEY, READINGS_KEY
+from emdash_guard.config.problems import first_problem
 from emdash_guard.dial import editing
-from emdash_guard.dial.inspection import InspectOptions, ReadPassage, Setup, Token
-from emdash_guard.dial.marks import MarkFinder
+from emdash_guard.dial.inspection import InspectOptions, MarkFinder, ReadPassage, Setup, Token
 from emdash_guard.errors import InputError
-from emdash_guard.files.problems import first_problem
-from emdash_guard.files.prompts import Message
-from emdash_guard.model.exchange import Request
+from emdash_guard.model.request import Request
+from emdash_guard.records.prompts import Message
 from emdash_guard.steering.guard.modes import parse_guard
 from emdash_guard.steering.steering import UNSTEERED, Steering
 

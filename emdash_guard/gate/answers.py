@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
-from emdash_guard.files.expected import FINAL_ANSWER, Expected
 from emdash_guard.gate.evidence import UNSPACED
-from emdash_guard.markers.patterns import UserPattern
+from emdash_guard.markers.marker import UserPattern
+from emdash_guard.records.prompts import FINAL_ANSWER, Expected
 
 _STATED = re.compile(
     rf"(?:{FINAL_ANSWER}(?= *[-$\d])|\\boxed\{{|\banswer(?: to [^.\n:]{{1,40}}?)?(?: is\b:?|:))\s*",

@@ -9,17 +9,16 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from emdash_guard.config.values import Rate, Share, StrictModel, Text, Words
 from emdash_guard.errors import InputError, did_you_mean
-from emdash_guard.files.prompts import Prompt
-from emdash_guard.files.values import Rate, Share, StrictModel, Text, Words
-from emdash_guard.gate.contexts import Contexts, load_contexts
 from emdash_guard.gate.result import Check, Scale
+from emdash_guard.gate.separation import Contexts, load_contexts
 from emdash_guard.markers.built_in import EXPECTED_MARKERS
 from emdash_guard.markers.document import Unit
-from emdash_guard.model.exchange import Reading
+from emdash_guard.model.request import Reading
+from emdash_guard.records.prompts import Prompt
 from emdash_guard.stats import intervals
-from emdash_guard.stats.intervals import Estimate, agreement
-from emdash_guard.stats.tally import Tally
+from emdash_guard.stats.intervals import Estimate, Tally, agreement
 from emdash_guard.stats.verdicts import Bound, Standing, judge
 from emdash_guard.steering.circuit import Circuit, load_circuit
 
@@ -27,7 +26,7 @@ Policy = Literal["estimate", "fail", "pass"]
 
 
 @dataclass(frozen=True)
-class Examiner:
+class BoundChecker:
     tallies: Mapping[str, Tally]
     """By group."""
     alpha: float | None
@@ -153,12 +152,12 @@ class Assertion(StrictModel):
     def is_reference(self, group: str) -> bool:
         return False
 
-    def is_flat(self, examiner: Examiner, checks: Sequence[Check]) -> bool:
+    def is_flat(self, checker: BoundChecker, checks: Sequence[Check]) -> bool:
         """Whether an order fails among its `checks`, and its rates are surely not far apart."""
         return False
 
     @abstractmethod
-    def checks(self, examiner: Examiner) -> list[Check]: ...
+    def checks(self, checker: BoundChecker) -> list[Check]: ...
 
 
 class RatioAssertion(Assertion):
@@ -220,9 +219,9 @@ class RateAssertion(Assertion):
     def reading(self) -> Reading | None:
         return "expected" if self.expected else None
 
-    def checks(self, examiner: Examiner) -> list[Check]:
+    def checks(self, checker: BoundChecker) -> list[Check]:
         measure = "expected rate" if self.expected else "rate"
-        return [examiner.rate(measure, ALL, Bound(self.min, self.max))]
+        return [checker.rate(measure, ALL, Bound(self.min, self.max))]
 
 
 class ShareAssertion(Assertion):
@@ -236,8 +235,8 @@ class ShareAssertion(Assertion):
         require_bound(self.min, self.max, highest=1)
         return self
 
-    def checks(self, examiner: Examiner) -> list[Check]:
-        return [examiner.share("share", ALL, Bound(self.min, self.max))]
+    def checks(self, checker: BoundChecker) -> list[Check]:
+        return [checker.share("share", ALL, Bound(self.min, self.max))]
 
 
 RIGHT = "right answers"
@@ -275,12 +274,12 @@ class AnswersAssertion(Assertion):
             raise InputError(prompt.expected.problem)
         return prompt.expected is not None
 
-    def checks(self, examiner: Examiner) -> list[Check]:
+    def checks(self, checker: BoundChecker) -> list[Check]:
         # Wrong answers are tallied as the marks, since a rise in them is what a baseline fears.
-        wrong = examiner.tallies[ALL]
+        wrong = checker.tallies[ALL]
         right = wrong.answers - wrong.carrying
         tallies = {ALL: replace(wrong, carrying=right, marks=right)}
-        return [replace(examiner, tallies=tallies).share(RIGHT, ALL, Bound(self.min, self.max))]
+        return [replace(checker, tallies=tallies).share(RIGHT, ALL, Bound(self.min, self.max))]
 
 
 _FAR_APART = 2
@@ -344,25 +343,23 @@ class CliffAssertion(RatioAssertion):
     def is_reference(self, group: str) -> bool:
         return group not in {self.low, *(self.silent or []), *(self.order or [[]])[-1]}
 
-    def checks(self, examiner: Examiner) -> list[Check]:
+    def checks(self, checker: BoundChecker) -> list[Check]:
         checks = []
         if self.high and self.low and self.min_ratio is not None:
             measure, bound = f"{self.high} / {self.low}", Bound(min=self.min_ratio)
-            checks.append(examiner.ratio(measure, self.high, self.low, bound, self.rate_floor))
+            checks.append(checker.ratio(measure, self.high, self.low, bound, self.rate_floor))
         if self.low and self.max_low is not None:
-            checks.append(examiner.rate(f"{self.low} rate", self.low, Bound(max=self.max_low)))
+            checks.append(checker.rate(f"{self.low} rate", self.low, Bound(max=self.max_low)))
         for name in self.silent or []:
-            checks.append(examiner.rate(f"{name} rate", name, Bound(max=self.max_silent)))
+            checks.append(checker.rate(f"{name} rate", name, Bound(max=self.max_silent)))
         if self.order:
-            checks.append(
-                examiner.order(self.order, Bound(min=self.min_agreement), self.rate_floor)
-            )
+            checks.append(checker.order(self.order, Bound(min=self.min_agreement), self.rate_floor))
         return checks
 
-    def is_flat(self, examiner: Examiner, checks: Sequence[Check]) -> bool:
+    def is_flat(self, checker: BoundChecker, checks: Sequence[Check]) -> bool:
         if not self.order or checks[-1].holds:
             return False
-        far = examiner.order(self.order, Bound(min=self.min_agreement), self.rate_floor, _FAR_APART)
+        far = checker.order(self.order, Bound(min=self.min_agreement), self.rate_floor, _FAR_APART)
         return not far.holds and far.settled
 
 
@@ -414,13 +411,13 @@ class ComplianceAssertion(RatioAssertion):
     def is_reference(self, group: str) -> bool:
         return group == NEUTRAL
 
-    def checks(self, examiner: Examiner) -> list[Check]:
+    def checks(self, checker: BoundChecker) -> list[Check]:
         def ratio(measure: str, most: float) -> Check:
-            return examiner.ratio(measure, INSTRUCTED, NEUTRAL, Bound(max=most), self.rate_floor)
+            return checker.ratio(measure, INSTRUCTED, NEUTRAL, Bound(max=most), self.rate_floor)
 
         checks = []
         if self.max_share is not None:
-            checks.append(examiner.share("instructed share", INSTRUCTED, Bound(max=self.max_share)))
+            checks.append(checker.share("instructed share", INSTRUCTED, Bound(max=self.max_share)))
         if self.min_reduction is not None:
             left = ratio("reduction", 1 - self.min_reduction)
             checks.append(_as_reduction(left, self.min_reduction))
@@ -472,8 +469,8 @@ class DialAssertion(Assertion):
         if "marker" in self.model_fields_set and self.marker != circuit.marker:
             raise InputError(f"this circuit's dial reads {circuit.marker}, not {self.marker}.")
 
-    def checks(self, examiner: Examiner) -> list[Check]:
-        return [examiner.reading("peak dial", ALL, Bound(self.min, self.max))]
+    def checks(self, checker: BoundChecker) -> list[Check]:
+        return [checker.reading("peak dial", ALL, Bound(self.min, self.max))]
 
 
 class SeparationAssertion(DialAssertion):

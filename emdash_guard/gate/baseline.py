@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Literal, Self, TypeVar
 
 from emdash_guard.errors import InputError
-from emdash_guard.files.prompts import Message
 from emdash_guard.gate.assertions import ALL, Group
-from emdash_guard.gate.case import Case
-from emdash_guard.gate.record import KEPT_BASELINE_FILE, Run, read_run, run_file
+from emdash_guard.gate.cases import Case
 from emdash_guard.gate.result import AgainstBaseline, Result, Rise, Scale
+from emdash_guard.gate.run_folder import KEPT_BASELINE_FILE, Run, read_run, run_file
 from emdash_guard.model.digests import digest, effective
-from emdash_guard.model.exchange import Sampling
+from emdash_guard.model.request import Sampling
+from emdash_guard.records.prompts import Message
 from emdash_guard.stats.intervals import PER
 from emdash_guard.stats.rise import Pairs, PerPrompt, bursts_to_show_doubling, most_bursts
 from emdash_guard.stats.verdicts import ERROR_RATE
@@ -41,7 +41,7 @@ def read_baseline(path: Path) -> Run:
     return run
 
 
-class Watch:
+class BaselineComparison:
     """One case's comparison with the figures of a baseline. `obstacle` says why there are none."""
 
     def __init__(

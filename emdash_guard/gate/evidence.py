@@ -18,7 +18,7 @@ from emdash_guard.markers.language import ENGLISH, language_of, main_language
 from emdash_guard.markers.marker import Marker
 from emdash_guard.markers.mojibake import hides_marks, misread
 from emdash_guard.markers.sizes import without_padding
-from emdash_guard.model.exchange import Request, Response
+from emdash_guard.model.request import Request, Response
 
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 """The scripts that put no space between words. Each of their characters is taken as a word."""

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from emdash_guard.backends.base import Backend, Limit, in_one_attempt, most_spent_locally
-from emdash_guard.gate.case import Case
+from emdash_guard.gate.cases import Case
 from emdash_guard.gate.replaying import replay_requests
 from emdash_guard.model.digests import request_key
-from emdash_guard.model.exchange import Request
+from emdash_guard.model.request import Request
 
 _BYTES_PER_TOKEN = 4
 

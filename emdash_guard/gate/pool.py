@@ -9,18 +9,17 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from emdash_guard.errors import BackendError
-from emdash_guard.files.prompts import Prompt
 from emdash_guard.gate.answers import is_right
 from emdash_guard.gate.assertions import Group
-from emdash_guard.gate.case import Case
+from emdash_guard.gate.cases import Case
 from emdash_guard.gate.evidence import READABLE, Evidence
 from emdash_guard.gate.result import Example, GroupSummary
 from emdash_guard.markers.document import Document
-from emdash_guard.model.exchange import Request, Response
+from emdash_guard.model.request import Request, Response
+from emdash_guard.records.prompts import Prompt
 from emdash_guard.stats import intervals
-from emdash_guard.stats.intervals import Estimate
+from emdash_guard.stats.intervals import Estimate, Tally
 from emdash_guard.stats.rise import PerPrompt
-from emdash_guard.stats.tally import Tally
 from emdash_guard.stats.verdicts import ERROR_RATE
 
 WORST_SHOWN = 3

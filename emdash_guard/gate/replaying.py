@@ -7,14 +7,13 @@ import numpy as np
 from scipy import special
 
 from emdash_guard.errors import BackendError
-from emdash_guard.files.prompts import Message
 from emdash_guard.gate.assertions import ALL, judged, passes
 from emdash_guard.gate.baseline import Baseline, conditions_of, counterpart
-from emdash_guard.gate.case import Case
-from emdash_guard.gate.contexts import Contexts
+from emdash_guard.gate.cases import Case
 from emdash_guard.gate.result import AgainstBaseline, Result, Rise
-from emdash_guard.gate.separation import Floats, by_prompt, separation
-from emdash_guard.model.exchange import Request, Response, SavedTokens
+from emdash_guard.gate.separation import Contexts, Floats, by_prompt, separation
+from emdash_guard.model.request import Request, Response, SavedTokens
+from emdash_guard.records.prompts import Message
 from emdash_guard.stats.rise import POWER
 from emdash_guard.stats.verdicts import Bound, alpha_per_look
 

@@ -10,11 +10,10 @@ from pathlib import Path
 from emdash_guard.backends.base import Backend
 from emdash_guard.backends.recorded import RecordedBackend, RecordedReply
 from emdash_guard.errors import InputError
-from emdash_guard.files.prompts import Prompt
 from emdash_guard.gate.assertions import (
     NO_EXPECTED,
     Assertion,
-    Examiner,
+    BoundChecker,
     Group,
     Policy,
     has_tag,
@@ -23,20 +22,21 @@ from emdash_guard.gate.assertions import (
 )
 from emdash_guard.gate.baseline import (
     Baseline,
+    BaselineComparison,
     GroupFigures,
     PromptDigest,
-    Watch,
     as_text,
     baseline_strength,
     conditions_of,
 )
-from emdash_guard.gate.case import HALF, Case
+from emdash_guard.gate.cases import HALF, Case
 from emdash_guard.gate.pool import WORST_SHOWN, Pool
 from emdash_guard.gate.replaying import run_replay
 from emdash_guard.gate.result import AgainstBaseline, Check, Example, Result
 from emdash_guard.markers.built_in import BUILT_IN
-from emdash_guard.model.exchange import Request, Response
-from emdash_guard.stats.tally import Tally
+from emdash_guard.model.request import Request, Response
+from emdash_guard.records.prompts import Prompt
+from emdash_guard.stats.intervals import Tally
 from emdash_guard.stats.verdicts import alpha_if_unseen, alpha_per_look
 
 FEWEST_ANSWERS = 10
@@ -79,7 +79,11 @@ def run_case(
         source = _WholeFile(case, backend, on_reply)
     else:
         source = _Sampler(case, backend, respond)
-    watch = Watch.of(baseline, case, source.conditions, len(source.rounds)) if baseline else None
+    watch = (
+        BaselineComparison.of(baseline, case, source.conditions, len(source.rounds))
+        if baseline
+        else None
+    )
 
     def may_stop(holds: bool) -> bool:
         figures, room = source.figures(), source.rounds[-1] / source.look
@@ -162,18 +166,18 @@ def decide(
         if (tallies := draw(look, compares)) is None:
             continue
         samples = math.ceil(look)
-        examiner = Examiner(tallies, None, None)
+        checker = BoundChecker(tallies, None, None)
         if not greedy:
-            alpha = alpha_per_look(len(rounds), len(assertion.checks(examiner)))
-            examiner = Examiner(tallies, alpha, alpha_if_unseen(number, len(rounds)))
-        checks = assertion.checks(examiner)
+            alpha = alpha_per_look(len(rounds), len(assertion.checks(checker)))
+            checker = BoundChecker(tallies, alpha, alpha_if_unseen(number, len(rounds)))
+        checks = assertion.checks(checker)
         holds = all(check.holds for check in checks)
         if _is_settled(checks, tallies) and (look == rounds[-1] or may_stop(holds)):
             return Decision(checks, True, samples)
-        is_over = may_give_up and look < rounds[-1] and assertion.is_flat(examiner, checks)
+        is_over = may_give_up and look < rounds[-1] and assertion.is_flat(checker, checks)
         if is_over and may_stop(holds):
             return Decision(checks, False, samples, doubt=_ALIKE)
-    factor = None if greedy else _factor_to_settle(assertion, examiner)
+    factor = None if greedy else _factor_to_settle(assertion, checker)
     return Decision(checks, False, samples, factor and samples * factor)
 
 
@@ -184,11 +188,11 @@ def _is_settled(checks: Sequence[Check], tallies: Tallies) -> bool:
     return enough and all(check.settled for check in checks)
 
 
-def _factor_to_settle(assertion: Assertion, examiner: Examiner) -> int | None:
+def _factor_to_settle(assertion: Assertion, checker: BoundChecker) -> int | None:
     for doublings in range(1, _MOST_DOUBLINGS + 1):
         factor = 1 << doublings
-        more = {name: tally.times(factor) for name, tally in examiner.tallies.items()}
-        if _is_settled(assertion.checks(replace(examiner, tallies=more)), more):
+        more = {name: tally.times(factor) for name, tally in checker.tallies.items()}
+        if _is_settled(assertion.checks(replace(checker, tallies=more)), more):
             return factor
     return None
 

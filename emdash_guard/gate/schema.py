@@ -12,9 +12,8 @@ from pydantic import (
     model_validator,
 )
 
-from emdash_guard.files.markers import MarkerDefinition
-from emdash_guard.files.prompts import Prompt
-from emdash_guard.files.values import (
+from emdash_guard.config.markers import MarkerDefinition
+from emdash_guard.config.values import (
     Count,
     Share,
     StrictModel,
@@ -36,7 +35,8 @@ from emdash_guard.gate.assertions import (
 )
 from emdash_guard.gate.result import TextRule
 from emdash_guard.markers.document import Counting
-from emdash_guard.model.exchange import Effort, Format, Sampling
+from emdash_guard.model.request import Effort, Format, Sampling
+from emdash_guard.records.prompts import Prompt
 from emdash_guard.stats.verdicts import rounds
 
 MAX_SAMPLES = 4096

@@ -1,14 +1,122 @@
-"""From dial readings at replayed contexts to the separation, with the prompt as the unit."""
+"""The contexts that `probe` saves, and the separation of the dial's readings on them."""
 
+import json
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
 from scipy import special
 
-from emdash_guard.gate.contexts import Context, fewer_prompts
+from emdash_guard.config.problems import first_problem
+from emdash_guard.errors import InputError
+from emdash_guard.files import read_text
+from emdash_guard.model.shape import ModelShape
 from emdash_guard.stats.intervals import Estimate
 from emdash_guard.stats.verdicts import ERROR_RATE
+from emdash_guard.steering.circuit import Circuit
+
+# The contexts file: where a reference model chose each mark. No torch here: suites read it.
+
+FORMAT = 1
+FEWEST_PROMPTS = 5
+"""With a decision of each kind. The interval rests on the spread between them."""
+
+
+class Context(BaseModel):
+    """One response. Positions index `tokens`, and position t decides token t + 1."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    prompt: Annotated[str, Field(pattern=r"\S")]
+    answer: str
+    marks: tuple[NonNegativeInt, ...]
+    contrasts: tuple[NonNegativeInt, ...]
+    tokens: tuple[NonNegativeInt, ...]
+
+    @model_validator(mode="after")
+    def _positions_exist(self) -> Self:
+        positions = self.positions
+        if not positions or positions[-1] >= len(self.tokens):
+            raise ValueError("it needs a position, and every position must be within `tokens`")
+        if len(set(positions)) < len(positions):
+            raise ValueError("a position is listed twice")
+        return self
+
+    @property
+    def positions(self) -> list[int]:
+        return sorted(self.marks + self.contrasts)
+
+
+class Contexts(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: int = FORMAT
+    model: str
+    marker: str
+    contrast: str
+    shape: ModelShape
+    vocabulary: str
+    """A digest. Token ids mean nothing under another vocabulary."""
+    contexts: tuple[Context, ...]
+
+    @model_validator(mode="after")
+    def _are_enough(self) -> Self:
+        if fewer_prompts(self.contexts) < FEWEST_PROMPTS:
+            raise ValueError(
+                f"each kind of decision must come from {FEWEST_PROMPTS} prompts or more"
+            )
+        return self
+
+    def require_match(self, circuit: Circuit) -> None:
+        if (circuit.marker, circuit.contrast) != (self.marker, self.contrast):
+            raise InputError(
+                f"The contexts are of {self.marker} against {self.contrast}, and the circuit is "
+                f"of {circuit.marker} against {circuit.contrast}."
+            )
+        if circuit.shape not in (None, self.shape):
+            raise InputError(
+                f"The contexts are from a model of one shape ({self.shape}), and the circuit is "
+                f"for another ({circuit.shape})."
+            )
+
+
+def fewer_prompts(contexts: tuple[Context, ...]) -> int:
+    """How many prompts stand behind the rarer kind of decision."""
+    marked = {each.prompt for each in contexts if each.marks}
+    return min(len(marked), len({each.prompt for each in contexts if each.contrasts}))
+
+
+def load_contexts(path: Path) -> Contexts:
+    advice = "`emdash-guard probe --save-contexts` writes one."
+    try:
+        data = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a contexts file: {error}. {advice}") from None
+    version = data.get("format", FORMAT) if isinstance(data, dict) else FORMAT
+    if version != FORMAT:
+        raise InputError(
+            f"{path} has contexts format {version!r}, and this release reads format {FORMAT}. "
+            "Upgrade emdash-guard."
+        )
+    try:
+        return Contexts.model_validate(data)
+    except ValidationError as failure:
+        raise InputError(
+            f"{path} is not a contexts file ({first_problem(failure)}). {advice}"
+        ) from None
+
+
+def as_json(contexts: Contexts) -> str:
+    """A context a line, so that a change to the file can be reviewed."""
+    head = contexts.model_dump_json(exclude={"contexts"}).removesuffix("}")
+    lines = ",\n".join(each.model_dump_json() for each in contexts.contexts)
+    return f'{head},"contexts":[\n{lines}\n]}}\n'
+
+
+# From dial readings at replayed contexts to the separation, with the prompt as the unit.
 
 Floats = NDArray[np.float64]
 

@@ -1,12 +1,18 @@
-"""One answer, with its marks and its size."""
+"""One answer with its marks and its size, and the token that decides each mark."""
 
+import re
+from bisect import bisect_right
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Literal
 
 from emdash_guard.markers.marker import Marker
 from emdash_guard.markers.prose import Prose, Span
 from emdash_guard.markers.sizes import WORD, count_chars, count_words, without_padding
+
+# One answer, with its marks and its size.
 
 Counting = Literal["prose", "literal"]
 Unit = Literal["chars", "words", "morphemes"]
@@ -83,7 +89,7 @@ class Document:
         if unit == "words":
             return len(text.split()) if literal else count_words(text)
         # Only this unit pays for importing the analyser.
-        from emdash_guard.markers.morphemes import count_morphemes
+        from emdash_guard.markers.sizes import count_morphemes
 
         return count_morphemes(text)
 
@@ -91,3 +97,31 @@ class Document:
 def is_answer(document: Document, marker: Marker) -> bool:
     """False where no mark could have been seen: blank text, or nothing but code."""
     return document.has_words or document.count(marker) > 0
+
+
+# Which token of an answer decides each of its marks.
+
+_CONTENT_WORD = re.compile(r"\S*\w{4}")
+
+
+def deciding_offset(text: str, start: int, end: int) -> int:
+    """A listed phrase's first word of four letters or more: "testament", in "a testament to"."""
+    word = _CONTENT_WORD.search(text, start, end)
+    return word.start() if word else start
+
+
+def deciding_tokens(marker: Marker, pieces: Sequence[str]) -> list[int]:
+    """`pieces` are the characters that each token completes. The result indexes them.
+
+    A mark is decided where it begins, since a change further on would leave a stub.
+    """
+    text, ends = "".join(pieces), list(accumulate(map(len, pieces)))
+    listed = marker.phrasing.word_list if marker.phrasing and not marker.phrasing.at else None
+    found = []
+    for start, end in Document(text).spans(marker):
+        is_listed = listed is not None and listed.entry(text[start:end])
+        at = bisect_right(ends, deciding_offset(text, start, end) if is_listed else start)
+        while at and not pieces[at - 1]:  # the first bytes of a split character
+            at -= 1
+        found.append(at)
+    return list(dict.fromkeys(found))

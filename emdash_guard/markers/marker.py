@@ -1,15 +1,104 @@
-"""A marker: one habit of style, and all that the rest of the library knows about it."""
+"""A marker: one habit of style, and how its marks are found in a text."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
 
 from emdash_guard.errors import InputError
-from emdash_guard.markers.edges import ending_start, opening_end
-from emdash_guard.markers.patterns import UserPattern
-from emdash_guard.markers.prose import REMOVED, RULE, Span
+from emdash_guard.markers.prose import LIST_ITEM, REMOVED, RULE, Span
 from emdash_guard.markers.words import WordList
+
+if TYPE_CHECKING:
+    import regex
+
+# Finding a user's regular expression, within limits.
+
+MAX_PATTERN_CHARS = 1_000
+MAX_REPEATS = 100_000
+TIMEOUT_SECONDS = 2.0
+
+
+class UserPattern:
+    """`name` is the marker's, for errors."""
+
+    def __init__(self, name: str, pattern: str) -> None:
+        self._name = name
+        self._pattern = pattern
+
+    def check(self) -> None:
+        name, pattern = self._name, self._pattern
+        if len(pattern) > MAX_PATTERN_CHARS:
+            raise InputError(
+                f"the pattern of {name!r} is over {MAX_PATTERN_CHARS:,} characters long."
+            )
+        # Compiling unrolls counted repeats, and no timeout covers that.
+        if math.prod(int(n) or 1 for n in re.findall(r"\{([0-9]+)[,}]", pattern)) > MAX_REPEATS:
+            raise InputError(f"the {{n}} counts in {name!r} multiply to over {MAX_REPEATS:,}.")
+        # Meet a pattern that matches nothing, such as `a*` or `\b`, before a response is paid for.
+        self.find("")
+        self.find("A b.")
+
+    def find(self, text: str, start: int = 0) -> list[Span]:
+        try:
+            matches = self._compiled.finditer(text, start, timeout=TIMEOUT_SECONDS)
+            spans = [match.span() for match in matches]
+        except (TimeoutError, MemoryError):
+            raise InputError(
+                f"the marker {self._name!r} took over {TIMEOUT_SECONDS:g} s on one response. "
+                "Simplify it: nested repeats such as (a+)+ are the usual cause."
+            ) from None
+        if any(begin == end for begin, end in spans):
+            raise InputError(
+                f"the pattern of {self._name!r} matches the empty string. "
+                "Make it match at least one character."
+            )
+        return spans
+
+    @cached_property
+    def _compiled(self) -> "regex.Pattern[str]":
+        import regex  # a run that counts no pattern does not pay for it
+
+        try:
+            return regex.compile(self._pattern, regex.MULTILINE)
+        except (regex.error, RecursionError, ValueError, KeyError) as error:
+            raise InputError(f"the pattern of {self._name!r} is not valid: {error}.") from None
+
+
+# Where an answer's opening ends, and where its ending starts.
+
+_LONGEST_OPENING = 300
+_LONGEST_ENDING = 1_500
+_SENTENCES_IN_AN_ENDING = 2
+# From a letter to a line's end, or to a stop and the space after it.
+_SENTENCE = re.compile(r"[^\W\d_](?:[^.!?。！？\n]++|[.!?]++(?![\"'”’)*_]*+\s))*+")
+
+
+def opening_end(text: str) -> int:
+    """The opening is the first sentence."""
+    sentence = _SENTENCE.search(text)
+    return min(sentence.end(), sentence.start() + _LONGEST_OPENING) if sentence else len(text)
+
+
+def ending_start(text: str) -> int:
+    """The ending is the last two sentences, and any list among or after them."""
+    line_end = len(text.rstrip())
+    floor = max(line_end - _LONGEST_ENDING, 0)
+    wanted = _SENTENCES_IN_AN_ENDING
+    for line in reversed(text[floor:line_end].split("\n")):
+        line_start = line_end - len(line)
+        if not LIST_ITEM.match(line):
+            starts = [sentence.start() for sentence in _SENTENCE.finditer(line)]
+            if len(starts) >= wanted:
+                return line_start + (starts[-wanted] if len(starts) > wanted else 0)
+            wanted -= len(starts)
+        line_end = line_start - 1
+    return floor
+
+
+# A marker: one habit of style, and all that the rest of the library knows about it.
 
 MAX_WORDS_CHARS = 500_000
 

@@ -1,14 +1,185 @@
-"""The prose of an answer: what is left without code, markup, URLs, rules and table separators."""
+"""The prose of an answer: what is left without code, markup, URLs, rules and tables."""
 
 import html
 import json
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cache
 
-from emdash_guard.markers.code import JSON_STRING, is_json, is_prose
-from emdash_guard.markers.markup import HTML, TAGS, Markup, markup_of
+# Telling code from prose that is only set as code: in a fence, indented, or in a JSON string.
+
+_MARKDOWN_LABELS = ("markdown", "md")
+
+# Pygments has a lexer for each of these, and none is a programming language.
+_TEXT_LABELS = (
+    *("text", "raw", "email", "eml", "mime", "irc", "rst", "rest", "restructuredtext"),
+    *("org", "orgmode", "org-mode", "bbcode", "mediawiki", "wikitext", "typst"),
+)
+_MOST_CODE_LINES = 0.25
+_SIGN_OF_CODE = re.compile(
+    r"""
+      [{}\\\u2502-\u257f] | [^\W_]_[^\W_] | \w\((?!e?s\)) | \w\[\D | = | :: | [<-]> | </ | && | \|\|
+    | "{3} | '{3} | \s--\w | [a-z]{2}\.[a-z]{2,}[(.]\w | [)\]]; | ;\s(?:--|//) | \d:\d\d:\d\d
+    | ^\s*(?: [$%@] \s?[a-zA-Z./] | \#[!a-z] | // | /\* | >>> | --\s | [a-z]+:(?!\S) )
+    """,
+    re.VERBOSE,
+)
+_NOT_A_SIGN = re.compile(r"`[^`]*+`|https?://\S++|\{\{?[\w ]++\}\}?")
+_SIGN_OF_A_SENTENCE = re.compile(
+    r"""
+      [^\W\d_] [)*_"'”’»]{0,3} (?: [.!?…।؟](?![^\s.!?"'”’»)*_]) | \s?[—–―] | --[a-z]+\s )
+    | [。！？、，]
+    | (?: [ ][a-z]++,? ){10}  # a sentence that was cut off
+    """,
+    re.VERBOSE,
+)
+_TWO_WORDS = re.compile(r"[^\W\d_][,;]?\s[^\W\d_]|[^\W\x00-\u0dff]{2}|[a-z]{2}—[a-z]{2}")
+
+# The last string may be open, in an answer that was cut off.
+JSON_STRING = re.compile(r'"(?P<text>(?:[^"\\]++|\\.)*+)(?:"(?P<key>\s*+:)?|\\?\Z)', re.DOTALL)
+_JSON = re.compile(
+    rf"\s*+[\[{{](?:[\s\[\]{{}},.]++|{JSON_STRING.pattern}|-?\d[\d.eE+-]*+|true|false|null)*+",
+    re.DOTALL,
+)
+
+
+def is_json(text: str) -> bool:
+    """Whether this is an object or a list, or several, or the start of one."""
+    return _JSON.fullmatch(text) is not None
+
+
+def names_a_language(label: str) -> bool:
+    """Whether a fence's label says what it holds, as `python` does and `text` does not."""
+    return bool(label) and label in _languages()
+
+
+def is_prose(block: str, label: str = "") -> bool:
+    """Prose has sentences, and few lines with the signs of code. `label` is a fence's."""
+    if names_a_language(label):
+        return label in _MARKDOWN_LABELS
+    lines = [line for line in _NOT_A_SIGN.sub("x", block).split("\n") if line.strip()]
+    plain = [line for line in lines if not _SIGN_OF_CODE.search(line)]
+    # A paragraph is one long line, and may well hold one such sign.
+    paragraphs = [line for line in lines if _is_paragraph_with_a_sign(line)]
+    if len(lines) - len(plain) - len(paragraphs) > _MOST_CODE_LINES * len(lines):
+        return False
+    # What follows a '#' may be a heading or a comment, so it shows nothing.
+    text = "\n".join(line.partition("# ")[0] for line in plain + paragraphs)
+    return bool(_SIGN_OF_A_SENTENCE.search(text) and _TWO_WORDS.search(text))
+
+
+def _is_paragraph_with_a_sign(line: str) -> bool:
+    return 0 < len(_SIGN_OF_CODE.findall(line)) <= len(line.split()) // 25
+
+
+@cache
+def _languages() -> frozenset[str]:
+    from pygments.lexers import get_all_lexers
+
+    names = {name for _, aliases, _, _ in get_all_lexers(plugins=False) for name in aliases}
+    return frozenset(names - set(_TEXT_LABELS))
+
+
+# Markup that a model may deliver prose in, and which parts of it a reader never sees.
+
+
+@dataclass(frozen=True)
+class Markup:
+    """Both patterns are verbose regular expressions."""
+
+    between: str
+    """What separates one passage of text from the next, such as `</p><p>`."""
+    within: str
+    """What a passage may hold that is not text, such as `<b>`."""
+    is_page: bool = False
+    """If one passage is a sentence, all are prose. So a page's headings and buttons count."""
+
+    def passages(self, text: str, start: int, end: int) -> list[tuple[int, int]]:
+        """The stretches of text, without the whitespace around them."""
+        gaps = re.compile(rf"{self.between} | \n[ \t\r]*+\n", re.VERBOSE).finditer(text, start, end)
+        edges = [start, *(edge for gap in gaps for edge in gap.span()), end]
+        spans = []
+        for left, right in zip(edges[::2], edges[1::2], strict=True):
+            if stretch := text[left:right].lstrip():
+                left = right - len(stretch)
+                spans.append((left, left + len(stretch.rstrip())))
+        return spans
+
+
+_ATTRIBUTES = r"""
+    (?: \s++ [!-.0-;?-~]++ (?: \s*+=\s*+ (?: \\?"[^"]*+" | '[^']*+' | [^\s<>]++ ) )? ){0,50}+
+    \s*+ /?>
+"""
+_INLINE_TAG = "(?i:a|abbr|b|cite|del|em|emphasis|font|i|ins|mark|q|s|small|span|strong|su[bp]|u)"
+_INLINE_CODE = "(?i:code|kbd|samp|var)"
+_NOT_A_MENTION = r"(?! [ ][a-z]++[ ,.] | [,.] )"  # as in "the <script> tag"
+TAGS = Markup(
+    between=rf"""
+        <!-- (?s:(?!<!--).)*? --> | <!\[CDATA\[ | \]\]> | <[!?][a-zA-Z][^<>]*+>
+      | <(?P<hidden>(?i:script|style|svg|math|select|mj-style|mj-attributes)) {_ATTRIBUTES}
+        {_NOT_A_MENTION} (?s:(?!<(?P=hidden)\b).)*? <\\?/(?P=hidden)>
+      | <(?i:script|style) {_ATTRIBUTES} \r?\n (?s:.*+)  # an answer that was cut off
+      | <pre {_ATTRIBUTES} (?= \s*+<code | [^<]*?[={{$] ) (?s:(?!<pre\b).)*? </pre>
+      | <(?:\\?/)?+ (?!(?:{_INLINE_TAG}|{_INLINE_CODE})[\s>]) [a-zA-Z][\w:.-]*+ {_ATTRIBUTES}
+      | \{{% [^%]*+ %\}} | \{{\{{[\#/][^{{}}]*+\}}\}}  # a template's logic
+    """,
+    within=rf"""
+        <(?P<coded>{_INLINE_CODE}) {_ATTRIBUTES} {_NOT_A_MENTION}
+        (?s:(?!<(?P=coded)\b).)*? <\\?/(?P=coded)>
+      | <(?:\\?/)?+ {_INLINE_TAG} {_ATTRIBUTES} | \{{\{{ [^{{}}]*+ \}}\}}
+    """,
+)
+"""HTML, XML and the templates that are built on them."""
+HTML = replace(TAGS, is_page=True)
+
+_ARGUMENTS = r"(?: \[[^\[\]\n]*+\] | \{ (?: [^{}]++ | \{[^{}]*+\} )*+ \} )*+"
+_LATEX = Markup(
+    between=rf"""
+        \\begin\{{(?P<hidden>(?:equation|align|gather|multline|verbatim|lstlisting|minted
+                              |tikzpicture|algorithmic)\*?)\}}
+        (?s:.*?) (?: \\end\{{(?P=hidden)\}} | \Z )
+      | \\(?:begin|end) {_ARGUMENTS} | \\item\b | (?<!\\)%.*+
+    """,
+    within=rf"""
+        \$\$[^$]*+\$\$ | \$[^$]*+\$ | \\[(\[] (?:[^\\]++|\\[^()\[\]])*+ \\[)\]]
+      | \\(?:text(?:bf|it|sc)|emph|underline|(?:sub)*section|chapter|paragraph|title|caption
+            |footnote|opening|closing)\*?\{{
+      | \\[a-zA-Z]++\*? {_ARGUMENTS} | \\. | [{{}}`&]
+    """,
+)
+_YAML = Markup(
+    # A value that opens in lower case is a name or a command, so it goes with its key.
+    between=r"""
+        (?m:^) (?P<indent>[ ]*+) (?:-[ ])*+ [a-z_][\w.-]*+: (?!\S) [ ]*+ (?:[|>][+-]?\s++)?
+        (?: ["']?[a-z] .*+ (?: \n(?P=indent)[ ]++ (?![\w.-]++:\s) [^\s-] .*+ )*+ )?
+      | (?m:^) [ ]*+ -[ ] (?:["']?[a-z].*+)? | (?m:^)--- | (?<!\S)\#.*+
+    """,
+    within=r"\{\{ [^{}]*+ \}\}",
+)
+
+_BY_LABEL = {
+    **dict.fromkeys(("html", "htm", "xhtml", "mjml"), HTML),
+    **dict.fromkeys(("xml", "ssml", "jinja", "jinja2", "django", "liquid", "twig"), TAGS),
+    **dict.fromkeys(("handlebars", "hbs", "mustache"), TAGS),
+    **dict.fromkeys(("latex", "tex"), _LATEX),
+    **dict.fromkeys(("yaml", "yml"), _YAML),
+}
+_OPENS_WITH_A_TAG = re.compile(r"\s*+<(?:!|\?xml|[a-zA-Z][\w:-]*+[\s>])")
+_HTML_TAG = re.compile(r"<(?:html|body|div|p|h[1-6]|li|td)[\s>]", re.IGNORECASE)
+
+
+def markup_of(block: str, label: str) -> Markup | None:
+    """The markup that a fence's label names. If it names none, the block may open with a tag."""
+    if markup := _BY_LABEL.get(label.partition("+")[0]):
+        return markup
+    if _OPENS_WITH_A_TAG.match(block) and "</" in block and not names_a_language(label):
+        return HTML if _HTML_TAG.search(block) else TAGS
+    return None
+
+
+# The prose of an answer: what is left without code, markup, URLs, rules and table separators.
 
 Span = tuple[int, int]
 _Edit = tuple[int, int, str]

@@ -1,9 +1,17 @@
-"""The size of prose, in characters and in words."""
+"""The size of prose in characters, words and Japanese morphemes."""
 
 import re
+import shlex
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
+from emdash_guard.errors import InputError
 from emdash_guard.markers.dashes import EM_DASHES, EN_DASHES, HORIZONTAL_BAR
 from emdash_guard.markers.prose import REMOVED, RULE
+
+# The size of prose, in characters and in words.
 
 _HAN_AND_KANA = "\u3041-\u3096\u30a1-\u30fa\u30fc\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 _ENDS_A_WORD = rf"\s|{EM_DASHES}{EN_DASHES}{HORIZONTAL_BAR}"
@@ -68,3 +76,38 @@ def _shortened(run: re.Match[str]) -> str:
         return signs
     signs = signs.lstrip() if run.start() == 0 else signs
     return signs.rstrip() if run.end() == len(run.string) else signs
+
+
+# Counting Japanese morphemes, with the analyser and dictionary of the stylometry study.
+
+# MeCab fails on very long input. Cut at a sentence's end where there is one.
+_CHUNK = re.compile(r".{1,2000}(?:\Z|[\n。])|.{1,2000}", re.DOTALL)
+_NOT_FOR_MECAB = re.compile("[\0\ud800-\udfff\ufdd0-\ufdef]")
+
+
+@cache
+def _tagger() -> Any:
+    try:
+        import fugashi
+        import unidic_lite
+    except ImportError:
+        raise InputError(
+            "counting morphemes needs a Japanese analyser: pip install 'emdash-guard[ja]'"
+        ) from None
+    folder = Path(unidic_lite.DICDIR)
+    return fugashi.GenericTagger(
+        shlex.join(["-Owakati", "-d", str(folder), "-r", str(folder / "mecabrc")])
+    )
+
+
+def require_analyser() -> str:
+    """The analyser's and dictionary's names. Raises InputError if they are not installed."""
+    _tagger()
+    return f"MeCab (fugashi {version('fugashi')}) with unidic-lite {version('unidic-lite')}"
+
+
+def count_morphemes(text: str) -> int:
+    """Punctuation counts, and whitespace does not."""
+    tagger = _tagger()
+    chunks = _CHUNK.findall(_NOT_FOR_MECAB.sub(" ", text))
+    return sum(len(tagger.parse(chunk).split()) for chunk in chunks)

@@ -12,7 +12,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from emdash_guard.model import progress
-from emdash_guard.model.exchange import Request, Sampling
+from emdash_guard.model.request import Request, Sampling
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _BLOCK = 2**22

@@ -1,4 +1,4 @@
-"""Loading a model and its tokenizer, and refusing those that would measure wrongly."""
+"""Loading a model and its tokenizer, and refusing those that would be measured wrongly."""
 
 import ctypes
 import json
@@ -6,8 +6,9 @@ import os
 import platform
 import unicodedata
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,72 @@ from unittest.mock import patch
 
 import torch
 from safetensors import safe_open
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer, modeling_utils
 from transformers.utils.logging import set_tqdm_hook
 
 from emdash_guard.errors import BackendError, InputError, RequestError
 from emdash_guard.model import progress
 from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
-from emdash_guard.model.cpu_linear import use_onednn
 from emdash_guard.model.digests import digest
 from emdash_guard.model.layout import auto_class
 from emdash_guard.model.placement import Placement, place
+
+# Linear layers that multiply through oneDNN on a CPU.
+#
+# PyTorch gives float32 products to MKL, which can run at half the speed on AMD's processors. The
+# weights stay as they are, and no copy outlives a batch, so no edit to them is missed.
+
+# Below this many weights, preparing the call takes longer than the product.
+_SMALLEST = 2**16
+# A packed copy doubles the weights' memory, so only a small model gets one.
+_MOST_PACKED_BYTES = 3 * 2**29
+
+Packed = Mapping[nn.Module, Tensor]
+_in_use: ContextVar[Packed | None] = ContextVar("packed_weights", default=None)
+
+
+class OneDnnLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if not (input.is_cpu and input.dtype == torch.float32 and input.numel()):
+            return super().forward(input)
+        if not torch.is_grad_enabled():
+            # torch.compile's own entry point. It spares two conversions, and has no gradient.
+            linear = torch.ops.mkldnn._linear_pointwise
+            weight = (_in_use.get() or {}).get(self, self.weight)
+            output: Tensor = linear(input.contiguous(), weight, self.bias, "none", [], "")
+            return output
+        rows = input.reshape(-1, self.in_features).to_mkldnn()
+        return super().forward(rows).to_dense().reshape(*input.shape[:-1], self.out_features)
+
+
+def use_onednn(model: nn.Module) -> None:
+    if not torch.backends.mkldnn.is_available() or platform.machine() not in ("x86_64", "AMD64"):
+        return
+    for module in model.modules():
+        if type(module) is nn.Linear and module.weight.numel() >= _SMALLEST:
+            module.__class__ = OneDnnLinear
+
+
+def pack(model: nn.Module, rows: int) -> Packed:
+    """Copies of the weights in oneDNN's own layout, which it otherwise makes for every product."""
+    layers = [module for module in model.modules() if isinstance(module, OneDnnLinear)]
+    if sum(layer.weight.nbytes for layer in layers) > _MOST_PACKED_BYTES:
+        return {}
+    usable = (x for x in layers if x.weight.is_cpu and x.weight.dtype == torch.float32)
+    return {x: torch.ops.mkldnn._reorder_linear_weight(x.weight.detach(), rows) for x in usable}
+
+
+@contextmanager
+def multiplying_by(packed: Packed) -> Iterator[None]:
+    token = _in_use.set(packed)
+    try:
+        yield
+    finally:
+        _in_use.reset(token)
+
+
+# Loading a model and its tokenizer, and refusing those that would measure wrongly.
 
 _UNPACKABLE = ("mxfp4", "fp8", "mxfp8", "metal")
 _TRUST = "If you trust it, add --trust-remote-code (--emdash-trust-remote-code in pytest)."

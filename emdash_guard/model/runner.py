@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from emdash_guard.model import cpu_linear, progress
+from emdash_guard.model import loading, progress
 
 Tokens = tuple[int, ...]
 
@@ -43,7 +43,7 @@ class ModelRunner:
         self._cache = self._new_cache()
         self._mask = torch.empty(0)
         self._steps = 0
-        self._packed: cpu_linear.Packed = {}
+        self._packed: loading.Packed = {}
 
     def prefill(self, prompts: Sequence[Tokens]) -> Tensor:
         """The logits that follow each prompt.
@@ -79,8 +79,8 @@ class ModelRunner:
         self._mask = pad(self._mask, (0, 1), value=1)
         self._steps += 1
         if self._steps == _PACK_AT_STEP and len(tokens) > 1:
-            self._packed = cpu_linear.pack(self._model, len(tokens))
-        with cpu_linear.multiplying_by(self._packed):
+            self._packed = loading.pack(self._model, len(tokens))
+        with loading.multiplying_by(self._packed):
             return self._forward(self._mask.new_tensor(tokens)[:, None], self._mask, self._cache)
 
     def extend(self, tokens: Sequence[int]) -> Tensor:

@@ -1,29 +1,121 @@
-"""Saving a checkpoint that differs from its base only in the tensors that changed.
-
-`save_pretrained` would rewrite the configuration and the tokenizer in the form of the installed
-transformers, which ollama and older releases misread. So the base's files are copied, and its
-shards are rewritten one at a time.
-"""
+"""A checkpoint's tensors: matching them to a model's, comparing them, and saving changes."""
 
 import json
+import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from accelerate.utils import align_module_device
+from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
 
-from emdash_guard.errors import InputError
+from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.model import progress
 from emdash_guard.model.checkpoint import SETTINGS, Checkpoint
 from emdash_guard.model.loading import load_model, load_tokenizer, reporting_bars
 from emdash_guard.model.placement import place
+
+# Which of a model's parameters a checkpoint's tensor becomes, by transformers' own rules.
+
+# Where PEFT moves a module that it wraps.
+_WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A parameter as a checkpoint holds it, or the part of one that is a single expert's."""
+
+    name: str
+    parameter: str
+    shape: tuple[int, ...] | None
+    """With its axes in the parameter's order. None where the model has no such parameter."""
+    expert: int | None = None
+    part: int | None = None
+    """Which of the tensors that are joined into the parameter: 0 for a gate, 1 for an up."""
+    swapped: tuple[int, int] | None = None
+    only_if_needed: bool = False
+
+    def turned(self, tensor: Tensor) -> Tensor:
+        """A view with its axes in the parameter's order."""
+        if self.swapped and not (self.only_if_needed and tensor.shape == self.shape):
+            return tensor.transpose(*self.swapped)
+        return tensor
+
+    def of_expert(self, tensor: Tensor, expert: int | None) -> Tensor | None:
+        """A view of one expert's part, if this tensor has it. With no expert, of the whole."""
+        if self.expert not in (None, expert):
+            return None
+        tensor = self.turned(tensor)
+        if self.shape not in (None, tensor.shape):
+            raise SteeringError(
+                f"{self.name} has the shape {tuple(tensor.shape)}, where the model's configuration "
+                f"implies {self.shape}. The circuit cannot be applied to it."
+            )
+        return tensor if expert == self.expert else tensor[expert]
+
+
+class StoredNames:
+    def __init__(self, model: Any) -> None:
+        rules = get_model_conversion_mapping(model)
+        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._prefix = model.base_model_prefix
+        self._shapes = {_WRAPPED.sub("", name): t.shape for name, t in model.state_dict().items()}
+
+    def find(self, name: str) -> StoredTensor | None:
+        """None for a tensor that is changed otherwise than by renaming, stacking or turning."""
+        known = self._shapes
+        parameter, pattern = rename_source_key(
+            name, self._renamings, self._converters, self._prefix, known
+        )
+        if parameter not in known and name in known:
+            parameter, pattern = name, None
+        shape = tuple(known[parameter]) if parameter in known else None
+        if pattern is None:
+            return StoredTensor(name, parameter, shape)
+        rule = next(rule for rule in self._converters if pattern in rule.source_patterns)
+        if shape is None or len(rule.target_patterns) > 1:
+            return None
+        match rule.operations:
+            case [Transpose() as turn]:
+                axes = turn.dim0, turn.dim1
+                return StoredTensor(name, parameter, shape, None, None, axes, turn.check_dims)
+            case [MergeModulelist(dim=0)]:
+                return StoredTensor(name, parameter, shape[1:], _expert(name))
+            case [MergeModulelist(dim=0), Concatenate(dim=1)]:
+                parts = rule.source_patterns
+                own = (shape[1] // len(parts), *shape[2:])
+                return StoredTensor(name, parameter, own, _expert(name), parts.index(pattern))
+        return None
+
+
+def _expert(name: str) -> int:
+    return int(re.findall(r"\.(\d+)(?=\.)", name)[-1])
+
+
+# Saving a checkpoint that differs from its base only in the tensors that changed.
+#
+# `save_pretrained` would rewrite the configuration and the tokenizer in the form of the installed
+# transformers, which ollama and older releases misread. So the base's files are copied, and its
+# shards are rewritten one at a time.
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -224,3 +316,151 @@ def _untie_head(folder: Path) -> None:
 
 def _write_json(path: Path, data: object) -> None:
     path.write_text(json.dumps(data, indent=2) + "\n", encoding="utf-8")
+
+
+# Whether a model in memory has the weights of a checkpoint on disk.
+#
+# A digest cannot tell, since loading rounds the weights and may leave an adapter unmerged. So a few
+# columns of every tensor are compared, with room for rounding and no more.
+
+_COLUMNS = 4
+# Each side may have been rounded to bfloat16 twice: on loading, and on merging an adapter.
+_ROUNDING = 2**-6
+# float16 holds the smallest weights only to a fixed step.
+_SMALLEST_STEP = 2**-23
+
+
+@dataclass(frozen=True)
+class _Sample:
+    stored: StoredTensor
+    shape: torch.Size
+    columns: list[int]
+    values: Tensor
+    adapter_size: float = 0.0
+    """The most that an adapter adds to one of them. Its rounding shows even where the sum is 0."""
+
+
+class WeightSample:
+    """Some of a checkpoint's numbers, under the names that they have in a model like `model`.
+
+    `columns` gives, by a parameter's name, columns to take besides the evenly spaced ones.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, model: Any, columns: Mapping[str, Collection[int]]
+    ) -> None:
+        adapted = _adapted_tensors(checkpoint) if checkpoint.adapter else {}
+        self._samples: dict[str, list[_Sample]] = {}
+        for stored, base in _located_tensors(checkpoint, model):
+            tensor = adapted.get(stored.name, base)
+            width = tensor.shape[-1]
+            spaced = torch.linspace(0, width - 1, _COLUMNS if tensor.ndim > 1 else width).long()
+            chosen = spaced.tolist() + [c for c in columns.get(stored.parameter, ()) if c < width]
+            values, added = tensor[..., chosen], 0.0
+            if tensor is not base and tensor.shape == base.shape:
+                added = float((values.float() - base[..., chosen].float()).abs().max())
+            sample = _Sample(stored, tensor.shape, chosen, values, added)
+            self._samples.setdefault(stored.parameter, []).append(sample)
+
+    def difference(self, model: nn.Module) -> str | None:
+        """The name of a parameter in which `model` differs from the checkpoint, if there is one."""
+        compared = False
+        for name, samples in self._samples.items():
+            if (weight := _weight(model, name)) is None:
+                continue
+            if not all(_agrees(sample, _part(weight, sample.stored)) for sample in samples):
+                return name
+            compared = True
+        return None if compared else "every tensor's name"
+
+
+def _adapted_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The base's tensors with the adapter merged in, by their stored names."""
+    with torch.random.fork_rng(devices=[]):  # PEFT draws numbers, and the caller may have seeded
+        model = load_model(checkpoint, device="cpu", dtype="bfloat16").model
+    return {
+        stored.name: _part(weight, stored)
+        for stored, _ in _located_tensors(checkpoint, model)
+        if (weight := _weight(model, stored.parameter)) is not None
+    }
+
+
+def _located_tensors(checkpoint: Checkpoint, model: Any) -> Iterator[tuple[StoredTensor, Tensor]]:
+    """The base's tensors, each with its place in `model`."""
+    names = StoredNames(model)
+    modules = {module: name for name, module in model.named_modules()}
+    embedding, head = (
+        f"{modules.get(module)}.weight"
+        for module in (model.get_input_embeddings(), model.get_output_embeddings())
+    )
+    tied = None
+    for name, tensor in stored_tensors(checkpoint.base):
+        stored = names.find(name)
+        # A weight with no parameter is kept: a quantised layer holds it under another name.
+        if not (stored and tensor.ndim and (stored.shape or name.endswith(".weight"))):
+            continue
+        tensor = stored.turned(tensor)
+        if stored.parameter == embedding:
+            tied = tensor
+        elif stored.parameter == head:
+            head = ""
+        yield stored, tensor
+    # A head that shares the embedding is not stored, and yet an adapter can change it.
+    if head and tied is not None:
+        yield StoredTensor(head, head, tuple(tied.shape)), tied
+
+
+def _agrees(sample: _Sample, weight: Tensor) -> bool:
+    if sample.values.itemsize == 1 and weight.dtype != sample.values.dtype:
+        return True  # stored quantised and unpacked on loading, so the numbers have another scale
+    if weight.shape != sample.shape:
+        return False
+    return torch.allclose(
+        weight[..., sample.columns].cpu().float(),
+        sample.values.float(),
+        rtol=_ROUNDING,
+        atol=_ROUNDING * sample.adapter_size + _SMALLEST_STEP,
+    )
+
+
+def _part(weight: Tensor, stored: StoredTensor) -> Tensor:
+    """The part of a parameter that one stored tensor fills."""
+    weight = weight if stored.expert is None else weight[stored.expert]
+    if stored.part is None or stored.shape is None:
+        return weight
+    return weight.narrow(0, stored.part * stored.shape[0], stored.shape[0])
+
+
+@torch.no_grad()
+def _weight(model: nn.Module, name: str) -> Tensor | None:
+    """A parameter as the model computes with it, which includes its active adapters.
+
+    None for a part that was not loaded, such as a vision tower. Empty if its layer lacks it.
+    """
+    path, _, attribute = name.rpartition(".")
+    try:
+        module: Any = model.get_submodule(path)
+    except AttributeError:
+        return None
+    if isinstance(module, BaseTunerLayer):
+        module = _merged_copy(module)
+    if attribute in dict(module.named_buffers(recurse=False)):  # may be computed anew on loading
+        return None
+    with align_module_device(module):
+        weight = getattr(module, attribute, None)
+        return weight.detach() if isinstance(weight, Tensor) else torch.empty(0)
+
+
+def _merged_copy(layer: Any) -> nn.Module:
+    # accelerate's hooks hold every offloaded weight of the model, so they are not copied.
+    hooks = {id(part._hf_hook): None for part in layer.modules() if hasattr(part, "_hf_hook")}
+    with ExitStack() as loaded:
+        for part in layer.modules():
+            loaded.enter_context(align_module_device(part))
+        layer = deepcopy(layer, hooks)
+    while isinstance(layer, BaseTunerLayer):
+        if not layer.disable_adapters and not layer.merged:
+            layer.merge()
+        layer = layer.base_layer  # type: ignore[attr-defined]
+    plain: nn.Module = layer
+    return plain

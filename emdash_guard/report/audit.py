@@ -4,9 +4,14 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from emdash_guard.analysis.audit.result import Audit, AuditGroup, MarkerFinding
-from emdash_guard.report.blocks import Block, Cell, Page, Section, Table, Text
-from emdash_guard.report.cells import (
+from emdash_guard.analysis.audit import Audit, AuditGroup, MarkerFinding
+from emdash_guard.report.blocks import (
+    Block,
+    Cell,
+    Page,
+    Section,
+    Table,
+    Text,
     counted,
     effect,
     estimate_cell,

@@ -1,17 +1,21 @@
-"""What every report is made of, as plain data. Every string is text: the renderers escape it.
-
-`terminal.py`, `markdown.py` and `html/` render a `Page`. Only the last draws plots.
-"""
+"""What every report is made of, and how its figures and its untrusted text are written."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-if TYPE_CHECKING:  # scipy takes half a second to import, and `score` has no use for it
+from emdash_guard.markers.built_in import BUILT_IN, RESERVED
+
+if TYPE_CHECKING:
     from emdash_guard.stats.intervals import Estimate
+
+# What every report is made of, as plain data. Every string is text: the renderers escape it.
+#
+# `terminal.py`, `markdown.py` and `html/` render a `Page`. Only the last draws plots.
 
 _CONTEXT, _MARKS_SHOWN, _PROMPT_SHOWN = 70, 4, 160
 
@@ -199,3 +203,87 @@ def spread(estimate: Estimate, spec: str = ".2f") -> str:
     """An estimate in words, for a Dot's text."""
     value, low, high = (format(x, spec) for x in (estimate.value, estimate.low, estimate.high))
     return value if low == high else f"{value} ({low} to {high})"
+
+
+# Figures and counts as the reports' tables and sentences give them.
+
+_FEW = 8
+
+
+def estimate_cell(estimate: Estimate | None, sign: str = "") -> Text:
+    """A rate or a ratio, with its interval in few digits."""
+    if estimate is None:
+        return Text("n/a")
+    interval = f"[{_brief(estimate.low)}, {_brief(estimate.high)}]"
+    return Text(format(estimate.value, f"{sign}.2f"), detail=interval)
+
+
+def cell(estimate: Estimate | None, spec: str, tone: Tone = "plain") -> Text:
+    if estimate is None:
+        return Text("")
+    return Text(f"{estimate.value:{spec}}", tone, f"{estimate.low:{spec}}..{estimate.high:{spec}}")
+
+
+def has_row(marker: str, has_verdict: bool) -> bool:
+    """The library's markers get a row only with a verdict, so that a table stays short."""
+    return has_verdict or marker in RESERVED or marker not in BUILT_IN
+
+
+def first_few(items: Sequence[str]) -> str:
+    more = f", and {len(items) - _FEW:,} more" if len(items) > _FEW else ""
+    return ", ".join(items[:_FEW]) + more
+
+
+def p_value(p: float | None) -> str:
+    if p is None:
+        return "n/a"
+    return "<1e-300" if p < 1e-300 else format(p, ".1e" if p < 0.01 else ".3f")
+
+
+def effect(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.3f}"
+
+
+def counted(number: int, noun: str) -> str:
+    plural = "es" if noun.endswith(("sh", "ss")) else "s"
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def left_out(**kinds: int) -> str:
+    parts = [f"{number:,} {kind.replace('_', ' ')}" for kind, number in kinds.items() if number]
+    return f" (left out: {', '.join(parts)})" if parts else ""
+
+
+def _brief(value: float) -> str:
+    if math.isinf(value):
+        return f"{value:g}"
+    if abs(value) < 0.005:
+        return "0"
+    if value > 999:
+        return ">999"
+    return format(value, ".0f" if abs(value) >= 10 else ".1f" if abs(value) >= 0.1 else ".2f")
+
+
+def without_infinities(value: Any) -> Any:
+    """JSON has no infinity, so an unbounded figure is null."""
+    if isinstance(value, dict):
+        return {key: without_infinities(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_infinities(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+# Making text from models and users safe to show in a terminal.
+
+# Control characters other than newline and tab, direction overrides, and lone surrogates.
+_UNSAFE = re.compile(
+    "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def printable(text: str) -> str:
+    """The text with each character that could drive a terminal written as an escape, like `\\x1b`.
+
+    Rich reads a plain string as markup, so give it the result inside `rich.text.Text`.
+    """
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

@@ -6,7 +6,7 @@ from typing import Any
 
 from emdash_guard.analysis.discover.corpus import AnswerSet
 from emdash_guard.analysis.discover.habits import Discovery, Habit, HabitRate
-from emdash_guard.files.markers import markers_yaml
+from emdash_guard.config.markers import markers_yaml
 from emdash_guard.report.blocks import Page, Section, Text
 
 JSON_FORMAT = 1

@@ -14,8 +14,8 @@ from emdash_guard.report.blocks import (
     SideBySide,
     Table,
     Text,
+    printable,
 )
-from emdash_guard.report.safe_text import printable
 
 TITLE = "## emdash-guard: "
 # Markup, and what GitHub would turn into a link, an emoji or a list.

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from emdash_guard.gate.planning import RunPlan
-from emdash_guard.report.blocks import Block, Page, Section, Table, Text
-from emdash_guard.report.cells import counted
+from emdash_guard.report.blocks import Block, Page, Section, Table, Text, counted
 
 
 def plan_page(plan: RunPlan, cap: int | None, notes: Sequence[str]) -> Page:

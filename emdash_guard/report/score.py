@@ -6,9 +6,16 @@ from typing import Any
 from emdash_guard.analysis.score import Score
 from emdash_guard.markers.document import Counting, Unit
 from emdash_guard.markers.marker import Marker
-from emdash_guard.report.blocks import Block, Page, Section, Table, Text
-from emdash_guard.report.cells import counted, first_few
-from emdash_guard.report.safe_text import printable
+from emdash_guard.report.blocks import (
+    Block,
+    Page,
+    Section,
+    Table,
+    Text,
+    counted,
+    first_few,
+    printable,
+)
 
 JSON_FORMAT = 1
 

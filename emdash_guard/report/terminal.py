@@ -19,8 +19,8 @@ from emdash_guard.report.blocks import (
     Table,
     Text,
     Tone,
+    printable,
 )
-from emdash_guard.report.safe_text import printable
 
 _WIDE = 116
 _STYLES: dict[Tone, str] = {

@@ -13,10 +13,9 @@ from transformers import PreTrainedModel
 from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.model.checkpoint import Checkpoint, local_checkpoints
 from emdash_guard.model.layout import Layout
-from emdash_guard.model.loaded_weights import WeightSample
+from emdash_guard.model.saving import WeightSample
 from emdash_guard.steering import hooks
-from emdash_guard.steering.circuit import Circuit, load_circuit
-from emdash_guard.steering.fit import check_steerable
+from emdash_guard.steering.circuit import Circuit, check_steerable, load_circuit
 from emdash_guard.steering.steering import parse_strength
 
 _CONSENT = "to steer with it anyway, pass other_weights=True"

@@ -7,9 +7,8 @@ from typing import Any
 import pytest
 
 from emdash_guard.errors import EmdashError
-from emdash_guard.gate.case import Case
-from emdash_guard.gate.loading import is_meant_as_suite, load_suite
-from emdash_guard.report.safe_text import printable
+from emdash_guard.gate.cases import Case, is_meant_as_suite, load_suite
+from emdash_guard.report.blocks import printable
 from pytest_emdash import options
 from pytest_emdash.gate import (
     BROKEN_SUITES,

@@ -7,8 +7,7 @@ import pytest
 
 from emdash_guard import api
 from emdash_guard.errors import InputError
-from emdash_guard.gate.case import Case
-from emdash_guard.gate.loading import Resolver
+from emdash_guard.gate.cases import Case, Resolver
 from emdash_guard.gate.result import Result
 from emdash_guard.gate.schema import Decoding, Suite, SuiteSettings
 from pytest_emdash.gate import gate_of, model_is_recorded

@@ -11,26 +11,26 @@ from typing import Any
 import pytest
 
 from emdash_guard.backends.base import BackendSettings
+from emdash_guard.backends.generate import ResponseGenerator
 from emdash_guard.backends.recorded import RecordedBackend
 from emdash_guard.backends.select import is_recorded, open_backend
+from emdash_guard.config.markers import choose_markers, markers_yaml
 from emdash_guard.errors import EmdashError
-from emdash_guard.files.destination import require_writable
-from emdash_guard.files.markers import choose_markers, markers_yaml
+from emdash_guard.files import require_writable
 from emdash_guard.gate.baseline import Baseline
-from emdash_guard.gate.case import Case
+from emdash_guard.gate.cases import Case
 from emdash_guard.gate.evidence import READABLE, Evidence
 from emdash_guard.gate.planning import plan_run
-from emdash_guard.gate.record import Run, logged_row, response_row
-from emdash_guard.gate.responder import Responder
 from emdash_guard.gate.result import Result
+from emdash_guard.gate.run_folder import Run, logged_row, response_row
 from emdash_guard.gate.running import run_case
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.marker import Marker
-from emdash_guard.model.exchange import Request, Response
+from emdash_guard.model.request import Request, Response
+from emdash_guard.report.blocks import printable
 from emdash_guard.report.run import wording
-from emdash_guard.report.run.failure import explain
-from emdash_guard.report.safe_text import printable
+from emdash_guard.report.run.wording import explain
 from emdash_guard.steering.steering import Steering
 from pytest_emdash import options
 from pytest_emdash.progress import ProgressLine
@@ -115,7 +115,7 @@ class Gate:
         self._config = config
         self._baseline = baseline
         self._progress = ProgressLine(quiet=config.getoption("verbose") < -1)
-        self._responder: Responder | None = None
+        self._generator: ResponseGenerator | None = None
         self._markers: dict[str, Marker] = {}
         self._most_requests: int | None = None
         self._python_tests: set[pytest.Item] = set()
@@ -182,8 +182,8 @@ class Gate:
     def logged_rows(self, judged: Mapping[str, str]) -> Iterator[dict[str, Any]]:
         """The run's rows for the replies that tests of a whole file judged. `judged` is by test."""
         # Under xdist the file was read by a worker, so the controller reads it again.
-        responder = self._responder
-        backend = responder.backend if responder else open_backend(backend_settings(self._config))
+        generator = self._generator
+        backend = generator.backend if generator else open_backend(backend_settings(self._config))
         assert isinstance(backend, RecordedBackend)
         for reply in backend.replies():
             at = slice(reply.number, reply.number + 1)
@@ -216,15 +216,15 @@ class Gate:
         return bool(cap >= self._most_requests)
 
     def _respond(self, item: pytest.Item, requests: Sequence[Request]) -> list[Response]:
-        responder, tests = self._open(item.session), list(filter(uses_model, item.session.items))
+        generator, tests = self._open(item.session), list(filter(uses_model, item.session.items))
         place = f"test {tests.index(item) + 1} of {len(tests)}" if item in tests else item.name
 
         def line(done: int, total: int) -> str:
-            so_far = responder.generated + responder.reused
+            so_far = generator.generated + generator.reused
             return f"{place}, {so_far:,} responses in all; {done}/{total} for {item.name}"
 
         with self._progress.showing(line) as show:
-            responses = responder.respond(requests, show, self._later_requests(item))
+            responses = generator.respond(requests, show, self._later_requests(item))
         pairs = zip(requests, responses, strict=True)
         _findings(item).rows += [response_row(*pair) for pair in pairs if not pair[0].replay]
         return responses
@@ -255,12 +255,12 @@ class Gate:
         checks = sum(result.suite in files for result in self._baseline.results.values())
         return Baseline(self._baseline, max(cases + checks, 1))
 
-    def _open(self, session: pytest.Session) -> Responder:
+    def _open(self, session: pytest.Session) -> ResponseGenerator:
         # xdist runs the tests that were collected even when other files had errors.
         broken = self._config.stash.get(BROKEN_SUITES, [])
         if broken and not self._config.getoption("continue_on_collection_errors"):
             raise EmdashError(f"no model was loaded, because {', '.join(broken)} must be mended.")
-        if self._responder is None:
+        if self._generator is None:
             if not self._option("out"):
                 require_writable(self._config.invocation_params.dir / RUNS_FOLDER)
             # What a Python test will ask of the fixture cannot be known beforehand.
@@ -268,8 +268,8 @@ class Gate:
             needs_readings = any(case is None or case.test.assertion.reading for case in cases)
             backend = open_backend(backend_settings(self._config, needs_readings=needs_readings))
             cache, cap = options.path(self._config, "cache"), self._option("max_requests")
-            self._responder = Responder(backend, cache, cap)
-        return self._responder
+            self._generator = ResponseGenerator(backend, cache, cap)
+        return self._generator
 
     @contextmanager
     def _reporting_errors(self, item: pytest.Item) -> Iterator[None]:
@@ -292,27 +292,27 @@ class Gate:
         if report.when == "call" and uses_model(item):
             setattr(report, RAN, not report.skipped or hasattr(report, "wasxfail"))
         if _FINDINGS in item.stash:
-            responder = self._responder
+            generator = self._generator
             in_suites = sum(self._config.stash.get(SUITE_SIZES, {}).values())
             dispatch = vars(_findings(item)) | {
                 "tests": in_suites + len(self._python_tests),
-                "backend": responder.backend.describe() if responder else {},
-                "generated": responder.generated if responder else 0,
-                "reused": responder.reused if responder else 0,
-                "spent": asdict(responder.spending) if responder else None,
+                "backend": generator.backend.describe() if generator else {},
+                "generated": generator.generated if generator else 0,
+                "reused": generator.reused if generator else 0,
+                "spent": asdict(generator.spending) if generator else None,
             }
             setattr(report, DISPATCH, json.dumps(dispatch))
             del item.stash[_FINDINGS]
         return report
 
     def pytest_keyboard_interrupt(self) -> None:
-        if self._responder:
-            self._responder.stop()
+        if self._generator:
+            self._generator.stop()
 
     def pytest_unconfigure(self) -> None:
         self._progress.close()
-        if self._responder:
-            self._responder.close()
+        if self._generator:
+            self._generator.close()
 
 
 def _findings(item: pytest.Item) -> _Findings:

@@ -4,17 +4,15 @@ from collections.abc import Iterable, Sequence
 
 import pytest
 
+from emdash_guard.backends.generate import ResponseGenerator
 from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import EmdashError
-from emdash_guard.gate.case import Case
+from emdash_guard.gate.cases import Case
 from emdash_guard.gate.planning import RunPlan, plan_run
-from emdash_guard.gate.responder import Responder
 from emdash_guard.model.checkpoint import without_downloads
-from emdash_guard.model.exchange import Request
-from emdash_guard.report.blocks import Page
-from emdash_guard.report.cells import counted
+from emdash_guard.model.request import Request
+from emdash_guard.report.blocks import Page, counted, printable
 from emdash_guard.report.plan import plan_page
-from emdash_guard.report.safe_text import printable
 from pytest_emdash import options
 from pytest_emdash.gate import as_asked, backend_settings, case_of, uses_model
 from pytest_emdash.recorder import show
@@ -57,7 +55,7 @@ class Planner:
         if backend.name == "recorded":
             self._notes.append("These responses are recorded, so none is asked for.")
             return plan_run(cases, _none)
-        responder = Responder(backend, options.path(self._config, "cache"))
+        generator = ResponseGenerator(backend, options.path(self._config, "cache"))
         try:
             with without_downloads():
                 backend.cache_scope()
@@ -65,9 +63,9 @@ class Planner:
             self._notes.append(f"Nothing counts as cached, as the weights are not here: {error}")
             return plan_run(cases, list, backend)
         try:
-            return plan_run(cases, responder.unknown, backend)
+            return plan_run(cases, generator.unknown, backend)
         finally:
-            responder.close()
+            generator.close()
 
 
 def _none(_: Iterable[Request]) -> list[Request]:

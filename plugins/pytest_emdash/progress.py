@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from emdash_guard.model import progress
-from emdash_guard.report.safe_text import printable
+from emdash_guard.report.blocks import printable
 
 _LOG_EVERY_SECONDS = 20
 _STDERR = 2

@@ -15,13 +15,18 @@ import pytest
 from rich.console import Console
 
 from emdash_guard.errors import EmdashError, InputError
-from emdash_guard.files.responses import RUN_FILE
-from emdash_guard.gate.record import KEPT_BASELINE_FILE, BaselineUsed, Run, run_file
-from emdash_guard.gate.reopening import earlier_answers
 from emdash_guard.gate.result import Result
-from emdash_guard.model.names import recording
-from emdash_guard.report.blocks import Page
-from emdash_guard.report.run.files import (
+from emdash_guard.gate.run_folder import (
+    KEPT_BASELINE_FILE,
+    BaselineUsed,
+    Run,
+    earlier_answers,
+    run_file,
+)
+from emdash_guard.model.checkpoint import recording
+from emdash_guard.records.responses import RUN_FILE
+from emdash_guard.report.blocks import Page, printable
+from emdash_guard.report.run.folder import (
     begin_run,
     check_folder,
     holding,
@@ -30,7 +35,6 @@ from emdash_guard.report.run.files import (
     write_run,
 )
 from emdash_guard.report.run.page import run_page
-from emdash_guard.report.safe_text import printable
 from emdash_guard.report.terminal import print_page
 from pytest_emdash import options
 from pytest_emdash.gate import DISPATCH, GATE, RAN, RUNS_FOLDER
@@ -175,7 +179,7 @@ class Recorder:
         stored = options.path(self._config, "baseline")
         if not (self._baseline and run.baseline and stored and self._has_rows):
             return
-        from emdash_guard.report.run.new_habits import new_habits
+        from emdash_guard.report.run.folder import new_habits
 
         kept = responses_folder(run_file(stored).parent, self._baseline)
         with suppress(InputError):  # the search for habits names what is wrong with them

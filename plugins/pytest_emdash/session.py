@@ -4,8 +4,8 @@ import pytest
 
 from emdash_guard.errors import EmdashError
 from emdash_guard.gate.baseline import read_baseline
-from emdash_guard.gate.record import Run
-from emdash_guard.report.safe_text import printable
+from emdash_guard.gate.run_folder import Run
+from emdash_guard.report.blocks import printable
 from pytest_emdash import options
 from pytest_emdash.gate import GATE, Gate, uses_model
 from pytest_emdash.recorder import Recorder

@@ -8,8 +8,8 @@ from torch import Tensor
 from emdash_guard.errors import SteeringError
 from emdash_guard.model.layout import Layout
 from emdash_guard.model.mlps import Experts
+from emdash_guard.model.saving import StoredNames
 from emdash_guard.model.shape import Neuron
-from emdash_guard.model.stored import StoredNames
 
 _MXFP4_BLOCK = 32
 _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)

@@ -23,7 +23,7 @@ class SteeringLoader(DefaultModelLoader):
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         from vllm_emdash.model_state import make_steerable
-        from vllm_emdash.muting import Muting
+        from vllm_emdash.muting import NeuronEdit
         from vllm_emdash.options import checked_steering
 
         steering = checked_steering(vllm_config, rust_front_end=envs.VLLM_USE_RUST_FRONTEND)
@@ -32,7 +32,7 @@ class SteeringLoader(DefaultModelLoader):
             layers = range(*model_config.get_layers_start_end_indices(vllm_config.parallel_config))
             # A dial is read ahead of the edit, which edited weights do not allow.
             in_weights = steering.always_on and not steering.dial
-            self._muting = Muting(steering.circuit, config, layers, always_on=in_weights)
+            self._muting = NeuronEdit(steering.circuit, config, layers, always_on=in_weights)
         model = super().load_model(
             vllm_config=vllm_config, model_config=model_config, prefix=prefix
         )
@@ -58,7 +58,7 @@ class SteeringLoader(DefaultModelLoader):
         """transformers' configuration of the model, once the circuit is known to fit it."""
         from emdash_guard.model.checkpoint import Checkpoint
         from emdash_guard.model.layout import shape_of
-        from emdash_guard.steering.fit import check_steerable
+        from emdash_guard.steering.circuit import check_steerable
 
         name = model_config.model
         folder, *_ = self._prepare_weights(name, None, model_config.revision, False, None)

@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 from emdash_guard.backends.vllm.steering import from_arguments
 from emdash_guard.steering.steering import Steering
 from vllm_emdash.bypass_check import BypassCheck
-from vllm_emdash.muting import Muting
+from vllm_emdash.muting import NeuronEdit
 from vllm_emdash.notes import carry_notes, note_step
 from vllm_emdash.options import has_scheduler
 from vllm_emdash.processor import GuardProcessor
@@ -22,7 +22,9 @@ from vllm_emdash.strengths import Strengths
 class WorkerSteering:
     """One worker's steering of the requests in its slots."""
 
-    def __init__(self, config: Any, device: Any, steering: Steering, muting: Muting | None) -> None:
+    def __init__(
+        self, config: Any, device: Any, steering: Steering, muting: NeuronEdit | None
+    ) -> None:
         self._steering, self._muting = steering, muting
         limits, graphs = config.scheduler_config, config.compilation_config
         tokens = max(limits.max_num_batched_tokens, graphs.max_cudagraph_capture_size or 0)
@@ -88,7 +90,7 @@ class WorkerSteering:
         return notes
 
 
-def make_steerable(model: Any, config: Any, steering: Steering, muting: Muting | None) -> None:
+def make_steerable(model: Any, config: Any, steering: Steering, muting: NeuronEdit | None) -> None:
     own = WorkerSteering(config, next(model.parameters()).device, steering, muting)
     stock: Any = resolve_model_state_cls(config, model)
 

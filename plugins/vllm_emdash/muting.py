@@ -11,7 +11,7 @@ from emdash_guard.model.layout import Layout
 from emdash_guard.model.mlps import Experts, Mlp, linear_sizes
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit
-from emdash_guard.steering.weight_edits import WeightEdits, quantisation
+from emdash_guard.steering.export import WeightEdits, quantisation
 from vllm_emdash.dense import DenseMute, mute_dense
 from vllm_emdash.expert_rows import ExpertRows
 from vllm_emdash.experts import ExpertMute, mute_experts, require_plain
@@ -22,7 +22,7 @@ _USE_ALWAYS_ON = (
 )
 
 
-class Muting:
+class NeuronEdit:
     """Call `locate`, pass every tensor through `edit`, then call `finish`.
 
     `layers` are this pipeline stage's.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_reduce
 
-from emdash_guard.dial.figures import figure_rows
+from emdash_guard.dial.readings import figure_rows
 from emdash_guard.steering.circuit import Circuit
 from vllm_emdash.dense import DenseMute
 from vllm_emdash.dial_rows import DialRows

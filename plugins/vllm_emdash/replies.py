@@ -5,8 +5,7 @@ from typing import Any
 
 from vllm.logger import init_logger
 
-from emdash_guard.dial.describing import Describer
-from emdash_guard.dial.figures import Figures
+from emdash_guard.dial.readings import Describer, Figures
 from emdash_guard.errors import EmdashError
 from emdash_guard.model.phases import ControlTokens
 from emdash_guard.steering.steering import Steering

@@ -2,11 +2,11 @@ import random
 
 import pytest
 
-from emdash_guard.analysis.compare.languages import script
+from emdash_guard.analysis.compare.sides import script
 from emdash_guard.errors import InputError
-from emdash_guard.files.prompts import Message
-from emdash_guard.gate.record import response_row
-from emdash_guard.model.exchange import Request, Response, Sampling
+from emdash_guard.gate.run_folder import response_row
+from emdash_guard.model.request import Request, Response, Sampling
+from emdash_guard.records.prompts import Message
 
 SAMPLED = Sampling(temperature=0.7)
 

@@ -11,8 +11,8 @@ from emdash_guard import api
 from emdash_guard.analysis.discover.habits import discover
 from emdash_guard.cli.app import app
 from emdash_guard.errors import InputError
-from emdash_guard.files.responses import read_responses
 from emdash_guard.markers.document import Document
+from emdash_guard.records.responses import read_responses
 from tests.support.gate_runs import write_rows
 from tests.support.study_data import study_file
 

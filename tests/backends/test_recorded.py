@@ -4,11 +4,11 @@ from dataclasses import asdict
 import pytest
 
 from emdash_guard.backends.base import BackendSettings
+from emdash_guard.backends.generate import ResponseGenerator
 from emdash_guard.backends.recorded import RecordedReply
 from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import InputError, RequestError
-from emdash_guard.gate.responder import Responder
-from emdash_guard.model.exchange import Sampling
+from emdash_guard.model.request import Sampling
 from tests.support.asking import ask, responses
 
 WARM = Sampling(0.7, 0.9)
@@ -33,7 +33,9 @@ def run_row(request, response):
 def test_rows_are_samples_in_order_even_under_greedy(recorded, tmp_path):
     backend = recorded(*({"prompt": "p", "response": text} for text in "aab"))
     assert backend.samples_held(ask("p")) == 3
-    got = Responder(backend, tmp_path / "cache").respond([ask("p", sample=i) for i in range(3)])
+    got = ResponseGenerator(backend, tmp_path / "cache").respond(
+        [ask("p", sample=i) for i in range(3)]
+    )
     assert [r.answer for r in got] == ["a", "a", "b"]
     assert not (tmp_path / "cache").exists()
     with pytest.raises(RequestError, match="no sample 4"):

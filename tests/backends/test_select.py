@@ -3,8 +3,7 @@ import pytest
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import EmdashError
-from emdash_guard.model.checkpoint import find_checkpoint
-from emdash_guard.model.names import locate
+from emdash_guard.model.checkpoint import find_checkpoint, locate
 from emdash_guard.steering.steering import Steering
 
 URL = "http://127.0.0.1:1/v1"

@@ -4,8 +4,7 @@ import pytest
 
 from emdash_guard.backends.untagged import UntaggedReasoning
 from emdash_guard.model.phases import ControlTokens
-from emdash_guard.model.rendering import render
-from emdash_guard.model.rows import Row
+from emdash_guard.model.rows import Row, render
 from tests.support.asking import ask
 from tests.support.tiny_models import tiny_tokenizer
 

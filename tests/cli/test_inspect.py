@@ -4,7 +4,7 @@ from typer.testing import CliRunner
 from emdash_guard.cli.app import app
 from emdash_guard.dial.inspection import load_inspection
 from emdash_guard.errors import EmdashError
-from emdash_guard.mining.subject import load_subject
+from emdash_guard.measuring.studied_model import load_studied_model
 from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.steering.circuit import save_circuit
 from tests.support.inspecting import assert_readings_are_the_models, tiny_circuit
@@ -23,7 +23,9 @@ def test_json_prints_an_inspection_that_opens_again(tmp_path):
     for more in (["--max-tokens", 5], [tmp_path / "t.txt"]):
         printed.write_text(inspect(*options, *more).stdout, encoding="ascii")
         passage = load_inspection(printed).passage
-        assert_readings_are_the_models(load_subject(find_checkpoint(str(model))), circuit, passage)
+        assert_readings_are_the_models(
+            load_studied_model(find_checkpoint(str(model))), circuit, passage
+        )
     assert passage.text == "The rain—and \x9b sun"
 
 

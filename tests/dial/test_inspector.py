@@ -9,18 +9,19 @@ from emdash_guard.dial.inspection import (
     Inspection,
     InspectOptions,
     ReadPassage,
+    instructed,
+    instructions,
     load_inspection,
     save_inspection,
 )
 from emdash_guard.dial.inspector import Inspector
-from emdash_guard.dial.instructions import instructed, instructions
 from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.marker import custom_marker
-from emdash_guard.mining.subject import Subject
-from emdash_guard.model.exchange import Sampling
+from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.model.loading import LoadedModel
-from emdash_guard.model.rendering import render
+from emdash_guard.model.request import Sampling
+from emdash_guard.model.rows import render
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.hooks import Reader, steer
 from emdash_guard.steering.steering import UNSTEERED, Steering
@@ -34,10 +35,10 @@ MUTING = Steering.of_neurons({Neuron(0, 3): 0.0})
 
 def opened(architecture="llama", fingerprint="weights", other_weights=False, **settings):
     model = tiny_model(architecture, **settings)
-    subject = Subject(LoadedModel(model, tiny_tokenizer(architecture), "weights", ("tiny",)))
+    studied = StudiedModel(LoadedModel(model, tiny_tokenizer(architecture), "weights", ("tiny",)))
     circuit = tiny_circuit(expert=1 if architecture in EXPERTS else None, fingerprint=fingerprint)
     options = InspectOptions("tiny", circuit, other_weights, Sampling(1.0, 0.95), max_tokens=24)
-    return subject, circuit, Inspector(subject, options)
+    return studied, circuit, Inspector(studied, options)
 
 
 def written(inspector, kept=(), steering=UNSTEERED):
@@ -59,13 +60,13 @@ def read(inspector, text, request=None):
     + [(name, {"sliding_window": 8}) for name in ("gemma2", "gpt_oss")],
 )
 def test_each_token_carries_the_readings_that_decided_it(architecture, settings):
-    subject, circuit, inspector = opened(architecture, **settings)
+    studied, circuit, inspector = opened(architecture, **settings)
     given = read(inspector, TEXT)
     assert given.text == TEXT
     assert len(given.tokens) > 64, "long enough to be read in several passes"
     assert [token.text for token in given.tokens if token.wrote == "mark"] == ["—and"] * 12
-    assert_readings_are_the_models(subject, circuit, given)
-    assert_readings_are_the_models(subject, circuit, written(inspector, given.ids[:9]))
+    assert_readings_are_the_models(studied, circuit, given)
+    assert_readings_are_the_models(studied, circuit, written(inspector, given.ids[:9]))
 
 
 def test_it_follows_a_phrase_and_a_saved_file_still_knows_it(tmp_path):
@@ -85,9 +86,9 @@ def test_it_follows_a_phrase_and_a_saved_file_still_knows_it(tmp_path):
 
 
 def test_it_writes_what_a_gate_would_and_regenerates_the_same_from_anywhere():
-    subject, _, inspector = opened()
+    studied, _, inspector = opened()
     first = written(inspector)
-    [row] = subject.decoder.generate([first.request])
+    [row] = studied.decoder.generate([first.request])
     assert first.ids == row.tokens
     assert len(first.ids) > 12
     for position in (1, 7, len(first.ids) - 1):
@@ -95,20 +96,20 @@ def test_it_writes_what_a_gate_would_and_regenerates_the_same_from_anywhere():
 
 
 def test_edits_act_on_the_model_and_leave_nothing_behind():
-    subject, circuit, inspector = opened()
+    studied, circuit, inspector = opened()
     plain = written(inspector)
     clamps, scales = {Neuron(0, 3): 0.0}, {Neuron(1, 7): 3.0}
     edited = written(inspector, plain.ids[:5], Steering.of_neurons(clamps, scales))
-    with steer(subject.layout, clamps, scales):
-        assert_readings_are_the_models(subject, circuit, edited)
+    with steer(studied.layout, clamps, scales):
+        assert_readings_are_the_models(studied, circuit, edited)
     assert edited.tokens[5].p_mark != plain.tokens[5].p_mark
     assert written(inspector) == plain
 
 
 def test_the_guard_stops_a_mark_that_the_model_still_wants():
-    subject, _, inspector = opened()
-    lift = torch.zeros(512).index_fill(0, torch.tensor(subject.mark_tokens), 9.0)
-    subject.loaded.model.lm_head.register_forward_hook(lambda _, __, logits: logits + lift)
+    studied, _, inspector = opened()
+    lift = torch.zeros(512).index_fill(0, torch.tensor(studied.mark_tokens), 9.0)
+    studied.loaded.model.lm_head.register_forward_hook(lambda _, __, logits: logits + lift)
     kept = inspector.encode(inspector.request("Hi"), "The rain")
     assert written(inspector, kept).tokens[len(kept)].wrote == "mark"
     guarded = written(inspector, kept, Steering(guard="ban")).tokens[len(kept)]
@@ -127,13 +128,13 @@ def test_other_weights_are_read_but_steered_only_with_consent():
 
 
 def test_outsiders_are_the_strongest_and_one_can_be_added():
-    subject, _, inspector = opened()
+    studied, _, inspector = opened()
     passage, everyone = written(inspector), [Neuron(a, b) for a in (0, 1) for b in range(96)]
-    prompt = render(subject.loaded.tokenizer, passage.request).tokens
-    with Reader(subject.layout, everyone) as reader:
-        subject.loaded.model(torch.tensor([[*prompt, *passage.ids]]))
+    prompt = render(studied.loaded.tokenizer, passage.request).tokens
+    with Reader(studied.layout, everyone) as reader:
+        studied.loaded.model(torch.tensor([[*prompt, *passage.ids]]))
         activations = reader.activations()[0, len(prompt) - 1 : -1]
-    order = (activations[6] * subject.push).abs().argsort(descending=True).tolist()
+    order = (activations[6] * studied.push).abs().argsort(descending=True).tolist()
     outside = [at for at in order if str(everyone[at]) not in inspector.setup.neurons]
     found = inspector.outsiders(inspector.setup, passage, 6)
     assert [row.entry.neuron for row in found] == [everyone[at] for at in outside[:20]]
@@ -183,15 +184,15 @@ def test_text_past_the_context_is_refused(text):
 
 @pytest.mark.parametrize("architecture", ["qwen3", "gpt_oss"])
 def test_a_runs_answer_in_the_models_own_mode_is_read_as_an_answer(architecture):
-    subject, circuit, inspector = opened(architecture)
+    studied, circuit, inspector = opened(architecture)
     passage = read(inspector, TEXT[:36], ask(reasoning_effort="default"))
     assert passage.text == TEXT[:36]
-    assert_readings_are_the_models(subject, circuit, passage)
+    assert_readings_are_the_models(studied, circuit, passage)
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "gpt_oss"])
 def test_a_runs_answer_is_read_after_its_reasoning(architecture):
-    subject, circuit, inspector = opened(architecture)
+    studied, circuit, inspector = opened(architecture)
     passage = ReadPassage(request=ask(reasoning_tokens=2))
     tokens = inspector.encode(passage.request, "Rain, then sun.", "Think of rain.")
     inspector.read(inspector.setup, passage, tokens, passage.tokens.extend)
@@ -202,7 +203,7 @@ def test_a_runs_answer_is_read_after_its_reasoning(architecture):
     assert reasoning.startswith("Think of rain.")
     assert answer.endswith("Rain, then sun.")
     assert "Think" not in answer
-    assert_readings_are_the_models(subject, circuit, passage)
+    assert_readings_are_the_models(studied, circuit, passage)
 
 
 def test_a_prompt_is_asked_in_the_models_own_mode():

@@ -7,11 +7,10 @@ import pytest
 
 from emdash_guard import shipped
 from emdash_guard.errors import InputError
-from emdash_guard.files.expected import parse_expected
-from emdash_guard.files.prompts import read_prompts
 from emdash_guard.gate.answers import is_right
-from emdash_guard.gate.loading import load_suite
-from emdash_guard.report.run.failure import explain
+from emdash_guard.gate.cases import load_suite
+from emdash_guard.records.prompts import parse_expected, read_prompts
+from emdash_guard.report.run.wording import explain
 from tests.support.gate_runs import CLEAN, live_results, results, write_rows
 from tests.support.loopback import prompt_of
 from tests.support.study_data import study_file

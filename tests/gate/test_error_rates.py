@@ -15,7 +15,7 @@ from benchmarks.verdict_errors import (
 )
 from emdash_guard.gate.assertions import ComplianceAssertion, RateAssertion
 from emdash_guard.gate.running import decide
-from emdash_guard.stats.tally import Tally
+from emdash_guard.stats.intervals import Tally
 
 PROHIBITION = ComplianceAssertion(instruction="-", max_share=0.03, min_reduction=0.8, floor=2)
 LOOKS = [0.5, 1, 2, 4, 8, 16]

@@ -5,15 +5,15 @@ import random
 import pytest
 
 from emdash_guard.errors import BackendError
-from emdash_guard.files.prompts import Message
-from emdash_guard.files.responses import read_responses
 from emdash_guard.gate.evidence import Evidence
 from emdash_guard.gate.schema import SuiteSettings
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document
-from emdash_guard.model.exchange import Request, Response
+from emdash_guard.model.request import Request, Response
+from emdash_guard.records.prompts import Message
+from emdash_guard.records.responses import read_responses
 from emdash_guard.report.run import wording
-from emdash_guard.report.run.failure import explain
+from emdash_guard.report.run.wording import explain
 from tests.support.gate_runs import CLEAN, DASHED, live_results, results, suite, varied, write_rows
 from tests.support.loopback import completion, prompt_of
 from tests.support.study_data import study_file

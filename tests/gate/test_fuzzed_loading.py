@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from emdash_guard.errors import EmdashError
-from emdash_guard.gate.loading import load_suite
+from emdash_guard.gate.cases import load_suite
 from emdash_guard.gate.schema import Suite, SuiteTest
 
 CIRCUIT = "{format: 1, model: m, neurons: [{layer: 0, index: 0, at_mark: 1, at_contrast: 0}]}"

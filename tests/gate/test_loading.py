@@ -3,8 +3,8 @@ import textwrap
 import pytest
 
 from emdash_guard.errors import InputError
-from emdash_guard.files.prompts import Message
-from emdash_guard.gate.loading import load_suite
+from emdash_guard.gate.cases import load_suite
+from emdash_guard.records.prompts import Message
 
 HEAD = """\
 prompts:

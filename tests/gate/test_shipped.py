@@ -1,10 +1,10 @@
 from collections import Counter
 
 from emdash_guard import shipped
-from emdash_guard.files.prompts import read_prompts
-from emdash_guard.gate.loading import load_suite
+from emdash_guard.gate.cases import load_suite
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document
+from emdash_guard.records.prompts import read_prompts
 
 SETS = {path.stem: read_prompts(path) for path in (shipped.SUITES / "prompts").glob("*.yaml")}
 CASES = [case for path in shipped.SUITES.glob("*.suite.yaml") for case in load_suite(path)]

@@ -3,7 +3,7 @@
 import pytest
 
 from emdash_guard.errors import BackendError
-from emdash_guard.report.run.failure import explain
+from emdash_guard.report.run.wording import explain
 from tests.support.gate_runs import (
     CLEAN,
     DASHED,

@@ -31,7 +31,7 @@ use_in from-wheel
 
 # What depends on transformers' insides, on that oldest release.
 cp -r "$checkout"/{tests,docs,fixtures,pyproject.toml} .
-pytest -q -p no:cacheprovider tests/model tests/steering tests/mining tests/research/test_{induce,patch}.py
+pytest -q -p no:cacheprovider tests/model tests/steering tests/fitting tests/studies/test_{induce,patch}.py
 
 pip uninstall --quiet --yes emdash-guard
 # A repository of its own, so that uncommitted work is what gets installed.

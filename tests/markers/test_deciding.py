@@ -2,11 +2,10 @@
 
 import pytest
 
+from emdash_guard.harm.trial import substitutes
 from emdash_guard.markers.built_in import BUILT_IN
-from emdash_guard.markers.deciding import deciding_tokens
-from emdash_guard.markers.document import Document
+from emdash_guard.markers.document import Document, deciding_tokens
 from emdash_guard.markers.marker import custom_marker
-from emdash_guard.mining.stand_ins import substitutes
 
 LISTED = custom_marker("listed", words=["tapestry", "vibrant", "a testament to", "in a way"])
 

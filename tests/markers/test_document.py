@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from emdash_guard.errors import InputError
-from emdash_guard.markers import morphemes, sizes
-from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.markers import sizes
+from emdash_guard.markers import sizes as morphemes
+from emdash_guard.markers.built_in import BUILT_IN, PUNCTUATION
 from emdash_guard.markers.document import Document
-from emdash_guard.markers.punctuation import PUNCTUATION
 from tests.support.study_data import study_file
 
 EM = {"em_dash": 1, "dash": 1, "any_dash": 1}

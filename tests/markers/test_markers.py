@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from emdash_guard.errors import InputError
-from emdash_guard.markers import patterns
+from emdash_guard.markers import marker as patterns
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.marker import custom_marker

@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import normalizers
 
 from emdash_guard.backends.base import BackendSettings
+from emdash_guard.backends.generate import ResponseGenerator
 from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import BackendError, InputError
-from emdash_guard.gate.responder import Responder
 from emdash_guard.model import digests
 from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.model.loading import check_round_trip, load_model
@@ -81,15 +81,15 @@ def test_weights_that_change_during_a_run_are_an_error(folder):
 
 
 def test_a_cached_run_never_imports_torch(folder, tmp_path):
-    [first] = Responder(backend_for(folder), tmp_path).respond([ask(max_tokens=4)])
+    [first] = ResponseGenerator(backend_for(folder), tmp_path).respond([ask(max_tokens=4)])
     result = python(f"""
 import pathlib, sys
 from emdash_guard.backends.select import BackendSettings, open_backend
-from emdash_guard.gate.responder import Responder
+from emdash_guard.backends.generate import ResponseGenerator
 from tests.support.asking import ask
 open_backend(BackendSettings({str(folder)!r})).identity()
 backend = open_backend(BackendSettings({str(folder)!r}, device="cpu"))
-[response] = Responder(backend, pathlib.Path({str(tmp_path)!r})).respond([ask(max_tokens=4)])
+[response] = ResponseGenerator(backend, pathlib.Path({str(tmp_path)!r})).respond([ask(max_tokens=4)])
 backend.describe(), backend.close()
 print(ascii(response.answer), {{"torch", "transformers"}} & set(sys.modules))
 """)

@@ -7,11 +7,10 @@ import torch
 from transformers import generation
 
 from emdash_guard.errors import BackendError, RequestError
-from emdash_guard.model.decoding import Decoder, Observer
-from emdash_guard.model.exchange import Sampling
+from emdash_guard.model.decoding import Decoder, Observer, distribution, draw
 from emdash_guard.model.loading import LoadedModel
+from emdash_guard.model.request import Sampling
 from emdash_guard.model.runner import ModelRunner
-from emdash_guard.model.sampling import distribution, draw
 from tests.support.asking import ask
 from tests.support.family_checks import decoding_error
 from tests.support.tiny_models import ARCHITECTURES, tiny_model, tiny_tokenizer

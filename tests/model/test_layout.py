@@ -7,13 +7,13 @@ from transformers import AutoConfig
 from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 
 from emdash_guard.errors import SteeringError
+from emdash_guard.measuring.replay import record
+from emdash_guard.measuring.studied_model import measure_push
 from emdash_guard.model.layout import Layout, shape_of
-from emdash_guard.model.push import measure_push
 from emdash_guard.model.shape import ModelShape, Neuron
+from emdash_guard.steering.export import WeightEdits
 from emdash_guard.steering.hooks import Reader, steer
-from emdash_guard.steering.recording import record
 from emdash_guard.steering.steering import Steering
-from emdash_guard.steering.weight_edits import WeightEdits
 from tests.support import family_checks as checks
 from tests.support.tiny_models import save_tiny_model, tiny_model
 

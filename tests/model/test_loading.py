@@ -15,9 +15,9 @@ from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import BackendError
 from emdash_guard.model import checkpoint, loading, progress
-from emdash_guard.model.exchange import Sampling
 from emdash_guard.model.loading import load_model
-from emdash_guard.model.rendering import render
+from emdash_guard.model.request import Sampling
+from emdash_guard.model.rows import render
 from tests.support.asking import ask, responses
 from tests.support.checkpoints import dequantised, edit_config, save_mxfp4, stored_tensors
 from tests.support.tiny_models import save_tiny_model, tiny_model, tiny_tokenizer

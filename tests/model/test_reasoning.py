@@ -8,8 +8,7 @@ from tokenizers.processors import TemplateProcessing
 from emdash_guard.errors import RequestError
 from emdash_guard.markers.reasoning import FORMAT_OF, FORMATS
 from emdash_guard.model.phases import ControlTokens, Phase
-from emdash_guard.model.rendering import render
-from emdash_guard.model.rows import Row
+from emdash_guard.model.rows import Row, render
 from tests.support.asking import ask
 from tests.support.tiny_models import tiny_tokenizer
 

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from emdash_guard.gate.record import read_run
+from emdash_guard.gate.run_folder import read_run
 from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, suite, varied
 from tests.support.loopback import LoopbackServer
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from emdash_guard.gate.record import read_run
+from emdash_guard.gate.run_folder import read_run
 from tests.support.gate_runs import CLEAN, DASHED, prompts, suite, varied
 from tests.support.loopback import LoopbackServer, completion, in_turn, refusal
 
@@ -157,7 +157,7 @@ def reasons_for(tokens):
 )
 def test_the_plans_most_is_never_exceeded(gate, pytester, monkeypatch, model, passes):
     monkeypatch.setattr("emdash_guard.backends.endpoint.connection.FIRST_WAIT", 0)
-    monkeypatch.setattr("emdash_guard.backends.endpoint.served_model.INTERRUPTION_WAITS", (0, 0))
+    monkeypatch.setattr("emdash_guard.backends.endpoint.backend.INTERRUPTION_WAITS", (0, 0))
     tests = "decoding: {greedy: {temperature: 0}}\ntests: [{name: it, rate: {max: 1}}]"
     suite(pytester.path, prompts(12), tests)
     with LoopbackServer(model) as server:

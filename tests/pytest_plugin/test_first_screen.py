@@ -6,8 +6,8 @@ import pytest
 from typer.testing import CliRunner
 
 from emdash_guard.cli.app import app
-from emdash_guard.gate.record import read_run
 from emdash_guard.gate.result import Check
+from emdash_guard.gate.run_folder import read_run
 from emdash_guard.report.run.wording import estimate
 from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, suite, varied
 from tests.support.loopback import LoopbackServer

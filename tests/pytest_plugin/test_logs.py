@@ -8,9 +8,9 @@ import pytest
 
 from emdash_guard.analysis.score import score_groups
 from emdash_guard.errors import InputError
-from emdash_guard.files.responses import grouped_responses
-from emdash_guard.gate.record import read_run
+from emdash_guard.gate.run_folder import read_run
 from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.records.responses import grouped_responses
 from tests.support.gate_runs import CLEAN, DASHED, prompts, results, suite, varied, write_rows
 from tests.support.loopback import LoopbackServer
 

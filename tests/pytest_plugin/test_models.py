@@ -7,10 +7,10 @@ import pytest
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.local import TransformersBackend
 from emdash_guard.backends.select import open_backend
-from emdash_guard.gate.record import read_run
-from emdash_guard.mining.export import export
-from emdash_guard.model.exchange import Sampling
+from emdash_guard.gate.run_folder import read_run
+from emdash_guard.model.request import Sampling
 from emdash_guard.steering.circuit import load_circuit
+from emdash_guard.steering.export import export
 from tests.support.asking import ask, responses
 from tests.support.gate_runs import CLEAN, prompts, suite, varied
 from tests.support.loopback import LoopbackServer, dead_url, refusal

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from emdash_guard.gate.record import read_run
+from emdash_guard.gate.run_folder import read_run
 from tests.support.gate_runs import CLEAN, prompts, suite, varied
 from tests.support.loopback import LoopbackServer, refusal
 

@@ -5,9 +5,9 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
+from emdash_guard.config.markers import read_markers
 from emdash_guard.errors import InputError
-from emdash_guard.files.markers import read_markers
-from emdash_guard.gate.record import read_run
+from emdash_guard.gate.run_folder import read_run
 from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, suite, varied, write_rows
 
 

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from emdash_guard.cli.app import app
 from emdash_guard.errors import InputError
-from emdash_guard.gate.loading import load_suite
-from emdash_guard.gate.record import read_run
+from emdash_guard.gate.cases import load_suite
+from emdash_guard.gate.run_folder import read_run
 from tests.support.gate_runs import CLEAN, recording
 
 

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 from emdash_guard.backends.endpoint.backend import EndpointBackend
 from emdash_guard.backends.local import TransformersBackend
 from emdash_guard.cli.app import app
-from emdash_guard.gate.contexts import load_contexts
-from emdash_guard.gate.record import read_run
+from emdash_guard.gate.run_folder import read_run
+from emdash_guard.gate.separation import load_contexts
 from tests.pytest_plugin.conftest import pytester as pytester
 
 HERE = Path(__file__).parent

@@ -13,11 +13,9 @@ from typer.testing import CliRunner
 from emdash_guard import __version__
 from emdash_guard.cli.app import app
 from emdash_guard.dial.inspection import InspectOptions, ReadPassage, as_json
-from emdash_guard.dial.loading import load_inspector
-from emdash_guard.dial.opening import open_path
+from emdash_guard.dial.opening import load_inspector, open_path
 from emdash_guard.model.layout import Layout
-from emdash_guard.steering.circuit import load_circuit, save_circuit
-from emdash_guard.steering.fit import check_readable
+from emdash_guard.steering.circuit import check_readable, load_circuit, save_circuit
 from tests.support.tiny_models import tiny_model
 
 HERE = Path(__file__).parent

@@ -5,14 +5,13 @@ import pytest
 from typer.testing import CliRunner
 
 from emdash_guard.cli.app import app
-from emdash_guard.mining.outcome import BeforeAfter, Evaluation, NeuronEffect, Outcome
+from emdash_guard.harm.outcome import BeforeAfter, Evaluation, NeuronEffect, Outcome
 from emdash_guard.report.blocks import Dot, DotPlot, Line, LinePlot, Page, Section
-from emdash_guard.report.evaluation import evaluation_page
-from emdash_guard.report.html.axes import Axis, line_axes
-from emdash_guard.report.html.page import render_page
-from emdash_guard.report.instruments.patch import patch_page
-from emdash_guard.research.patching.result import LayerEffect, Patching, Shift
+from emdash_guard.report.circuits import evaluation_page
+from emdash_guard.report.html import Axis, line_axes, render_page
+from emdash_guard.report.studies import patch_page
 from emdash_guard.stats.intervals import Estimate
+from emdash_guard.studies.patch import LayerEffect, Patching, Shift
 from tests.support.gate_runs import CLEAN, DASHED, prompts, recording
 
 

@@ -9,10 +9,10 @@ from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 from emdash_guard.cli.app import app
-from emdash_guard.gate.record import Run, read_run
-from emdash_guard.report.html.page import render_page
+from emdash_guard.gate.run_folder import Run, read_run
+from emdash_guard.report.html import render_page
 from emdash_guard.report.markdown import escaped, render_markdown
-from emdash_guard.report.run.files import write_run
+from emdash_guard.report.run.folder import write_run
 from emdash_guard.report.run.page import run_page
 from tests.support.browser import dom_of
 from tests.support.gate_runs import CLEAN, DASHED, prompts, recording, results, suite

@@ -1,4 +1,4 @@
-from emdash_guard.report.safe_text import printable
+from emdash_guard.report.blocks import printable
 
 
 def test_controls_become_visible():

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from emdash_guard import shipped
-from emdash_guard.mining.export import export
 from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.model.saving import new_folder, save_checkpoint
 from emdash_guard.steering.circuit import load_circuit
+from emdash_guard.steering.export import export
 
 SUITE = f"""
 prompts: {json.dumps(str(shipped.SUITES / "prompts" / "dash-prone.yaml"))}

@@ -3,10 +3,16 @@ import pytest
 from scipy import stats
 
 from emdash_guard.stats import intervals
-from emdash_guard.stats.clustered import clustered_tally, paired_test, unpaired_test
-from emdash_guard.stats.multiplicity import holm, tarone_factor
-from emdash_guard.stats.paired import MAX_DISTINCT, Differences
-from emdash_guard.stats.two_sample import mann_whitney
+from emdash_guard.stats.significance import (
+    MAX_DISTINCT,
+    Differences,
+    clustered_tally,
+    holm,
+    mann_whitney,
+    paired_test,
+    tarone_factor,
+    unpaired_test,
+)
 
 
 def differences_of(values):

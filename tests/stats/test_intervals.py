@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from emdash_guard.stats import intervals
-from emdash_guard.stats.intervals import Estimate, agreement
+from emdash_guard.stats.intervals import ASSUMED_BURST, Estimate, Tally, agreement
 from emdash_guard.stats.means import pooled_mean
-from emdash_guard.stats.tally import ASSUMED_BURST, Tally
 from emdash_guard.stats.verdicts import Bound, Standing, judge, rounds
 
 

@@ -6,8 +6,13 @@ from transformers import AutoConfig
 
 from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.model.shape import ModelShape, Neuron
-from emdash_guard.steering.circuit import Circuit, load_circuit, save_circuit
-from emdash_guard.steering.fit import check_readable, check_steerable
+from emdash_guard.steering.circuit import (
+    Circuit,
+    check_readable,
+    check_steerable,
+    load_circuit,
+    save_circuit,
+)
 
 MINIMAL = "format: 1\nmodel: org/small\nneurons:\n  - {layer: 1, index: 7}\n"
 SHAPE = ModelShape(architecture="llama", layers=2, hidden=64, neurons=96)
@@ -69,7 +74,7 @@ def test_the_digest_follows_what_steers():
 
 
 def test_reading_a_circuit_needs_no_torch():
-    code = "import sys, emdash_guard.steering.fit; sys.exit('torch' in sys.modules)"
+    code = "import sys, emdash_guard.steering.circuit; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

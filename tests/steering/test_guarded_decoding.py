@@ -6,13 +6,12 @@ import pytest
 import torch
 
 from emdash_guard.api import GuardLogitsProcessor
-from emdash_guard.files.prompts import Message
 from emdash_guard.markers.marker import custom_marker
 from emdash_guard.model.decoding import Decoder, Observer
-from emdash_guard.model.exchange import Request, Sampling
 from emdash_guard.model.loading import load_model
-from emdash_guard.steering.decoding import SteeredDecoder
-from emdash_guard.steering.observers import Together, guarding
+from emdash_guard.model.request import Request, Sampling
+from emdash_guard.records.prompts import Message
+from emdash_guard.steering.decoding import SteeredDecoder, Together, guarding
 from emdash_guard.steering.steering import Steering
 from tests.support.guarded_text import real_outputs, without_marks
 from tests.support.tiny_models import save_tiny_model

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from emdash_guard.errors import SteeringError
+from emdash_guard.measuring.replay import record
 from emdash_guard.model.layout import Layout
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.hooks import Reader, dial_reading, steer
-from emdash_guard.steering.recording import record
 from tests.support.tiny_models import ARCHITECTURES, EXPERTS, tiny_model
 
 TOKENS = torch.randint(300, (2, 12), generator=torch.Generator().manual_seed(0))

@@ -10,12 +10,11 @@ from transformers import AutoModel, AutoModelForCausalLM, Mxfp4Config
 
 from emdash_guard import shipped
 from emdash_guard.api import EmdashError, steer
-from emdash_guard.mining.export import export
 from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.model.layout import auto_class
 from emdash_guard.model.loading import read_config
-from emdash_guard.steering.circuit import Circuit, load_circuit, save_circuit
-from emdash_guard.steering.fit import stored_shape
+from emdash_guard.steering.circuit import Circuit, load_circuit, save_circuit, stored_shape
+from emdash_guard.steering.export import export
 from tests.support.tiny_models import ARCHITECTURES, save_tiny_model, tiny_model
 from tests.vllm_plugin.subjects import make_subject
 

@@ -1,7 +1,7 @@
 """Short ways to make requests and collect a backend's responses."""
 
-from emdash_guard.files.prompts import Message
-from emdash_guard.model.exchange import Request
+from emdash_guard.model.request import Request
+from emdash_guard.records.prompts import Message
 
 
 def ask(prompt="Say hello.", system=None, **settings):

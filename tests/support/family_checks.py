@@ -11,14 +11,14 @@ import torch
 from transformers import AutoConfig
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.mining.export import export
+from emdash_guard.measuring.replay import record
+from emdash_guard.measuring.studied_model import measure_push
 from emdash_guard.model.decoding import Decoder
 from emdash_guard.model.layout import auto_class
-from emdash_guard.model.push import measure_push
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit
+from emdash_guard.steering.export import export
 from emdash_guard.steering.hooks import steer
-from emdash_guard.steering.recording import record
 from tests.support.asking import ask
 
 TOKENS = torch.randint(30, 250, (2, 12), generator=torch.Generator().manual_seed(0))

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import torch
 from emdash_tui.app import InspectApp
 
-from emdash_guard.model.rendering import render
+from emdash_guard.model.rows import render
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron, Dial
 from emdash_guard.steering.hooks import Reader, dial_reading
 
@@ -22,18 +22,18 @@ def tiny_circuit(model="tiny", expert=None, **fields):
 
 
 @torch.no_grad()
-def assert_readings_are_the_models(subject, circuit, passage):
+def assert_readings_are_the_models(studied, circuit, passage):
     """Against one uncached pass over the whole text, in which position t decides token t + 1."""
-    prompt = render(subject.loaded.tokenizer, passage.request).tokens
+    prompt = render(studied.loaded.tokenizer, passage.request).tokens
     deciding = slice(len(prompt) - 1, -1)
-    with Reader(subject.layout, circuit.addresses) as reader:
-        logits = subject.loaded.model(torch.tensor([[*prompt, *passage.ids]])).logits
+    with Reader(studied.layout, circuit.addresses) as reader:
+        logits = studied.loaded.model(torch.tensor([[*prompt, *passage.ids]])).logits
         activations = reader.activations()[0, deciding]
     probabilities = logits[0, deciding].softmax(-1)
     expected = {
         "dial": dial_reading(circuit, activations),
-        "p_mark": probabilities[:, subject.mark_tokens].sum(-1),
-        "p_contrast": probabilities[:, subject.contrast_tokens].sum(-1),
+        "p_mark": probabilities[:, studied.mark_tokens].sum(-1),
+        "p_contrast": probabilities[:, studied.contrast_tokens].sum(-1),
         "probability": probabilities[range(len(passage.ids)), passage.ids],
     }
     for field, values in expected.items():

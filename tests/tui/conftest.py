@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from emdash_guard.dial.inspection import InspectOptions, load_inspection
-from emdash_guard.model.exchange import Sampling
+from emdash_guard.model.request import Sampling
 from tests.support.inspecting import tiny_circuit
 from tests.support.tiny_models import save_tiny_model
 

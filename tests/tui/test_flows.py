@@ -9,21 +9,20 @@ import pytest
 from emdash_tui.wording import figure, percent
 from textual import events
 
-from emdash_guard.dial import loading
+from emdash_guard.dial import opening
 from emdash_guard.dial.inspection import InspectOptions
-from emdash_guard.dial.meter import Streaming
+from emdash_guard.dial.inspector import Streaming
 from emdash_guard.dial.opening import open_path
-from emdash_guard.mining.subject import load_subject
+from emdash_guard.measuring.studied_model import load_studied_model
 from emdash_guard.model.checkpoint import find_checkpoint
-from emdash_guard.steering.circuit import load_circuit
-from emdash_guard.steering.fit import require_steerable
+from emdash_guard.steering.circuit import load_circuit, require_steerable
 from tests.support import gate_runs
 from tests.support.inspecting import assert_readings_are_the_models, piloted, running
 
 
 @pytest.fixture(scope="module")
-def subject(tiny):
-    return load_subject(find_checkpoint(tiny.model))
+def studied(tiny):
+    return load_studied_model(find_checkpoint(tiny.model))
 
 
 @piloted
@@ -31,7 +30,7 @@ async def test_on_the_demo_a_dash_is_found_explained_and_stopped():
     circuit = load_circuit("demo")
     prompt = "Give me a punchy slogan for a night train."
     async with running(InspectOptions("demo", circuit, max_tokens=24), size=(160, 44)) as ui:
-        demo = ui.app.session._inspector._subject
+        demo = ui.app.session._inspector._studied
         await ui.enter(prompt)
         assert_readings_are_the_models(demo, circuit, ui.inspection.passage)
         assert "—" in ui.inspection.passage.text
@@ -48,12 +47,12 @@ async def test_on_the_demo_a_dash_is_found_explained_and_stopped():
 
 
 @piloted
-async def test_the_panel_follows_the_newest_token_until_the_cursor_moves(tiny, subject):
+async def test_the_panel_follows_the_newest_token_until_the_cursor_moves(tiny, studied):
     async with running(tiny) as ui:
         await ui.press(*"q/m", "enter")
         passage = ui.inspection.passage
         assert passage.request.prompt == "q/m"
-        assert_readings_are_the_models(subject, tiny.circuit, passage)
+        assert_readings_are_the_models(studied, tiny.circuit, passage)
         assert "Token 20 of 20" in ui.screen
         await ui.press("home", "right", "right", "left")
         token = passage.tokens[1]
@@ -65,9 +64,9 @@ async def test_the_panel_follows_the_newest_token_until_the_cursor_moves(tiny, s
 @piloted
 async def test_keys_answer_while_the_model_works_and_escape_stops_it(tiny, monkeypatch):
     may_load, may_write = threading.Event(), threading.Semaphore(3)
-    find, observe = loading.find_checkpoint, Streaming.observe
+    find, observe = opening.find_checkpoint, Streaming.observe
     monkeypatch.setattr(
-        loading, "find_checkpoint", lambda name, **_: may_load.wait(60) and find(name)
+        opening, "find_checkpoint", lambda name, **_: may_load.wait(60) and find(name)
     )
     monkeypatch.setattr(
         Streaming, "observe", lambda *a: may_write.acquire(True, 60) and observe(*a)
@@ -89,7 +88,7 @@ async def test_keys_answer_while_the_model_works_and_escape_stops_it(tiny, monke
 
 
 @piloted
-async def test_neurons_are_edited_added_and_saved_for_serving(tiny, subject, tmp_path):
+async def test_neurons_are_edited_added_and_saved_for_serving(tiny, studied, tmp_path):
     async with running(tiny, prompt="Hi") as ui:
         first = ui.inspection.passage
         await ui.press("home", "right", "r")
@@ -103,8 +102,8 @@ async def test_neurons_are_edited_added_and_saved_for_serving(tiny, subject, tmp
             "guard": "ban",
         }
         muted, scaled = (ui.inspection.setup.neurons[name].neuron for name in names[:2])
-        with subject.steered({muted: 0}, {scaled: 2}):
-            assert_readings_are_the_models(subject, tiny.circuit, after)
+        with studied.steered({muted: 0}, {scaled: 2}):
+            assert_readings_are_the_models(studied, tiny.circuit, after)
         assert ui.inspection.before is first
         assert "Before" in ui.screen
         assert "After · 1 muted · 1 scaled" in ui.screen
@@ -149,13 +148,13 @@ async def test_a_sentence_is_replayed_under_each_instruction(tiny):
 
 
 @piloted
-async def test_pasted_text_stays_text_on_screen_and_in_the_svg(tiny, subject, tmp_path):
+async def test_pasted_text_stays_text_on_screen_and_in_the_svg(tiny, studied, tmp_path):
     async with running(tiny) as ui:
         ui.app.post_message(events.Paste("猫が日本 [/b][bold]x <b>&\r\nsecond—line"))
         await ui.pilot.pause()
         await ui.press("ctrl+r")
         assert ui.inspection.passage.text == "猫が日本 [/b][bold]x <b>&\nsecond—line"
-        assert_readings_are_the_models(subject, tiny.circuit, ui.inspection.passage)
+        assert_readings_are_the_models(studied, tiny.circuit, ui.inspection.passage)
         assert "猫が日本 [/b][bold]x <b>&↵" in ui.screen
         await ui.pilot.click("#after", offset=(4, 1))
         assert ui.view.position == 3, "the first byte of the second character"
@@ -188,14 +187,14 @@ def run_folder(pytester):
 
 
 @piloted
-async def test_a_failed_test_is_stepped_through_worst_first(tiny, subject, run_folder):
+async def test_a_failed_test_is_stepped_through_worst_first(tiny, studied, run_folder):
     async with running(tiny, open_path(run_folder)) as ui:
         assert (ui.inspection.passage.text, ui.view.token.wrote) == ("A—b—c.", "mark")
         assert "✗ [b]dashes" in ui.screen
         await ui.press("right_square_bracket")
         assert ui.inspection.passage.request.prompt == "Question 2?"
         assert "2 of 3" in ui.screen
-        assert_readings_are_the_models(subject, tiny.circuit, ui.inspection.passage)
+        assert_readings_are_the_models(studied, tiny.circuit, ui.inspection.passage)
         await ui.press("t", "down", "enter")
         await ui.press()
         assert "✓ colons" in ui.screen

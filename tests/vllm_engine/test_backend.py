@@ -9,7 +9,7 @@ import pytest
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import RequestError
-from emdash_guard.model.exchange import Sampling
+from emdash_guard.model.request import Sampling
 from emdash_guard.steering.circuit import save_circuit
 from emdash_guard.steering.steering import Steering
 from tests.support.asking import ask, responses

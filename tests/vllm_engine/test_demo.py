@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub.constants import HF_HOME
 
 from emdash_guard import shipped
-from emdash_guard.files.prompts import read_prompts
+from emdash_guard.records.prompts import read_prompts
 from emdash_guard.steering.circuit import load_circuit
 from tests.support.gate_runs import suite
 from tests.vllm_engine.servers import run_gate, serve

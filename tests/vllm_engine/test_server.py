@@ -22,7 +22,7 @@ from tests.vllm_engine.engines import (
     with_dials,
 )
 from tests.vllm_engine.servers import COMMAND, KEY, run, run_gate, serve, start
-from tests.vllm_plugin.subjects import Subject, make_subject
+from tests.vllm_plugin.subjects import StudiedModel, make_subject
 
 HELLO = [{"role": "user", "content": "The rain"}]
 SMALL = (
@@ -211,7 +211,9 @@ def test_the_command_that_release_0_1_printed(tmp_path, monkeypatch):
     program, *arguments = shlex.split(Path("serve-command.txt").read_text())
     model = AutoModelForCausalLM.from_pretrained("serve-model", dtype="float32")
     tokenizer = AutoTokenizer.from_pretrained("serve-model")
-    subject = Subject(Path("serve-model"), model, tokenizer, load_circuit("circuit-dense.yaml"))
+    subject = StudiedModel(
+        Path("serve-model"), model, tokenizer, load_circuit("circuit-dense.yaml")
+    )
     with start([Path(COMMAND).with_name(program), *arguments], SMALL.split(), tmp_path) as server:
         for ask in (Ask(prompt(9, 0), 1.0, tokens=2), Ask(prompt(9, 0), 0.0, tokens=2)):
             assert_matches(subject, ask, server.complete(ask))

@@ -13,7 +13,7 @@ from vllm_emdash.dense import DenseMute, mute_dense, shard_of
 from vllm_emdash.dial_rows import DialRows
 from vllm_emdash.expert_rows import ExpertRows
 from vllm_emdash.experts import ExpertMute
-from vllm_emdash.muting import Muting
+from vllm_emdash.muting import NeuronEdit
 from vllm_emdash.strengths import Strengths
 
 from emdash_guard.errors import SteeringError
@@ -202,7 +202,7 @@ def test_an_mlp_that_bypasses_its_projection_is_refused(tmp_path):
     subject = make_subject("qwen3", tmp_path)
     mlp = subject.model.model.layers[0].mlp
     mlp.forward = lambda hidden: mlp.up_proj(hidden) @ mlp.down_proj.weight.T
-    muting = Muting(subject.circuit, subject.model.config, range(2), always_on=False)
+    muting = NeuronEdit(subject.circuit, subject.model.config, range(2), always_on=False)
     muting.locate(subject.model)
     with pytest.raises(SteeringError, match=r"bypasses.*--always-on"):
         muting.finish(torch.zeros(4))
@@ -224,7 +224,7 @@ def test_a_kind_of_step_is_checked_once_and_again_after_graphs_are_captured():
 
 def test_an_mlp_that_the_served_model_lacks_is_refused(tmp_path):
     subject = make_subject("qwen3", tmp_path)
-    muting = Muting(subject.circuit, subject.model.config, range(2), always_on=False)
+    muting = NeuronEdit(subject.circuit, subject.model.config, range(2), always_on=False)
     del subject.model.model.layers[1].mlp.down_proj
     with pytest.raises(SteeringError, match=r"0 modules like model\.layers\.1\.mlp\.down_proj"):
         muting.locate(subject.model)
@@ -241,4 +241,4 @@ def test_experts_in_another_quantisation_are_refused(tmp_path):
     subject = make_subject("qwen3_moe", tmp_path)
     subject.model.config.quantization_config = {"quant_method": "fp8"}
     with pytest.raises(SteeringError, match="quantised with fp8"):
-        Muting(subject.circuit, subject.model.config, range(2), always_on=True)
+        NeuronEdit(subject.circuit, subject.model.config, range(2), always_on=True)

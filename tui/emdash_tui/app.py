@@ -14,8 +14,7 @@ from textual.screen import Screen
 from emdash_guard.dial.inspection import Inspection, InspectOptions
 from emdash_guard.dial.opening import Opened, RunFolder, RunTest, open_path
 from emdash_guard.errors import EmdashError, InputError
-from emdash_guard.report.cells import counted
-from emdash_guard.report.safe_text import printable
+from emdash_guard.report.blocks import counted, printable
 from emdash_tui import saving
 from emdash_tui.colours import DARK, LIGHT
 from emdash_tui.dialogs import PasteDialog, PathDialog, Picker, SettingsDialog

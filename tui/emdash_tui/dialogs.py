@@ -16,7 +16,7 @@ from textual.widgets import Input, Label, OptionList, TextArea
 
 from emdash_guard.dial.inspection import Contribution
 from emdash_guard.errors import EmdashError
-from emdash_guard.report.safe_text import printable
+from emdash_guard.report.blocks import printable
 from emdash_guard.steering.steering import UNSTEERED
 from emdash_tui.colours import Ink
 from emdash_tui.widgets.neurons import NeuronTable

@@ -11,8 +11,8 @@ from textual.app import App
 from emdash_guard.dial.editing import edited_circuit
 from emdash_guard.dial.inspection import Inspection, save_inspection
 from emdash_guard.errors import InputError
-from emdash_guard.files.destination import write_file
-from emdash_guard.report.cells import counted
+from emdash_guard.files import write_file
+from emdash_guard.report.blocks import counted
 from emdash_guard.steering.circuit import save_circuit
 from emdash_tui.dialogs import Picker, SaveDialog
 from emdash_tui.wording import one_line

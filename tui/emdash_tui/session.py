@@ -13,15 +13,14 @@ from emdash_guard.dial.inspection import (
     ReadPassage,
     Setup,
     Token,
+    instructions,
 )
-from emdash_guard.dial.instructions import instructions
-from emdash_guard.dial.loading import load_inspector, require_local
-from emdash_guard.dial.opening import Recorded
+from emdash_guard.dial.opening import Recorded, load_inspector, require_local
 from emdash_guard.dial.remote import NEEDS_THE_WEIGHTS, RemoteInspector
 from emdash_guard.errors import InputError
-from emdash_guard.files.prompts import Message
 from emdash_guard.model import progress
-from emdash_guard.model.exchange import Request
+from emdash_guard.model.request import Request
+from emdash_guard.records.prompts import Message
 from emdash_tui.jobs import Call, Job, Jobs
 from emdash_tui.view import View
 from emdash_tui.wording import one_line

@@ -4,7 +4,7 @@ from functools import cache
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.markers.built_in import ANY_TOKEN, token_marker
-from emdash_guard.report.safe_text import printable
+from emdash_guard.report.blocks import printable
 from emdash_guard.steering.steering import Steering
 
 NEWLINE = "↵"

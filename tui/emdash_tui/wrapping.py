@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from rich.cells import cell_len, chop_cells
 
 from emdash_guard.dial.inspection import Token
-from emdash_guard.report.safe_text import printable
+from emdash_guard.report.blocks import printable
 from emdash_tui.wording import NEWLINE, one_line
 
 # Terminals disagree on the width of joined emoji, so their joiners are shown instead of obeyed.

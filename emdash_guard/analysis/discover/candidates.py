@@ -1,18 +1,222 @@
-"""Each word, phrase and mark that could be style, with its counts and its test."""
+"""Each word, phrase and mark that could be a habit, with its counts and its test."""
 
 import math
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
-from scipy import special
+from numpy.typing import NDArray
+from scipy import sparse, special
 
-from emdash_guard.analysis.discover.corpus import Corpus, Place
-from emdash_guard.analysis.discover.phrases import MIN_GROUPS, PhraseIndex, owners
-from emdash_guard.analysis.discover.tokens import CONTENT, Ints, Kind, Phrase, as_ids, commonness
-from emdash_guard.analysis.discover.votes import Floats, Votes
+from emdash_guard.analysis.discover.corpus import (
+    CONTENT,
+    Corpus,
+    Ints,
+    Kind,
+    Lexicon,
+    Phrase,
+    Place,
+    as_ids,
+    commonness,
+)
+
+# The words, phrases and punctuation marks that are widespread enough to be worth testing.
+
+MIN_GROUPS = 3
+"""What fewer prompts show is never a habit."""
+MAX_LENGTH = 12
+"""In tokens. A longer phrase is found by its parts."""
+MAX_PER_LENGTH = 25_000
+
+
+class PhraseIndex:
+    """Grown a token at a time from the phrases that are already widespread, as in Agrawal and
+    Srikant's (1994) Apriori. It does not know which side wrote what, so it cannot bias a test."""
+
+    def __init__(self, lexicon: Lexicon, tokens: Ints, groups: Ints, least: int) -> None:
+        self._size = len(lexicon.texts)
+        self._kinds = np.array(lexicon.kinds)
+        self._folded = np.array(lexicon.folded)
+        self._as_mark = np.array(lexicon.marks)
+        self.phrases: list[Phrase] = []
+        self._levels: list[tuple[int, Ints]] = []
+        """For each length, its first phrase's number, and each phrase as prefix and last token."""
+        self._single = np.full(self._size, -1)
+        self._marks = np.full(self._size, -1)
+        self._grow(tokens, groups, least)
+
+    def find(self, tokens: Ints) -> Iterator[tuple[Ints, Ints]]:
+        """Where phrases start, and their numbers, a length at a time."""
+        yield _found(self._marks[self._as_mark[tokens]])
+        words = self._folded[tokens]
+        starts, numbers = _found(self._single[words])
+        for length, (first, keys) in enumerate(self._levels, 1):
+            yield starts, numbers
+            starts, numbers = _step(starts, numbers * self._size + words[starts + length], keys)
+            numbers += first
+        yield starts, numbers
+
+    def _grow(self, tokens: Ints, groups: Ints, least: int) -> None:
+        kinds, words = self._kinds[tokens], self._folded[tokens]
+        marks = self._as_mark[tokens]
+        for table, ids, where in (
+            (self._marks, marks, marks > 0),
+            (self._single, words, kinds >= Kind.WORD),
+        ):
+            kept = _widespread(ids[where], groups[where], least)
+            table[kept] = len(self.phrases) + np.arange(len(kept))
+            self.phrases += [(token,) for token in kept.tolist()]
+        starts, numbers = _found(self._single[words])
+        for length in range(1, MAX_LENGTH):
+            goes_on = kinds[starts + length] >= Kind.JOINER
+            starts = starts[goes_on]
+            keys = numbers[goes_on] * self._size + words[starts + length]
+            kept = _widespread(keys, groups[starts], least)
+            if not len(kept):
+                break
+            first = len(self.phrases)
+            self._levels.append((first, kept))
+            pairs = (divmod(key, self._size) for key in kept.tolist())
+            self.phrases += [(*self.phrases[prefix], token) for prefix, token in pairs]
+            starts, numbers = _step(starts, keys, kept)
+            numbers += first
+
+
+def owners(encoded: Sequence[bytes]) -> Ints:
+    """For each token of these texts end to end, the number of its text."""
+    return np.repeat(np.arange(len(encoded)), [len(text) // 4 for text in encoded])
+
+
+def _found(numbers: Ints) -> tuple[Ints, Ints]:
+    starts = np.flatnonzero(numbers >= 0)
+    return starts, numbers[starts]
+
+
+def _step(starts: Ints, keys: Ints, known: Ints) -> tuple[Ints, Ints]:
+    at = np.minimum(np.searchsorted(known, keys), len(known) - 1)
+    hit = known[at] == keys
+    return starts[hit], at[hit]
+
+
+def _widespread(keys: Ints, groups: Ints, least: int) -> Ints:
+    """The keys that are in at least so many groups, in order."""
+    span = int(groups.max(initial=0)) + 1
+    pairs, _ = np.unique(keys * span + groups, return_counts=True)
+    distinct, spread = np.unique(pairs // span, return_counts=True)
+    widest = np.argsort(-spread, kind="stable")[:MAX_PER_LENGTH]
+    return np.sort(distinct[widest[spread[widest] >= least]])
+
+
+# Counting every candidate in every answer, with one vote for each group of answers.
+
+Floats = NDArray[np.float64]
+_T = TypeVar("_T")
+
+_BATCH_BYTES = 2_000_000
+
+
+class Votes:
+    """Each array runs over the phrases of an index. Those with two rows have one for each side.
+
+    A group that holds a phrase splits its vote between the sides as its uses are split, so a
+    word that one story repeats counts once. A group whose prompt says the phrase has no vote.
+    """
+
+    def __init__(self, corpus: Corpus, place: Place, index: PhraseIndex, subjects: Ints) -> None:
+        """`subjects` has the stem by which a prompt may suggest each phrase, or 0."""
+        self._index, self._stems = index, corpus.stems
+        size = len(index.phrases)
+        self.uses, self.answers = np.zeros((2, size)), np.zeros((2, size))
+        self.voters, self.supporters, self.prompted = np.zeros((3, size))
+        self.votes, self.expected = np.zeros((2, size))
+
+        texts: list[list[list[bytes]]] = [[[], [], []] for _ in range(corpus.groups)]
+        asked = set()
+        for answer in (answer for side in corpus.sides for answer in side.answers):
+            if place in answer.tokens:
+                texts[answer.group][answer.side].append(answer.tokens[place])
+            if answer.prompt in corpus.prompt_tokens and answer.prompt not in asked:
+                asked.add(answer.prompt)
+                texts[answer.group][2].append(corpus.prompt_tokens[answer.prompt])
+        counts = np.array([[len(side) for side in group[:2]] for group in texts])
+        self.totals = counts.sum(axis=0)
+        """The answers of each side that have this place."""
+        sizes = [sum(len(text) for group in texts for text in group[side]) for side in (0, 1)]
+        longer = sizes[0] * self.totals[1] / (sizes[1] * self.totals[0]) if all(sizes) else 1.0
+        # Longer answers use everything more. Shorter ones get no credit, or whatever comes once
+        # in an answer, such as a title, would look overused.
+        self.allowance = max(float(longer), 1.0)
+        weights = counts * [self.allowance, 1]
+        chances = weights[:, 0] / np.maximum(weights.sum(axis=1), 1)
+        usable = (counts > 0).sum(axis=1) == len(corpus.sides)
+        self.groups = int(usable.sum())
+        self.chance = float(chances[usable].mean()) if self.groups else 0.5
+        """That a group's vote goes to the responses, if the two sides write alike."""
+
+        named = np.flatnonzero(subjects)
+        self._by_stem = _ones(subjects[named], named, (len(self._stems), size))
+        first = 0
+        for batch in _batches(texts, [sum(len(t) for s in group for t in s) for group in texts]):
+            rows = slice(first, first + len(batch))
+            self._add(batch, chances[rows], usable[rows])
+            first = rows.stop
+
+    def _add(
+        self, groups: Sequence[list[list[bytes]]], chances: Floats, usable: NDArray[np.bool_]
+    ) -> None:
+        ours, theirs, said = (self._count(groups, side) for side in range(3))
+        total = ours + theirs
+        holds = sparse.diags_array(usable.astype(float)) @ total.sign()
+        prompted = holds.multiply(said.sign())
+        voting = holds - prompted
+        shares = ours.multiply(total.power(-1)).multiply(voting)
+        self.prompted += prompted.sum(axis=0)
+        self.voters += voting.sum(axis=0)
+        self.supporters += shares.sign().sum(axis=0)
+        self.votes += shares.sum(axis=0)
+        self.expected += chances @ voting
+
+    def _count(self, groups: Sequence[list[list[bytes]]], side: int) -> sparse.csr_array:
+        """The uses of each phrase in each group. Side 2 is the prompts."""
+        size = len(self._index.phrases)
+        counts = sparse.csr_array((len(groups), size))
+        texts = [(number, text) for number, group in enumerate(groups) for text in group[side]]
+        for batch in _batches(texts, [len(text) for _, text in texts]):
+            numbers, encoded = np.array([n for n, _ in batch]), [text for _, text in batch]
+            tokens, owner = as_ids(encoded), owners(encoded)
+            starts, phrases = map(np.concatenate, zip(*self._index.find(tokens), strict=True))
+            uses = _ones(owner[starts], phrases, (len(batch), size))
+            if side == 2:
+                stems = _ones(owner, self._stems[tokens], (len(batch), len(self._stems)))
+                uses += stems @ self._by_stem
+            else:
+                self.uses[side] += uses.sum(axis=0)
+                self.answers[side] += np.bincount(uses.indices, minlength=size)
+            counts += _ones(numbers, np.arange(len(batch)), (len(groups), len(batch))) @ uses
+        return counts
+
+
+def _ones(rows: Ints, columns: Ints, shape: tuple[int, int]) -> sparse.csr_array:
+    return sparse.coo_array((np.ones(len(rows)), (rows, columns)), shape=shape).tocsr()
+
+
+def _batches(items: Iterable[_T], sizes: Iterable[int]) -> Iterator[list[_T]]:
+    batch: list[_T] = []
+    held = 0
+    for item, size in zip(items, sizes, strict=True):
+        batch.append(item)
+        held += size
+        if held >= _BATCH_BYTES:
+            yield batch
+            batch, held = [], 0
+    if batch:
+        yield batch
+
+
+# Each word, phrase and mark that could be style, with its counts and its test.
 
 MAX_BURST = 3.0
 """How many times as often as chance a word may recur in the answers that have it."""

@@ -1,12 +1,18 @@
-"""Where a server is, with the secrets that reach it kept apart."""
+"""Where a server is, and keeping its keys and passwords out of records and messages."""
 
 import base64
 import os
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from html.entities import html5
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.errors import InputError
+
+# Where a server is, with the secrets that reach it kept apart.
 
 _EXAMPLE = "such as http://127.0.0.1:8000/v1"
 _ACCOUNT = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
@@ -55,3 +61,71 @@ def _key(variable: str) -> str:
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"The key in {variable} has a character that HTTP cannot carry.")
     return key
+
+
+# Hiding keys and passwords in what a server sends back, however it has escaped them.
+
+_HIDDEN = "[redacted]"
+_PIECE = 12
+
+
+class Redactor:
+    """A key such as `ollama` is also a word, which a model is free to write."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        everywhere, words = [], []
+        for secret in sorted(filter(None, secrets), key=len, reverse=True):
+            if len(secret) < 6 or (secret.isalpha() and len(secret) < 16):
+                words.append(_spellings(secret))
+                everywhere.append(rf"Bearer{_spellings(' ' + secret)}(?![a-z])")
+            else:
+                everywhere += map(_spellings, _forms(secret))
+        self._secrets = _any_of(everywhere)
+        self._words = _any_of([f"(?<![a-z]){word}(?![a-z])" for word in words])
+
+    def data(self, value: Any) -> Any:
+        """Text or parsed JSON, with every string made safe to keep."""
+        if isinstance(value, dict):
+            return {self.data(key): self.data(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.data(item) for item in value]
+        if isinstance(value, str) and self._secrets:
+            return self._secrets.sub(_HIDDEN, value)
+        return value
+
+    def message(self, text: str) -> str:
+        """An error is not counted, so a key that is a word is hidden too."""
+        text = self.data(text)
+        return self._words.sub(_HIDDEN, text) if self._words else text
+
+
+def _any_of(patterns: list[str]) -> re.Pattern[str] | None:
+    return re.compile("|".join(patterns), re.IGNORECASE) if patterns else None
+
+
+def _forms(secret: str) -> Iterator[str]:
+    yield secret
+    for offset in range(3):  # Base64 depends on where in a group of three bytes the secret starts.
+        whole_groups = secret.encode()[offset:]
+        whole_groups = whole_groups[: len(whole_groups) // 3 * 3]
+        if len(whole_groups) >= _PIECE:
+            yield base64.b64encode(whole_groups).decode()
+    if len(secret) >= 2 * _PIECE:  # It may be cut short, or wrapped over two lines.
+        yield from (secret[at : at + _PIECE] for at in range(0, len(secret) - _PIECE + 1, _PIECE))
+
+
+def _spellings(text: str) -> str:
+    return "".join(map(_character, text))
+
+
+def _character(character: str) -> str:
+    """As itself, or escaped once or more for JSON, `repr`, Markdown, a URL or HTML."""
+    if character.isascii() and character.isalnum():
+        literal, names = character, []
+    else:
+        literal = rf"\\{{0,8}}{re.escape(character)}" + r"|\+" * (character == " ")
+        names = [name for name, meaning in html5.items() if meaning == character]
+    code = ord(character)
+    entity = "|".join([*names, f"#0*{code};", f"#x0*{code:x};"])
+    in_url = "".join(f"%(?:25)*{byte:02x}" for byte in character.encode())
+    return rf"(?:{literal}|\\{{1,8}}(?:u{code:04x}|x{code:02x})|{in_url}|&(?:amp;)*(?:{entity}))"

@@ -9,10 +9,9 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
-from emdash_guard.backends.endpoint.failures import Refusal
-from emdash_guard.backends.endpoint.replies import ServerReply
+from emdash_guard.backends.endpoint.replies import Refusal, ServerReply
 from emdash_guard.model.digests import digest
-from emdash_guard.model.exchange import GREETING, Request, Response
+from emdash_guard.model.request import GREETING, Request, Response
 
 Ask = Callable[[Request, int], Awaitable[ServerReply]]
 """Sends a request with this budget."""

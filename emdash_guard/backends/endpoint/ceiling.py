@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from emdash_guard.backends.base import CapError, Limit
 from emdash_guard.backends.endpoint.allowance import GREETING_TOKENS, budgets
 from emdash_guard.model.digests import request_key
-from emdash_guard.model.exchange import Request
+from emdash_guard.model.request import Request
 
 REQUESTS_A_RESPONSE = 4
 # At the start, each request in flight may be refused several times while we learn what the

@@ -14,16 +14,15 @@ import httpx2
 from pydantic_core import from_json
 
 from emdash_guard.backends.base import Spending
-from emdash_guard.backends.endpoint.address import Address
+from emdash_guard.backends.endpoint.address import Address, Redactor
 from emdash_guard.backends.endpoint.ceiling import Ceiling
-from emdash_guard.backends.endpoint.failures import (
-    Complaint,
+from emdash_guard.backends.endpoint.replies import (
+    ErrorBody,
     ExchangeError,
     FatalError,
     Outage,
     Refusal,
 )
-from emdash_guard.backends.endpoint.redaction import Redactor
 from emdash_guard.backends.vllm.steering import DIAL_KEY
 from emdash_guard.errors import BackendError
 
@@ -245,7 +244,7 @@ class Connection:
                 self._spending.prompt_tokens += read
 
     def _explain(self, status: int, reply: Any, retry_after: float | None = None) -> ExchangeError:
-        said, complaint = f"(HTTP {status}): {self.quote(reply)}.", Complaint.read(reply)
+        said, complaint = f"(HTTP {status}): {self.quote(reply)}.", ErrorBody.read(reply)
         if status in _FATAL:
             what, advice = _FATAL[status]
             advice = advice.format(key_variable=self._key_variable)

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from emdash_guard.backends.endpoint.failures import Complaint
+from emdash_guard.backends.endpoint.replies import ErrorBody
 from emdash_guard.errors import RequestError
 from emdash_guard.model.digests import effective, seed_for
-from emdash_guard.model.exchange import Request, Sampling
+from emdash_guard.model.request import Request, Sampling
 
 SERVER_SAMPLING = "--emdash-server-sampling"
 # Outside OpenAI's API, yet sent even when neutral: a server fills gaps with the model's defaults.
@@ -70,7 +70,7 @@ class Dialect:
         unsent = self.refused & _dispensable(request)
         return {name: value for name, value in body.items() if name not in unsent}
 
-    def after(self, request: Request, sent: dict[str, Any], complaint: Complaint) -> "Dialect":
+    def after(self, request: Request, sent: dict[str, Any], complaint: ErrorBody) -> "Dialect":
         """Changed as the complaint about `sent` asks, if it can be."""
         blamed = complaint.blames(sent)
         if _TRANSFORMERS_SERVE in complaint.text and blamed & set(_EXTRAS):

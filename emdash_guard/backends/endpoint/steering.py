@@ -11,8 +11,8 @@ from emdash_guard.backends.vllm.steering import (
     STATUS_PATH,
     as_arguments,
 )
+from emdash_guard.config.problems import first_problem
 from emdash_guard.errors import RequestError, SteeringError
-from emdash_guard.files.problems import first_problem
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.steering import Steering
 

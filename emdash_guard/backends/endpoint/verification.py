@@ -8,7 +8,7 @@ from typing import Any
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.endpoint.address import read_address
 from emdash_guard.backends.endpoint.connection import Connection
-from emdash_guard.backends.endpoint.failures import Refusal
+from emdash_guard.backends.endpoint.replies import Refusal
 from emdash_guard.backends.endpoint.steering import plugin_status
 from emdash_guard.backends.vllm.steering import CIRCUIT_KEY, GUARD_KEY, STATUS_PATH
 from emdash_guard.markers.dashes import any_prose_dashes

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from emdash_guard.backends.base import BackendSettings, require_own_dial
-from emdash_guard.backends.in_process import InProcessBackend
+from emdash_guard.backends.local import InProcessBackend
 from emdash_guard.backends.vllm.launch import prepare, require_vllm
 from emdash_guard.errors import BackendError
 from emdash_guard.model import progress
-from emdash_guard.model.exchange import Request, Response
+from emdash_guard.model.request import Request, Response
 
 if TYPE_CHECKING:
     from emdash_guard.backends.vllm.engine import Engine

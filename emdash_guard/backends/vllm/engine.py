@@ -12,12 +12,11 @@ from emdash_guard.backends.vllm.steering import DIAL_KEY, READINGS_KEY
 from emdash_guard.errors import BackendError, EmdashError
 from emdash_guard.model.checkpoint import Checkpoint
 from emdash_guard.model.digests import effective, seed_for
-from emdash_guard.model.exchange import Request, Response
 from emdash_guard.model.loading import load_tokenizer
 from emdash_guard.model.phases import ControlTokens, Phase
 from emdash_guard.model.placement import Placement
-from emdash_guard.model.rendering import render
-from emdash_guard.model.rows import Row
+from emdash_guard.model.request import Request, Response
+from emdash_guard.model.rows import Row, render
 
 _AS_LONG_AS_FITS = -1
 _ENVIRONMENT = NO_TELEMETRY | {

@@ -1,4 +1,4 @@
-"""The arguments with which stock vLLM loads the plugin, which is known here only by its names."""
+"""The arguments with which stock vLLM loads the plugin."""
 
 import json
 import re
@@ -7,13 +7,38 @@ from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from emdash_guard.backends.vllm.merged import merged
+from filelock import FileLock
+from platformdirs import user_cache_path
+from safetensors import SafetensorError
+
 from emdash_guard.backends.vllm.steering import as_config
 from emdash_guard.errors import BackendError, InputError
-from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
-from emdash_guard.model.names import locate
+from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint, locate
 from emdash_guard.model.placement import place
 from emdash_guard.steering.steering import Steering
+
+# vLLM gets an adapter merged into its base. The result is kept for the next start.
+
+
+def merged(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
+    """A checkpoint of one folder that computes what this one does."""
+    if checkpoint.adapter is None:
+        return checkpoint
+    folder = user_cache_path("emdash-guard") / "merged" / f"{checkpoint.content_digest()}-{dtype}"
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():
+                from emdash_guard.model.saving import new_folder, save_checkpoint
+
+                with new_folder(folder) as draft:
+                    save_checkpoint(checkpoint, draft, dtype)
+    except (OSError, SafetensorError) as error:
+        raise BackendError(f"Cannot write the merged {checkpoint.name}: {error}") from error
+    return replace(checkpoint, base=folder, adapter=None)
+
+
+# The arguments with which stock vLLM loads the plugin, which is known here only by its names.
 
 SUPPORTED_VLLM = "0.35"
 LOAD_FORMAT = "emdash"
@@ -51,7 +76,7 @@ def prepare(checkpoint: Checkpoint, steering: Steering, dtype: str) -> tuple[Che
     """The files that workers will load, and the circuit tied to just those, once it fits."""
     if (circuit := steering.circuit) is None:
         return merged(checkpoint, dtype), steering
-    from emdash_guard.steering.fit import require_steerable
+    from emdash_guard.steering.circuit import require_steerable
 
     shape = require_steerable(circuit, checkpoint, other_weights=steering.other_weights)
     served = merged(checkpoint, dtype)

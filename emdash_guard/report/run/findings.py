@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from emdash_guard.files.responses import MARKERS_FILE
-from emdash_guard.gate.record import Run
 from emdash_guard.gate.result import Check, Example, Result, Rise
+from emdash_guard.gate.run_folder import Run
 from emdash_guard.markers.built_in import BUILT_IN
-from emdash_guard.report.blocks import Block, Command, Passage, Section, SideBySide, Text
-from emdash_guard.report.cells import counted
+from emdash_guard.records.responses import MARKERS_FILE
+from emdash_guard.report.blocks import Block, Command, Passage, Section, SideBySide, Text, counted
 from emdash_guard.report.run import verdicts, wording
 
 _MOST_FINDINGS = _MOST_WORDS = 3

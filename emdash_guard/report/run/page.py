@@ -4,16 +4,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from emdash_guard.gate.record import Run
 from emdash_guard.gate.result import Result
+from emdash_guard.gate.run_folder import Run
 from emdash_guard.report.blocks import Block, Folded, Page, Passage, Section, Table, Text
 from emdash_guard.report.run import verdicts, wording
-from emdash_guard.report.run.beside_published import published_section
-from emdash_guard.report.run.failure import reasons
 from emdash_guard.report.run.findings import findings_section, next_section
-from emdash_guard.report.run.instructions import ladder_section, priming_section
-from emdash_guard.report.run.notes import footnotes
-from emdash_guard.report.run.rates import categories_section, rates_section
+from emdash_guard.report.run.plots import (
+    categories_section,
+    ladder_section,
+    priming_section,
+    published_section,
+    rates_section,
+)
+from emdash_guard.report.run.verdicts import footnotes
+from emdash_guard.report.run.wording import reasons
 
 _PASSAGES_OPEN = 4
 

@@ -1,9 +1,12 @@
-"""How figures and verdicts are worded, in every report."""
+"""How a test's figures, verdict and failure are worded, in every report."""
 
 import math
 
-from emdash_guard.gate.result import Check, GroupSummary, Result, Rise, Scale
+from emdash_guard.gate.result import Check, Example, GroupSummary, Result, Rise, Scale
+from emdash_guard.report.blocks import Passage, printable
 from emdash_guard.stats.verdicts import Bound
+
+# How figures and verdicts are worded, in every report.
 
 _UNITS = {"share": (100, "%"), "ratio": (1, "x")}
 BROKEN = "The model looks broken"
@@ -211,3 +214,44 @@ def breakdowns(group: GroupSummary) -> list[str]:
         for title, counts in (("by word", words), ("substitutes", group.substitutes))
         if counts and group.answers
     ]
+
+
+# A failed test, explained. Plain text, since it also goes into JUnit XML and CI logs.
+
+
+def reasons(result: Result) -> list[str]:
+    """The verdict in sentences, with what broke first."""
+    broken_first = sorted(result.checks, key=lambda check: (check.holds, check.settled))
+    own = [check_sentence(result, check) for check in broken_first]
+    own = result.notes + own if result.no_evidence else own + result.notes
+    against = baseline_sentences(result)
+    if result.looks_broken:
+        return [f"{BROKEN}: it gets too few easy questions right.", *own, *against]
+    return against + own if result.baseline and not result.baseline.holds else own + against
+
+
+def explain(result: Result) -> str:
+    lines = [*reasons(result), ""]
+    for group in result.groups:
+        told = f" ({group.instruction!r})" if group.instruction else ""
+        lines.append(f"{group.name}{told}: {group_sentence(result, group)}")
+        lines += [f"  {line}" for line in breakdowns(group)]
+    # The answer that stands for an unmarked group explains nothing, unless a reading is judged.
+    by_reading = result.assertion == "dial" or any("expected" in c.measure for c in result.checks)
+    worst = [example for example in result.worst if example.spans or by_reading]
+    if wrong := [example for example in result.worst if example.expected]:
+        lines += ["", "Some wrong answers:"]
+        lines += [line for example in wrong for line in _lines(example)]
+    if worst:
+        lines += ["", "Worst responses, with marks in >>> <<<:"]
+    lines += [line for example in worst for line in _lines(example)]
+    return "\n".join(map(printable, lines))
+
+
+def _lines(example: Example) -> list[str]:
+    passage = Passage("", example.prompt, example.answer, example.spans)
+    text = "".join(f">>>{text}<<<" if marked else text for text, marked in passage.excerpt())
+    if example.expected:
+        expected = f"    expected: {example.expected}"
+        return [f"  prompt: {passage.brief_prompt}", expected, f"    reply: {text or '(blank)'}"]
+    return [f"  prompt: {passage.brief_prompt}", f"    ({len(example.spans)}) {text}"]

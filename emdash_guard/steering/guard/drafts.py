@@ -13,10 +13,9 @@ from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from emdash_guard.markers import dashes
-from emdash_guard.markers.code import is_json
-from emdash_guard.markers.deciding import deciding_offset
+from emdash_guard.markers.document import deciding_offset
 from emdash_guard.markers.marker import Marker
-from emdash_guard.markers.prose import Prose
+from emdash_guard.markers.prose import Prose, is_json
 from emdash_guard.markers.words import WordList
 from emdash_guard.steering.guard.automaton import Fence
 from emdash_guard.steering.guard.modes import DEFAULT_MODE

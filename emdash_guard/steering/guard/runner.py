@@ -12,8 +12,7 @@ from emdash_guard.markers.reasoning import Harmony, left_open, token_tags
 from emdash_guard.steering.guard import automaton
 from emdash_guard.steering.guard.automaton import ANSWER_START, OFF, Aside, Place, Retry
 from emdash_guard.steering.guard.modes import MODES
-from emdash_guard.steering.guard.redirects import build_redirects
-from emdash_guard.steering.guard.tables import State, build_tables
+from emdash_guard.steering.guard.tables import State, build_redirects, build_tables
 from emdash_guard.steering.vocabulary import Vocabulary
 
 _PROMPT_TAIL = 40

@@ -2,7 +2,7 @@
 
 import pytest
 
-from emdash_guard.model.exchange import Sampling
+from emdash_guard.model.request import Sampling
 from tests.support.asking import ask, responses
 from tests.support.loopback import (
     LoopbackServer,

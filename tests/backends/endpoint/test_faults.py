@@ -10,7 +10,7 @@ import pytest
 
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.endpoint import connection
-from emdash_guard.backends.endpoint.served_model import STREAK
+from emdash_guard.backends.endpoint.backend import STREAK
 from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import BackendError, RequestError
 from tests.support.asking import ask, responses

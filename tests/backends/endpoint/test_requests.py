@@ -5,10 +5,10 @@ import threading
 import pytest
 
 from emdash_guard import __version__
-from emdash_guard.backends.endpoint.model_names import answers_for
+from emdash_guard.backends.endpoint.backend import answers_for
 from emdash_guard.errors import BackendError, RequestError
 from emdash_guard.model.digests import digest
-from emdash_guard.model.exchange import Sampling
+from emdash_guard.model.request import Sampling
 from tests.support.asking import ask, responses
 from tests.support.loopback import LoopbackServer, Raw, completion, prompt_of, refusal
 

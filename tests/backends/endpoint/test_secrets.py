@@ -10,7 +10,7 @@ from urllib.parse import quote, quote_plus
 import pytest
 
 from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.endpoint.redaction import Redactor
+from emdash_guard.backends.endpoint.address import Redactor
 from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import BackendError, InputError
 from tests.support.asking import ask, responses

@@ -7,7 +7,7 @@ import pytest
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import BackendError
-from emdash_guard.model.exchange import Sampling
+from emdash_guard.model.request import Sampling
 from tests.support.asking import ask, responses
 from tests.support.programs import free_port, running
 

@@ -6,9 +6,8 @@ from textual import events
 from textual.binding import Binding
 
 from emdash_guard.dial.inspection import ReadPassage
-from emdash_guard.dial.loading import steps
-from emdash_guard.report.cells import counted
-from emdash_guard.report.safe_text import printable
+from emdash_guard.dial.opening import steps
+from emdash_guard.report.blocks import counted, printable
 from emdash_tui.colours import Ink, Scale
 from emdash_tui.session import Session
 from emdash_tui.widgets.canvas import Canvas

@@ -4,7 +4,7 @@ import time
 
 from rich.text import Text
 
-from emdash_guard.report.cells import counted
+from emdash_guard.report.blocks import counted
 from emdash_tui.widgets.canvas import Canvas, spread
 from emdash_tui.wording import described, one_line
 

@@ -1,1 +1,0 @@
-"""Which marks preference or SFT data would teach."""

@@ -1,0 +1,372 @@
+"""`score`, `discover`, `compare` and `audit`: finding habits in responses."""
+
+import json
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from emdash_guard.cli.options import (
+    ByOption,
+    CountingChoice,
+    CountingOption,
+    HtmlOption,
+    JsonOption,
+    MarkersOption,
+    PatternOption,
+    PromptFieldOption,
+    TextFieldOption,
+    TrustRemoteCode,
+    UnitChoice,
+    WhereOption,
+    WordsOption,
+    chosen_markers,
+    narrating,
+    show,
+)
+from emdash_guard.errors import InputError
+from emdash_guard.model.request import Effort
+
+if TYPE_CHECKING:
+    from emdash_guard.analysis.compare.sides import ModelSource
+    from emdash_guard.analysis.discover.corpus import AnswerSet
+    from emdash_guard.records.responses import StoredResponse
+
+    Staged = Iterator[tuple[str, StoredResponse]]
+
+# `emdash-guard score`: count the marks in responses that already exist.
+
+
+def score(
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE...",
+            help="Files of responses or logs, folders of them, plain text, or runs.",
+        ),
+    ],
+    text_field: TextFieldOption = None,
+    by: ByOption = None,
+    prompt_field: PromptFieldOption = None,
+    where: WhereOption = None,
+    counting: CountingOption = CountingChoice.prose,
+    per: Annotated[
+        list[UnitChoice] | None,
+        typer.Option(
+            case_sensitive=False,
+            help="Show rates per 1,000 of this unit, not chars and words. Repeatable.",
+        ),
+    ] = None,
+    words: WordsOption = None,
+    pattern: PatternOption = None,
+    markers: MarkersOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Count dashes and other style markers in existing text."""
+    from emdash_guard.analysis.score import score_groups
+    from emdash_guard.markers.document import Unit
+    from emdash_guard.markers.sizes import require_analyser
+    from emdash_guard.records.responses import grouped_responses
+    from emdash_guard.report.score import score_json, score_page, score_warnings
+
+    always: list[Unit] = ["chars", "words"]
+    asked: list[Unit] = [unit.value for unit in dict.fromkeys(per or ())]
+    analyser = require_analyser() if "morphemes" in asked else None
+    groups = score_groups(
+        grouped_responses(files, text_field, where or (), by, prompt_field, with_skipped=True),
+        chosen_markers(words, pattern, markers, files),
+        always + asked,
+        counting.value,
+    )
+    if as_json:
+        print(json.dumps(score_json(groups, counting.value, analyser), indent=2))
+    else:
+        show(score_page(groups, asked or always, counting.value, analyser))
+    for warning in score_warnings(groups):
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+# `emdash-guard discover`: find a model's habits with no list.
+
+
+def discover(
+    responses: Annotated[
+        Path, typer.Argument(metavar="RESPONSES", help="A file of responses, or a run folder.")
+    ],
+    against: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="REFERENCE",
+            help="The last release, a base model or human text. Ordinary English by default.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the habits as a markers file.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    text_field: TextFieldOption = None,
+    prompt_field: PromptFieldOption = None,
+    where: WhereOption = None,
+    against_where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="F=V", help="For the reference, in place of --where. Repeatable."),
+    ] = None,
+    markers: MarkersOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Find the words, phrases, openings, endings and punctuation that a model overuses."""
+    from emdash_guard.analysis.discover import habits
+    from emdash_guard.analysis.discover.corpus import Answered
+    from emdash_guard.files import check_new_file, write_file
+    from emdash_guard.records.responses import read_responses, responses_file
+    from emdash_guard.report import discover as report
+
+    if against_where and not against:
+        raise InputError("--against-where selects from a reference. Name one with --against.")
+    sources = [responses, against] if against else [responses]
+    if force and not out:
+        raise InputError("--force replaces the file that --out names, and none is named.")
+    if out:
+        check_new_file(out, force=force, inputs=map(responses_file, sources))
+    fields: list[dict[str, None]] = [{} for _ in sources]
+
+    def read(side: int, conditions: list[str] | None) -> Iterator[Answered]:
+        for row in read_responses(sources[side], text_field, conditions or (), prompt_field):
+            fields[side][row.read_from] = None
+            yield row.prompt, row.answer, row.truncated
+
+    known = chosen_markers(None, None, markers, sources)
+    found = habits.discover(
+        read(0, where), read(1, against_where or where) if against else None, known
+    )
+    for source, side in zip(sources, found.corpus.sides, strict=True):
+        _require_answers(source, side)
+
+    names = [str(source) for source in sources]
+    read_from = [", ".join(filter(None, side)) for side in fields]
+    if out:
+        check_new_file(out, force=force)  # it may have appeared in the meantime
+        write_file(out, report.discovery_yaml(found, names))
+    if as_json:
+        print(json.dumps(report.discovery_json(found, read_from), indent=2))
+        if not (found.habits or found.enough_evidence):
+            print(f"warning: {report.conclusion(found)}", file=sys.stderr)
+    else:
+        show(report.discovery_page(found, names, read_from))
+    if out:
+        print(f"Wrote {out}.", file=sys.stderr)
+
+
+def _require_answers(source: Path, side: "AnswerSet") -> None:
+    if side.foreign and not side.answers:
+        raise InputError(
+            f"{source}: text in {side.foreign_languages} needs a reference. "
+            "Name one with --against."
+        )
+    if not (side.answers or side.unmatched):
+        raise InputError(f"{source}: no response has any prose to compare.")
+
+
+# `emdash-guard compare`: which markers change from one model or stage to the next.
+
+
+def _for_models(metavar: str, help: str, **limits: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, rich_help_panel="For models", **limits)
+
+
+def compare(
+    sources: Annotated[
+        list[str],
+        typer.Argument(metavar="A B...", help="Models, run folders or response files, in order."),
+    ],
+    by: ByOption = None,
+    groups: Annotated[
+        str | None, typer.Option(metavar="A,B", help="The values of --by to compare, in order.")
+    ] = None,
+    pair_by: Annotated[
+        str | None, typer.Option(metavar="F", help="The field that says which prompts match.")
+    ] = None,
+    text_field: TextFieldOption = None,
+    prompt_field: PromptFieldOption = None,
+    where: WhereOption = None,
+    counting: CountingOption = CountingChoice.prose,
+    per: Annotated[
+        UnitChoice | None,
+        typer.Option(
+            case_sensitive=False,
+            help="Rates per 1,000 of this. Unless given: words, or chars in Japanese and Chinese.",
+        ),
+    ] = None,
+    words: WordsOption = None,
+    pattern: PatternOption = None,
+    markers: MarkersOption = None,
+    every_step: Annotated[
+        bool, typer.Option("--every-step", help="In a series, also print each step's table.")
+    ] = False,
+    as_json: JsonOption = False,
+    html: HtmlOption = None,
+    prompts: Annotated[Path | None, _for_models("FILE", "Ask these, not the essays.")] = None,
+    samples: Annotated[int | None, _for_models("N", "Per prompt; 5 unless given.", min=1)] = None,
+    max_tokens: Annotated[int | None, _for_models("N", "256 unless given.", min=1)] = None,
+    reasoning_effort: Annotated[
+        Effort | None, _for_models("MODE", "The model's own unless given.", case_sensitive=False)
+    ] = None,
+    cache: Annotated[Path | None, _for_models("DIR", "Where responses are kept.")] = None,
+    device: Annotated[str | None, _for_models("NAME", "Such as cpu or cuda:1.")] = None,
+    dtype: Annotated[str | None, _for_models("NAME", "Such as bfloat16.")] = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Show which markers change from one model or training stage to the next."""
+    from emdash_guard.analysis.compare.comparison import compare_stages
+    from emdash_guard.analysis.compare.sides import Measure, stored_path
+    from emdash_guard.markers.sizes import require_analyser
+    from emdash_guard.report.compare import comparison_json, comparison_page
+
+    if per == UnitChoice.morphemes:
+        require_analyser()
+    paths = [stored_path(source) for source in sources]
+    counted = chosen_markers(words, pattern, markers, filter(None, paths))
+    measure = Measure(counted, counting.value, per.value if per else None, pair_by)
+    reading = {"text_field": text_field, "prompt_field": prompt_field, "where": where or ()}
+    generation = _given(
+        prompts=prompts,
+        samples=samples,
+        max_tokens=max_tokens,
+        reasoning_effort=reasoning_effort,
+        cache=cache,
+    )
+    placement = _given(device=device, dtype=dtype, trust_remote_code=trust_remote_code or None)
+    if all(paths) and (unused := [*generation, *placement]):
+        raise InputError(f"--{unused[0].replace('_', '-')} is for models, and none is named.")
+    if text_field and not any(paths):
+        raise InputError("--text-field is for files, and none is named.")
+    if by is not None or groups is not None:
+        responses = _groups(paths, reading, by, groups)
+    else:
+        responses = _stages(sources, paths, reading, generation, placement)
+    comparison = compare_stages(responses, measure, keep_order=groups is not None)
+    data = json.dumps(comparison_json(comparison), indent=2) if as_json else None
+    show(comparison_page(comparison, every_step=every_step), data, html)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _groups(
+    paths: list[Path | None],
+    reading: dict[str, Any],
+    by: str | None,
+    groups: str | None,
+) -> "Staged":
+    from emdash_guard.analysis.compare.sides import grouped_stages
+    from emdash_guard.records.responses import grouped_responses
+
+    if by is None:
+        raise InputError("--groups needs --by, to name the field that holds them.")
+    if not all(paths):
+        raise InputError("--by splits files and run folders into groups, and cannot split a model.")
+    names = [name.strip() for name in (groups or "").split(",") if name.strip()]
+    return grouped_stages(
+        partial(grouped_responses, list(filter(None, paths)), by=by, **reading), by, names
+    )
+
+
+def _stages(
+    sources: list[str],
+    paths: list[Path | None],
+    reading: dict[str, Any],
+    generation: dict[str, Any],
+    placement: dict[str, Any],
+) -> "Staged":
+    from emdash_guard.analysis.compare.sides import Generation, ModelSource, stage_names
+    from emdash_guard.backends.base import BackendSettings
+    from emdash_guard.records.responses import read_responses
+
+    if len(sources) < 2:
+        raise InputError("name two or more things to compare, or split one file with --by FIELD.")
+    asking = Generation(prompt_field=reading["prompt_field"], **generation)
+    places = [
+        path or ModelSource(BackendSettings(source, **placement), asking, reading["where"])
+        for source, path in zip(sources, paths, strict=True)
+    ]
+    for name, place in zip(stage_names(sources), places, strict=True):
+        read = (
+            read_responses(place, **reading) if isinstance(place, Path) else _generate(name, place)
+        )
+        yield from ((name, response) for response in read)
+
+
+def _generate(name: str, model: "ModelSource") -> list["StoredResponse"]:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    from emdash_guard.report.blocks import printable
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+    with bar, narrating():
+        task = bar.add_task(printable(name), total=None)
+        return list(model.responses(lambda done, of: bar.update(task, completed=done, total=of)))
+
+
+# `emdash-guard audit`: which marks preference or SFT data would teach.
+
+
+def _text_option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+def audit(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="PAIRS",
+            help="A file of records, a folder of them, or a hub data set.",
+        ),
+    ],
+    chosen: Annotated[str | None, _text_option("F", "The field with the preferred answer.")] = None,
+    rejected: Annotated[str | None, _text_option("F", "The field with the other answer.")] = None,
+    text_field: Annotated[str | None, _text_option("F", "Audit this field as SFT data.")] = None,
+    by: Annotated[str | None, _text_option("F", "A table for each value of this field.")] = None,
+    prompt_field: PromptFieldOption = None,
+    where: WhereOption = None,
+    split: Annotated[str | None, _text_option("NAME", "A data set's split, if not train.")] = None,
+    config: Annotated[str | None, _text_option("NAME", "A data set's configuration.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Stop after this many records.")
+    ] = None,
+    top: Annotated[
+        int, typer.Option(metavar="N", min=0, max=1000, help="Records to list for each marker.")
+    ] = 3,
+    counting: CountingOption = CountingChoice.prose,
+    per: Annotated[
+        UnitChoice, typer.Option(case_sensitive=False, help="Rates per 1,000 of this.")
+    ] = UnitChoice.words,
+    words: WordsOption = None,
+    pattern: PatternOption = None,
+    markers: MarkersOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show which markers preference data favours, or how often SFT data uses them."""
+    from emdash_guard.analysis.audit import AuditOptions, audit_records, named_fields, read_source
+    from emdash_guard.records.fields import reply_fields
+    from emdash_guard.report.audit import audit_json, audit_page
+
+    options = AuditOptions(
+        markers=chosen_markers(words, pattern, markers, [Path(source).expanduser()]),
+        counting=counting.value,
+        per=per.value,
+        fields=named_fields(chosen, rejected, text_field),
+        prompt_field=prompt_field,
+        by=by,
+        where=where or (),
+        limit=limit,
+        top=top,
+    )
+    records = read_source(source, reply_fields(*options.fields.values()), split, config)
+    result = audit_records(source, records, options)
+    show(audit_page(result), json.dumps(audit_json(result), indent=2) if as_json else None)

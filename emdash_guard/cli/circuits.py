@@ -1,0 +1,287 @@
+"""`mine`, `evaluate` and `export`: finding a circuit, measuring it and shipping it."""
+
+import os
+import tempfile
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from emdash_guard.cli import options as shared
+from emdash_guard.cli.options import HtmlOption, show
+from emdash_guard.errors import InputError
+from emdash_guard.measuring.options import (
+    BRIEF,
+    Clock,
+    GenerationSettings,
+    Options,
+    Ranking,
+    Source,
+)
+from emdash_guard.report.blocks import printable
+
+if TYPE_CHECKING:
+    from emdash_guard.fitting.from_run import RedGate
+    from emdash_guard.markers.marker import Marker
+
+# `emdash-guard mine`.
+
+
+def mine(
+    out: Annotated[Path, typer.Option(help="The circuit file to write.")],
+    model: Annotated[str | None, typer.Option(help=shared.MODEL_HELP)] = None,
+    run: Annotated[
+        Path | None,
+        typer.Option(help="A failed run, for its model, markers, system prompt and reasoning."),
+    ] = None,
+    marker: Annotated[
+        list[str] | None, typer.Option(help="A habit to remove: em_dash by default. Repeat it.")
+    ] = None,
+    words: Annotated[
+        list[str] | None, typer.Option(help="Words or phrases to remove, with commas between.")
+    ] = None,
+    markers: Annotated[
+        list[Path] | None, typer.Option(help="A markers file. All are removed, without --marker.")
+    ] = None,
+    contrast: Annotated[
+        str | None, typer.Option(help="What the dial reads as 0: for punctuation, the comma.")
+    ] = None,
+    source: Annotated[
+        Source, typer.Option("--from", case_sensitive=False, help="Where the marks come from.")
+    ] = Options.source,
+    ranking: Annotated[
+        Ranking,
+        typer.Option(case_sensitive=False, help="Effect against damage, gap x push, or gap alone."),
+    ] = Options.ranking,
+    size: Annotated[
+        int | None, typer.Option(min=1, help="Neurons: at most 100 by effect, or else 25.")
+    ] = None,
+    budget: Annotated[
+        str, typer.Option(help="The most that perplexity may rise, on the worst kind of text.")
+    ] = f"{Options.budget:.1%}",
+    target: Annotated[
+        str, typer.Option(help="The share of each habit to remove.")
+    ] = f"{Options.target:.0%}",
+    mute_only: Annotated[
+        bool, typer.Option("--mute-only", help="Mute neurons, and scale none.")
+    ] = False,
+    layers: Annotated[
+        int | None, typer.Option(min=1, help="How many top layers to choose from: a third.")
+    ] = None,
+    minutes: Annotated[
+        float | None, typer.Option(min=0, help="End in about this time, with the best so far.")
+    ] = None,
+    prompts: shared.Prompts = None,
+    text: shared.OrdinaryText = None,
+    pairs: Annotated[
+        Path | None, typer.Option(help="Your own minimal pairs. Implies --from pairs.")
+    ] = None,
+    samples: Annotated[
+        int, typer.Option(min=1, help="The most samples of a prompt, in search of marks.")
+    ] = Options.samples,
+    max_tokens: shared.AnswerTokens = None,
+    system: shared.System = None,
+    reasoning_effort: shared.ReasoningEffort = None,
+    reasoning_tokens: shared.ReasoningTokens = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    cache: shared.Cache = None,
+    device: shared.Device = "auto",
+    dtype: shared.Dtype = "auto",
+    trust_remote_code: shared.TrustRemoteCode = False,
+) -> None:
+    """Find the neurons behind a model's habits, and write them as a circuit."""
+    from emdash_guard.fitting.from_run import read_red_gate
+    from emdash_guard.markers.built_in import usual_contrast
+
+    clock, gate = Clock(minutes), read_red_gate(run) if run else None
+    model = model or (gate.model if gate else None)
+    if not model:
+        cause = "That run had no weights of its own" if gate else "There is no --run"
+        raise InputError(f"{cause}, so name the weights to mine with --model.")
+    chosen = _markers(marker or [], words or [], markers or [], gate)
+    if (pairs or source is Source.PAIRS) and (len(chosen) > 1 or not chosen[0].spellings):
+        raise InputError(
+            "Minimal pairs are for one punctuation mark. Leave out --from and --pairs."
+        )
+    generation = (gate.generation if gate else BRIEF).but(
+        max_tokens=max_tokens,
+        system=system,
+        reasoning_effort=reasoning_effort,
+        reasoning_tokens=reasoning_tokens,
+    )
+    shares = {"budget": _share("--budget", budget), "target": _share("--target", target)}
+    _require_writable(out, force)
+    # Logits are large and short-lived. Huge pages halve the cost of each on a Linux CPU.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    with shared.narrating() as say:
+        say(f"Loading {model}")
+        from emdash_guard.fitting.mine import Miner
+        from emdash_guard.measuring.studied_model import load_studied_model
+        from emdash_guard.model.checkpoint import find_checkpoint
+        from emdash_guard.report.circuits import mined_page
+        from emdash_guard.steering.circuit import save_circuit
+
+        checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
+        if (packed := checkpoint.quantisation == "mxfp4") and not mute_only:
+            say("Muting only, since MXFP4 weights cannot hold a scale")
+        options = Options(
+            source=Source.PAIRS if pairs else source,
+            ranking=ranking,
+            prompts=prompts,
+            text=text,
+            pairs=pairs,
+            judging=gate.prompts if gate else frozenset(),
+            generation=generation,
+            samples=samples,
+            size=size,
+            mute_only=mute_only or packed,
+            layers=layers,
+            budget=shares["budget"],
+            target=shares["target"],
+        )
+        miner, contrast = Miner(options, clock), contrast or usual_contrast(chosen[0])
+        studied = load_studied_model(
+            checkpoint, chosen, contrast, device=device, dtype=dtype, cache=shared.cache_in(cache)
+        )
+        circuit, mined = miner.mine(studied, model)
+        save_circuit(circuit, out)
+        say(f"Wrote {out}")
+    show(mined_page(circuit, mined, gate.command(model, out) if gate else None))
+
+
+def _markers(
+    names: Sequence[str], words: Sequence[str], files: Sequence[Path], gate: "RedGate | None"
+) -> "list[Marker]":
+    """What the flags name, or else what failed, or else the em dash."""
+    from emdash_guard.config.markers import choose_markers
+    from emdash_guard.markers.built_in import BUILT_IN
+
+    chosen = choose_markers(names, words, files, gate.known_markers if gate else None)
+    return chosen or (gate.markers if gate else [BUILT_IN["em_dash"]])
+
+
+def _share(flag: str, typed: str) -> float:
+    try:
+        value = float(typed.removesuffix("%")) / (100 if typed.endswith("%") else 1)
+    except ValueError:
+        value = 0
+    if not 0 < value <= 1:
+        raise InputError(f"{flag} takes a share above 0, like 2% or 0.02, not '{typed}'.")
+    return value
+
+
+def _require_writable(out: Path, force: bool) -> None:
+    """Found out now, and not after the minutes that mining takes."""
+    if out.is_dir() or (out.exists() and not force):
+        raise InputError(f"{out} exists. Name a new file, or replace a circuit with --force.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out.parent).close()
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from error
+
+
+# `emdash-guard evaluate`.
+
+
+def evaluate(
+    model: shared.Model,
+    circuit: shared.CircuitFile,
+    controls: Annotated[
+        bool, typer.Option(help="Also run the controls, which take about 15 times as long.")
+    ] = True,
+    prompts: shared.Prompts = None,
+    text: shared.OrdinaryText = None,
+    samples: Annotated[int, typer.Option(min=1, help="Responses to each prompt.")] = 1,
+    max_tokens: shared.AnswerTokens = None,
+    system: shared.System = None,
+    reasoning_effort: shared.ReasoningEffort = None,
+    reasoning_tokens: shared.ReasoningTokens = None,
+    other_weights: shared.OtherWeights = False,
+    cache: shared.Cache = None,
+    device: shared.Device = "auto",
+    dtype: shared.Dtype = "auto",
+    trust_remote_code: shared.TrustRemoteCode = False,
+    as_json: shared.Json = False,
+    html: HtmlOption = None,
+) -> None:
+    """Measure what a circuit removes and what it costs, on held-out prompts, beside controls."""
+    from emdash_guard.steering.circuit import load_circuit
+
+    loaded = load_circuit(circuit)
+    markers = loaded.find_markers()
+    generation = GenerationSettings.of(loaded).but(
+        max_tokens=max_tokens,
+        system=system,
+        reasoning_effort=reasoning_effort,
+        reasoning_tokens=reasoning_tokens,
+    )
+    with shared.narrating() as say:
+        say(f"Loading {model}")
+        from emdash_guard.harm.evaluate import Evaluator
+        from emdash_guard.measuring.studied_model import load_studied_model
+        from emdash_guard.model.checkpoint import find_checkpoint
+        from emdash_guard.report.circuits import evaluation_page
+        from emdash_guard.steering.circuit import require_steerable
+
+        evaluator = Evaluator(generation, prompts, text, samples)
+        checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
+        require_steerable(loaded, checkpoint, other_weights=other_weights)
+        studied = load_studied_model(
+            checkpoint,
+            markers,
+            loaded.contrast,
+            device=device,
+            dtype=dtype,
+            cache=shared.cache_in(cache),
+        )
+        evaluation = evaluator.evaluate(studied, loaded, model, with_controls=controls)
+    data = evaluation.model_dump_json(indent=2) if as_json else None
+    show(evaluation_page(evaluation), data, html)
+
+
+# `emdash-guard export`.
+
+_MOST_NAMED = 8
+
+
+def export(
+    model: shared.Model,
+    circuit: shared.CircuitFile,
+    out: Annotated[Path, typer.Option(help="A new folder for the checkpoint.")],
+    other_weights: shared.OtherWeights = False,
+    dtype: Annotated[
+        str, typer.Option(help="For an adapter's tensors: auto (as stored), float32 or bfloat16.")
+    ] = "auto",
+    trust_remote_code: shared.TrustRemoteCode = False,
+) -> None:
+    """Write an ordinary checkpoint with a circuit in its weights, which any runtime can serve."""
+    from emdash_guard.steering.circuit import load_circuit
+
+    loaded = load_circuit(circuit)
+    with shared.narrating() as say:
+        say(f"Exporting {model}")
+        # A mistake in the circuit file is reported before torch takes seconds to import.
+        from emdash_guard.steering import export as exporting
+
+        exporting.export(
+            model,
+            loaded,
+            out,
+            other_weights=other_weights,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+        )
+    changes = [
+        f"{_named(neurons)} {how}"
+        for how, neurons in (("clamped", loaded.clamps), ("scaled", loaded.scales))
+        if neurons
+    ]
+    print(printable(f"Wrote {out}, with {' and '.join(changes)}."))
+
+
+def _named(neurons: Collection[object]) -> str:
+    return (
+        ", ".join(map(str, neurons)) if len(neurons) <= _MOST_NAMED else f"{len(neurons)} neurons"
+    )

@@ -1,0 +1,1 @@
+"""Users' YAML, its errors, and markers files."""

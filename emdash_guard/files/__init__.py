@@ -1,1 +1,0 @@
-"""Reading users' YAML, prompt sets and response files."""

@@ -1,0 +1,1 @@
+"""Finding the neurons behind a habit, and fitting a circuit."""

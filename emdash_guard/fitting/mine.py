@@ -1,0 +1,372 @@
+"""Mining a circuit from start to finish: sample, fit, calibrate the dial, and confirm."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.stats import mannwhitneyu
+from torch import Tensor
+
+from emdash_guard.config.markers import definitions_of
+from emdash_guard.errors import InputError, SteeringError
+from emdash_guard.fitting.habit import HabitReplay
+from emdash_guard.fitting.neurons import Fit, Step, choose, is_finished
+from emdash_guard.harm.divergence import DamageMeter
+from emdash_guard.harm.outcome import Mined
+from emdash_guard.harm.trial import Trial
+from emdash_guard.measuring import contrast
+from emdash_guard.measuring.contrast import FEWEST_MARKS, least_decisive
+from emdash_guard.measuring.corpus import in_rounds, pair_parts, prompt_parts, text_parts
+from emdash_guard.measuring.options import (
+    FITTING,
+    HELD_OUT_PROMPTS,
+    HELD_OUT_TEXT,
+    Clock,
+    Options,
+    Ranking,
+    Source,
+)
+from emdash_guard.measuring.replay import best, gaps, lowest_replayed, read_neurons
+from emdash_guard.measuring.studied_model import StudiedModel
+from emdash_guard.measuring.transcripts import NEVER_IN_PLAY, generate, in_batches
+from emdash_guard.model.digests import digest
+from emdash_guard.model.progress import announce
+from emdash_guard.model.request import Response
+from emdash_guard.records.prompts import Prompt
+from emdash_guard.steering.circuit import Circuit, CircuitNeuron, Dial
+from emdash_guard.steering.hooks import dial_reading
+from emdash_guard.steering.steering import Steering
+
+# The dial: each neuron's constants, two thresholds, and how well they hold on new responses.
+
+_LEAST_SEPARATION = 0.5
+"""In standard deviations. The dial divides by the gap, so a smaller one would only add noise."""
+_TAIL = 0.05
+
+
+@dataclass(frozen=True)
+class _Breaks:
+    """The positions at which the mark or its contrast was written."""
+
+    activations: Tensor
+    is_mark: Tensor
+    likely: Tensor
+    never_in_play: Tensor
+
+
+def with_dial(
+    studied: StudiedModel, circuit: Circuit, mining: HabitReplay, choosing: HabitReplay
+) -> Circuit:
+    """Constants and thresholds from one set of answers, and the AUC from another.
+
+    One threshold has 95% of likely marks above it, the other 95% of unlikely ones below it.
+    """
+    least = least_decisive(mining.transcripts)
+    breaks = _breaks(studied, circuit, mining, least)
+    at_mark = breaks.activations[breaks.is_mark & breaks.likely]
+    at_contrast = breaks.activations[~breaks.is_mark & breaks.never_in_play]
+    if min(len(at_mark), len(at_contrast)) < FEWEST_MARKS:
+        return circuit
+    circuit = _with_constants(circuit, at_mark, at_contrast)
+    if not circuit.has_dial:
+        return circuit
+    likely, unlikely = _readings(circuit, breaks)
+    low, high = sorted([np.quantile(likely, _TAIL), np.quantile(unlikely, 1 - _TAIL)])
+    likely, unlikely = _readings(circuit, _breaks(studied, circuit, choosing, least))
+    enough = min(len(likely), len(unlikely)) >= FEWEST_MARKS
+    pairs = len(likely) * len(unlikely)
+    auc = short(mannwhitneyu(likely, unlikely).statistic / pairs) if enough else None
+    return circuit.model_copy(update={"dial": Dial(low=short(low), high=short(high), auc=auc)})
+
+
+def short(value: float) -> float:
+    """Four significant digits, for a file that people read."""
+    return float(f"{value:.4g}")
+
+
+def _with_constants(circuit: Circuit, at_mark: Tensor, at_contrast: Tensor) -> Circuit:
+    """Add the mean activations at both kinds of decision, for the neurons that tell them apart."""
+    spread = ((at_mark.var(0) + at_contrast.var(0)) / 2).sqrt()
+    separation = ((at_mark.mean(0) - at_contrast.mean(0)).abs() / spread).nan_to_num(0)
+    counted = (separation >= min(_LEAST_SEPARATION, float(separation.max()))) & (separation > 0)
+    means = zip(at_mark.mean(0).tolist(), at_contrast.mean(0).tolist(), strict=True)
+    neurons = tuple(
+        entry.model_copy(update={"at_mark": short(mark), "at_contrast": short(contrast)})
+        if counts
+        else entry
+        for entry, counts, (mark, contrast) in zip(circuit.neurons, counted, means, strict=True)
+    )
+    return circuit.model_copy(update={"neurons": neurons})
+
+
+def _breaks(
+    studied: StudiedModel, circuit: Circuit, habit: HabitReplay, least_likely: float
+) -> _Breaks:
+    activations = read_neurons(studied, circuit.addresses, (batch.replay for batch in habit))
+    rows = [
+        (
+            at in t.wrote_mark or at in t.wrote_contrast,
+            at in t.wrote_mark,
+            t.p_mark[at] >= least_likely,
+            t.p_mark[at] <= NEVER_IN_PLAY,
+        )
+        for t, excerpt in zip(habit.transcripts, habit.excerpts, strict=True)
+        for at in excerpt.positions
+    ]
+    is_break, *kinds = torch.tensor(rows, dtype=torch.bool).view(-1, 4).T
+    return _Breaks(activations[is_break], *(kind[is_break] for kind in kinds))
+
+
+def _readings(circuit: Circuit, breaks: _Breaks) -> tuple[Tensor, Tensor]:
+    readings = dial_reading(circuit, breaks.activations)
+    return readings[breaks.likely], readings[~breaks.likely]
+
+
+# Mining from start to finish: sample once, fit on a replay, and confirm by sampling.
+
+_FEWEST_LAYERS = 4
+
+
+@dataclass(frozen=True)
+class _Found:
+    candidates: list[list[CircuitNeuron]]
+    """The best first. The next is tried only if one spoils the model's answers."""
+    habits: tuple[HabitReplay, HabitReplay] | None
+    """Of the model's own answers, where they have been replayed already."""
+    steps: Sequence[Step] = ()
+    stopped: str = "the ranking has a fixed size"
+
+
+class Miner:
+    """Reads its files when it is made, so that a mistake in one shows before a model loads."""
+
+    def __init__(self, options: Options, clock: Clock | None = None) -> None:
+        self._options, self._clock = options, clock or Clock()
+        self._prompts = prompt_parts(options.prompts, options.judging)
+        self._text = text_parts(options.text)
+        self._pairs = pair_parts(options.pairs) if options.source is Source.PAIRS else None
+
+    def mine(self, studied: StudiedModel, model_name: str) -> tuple[Circuit, Mined]:
+        options = self._options
+        announce("Sampling responses")
+        samples = 1 if self._pairs else options.samples
+        answers = contrast.gather(studied, self._prompts, options.generation, samples, self._clock)
+        if not self._pairs:
+            contrast.require_marks(studied, answers, self._clock)
+        fitted = options.ranking is Ranking.EFFECT
+        found = self._fit(studied, answers) if fitted else self._rank(studied, answers)
+        for entries in found.candidates:
+            circuit = self._circuit(studied, model_name, entries, answers, found)
+            if mined := self._confirm(studied, circuit, found):
+                if studied.cache and FITTING.name not in self._clock.cut_short:
+                    studied.cache[0].discard(self._progress_key(studied), time.time())
+                evidence = self._evidence(studied, answers, found, mined)
+                return circuit.model_copy(update={"evidence": evidence}), mined
+            found = replace(found, stopped="the circuits that removed more spoilt the answers")
+        raise SteeringError(
+            f"The neurons that lower {studied.marker} also spoil the model's answers. "
+            "Try a lower --budget, or a --text that is closer to its answers."
+        )
+
+    def _fit(self, studied: StudiedModel, own: contrast.Answers) -> _Found:
+        options, layers = self._options, studied.layout.shape.layers
+        answers = contrast.as_answers(studied, self._pairs) if self._pairs else own
+        lowest = max(0, layers - (options.layers or max(_FEWEST_LAYERS, -(-layers // 3))))
+        top = lowest_replayed(studied, lowest)
+        habits = (
+            HabitReplay(studied, answers.mining, top),
+            HabitReplay(studied, answers.choosing, top),
+        )
+        if steps := self._saved_steps(studied):
+            announce(f"Going on from step {len(steps)} of an earlier run")
+        if not is_finished(steps, options):
+            written = contrast.marks_written(studied, answers.mining)
+            counts = " and ".join(f"{count} {name}" for name, count in written.items())
+            announce(f"Replaying {counts} in {len(answers.mining)} answers, from layer {lowest}")
+            fit = Fit(studied, habits, lowest, top, options)
+            announce("Reading ordinary text, for what each neuron costs")
+            fit.cost_on(self._text, self._clock)
+            announce("Fitting")
+            for step in fit.steps(steps, self._clock):
+                steps.append(step)
+                self._save_steps(studied, steps)
+                announce(
+                    f"step {len(steps)}: {len(step.entries)} neurons remove {step.removed:.1%}; on "
+                    f"the worst text, perplexity {step.perplexity:+.2%} and KL {step.kl:.4f}"
+                )
+        if not (chosen := choose(steps, options)):
+            raise SteeringError(
+                f"No circuit lowered {studied.marker} within a damage budget of "
+                f"{options.budget:.2%}. Raise --budget."
+            )
+        candidates, mildest = [step.entries for step in chosen], chosen[-1].entries
+        candidates += [part for share in (2, 4) if (part := mildest[: len(mildest) // share])]
+        return _Found(candidates, None if self._pairs else habits, steps, self._why(chosen, steps))
+
+    def _why(self, chosen: Sequence[Step], steps: Sequence[Step]) -> str:
+        options = self._options
+        short_of = f"with {chosen[0].removed:.1%} removed on the replay"
+        if chosen[0].removed >= options.target:
+            return f"it reached the target of {options.target * 100:g}% on the replay"
+        if FITTING.name in self._clock.cut_short:
+            return f"the time ran out, {short_of}. Raise --minutes"
+        if max(chosen[0].cost, steps[-1].cost) > options.budget / 2:
+            return f"it met the damage budget, {short_of}. Raise --budget"
+        if len(chosen[0].entries) >= 0.9 * options.most_neurons:
+            return f"it ran out of neurons, {short_of}. Raise --size"
+        return f"more steps gained too little, {short_of}. Raise --layers, or give more --prompts"
+
+    def _rank(self, studied: StudiedModel, answers: contrast.Answers) -> _Found:
+        sides = self._decisions(studied, answers)
+        if (fewer := contrast.fewer_decisions(*sides)) < contrast.FEWEST_MARKS:
+            raise InputError(
+                f"Too few decisions for a gap: {fewer} for one of {studied.marker} and "
+                f"{studied.contrast}, where it takes {contrast.FEWEST_MARKS}. Raise --samples, or "
+                "leave out --ranking."
+            )
+        announce(f"Scoring {studied.layout.shape.size:,} neurons")
+        gap = gaps(studied, *sides)
+        by_push = self._options.ranking is Ranking.PUSH
+        scores = gap * _push(studied, answers) if by_push else gap.abs()
+        neurons = map(studied.layout.shape.neuron_at, best(scores, self._options.most_neurons))
+        return _Found([[CircuitNeuron(**asdict(neuron)) for neuron in neurons]], None)
+
+    def _decisions(self, studied: StudiedModel, answers: contrast.Answers) -> contrast.Decisions:
+        if self._pairs:
+            return contrast.breaks(studied, self._pairs.mining)
+        return contrast.decisions(answers.mining)
+
+    def _circuit(
+        self,
+        studied: StudiedModel,
+        model_name: str,
+        entries: Sequence[CircuitNeuron],
+        answers: contrast.Answers,
+        found: _Found,
+    ) -> Circuit:
+        announce("Calibrating the dial")
+        shape, push = studied.layout.shape, _push(studied, answers)
+        pushes = [short(float(push[shape.position(entry.neuron)])) for entry in entries]
+        circuit = Circuit(
+            model=model_name,
+            marker=studied.marker,
+            contrast=studied.contrast,
+            other_markers=tuple(marker.name for marker in studied.markers[1:]),
+            markers=definitions_of(studied.markers),
+            shape=shape,
+            fingerprint=studied.loaded.fingerprint,
+            neurons=tuple(
+                e.model_copy(update={"push": p}) for e, p in zip(entries, pushes, strict=True)
+            ),
+        )
+        habits = found.habits
+        if habits is None:
+            top = _top(studied, circuit)
+            habits = (
+                HabitReplay(studied, answers.mining, top),
+                HabitReplay(studied, answers.choosing, top),
+            )
+        circuit = circuit.model_copy(update={"format": circuit.least_format})
+        return with_dial(studied, circuit, *habits)
+
+    def _confirm(self, studied: StudiedModel, circuit: Circuit, found: _Found) -> Mined | None:
+        """None if a fitted circuit spoils the answers. A fixed ranking is what was asked for."""
+        announce("Measuring on held-out text")
+        clock, generation, steering = self._clock, self._options.generation, Steering(circuit)
+        text, passages = DamageMeter(studied, _top(studied, circuit)), self._text.final
+        each = 1 if clock.is_limited else len(passages)
+        for batch in clock.within(HELD_OUT_TEXT, in_rounds(passages, each)):
+            text.add(batch)
+        damage = text.damage(steering)
+        announce("Sampling held-out prompts, without and with the circuit")
+        trial = Trial(studied, self._affordable(studied, steering), text, generation)
+        outcome, examples = trial.run("circuit", steering, damage=damage, literal=True)
+        spoilt = trial.spoils_answers(outcome)
+        if spoilt and found.steps:
+            announce(f"Dropping these {outcome.neurons} neurons: they spoil the model's answers")
+            return None
+        return Mined(
+            responses=len(trial.transcripts),
+            unsteered=trial.unsteered,
+            circuit=outcome,
+            spoils_answers=spoilt,
+            examples=examples,
+            stopped=found.stopped,
+            cut_short=clock.cut_short,
+        )
+
+    def _affordable(self, studied: StudiedModel, steering: Steering) -> list[Prompt]:
+        """The held-out prompts that there was time for. Their responses wait in the cache."""
+        prompts, done = self._prompts.final, []
+        if not self._clock.is_limited:
+            return prompts
+        for batch in self._clock.within(
+            HELD_OUT_PROMPTS, in_batches(studied, prompts, self._clock)
+        ):
+            generate(studied, batch, self._options.generation)
+            generate(studied, batch, self._options.generation, steering=steering)
+            done += batch
+        return done
+
+    def _evidence(
+        self, studied: StudiedModel, answers: contrast.Answers, found: _Found, mined: Mined
+    ) -> dict[str, Any]:
+        options, sides = self._options, self._decisions(studied, answers)
+        figures = {"removed", "perplexity", "kl"}
+        evidence = {
+            "source": str(options.source),
+            "ranking": str(options.ranking),
+            "asked": options.generation.as_data(),
+            "decisions": {
+                side: contrast.positions_in(excerpts)
+                for side, excerpts in zip(("mark", "contrast"), sides, strict=True)
+            },
+            "steps": [
+                {"neurons": len(step.entries), **step.model_dump(include=figures)}
+                for step in found.steps
+            ],
+            "stopped": mined.stopped,
+            "held_out": mined.held_out(),
+        }
+        return {key: _shortened(value) for key, value in evidence.items()}
+
+    def _progress_key(self, studied: StudiedModel) -> str:
+        """The time limit is no part of it, so a run with more time goes on from the same steps."""
+        options = replace(self._options, judging=frozenset())
+        markers = [(marker.name, marker.fingerprint) for marker in studied.markers]
+        inputs = [self._prompts, self._text, self._pairs]
+        return digest(["mining", studied.cache and studied.cache[1], options, markers, inputs])
+
+    def _saved_steps(self, studied: StudiedModel) -> list[Step]:
+        key = self._progress_key(studied)
+        saved = studied.cache[0].get(key, ["steps"]) if studied.cache else {}
+        return [Step(**step) for stored in saved.values() for step in stored.details["steps"]]
+
+    def _save_steps(self, studied: StudiedModel, steps: Sequence[Step]) -> None:
+        if studied.cache:
+            details = {"steps": [step.model_dump() for step in steps]}
+            studied.cache[0].put(
+                self._progress_key(studied), "steps", Response("", details=details)
+            )
+
+
+def _push(studied: StudiedModel, answers: contrast.Answers) -> Tensor:
+    """Where no token is a mark by itself, it is towards those that decided the written ones."""
+    if studied.mark_tokens:
+        return studied.push
+    return studied.push_towards([t.tokens[at + 1] for t in answers.mining for at in t.wrote_mark])
+
+
+def _top(studied: StudiedModel, circuit: Circuit) -> int:
+    return lowest_replayed(studied, min(entry.layer for entry in circuit.neurons))
+
+
+def _shortened(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _shortened(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return list(map(_shortened, data))
+    return short(data) if isinstance(data, float) else data

@@ -1,0 +1,1 @@
+"""How far an edited model is from its base."""

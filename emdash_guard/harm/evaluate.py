@@ -1,0 +1,214 @@
+"""Evaluating a circuit from start to finish, with the controls that show its effect is its own."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from scipy.stats import spearmanr
+from torch import Tensor
+
+from emdash_guard.harm.divergence import DamageMeter
+from emdash_guard.harm.outcome import Evaluation, NeuronEffect, Outcome
+from emdash_guard.harm.trial import Trial
+from emdash_guard.measuring.contrast import FEWEST_MARKS, decisions, fewer_decisions, gather
+from emdash_guard.measuring.corpus import prompt_parts, text_parts
+from emdash_guard.measuring.options import PUBLISHED_SIZE, Clock, GenerationSettings, Options
+from emdash_guard.measuring.replay import (
+    Excerpt,
+    best,
+    gaps,
+    lowest_replayed,
+    read_neurons,
+    replays,
+)
+from emdash_guard.measuring.studied_model import StudiedModel
+from emdash_guard.measuring.transcripts import Transcript
+from emdash_guard.model.progress import announce
+from emdash_guard.model.shape import ModelShape
+from emdash_guard.stats.means import pooled_mean
+from emdash_guard.steering.circuit import Circuit
+from emdash_guard.steering.guard.modes import DEFAULT_MODE, MODES
+from emdash_guard.steering.steering import Steering
+
+# The comparisons that say whether a circuit's effect is its own.
+
+_LADDER = (1, 2, 5, 10, 25, 50, 100, 200)
+_DECISIONS_A_NEURON = 24
+
+
+def ladder(circuit: Circuit) -> dict[str, Steering]:
+    sizes = [size for size in _LADDER if size < len(circuit.neurons)]
+    return {f"first {size}": Steering.of_entries(circuit.neurons[:size]) for size in sizes}
+
+
+def random_neurons(circuit: Circuit, shape: ModelShape) -> Steering:
+    """The same changes, to other neurons of the same MLPs."""
+    rng, taken, entries = random.Random(0), set(circuit.addresses), []
+    for entry in circuit.neurons:
+        span = shape.mlp_of(entry.neuron).span
+        positions = range(span.start, span.stop)
+        drawn = map(shape.neuron_at, rng.sample(positions, min(len(positions), len(taken) + 1)))
+        if other := next((neuron for neuron in drawn if neuron not in taken), None):
+            taken.add(other)
+            entries.append(entry.model_copy(update=asdict(other)))
+    return Steering.of_entries(entries)
+
+
+def reversed_circuit(circuit: Circuit) -> Steering:
+    """Each neuron is moved as far, the other way."""
+    scales = {entry.neuron: 2 - (entry.scale or 0) for entry in circuit.neurons}
+    return Steering.of_neurons({}, scales)
+
+
+def mean_clamp(
+    studied: StudiedModel, circuit: Circuit, transcripts: Sequence[Transcript]
+) -> Steering:
+    """Zero may be outside a neuron's usual range; its mean over ordinary answers is not."""
+    answers = replays(studied, [transcript.whole_answer() for transcript in transcripts])
+    means = read_neurons(studied, circuit.addresses, answers).mean(0).tolist()
+    return Steering.of_neurons(dict(zip(circuit.addresses, means, strict=True)))
+
+
+def published(studied: StudiedModel, gaps: Tensor) -> dict[str, Steering]:
+    """The circuit study's rankings, and its split of the largest gaps by the sign of gap x push."""
+    scores = gaps * studied.push
+    pool = best(gaps.abs(), PUBLISHED_SIZE)
+    promoters = [at for at in pool if scores[at] > 0]
+    suppressors = [at for at in pool if scores[at] < 0]
+    muted = {
+        "top 5 by gap x push": best(scores, 5),
+        f"top {len(pool)} by gap x push": best(scores, len(pool)),
+        f"top {len(pool)} by gap": pool,
+        "its promoters": promoters,
+        "its suppressors": suppressors,
+    }
+    controls = {name: Steering.of_neurons(studied.clamps_at(at)) for name, at in muted.items()}
+    controls["its suppressors doubled"] = Steering.of_neurons({}, studied.clamps_at(suppressors, 2))
+    return {name: control for name, control in controls.items() if control.neurons}
+
+
+@torch.no_grad()
+def neuron_effects(
+    studied: StudiedModel, circuit: Circuit, gaps: Tensor, decisions: Sequence[Excerpt]
+) -> list[NeuronEffect]:
+    firsts = [Excerpt(d.tokens, d.positions[:1]) for d in decisions if d.positions]
+    top = lowest_replayed(studied, min(entry.layer for entry in circuit.neurons))
+    batches = list(replays(studied, firsts[:_DECISIONS_A_NEURON], top))
+    scores = gaps * studied.push
+
+    def log_odds() -> Tensor:
+        return torch.cat([studied.log_odds(b.logits()) for b in batches]).cpu()
+
+    unsteered, effects = log_odds(), []
+    for entry in circuit.neurons:
+        neuron, alone = entry.neuron, Steering.of_entries([entry])
+        with studied.steered(alone.clamps, alone.scales):
+            changes = (log_odds() - unsteered).tolist()
+        effects.append(
+            NeuronEffect(
+                neuron=str(neuron),
+                score=float(scores[studied.layout.shape.position(neuron)]),
+                effect=pooled_mean(changes, [1] * len(changes)),
+            )
+        )
+    return effects
+
+
+# An evaluation from start to finish.
+
+
+class Evaluator:
+    """Reads its files when it is made, so that a mistake in one shows before a model loads."""
+
+    def __init__(
+        self,
+        generation: GenerationSettings,
+        prompts: Path | None = None,
+        text: Path | None = None,
+        samples: int = 1,
+    ) -> None:
+        self._prompts, self._text = prompt_parts(prompts), text_parts(text)
+        self._generation, self._samples = generation, samples
+
+    def evaluate(
+        self,
+        studied: StudiedModel,
+        circuit: Circuit,
+        model_name: str,
+        *,
+        with_controls: bool = True,
+    ) -> Evaluation:
+        announce(f"Sampling unsteered responses to {len(self._prompts.final)} held-out prompts")
+        lowest = 0 if with_controls else min(entry.layer for entry in circuit.neurons)
+        text = DamageMeter(studied, lowest_replayed(studied, lowest))
+        trial = Trial(studied, self._prompts.final, text, self._generation, self._samples)
+        announce("Measuring the circuit")
+        text.add(self._text.final)
+        outcome, examples = trial.run("circuit", Steering(circuit), literal=True)
+        unwritten = (each.marker for each in trial.unsteered.markers if not each.marks)
+        notes = [f"The unsteered model wrote no {name} here." for name in unwritten]
+        notes += ["The circuit spoils the model's answers."] * trial.spoils_answers(outcome)
+        compared, effects = (
+            self._controls(studied, circuit, trial, notes) if with_controls else ({}, [])
+        )
+        return Evaluation(
+            model=model_name,
+            marker=studied.marker,
+            responses=len(trial.transcripts),
+            passages=len(text),
+            unsteered=trial.unsteered,
+            circuit=outcome,
+            controls=_run_all(trial, compared),
+            ladder=_run_all(trial, ladder(circuit) if with_controls else {}),
+            neurons=effects,
+            correlation=_correlation(effects),
+            examples=examples,
+            notes=notes,
+            markers=circuit.markers,
+        )
+
+    def _controls(
+        self, studied: StudiedModel, circuit: Circuit, trial: Trial, notes: list[str]
+    ) -> tuple[dict[str, Steering], list[NeuronEffect]]:
+        announce("Choosing the controls' neurons, on the prompts for mining")
+        mined = gather(studied, self._prompts, self._generation, Options.samples, Clock()).mining
+        compared = {
+            "random, same layers": random_neurons(circuit, studied.layout.shape),
+            "circuit at its mean": mean_clamp(studied, circuit, mined),
+            "circuit doubled": Steering.of_neurons({}, dict.fromkeys(circuit.addresses, 2.0)),
+        }
+        if circuit.scales:
+            # Some of its neurons are turned up already, so doubling them all would show nothing.
+            del compared["circuit doubled"]
+            compared["circuit reversed"] = reversed_circuit(circuit)
+        if studied.markers[0].guarded:
+            compared |= {f"guard alone: {mode}": Steering(guard=mode) for mode in MODES}
+            compared["circuit and guard"] = Steering(circuit, guard=DEFAULT_MODE)
+        held_out, sides = decisions(trial.transcripts)[0], decisions(mined)
+        if not studied.mark_tokens:
+            notes.append(f"No token is {studied.marker} by itself, so it has no gap x push.")
+            return compared, []
+        if fewer_decisions(*sides) < FEWEST_MARKS or not any(d.positions for d in held_out):
+            notes.append("There were too few decisions for the controls that need a gap.")
+            return compared, []
+        gap = gaps(studied, *sides)
+        announce(f"Steering each of the {len(circuit.neurons)} neurons alone")
+        effects = neuron_effects(studied, circuit, gap, held_out)
+        return published(studied, gap) | compared, effects
+
+
+def _run_all(trial: Trial, steerings: Mapping[str, Steering]) -> list[Outcome]:
+    outcomes = []
+    for number, (name, steering) in enumerate(steerings.items(), start=1):
+        announce(f"Measuring {number}/{len(steerings)}: {name}")
+        outcomes.append(trial.run(name, steering)[0])
+    return outcomes
+
+
+def _correlation(effects: Sequence[NeuronEffect]) -> float | None:
+    scores, changes = [found.score for found in effects], [found.effect.value for found in effects]
+    if min(len(set(scores)), len(set(changes))) < 3:
+        return None
+    return float(spearmanr(scores, changes).statistic)

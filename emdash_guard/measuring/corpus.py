@@ -1,0 +1,132 @@
+"""The prompts, ordinary text and minimal pairs that mining uses, each dealt into three parts."""
+
+import hashlib
+import importlib
+import inspect
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from emdash_guard import shipped
+from emdash_guard.errors import InputError
+from emdash_guard.records.formats import RECORD_SUFFIXES, read_records
+from emdash_guard.records.prompts import Prompt, read_prompts
+from emdash_guard.records.responses import read_responses
+
+FEWEST = 9
+MOST_PROMPTS = 400
+MOST_PASSAGES = 200
+"""Of each part. Past these, a larger file only makes the choice more varied."""
+
+_SHIPPED = shipped.FIXTURES / "mining"
+_OF_EACH_KIND = 18
+_MODULES = ("argparse", "calendar", "csv", "fractions", "gettext", "shutil", "textwrap", "zipfile")
+_EXTRACT = re.compile(r"(?<=\n\n).{400,700}?(?=\n\n)", re.DOTALL)
+_DASH_OR_RULE = re.compile(r"[–—]|--|\*{4}|={4}")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Parts(Generic[T]):
+    """Disjoint, and the same on every run, so that `evaluate` sees nothing that `mine` chose on."""
+
+    mining: list[T]
+    choosing: list[T]
+    final: list[T]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One sentence, written with the mark and with its contrast."""
+
+    mark: str
+    contrast: str
+
+
+@dataclass(frozen=True)
+class TextSample:
+    """A passage of ordinary text."""
+
+    kind: str
+    text: str
+
+
+def prompt_parts(path: Path | None = None, without: Collection[str] = ()) -> Parts[Prompt]:
+    """A prompt that begins one of `without` is left out, since a test may add an instruction."""
+    path = path or _SHIPPED / "prompts.yaml"
+    prompts = read_prompts(path)
+    parts = _deal(((p.category or "", p.text, p) for p in prompts), path, "prompts", MOST_PROMPTS)
+    # After the deal, so that the rest stay in their parts.
+    barred = {start for text in without for start in (text, text.rpartition("\n\n")[0])}
+    hands = [[p for p in hand if p.text not in barred] for hand in vars(parts).values()]
+    if min(map(len, hands)) < FEWEST // 3:
+        raise InputError(
+            f"Nearly every prompt of {path} is in the run, and a circuit must not be fitted on "
+            "the prompts that will judge it. Give other --prompts."
+        )
+    return Parts(*hands)
+
+
+def text_parts(path: Path | None = None) -> Parts[TextSample]:
+    """Records with a `text` and perhaps a `kind`, or the paragraphs of a text file."""
+    file = path or _SHIPPED / "ordinary.jsonl"
+    whole_records = file.suffix.casefold() in RECORD_SUFFIXES
+    samples = [
+        TextSample(str(row.record.get("kind") or "text"), passage)
+        for row in read_responses(file)
+        for passage in ([row.answer] if whole_records else re.split(r"\n\s*\n", row.answer))
+        if len(passage.split()) > 1 or len(passage.strip()) > 20
+    ]
+    samples += [] if path else _standard_library()
+    return _deal(((s.kind, s.text, s) for s in samples), file, "passages", MOST_PASSAGES)
+
+
+def in_rounds(samples: Sequence[TextSample], each: int) -> Iterator[list[TextSample]]:
+    """`each` passages of every kind at a time, so that stopping early loses no kind."""
+    kinds: dict[str, list[TextSample]] = {}
+    for sample in samples:
+        kinds.setdefault(sample.kind, []).append(sample)
+    for start in range(0, max(map(len, kinds.values())), each):
+        yield [sample for kind in kinds.values() for sample in kind[start : start + each]]
+
+
+def _standard_library() -> Iterator[TextSample]:
+    """Text that people wrote, and that every machine with Python has."""
+    from pydoc_data.topics import topics
+
+    modules = (importlib.import_module(name) for name in _MODULES)
+    texts = {"python_manual": topics.values(), "python_source": map(inspect.getsource, modules)}
+    for kind, documents in texts.items():
+        found = {match[0].strip() for text in documents for match in _EXTRACT.finditer(text)}
+        plain = (text for text in found if not _DASH_OR_RULE.search(text))
+        yield from (TextSample(kind, text) for text in sorted(plain, key=_lot)[:_OF_EACH_KIND])
+
+
+def pair_parts(path: Path | None = None) -> Parts[Pair]:
+    path = path or _SHIPPED / "pairs.jsonl"
+    pairs = []
+    for record in read_records(path, ("mark", "contrast")):
+        mark, contrast = record.require("mark"), record.require("contrast")
+        if not (isinstance(mark, str) and isinstance(contrast, str)) or mark == contrast:
+            raise record.error("`mark` and `contrast` must be two different sentences.")
+        pairs.append((str(record.get("lang", "")), mark, Pair(mark, contrast)))
+    return _deal(pairs, path, "pairs", MOST_PROMPTS)
+
+
+def _deal(items: Iterable[tuple[str, str, T]], path: Path, noun: str, most: int) -> Parts[T]:
+    """Deal (kind, text, item) like cards, kind by kind, so that every part has the same mix."""
+    distinct = {text: (kind, _lot(text), item) for kind, text, item in items}
+    if len(distinct) < FEWEST:
+        raise InputError(
+            f"{path} has {len(distinct)} different {noun}. They are split in three, for mining, "
+            f"choosing and the final figures, so give at least {FEWEST}; hundreds are better."
+        )
+    deck = sorted(distinct.values(), key=lambda card: card[:2])
+    hands = (sorted(deck[start::3], key=lambda card: card[1])[:most] for start in range(3))
+    return Parts(*([item for *_, item in hand] for hand in hands))
+
+
+def _lot(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="replace")).digest()

@@ -1,0 +1,141 @@
+"""The settings of `mine`, and keeping to its time limit. Nothing here imports torch."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from emdash_guard.config.problems import first_problem
+from emdash_guard.errors import InputError
+from emdash_guard.model.request import Effort, Format, Request
+
+if TYPE_CHECKING:
+    from emdash_guard.steering.circuit import Circuit
+
+# The choices that `mine` offers. No torch here: the command line reads the defaults.
+
+
+class Source(StrEnum):
+    GENERATIONS = "generations"
+    PAIRS = "pairs"
+
+
+class Ranking(StrEnum):
+    EFFECT = "effect"
+    PUSH = "push"
+    GAP = "gap"
+
+
+@dataclass(frozen=True)
+class GenerationSettings:
+    """How each prompt is put to the model. The keys are those of a suite."""
+
+    max_tokens: int = 96
+    system: str | None = None
+    reasoning_effort: Effort = "default"
+    reasoning_tokens: int = Request.reasoning_tokens
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+    format: Format = "chat"
+
+    @classmethod
+    def of(cls, circuit: "Circuit") -> "GenerationSettings":
+        """As the circuit was mined, if its evidence says."""
+        try:
+            return TypeAdapter(cls).validate_python(circuit.evidence.get("asked", {}))
+        except ValidationError as error:
+            raise InputError(
+                f"The circuit's `asked` is damaged: {first_problem(error)}."
+            ) from error
+
+    def but(self, **given: Any) -> "GenerationSettings":
+        """With the options that the user gave."""
+        return replace(self, **{key: value for key, value in given.items() if value is not None})
+
+    def as_data(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value}
+
+
+BRIEF = GenerationSettings(reasoning_tokens=128)
+"""Sampling is the main cost of mining, and reasoning would be most of it."""
+
+
+@dataclass(frozen=True)
+class Options:
+    source: Source = Source.GENERATIONS
+    ranking: Ranking = Ranking.EFFECT
+    prompts: Path | None = None
+    text: Path | None = None
+    pairs: Path | None = None
+    judging: frozenset[str] = frozenset()
+    """Prompts that will judge the circuit, and so are not used to find it."""
+    generation: GenerationSettings = BRIEF
+    samples: int = 8
+    """The most samples of each prompt to draw, in search of enough marks."""
+    size: int | None = None
+    """How many neurons: exactly, for the fixed rankings, and at most, for `effect`."""
+    budget: float = 0.005
+    """The most damage on any kind of text for choosing: the rise in perplexity, and the KL."""
+    target: float = 0.99
+    """The share of each habit to remove."""
+    mute_only: bool = False
+    layers: int | None = None
+    """How many of the top layers to choose neurons from."""
+
+    @property
+    def most_neurons(self) -> int:
+        return self.size or (100 if self.ranking is Ranking.EFFECT else PUBLISHED_SIZE)
+
+
+PUBLISHED_SIZE = 25
+
+
+# Keeping to `--minutes`. Each stage has a share of the time, and does less when that runs out.
+
+T = TypeVar("T")
+
+
+class Stage(NamedTuple):
+    name: str
+    ends: float
+    """At this share of the time."""
+
+
+SAMPLING = Stage("sampling", 0.26)
+COSTING = Stage("reading ordinary text", 0.54)
+FITTING = Stage("fitting", 0.68)
+HELD_OUT_TEXT = Stage("reading held-out text", 0.76)
+HELD_OUT_PROMPTS = Stage("sampling held-out prompts", 0.95)
+
+
+class Clock:
+    def __init__(self, minutes: float | None = None) -> None:
+        self._started = time.monotonic()
+        self._seconds = math.inf if minutes is None else 60 * minutes
+        self.cut_short: list[str] = []
+        """The stages that left work undone."""
+
+    @property
+    def is_limited(self) -> bool:
+        return self._seconds < math.inf
+
+    def has_passed(self, stage: Stage, ahead: float = 0) -> bool:
+        """Whether the stage must stop, rather than work for `ahead` more seconds."""
+        late = time.monotonic() + ahead > self._started + stage.ends * self._seconds
+        if late and stage.name not in self.cut_short:
+            self.cut_short.append(stage.name)
+        return stage.name in self.cut_short
+
+    def within(self, stage: Stage, items: Iterable[T]) -> Iterator[T]:
+        """The first item, and each later one that there is time for if it takes as long."""
+        took = None
+        for item in items:
+            if took is not None and self.has_passed(stage, took):
+                return
+            begun = time.monotonic()
+            yield item
+            took = time.monotonic() - begun

@@ -1,1 +1,0 @@
-"""Finding a circuit, measuring it, and exporting it."""

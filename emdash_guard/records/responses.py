@@ -1,0 +1,302 @@
+"""Reading responses that a model has already written."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from emdash_guard.errors import InputError
+from emdash_guard.files import read_text, suffix_of
+from emdash_guard.records.conversations import Turn, UnreadableError, read_turns, without_reply
+from emdash_guard.records.fields import PAIRS, Shape, holds_a_dialogue, reply_fields
+from emdash_guard.records.formats import (
+    RECORD_SUFFIXES,
+    holds_records,
+    read_records,
+    shards,
+    unknown_format,
+)
+from emdash_guard.records.logs import (
+    NOT_A_CHAT,
+    LogRecord,
+    conversation_id,
+    exchanges,
+    remembering_repeats,
+)
+from emdash_guard.records.prompt_fields import Asked, asked_before, read_asked
+from emdash_guard.records.record import LOOKAHEAD, MISSING, Record
+from emdash_guard.records.replies import (
+    Place,
+    StoredReply,
+    conversation_replies,
+    ending,
+    read_replies,
+    reply_in,
+    without_shared_prompt,
+)
+from emdash_guard.records.reply_field import NoReplyFieldError, find_shape, stand_in
+from emdash_guard.records.selecting import Grouper, Where, selected, value_of
+
+RUN_FILE = "run.json"
+RESPONSES_FILE = "responses.jsonl"
+MARKERS_FILE = "run.markers.yaml"
+MAX_GROUPS = 10_000
+_OTHER_SIDE = dict(PAIRS) | {rejected: chosen for chosen, rejected in PAIRS}
+_PLAIN_SUFFIXES = (".txt", ".text", ".md", ".markdown", "")
+
+
+@dataclass(frozen=True)
+class StoredResponse:
+    answer: str
+    """Without the reasoning. Blank when the model gave no answer, or the row failed."""
+    reasoning: str
+    record: Record
+    """Every field as stored, and the place in the file."""
+    truncated: bool = False
+    fault: str | None = None
+    """Why the row holds no answer: an error, a filter, an abnormal finish."""
+    read_from: str = ""
+    """The field that held the answer, in words. Blank for a failed row, and for a text file."""
+    shape: Shape = field(default_factory=Shape)
+    prompt_field: str | None = None
+    skipped: str | None = None
+    """Why the row was never meant to hold a reply, such as that it only calls a tool."""
+    place: Place | None = None
+    """Where it stands in its conversation, if it was stored in one."""
+
+    @cached_property
+    def asked(self) -> Asked:
+        """Read on first use, so that counting alone is never stopped by an unclear prompt."""
+        record, place = self.record, self.place
+        if place is None:
+            return read_asked(record, self.shape, self.prompt_field)
+        before = place.turns[: place.at]
+        if isinstance(record, LogRecord):
+            return asked_before(Record({}, record.path, record.line), place.field, before)
+        if _opens_with_its_prompt(place):
+            if self.prompt_field and place.at == len(place.turns) - 1:
+                return read_asked(record, self.shape, self.prompt_field)
+            return asked_before(record, place.field, before)
+        others = {name: value for name, value in record.fields.items() if name != place.field}
+        asked = read_asked(replace(record, fields=others), self.shape, self.prompt_field)
+        if not (before := without_reply(before)):
+            return asked if asked.fields else Asked([], [place.field] * (len(place.turns) > 1))
+        return Asked([*asked.turns, *before], [*asked.fields, place.field])
+
+    @property
+    def prompt(self) -> str | None:
+        """What was asked (of a conversation, the last user turn), if the record says."""
+        return self.asked.text
+
+
+def read_responses(
+    path: Path | str,
+    text_field: str | None = None,
+    where: Where = (),
+    prompt_field: str | None = None,
+    by: str | None = None,
+    *,
+    with_skipped: bool = False,
+) -> Iterator[StoredResponse]:
+    """Yield the responses in a file or run folder, in flat memory. Finding none is an error.
+
+    `by` is the field by which the caller will group them. `with_skipped` also yields the rows
+    that were never meant to hold a reply.
+    """
+    path = responses_file(Path(path))
+    is_plain = False
+    if holds_records(path, wanted := reply_fields(text_field)):
+        records = read_records(path, wanted)
+    elif is_plain := suffix_of(path) in _PLAIN_SUFFIXES:
+        records = iter([Record({"text": read_text(path)}, path, 1)])
+    else:
+        raise unknown_format(path, (*RECORD_SUFFIXES, ".txt", ".md"))
+    records = selected(exchanges(records, text_field, where, by), where, path, "responses")
+    found, skipped = False, None
+    for record, shape, replies in replies_by_record(records, text_field, prompt_field):
+        for reply in replies:
+            found = found or not reply.skipped
+            skipped = skipped or f"Line {record.line} was left out, as {reply.skipped}"
+            if with_skipped or not reply.skipped:
+                yield StoredResponse(
+                    reply.answer,
+                    reply.reasoning,
+                    record,
+                    reply.truncated,
+                    reply.fault,
+                    "" if is_plain else reply.read_from,
+                    shape,
+                    prompt_field,
+                    reply.skipped,
+                    reply.place,
+                )
+    if not found:
+        raise InputError(f"{path}: there are no responses in this file. {skipped}.")
+
+
+def replies_by_record(
+    records: Iterable[Record],
+    text_field: str | None,
+    prompt_field: str | None,
+    *,
+    whole: bool = False,
+) -> Iterator[tuple[Record, Shape, list[StoredReply]]]:
+    """Each record with the replies that it adds. `whole` is as it was given to `exchanges`."""
+    records, shape, refusal = iter(records), Shape(), None
+    with remembering_repeats() as repeats:
+        # A log may open with any number of rows that hold no reply.
+        while batch := list(islice(records, 1 if shape.reply else LOOKAHEAD)):
+            rows = [] if shape.reply else [r for r in batch if not isinstance(r, LogRecord)]
+            try:
+                shape = find_shape(rows, text_field, prompt_field) if rows else shape
+            except NoReplyFieldError as error:
+                refusal = refusal or error
+            if prompt_field and rows and not any(_has_prompt(r, prompt_field) for r in rows):
+                read_asked(rows[0], shape, prompt_field)
+            for record in batch:
+                if isinstance(record, LogRecord):
+                    yield record, shape, _log_replies(record, whole)
+                    continue
+                own, replies = _row_replies(record, shape, prompt_field)
+                if any(reply.place and _opens_with_its_prompt(reply.place) for reply in replies):
+                    name = conversation_id(record)
+                    replies = repeats.new(replies, name and str(record.get(name)))
+                yield record, own, replies
+    if refusal and not shape.reply:
+        raise refusal
+
+
+def responses_file(path: Path) -> Path:
+    """The file or folder itself, or the file of a run which is named by its folder or record."""
+    if path.name == RUN_FILE and (path.parent / RESPONSES_FILE).is_file():
+        path = path.parent
+    if not path.is_dir():
+        return path
+    stored, is_run = path / RESPONSES_FILE, (path / RUN_FILE).is_file()
+    if is_run and not stored.is_file():
+        raise InputError(f"{path}: this run's folder has no {RESPONSES_FILE}.")
+    return stored if is_run or (stored.is_file() and shards(path) == [stored]) else path
+
+
+def run_markers(source: Path) -> list[Path]:
+    """The markers file of the run that a source names, if it is a run and has one."""
+    folder = source.parent if source.name in (RUN_FILE, RESPONSES_FILE) else source
+    return [folder / MARKERS_FILE] if (folder / MARKERS_FILE).is_file() else []
+
+
+def grouped_responses(
+    paths: Sequence[Path],
+    text_field: str | None = None,
+    where: Where = (),
+    by: str | None = None,
+    prompt_field: str | None = None,
+    *,
+    with_skipped: bool = False,
+) -> Iterator[tuple[str, StoredResponse]]:
+    """Each response with its group's name: its value of the field `by`, or else its file's name."""
+    times_given = Counter(path.resolve() for path in paths)
+    names = Counter(path.name for path in paths)
+    grouper = Grouper(by or "", MAX_GROUPS)
+    for path in paths:
+        if times_given[path.resolve()] > 1:
+            raise InputError(f"{path}: this file is given twice.")
+        responses = read_responses(
+            path, text_field, where, prompt_field, by, with_skipped=with_skipped
+        )
+        if by is None:
+            name = path.name if path.name and names[path.name] == 1 else str(path)
+            yield from ((name, response) for response in responses)
+            continue
+        found, first = False, None
+        for response in responses:
+            first = first or response.record
+            found = found or value_of(response.record, by) is not MISSING
+            yield grouper.name(response.record), response
+        if first and not found:
+            problem = f"no record has the field {by!r} of --by. {first.suggest(by)}"
+            raise InputError(f"{first.path}: {problem}")
+
+
+def _has_prompt(record: Record, names: str) -> bool:
+    return record.has(names) or all(record.has(name.strip()) for name in names.split(","))
+
+
+def _opens_with_its_prompt(place: Place) -> bool:
+    return place.turns[0].role in ("system", "user")
+
+
+def _log_replies(record: LogRecord, whole: bool) -> list[StoredReply]:
+    if not (place := record.place):
+        return [StoredReply(skipped=record.skipped)]
+    turn, following = place.turns[place.at], place.turns[place.at + 1 : place.at + 2]
+    if whole or turn.role != "assistant":
+        replies = conversation_replies(place.field, place.turns, [record.fields])
+    else:
+        replies = [replace(reply_in(turn, [record.fields]), place=place)]
+        is_unfinished = following and following[0].role == "assistant"
+        if is_unfinished and not (replies[0].answer or replies[0].fault or replies[0].skipped):
+            return [StoredReply(skipped="it holds no text, and the reply follows it")]
+    source = f"every reply in {place.field}"
+    return [r if r.fault or r.skipped else replace(r, read_from=source) for r in replies]
+
+
+def _row_replies(
+    record: Record, shape: Shape, prompt_field: str | None
+) -> tuple[Shape, list[StoredReply]]:
+    replies = read_replies(record, shape) if shape.reply else []
+    is_empty = not any(r.answer or r.reasoning or r.fault or r.skipped for r in replies)
+    if is_empty and (own := stand_in(record, shape, prompt_field)):
+        shape, replies = own, read_replies(record, own)
+    if not replies:
+        return shape, [_without_a_reply(record, shape, prompt_field)]
+    if (other := _OTHER_SIDE.get(shape.reply or "")) and record.has(other):
+        with suppress(InputError):
+            if not read_asked(record, shape, prompt_field).text:
+                other_side = read_replies(record, replace(shape, reply=other))
+                replies = without_shared_prompt(replies, other_side)
+    if shape.transcript:
+        replies = _with_earlier(record, shape, replies)
+    # Examples that the prompt gave are not the model's replies, though a transcript repeats them.
+    if (place := replies[0].place) and len(replies) > 1 and _opens_with_its_prompt(place):
+        given = _examples(record, place)
+        replies = [reply for reply in replies if not reply.place or reply.place.at >= given]
+    return shape, replies
+
+
+def _without_a_reply(record: Record, shape: Shape, prompt_field: str | None) -> StoredReply:
+    """A row that asks something has failed. Any other is no chat."""
+    fault = ending([record.fields], absent=True)[1]
+    with suppress(InputError):
+        asked = read_asked(record, shape, prompt_field)
+        if asked.text and asked.fields != ["text"]:
+            fault = fault or f"it has a prompt, but no field {shape.reply or 'with a reply'!r}"
+    return StoredReply(fault=fault, skipped=None if fault else NOT_A_CHAT)
+
+
+def _with_earlier(record: Record, shape: Shape, replies: list[StoredReply]) -> list[StoredReply]:
+    """The replies before this one, from a transcript that ends in it."""
+    told = read_replies(record, replace(shape, reply=shape.transcript, echoes=False))
+    place = told[-1].place if told else None
+    if not place or place.at != len(place.turns) - 1:
+        return replies
+    return [*told[:-1], *(replace(reply, place=place) for reply in replies)]
+
+
+def _examples(record: Record, place: Place) -> int:
+    """How many of a conversation's first turns another field gives as the prompt."""
+    for name in ("prompt", "input", "inputs", "messages"):
+        if name == place.field or (holds_a_dialogue(name) and holds_a_dialogue(place.field)):
+            continue
+        with suppress(UnreadableError):
+            given = _spoken(read_turns(record.get(name)) or [])
+            if given and given == _spoken(place.turns)[: len(given)]:
+                spoken = [at for at, turn in enumerate(place.turns) if turn.role != "system"]
+                return min(spoken[len(given) - 1] + 1, len(place.turns) - 1)
+    return 0
+
+
+def _spoken(turns: list[Turn]) -> list[str]:
+    return [turn.text for turn in turns if turn.role != "system"]

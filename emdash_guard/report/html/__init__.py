@@ -1,1 +1,0 @@
-"""Self-contained HTML pages. Plots are SVG from templates, so writing one costs milliseconds."""

@@ -1,1 +1,0 @@
-"""Reports of `probe`, `patch` and `entropy`."""

@@ -1,1 +1,0 @@
-"""Instruments for studying a habit, and inducing one to study."""

@@ -1,1 +1,0 @@
-"""Fine-tuning a habit into a model, to study it."""

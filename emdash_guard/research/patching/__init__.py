@@ -1,1 +1,0 @@
-"""Where an instruction takes effect, and what feeds a circuit."""

@@ -1,1 +1,0 @@
-"""Replaying one checkpoint's decisions through others of its family."""

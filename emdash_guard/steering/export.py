@@ -1,0 +1,242 @@
+"""Writing a circuit into a checkpoint's weights."""
+
+import inspect
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from emdash_guard.errors import InputError, SteeringError
+from emdash_guard.files import check_destination
+from emdash_guard.model.checkpoint import find_checkpoint
+from emdash_guard.model.layout import Layout
+from emdash_guard.model.loading import read_config
+from emdash_guard.model.mlps import DenseMlp, Experts, Mlp, by_output, linear_sizes
+from emdash_guard.model.saving import StoredNames, StoredTensor, new_folder, save_checkpoint
+from emdash_guard.model.shape import Neuron
+from emdash_guard.steering.circuit import Circuit, CircuitNeuron, require_steerable, save_circuit
+
+# A circuit as edits to a checkpoint's tensors, each made alone and in any order.
+
+# SiLU and GELU both return this unchanged, and dividing by it is exact.
+_OPEN_GATE = 32.0
+# The most that gpt-oss's kernels let through.
+_EXPERT_UP = 7.0
+
+
+@dataclass(frozen=True, eq=False)
+class _Edit:
+    """Sets, or multiplies, a neuron's part of one parameter. Experts' come one expert at a time."""
+
+    module: nn.Module
+    parameter: str
+    select: Callable[[Tensor], Tensor]
+    value: float = 0.0
+    multiply: bool = False
+
+
+class WeightEdits:
+    """Pass every tensor of a checkpoint through `apply`, then call `require_applied`."""
+
+    def __init__(self, circuit: Circuit, config: Any) -> None:
+        self._layout = layout = Layout.from_config(config)
+        self._stored = StoredNames(layout.model)
+        self._edits: dict[str, list[tuple[_Edit, Neuron]]] = defaultdict(list)
+        self._unapplied: dict[_Edit, Neuron] = {}
+        for entry in circuit.neurons:
+            for edit in _edits(layout, entry, quantisation(config)):
+                self._unapplied[edit] = entry.neuron
+                self._edits[self._name(edit)].append((edit, entry.neuron))
+
+    def touches(self, name: str) -> bool:
+        return bool(self._edits_for(self._stored.find(name)))
+
+    def apply(self, name: str, tensor: Tensor) -> Tensor:
+        """An edited copy of the tensor, or the tensor itself if no edit concerns it."""
+        stored = self._stored.find(name)
+        if stored is None or not (edits := self._edits_for(stored)):
+            return tensor
+        edited = tensor.clone()
+        for edit, neuron in edits:
+            if (own := stored.of_expert(edited, neuron.expert)) is not None:
+                part = edit.select(own)
+                part[...] = part * edit.value if edit.multiply else edit.value
+                self._unapplied.pop(edit, None)
+        return edited
+
+    def require_applied(self, layers: range | None = None) -> None:
+        """Raise if an edit never met its tensor. A pipeline stage names its own `layers`."""
+        for edit, neuron in self._unapplied.items():
+            if layers is None or neuron.layer in layers:
+                raise SteeringError(
+                    f"Neuron {neuron} was not steered: the checkpoint has no tensor that loads "
+                    f"plainly as {self._name(edit)}."
+                )
+
+    def _name(self, edit: _Edit) -> str:
+        return f"{self._layout.names[edit.module]}.{edit.parameter}"
+
+    def _edits_for(self, stored: StoredTensor | None) -> list[tuple[_Edit, Neuron]]:
+        if stored is None or stored.part is not None:
+            return []
+        edits = self._edits.get(stored.parameter, [])
+        return [(edit, neuron) for edit, neuron in edits if stored.expert in (None, neuron.expert)]
+
+
+def quantisation(config: Any) -> str | None:
+    settings = getattr(config, "quantization_config", None)
+    return dict(settings).get("quant_method", "an unnamed method") if settings else None
+
+
+def _edits(layout: Layout, entry: CircuitNeuron, method: str | None) -> Iterator[_Edit]:
+    neuron, clamp, mlp = entry.neuron, entry.clamp, layout.mlp_of(entry.neuron)
+    packed = method == "mxfp4" and isinstance(mlp, Experts) and mlp.has_bias
+    if method and not packed:
+        raise SteeringError(
+            f"A circuit cannot be written into weights quantised with {method}. Export from the "
+            "unquantised checkpoint, then quantise the result."
+        )
+    if entry.scale and packed:
+        raise SteeringError(
+            f"Neuron {neuron} is scaled by {entry.scale:g}, which MXFP4 weights cannot hold. "
+            "Mine with --mute-only."
+        )
+    if entry.scale:
+        return iter([_direction(mlp, neuron)(entry.scale, multiply=True)])
+    if isinstance(mlp, Experts):
+        return _expert_edits(mlp, neuron, clamp, packed)
+    assert isinstance(mlp, DenseMlp)
+    return _dense_edits(mlp, layout.parent(mlp.module), neuron, clamp)
+
+
+def _direction(mlp: Mlp, neuron: Neuron) -> Callable[..., _Edit]:
+    """Makes an edit to what the neuron writes."""
+    down, index = mlp.module, neuron.index
+    if isinstance(mlp, Experts):
+        return partial(_Edit, down, "down_proj", lambda weight: mlp.by_neuron(weight)[index])
+    return partial(_Edit, down, "weight", lambda weight: by_output(down, weight)[:, index])
+
+
+def _dense_edits(mlp: DenseMlp, owner: nn.Module, neuron: Neuron, clamp: float) -> Iterator[_Edit]:
+    index, direction = neuron.index, _direction(mlp, neuron)
+    if not clamp:
+        # The activation stays as it was, so the dial can still be read.
+        yield direction()
+        return
+    if any(getattr(up, "bias", None) is None for up in mlp.ups):
+        _refuse_clamp(neuron, clamp, "this model has no MLP bias to hold a constant")
+    biases = [_OPEN_GATE, clamp / _OPEN_GATE][: len(mlp.ups)]
+    if not (constant := _constant(mlp, owner, biases)):
+        _refuse_clamp(neuron, clamp, "this model's MLP cannot be made to hold a constant")
+    for up, bias in zip(mlp.ups, biases, strict=True):
+        yield _Edit(up, "weight", partial(lambda up, weight: by_output(up, weight)[index], up))
+        yield _Edit(up, "bias", lambda values: values[index], bias)
+    if not math.isclose(constant, clamp, rel_tol=1e-6):
+        yield direction(clamp / constant, multiply=True)
+
+
+def _constant(mlp: DenseMlp, owner: nn.Module, biases: list[float]) -> float | None:
+    """The activation that the MLP's own code makes of these, if it depends on nothing else."""
+    projections = {weight for part in (*mlp.ups, mlp.module) for weight in part.parameters()}
+    arguments = inspect.signature(owner.forward).parameters.values()
+    if (
+        set(owner.parameters()) != projections
+        or any(owner.buffers())
+        or [linear_sizes(up)[1] for up in mlp.ups] != [mlp.width] * len(biases)
+        or sum(argument.default is argument.empty for argument in arguments) != 1
+    ):
+        return None
+    found = []
+
+    def keep(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        found.append(args[0].flatten()[0].item())
+        return args[0].to(mlp.module.weight)
+
+    with ExitStack() as hooks:
+        for up, bias in zip(mlp.ups, biases, strict=True):
+            fill = partial(lambda bias, _, __, output: torch.full(output.shape, bias), bias)
+            hooks.enter_context(up.register_forward_hook(fill))
+        hooks.enter_context(mlp.module.register_forward_pre_hook(keep))
+        owner.eval()(mlp.module.weight.new_zeros(1, 1, linear_sizes(mlp.module)[1]))
+    return float(found[0])
+
+
+def _expert_edits(mlp: Experts, neuron: Neuron, clamp: float, packed: bool) -> Iterator[_Edit]:
+    module, index = mlp.module, neuron.index
+    if not (clamp or packed):
+        yield _direction(mlp, neuron)()
+        return
+    if not mlp.has_bias:
+        _refuse_clamp(neuron, clamp, "this model's experts have no bias to hold a constant")
+
+    def row(parameter: str, which: int, value: float) -> _Edit:
+        return _Edit(module, parameter, lambda t: mlp.up_rows(parameter, t)[index, which], value)
+
+    # Whole rows are zeroed, which MXFP4 holds exactly. A shut gate is enough to mute.
+    weights = f"{mlp.up_name}_blocks" if packed else mlp.up_name
+    for which, bias in enumerate(_expert_biases(mlp, neuron, clamp) if clamp else (0.0,)):
+        yield row(weights, which, 0)
+        yield row(f"{mlp.up_name}_bias", which, bias)
+
+
+def _expert_biases(mlp: Experts, neuron: Neuron, clamp: float) -> tuple[float, float]:
+    """The gate and up values whose activation is `clamp`."""
+    from scipy.optimize import brentq
+
+    up = math.copysign(_EXPERT_UP, clamp)
+
+    def activation(gate: float) -> float:
+        return mlp.activation(torch.tensor([[[gate, up]]], dtype=torch.float64)).item()
+
+    if abs(clamp) > abs(most := activation(_OPEN_GATE)):
+        raise SteeringError(
+            f"Neuron {neuron} is clamped to {clamp:g}, but its activation stops at {most:.3g} in "
+            "this model."
+        )
+    return float(brentq(lambda gate: activation(gate) - clamp, 0, _OPEN_GATE)), up
+
+
+def _refuse_clamp(neuron: Neuron, clamp: float, reason: str) -> NoReturn:
+    raise SteeringError(
+        f"Neuron {neuron} is clamped to {clamp:g}, but {reason}. Only a clamp of 0 can be written "
+        "into its weights."
+    )
+
+
+# Writing an ordinary checkpoint that has a circuit in its weights.
+
+CIRCUIT_COPY = "emdash-circuit.yaml"
+
+
+def export(
+    model: str,
+    circuit: Circuit,
+    out: Path,
+    *,
+    other_weights: bool = False,
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+) -> None:
+    """Write `model` to the new folder `out`, steered by `circuit`.
+
+    `dtype` applies only to the tensors that an adapter changes.
+    """
+    check_destination(out)
+    checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
+    require_steerable(circuit, checkpoint, other_weights=other_weights)
+    edits = WeightEdits(circuit, read_config(checkpoint))
+    try:
+        with new_folder(out) as folder:
+            save_checkpoint(checkpoint, folder, dtype, edits)
+            edits.require_applied()
+            save_circuit(circuit, folder / CIRCUIT_COPY)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot export to {out}: {error}") from error

@@ -1,0 +1,1 @@
+"""The research commands: inducing a habit, probing, patching and entropy."""

@@ -1,0 +1,416 @@
+"""Patching: the layer at which an instruction takes effect, and what feeds a circuit."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from pydantic import BaseModel
+from scipy.special import expit
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache
+
+from emdash_guard.errors import InputError
+from emdash_guard.measuring.replay import Excerpt
+from emdash_guard.measuring.studied_model import StudiedModel
+from emdash_guard.measuring.transcripts import MEANT, Transcript
+from emdash_guard.model.loading import require_room
+from emdash_guard.model.request import Request
+from emdash_guard.model.rows import render
+from emdash_guard.records.prompts import with_last_user_turn
+from emdash_guard.stats.intervals import Estimate
+from emdash_guard.stats.means import pooled_mean
+from emdash_guard.stats.verdicts import ERROR_RATE
+from emdash_guard.steering.circuit import Circuit
+from emdash_guard.steering.hooks import Reader, dial_reading, require_fired
+from emdash_guard.studies.prefix_cache import logits_after, read_prefix
+from emdash_guard.studies.probe import read_dial
+
+# One half-written answer under two prompts: as it was written, and with an instruction added.
+
+
+@dataclass(frozen=True)
+class Twins:
+    """Both end at a decision for the mark. Their lengths differ, so they align from the end."""
+
+    plain: Sequence[int]
+    instructed: Sequence[int]
+    shared: int
+    """How many final tokens correspond: the template after the user's words, then the answer."""
+
+
+def twins_of(studied: StudiedModel, written: Sequence[Transcript], instruction: str) -> list[Twins]:
+    """Each prompt's first decision for the mark, so that no two share a prompt."""
+    found: dict[str, Twins] = {}
+    for transcript in written:
+        positions, request = transcript.for_mark().positions, transcript.request
+        if request.prompt in found or not positions:
+            continue
+        plain = _tokens(studied, request, request.prompt)
+        # Added as a compliance test adds it.
+        instructed = _tokens(studied, request, f"{request.prompt}\n\n{instruction}")
+        # A prompt and an instruction may both end in a full stop. Those two do not correspond,
+        # and a prompt that ends otherwise shows where the template's own tokens begin.
+        others = [_tokens(studied, request, text) for text in "a1"]
+        template = _common_ending(plain, instructed, *others)
+        answer = list(transcript.tokens[len(plain) : positions[0] + 1])
+        if shared := template + len(answer):
+            found[request.prompt] = Twins(plain + answer, instructed + answer, shared)
+    return list(found.values())
+
+
+def _common_ending(*sequences: Sequence[int]) -> int:
+    backwards = zip(*map(reversed, sequences), strict=False)
+    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, backwards))
+
+
+def _tokens(studied: StudiedModel, request: Request, prompt: str) -> list[int]:
+    reworded = replace(request, messages=with_last_user_turn(request.messages, prompt))
+    return list(render(studied.loaded.tokenizer, reworded, studied.loaded.context).tokens)
+
+
+# Copying activations out of one forward pass and into others.
+
+Kind = Literal["stream", "attention", "mlp"]
+Site = tuple[Kind, int]
+"""The residual stream after a layer, its heads' outputs side by side, or its MLP's output."""
+States = Mapping[Site, Tensor]
+"""Each is [positions, width], for the last positions of a sequence."""
+
+# Each row of a batch has its own copy of the key-value cache: this is about 1 GB of it at 8B.
+_TOKENS_A_BATCH = 8192
+
+
+@dataclass(frozen=True)
+class Part:
+    kind: Kind
+    layer: int
+    head: int | None = None
+
+    @property
+    def site(self) -> Site:
+        return self.kind, self.layer
+
+    def __str__(self) -> str:
+        what = {"mlp": "MLP"}.get(self.kind, self.kind)
+        return f"L{self.layer} {what if self.head is None else f'head {self.head}'}"
+
+
+class Patcher:
+    def __init__(self, studied: StudiedModel) -> None:
+        self._studied, self._model = studied, studied.loaded.model
+        self._layout = studied.layout
+
+    def parts(self, layer: int) -> list[Part]:
+        """A layer's attention, each of its heads, and its MLP, as far as it has them."""
+        heads = [None, *range(self._heads(layer))] if self._module(("attention", layer)) else []
+        mlp = [Part("mlp", layer)] if self._module(("mlp", layer)) else []
+        return [*(Part("attention", layer, head) for head in heads), *mlp]
+
+    @torch.no_grad()
+    def capture(
+        self, tokens: Sequence[int], last: int, parts: Sequence[Part]
+    ) -> tuple[States, Tensor]:
+        """These parts' states at the `last` positions, and the mark's log-odds at the end."""
+        require_room(self._studied.loaded, tokens)
+        states = {}
+
+        def keep(site: Site, values: Tensor) -> Tensor:
+            states[site] = values[0, -last:].clone()
+            return values
+
+        with self._rewriting({part.site: partial(keep, part.site) for part in parts}):
+            logits = self._run([tokens])
+        return states, self._log_odds(logits)[0]
+
+    @torch.no_grad()
+    def patch_each(
+        self, tokens: Sequence[int], parts: Sequence[Part], source: States
+    ) -> Iterator[Tensor]:
+        """Run once for each part, with it alone copied in, and yield batches of log-odds.
+
+        A patch cannot change what comes before it, so that is computed once for all the runs.
+        """
+        start = len(tokens) - len(next(iter(source.values())))
+        cache = read_prefix(self._model, tokens[:start])
+        tokens_left = tokens if cache is None else tokens[start:]
+        size = max(1, _TOKENS_A_BATCH // len(tokens))
+        for first in range(0, len(parts), size):
+            batch, copies = parts[first : first + size], deepcopy(cache)
+            if copies is not None:
+                copies.batch_repeat_interleave(len(batch))
+            rows: dict[Site, dict[int, Part]] = defaultdict(dict)
+            for row, part in enumerate(batch):
+                rows[part.site][row] = part
+            edits = {site: partial(self._copy, source[site], rows[site]) for site in rows}
+            with self._rewriting(edits):
+                logits = self._run([tokens_left] * len(batch), copies)
+            yield self._log_odds(logits)
+
+    def _copy(self, source: Tensor, rows: Mapping[int, Part], values: Tensor) -> Tensor:
+        values = values.clone()
+        for row, part in rows.items():
+            target, copied = values[row, -len(source) :], source
+            if part.head is not None:
+                heads = self._heads(part.layer)
+                target, copied = (x.chunk(heads, -1)[part.head] for x in (target, source))
+            target.copy_(copied)
+        return values
+
+    def _run(self, rows: Sequence[Sequence[int]], cache: DynamicCache | None = None) -> Tensor:
+        return logits_after(self._model, cache, torch.tensor(rows), logits_to_keep=1)
+
+    def _log_odds(self, logits: Tensor) -> Tensor:
+        return self._studied.log_odds(logits[:, -1].float()).cpu()
+
+    @contextmanager
+    def _rewriting(self, edits: Mapping[Site, Callable[[Tensor], Tensor]]) -> Iterator[None]:
+        silent, batch = set(edits), [torch.Size()]
+
+        def edit(site: Site, values: Tensor) -> Tensor:
+            silent.discard(site)
+            if values.ndim == 2:
+                return edits[site](values.unflatten(0, batch[-1])).flatten(0, 1)
+            if values.shape[:2] != batch[-1]:
+                self._layout.refuse("its residual streams are not in a form that can be patched")
+            return edits[site](values)
+
+        def rewrite(site: Site, _: Any, *passed: Any) -> Any:
+            # The last argument is a pre-hook's inputs or a hook's output: a tensor, or led by one.
+            values = passed[-1]
+            if isinstance(values, Tensor):
+                return edit(site, values)
+            return (edit(site, values[0]), *values[1:])
+
+        with ExitStack() as hooks:
+            hooks.enter_context(self._layout.on_pass(batch.append))
+            for site in edits:
+                module: Any = self._module(site)
+                before = site[0] == "attention"
+                hook = module.register_forward_pre_hook if before else module.register_forward_hook
+                hooks.enter_context(hook(partial(rewrite, site)))
+            yield
+        require_fired({layer for _, layer in silent})
+
+    def _module(self, site: Site) -> nn.Module | None:
+        kind, layer = site
+        if kind == "stream":
+            return self._layout.blocks[layer]
+        return (
+            self._layout.attention_output if kind == "attention" else self._layout.feed_forward
+        )(layer)
+
+    def _heads(self, layer: int) -> int:
+        """None are told apart in a recurrence or convolution that stands in for attention."""
+        output = self._layout.attention_output(layer)
+        # transformers' attention modules all say whether they are causal.
+        if output is None or not hasattr(self._layout.parent(output), "is_causal"):
+            return 0
+        return int(self._layout.config.num_attention_heads)
+
+
+# What patching found.
+
+
+class Shift(BaseModel):
+    """A mean over the half-written answers, without the instruction and with it."""
+
+    plain: float
+    instructed: float
+    change: Estimate
+
+
+class LayerEffect(BaseModel):
+    layer: int
+    change: Estimate
+    """In the mark's log-odds, when the stream after this layer comes from the instructed run."""
+    share: Estimate | None
+    """Of the instruction's whole effect. None when that is not clearly different from zero."""
+
+
+class Feeder(BaseModel):
+    component: str
+    drop: Estimate
+    """In the dial, when this component alone writes what it writes at contrast decisions."""
+
+
+class Patching(BaseModel):
+    model: str
+    marker: str
+    contrast: str
+    instruction: str
+    contexts: int
+    log_odds: Shift
+    probability: Shift
+    dial: Shift | None
+    layers: list[LayerEffect]
+    halfway: int | None
+    """The first layer from which on at least half of the effect is in the stream."""
+    circuit_layers: list[int]
+    upstream: list[Feeder]
+    """Every component before the circuit's last neuron, the largest effect first."""
+    notes: list[str]
+
+
+# Patching: the layer at which an instruction takes effect, and what feeds a circuit.
+
+FEWEST_CONTEXTS = 5
+Floats = NDArray[np.float64]
+
+
+def patch(
+    studied: StudiedModel,
+    name: str,
+    written: Sequence[Transcript],
+    instruction: str,
+    circuit: Circuit | None,
+    limit: int,
+    say: Callable[[str], None] = lambda _: None,
+) -> Patching:
+    """`written` holds the model's responses without the instruction. `limit` of them are used."""
+    twins = twins_of(studied, written, instruction)[:limit]
+    if len(twins) < FEWEST_CONTEXTS:
+        raise InputError(
+            f"Too few answers to patch: {len(twins)} of {len(written):,} hold {studied.marker} "
+            f"with a probability of at least {MEANT}, and it takes {FEWEST_CONTEXTS}. Give "
+            "--prompts that bring the habit out."
+        )
+    say(f"Patching {studied.layout.shape.layers} layers in {len(twins)} half-written answers")
+    plain, instructed, patched = patch_layers(studied, twins)
+    layers = layer_effects(plain, instructed, patched)
+    notes, upstream = [], []
+    if layers[0].share is None:
+        notes.append("The instruction has no clear effect here, so no layer has a share of it.")
+    contrasts = _first_contrasts(written)[:limit]
+    if circuit and len(contrasts) >= FEWEST_CONTEXTS:
+        say("Patching each component upstream of the circuit")
+        upstream = feeders(studied, circuit, [pair.plain for pair in twins], contrasts)
+    elif circuit:
+        notes.append(f"Too few {studied.contrast} decisions to tell what feeds the circuit.")
+    return Patching(
+        model=name,
+        marker=studied.marker,
+        contrast=studied.contrast,
+        instruction=instruction,
+        contexts=len(twins),
+        log_odds=shift(plain, instructed),
+        probability=shift(expit(plain), expit(instructed)),
+        dial=_dial_shift(studied, circuit, twins) if circuit else None,
+        layers=layers,
+        halfway=halfway(layers),
+        circuit_layers=sorted({entry.layer for entry in circuit.neurons}) if circuit else [],
+        upstream=upstream,
+        notes=notes,
+    )
+
+
+def patch_layers(studied: StudiedModel, twins: Sequence[Twins]) -> tuple[Floats, Floats, Floats]:
+    """The mark's log-odds: plain, instructed, and plain with each layer patched, [twins, layers].
+
+    The copy goes into the plain run, whose later layers have no instruction to attend to.
+    """
+    patcher = Patcher(studied)
+    parts = [Part("stream", layer) for layer in range(studied.layout.shape.layers)]
+    rows = []
+    for pair in twins:
+        plain = patcher.capture(pair.plain, pair.shared, [])[1]
+        states, instructed = patcher.capture(pair.instructed, pair.shared, parts)
+        patched = patcher.patch_each(pair.plain, parts, states)
+        rows.append(torch.cat([plain[None], instructed[None], *patched]))
+    table = torch.stack(rows).double().numpy()
+    return table[:, 0], table[:, 1], table[:, 2:]
+
+
+def shift(plain: ArrayLike, instructed: ArrayLike) -> Shift:
+    before, after = np.asarray(plain), np.asarray(instructed)
+    change = pooled_mean(after - before, np.ones(len(before)))
+    return Shift(plain=before.mean(), instructed=after.mean(), change=change)
+
+
+def layer_effects(plain: Floats, instructed: Floats, patched: Floats) -> list[LayerEffect]:
+    whole = shift(plain, instructed).change
+    clear, sign = whole.low > 0 or whole.high < 0, np.sign(whole.value)
+    wholes = sign * (instructed - plain)
+    return [
+        LayerEffect(
+            layer=layer,
+            change=shift(plain, log_odds).change,
+            share=pooled_mean(sign * (log_odds - plain), wholes) if clear else None,
+        )
+        for layer, log_odds in enumerate(patched.T)
+    ]
+
+
+def halfway(effects: Sequence[LayerEffect]) -> int | None:
+    found = None
+    for effect in reversed(effects):
+        if effect.share is None or effect.share.value < 0.5:
+            break
+        found = effect.layer
+    return found
+
+
+def feeders(
+    studied: StudiedModel,
+    circuit: Circuit,
+    marks: Sequence[Sequence[int]],
+    contrasts: Sequence[Sequence[int]],
+) -> list[Feeder]:
+    """Give each component, at a mark's decision, its mean output at the contrast's decisions.
+
+    Each sequence ends at its decision. The intervals hold for all components at once, since the
+    largest of hundreds are the ones that get read.
+    """
+    patcher = Patcher(studied)
+    parts = _upstream(circuit, patcher)
+    source = _mean([patcher.capture(tokens, 1, parts)[0] for tokens in contrasts])
+    drops = []
+    with Reader(studied.layout, circuit.addresses) as reader:
+
+        def dial() -> torch.Tensor:
+            return dial_reading(circuit, reader.activations()[:, -1]).cpu()
+
+        for tokens in marks:
+            patcher.capture(tokens, 1, [])
+            untouched = dial()
+            patched = [dial() for _ in patcher.patch_each(tokens, parts, source)]
+            drops.append(untouched - torch.cat(patched))
+    ones, alpha = np.ones(len(marks)), ERROR_RATE / len(parts)
+    found = [
+        Feeder(component=str(part), drop=pooled_mean(column, ones, alpha))
+        for part, column in zip(parts, torch.stack(drops).T.numpy(), strict=True)
+    ]
+    return sorted(found, key=lambda feeder: -abs(feeder.drop.value))
+
+
+def _upstream(circuit: Circuit, patcher: Patcher) -> list[Part]:
+    last = max(entry.layer for entry in circuit.neurons if entry.gap)
+    parts = [part for layer in range(last + 1) for part in patcher.parts(layer)]
+    return [part for part in parts if part != Part("mlp", last)]
+
+
+def _mean(states: Sequence[States]) -> States:
+    return {
+        site: torch.stack([state[site] for state in states]).float().mean(0) for site in states[0]
+    }
+
+
+def at_end(tokens: Sequence[int]) -> Excerpt:
+    return Excerpt(tokens, [len(tokens) - 1])
+
+
+def _dial_shift(studied: StudiedModel, circuit: Circuit, twins: Sequence[Twins]) -> Shift:
+    plain = read_dial(studied, circuit, [at_end(pair.plain) for pair in twins])[0]
+    return shift(plain, read_dial(studied, circuit, [at_end(pair.instructed) for pair in twins])[0])
+
+
+def _first_contrasts(transcripts: Sequence[Transcript]) -> list[Sequence[int]]:
+    excerpts = [transcript.for_contrast() for transcript in transcripts]
+    return [e.tokens[: e.positions[0] + 1] for e in excerpts if e.positions]

@@ -1,0 +1,349 @@
+"""Mine, evaluate, export and gate, on tiny models that really have the habit."""
+
+import json
+import shlex
+from dataclasses import replace
+
+import pytest
+from typer.testing import CliRunner
+
+from emdash_guard.cli.app import app
+from emdash_guard.errors import InputError, SteeringError
+from emdash_guard.fitting import neurons
+from emdash_guard.fitting.from_run import read_red_gate
+from emdash_guard.fitting.mine import Miner
+from emdash_guard.harm.trial import Trial
+from emdash_guard.measuring.contrast import decisions
+from emdash_guard.measuring.corpus import pair_parts, prompt_parts, text_parts
+from emdash_guard.measuring.options import Clock, GenerationSettings, Options, Ranking, Source
+from emdash_guard.measuring.replay import read_neurons, replays
+from emdash_guard.measuring.studied_model import load_studied_model
+from emdash_guard.measuring.transcripts import generate
+from emdash_guard.model.checkpoint import find_checkpoint
+from emdash_guard.model.decoding import Decoder
+from emdash_guard.steering.circuit import load_circuit
+from emdash_guard.steering.hooks import dial_reading
+from tests.support.gate_runs import DASHED, prompts, recording, suite, write_rows
+from tests.support.tiny_models import save_tiny_model
+
+SHORT = GenerationSettings(max_tokens=24)
+dense_only = pytest.mark.parametrize("habit_model", ["llama"], indirect=True)
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture(scope="module")
+def studied(habit_model):
+    return load_studied_model(find_checkpoint(str(habit_model.folder)), dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def transcripts(studied, habit_model):
+    return generate(studied, prompt_parts(habit_model.prompts).final, SHORT)
+
+
+@pytest.fixture
+def options(habit_model):
+    return Options(prompts=habit_model.prompts, text=habit_model.text, generation=SHORT, budget=0.1)
+
+
+@pytest.mark.parametrize("parts", [prompt_parts, text_parts, pair_parts])
+def test_the_shipped_parts_are_disjoint_and_even(parts):
+    hands = list(vars(parts()).values())
+    assert len(set().union(*hands)) == sum(map(len, hands))
+    assert max(map(len, hands)) - min(map(len, hands)) <= 1
+
+
+def test_parts_do_not_depend_on_the_order_of_the_file(tmp_path):
+    paragraphs = [f"Paragraph number {n}." for n in range(12)]
+    (tmp_path / "a.txt").write_text("\n\n".join(paragraphs))
+    (tmp_path / "b.md").write_text("\r\n\r\n".join(reversed(paragraphs)), newline="")
+    assert text_parts(tmp_path / "a.txt") == text_parts(tmp_path / "b.md")
+    (tmp_path / "a.txt").write_text("One paragraph only.")
+    with pytest.raises(InputError, match="give at least 9"):
+        text_parts(tmp_path / "a.txt")
+
+
+def test_the_shipped_text_has_kinds_that_people_wrote():
+    kinds = [{sample.kind for sample in part} for part in vars(text_parts()).values()]
+    assert kinds[0] == kinds[1] == kinds[2] > {"python_manual", "python_source", "typeset"}
+    assert not any("—" in sample.text for part in vars(text_parts()).values() for sample in part)
+
+
+def test_prompts_that_will_judge_are_left_out_even_with_an_instruction():
+    parts = prompt_parts()
+    one, other = parts.mining[0], parts.final[0]
+    kept = prompt_parts(without=[one.text, f"{other.text}\n\nDo not use em dashes."])
+    assert (kept.mining, kept.final) == (parts.mining[1:], parts.final[1:])
+    with pytest.raises(InputError, match="will judge it"):
+        prompt_parts(without=[prompt.text for prompt in parts.mining])
+
+
+def test_a_transcripts_odds_are_those_that_decided_each_answer_token(studied, transcripts):
+    transcript = next(t for t in transcripts if t.wrote_mark)
+    [replay] = replays(studied, [transcript.whole_answer()])
+    odds = studied.log_odds(replay.logits()).sigmoid().tolist()
+    # A dash straight after another is no new mark.
+    follows = [transcript.tokens[at] in studied.mark_tokens for at in transcript.p_mark]
+    odds = [0 if repeat else p for p, repeat in zip(odds, follows, strict=True)]
+    assert odds == pytest.approx(list(transcript.p_mark.values()), abs=1e-4)
+    # gpt-oss's reasoning holds a dash too, which is no decision.
+    assert len(transcript.wrote_mark) == transcript.answer.count("—")
+    assert all(transcript.tokens[at + 1] in studied.mark_tokens for at in transcript.wrote_mark)
+
+
+@dense_only
+def test_the_mined_circuit_removes_the_habit_within_its_budget(habit_circuit, studied):
+    circuit = load_circuit(habit_circuit)
+    held_out, steps = circuit.evidence["held_out"], circuit.evidence["steps"]
+    assert held_out["marks_after"] < held_out["marks_before"] / 5
+    chosen = [step for step in steps if step["neurons"] == len(circuit.neurons)]
+    assert any(max(step["perplexity"], step["kl"]) <= 0.1 for step in chosen)
+    assert circuit.format == 2
+    assert all(-1 <= scale <= 3 for scale in circuit.scales.values())
+    assert circuit.fingerprint == studied.loaded.fingerprint
+
+
+@pytest.mark.parametrize("habit_model", ["gpt_oss"], indirect=True)
+def test_experts_neurons_are_fitted_too(studied, options, monkeypatch):
+    monkeypatch.setattr(Trial, "spoils_answers", lambda *_: False)
+    circuit, _ = Miner(replace(options, budget=0.5)).mine(studied, "tiny")
+    assert max(step["removed"] for step in circuit.evidence["steps"]) > 0.5
+    assert all(neuron.expert is not None for neuron in circuit.scales)
+
+
+@dense_only
+def test_muting_only_gives_a_file_that_the_first_release_opens(studied, options):
+    circuit, _ = Miner(replace(options, mute_only=True, budget=0.5)).mine(studied, "tiny")
+    assert (circuit.format, circuit.scales, set(circuit.clamps.values())) == (1, {}, {0})
+
+
+@dense_only
+def test_tight_limits_are_kept_and_named(studied, options):
+    circuit, mined = Miner(replace(options, budget=0.02, size=30)).mine(studied, "tiny")
+    steps = [s for s in circuit.evidence["steps"] if s["neurons"] == len(circuit.neurons) <= 30]
+    within = [step["removed"] for step in steps if max(step["perplexity"], step["kl"]) <= 0.02]
+    assert ("reached the target" in mined.stopped) == (max(within) >= 0.99)
+
+
+@dense_only
+def test_several_markers_share_a_circuit_that_carries_their_definitions(habit_model, tmp_path):
+    (tmp_path / "own.yaml").write_text("markers: {ending: {pattern: 'fog\\.'}}")
+    out, flags = tmp_path / "c.yaml", ["--words=oak", f"--markers={tmp_path / 'own.yaml'}"]
+    said = run("mine", *habit_model.options, *flags, "--budget=50%", "--out", out).stdout
+    (tmp_path / "own.yaml").unlink()
+    circuit = load_circuit(out)
+    assert (circuit.marker, circuit.other_markers) == ("ending", ("words",))
+    assert circuit.contrast == "any_token"
+    assert all(f"{name}: " in said for name in ("ending", "words"))
+    shown = run("evaluate", *habit_model.options, "--circuit", out, "--no-controls", "--json")
+    before, after = (json.loads(shown.stdout)[side]["markers"] for side in ("unsteered", "circuit"))
+    assert [each["marker"] for each in after] == ["ending", "words"]
+    assert sum(each["expected"] for each in after) < sum(each["expected"] for each in before)
+    assert max(step["removed"] for step in circuit.evidence["steps"]) > 0.5
+    assert after[1]["literal"].keys() == {"quote", "define"}
+    table = run("evaluate", *habit_model.options, "--circuit", out, "--no-controls").stdout
+    rows = ("ending falls by", "; words falls by", "circuit: ending", "circuit: words")
+    assert all(row in table for row in rows)
+
+
+@dense_only
+def test_a_red_gate_is_mined_on_other_prompts_and_its_command_turns_it_green(habit_model, pytester):
+    judging = [f"Go {number}" for number in range(30)]
+    body = """
+        max_tokens: 24
+        allow_answers: [alike, loop]
+        decoding: {sampled: {temperature: 0.7, top_p: 0.9, samples: 1}}
+        tests:
+          - {name: dashes, share: {marker: em_dash, max: 40%}}
+          - {name: colons, share: {marker: colon, max: 40%}}
+    """
+    suite(pytester.path, judging, body)
+    cache = f"--emdash-cache={pytester.path}"
+    red = pytester.runpytest(f"--model={habit_model.folder}", "--emdash-out=red", cache)
+    red.assert_outcomes(failed=1, passed=1)
+    asked, generating = [], Decoder.generate
+
+    def spy(self, requests, observer=None):
+        asked.extend(request.prompt for request in requests)
+        return generating(self, requests, observer)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Decoder, "generate", spy)
+        files = [f"--prompts={habit_model.prompts}", f"--text={habit_model.text}", "--cache=."]
+        said = run("mine", "--run=red", "--out=a circuit.yaml", "--budget=10%", *files).stdout
+    assert asked
+    assert not set(asked) & set(judging)
+    assert [marker.name for marker in load_circuit("a circuit.yaml").find_markers()] == ["em_dash"]
+    program, *arguments = shlex.split(said.splitlines()[-1])
+    assert program == "pytest"
+    pytester.runpytest(*arguments, cache, "--emdash-out=green").assert_outcomes(passed=2)
+    with pytest.raises(InputError, match="nothing to mine"):
+        run("mine", "--run=green", "--out=other.yaml")
+
+
+def test_a_run_gives_its_failed_markers_its_system_prompt_and_its_reasoning(pytester):
+    body = """
+        system: Be kind.
+        reasoning_effort: default
+        markers: {claims: {words: [bold claim]}}
+        tests:
+          - {name: claims, share: {marker: claims, max: 5%}}
+          - {name: too few colons, rate: {marker: colon, min: 5}}
+    """
+    suite(pytester.path, asked := prompts(20), body)
+    recorded = recording(pytester.path, dict.fromkeys(asked, DASHED))
+    pytester.runpytest(f"--model={recorded}", "--emdash-out=red").assert_outcomes(failed=2)
+    gate = read_red_gate(pytester.path / "red")
+    assert [marker.phrasing.words for marker in gate.markers] == [("bold claim",)]
+    assert (gate.generation.system, gate.generation.reasoning_effort) == ("Be kind.", "default")
+    assert gate.prompts == set(asked)
+    with pytest.raises(InputError, match="no weights of its own"):
+        run("mine", "--run=red", "--out=c.yaml")
+
+
+@dense_only
+def test_a_killed_run_goes_on_from_its_responses_and_its_steps(habit_model, options, tmp_path):
+    def load():
+        return load_studied_model(find_checkpoint(str(habit_model.folder)), cache=tmp_path)
+
+    def killed(*_, **__):
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trial, "run", killed)
+        with pytest.raises(KeyboardInterrupt):
+            Miner(options).mine(load(), "tiny")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(neurons.Fit, "__init__", killed)
+        resumed, _ = Miner(options).mine(load(), "tiny")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Decoder, "generate", killed)
+        again, _ = Miner(options).mine(load(), "tiny")
+    assert resumed.scales == again.scales
+
+
+@dense_only
+def test_with_no_time_it_returns_its_first_circuit_and_says_so(habit_model, options, tmp_path):
+    studied = load_studied_model(find_checkpoint(str(habit_model.folder)), cache=tmp_path)
+    circuit, mined = Miner(replace(options, target=1), Clock(0)).mine(studied, "tiny")
+    assert mined.responses == 36
+    assert {"sampling", "reading ordinary text"} < set(mined.cut_short)
+    assert circuit.evidence["held_out"]["marks_after"] < mined.unsteered.marks
+
+
+@dense_only
+def test_a_circuit_that_spoils_the_answers_is_refused(studied, options, monkeypatch):
+    def looping(studied, asked, generation, samples, steering=None):
+        written = generate(studied, asked, generation, samples)
+        spoilt = "sun fog " * 40 if steering else None
+        return [replace(t, answer=spoilt or f"{t.answer} {n**9}") for n, t in enumerate(written)]
+
+    monkeypatch.setattr("emdash_guard.harm.trial.generate", looping)
+    with pytest.raises(SteeringError, match="spoil the model's answers"):
+        Miner(options).mine(studied, "tiny")
+
+
+@dense_only
+def test_its_dial_reads_one_at_marks_and_zero_at_contrasts(habit_circuit, studied, transcripts):
+    circuit = load_circuit(habit_circuit)
+    readings = [
+        dial_reading(circuit, read_neurons(studied, circuit.addresses, replays(studied, side)))
+        for side in decisions(transcripts)
+    ]
+    assert [side.mean().item() for side in readings] == pytest.approx([1, 0], abs=0.15)
+    assert circuit.dial.auc > 0.95
+
+
+def test_the_published_ranking_orders_by_gap_times_push(studied, options):
+    circuit, _ = Miner(replace(options, ranking=Ranking.PUSH, size=5)).mine(studied, "tiny")
+    scores = [entry.gap * entry.push for entry in circuit.neurons if entry.gap]
+    assert len(circuit.neurons) == 5
+    assert scores == sorted(scores, reverse=True)
+    assert scores[-1] > 0
+
+
+@dense_only
+def test_mining_from_minimal_pairs(studied, options, tmp_path):
+    rows = [{"mark": f"{'calm, fog oak. ' * (n % 2)}bold—sun {n}."} for n in range(66)]
+    pairs = write_rows(
+        tmp_path / "pairs.jsonl", [r | {"contrast": r["mark"].replace("—", ", ")} for r in rows]
+    )
+    chosen = replace(options, source=Source.PAIRS, pairs=pairs, budget=0.1, target=0.3)
+    circuit, _ = Miner(chosen).mine(studied, "tiny")
+    assert circuit.evidence["decisions"] == {"mark": 22, "contrast": 22}
+    assert max(step["removed"] for step in circuit.evidence["steps"]) >= 0.3
+
+
+def test_too_few_marks_is_a_message_and_no_file(tmp_path):
+    folder = save_tiny_model("qwen3", tmp_path / "model")
+    (tmp_path / "few.txt").write_text("\n".join(f"Go {number}" for number in range(9)))
+    with pytest.raises(InputError, match=r"Too few marks.*--from pairs"):
+        run(
+            "mine",
+            "--model",
+            folder,
+            "--out",
+            tmp_path / "c.yaml",
+            "--max-tokens=2",
+            "--prompts",
+            tmp_path / "few.txt",
+            "--cache",
+            tmp_path,
+        )
+    assert not (tmp_path / "c.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("option", "advice"),
+    [
+        ("--budget=5", "like 2%"),
+        ("--target=most", "like 2%"),
+        ("--size=3", "exists"),
+        ("--marker=emdash", "em_dash"),
+        ("--words=,", "needs 'words'"),
+        ("--run=nowhere", "Give a run folder"),
+    ],
+)
+def test_mistakes_are_found_before_a_model_loads(tmp_path, option, advice):
+    (tmp_path / "c.yaml").write_text("mine")
+    with pytest.raises(InputError, match=advice):
+        run("mine", "--model=./nowhere", "--out", tmp_path / "c.yaml", option)
+    assert (tmp_path / "c.yaml").read_text() == "mine"
+
+
+@dense_only
+def test_evaluate_sets_the_circuit_beside_its_controls(habit_model, habit_circuit):
+    output = run("evaluate", *habit_model.options, "--circuit", habit_circuit, "--json").stdout
+    evaluation = json.loads(output)
+    controls = {control["name"]: control for control in evaluation["controls"]}
+    held_out = load_circuit(habit_circuit).evidence["held_out"]
+    assert evaluation["circuit"]["marks"] == held_out["marks_after"]
+    removed = evaluation["circuit"]["suppression"]
+    assert removed["low"] < removed["value"] <= removed["high"]
+    assert controls["random, same layers"]["suppression"]["value"] < removed["value"] - 0.3
+    assert controls["guard alone: ban"]["marks"] == controls["circuit and guard"]["marks"] == 0
+    assert {
+        "top 25 by gap x push",
+        "its promoters",
+        "circuit at its mean",
+        "circuit reversed",
+    } < set(controls)
+    assert [step["neurons"] for step in evaluation["ladder"]][:2] == [1, 2]
+    assert len(evaluation["neurons"]) == evaluation["circuit"]["neurons"]
+
+
+def test_evaluate_prints_tables_and_examples(habit_model, habit_circuit):
+    output = run(
+        "evaluate", *habit_model.options, "--circuit", habit_circuit, "--no-controls"
+    ).stdout
+    assert all(word in output for word in ("perplexity", "substitutes", "before: ", "—"))
+
+
+def test_evaluate_refuses_a_circuit_from_other_weights(habit_model, habit_circuit, tmp_path):
+    architecture = load_circuit(habit_circuit).shape.architecture
+    other = save_tiny_model(architecture, tmp_path / "other")
+    with pytest.raises(SteeringError, match="--other-weights"):
+        run("evaluate", "--model", other, "--circuit", habit_circuit)

@@ -1,0 +1,164 @@
+"""Replays, slopes and damage, against plain forward passes of tiny random models."""
+
+import math
+
+import pytest
+import torch
+from torch.nn.functional import kl_div
+from transformers import AutoModelForCausalLM
+
+from emdash_guard.harm.divergence import DamageMeter
+from emdash_guard.measuring.corpus import TextSample
+from emdash_guard.measuring.replay import Excerpt, Slopes, damage_probe, lowest_replayed, replays
+from emdash_guard.measuring.studied_model import StudiedModel
+from emdash_guard.model.loading import LoadedModel, load_model
+from emdash_guard.model.shape import Neuron
+from emdash_guard.report.circuits import damage_lines
+from emdash_guard.steering.steering import Steering
+from tests.support.family_checks import busiest_neurons
+from tests.support.tiny_models import ARCHITECTURES, save_tiny_model, tiny_model, tiny_tokenizer
+
+TOKENS = torch.randint(300, (3, 20), generator=torch.Generator().manual_seed(0)).tolist()
+EXCERPTS = [Excerpt(t, range(3 + 4 * n, 19 - n)) for n, t in enumerate(TOKENS)]
+TEXT = [
+    TextSample(kind, f"{kind} {number}: the rain, and the sun in the night. " * 2)
+    for kind in ("one", "other")
+    for number in range(3)
+]
+
+
+def subject_of(architecture):
+    return StudiedModel(LoadedModel(tiny_model(architecture), tiny_tokenizer(architecture), ""))
+
+
+def plain(studied, excerpt):
+    return studied.loaded.model(torch.tensor([excerpt.tokens])).logits[0, list(excerpt.positions)]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_replay_of_the_top_layer_gives_the_whole_models_logits(architecture):
+    studied = subject_of(architecture)
+    top = studied.layout.shape.layers - 1
+    assert lowest_replayed(studied, top) == top
+    [replay] = replays(studied, EXCERPTS, top)
+    unsteered, ran = replay.logits(), []
+    # What the last layer's neurons write reaches no key or value, so the kept context is exact.
+    with studied.steered({}, {busiest_neurons(studied.layout)[-1]: -1}):
+        expected = torch.cat([plain(studied, excerpt) for excerpt in replay.excerpts])
+        with studied.layout.mlps[0].module.register_forward_hook(lambda *_: ran.append(1)):
+            torch.testing.assert_close(replay.logits(), expected, atol=1e-4, rtol=1e-4)
+    assert not ran
+    assert (expected - unsteered).abs().max() > 0.001
+    torch.testing.assert_close(replay.logits(), unsteered)
+
+
+def test_a_layer_that_attends_to_an_image_keeps_no_context(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(save_tiny_model("mllama", tmp_path))
+    studied = StudiedModel(LoadedModel(model, tiny_tokenizer(), ""))
+    [replay] = replays(studied, EXCERPTS)
+    expected = torch.cat([plain(studied, excerpt) for excerpt in replay.excerpts])
+    torch.testing.assert_close(replay.logits(), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_whose_layers_share_more_than_the_stream_is_replayed_whole():
+    studied, shared = subject_of("llama"), []
+    first, last = (mlp.module for mlp in studied.layout.mlps)
+    first.register_forward_hook(lambda _, __, output: shared.append(output))
+    last.register_forward_hook(lambda _, __, output: output + shared.pop())
+    assert lowest_replayed(studied, 1) == 0
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gpt_oss"])
+@pytest.mark.parametrize("scale", [1.0, 0.0])
+def test_a_slope_is_the_change_with_a_neurons_scale_even_where_it_is_muted(architecture, scale):
+    studied = subject_of(architecture)
+    neurons = busiest_neurons(studied.layout)[::-1]
+    [replay] = replays(studied, [Excerpt(tokens, range(19)) for tokens in TOKENS])
+
+    def figure():
+        return studied.log_odds(replay.logits()).double().sum()
+
+    def at(neuron, nudge):
+        with studied.steered({}, dict.fromkeys(neurons, scale) | {neuron: scale + nudge}):
+            return figure().item()
+
+    with studied.steered({}, dict.fromkeys(neurons, scale)):
+        slopes = Slopes(studied, neurons).of(figure, replay.where).sum(0).tolist()
+    measured = [(at(neuron, 0.002) - at(neuron, -0.002)) / 0.004 for neuron in neurons]
+    assert slopes == pytest.approx(measured, rel=0.05, abs=0.01)
+
+
+def test_the_probes_squared_slope_forecasts_the_kl():
+    studied, generator = subject_of("llama"), torch.Generator().manual_seed(0)
+    before = torch.randn(512, generator=generator).mul(2).repeat(4000, 1)
+    change = torch.randn(512, generator=generator) / 20
+    written = before.softmax(-1).multinomial(1, generator=generator)[:, 0]
+    scales = torch.zeros(len(before), 1, requires_grad=True)
+    probe = damage_probe(studied, before + scales * change, written, generator)
+    [slopes] = torch.autograd.grad(probe, scales)
+    logs = [(before[0] + shift).log_softmax(-1) for shift in (change, 0)]
+    kl = kl_div(*logs, reduction="sum", log_target=True)
+    assert slopes.square().mean().item() / 2 == pytest.approx(kl.item(), rel=0.15)
+
+
+def test_damage_is_the_change_in_the_models_own_loss_by_kind_and_by_token():
+    studied = subject_of("llama")
+    model, meter = studied.loaded.model, DamageMeter(studied, 1)
+    steering = Steering.of_neurons({}, {busiest_neurons(studied.layout)[-1]: 9})
+
+    def loss(kind):
+        rows = [torch.tensor([studied.loaded.tokenizer.encode(t.text)]) for t in TEXT]
+        rows = [row for row, text in zip(rows, TEXT, strict=True) if kind in (None, text.kind)]
+        total = sum(model(input_ids=row, labels=row).loss * (row.shape[1] - 1) for row in rows)
+        return total / sum(row.shape[1] - 1 for row in rows)
+
+    meter.add(TEXT)
+    kinds = (None, "one", "other")
+    before, damage = [loss(kind) for kind in kinds], meter.damage(steering)
+    with studied.steered({}, steering.scales):
+        rises = [(loss(kind) - old).expm1().item() for kind, old in zip(kinds, before, strict=True)]
+    found = [each.perplexity.value for each in (damage, *damage.kinds)]
+    assert found == pytest.approx(rises, abs=1e-4)
+    assert damage.worst.cost == max(kind.cost for kind in damage.kinds) > 0
+    assert damage.rounding_floor is None
+    assert damage.lost[0].nats >= damage.lost[-1].nats > 0
+
+
+def test_one_passage_of_a_kind_has_no_interval():
+    studied = subject_of("llama")
+    meter = DamageMeter(studied)
+    meter.add(list({text.kind: text for text in TEXT}.values()))
+    damage = meter.damage(Steering.of_neurons({}, {busiest_neurons(studied.layout)[-1]: 9}))
+    assert damage.worst.perplexity.high == math.inf
+    worst = [line for line in damage_lines(damage) if line.startswith("worst")]
+    assert [line.endswith("(too little text for an interval)") for line in worst] == [True, True]
+
+
+def test_losing_the_mark_is_no_kl():
+    studied = subject_of("llama")
+    meter = DamageMeter(studied)
+    meter.add(TEXT)
+    lift = torch.zeros(512).index_fill(0, torch.tensor(studied.mark_tokens), -5.0)
+    head = studied.loaded.model.lm_head
+
+    def lower(_, __, logits):
+        now = logits.shape[1] // 2
+        return torch.cat([logits[:, :now] + lift, logits[:, now:]], 1)
+
+    with head.register_forward_hook(lower):
+        damage = meter.damage(Steering())
+    assert damage.kl.value == pytest.approx(0, abs=1e-6)
+    assert damage.perplexity.value < -0.001
+
+
+def test_rounding_in_bfloat16_is_measured_and_not_charged():
+    text = [TextSample("text", f"In {n}, the harbour was dredged, and trade grew.") for n in (8, 9)]
+    steering, found = Steering.of_neurons({Neuron(1, 700): 0}), {}
+    for dtype in ("float32", "bfloat16"):
+        loaded = load_model("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu", dtype=dtype)
+        meter = DamageMeter(StudiedModel(loaded))
+        meter.add(text)
+        found[dtype] = meter.damage(steering)
+    floor = found["bfloat16"].rounding_floor
+    assert floor > 5 * found["float32"].kl.value
+    assert abs(found["bfloat16"].kl.value - found["float32"].kl.value) < floor / 2
