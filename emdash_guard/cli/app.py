@@ -2,9 +2,13 @@
 
 import io
 import sys
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
+from emdash_guard import __version__
 from emdash_guard.cli.analysis import audit, compare, discover, score
 from emdash_guard.cli.circuits import evaluate, export, mine
 from emdash_guard.cli.gate import check, init, report, schema
@@ -14,30 +18,79 @@ from emdash_guard.cli.studies import entropy, induce, patch, probe
 from emdash_guard.errors import EmdashError
 from emdash_guard.report.blocks import printable
 
+_INTRODUCTION = """\
+Find, test for and remove the style habits of language models, such as the em dash.
+
+For a model M, the usual loop has five steps:
+
+1. Diagnose  emdash-guard discover chats.csv --out markers.yaml
+2. Gate      pytest suites/ --model=M --emdash-out=failed-run
+3. Fix       emdash-guard mine --run failed-run --out circuit.yaml
+4. Prove     emdash-guard evaluate --model M --circuit circuit.yaml
+5. Ship      emdash-guard export --model M --circuit circuit.yaml --out DIR
+         or  emdash-guard serve M --circuit circuit.yaml
+
+The gate runs in pytest, and `emdash-guard init` writes its suites to suites/.
+"""
+
+# `--help` lists the commands under these headings, in this order.
+_COMMANDS: dict[str, list[Callable[..., None]]] = {
+    "1. Diagnose: find a model's habits": [discover, score, compare, audit],
+    "2. Gate: test a release with pytest": [init, check, schema, report],
+    "3. Fix: find the neurons behind a habit": [mine, inspect],
+    "4. Prove: measure the effect and the damage": [evaluate],
+    "5. Ship: export or serve the steered model": [export, serve, verify],
+    "Research: study how a habit arises": [induce, probe, patch, entropy],
+}
+
+
+class _Command(TyperCommand):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _hide_flag_types(self.get_params(ctx))
+        super().format_help(ctx, formatter)
+
+
+class _Group(TyperGroup):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _hide_flag_types(self.get_params(ctx))
+        super().format_help(ctx, formatter)
+
+
+def _hide_flag_types(parameters: list[Any]) -> None:
+    """Typer would print `--json <bool>`, which reads as if the flag took a value."""
+    for parameter in parameters:
+        if isinstance(parameter, TyperOption) and parameter.is_flag:
+            parameter.metavar = ""
+
+
+def _print_version(is_given: bool) -> None:
+    if is_given:
+        typer.echo(f"emdash-guard {__version__}")
+        raise typer.Exit
+
+
 app = typer.Typer(
-    help="Gate, steer and inspect the style habits of language models.",
+    cls=_Group,
+    help=_INTRODUCTION,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(init)
-app.command()(check)
-app.command()(schema)
-app.command()(report)
-app.command()(score)
-app.command()(discover)
-app.command()(compare)
-app.command()(audit)
-app.command()(induce)
-app.command()(mine)
-app.command()(evaluate)
-app.command()(export)
-app.command()(probe)
-app.command()(patch)
-app.command()(entropy)
-app.command()(serve)
-app.command()(verify)
-app.command()(inspect)
+for heading, commands in _COMMANDS.items():
+    for command in commands:
+        app.command(cls=_Command, rich_help_panel=heading)(command)
+
+
+@app.callback()
+def _global_options(
+    _version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show the version and exit."
+        ),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

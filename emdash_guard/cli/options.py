@@ -1,11 +1,11 @@
-"""The options that several commands share, and showing what a command found."""
+"""What several commands share: their common options, and how they show progress and results."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 from platformdirs import user_cache_path
@@ -18,37 +18,80 @@ if TYPE_CHECKING:
     from emdash_guard.markers.marker import Marker
     from emdash_guard.report.blocks import Page
 
-# Options and output that the commands which study a model share.
+# The options of the commands that load a model.
 
-MODEL_HELP = "A hub id, a short name, a folder, an adapter or demo."
-Model = Annotated[str, typer.Option(help=MODEL_HELP)]
-CircuitFile = Annotated[str, typer.Option(help="A circuit file, or a shipped one's name.")]
+MODEL_HELP = (
+    "A Hugging Face id, a short name such as phi-4, a folder that holds a model or an adapter, "
+    "or demo."
+)
+Model = Annotated[str, typer.Option("--model", metavar="MODEL", help=MODEL_HELP)]
+CircuitFile = Annotated[
+    str,
+    typer.Option(
+        metavar="FILE", help="A circuit file, or the name of a shipped circuit, such as demo."
+    ),
+]
 OtherWeights = Annotated[
-    bool, typer.Option("--other-weights", help="Accept a circuit that was mined on other weights.")
+    bool,
+    typer.Option(
+        "--other-weights", help="Use the circuit even if it was mined on different weights."
+    ),
 ]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
-Dtype = Annotated[str, typer.Option(help="auto, float32 or bfloat16.")]
+Device = Annotated[
+    str, typer.Option(metavar="NAME", help="Where the model runs: auto, cpu, cuda or cuda:N.")
+]
+Dtype = Annotated[
+    str, typer.Option(metavar="NAME", help="The weights' precision: auto, float32 or bfloat16.")
+]
 TrustRemoteCode = Annotated[
-    bool, typer.Option("--trust-remote-code", help="Run the model's own code, and the hub's.")
+    bool,
+    typer.Option(
+        "--trust-remote-code",
+        help="Allow the Python code that comes with the model, and kernels from the hub, to run.",
+    ),
 ]
-Prompts = Annotated[Path | None, typer.Option(help="Your own prompts, in place of the shipped.")]
+Prompts = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Use these prompts instead of the shipped ones.")
+]
 OrdinaryText = Annotated[
-    Path | None, typer.Option(help="Your own text to measure damage on, in place of the shipped.")
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="Measure the damage on this text instead of the shipped text."
+    ),
 ]
-MaxTokens = Annotated[int, typer.Option(min=1, help="The length of each response.")]
+MaxTokens = Annotated[
+    int, typer.Option(metavar="N", min=1, help="The most tokens in each response.")
+]
 AnswerTokens = Annotated[
-    int | None, typer.Option(min=1, help="The length of each answer: 96, or as the circuit says.")
+    int | None,
+    typer.Option(
+        metavar="N",
+        min=1,
+        help="The most tokens in each answer. It is 96 unless a circuit or a run sets it.",
+    ),
 ]
-System = Annotated[str | None, typer.Option(help="A system prompt.")]
+System = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="A system prompt to give the model.")
+]
 ReasoningEffort = Annotated[
     Effort | None,
-    typer.Option(case_sensitive=False, help="By default, the mode that the model is served in."),
+    typer.Option(
+        metavar="MODE",
+        case_sensitive=False,
+        help=f"How much the model reasons before it answers: {', '.join(get_args(Effort))}. "
+        "The model's own default applies, unless a circuit or a run sets the mode.",
+    ),
 ]
-ReasoningTokens = Annotated[int | None, typer.Option(min=1, help="The length of its reasoning.")]
+ReasoningTokens = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="The most tokens of reasoning in a response.")
+]
 Cache = Annotated[
-    Path | None, typer.Option(help="Where responses are kept. By default, your user cache.")
+    Path | None,
+    typer.Option(
+        metavar="DIR", help="Where to cache responses. The default is your user cache folder."
+    ),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 
 
 def cache_in(folder: Path | None) -> Path:
@@ -68,7 +111,7 @@ def narrating() -> Iterator[Callable[[str], None]]:
         yield progress.announce
 
 
-# The options of every command that reads and counts stored responses.
+# The options of the commands that count marks in files of responses.
 
 
 class CountingChoice(StrEnum):
@@ -85,45 +128,68 @@ class UnitChoice(StrEnum):
 TextFieldOption = Annotated[
     str | None,
     typer.Option(
-        "--text-field", metavar="F", help="The field with the response, if that is unclear."
+        "--text-field",
+        metavar="FIELD",
+        help="The field that holds the response, if it is not found automatically.",
     ),
 ]
 PromptFieldOption = Annotated[
     str | None,
     typer.Option(
-        "--prompt-field", metavar="F", help="The field with the prompt, if that is unclear."
+        "--prompt-field",
+        metavar="FIELD",
+        help="The field that holds the prompt, if it is not found automatically.",
     ),
 ]
 ByOption = Annotated[
-    str | None, typer.Option("--by", metavar="F", help="Group by this field, not by file.")
+    str | None,
+    typer.Option(
+        "--by", metavar="FIELD", help="Group the responses by this field instead of by file."
+    ),
 ]
 WhereOption = Annotated[
     list[str] | None,
-    typer.Option("--where", metavar="F=V", help="Keep records whose field F is V. Repeatable."),
+    typer.Option(
+        "--where",
+        metavar="FIELD=VALUE",
+        help="Use only the records that match. You can repeat this option.",
+    ),
 ]
 CountingOption = Annotated[
     CountingChoice,
     typer.Option(
         "--counting",
+        metavar="MODE",
         case_sensitive=False,
-        help="prose: as a reader would. literal: every code point, as the studies do.",
+        help="prose skips code, links and dashes in ranges such as 1990–1995. "
+        "literal counts every matching character.",
     ),
 ]
 WordsOption = Annotated[
     list[str] | None,
     typer.Option(
-        "--words", metavar="A,B", help="Also count these words or phrases, together. Repeatable."
+        "--words",
+        metavar="A,B",
+        help="Also count these words or phrases, as one marker. You can repeat this option.",
     ),
 ]
 PatternOption = Annotated[
     list[str] | None,
-    typer.Option("--pattern", metavar="REGEX", help="Also count this pattern. Repeatable."),
+    typer.Option(
+        "--pattern",
+        metavar="REGEX",
+        help="Also count this regular expression. You can repeat this option.",
+    ),
 ]
 MarkersOption = Annotated[
     list[Path] | None,
-    typer.Option("--markers", metavar="FILE", help="Also count this file's markers. Repeatable."),
+    typer.Option(
+        "--markers",
+        metavar="FILE",
+        help="Also count the markers that this file defines. You can repeat this option.",
+    ),
 ]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+JsonOption = Json
 
 
 def chosen_markers(
@@ -132,9 +198,9 @@ def chosen_markers(
     files: list[Path] | None = None,
     sources: Iterable[Path] = (),
 ) -> list["Marker"]:
-    """The built-in markers, then those of any run among the sources, then the user's own.
+    """The markers to count: the built-in ones, those saved in any run folder, and the user's own.
 
-    Of two with one name the later stands, so that every source is counted alike.
+    If two have the same name, the later one is used, so that all sources are counted the same way.
     """
     from emdash_guard.markers.built_in import with_built_in
     from emdash_guard.markers.marker import custom_marker
@@ -150,11 +216,11 @@ def chosen_markers(
     return list(with_built_in(own | {marker.name: marker for marker in typed}).values())
 
 
-# Showing a command's findings: in the terminal or as JSON, and with `--html FILE`.
+# Showing a command's results in the terminal, as JSON, or as an HTML page.
 
 
-def _in_a_folder(path: Path | None) -> Path | None:
-    """Checked first, so that a long run does not end with nowhere to write."""
+def _check_html_path(path: Path | None) -> Path | None:
+    """This runs before the command, so that a long run does not end with nowhere to write."""
     if path and not path.parent.is_dir():
         raise typer.BadParameter("its folder does not exist.")
     if path and path.suffix.casefold() not in (".html", ".htm"):
@@ -174,8 +240,8 @@ HtmlOption = Annotated[
         metavar="FILE",
         dir_okay=False,
         writable=True,
-        callback=_in_a_folder,
-        help="Also write the findings, with plots, as one HTML page.",
+        callback=_check_html_path,
+        help="Also write the results, with plots, to this HTML file.",
     ),
 ]
 
