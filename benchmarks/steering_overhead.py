@@ -16,9 +16,7 @@ import numpy as np
 import torch
 from steering_overhead_step import RandomModel, Sizes, activation
 from torch.utils._python_dispatch import TorchDispatchMode
-from vllm_emdash.dense import DenseMute
-from vllm_emdash.dial_rows import DialRows
-from vllm_emdash.strengths import Strengths
+from vllm_emdash.neurons import DenseMute, DialRows, Strengths
 
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.measuring.corpus import text_parts

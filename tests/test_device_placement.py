@@ -11,12 +11,8 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 from transformers.integrations import moe
 from typer.testing import CliRunner
-from vllm_emdash.bypass_check import BypassCheck
-from vllm_emdash.dense import DenseMute
-from vllm_emdash.dial_rows import DialRows
-from vllm_emdash.expert_rows import ExpertRows
-from vllm_emdash.experts import ExpertMute
-from vllm_emdash.strengths import Strengths
+from vllm_emdash.experts import ExpertMute, ExpertRows
+from vllm_emdash.neurons import BypassCheck, DenseMute, DialRows, Strengths
 
 from emdash_guard.api import GuardLogitsProcessor, steer
 from emdash_guard.backends.base import BackendSettings

@@ -103,7 +103,7 @@ def inspect(
         return
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise InputError("The app needs a terminal. Without one, use --prompt TEXT --json.")
-    from emdash_tui.launch import launch
+    from emdash_tui.app import launch
 
     launch(options, opened, prompt or "")
 

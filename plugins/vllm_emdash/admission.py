@@ -19,9 +19,8 @@ from emdash_guard.backends.vllm.steering import (
     from_config,
 )
 from emdash_guard.errors import InputError
-from vllm_emdash.exchange import CURRENT
 from vllm_emdash.metrics import count_request
-from vllm_emdash.replies import Replies, Reply
+from vllm_emdash.readings import CURRENT, Replies, Reply
 
 _ENGINE_KEY = "emdash_engine"
 """Tells the output processor, which has no configuration, which engine a request is for."""

@@ -22,9 +22,9 @@ class SteeringLoader(DefaultModelLoader):
         self._muting: Any = None
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-        from vllm_emdash.model_state import make_steerable
-        from vllm_emdash.muting import NeuronEdit
-        from vllm_emdash.options import checked_steering
+        from vllm_emdash.config import checked_steering
+        from vllm_emdash.neurons import NeuronEdit
+        from vllm_emdash.worker import make_steerable
 
         steering = checked_steering(vllm_config, rust_front_end=envs.VLLM_USE_RUST_FRONTEND)
         if steering.circuit:

@@ -7,9 +7,8 @@ from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 
 from emdash_guard.steering.guard.runner import Guard
 from vllm_emdash.admission import watch_requests
+from vllm_emdash.config import can_rewind, checked_steering, tokens_of
 from vllm_emdash.guard_rows import GuardRows
-from vllm_emdash.options import can_rewind, checked_steering
-from vllm_emdash.tokens import tokens_of
 
 # The front end imports this module as it starts, and only where its class was asked for.
 watch_requests()

@@ -12,8 +12,8 @@ from emdash_guard.backends.vllm.launch import STATUS_METHOD
 from emdash_guard.backends.vllm.steering import CIRCUIT_PATH, STATUS_PATH, from_arguments
 from emdash_guard.errors import InputError
 from emdash_guard.steering.steering import Steering
-from vllm_emdash.exchange import CURRENT, Exchange
-from vllm_emdash.options import can_rewind, checked_steering
+from vllm_emdash.config import can_rewind, checked_steering
+from vllm_emdash.readings import CURRENT, Exchange
 from vllm_emdash.status import status
 
 _WORTH_READING = re.compile(rb"emdash|use_beam_search|format|structured_outputs|tool_choice")

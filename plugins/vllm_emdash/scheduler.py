@@ -16,8 +16,7 @@ from vllm.v1.request import RequestStatus
 from emdash_guard.backends.vllm.steering import READINGS_KEY, from_arguments, from_config
 from emdash_guard.steering.guard.drafts import Draft, joined_words
 from emdash_guard.steering.guard.runner import Guard
-from vllm_emdash.options import can_rewind
-from vllm_emdash.tokens import tokens_of
+from vllm_emdash.config import can_rewind, tokens_of
 
 AVOIDED_KEY = "emdash_avoided"
 """For the worker: a position, and a draft's `avoided` and `retries`. A client's own is refused."""

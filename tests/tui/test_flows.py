@@ -6,7 +6,7 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
-from emdash_tui.wording import figure, percent
+from emdash_tui.formatting import figure, percent
 from textual import events
 
 from emdash_guard.dial import opening

@@ -9,8 +9,8 @@ import re
 from pathlib import Path
 
 import pytest
-from emdash_tui.saving import screen_svg
-from emdash_tui.wrapping import Wrapping
+from emdash_tui.dialogs import screen_svg
+from emdash_tui.widgets.response import Wrapping
 from rich.cells import cell_len
 
 from tests.support.inspecting import piloted, running

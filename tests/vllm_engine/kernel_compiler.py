@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from vllm_emdash import guard_rows
-from vllm_emdash.guard_kernel import guard_step
+from vllm_emdash.guard_rows import guard_step
 
 from emdash_guard.steering.guard.runner import Guard
 from emdash_guard.steering.vocabulary import read_vocabulary

@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from vllm_emdash.bypass_check import BypassCheck
-from vllm_emdash.dense import DenseMute, mute_dense, shard_of
-from vllm_emdash.dial_rows import DialRows
-from vllm_emdash.expert_rows import ExpertRows
-from vllm_emdash.experts import ExpertMute
-from vllm_emdash.muting import NeuronEdit
-from vllm_emdash.strengths import Strengths
+from vllm_emdash.experts import ExpertMute, ExpertRows
+from vllm_emdash.neurons import (
+    BypassCheck,
+    DenseMute,
+    DialRows,
+    NeuronEdit,
+    Strengths,
+    mute_dense,
+    shard_of,
+)
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.model.layout import Layout

@@ -4,7 +4,7 @@ from functools import reduce
 from types import SimpleNamespace
 
 import pytest
-from vllm_emdash.options import checked_steering
+from vllm_emdash.config import checked_steering
 
 from emdash_guard.backends.vllm.launch import engine_arguments
 from emdash_guard.errors import SteeringError

@@ -1,5 +1,7 @@
-"""The app: what it opens and saves, its themes, and its command palette."""
+"""The app: starting it, what it opens and saves, its themes, and its command palette."""
 
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -10,20 +12,20 @@ from textual import on
 from textual.app import App, SystemCommand
 from textual.binding import Binding
 from textual.screen import Screen
+from tqdm import tqdm
 
 from emdash_guard.dial.inspection import Inspection, InspectOptions
 from emdash_guard.dial.opening import Opened, RunFolder, RunTest, open_path
 from emdash_guard.errors import EmdashError, InputError
 from emdash_guard.report.blocks import counted, printable
-from emdash_tui import saving
-from emdash_tui.colours import DARK, LIGHT
-from emdash_tui.dialogs import PasteDialog, PathDialog, Picker, SettingsDialog
-from emdash_tui.help import Help
-from emdash_tui.jobs import Call
+from emdash_tui import dialogs
+from emdash_tui.dialogs import Help, PasteDialog, PathDialog, Picker, SettingsDialog
+from emdash_tui.formatting import DARK, LIGHT, one_line
 from emdash_tui.main_screen import MainScreen
-from emdash_tui.session import Session
-from emdash_tui.widgets.prompt_box import PromptBox
-from emdash_tui.wording import one_line
+from emdash_tui.session import Call, Session
+from emdash_tui.widgets.header import PromptBox
+
+# The app: what it opens and saves, its themes, and its command palette.
 
 _ANY_PROMPT = "Write a few lines."
 
@@ -96,13 +98,13 @@ class InspectApp(App[None]):
         self.theme = (LIGHT if self.current_theme.dark else DARK).name
 
     def action_save(self) -> None:
-        saving.ask_to_save_inspection(self, self.session.view.inspection)
+        dialogs.ask_to_save_inspection(self, self.session.view.inspection)
 
     def action_save_circuit(self) -> None:
-        saving.ask_to_save_circuit(self, self.session.view.inspection)
+        dialogs.ask_to_save_circuit(self, self.session.view.inspection)
 
     def action_save_screen(self) -> None:
-        saving.ask_to_save_screen(self)
+        dialogs.ask_to_save_screen(self)
 
     def action_open(self) -> None:
         def use(path: Path) -> None:
@@ -196,3 +198,18 @@ class InspectApp(App[None]):
 
 def _verdict(test: RunTest) -> str:
     return f"{'✓' if test.passed else '✗'} {one_line(test.name)}"
+
+
+# Running the app in a terminal.
+
+
+def launch(options: InspectOptions | None, opened: Opened | None, prompt: str) -> None:
+    # Loading draws progress bars. Making their lock may need the real stderr, which the app hides.
+    tqdm.get_lock()
+    app = InspectApp(options, opened, prompt)
+    app.run()
+    if not app.session.jobs.close():
+        # A download or a load cannot be interrupted, and Python would abort on exit beside it.
+        sys.stdout.flush()
+        os._exit(app.return_code or 0)
+    sys.exit(app.return_code)

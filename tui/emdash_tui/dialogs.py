@@ -1,26 +1,33 @@
-"""The questions that the app asks."""
+"""The app's dialogs: the questions that it asks, saving files, and the help screen."""
 
+import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from rich.table import Table
 from rich.text import Text
 from textual import on
-from textual.app import ComposeResult
+from textual.app import App, ComposeResult
 from textual.binding import Binding
-from textual.containers import Vertical
+from textual.containers import Vertical, VerticalScroll
 from textual.screen import ModalScreen
 from textual.validation import Integer, Number
 from textual.widget import Widget
-from textual.widgets import Input, Label, OptionList, TextArea
+from textual.widgets import Input, Label, OptionList, Static, TextArea
 
-from emdash_guard.dial.inspection import Contribution
-from emdash_guard.errors import EmdashError
-from emdash_guard.report.blocks import printable
+from emdash_guard.dial.editing import edited_circuit
+from emdash_guard.dial.inspection import Contribution, Inspection, save_inspection
+from emdash_guard.errors import EmdashError, InputError
+from emdash_guard.files import write_file
+from emdash_guard.report.blocks import counted, printable
+from emdash_guard.steering.circuit import save_circuit
 from emdash_guard.steering.steering import UNSTEERED
-from emdash_tui.colours import Ink
-from emdash_tui.widgets.neurons import NeuronTable
-from emdash_tui.wording import NEWLINE, one_line
+from emdash_tui.formatting import NEWLINE, Ink, Scale, one_line
+from emdash_tui.widgets.panels import NeuronTable
+
+# The questions that the app asks.
 
 Answer = TypeVar("Answer")
 
@@ -136,3 +143,114 @@ class SettingsDialog(Dialog[tuple[float, int, str]]):
             return
         temperature, seed, system = (field.value for field in fields)
         self.dismiss((float(temperature), int(seed), system.replace(NEWLINE, "\n").strip()))
+
+
+# The dialogs that save an inspection, a circuit and the screen.
+
+
+def ask_to_save_inspection(app: App[None], inspection: Inspection | None) -> None:
+    if not (inspection and inspection.passage):
+        raise InputError("There is no response to save yet.")
+    save = partial(save_inspection, inspection)
+    _ask(app, "the inspection", "It opens again without the model.", "inspection.json", save)
+
+
+def screen_svg(app: App[None]) -> str:
+    """Without the rules by which a viewer would fetch a font from the web."""
+    svg = re.sub(r"(?m)^ *@font-face \{[^}]*\}\n", "", app.export_screenshot(simplify=True))
+    return svg.replace("<svg ", '<svg xml:space="preserve" ', 1)
+
+
+def ask_to_save_screen(app: App[None]) -> None:
+    save = partial(write_file, text=screen_svg(app))
+    _ask(app, "the screen", "As SVG, without this dialog.", "inspect.svg", save)
+
+
+def ask_to_save_circuit(app: App[None], inspection: Inspection | None) -> None:
+    if not (inspection and inspection.setup.neurons):
+        raise InputError("There is no neuron to save. At a token, o lists some to add.")
+    setup, edits = inspection.setup, inspection.edits
+
+    def ask_for_path(names: tuple[str, ...] | None) -> None:
+        if names:
+            note = f"emdash-guard serve --circuit FILE will steer {counted(len(names), 'neuron')}."
+            save = partial(save_circuit, edited_circuit(setup, names, edits))
+            _ask(app, "the circuit", note, "edited-circuit.yaml", save)
+
+    every, edited = tuple(setup.neurons), tuple(map(str, edits.neurons))
+    if len(edited) in (0, len(every)):
+        ask_for_path(every)
+        return
+    choices = [
+        (Text(f"Only what is edited now: {counted(len(edited), 'neuron')}"), edited),
+        (Text(f"Everything listed: {counted(len(every), 'neuron')}"), every),
+    ]
+    note = Text("Serving a circuit steers every neuron in it. Which should it hold?")
+    app.push_screen(Picker("Save the circuit", note, choices), ask_for_path)
+
+
+def _ask(app: App[None], what: str, note: str, name: str, save: Callable[[Path], None]) -> None:
+    def use(path: Path) -> None:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Add a file name, such as {name}.")
+        save(path)
+        app.notify(f"Saved {one_line(str(path))}", markup=False)
+
+    app.push_screen(SaveDialog(f"Save {what}", note, name, use))
+
+
+# The help screen.
+
+_MOVING = [
+    ("←→↑↓", "Move over tokens, or click"),
+    ("end", "Follow the newest token"),
+    ("j k", "Pick a neuron, or click"),
+    ("tab", "Next panel"),
+    ("esc", "Stop the model, or go back"),
+    ("^p", "Command palette"),
+]
+_TERMS = {
+    "dial": "The circuit's neurons, averaged: 1 where the model chose the mark, 0 where it "
+    "chose a comma or, against a word, anything else. It is read one position before the token, "
+    "and before any neuron is muted or scaled.",
+    "pale": "A token at which neither mark was in play. The thresholds do not apply there.",
+    "near miss": "A token written where the mark had a probability of 10% or more.",
+    "act": "The neuron's activation.",
+    "push": "How far one unit of it moves the output towards the mark and from its contrast.",
+    "contr": "Its contribution: push × (activation − its usual activation at the contrast).",
+    "accel": "Firing, it pulls towards the mark.",
+    "brake": "Firing, it holds the mark back. A brake that lets go contributes to the mark.",
+}
+
+
+class Help(Dialog[None]):
+    BINDINGS = [Binding("question_mark,f1,q", "dismiss", show=False)]
+
+    def __init__(self, keys: Sequence[tuple[str, str]], ink: Ink) -> None:
+        parts = (Static(_legend(ink)), Static(_keys([*_MOVING, *keys], ink)), Static(_terms(ink)))
+        super().__init__("Help", "↓ for the terms", VerticalScroll(*parts))
+
+
+def _legend(ink: Ink) -> Text:
+    scale = Scale("dial", "dial", 1, 2, 3)
+    zones = ((" mark unlikely ", 0.7), (" either way ", 1.5), (" mark likely ", 3))
+    swatches = [Text(name, ink.heat(scale, value)) for name, value in zones]
+    return Text(" ").join([Text("Tokens:"), *swatches, Text(" cursor ", ink.cursor)])
+
+
+def _keys(keys: Sequence[tuple[str, str]], ink: Ink) -> Table:
+    table, half = Table.grid(padding=(0, 1), expand=True), -(-len(keys) // 2)
+    for _ in range(2):
+        table.add_column(style=ink.warm, justify="right", no_wrap=True)
+        table.add_column(ratio=1)
+    for row in range(half):
+        table.add_row(*(Text(cell) for pair in keys[row::half] for cell in pair))
+    return table
+
+
+def _terms(ink: Ink) -> Table:
+    table = Table.grid(padding=(0, 1))
+    table.add_column(style=ink.strong, justify="right", no_wrap=True)
+    for term, meaning in _TERMS.items():
+        table.add_row(term, meaning)
+    return table

@@ -15,12 +15,9 @@ from emdash_guard.steering.steering import Steering
 from emdash_tui.dialogs import OutsiderPicker
 from emdash_tui.session import Session
 from emdash_tui.widgets.canvas import Canvas
-from emdash_tui.widgets.decision import DecisionPanel
-from emdash_tui.widgets.instructions import Instructions
-from emdash_tui.widgets.neurons import Neurons
-from emdash_tui.widgets.prompt_box import EXAMPLE, PromptBox
+from emdash_tui.widgets.header import EXAMPLE, PromptBox, StatusBar
+from emdash_tui.widgets.panels import DecisionPanel, Instructions, Neurons
 from emdash_tui.widgets.response import ResponsePanel
-from emdash_tui.widgets.status_bar import StatusBar
 from emdash_tui.widgets.trace import Trace
 
 _FACTORS = (-1.0, 0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 5.0)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from emdash_guard.dial.inspection import Contribution, Inspection, ReadPassage, Token, contributions
 from emdash_guard.steering.steering import UNSTEERED, Steering
-from emdash_tui.colours import Scale, dial_scale, neuron_scale
+from emdash_tui.formatting import Scale, dial_scale, neuron_scale
 
 
 class View:

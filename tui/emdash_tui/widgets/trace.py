@@ -8,9 +8,8 @@ from rich.text import Text
 from textual import events
 
 from emdash_guard.dial.inspection import Token
-from emdash_tui.colours import Scale
+from emdash_tui.formatting import Scale, one_line, symbol
 from emdash_tui.widgets.canvas import Canvas
-from emdash_tui.wording import one_line, symbol
 
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 _GUTTER = 6

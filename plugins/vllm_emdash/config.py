@@ -1,11 +1,17 @@
-"""Engine options under which steering would be wrong, or partly missing."""
+"""Reading vLLM's configuration: the steering, the tokenizer, and options that are refused."""
 
+from functools import lru_cache
 from typing import Any
+
+from transformers import AutoTokenizer
 
 from emdash_guard.backends.vllm.launch import LOAD_FORMAT, PROCESSOR, SCHEDULER, WORKER_EXTENSION
 from emdash_guard.backends.vllm.steering import from_config
 from emdash_guard.errors import SteeringError
 from emdash_guard.steering.steering import Steering
+from emdash_guard.steering.vocabulary import Vocabulary, read_vocabulary
+
+# Engine options under which steering would be wrong, or partly missing.
 
 _MOVES_TOKENS = "it moves tokens within a batch"
 _SKIPS_THE_MUTE = "it skips the mute. Use --always-on, without --dial"
@@ -91,3 +97,19 @@ def _circuit_conflicts(config: Any) -> list[tuple[Any, str, str]]:
         (config.cache_config.kv_sharing_fast_prefill, "--kv-sharing-fast-prefill", _MOVES_TOKENS),
         (config.kv_transfer_config, "a KV connector", "it may ignore the cache salt"),
     ]
+
+
+# The served model's tokenizer and vocabulary, read once in each of an engine's processes.
+
+
+def tokens_of(vllm_config: Any) -> tuple[Any, Vocabulary]:
+    model = vllm_config.model_config
+    return _read(model.tokenizer, model.tokenizer_revision, model.trust_remote_code)
+
+
+@lru_cache(maxsize=1)
+def _read(name: str, revision: str | None, trusted: bool) -> tuple[Any, Vocabulary]:
+    tokenizer = AutoTokenizer.from_pretrained(
+        name, revision=revision, trust_remote_code=trusted, mistral_format=False
+    )
+    return tokenizer, read_vocabulary(tokenizer)

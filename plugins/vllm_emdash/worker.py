@@ -9,14 +9,11 @@ from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 
 from emdash_guard.backends.vllm.steering import from_arguments
 from emdash_guard.steering.steering import Steering
-from vllm_emdash.bypass_check import BypassCheck
-from vllm_emdash.muting import NeuronEdit
-from vllm_emdash.notes import carry_notes, note_step
-from vllm_emdash.options import has_scheduler
+from vllm_emdash.config import has_scheduler
+from vllm_emdash.neurons import BypassCheck, NeuronEdit, Strengths
 from vllm_emdash.processor import GuardProcessor
-from vllm_emdash.readings import Readings
+from vllm_emdash.readings import Readings, carry_notes, note_step
 from vllm_emdash.scheduler import AVOIDED_KEY
-from vllm_emdash.strengths import Strengths
 
 
 class WorkerSteering:
