@@ -24,7 +24,7 @@ from emdash_guard.measuring.studied_model import load_studied_model
 from emdash_guard.measuring.transcripts import generate
 from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.records.prompts import read_prompts
-from emdash_guard.steering.circuit import CircuitNeuron, load_circuit, save_circuit
+from emdash_guard.steering.circuit import CircuitNeuron, edit_of, load_circuit, save_circuit
 from emdash_guard.steering.steering import Steering
 from emdash_guard.studies.patch import at_end, halfway, layer_effects, patch_layers, shift, twins_of
 from emdash_guard.studies.probe import read_dial
@@ -57,7 +57,7 @@ def published(studied, written, judging, generation):
     text = DamageMeter(studied, top_of(studied, entries))
     text.add(text_parts().final)
     trial = Trial(studied, judging, text, generation)
-    outcome, _ = trial.run("published five", Steering.of_entries(entries))
+    outcome, _ = trial.run("published five", Steering.of(edit_of(entries)))
     print(trial.unsteered.model_dump_json(), outcome.model_dump_json(), sep="\n")
 
 

@@ -275,7 +275,7 @@ def export(
         )
     changes = [
         f"{_named(neurons)} {how}"
-        for how, neurons in (("clamped", loaded.clamps), ("scaled", loaded.scales))
+        for how, neurons in (("clamped", loaded.edit.clamps), ("scaled", loaded.edit.scales))
         if neurons
     ]
     print(printable(f"Wrote {out}, with {' and '.join(changes)}."))

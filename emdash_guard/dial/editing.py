@@ -6,30 +6,30 @@ from dataclasses import replace
 from emdash_guard.dial.inspection import Setup
 from emdash_guard.errors import InputError
 from emdash_guard.model.shape import Neuron
-from emdash_guard.steering.circuit import Circuit, CircuitNeuron
+from emdash_guard.steering.circuit import Circuit, CircuitNeuron, edit_of
+from emdash_guard.steering.edit import Edit
 from emdash_guard.steering.guard.modes import MODES
 from emdash_guard.steering.steering import UNSTEERED, Steering
 
 
 def mute(steering: Steering, entries: Collection[CircuitNeuron]) -> Steering:
-    clamps = steering.clamps | {entry.neuron: entry.clamp for entry in entries}
-    scales = {neuron: by for neuron, by in steering.scales.items() if neuron not in clamps}
-    return Steering.of_neurons(clamps, scales, steering.guard)
+    clamps = steering.edit.clamps | {entry.neuron: entry.clamp for entry in entries}
+    scales = {neuron: by for neuron, by in steering.edit.scales.items() if neuron not in clamps}
+    return Steering.of(Edit(clamps, scales), steering.guard)
 
 
 def apply_all(steering: Steering, setup: Setup) -> Steering:
     """Every listed neuron as its circuit file says. An added one is muted."""
-    entries = setup.neurons.values()
-    clamps = {entry.neuron: entry.clamp for entry in entries if entry.scale is None}
-    scales = {entry.neuron: entry.scale for entry in entries if entry.scale is not None}
-    return Steering.of_neurons(clamps, scales, steering.guard)
+    return Steering.of(edit_of(setup.neurons.values()), steering.guard)
 
 
 def scale(steering: Steering, neuron: Neuron, factor: float) -> Steering:
     """A factor of 1 restores the neuron."""
-    clamps = {other: clamp for other, clamp in steering.clamps.items() if other != neuron}
-    scales = {other: by for other, by in {**steering.scales, neuron: factor}.items() if by != 1}
-    return Steering.of_neurons(clamps, scales, steering.guard)
+    clamps = {other: clamp for other, clamp in steering.edit.clamps.items() if other != neuron}
+    scales = {
+        other: by for other, by in {**steering.edit.scales, neuron: factor}.items() if by != 1
+    }
+    return Steering.of(Edit(clamps, scales), steering.guard)
 
 
 def next_guard(steering: Steering) -> Steering:
@@ -39,7 +39,7 @@ def next_guard(steering: Steering) -> Steering:
 
 def edited_circuit(setup: Setup, names: Collection[str], edits: Steering = UNSTEERED) -> Circuit:
     """These neurons, each as it is edited or else as listed. Outdated measurements are dropped."""
-    scales = dict.fromkeys(edits.clamps) | edits.scales
+    scales = dict.fromkeys(edits.edit.clamps) | edits.edit.scales
     neurons = tuple(
         _with_scale(entry, scales.get(entry.neuron, entry.scale))
         for name, entry in setup.neurons.items()

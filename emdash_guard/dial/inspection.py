@@ -28,6 +28,7 @@ from emdash_guard.model.request import DEFAULT_SAMPLING, Effort, Request, Sampli
 from emdash_guard.model.shape import ModelShape
 from emdash_guard.records.prompts import with_last_user_turn
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron
+from emdash_guard.steering.edit import Edit
 from emdash_guard.steering.steering import UNSTEERED, Steering
 from emdash_guard.steering.vocabulary import is_whole_word
 
@@ -136,12 +137,18 @@ def _from_saved(value: Any, info: ValidationInfo) -> Steering:
         raise ValueError(f"{min(unknown)} is edited, but is not among the neurons")
     clamps = {entries[name].neuron: entries[name].clamp for name in saved.muted}
     scales = {entries[name].neuron: factor for name, factor in saved.scales.items()}
-    return Steering.of_neurons(clamps, scales, saved.guard)
+    if both := {*saved.muted} & saved.scales.keys():
+        raise ValueError(f"{min(both)} is both muted and scaled")
+    return Steering.of(Edit(clamps, scales), saved.guard)
 
 
 def _to_saved(steering: Steering) -> dict[str, Any]:
-    scales = {str(neuron): factor for neuron, factor in steering.scales.items()}
-    return {"muted": list(map(str, steering.clamps)), "scales": scales, "guard": steering.guard}
+    scales = {str(neuron): factor for neuron, factor in steering.edit.scales.items()}
+    return {
+        "muted": list(map(str, steering.edit.clamps)),
+        "scales": scales,
+        "guard": steering.guard,
+    }
 
 
 _Steering = Annotated[Steering, PlainValidator(_from_saved), PlainSerializer(_to_saved)]

@@ -36,7 +36,7 @@ from emdash_guard.model.shape import Neuron
 from emdash_guard.records.prompts import Prompt
 from emdash_guard.steering.circuit import CircuitNeuron, check_steerable
 from emdash_guard.steering.decoding import Together, guarding
-from emdash_guard.steering.hooks import Reader, dial_reading, steer
+from emdash_guard.steering.hooks import Reader, dial_reading
 from emdash_guard.steering.steering import UNSTEERED, Steering
 
 # From a local model's logits and activations to the readings of the token that they decided.
@@ -258,9 +258,9 @@ class Inspector:
         with ExitStack() as hooks:
             neurons = [entry.neuron for entry in entries.values()]
             reader = hooks.enter_context(Reader(studied.layout, neurons)) if neurons else None
-            if steering.neurons:
+            if steering.edit:
                 self._require_steerable(setup)
-                hooks.enter_context(steer(studied.layout, steering.clamps, steering.scales))
+                hooks.enter_context(steering.edit.applied(studied.layout))
             yield Meter(studied, setup, reader)
 
     def _require_steerable(self, setup: Setup) -> None:

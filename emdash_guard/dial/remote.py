@@ -49,9 +49,9 @@ class RemoteInspector:
         """From the start, whatever is `kept`. The seed keeps the text until an edit changes it."""
         request, edits = passage.request, passage.edits
         whole = editing.apply_all(UNSTEERED, setup)
-        if edits.neurons and (edits.clamps, edits.scales) != (whole.clamps, whole.scales):
+        if edits.edit and edits.edit != whole.edit:
             raise InputError(f"Editing single neurons {NEEDS_THE_WEIGHTS}")
-        steering = {CIRCUIT_KEY: int(bool(edits.neurons)), GUARD_KEY: edits.guard or "off"}
+        steering = {CIRCUIT_KEY: int(bool(edits.edit)), GUARD_KEY: edits.guard or "off"}
         body = {
             "messages": [message.as_data() for message in request.messages],
             "temperature": request.sampling.temperature,

@@ -280,7 +280,7 @@ class Miner:
         each = 1 if clock.is_limited else len(passages)
         for batch in clock.within(HELD_OUT_TEXT, in_rounds(passages, each)):
             text.add(batch)
-        damage = text.damage(steering)
+        damage = text.damage(circuit.edit)
         announce("Sampling held-out prompts, without and with the circuit")
         trial = Trial(studied, self._affordable(studied, steering), text, generation)
         outcome, examples = trial.run("circuit", steering, damage=damage, literal=True)

@@ -32,8 +32,7 @@ from emdash_guard.measuring.replay import (
 )
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.model import progress
-from emdash_guard.steering.circuit import CircuitNeuron
-from emdash_guard.steering.steering import Steering
+from emdash_guard.steering.circuit import CircuitNeuron, edit_of
 
 # Choosing neurons and their scales on a forecast of what they do. No model runs here.
 #
@@ -313,8 +312,8 @@ class Fit:
             odds.append(self._mining.log_odds(batch))
             return odds[-1].sum()
 
-        steering, found = Steering.of_entries(self._entries(changes)), []
-        with self._studied.steered(steering.clamps, steering.scales):
+        edit, found = edit_of(self._entries(changes)), []
+        with edit.applied(self._studied.layout):
             for batch in self._mining:
                 slopes = self._slopes.of(partial(total, batch), batch.replay.where)
                 # What a neuron does at an earlier position is credited to the next one in play.
@@ -345,10 +344,10 @@ class Fit:
 
     def _measured(self, changes: Floats, forecast: LinearEstimate) -> Step:
         entries = self._entries(changes, forecast.effects(changes))
-        steering = Steering.of_entries(entries)
-        with self._studied.steered(steering.clamps, steering.scales):
+        edit = edit_of(entries)
+        with edit.applied(self._studied.layout):
             left = max(self._choosing.left().values())
-        worst = self._meter.damage(steering).worst
+        worst = self._meter.damage(edit).worst
         figures = {"perplexity": worst.perplexity.value, "kl": worst.kl.value, "cost": worst.cost}
         return Step(entries=entries, removed=1 - left, **figures)
 

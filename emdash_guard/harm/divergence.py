@@ -15,7 +15,7 @@ from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.model import progress
 from emdash_guard.stats.intervals import Estimate
 from emdash_guard.stats.means import pooled_mean
-from emdash_guard.steering.steering import Steering
+from emdash_guard.steering.edit import Edit
 
 PASSAGE_TOKENS = 256
 _TOKENS_LISTED = 5
@@ -53,10 +53,10 @@ class DamageMeter:
             progress.update(f"Reading passage {len(self) + 1}")
             self.remember(replay, replay.hidden(), kinds)
 
-    def damage(self, steering: Steering) -> Damage:
-        losses, divergences, sizes, lost = self._totals(steering, 1.0)
+    def damage(self, edit: Edit) -> Damage:
+        losses, divergences, sizes, lost = self._totals(edit, 1.0)
         rounds = self._studied.loaded.model.dtype.itemsize < 4
-        floors = self._totals(steering, _FAINT)[1] if rounds else np.zeros_like(sizes)
+        floors = self._totals(edit, _FAINT)[1] if rounds else np.zeros_like(sizes)
         kinds = np.array([kind for *_, named in self._read for kind in named])
 
         def figures(kept: np.ndarray) -> tuple[Estimate, Estimate]:
@@ -78,11 +78,11 @@ class DamageMeter:
 
     @torch.no_grad()
     def _totals(
-        self, steering: Steering, strength: float
+        self, edit: Edit, strength: float
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[LostToken]]:
         """Each passage's added loss, KL and length, and the tokens that lost most."""
         totals, lost, seen = [], defaultdict[int, float](float), Counter[int]()
-        with self._studied.steered(steering.clamps, steering.scales, strength):
+        with edit.applied(self._studied.layout, strength):
             for replay, hidden, _ in self._read:
                 added, kl = (values.cpu().double() for values in self._compare(replay, hidden))
                 totals.append(torch.stack([replay.rows.bincount(x) for x in (added, kl, None)]))

@@ -28,7 +28,8 @@ from emdash_guard.measuring.transcripts import Transcript
 from emdash_guard.model.progress import announce
 from emdash_guard.model.shape import ModelShape
 from emdash_guard.stats.means import pooled_mean
-from emdash_guard.steering.circuit import Circuit
+from emdash_guard.steering.circuit import Circuit, edit_of
+from emdash_guard.steering.edit import Edit
 from emdash_guard.steering.guard.modes import DEFAULT_MODE, MODES
 from emdash_guard.steering.steering import Steering
 
@@ -40,7 +41,7 @@ _DECISIONS_A_NEURON = 24
 
 def ladder(circuit: Circuit) -> dict[str, Steering]:
     sizes = [size for size in _LADDER if size < len(circuit.neurons)]
-    return {f"first {size}": Steering.of_entries(circuit.neurons[:size]) for size in sizes}
+    return {f"first {size}": Steering.of(edit_of(circuit.neurons[:size])) for size in sizes}
 
 
 def random_neurons(circuit: Circuit, shape: ModelShape) -> Steering:
@@ -53,13 +54,13 @@ def random_neurons(circuit: Circuit, shape: ModelShape) -> Steering:
         if other := next((neuron for neuron in drawn if neuron not in taken), None):
             taken.add(other)
             entries.append(entry.model_copy(update=asdict(other)))
-    return Steering.of_entries(entries)
+    return Steering.of(edit_of(entries))
 
 
 def reversed_circuit(circuit: Circuit) -> Steering:
     """Each neuron is moved as far, the other way."""
     scales = {entry.neuron: 2 - (entry.scale or 0) for entry in circuit.neurons}
-    return Steering.of_neurons({}, scales)
+    return Steering.of(Edit(scales=scales))
 
 
 def mean_clamp(
@@ -68,7 +69,7 @@ def mean_clamp(
     """Zero may be outside a neuron's usual range; its mean over ordinary answers is not."""
     answers = replays(studied, [transcript.whole_answer() for transcript in transcripts])
     means = read_neurons(studied, circuit.addresses, answers).mean(0).tolist()
-    return Steering.of_neurons(dict(zip(circuit.addresses, means, strict=True)))
+    return Steering.of(Edit(dict(zip(circuit.addresses, means, strict=True))))
 
 
 def published(studied: StudiedModel, gaps: Tensor) -> dict[str, Steering]:
@@ -84,9 +85,10 @@ def published(studied: StudiedModel, gaps: Tensor) -> dict[str, Steering]:
         "its promoters": promoters,
         "its suppressors": suppressors,
     }
-    controls = {name: Steering.of_neurons(studied.clamps_at(at)) for name, at in muted.items()}
-    controls["its suppressors doubled"] = Steering.of_neurons({}, studied.clamps_at(suppressors, 2))
-    return {name: control for name, control in controls.items() if control.neurons}
+    neuron_at = studied.layout.shape.neuron_at
+    controls = {name: Edit(dict.fromkeys(map(neuron_at, at), 0.0)) for name, at in muted.items()}
+    controls["its suppressors doubled"] = Edit(scales=dict.fromkeys(map(neuron_at, suppressors), 2))
+    return {name: Steering.of(edit) for name, edit in controls.items() if edit}
 
 
 @torch.no_grad()
@@ -103,8 +105,8 @@ def neuron_effects(
 
     unsteered, effects = log_odds(), []
     for entry in circuit.neurons:
-        neuron, alone = entry.neuron, Steering.of_entries([entry])
-        with studied.steered(alone.clamps, alone.scales):
+        neuron, alone = entry.neuron, edit_of([entry])
+        with alone.applied(studied.layout):
             changes = (log_odds() - unsteered).tolist()
         effects.append(
             NeuronEffect(
@@ -177,9 +179,9 @@ class Evaluator:
         compared = {
             "random, same layers": random_neurons(circuit, studied.layout.shape),
             "circuit at its mean": mean_clamp(studied, circuit, mined),
-            "circuit doubled": Steering.of_neurons({}, dict.fromkeys(circuit.addresses, 2.0)),
+            "circuit doubled": Steering.of(Edit(scales=dict.fromkeys(circuit.addresses, 2.0))),
         }
-        if circuit.scales:
+        if circuit.edit.scales:
             # Some of its neurons are turned up already, so doubling them all would show nothing.
             del compared["circuit doubled"]
             compared["circuit reversed"] = reversed_circuit(circuit)

@@ -146,7 +146,7 @@ class Trial:
         """`damage` may be known already. `literal` also asks for the marks outright."""
         samples = range(self._samples)
         after = generate(self._studied, self._prompts, self._generation, samples, steering)
-        damage = damage or (self._text.damage(steering) if steering.neurons else None)
+        damage = damage or (self._text.damage(steering.edit) if steering.edit else None)
         # The first that had a mark, whatever became of it.
         pairs = zip(self.transcripts, after, strict=True)
         marked = {b.prompt: (b, a) for b, a in pairs if any(m.written for m in b.marks.values())}
@@ -183,7 +183,7 @@ class Trial:
         lengths, first = self._per_prompt([len(t.answer) for t in transcripts]), removals[0]
         return Outcome(
             name=name,
-            neurons=len(steering.neurons),
+            neurons=len(steering.edit.neurons),
             marks=first.marks,
             rate=first.rate,
             suppression=first.suppression,

@@ -19,7 +19,8 @@ from emdash_guard.model.layout import Layout
 from emdash_guard.model.mlps import Inputs, Mlp, alike
 from emdash_guard.model.runner import ModelRunner, PromptStates
 from emdash_guard.model.shape import MlpShape, Neuron
-from emdash_guard.steering.hooks import Reader, require_fired
+from emdash_guard.steering.edit import require_fired
+from emdash_guard.steering.hooks import Reader
 
 # Running a model over text that is already written, and reading chosen positions.
 #

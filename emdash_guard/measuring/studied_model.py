@@ -1,7 +1,7 @@
 """A loaded model together with the markers that it is studied for."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,7 @@ from emdash_guard.model.decoding import Decoder
 from emdash_guard.model.layout import Layout
 from emdash_guard.model.loading import LoadedModel, load_model
 from emdash_guard.model.mlps import Mlp, alike
-from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import stored_shape
-from emdash_guard.steering.hooks import steer
 from emdash_guard.steering.vocabulary import read_vocabulary
 
 # Each neuron's push: its direct effect on the mark's logit less the contrast's.
@@ -173,23 +171,6 @@ class StudiedModel:
         return marks - logits.index_fill(-1, columns, torch.finfo(logits.dtype).min / 2).logsumexp(
             -1
         )
-
-    def clamps_at(self, positions: Iterable[int], value: float = 0.0) -> dict[Neuron, float]:
-        """One clamp or scale for the neurons at these flat positions."""
-        return dict.fromkeys(map(self.layout.shape.neuron_at, positions), value)
-
-    @contextmanager
-    def steered(
-        self,
-        clamps: Mapping[Neuron, float],
-        scales: Mapping[Neuron, float] | None = None,
-        strength: float = 1.0,
-    ) -> Iterator[None]:
-        if not (clamps or scales):
-            yield
-            return
-        with steer(self.layout, clamps, scales, strength):
-            yield
 
 
 def load_studied_model(

@@ -154,7 +154,7 @@ def _rows(
     def observer() -> Observer:
         return Together([_Chances(watched), *([guard()] if guard else [])])
 
-    with studied.steered(steering.clamps, steering.scales):
+    with steering.edit.applied(studied.layout):
         yield from studied.decoder.generate(requests, observer)
 
 

@@ -35,7 +35,7 @@ _LITERAL = {"quote": "asked to quote one", "define": "asked to define one"}
 
 def mined_page(circuit: Circuit, mined: Mined, gating: str | None) -> Page:
     """`gating` is the command that gates the result."""
-    changes = {"muted": len(circuit.clamps), "scaled": len(circuit.scales)}
+    changes = {"muted": len(circuit.edit.clamps), "scaled": len(circuit.edit.scales)}
     how = " and ".join(f"{count} {name}" for name, count in changes.items() if count)
     headline = f"{len(circuit.neurons)} neurons: {how}. It stopped because {mined.stopped}."
     if mined.cut_short:

@@ -29,6 +29,7 @@ from emdash_guard.markers.built_in import circuit_marker
 from emdash_guard.markers.marker import Marker
 from emdash_guard.model.checkpoint import Checkpoint
 from emdash_guard.model.shape import ModelShape, Neuron
+from emdash_guard.steering.edit import Edit
 
 # The circuit file: a few neurons, their clamps or scales, and the constants of the dial.
 
@@ -159,17 +160,13 @@ class Circuit(_Section):
         return [entry.neuron for entry in self.neurons]
 
     @property
-    def clamps(self) -> dict[Neuron, float]:
-        return {entry.neuron: entry.clamp for entry in self.neurons if entry.scale is None}
-
-    @property
-    def scales(self) -> dict[Neuron, float]:
-        return {entry.neuron: entry.scale for entry in self.neurons if entry.scale is not None}
+    def edit(self) -> Edit:
+        return edit_of(self.neurons)
 
     @property
     def least_format(self) -> int:
         """The oldest that can hold it, so that earlier releases open all that they can."""
-        return 2 if self.scales or self.other_markers or self.markers else 1
+        return 2 if self.edit.scales or self.other_markers or self.markers else 1
 
     def find_markers(self) -> list[Marker]:
         """All that it removes, the dial's first."""
@@ -200,6 +197,14 @@ class Circuit(_Section):
             for entry in self.neurons
         )
         return hashlib.sha256("\n".join(rows).encode()).hexdigest()
+
+
+def edit_of(entries: Collection[CircuitNeuron]) -> Edit:
+    """What these lines of a circuit file do to a model."""
+    return Edit(
+        clamps={entry.neuron: entry.clamp for entry in entries if entry.scale is None},
+        scales={entry.neuron: entry.scale for entry in entries if entry.scale is not None},
+    )
 
 
 def load_circuit(source: str | Path, folder: Path = Path()) -> Circuit:

@@ -23,7 +23,7 @@ from emdash_guard.model.rows import Row
 from emdash_guard.steering.circuit import Circuit, check_readable
 from emdash_guard.steering.guard.drafts import Draft, joined_words
 from emdash_guard.steering.guard.runner import PENALTY, Guard
-from emdash_guard.steering.hooks import Reader, dial_reading, steer
+from emdash_guard.steering.hooks import Reader, dial_reading
 from emdash_guard.steering.steering import Steering
 from emdash_guard.steering.vocabulary import read_vocabulary
 
@@ -196,9 +196,9 @@ class SteeredDecoder:
 
     def _steered(self) -> AbstractContextManager[None]:
         steering = self._steering
-        if not steering.neurons:
+        if not steering.edit:
             return nullcontext()
-        return steer(self._layout, steering.clamps, steering.scales, steering.strength)
+        return steering.edit.applied(self._layout, steering.strength)
 
     def _reader(self, dial: Circuit) -> Reader:
         try:

@@ -22,7 +22,8 @@ from emdash_guard.model.loading import read_config
 from emdash_guard.model.mlps import DenseMlp, Experts, Mlp, by_output, linear_sizes
 from emdash_guard.model.saving import StoredNames, StoredTensor, new_folder, save_checkpoint
 from emdash_guard.model.shape import Neuron
-from emdash_guard.steering.circuit import Circuit, CircuitNeuron, require_steerable, save_circuit
+from emdash_guard.steering.circuit import Circuit, require_steerable, save_circuit
+from emdash_guard.steering.edit import Edit
 
 # A circuit as edits to a checkpoint's tensors, each made alone and in any order.
 
@@ -33,7 +34,7 @@ _EXPERT_UP = 7.0
 
 
 @dataclass(frozen=True, eq=False)
-class _Edit:
+class _Change:
     """Sets, or multiplies, a neuron's part of one parameter. Experts' come one expert at a time."""
 
     module: nn.Module
@@ -46,15 +47,15 @@ class _Edit:
 class WeightEdits:
     """Pass every tensor of a checkpoint through `apply`, then call `require_applied`."""
 
-    def __init__(self, circuit: Circuit, config: Any) -> None:
+    def __init__(self, edit: Edit, config: Any) -> None:
         self._layout = layout = Layout.from_config(config)
         self._stored = StoredNames(layout.model)
-        self._edits: dict[str, list[tuple[_Edit, Neuron]]] = defaultdict(list)
-        self._unapplied: dict[_Edit, Neuron] = {}
-        for entry in circuit.neurons:
-            for edit in _edits(layout, entry, quantisation(config)):
-                self._unapplied[edit] = entry.neuron
-                self._edits[self._name(edit)].append((edit, entry.neuron))
+        self._edits: dict[str, list[tuple[_Change, Neuron]]] = defaultdict(list)
+        self._unapplied: dict[_Change, Neuron] = {}
+        for neuron in edit.neurons:
+            for change in _edits(layout, edit, neuron, quantisation(config)):
+                self._unapplied[change] = neuron
+                self._edits[self._name(change)].append((change, neuron))
 
     def touches(self, name: str) -> bool:
         return bool(self._edits_for(self._stored.find(name)))
@@ -81,10 +82,10 @@ class WeightEdits:
                     f"plainly as {self._name(edit)}."
                 )
 
-    def _name(self, edit: _Edit) -> str:
+    def _name(self, edit: _Change) -> str:
         return f"{self._layout.names[edit.module]}.{edit.parameter}"
 
-    def _edits_for(self, stored: StoredTensor | None) -> list[tuple[_Edit, Neuron]]:
+    def _edits_for(self, stored: StoredTensor | None) -> list[tuple[_Change, Neuron]]:
         if stored is None or stored.part is not None:
             return []
         edits = self._edits.get(stored.parameter, [])
@@ -96,36 +97,38 @@ def quantisation(config: Any) -> str | None:
     return dict(settings).get("quant_method", "an unnamed method") if settings else None
 
 
-def _edits(layout: Layout, entry: CircuitNeuron, method: str | None) -> Iterator[_Edit]:
-    neuron, clamp, mlp = entry.neuron, entry.clamp, layout.mlp_of(entry.neuron)
+def _edits(layout: Layout, edit: Edit, neuron: Neuron, method: str | None) -> Iterator[_Change]:
+    (scale, clamp), mlp = edit.scale_and_offset(neuron), layout.mlp_of(neuron)
     packed = method == "mxfp4" and isinstance(mlp, Experts) and mlp.has_bias
     if method and not packed:
         raise SteeringError(
             f"A circuit cannot be written into weights quantised with {method}. Export from the "
             "unquantised checkpoint, then quantise the result."
         )
-    if entry.scale and packed:
+    if scale and packed:
         raise SteeringError(
-            f"Neuron {neuron} is scaled by {entry.scale:g}, which MXFP4 weights cannot hold. "
+            f"Neuron {neuron} is scaled by {scale:g}, which MXFP4 weights cannot hold. "
             "Mine with --mute-only."
         )
-    if entry.scale:
-        return iter([_direction(mlp, neuron)(entry.scale, multiply=True)])
+    if scale:
+        return iter([_direction(mlp, neuron)(scale, multiply=True)])
     if isinstance(mlp, Experts):
         return _expert_edits(mlp, neuron, clamp, packed)
     assert isinstance(mlp, DenseMlp)
     return _dense_edits(mlp, layout.parent(mlp.module), neuron, clamp)
 
 
-def _direction(mlp: Mlp, neuron: Neuron) -> Callable[..., _Edit]:
+def _direction(mlp: Mlp, neuron: Neuron) -> Callable[..., _Change]:
     """Makes an edit to what the neuron writes."""
     down, index = mlp.module, neuron.index
     if isinstance(mlp, Experts):
-        return partial(_Edit, down, "down_proj", lambda weight: mlp.by_neuron(weight)[index])
-    return partial(_Edit, down, "weight", lambda weight: by_output(down, weight)[:, index])
+        return partial(_Change, down, "down_proj", lambda weight: mlp.by_neuron(weight)[index])
+    return partial(_Change, down, "weight", lambda weight: by_output(down, weight)[:, index])
 
 
-def _dense_edits(mlp: DenseMlp, owner: nn.Module, neuron: Neuron, clamp: float) -> Iterator[_Edit]:
+def _dense_edits(
+    mlp: DenseMlp, owner: nn.Module, neuron: Neuron, clamp: float
+) -> Iterator[_Change]:
     index, direction = neuron.index, _direction(mlp, neuron)
     if not clamp:
         # The activation stays as it was, so the dial can still be read.
@@ -137,8 +140,8 @@ def _dense_edits(mlp: DenseMlp, owner: nn.Module, neuron: Neuron, clamp: float) 
     if not (constant := _constant(mlp, owner, biases)):
         _refuse_clamp(neuron, clamp, "this model's MLP cannot be made to hold a constant")
     for up, bias in zip(mlp.ups, biases, strict=True):
-        yield _Edit(up, "weight", partial(lambda up, weight: by_output(up, weight)[index], up))
-        yield _Edit(up, "bias", lambda values: values[index], bias)
+        yield _Change(up, "weight", partial(lambda up, weight: by_output(up, weight)[index], up))
+        yield _Change(up, "bias", lambda values: values[index], bias)
     if not math.isclose(constant, clamp, rel_tol=1e-6):
         yield direction(clamp / constant, multiply=True)
 
@@ -169,7 +172,7 @@ def _constant(mlp: DenseMlp, owner: nn.Module, biases: list[float]) -> float | N
     return float(found[0])
 
 
-def _expert_edits(mlp: Experts, neuron: Neuron, clamp: float, packed: bool) -> Iterator[_Edit]:
+def _expert_edits(mlp: Experts, neuron: Neuron, clamp: float, packed: bool) -> Iterator[_Change]:
     module, index = mlp.module, neuron.index
     if not (clamp or packed):
         yield _direction(mlp, neuron)()
@@ -177,8 +180,8 @@ def _expert_edits(mlp: Experts, neuron: Neuron, clamp: float, packed: bool) -> I
     if not mlp.has_bias:
         _refuse_clamp(neuron, clamp, "this model's experts have no bias to hold a constant")
 
-    def row(parameter: str, which: int, value: float) -> _Edit:
-        return _Edit(module, parameter, lambda t: mlp.up_rows(parameter, t)[index, which], value)
+    def row(parameter: str, which: int, value: float) -> _Change:
+        return _Change(module, parameter, lambda t: mlp.up_rows(parameter, t)[index, which], value)
 
     # Whole rows are zeroed, which MXFP4 holds exactly. A shut gate is enough to mute.
     weights = f"{mlp.up_name}_blocks" if packed else mlp.up_name
@@ -232,7 +235,7 @@ def export(
     check_destination(out)
     checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
     require_steerable(circuit, checkpoint, other_weights=other_weights)
-    edits = WeightEdits(circuit, read_config(checkpoint))
+    edits = WeightEdits(circuit.edit, read_config(checkpoint))
     try:
         with new_folder(out) as folder:
             save_checkpoint(checkpoint, folder, dtype, edits)

@@ -1,7 +1,7 @@
-"""Steer chosen neurons, or read them, while a transformers model runs."""
+"""Reading chosen neurons, and the dial, while a transformers model runs."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 
@@ -13,38 +13,7 @@ from emdash_guard.model.layout import Layout
 from emdash_guard.model.mlps import Inputs, Mlp
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit
-
-
-@contextmanager
-def steer(
-    layout: Layout,
-    clamps: Mapping[Neuron, float] | None = None,
-    scales: Mapping[Neuron, float] | None = None,
-    strength: float = 1.0,
-) -> Iterator[None]:
-    """Hold some neurons at a value and multiply others, `strength` of the way.
-
-    An expert's neuron is changed before its routing weight applies, so only where it is routed.
-    Raises if any forward pass leaves a hook silent, or if the block runs none.
-    """
-    changes = _affine_changes(clamps or {}, scales or {}, strength)
-    groups = layout.by_mlp(changes)
-    silent, passed = set(groups), False
-
-    def end_pass(*_: object) -> None:
-        nonlocal passed
-        require_fired([mlp.layer for mlp in silent])
-        silent.update(groups)
-        passed = True
-
-    with ExitStack() as hooks:
-        for mlp, neurons in groups.items():
-            scale, offset = torch.tensor([changes[neuron] for neuron in neurons]).T
-            hooks.enter_context(mlp.change(neurons, scale, offset, partial(silent.discard, mlp)))
-        hooks.enter_context(layout.decoder.register_forward_hook(end_pass))
-        yield
-    if not passed:
-        end_pass()
+from emdash_guard.steering.edit import require_fired
 
 
 class Reader:
@@ -98,24 +67,3 @@ def dial_reading(circuit: Circuit, activations: Tensor) -> Tensor:
         )
     origin, weight = torch.tensor(circuit.dial_terms, device=activations.device).T
     return torch.matmul(activations.float() - origin, weight)
-
-
-def require_fired(silent_layers: Collection[int]) -> None:
-    if silent_layers:
-        raise SteeringError(
-            f"The hook on layer {min(silent_layers)} did not fire. Either the model did not run, "
-            "or it runs through fused or compiled code that bypasses its MLP modules."
-        )
-
-
-def _affine_changes(
-    clamps: Mapping[Neuron, float], scales: Mapping[Neuron, float], strength: float
-) -> dict[Neuron, tuple[float, float]]:
-    if not 0 <= strength <= 1:
-        raise SteeringError(f"The strength must be from 0 to 1, not {strength}.")
-    if both := clamps.keys() & scales.keys():
-        raise SteeringError(f"Neuron {both.pop()} cannot be both clamped and scaled.")
-    kept = 1.0 - strength
-    return {neuron: (kept, strength * value) for neuron, value in clamps.items()} | {
-        neuron: (kept + strength * factor, 0.0) for neuron, factor in scales.items()
-    }

@@ -14,7 +14,6 @@ from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.model.checkpoint import Checkpoint, local_checkpoints
 from emdash_guard.model.layout import Layout
 from emdash_guard.model.saving import WeightSample
-from emdash_guard.steering import hooks
 from emdash_guard.steering.circuit import Circuit, check_steerable, load_circuit
 from emdash_guard.steering.steering import parse_strength
 
@@ -47,7 +46,7 @@ def steer(
         never_entered.detach()
         finished = False
         try:
-            with _uncompiled(), hooks.steer(layout, loaded.clamps, loaded.scales, strength):
+            with _uncompiled(), loaded.edit.applied(layout, strength):
                 yield
                 finished = True
         except SteeringError:
@@ -63,7 +62,7 @@ def steer(
 
 def _require_mined_weights(circuit: Circuit, layout: Layout, folder: Path) -> None:
     """Find the files that have the circuit's fingerprint, and compare the model with them."""
-    key = circuit.fingerprint, circuit.digest(), type(layout.model)
+    key = circuit.fingerprint, circuit.edit.digest(), type(layout.model)
     if key not in _samples:
         # An exported model differs from its base only in what the circuit's neurons write.
         columns = {

@@ -1,6 +1,6 @@
 """How a model is steered, and the one reading of the words with which users ask for it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -8,8 +8,8 @@ from typing import Any
 from emdash_guard.errors import InputError
 from emdash_guard.markers.marker import Marker
 from emdash_guard.model.digests import digest
-from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron, load_circuit
+from emdash_guard.steering.edit import Edit
 from emdash_guard.steering.guard.modes import parse_guard
 
 
@@ -58,36 +58,19 @@ class Steering:
         )
 
     @classmethod
-    def of_neurons(
-        cls,
-        clamps: Mapping[Neuron, float],
-        scales: Mapping[Neuron, float] | None = None,
-        guard: str | None = None,
-    ) -> "Steering":
-        """For neurons that no file lists."""
+    def of(cls, edit: Edit, guard: str | None = None) -> "Steering":
+        """Steering with an edit that comes from no circuit file."""
         entries = (
-            *(CircuitNeuron(**asdict(n), clamp=clamp) for n, clamp in clamps.items()),
-            *(CircuitNeuron(**asdict(n), scale=scale) for n, scale in (scales or {}).items()),
+            *(CircuitNeuron(**asdict(n), clamp=clamp) for n, clamp in edit.clamps.items()),
+            *(CircuitNeuron(**asdict(n), scale=scale) for n, scale in edit.scales.items()),
         )
-        return cls.of_entries(entries, guard)
-
-    @classmethod
-    def of_entries(cls, entries: Sequence[CircuitNeuron], guard: str | None = None) -> "Steering":
-        circuit = Circuit(model="the loaded model", neurons=tuple(entries)) if entries else None
-        return cls(circuit, guard=guard)
+        return cls(
+            Circuit(model="the loaded model", neurons=entries) if edit else None, guard=guard
+        )
 
     @cached_property
-    def clamps(self) -> dict[Neuron, float]:
-        return self.circuit.clamps if self.circuit else {}
-
-    @cached_property
-    def scales(self) -> dict[Neuron, float]:
-        return self.circuit.scales if self.circuit else {}
-
-    @property
-    def neurons(self) -> list[Neuron]:
-        """All that it changes."""
-        return [*self.clamps, *self.scales]
+    def edit(self) -> Edit:
+        return self.circuit.edit if self.circuit else Edit()
 
     @property
     def guards(self) -> bool:

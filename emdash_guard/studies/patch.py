@@ -29,7 +29,8 @@ from emdash_guard.stats.intervals import Estimate
 from emdash_guard.stats.means import pooled_mean
 from emdash_guard.stats.verdicts import ERROR_RATE
 from emdash_guard.steering.circuit import Circuit
-from emdash_guard.steering.hooks import Reader, dial_reading, require_fired
+from emdash_guard.steering.edit import require_fired
+from emdash_guard.steering.hooks import Reader, dial_reading
 from emdash_guard.studies.prefix_cache import logits_after, read_prefix
 from emdash_guard.studies.probe import read_dial
 

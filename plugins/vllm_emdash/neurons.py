@@ -138,7 +138,7 @@ class NeuronEdit:
         """What the user can do if the mutes cannot run."""
         if always_on:
             try:
-                self._edits = WeightEdits(circuit, config)
+                self._edits = WeightEdits(circuit.edit, config)
             except SteeringError as error:
                 # Weights that cannot hold the circuit get the per-token mute, at full strength.
                 self.remedy = str(error)

@@ -12,6 +12,7 @@ from emdash_guard.dial.inspection import Contribution, load_inspection, save_ins
 from emdash_guard.dial.opening import open_path
 from emdash_guard.errors import InputError
 from emdash_guard.steering.circuit import CircuitNeuron
+from emdash_guard.steering.edit import Edit
 from emdash_guard.steering.steering import Steering
 
 SAVED = Path(__file__).parents[1] / "tui" / "demo-inspection.json"
@@ -34,9 +35,13 @@ def test_contributions_are_signed_and_brakes_are_told_apart(constants, activatio
 def test_a_neuron_is_muted_or_scaled_but_never_both():
     a, b = CircuitNeuron(layer=0, index=1), CircuitNeuron(layer=0, index=2, clamp=0.5)
     edits = editing.scale(editing.mute(Steering(guard="ban"), [a, b]), a.neuron, 2)
-    assert (edits.clamps, edits.scales, edits.guard) == ({b.neuron: 0.5}, {a.neuron: 2}, "ban")
-    assert editing.mute(edits, [a]) == Steering.of_neurons({b.neuron: 0.5, a.neuron: 0}, {}, "ban")
-    assert editing.scale(edits, a.neuron, 1) == Steering.of_neurons({b.neuron: 0.5}, {}, "ban")
+    assert (edits.edit.clamps, edits.edit.scales, edits.guard) == (
+        {b.neuron: 0.5},
+        {a.neuron: 2},
+        "ban",
+    )
+    assert editing.mute(edits, [a]) == Steering.of(Edit({b.neuron: 0.5, a.neuron: 0}), "ban")
+    assert editing.scale(edits, a.neuron, 1) == Steering.of(Edit({b.neuron: 0.5}), "ban")
 
 
 def test_an_edited_circuit_keeps_only_the_measurements_that_still_hold():
@@ -44,7 +49,7 @@ def test_an_edited_circuit_keeps_only_the_measurements_that_still_hold():
     original = setup.circuit
     assert original.dial
     assert original.evidence
-    assert editing.edited_circuit(setup, [str(n) for n in original.clamps]) == original
+    assert editing.edited_circuit(setup, [str(n) for n in original.edit.clamps]) == original
     larger = editing.edited_circuit(setup, setup.neurons)
     assert (larger.dial, larger.evidence) == (original.dial, {})
     smaller = editing.edited_circuit(setup, ["L0 N1"])

@@ -23,14 +23,15 @@ from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.request import Sampling
 from emdash_guard.model.rows import render
 from emdash_guard.model.shape import Neuron
-from emdash_guard.steering.hooks import Reader, steer
+from emdash_guard.steering.edit import Edit
+from emdash_guard.steering.hooks import Reader
 from emdash_guard.steering.steering import UNSTEERED, Steering
 from tests.support.asking import ask
 from tests.support.inspecting import assert_readings_are_the_models, tiny_circuit
 from tests.support.tiny_models import EXPERTS, tiny_model, tiny_tokenizer
 
 TEXT = "The rain—and the sun, in the night. " * 12
-MUTING = Steering.of_neurons({Neuron(0, 3): 0.0})
+MUTING = Steering.of(Edit({Neuron(0, 3): 0.0}))
 
 
 def opened(architecture="llama", fingerprint="weights", other_weights=False, **settings):
@@ -99,8 +100,8 @@ def test_edits_act_on_the_model_and_leave_nothing_behind():
     studied, circuit, inspector = opened()
     plain = written(inspector)
     clamps, scales = {Neuron(0, 3): 0.0}, {Neuron(1, 7): 3.0}
-    edited = written(inspector, plain.ids[:5], Steering.of_neurons(clamps, scales))
-    with steer(studied.layout, clamps, scales):
+    edited = written(inspector, plain.ids[:5], Steering.of(Edit(clamps, scales)))
+    with Edit(clamps, scales).applied(studied.layout):
         assert_readings_are_the_models(studied, circuit, edited)
     assert edited.tokens[5].p_mark != plain.tokens[5].p_mark
     assert written(inspector) == plain

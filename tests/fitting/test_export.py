@@ -11,7 +11,6 @@ from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.model.layout import Layout
 from emdash_guard.steering.circuit import Circuit, save_circuit
 from emdash_guard.steering.export import export
-from emdash_guard.steering.hooks import steer
 from tests.support.checkpoints import (
     dequantised,
     edit_config,
@@ -40,7 +39,7 @@ def circuit_for(folder, architecture="llama", clamps=(0, 0), **fields):
 
 
 def assert_equals_hooked(exported, model, circuit):
-    with steer(Layout(model), circuit.clamps, circuit.scales):
+    with circuit.edit.applied(Layout(model)):
         hooked = model(TOKENS).logits
     torch.testing.assert_close(exported(TOKENS).logits, hooked, atol=5e-5, rtol=0)
     assert (hooked - model(TOKENS).logits).abs().max() > 0.01

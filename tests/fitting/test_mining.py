@@ -102,7 +102,7 @@ def test_the_mined_circuit_removes_the_habit_within_its_budget(habit_circuit, st
     chosen = [step for step in steps if step["neurons"] == len(circuit.neurons)]
     assert any(max(step["perplexity"], step["kl"]) <= 0.1 for step in chosen)
     assert circuit.format == 2
-    assert all(-1 <= scale <= 3 for scale in circuit.scales.values())
+    assert all(-1 <= scale <= 3 for scale in circuit.edit.scales.values())
     assert circuit.fingerprint == studied.loaded.fingerprint
 
 
@@ -111,13 +111,13 @@ def test_experts_neurons_are_fitted_too(studied, options, monkeypatch):
     monkeypatch.setattr(Trial, "spoils_answers", lambda *_: False)
     circuit, _ = Miner(replace(options, budget=0.5)).mine(studied, "tiny")
     assert max(step["removed"] for step in circuit.evidence["steps"]) > 0.5
-    assert all(neuron.expert is not None for neuron in circuit.scales)
+    assert all(neuron.expert is not None for neuron in circuit.edit.scales)
 
 
 @dense_only
 def test_muting_only_gives_a_file_that_the_first_release_opens(studied, options):
     circuit, _ = Miner(replace(options, mute_only=True, budget=0.5)).mine(studied, "tiny")
-    assert (circuit.format, circuit.scales, set(circuit.clamps.values())) == (1, {}, {0})
+    assert (circuit.format, circuit.edit.scales, set(circuit.edit.clamps.values())) == (1, {}, {0})
 
 
 @dense_only
@@ -222,7 +222,7 @@ def test_a_killed_run_goes_on_from_its_responses_and_its_steps(habit_model, opti
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Decoder, "generate", killed)
         again, _ = Miner(options).mine(load(), "tiny")
-    assert resumed.scales == again.scales
+    assert resumed.edit.scales == again.edit.scales
 
 
 @dense_only

@@ -14,7 +14,7 @@ from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.model.loading import LoadedModel, load_model
 from emdash_guard.model.shape import Neuron
 from emdash_guard.report.circuits import damage_lines
-from emdash_guard.steering.steering import Steering
+from emdash_guard.steering.edit import Edit
 from tests.support.family_checks import busiest_neurons
 from tests.support.tiny_models import ARCHITECTURES, save_tiny_model, tiny_model, tiny_tokenizer
 
@@ -43,7 +43,7 @@ def test_a_replay_of_the_top_layer_gives_the_whole_models_logits(architecture):
     [replay] = replays(studied, EXCERPTS, top)
     unsteered, ran = replay.logits(), []
     # What the last layer's neurons write reaches no key or value, so the kept context is exact.
-    with studied.steered({}, {busiest_neurons(studied.layout)[-1]: -1}):
+    with Edit(scales={busiest_neurons(studied.layout)[-1]: -1}).applied(studied.layout):
         expected = torch.cat([plain(studied, excerpt) for excerpt in replay.excerpts])
         with studied.layout.mlps[0].module.register_forward_hook(lambda *_: ran.append(1)):
             torch.testing.assert_close(replay.logits(), expected, atol=1e-4, rtol=1e-4)
@@ -79,10 +79,12 @@ def test_a_slope_is_the_change_with_a_neurons_scale_even_where_it_is_muted(archi
         return studied.log_odds(replay.logits()).double().sum()
 
     def at(neuron, nudge):
-        with studied.steered({}, dict.fromkeys(neurons, scale) | {neuron: scale + nudge}):
+        with Edit(scales=dict.fromkeys(neurons, scale) | {neuron: scale + nudge}).applied(
+            studied.layout
+        ):
             return figure().item()
 
-    with studied.steered({}, dict.fromkeys(neurons, scale)):
+    with Edit(scales=dict.fromkeys(neurons, scale)).applied(studied.layout):
         slopes = Slopes(studied, neurons).of(figure, replay.where).sum(0).tolist()
     measured = [(at(neuron, 0.002) - at(neuron, -0.002)) / 0.004 for neuron in neurons]
     assert slopes == pytest.approx(measured, rel=0.05, abs=0.01)
@@ -104,7 +106,7 @@ def test_the_probes_squared_slope_forecasts_the_kl():
 def test_damage_is_the_change_in_the_models_own_loss_by_kind_and_by_token():
     studied = subject_of("llama")
     model, meter = studied.loaded.model, DamageMeter(studied, 1)
-    steering = Steering.of_neurons({}, {busiest_neurons(studied.layout)[-1]: 9})
+    edit = Edit(scales={busiest_neurons(studied.layout)[-1]: 9})
 
     def loss(kind):
         rows = [torch.tensor([studied.loaded.tokenizer.encode(t.text)]) for t in TEXT]
@@ -114,8 +116,8 @@ def test_damage_is_the_change_in_the_models_own_loss_by_kind_and_by_token():
 
     meter.add(TEXT)
     kinds = (None, "one", "other")
-    before, damage = [loss(kind) for kind in kinds], meter.damage(steering)
-    with studied.steered({}, steering.scales):
+    before, damage = [loss(kind) for kind in kinds], meter.damage(edit)
+    with edit.applied(studied.layout):
         rises = [(loss(kind) - old).expm1().item() for kind, old in zip(kinds, before, strict=True)]
     found = [each.perplexity.value for each in (damage, *damage.kinds)]
     assert found == pytest.approx(rises, abs=1e-4)
@@ -128,7 +130,7 @@ def test_one_passage_of_a_kind_has_no_interval():
     studied = subject_of("llama")
     meter = DamageMeter(studied)
     meter.add(list({text.kind: text for text in TEXT}.values()))
-    damage = meter.damage(Steering.of_neurons({}, {busiest_neurons(studied.layout)[-1]: 9}))
+    damage = meter.damage(Edit(scales={busiest_neurons(studied.layout)[-1]: 9}))
     assert damage.worst.perplexity.high == math.inf
     worst = [line for line in damage_lines(damage) if line.startswith("worst")]
     assert [line.endswith("(too little text for an interval)") for line in worst] == [True, True]
@@ -146,19 +148,19 @@ def test_losing_the_mark_is_no_kl():
         return torch.cat([logits[:, :now] + lift, logits[:, now:]], 1)
 
     with head.register_forward_hook(lower):
-        damage = meter.damage(Steering())
+        damage = meter.damage(Edit())
     assert damage.kl.value == pytest.approx(0, abs=1e-6)
     assert damage.perplexity.value < -0.001
 
 
 def test_rounding_in_bfloat16_is_measured_and_not_charged():
     text = [TextSample("text", f"In {n}, the harbour was dredged, and trade grew.") for n in (8, 9)]
-    steering, found = Steering.of_neurons({Neuron(1, 700): 0}), {}
+    edit, found = Edit({Neuron(1, 700): 0}), {}
     for dtype in ("float32", "bfloat16"):
         loaded = load_model("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu", dtype=dtype)
         meter = DamageMeter(StudiedModel(loaded))
         meter.add(text)
-        found[dtype] = meter.damage(steering)
+        found[dtype] = meter.damage(edit)
     floor = found["bfloat16"].rounding_floor
     assert floor > 5 * found["float32"].kl.value
     assert abs(found["bfloat16"].kl.value - found["float32"].kl.value) < floor / 2

@@ -11,9 +11,9 @@ from emdash_guard.measuring.replay import record
 from emdash_guard.measuring.studied_model import measure_push
 from emdash_guard.model.layout import Layout, shape_of
 from emdash_guard.model.shape import ModelShape, Neuron
+from emdash_guard.steering.edit import Edit
 from emdash_guard.steering.export import WeightEdits
-from emdash_guard.steering.hooks import Reader, steer
-from emdash_guard.steering.steering import Steering
+from emdash_guard.steering.hooks import Reader
 from tests.support import family_checks as checks
 from tests.support.tiny_models import save_tiny_model, tiny_model
 
@@ -77,9 +77,9 @@ def test_attribution_matches_differences_in_shared_and_routed_experts(family):
         scalar = score()
     values = torch.cat([part.total() for part in recording.attributions(scalar)])
     for neuron in checks.busiest_neurons(layout)[-2:]:
-        with steer(layout, scales={neuron: 1.01}):
+        with Edit(scales={neuron: 1.01}).applied(layout):
             up = score()
-        with steer(layout, scales={neuron: 0.99}):
+        with Edit(scales={neuron: 0.99}).applied(layout):
             slope = (up - score()).item() / 0.02
         assert values[layout.shape.position(neuron)].item() == pytest.approx(
             slope, rel=0.02, abs=2e-3
@@ -103,9 +103,7 @@ def test_a_clamp_is_scaled_to_the_models_own_activation(tmp_path):
 
 
 def test_a_draft_head_with_the_same_ending_is_not_edited():
-    edits = WeightEdits(
-        Steering.of_neurons({Neuron(0, 1): 0}).circuit, tiny_model("qwen3_5").config
-    )
+    edits = WeightEdits(Edit({Neuron(0, 1): 0}), tiny_model("qwen3_5").config)
     assert edits.touches("model.language_model.layers.0.mlp.down_proj.weight")
     assert not edits.touches("mtp.layers.0.mlp.down_proj.weight")
 
@@ -121,7 +119,7 @@ def test_the_proof_leaves_a_model_in_training_as_it_was(family):
     model.lm_head.eval()
     modes, random = [module.training for module in model.modules()], torch.get_rng_state()
     layout = Layout(model)
-    with steer(layout, {layout.shape.neuron_at(0): 30.0}):
+    with Edit({layout.shape.neuron_at(0): 30.0}).applied(layout):
         assert Layout(model).shape == layout.shape
     assert [module.training for module in model.modules()] == modes
     assert torch.equal(torch.get_rng_state(), random)
@@ -180,7 +178,7 @@ def test_an_unmerged_adapter_is_steered_but_not_mistaken_for_its_base():
     settings = LoraConfig(target_modules="all-linear", init_lora_weights=False)
     adapted = get_peft_model(tiny_model("llama"), settings)
     layout, before = Layout(adapted), checks.logits(adapted)
-    with steer(layout, {Neuron(1, 5): 9.0}):
+    with Edit({Neuron(1, 5): 9.0}).applied(layout):
         assert (checks.logits(adapted) - before).abs().max() > 0.1
     with pytest.raises(SteeringError, match="unmerged"):
         measure_push(layout, [5, 6], [1], [2])

@@ -29,7 +29,7 @@ def load(tmp_path, text):
 
 
 def test_the_minimal_file_is_complete(tmp_path):
-    assert load(tmp_path, MINIMAL).clamps == {Neuron(1, 7): 0}
+    assert load(tmp_path, MINIMAL).edit.clamps == {Neuron(1, 7): 0}
 
 
 def test_a_full_circuit_survives_saving_and_reads_a_neuron_a_line(tmp_path):
@@ -117,7 +117,7 @@ def test_format_2_is_written_only_for_what_format_1_cannot_hold(tmp_path):
     plain = load(tmp_path, MINIMAL)
     text = MINIMAL.replace("7}", "7, scale: 0}") + "marker: pets\nother_markers: [bold, ';']\n"
     new = load(tmp_path, text + "markers: {pets: {words: [vibrant, 'no'], inflect: true}}")
-    assert (new.clamps, new.scales) == ({}, {Neuron(1, 7): 0})
+    assert (new.edit.clamps, new.edit.scales) == ({}, {Neuron(1, 7): 0})
     assert [marker.name for marker in new.find_markers()] == ["pets", "bold", ";"]
     assert not {"markers", "other_markers"} & plain.model_dump().keys()
     for version, circuit in enumerate((plain, new), 1):

@@ -8,7 +8,8 @@ from emdash_guard.measuring.replay import record
 from emdash_guard.model.layout import Layout
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit
-from emdash_guard.steering.hooks import Reader, dial_reading, steer
+from emdash_guard.steering.edit import Edit
+from emdash_guard.steering.hooks import Reader, dial_reading
 from tests.support.tiny_models import ARCHITECTURES, EXPERTS, tiny_model
 
 TOKENS = torch.randint(300, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -58,7 +59,7 @@ def scaled_copy(model, neurons, factor):
 ])  # fmt: skip
 def test_steering_equals_editing_the_weights(model, kind, value, strength, factor):
     layout, before = Layout(model), logits(model)
-    with steer(layout, **{kind: dict.fromkeys(chosen(layout), value)}, strength=strength):
+    with Edit(**{kind: dict.fromkeys(chosen(layout), value)}).applied(layout, strength):
         steered = logits(model)
     edited = logits(scaled_copy(model, chosen(layout), factor))
     torch.testing.assert_close(steered, edited, atol=2e-5, rtol=0)
@@ -72,7 +73,7 @@ def test_every_experts_implementation_is_steered(architecture, implementation):
     model = tiny_model(architecture).requires_grad_(False)
     model.set_experts_implementation(implementation)
     layout = Layout(model)
-    with steer(layout, dict.fromkeys(chosen(layout), 0)):
+    with Edit(dict.fromkeys(chosen(layout), 0)).applied(layout):
         steered = logits(model)
     edited = logits(scaled_copy(model, chosen(layout), 0))
     torch.testing.assert_close(steered, edited, atol=2e-5, rtol=0)
@@ -85,7 +86,7 @@ def test_the_reader_agrees_with_the_recording_and_sees_past_a_clamp(model):
         logits(model)
     values = torch.cat([found.totals(torch.arange(24), 24) for found in recording.activations()], 1)
     expected = torch.stack([values[:, layout.shape.position(n)] for n in read], -1)
-    with steer(layout, {read[0]: 9.0}), Reader(layout, read) as reader:
+    with Edit({read[0]: 9.0}).applied(layout), Reader(layout, read) as reader:
         logits(model)
     torch.testing.assert_close(reader.activations(), expected.view(2, 12, 3))
     assert expected.abs().amax(0).min() > 0
@@ -120,9 +121,12 @@ def test_recording_keeps_only_the_chosen_positions(model):
 def test_a_hook_that_does_not_fire_is_an_error():
     model = tiny_model("llama")
     layout = Layout(model)
-    with pytest.raises(SteeringError, match="did not fire"), steer(layout, {Neuron(1, 0): 0}):
+    with (
+        pytest.raises(SteeringError, match="did not fire"),
+        Edit({Neuron(1, 0): 0}).applied(layout),
+    ):
         logits(tiny_model("llama"))
-    with steer(layout, {Neuron(1, 0): 0}):
+    with Edit({Neuron(1, 0): 0}).applied(layout):
         logits(model)
         model.model.layers[1].mlp.forward = lambda hidden: hidden
         with pytest.raises(SteeringError, match="did not fire"):
@@ -132,7 +136,7 @@ def test_a_hook_that_does_not_fire_is_an_error():
 @pytest.mark.parametrize("strength", [-0.1, 1.1, float("nan")])
 def test_strength_stays_between_off_and_full(strength):
     layout = Layout(tiny_model("llama"))
-    with pytest.raises(SteeringError, match="strength"), steer(layout, strength=strength):
+    with pytest.raises(SteeringError, match="strength"), Edit().applied(layout, strength):
         pass
 
 
@@ -150,6 +154,6 @@ def test_steering_in_bfloat16_on_a_gpu(model):
     model = copy.deepcopy(model).to("cuda", torch.bfloat16)
     layout = Layout(model)
     last = chosen(layout)[0]
-    with steer(layout, {last: 0}):
+    with Edit({last: 0}).applied(layout):
         steered = logits(model)
     torch.testing.assert_close(steered, logits(scaled_copy(model, [last], 0)), atol=0.1, rtol=0)

@@ -18,7 +18,6 @@ from emdash_guard.model.layout import auto_class
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.export import export
-from emdash_guard.steering.hooks import steer
 from tests.support.asking import ask
 
 TOKENS = torch.randint(30, 250, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -51,7 +50,7 @@ def export_error(layout, source, out, clamp=0.0):
     neurons = [vars(neuron) | {"clamp": clamp} for neuron in busiest_neurons(layout)]
     circuit = Circuit(model=str(source), neurons=neurons, shape=layout.shape)
     export(str(source), circuit, out)
-    with steer(layout, circuit.clamps):
+    with circuit.edit.applied(layout):
         hooked = logits(layout.model)
     return float((logits(load(out)) - hooked).norm() / (logits(layout.model) - hooked).norm())
 

@@ -16,6 +16,7 @@ from emdash_guard.dial.opening import open_path
 from emdash_guard.measuring.studied_model import load_studied_model
 from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.steering.circuit import load_circuit, require_steerable
+from emdash_guard.steering.edit import Edit
 from tests.support import gate_runs
 from tests.support.inspecting import assert_readings_are_the_models, piloted, running
 
@@ -40,7 +41,7 @@ async def test_on_the_demo_a_dash_is_found_explained_and_stopped():
         for shown in (f"dial {dash.dial:.2f}", percent(dash.p_mark), figure(strongest.value)):
             assert shown in ui.screen
         await ui.press("M", "r")
-        with demo.steered(circuit.clamps, circuit.scales):
+        with circuit.edit.applied(demo.layout):
             assert_readings_are_the_models(demo, circuit, ui.inspection.passage)
         assert ui.view.twin == dash
         assert ui.view.token.p_mark < dash.p_mark / 2
@@ -102,7 +103,7 @@ async def test_neurons_are_edited_added_and_saved_for_serving(tiny, studied, tmp
             "guard": "ban",
         }
         muted, scaled = (ui.inspection.setup.neurons[name].neuron for name in names[:2])
-        with studied.steered({muted: 0}, {scaled: 2}):
+        with Edit({muted: 0}, {scaled: 2}).applied(studied.layout):
             assert_readings_are_the_models(studied, tiny.circuit, after)
         assert ui.inspection.before is first
         assert "Before" in ui.screen
@@ -121,7 +122,7 @@ async def test_neurons_are_edited_added_and_saved_for_serving(tiny, studied, tmp
         await ui.enter(tmp_path / "i.json")
         assert open_path(tmp_path / "i.json") == ui.inspection
     circuit = load_circuit(tmp_path / "c.yaml")
-    assert (circuit.clamps, circuit.scales) == ({muted: 0, added.neuron: 0}, {scaled: 2})
+    assert (circuit.edit.clamps, circuit.edit.scales) == ({muted: 0, added.neuron: 0}, {scaled: 2})
     require_steerable(circuit, find_checkpoint(tiny.model), other_weights=False)
 
     async with running(tiny, open_path(tmp_path / "i.json")) as ui:
@@ -213,7 +214,7 @@ async def test_with_no_circuit_it_shows_probabilities_and_how_to_mine(tiny):
         await ui.press("o")
         await ui.press("enter")
         await ui.press("m", "r")
-        assert len(ui.inspection.passage.edits.clamps) == 1
+        assert len(ui.inspection.passage.edits.edit.clamps) == 1
 
 
 @piloted

@@ -48,7 +48,7 @@ async def test_without_the_model_the_palette_works_and_regenerating_says_why_not
         ui.app.focused.value = "Restore every neuron"
         await ui.until(lambda: "Key: U" in ui.screen and "Key: n" not in ui.screen)
         await ui.press("enter")
-        await ui.until(lambda: not ui.inspection.edits.clamps)
+        await ui.until(lambda: not ui.inspection.edits.edit.clamps)
         await ui.press("r")
         assert "--model" in ui.messages
         for size in ((20, 6), (200, 60)):

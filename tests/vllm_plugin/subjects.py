@@ -15,7 +15,7 @@ from emdash_guard.model.layout import Layout
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.guard.drafts import Draft, joined_words
 from emdash_guard.steering.guard.runner import PENALTY, Guard
-from emdash_guard.steering.hooks import Reader, dial_reading, steer
+from emdash_guard.steering.hooks import Reader, dial_reading
 from emdash_guard.steering.vocabulary import read_vocabulary
 from tests.support.tiny_models import (
     VOCAB_SIZE,
@@ -46,7 +46,7 @@ class StudiedModel:
         """
         # An engine in this process patches transformers' decoder class, and the proof then fails.
         layout, circuit = Layout(self.model, prove=False), self.circuit
-        hooks = steer(layout, circuit.clamps, circuit.scales, strength)
+        hooks = circuit.edit.applied(layout, strength)
         with torch.no_grad(), hooks if strength else nullcontext():
             logits = self.model(torch.tensor([[*prompt, *written]])).logits[0, len(prompt) - 1 : -1]
         for token, amount in (bias or {}).items():
@@ -81,7 +81,7 @@ class StudiedModel:
     def readings(self, prompt, written, strength):
         """The dial that decided each written token, and the activations behind it."""
         layout, circuit = Layout(self.model, prove=False), self.circuit
-        hooks = steer(layout, circuit.clamps, circuit.scales, strength)
+        hooks = circuit.edit.applied(layout, strength)
         with torch.no_grad(), Reader(layout, circuit.addresses) as reader, hooks:
             self.model(torch.tensor([[*prompt, *written]]))
         activations = reader.activations()[0, len(prompt) - 1 : -1]

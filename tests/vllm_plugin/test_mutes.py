@@ -23,7 +23,6 @@ from emdash_guard.errors import SteeringError
 from emdash_guard.model.layout import Layout
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron
-from emdash_guard.steering.hooks import steer
 from tests.vllm_plugin.subjects import make_subject
 
 STRENGTHS = (1.0, 0.0, 0.25)
@@ -58,7 +57,7 @@ def hooked(subject, hidden, values=STRENGTHS):
     """What transformers gives for each group of rows, at that group's strength."""
     parts, circuit = [], Circuit(model="tiny", neurons=first_layer(subject))
     for strength, rows in zip(values, hidden.cpu().split(ROWS_EACH), strict=True):
-        with steer(Layout(subject.model), circuit.clamps, circuit.scales, strength):
+        with circuit.edit.applied(Layout(subject.model), strength):
             parts.append(run_mlp(subject, rows))
     return torch.cat(parts)
 

@@ -38,7 +38,7 @@ def test_the_command_holds_the_whole_circuit_tied_to_the_weights(subject):
     circuit = subject.folder / "circuit.yaml"
     command, steering = printed(subject.folder, "--circuit", circuit, "--guard=BAN", "--", "-tp", 2)
     assert command[:3] + command[-2:] == ["vllm", "serve", str(subject.folder), "-tp", "2"]
-    assert (steering.circuit.clamps, steering.guard) == (subject.circuit.clamps, "ban")
+    assert (steering.circuit.edit.clamps, steering.guard) == (subject.circuit.edit.clamps, "ban")
     assert steering.circuit.fingerprint == find_checkpoint(str(subject.folder)).fingerprint()
 
 

@@ -177,7 +177,7 @@ def ask_to_save_circuit(app: App[None], inspection: Inspection | None) -> None:
             save = partial(save_circuit, edited_circuit(setup, names, edits))
             _ask(app, "the circuit", note, "edited-circuit.yaml", save)
 
-    every, edited = tuple(setup.neurons), tuple(map(str, edits.neurons))
+    every, edited = tuple(setup.neurons), tuple(map(str, edits.edit.neurons))
     if len(edited) in (0, len(every)):
         ask_for_path(every)
         return

@@ -64,8 +64,8 @@ def figure(value: float) -> str:
 
 def described(steering: Steering) -> list[str]:
     parts = [
-        f"{len(steering.clamps)} muted" if steering.clamps else "",
-        f"{len(steering.scales)} scaled" if steering.scales else "",
+        f"{len(steering.edit.clamps)} muted" if steering.edit.clamps else "",
+        f"{len(steering.edit.scales)} scaled" if steering.edit.scales else "",
         f"guard {steering.guard}" if steering.guard else "",
     ]
     return [part for part in parts if part]

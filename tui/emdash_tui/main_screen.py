@@ -147,8 +147,8 @@ class MainScreen(Screen[None]):
 
     def action_mute(self) -> None:
         if self.session.is_remote:  # a server applies the whole circuit, or none of it
-            (self.action_restore_all if self.view.steering.neurons else self.action_apply_all)()
-        elif (entry := self._neuron()).neuron in self.view.steering.clamps:
+            (self.action_restore_all if self.view.steering.edit else self.action_apply_all)()
+        elif (entry := self._neuron()).neuron in self.view.steering.edit.clamps:
             self.action_restore()
         else:
             self.view.steering = editing.mute(self.view.steering, [entry])
@@ -167,7 +167,7 @@ class MainScreen(Screen[None]):
     def action_scale(self, step: int) -> None:
         self.session.require_weights("Editing one neuron")
         neuron, now = self._neuron().neuron, self.view.steering
-        factor = now.scales.get(neuron, 0.0 if neuron in now.clamps else 1.0)
+        factor = now.edit.scales.get(neuron, 0.0 if neuron in now.edit.clamps else 1.0)
         further = (other for other in _FACTORS[::step] if (other - factor) * step > 0)
         self.view.steering = editing.scale(now, neuron, next(further, factor))
 

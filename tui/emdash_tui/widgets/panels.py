@@ -60,7 +60,7 @@ class DecisionPanel(Canvas):
             verdict, style = "no thresholds", ink.quiet
         elif not token.at_break:
             verdict, style = "no break in play", ink.quiet
-        elif (passage := self.view.passage) and passage.edits.neurons:
+        elif (passage := self.view.passage) and passage.edits.edit:
             verdict = "read before muting"
         heading = Text.assemble("dial ", (f"{reading:z.2f}", style + Style(bold=True)))
         needles = [(reading, gauge.pointer(reading, "▼"), ink.strong)]
@@ -113,10 +113,10 @@ class NeuronTable:
     def line(self, row: Contribution, steering: Steering, picked: bool = False) -> Text:
         """An edit takes the place of the role."""
         ink, neuron = self._ink, row.entry.neuron
-        muted = neuron in steering.clamps
+        muted = neuron in steering.edit.clamps
         role = ("brake", ink.cool) if row.is_brake else ("accel", ink.hot)
-        if muted or neuron in steering.scales:
-            role = ("muted" if muted else f"×{steering.scales[neuron]:<4g}", ink.warm)
+        if muted or neuron in steering.edit.scales:
+            role = ("muted" if muted else f"×{steering.edit.scales[neuron]:<4g}", ink.warm)
         pull = ink.quiet if muted else ink.hot if row.value > 0 else ink.cool
         return Text.assemble(
             ("▸" if picked else " ", ink.strong),
