@@ -13,15 +13,15 @@ from pathlib import Path
 import numpy as np
 
 from emdash_guard.analysis.compare.comparison import compare_stages
-from emdash_guard.analysis.compare.sides import Measure
+from emdash_guard.analysis.compare.counts import CountOptions
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.records.record import Record
-from emdash_guard.records.responses import StoredResponse
+from emdash_guard.records.replies import StoredResponse
 
 MARKS = {"em_dash": "—", "en_dash": "–", "colon": ":", "semicolon": ";", "double_hyphen": "--"}
 RATES = np.array([2.0, 0.5, 5.0, 2.0, 0.2])
 """Per 1,000 words."""
-MEASURE = Measure([BUILT_IN[name] for name in (*MARKS, "dash")], "literal", "words")
+OPTIONS = CountOptions([BUILT_IN[name] for name in (*MARKS, "dash")], "literal", "words")
 SCENARIOS = {
     "no change, 2 stages": {},
     "no change, 3 stages": {"samples": (5, 5, 5)},
@@ -62,7 +62,7 @@ def simulate(runs: int, **scenario) -> dict[str, float]:
     and with the em dash's true rate inside its interval."""
     chance, outcomes = np.random.default_rng(0), []
     for _ in range(runs):
-        contrasts = compare_stages(responses(chance, **scenario), MEASURE).contrasts
+        contrasts = compare_stages(responses(chance, **scenario), OPTIONS).contrasts
         changes = [change for contrast in contrasts for change in contrast.changes]
         outcomes.append(
             [

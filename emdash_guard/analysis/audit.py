@@ -4,7 +4,7 @@ import heapq
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -19,11 +19,10 @@ from emdash_guard.records.formats import INSTALL_DATA, RECORD_SUFFIXES, json_lik
 from emdash_guard.records.logs import exchanges
 from emdash_guard.records.prompt_fields import read_asked
 from emdash_guard.records.record import Record, Wanted, peek
-from emdash_guard.records.replies import StoredReply, read_replies, without_shared_prompt
+from emdash_guard.records.replies import StoredResponse, read_replies, without_shared_prompt
 from emdash_guard.records.reply_field import UnsureFieldError, find_shape
 from emdash_guard.records.responses import (
     RUN_FILE,
-    StoredResponse,
     replies_by_record,
     responses_file,
 )
@@ -312,8 +311,8 @@ def _verdict(mean: Estimate, effect: float, corrected_p: float) -> Verdict:
 
 MAX_GROUPS = 100
 
-_Example = tuple[Record, Shape, dict[str, list[StoredReply]]]
-"""A record, and the replies on each of its sides."""
+_Example = tuple[StoredResponse, dict[str, list[StoredResponse]]]
+"""A response that has the example's record and prompt, and the replies on each side."""
 
 
 @dataclass(frozen=True)
@@ -350,7 +349,8 @@ def audit_records(name: str, records: Iterable[Record], options: AuditOptions) -
     grouper = Grouper(options.by, MAX_GROUPS) if options.by else None
     groups: dict[str, AuditTotals] = {}
     read_from: dict[str, dict[str, None]] = defaultdict(dict)
-    for record, shape, sides in examples:
+    for example, sides in examples:
+        record = example.record
         label = grouper.name(record) if grouper else name
         if label not in groups:
             groups[label] = AuditTotals(list(sides), options.markers, options.per, options.top)
@@ -359,9 +359,7 @@ def audit_records(name: str, records: Iterable[Record], options: AuditOptions) -
             text = "\n\n".join(reply.answer for reply in replies if reply.answer)
             answers[side] = Document(text, options.counting)
             read_from[side] |= {reply.read_from: None for reply in replies if reply.read_from}
-        last = next(iter(sides.values()))[-1:]
-        prompt = partial(_prompt, record, shape, options.prompt_field, last)
-        groups[label].add(record.where, prompt, answers)
+        groups[label].add(record.where, partial(_prompt, example), answers)
     if grouper and list(groups) == [NO_VALUE]:
         raise InputError(f"{name}: no record has a value for --by {options.by}.")
     return Audit(
@@ -378,11 +376,9 @@ def _sft(records: Iterable[Record], options: AuditOptions) -> Iterator[_Example]
     """SFT trains on every reply of a conversation."""
     text_field = options.fields.get("response")
     try:
-        for record, shape, replies in replies_by_record(
-            records, text_field, options.prompt_field, whole=True
-        ):
+        for _, replies in replies_by_record(records, text_field, options.prompt_field, whole=True):
             if replies:  # It has none if another row holds the whole of its conversation.
-                yield record, shape, {"response": replies}
+                yield replies[-1], {"response": replies}
     except UnsureFieldError as error:
         raise InputError(f"{error} For pairs, name --chosen and --rejected.") from None
 
@@ -400,10 +396,13 @@ def _pairs(
             _require_text(record, shape)
             sides[side] = read_replies(record, shape, last_only=True)
         chosen, rejected = sides["chosen"], sides["rejected"]
-        if not _prompt(record, shapes["chosen"], options.prompt_field, []):
+        example = StoredResponse(
+            "", "", record, shape=shapes["chosen"], prompt_field=options.prompt_field
+        )
+        if not _prompt(example):
             sides["chosen"] = without_shared_prompt(chosen, rejected)
             sides["rejected"] = without_shared_prompt(rejected, chosen)
-        yield record, shapes["chosen"], sides
+        yield replace(example, place=chosen[-1].place if chosen else None), sides
 
 
 def _pair(head: list[Record]) -> dict[str, str]:
@@ -425,12 +424,8 @@ def _require_text(record: Record, shape: Shape) -> None:
         raise record.error(f"the field {shape.reply!r} holds a label, {value}, and not an answer.")
 
 
-def _prompt(
-    record: Record, shape: Shape, prompt_field: str | None, replies: list[StoredReply]
-) -> str:
-    """An unclear one is left blank, as it is not what is counted."""
-    place = replies[-1].place if replies else None
-    response = StoredResponse("", "", record, shape=shape, prompt_field=prompt_field, place=place)
+def _prompt(response: StoredResponse) -> str:
+    """An unclear prompt is left blank, because only the answers are counted."""
     try:
         return response.prompt or ""
     except InputError:

@@ -9,7 +9,7 @@ from emdash_guard.markers.language import ENGLISH, language_of
 from emdash_guard.markers.marker import Marker
 from emdash_guard.markers.mojibake import garbled
 from emdash_guard.records.fields import model_of
-from emdash_guard.records.responses import StoredResponse
+from emdash_guard.records.replies import StoredResponse
 from emdash_guard.records.selecting import field_label, label_key
 
 _MODELS_KEPT = 10

@@ -24,10 +24,11 @@ from emdash_guard.model.digests import effective
 from emdash_guard.model.request import Format, Request, Response, Sampling
 from emdash_guard.records.conversations import ROLES, Turn
 from emdash_guard.records.fields import ID_FIELDS, MODEL_FIELDS, NAME_THE_PROMPT, model_of
-from emdash_guard.records.prompt_fields import Asked, squeezed
+from emdash_guard.records.prompt_fields import StoredPrompt, squeezed
 from emdash_guard.records.prompts import LABELS, Expected, Message, Prompt, as_messages, expected_in
 from emdash_guard.records.record import Record, first_of, is_blank
-from emdash_guard.records.responses import StoredResponse, read_responses
+from emdash_guard.records.replies import StoredResponse
+from emdash_guard.records.responses import read_responses
 from emdash_guard.records.selecting import conditions, field_label, label_key
 
 _LEAST = "none"
@@ -156,15 +157,15 @@ class _Recording:
             json.dumps(data, default=repr),
         )
 
-    def _asked(self, stored: StoredResponse) -> Asked:
+    def _asked(self, stored: StoredResponse) -> StoredPrompt:
         """An unclear prompt stops only a test that has to look its own prompts up."""
         try:
             return stored.asked
         except InputError as error:
             self.unclear_prompt = self.unclear_prompt or error
-            return Asked([], [])
+            return StoredPrompt([], [])
 
-    def _note(self, stored: StoredResponse, asked: Asked, effort: str | None) -> None:
+    def _note(self, stored: StoredResponse, asked: StoredPrompt, effort: str | None) -> None:
         if effort:
             self.efforts.add(effort)
         if (model := model_of(stored.record)) is not None:

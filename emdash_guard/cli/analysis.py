@@ -33,7 +33,7 @@ from emdash_guard.model.request import Effort
 if TYPE_CHECKING:
     from emdash_guard.analysis.compare.sides import ModelSource
     from emdash_guard.analysis.discover.corpus import AnswerSet
-    from emdash_guard.records.responses import StoredResponse
+    from emdash_guard.records.replies import StoredResponse
 
     Staged = Iterator[tuple[str, StoredResponse]]
 
@@ -221,7 +221,8 @@ def compare(
 ) -> None:
     """Show which markers change from one model or training stage to the next."""
     from emdash_guard.analysis.compare.comparison import compare_stages
-    from emdash_guard.analysis.compare.sides import Measure, stored_path
+    from emdash_guard.analysis.compare.counts import CountOptions
+    from emdash_guard.analysis.compare.sides import stored_path
     from emdash_guard.markers.sizes import require_analyser
     from emdash_guard.report.compare import comparison_json, comparison_page
 
@@ -229,7 +230,7 @@ def compare(
         require_analyser()
     paths = [stored_path(source) for source in sources]
     counted = chosen_markers(words, pattern, markers, filter(None, paths))
-    measure = Measure(counted, counting.value, per.value if per else None, pair_by)
+    options = CountOptions(counted, counting.value, per.value if per else None, pair_by)
     reading = {"text_field": text_field, "prompt_field": prompt_field, "where": where or ()}
     generation = _given(
         prompts=prompts,
@@ -247,7 +248,7 @@ def compare(
         responses = _groups(paths, reading, by, groups)
     else:
         responses = _stages(sources, paths, reading, generation, placement)
-    comparison = compare_stages(responses, measure, keep_order=groups is not None)
+    comparison = compare_stages(responses, options, keep_order=groups is not None)
     data = json.dumps(comparison_json(comparison), indent=2) if as_json else None
     show(comparison_page(comparison, every_step=every_step), data, html)
 

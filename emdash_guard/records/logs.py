@@ -33,7 +33,7 @@ from emdash_guard.records.record import (
     opened,
     peek,
 )
-from emdash_guard.records.replies import Place, StoredReply, is_prose, unknown_speaker
+from emdash_guard.records.replies import LogRecord, Place, StoredResponse, is_prose, unknown_speaker
 from emdash_guard.records.selecting import Where, conditions
 
 # Logs in which a record is not one exchange: a turn a row, a tree of turns, or a trace.
@@ -70,14 +70,6 @@ _OTHER_STEPS = re.compile(
 )
 
 _Thread = list[tuple[Record, Turn]]
-
-
-@dataclass(frozen=True, slots=True)
-class LogRecord(Record):
-    """A row that the log around it explains: a turn in a conversation, or no chat at all."""
-
-    place: Place | None = None
-    skipped: str | None = None
 
 
 def exchanges(
@@ -420,7 +412,7 @@ class Repeats:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
-    def new(self, replies: list[StoredReply], conversation: object) -> list[StoredReply]:
+    def new(self, replies: list[StoredResponse], conversation: object) -> list[StoredResponse]:
         """Those of one row's replies that no other row gave. `conversation` is its id, if any."""
         placed = [(reply, reply.place) for reply in replies if reply.place and reply.answer]
         if not placed or any(place.turns is not placed[0][1].turns for _, place in placed):

@@ -37,7 +37,7 @@ _MAY_HOLD_A_PROMPT = re.compile("request|input|prompt|doc|instance", re.IGNORECA
 
 
 @dataclass(frozen=True)
-class Asked:
+class StoredPrompt:
     turns: list[Turn]
     fields: list[str]
     """Those that were read. Empty if the record has no field for a prompt."""
@@ -50,7 +50,7 @@ class Asked:
         return next((turn.text for turn in reversed(self.turns) if turn.role == "user"), None)
 
 
-def read_asked(record: Record, shape: Shape, prompt_field: str | None = None) -> Asked:
+def read_asked(record: Record, shape: Shape, prompt_field: str | None = None) -> StoredPrompt:
     """`prompt_field` names the question, or its parts as `a,b`. The other fields still count."""
     given = _given(record, prompt_field or shape.prompt)
     for name in given or _present(record, REQUESTS):
@@ -65,11 +65,11 @@ def read_asked(record: Record, shape: Shape, prompt_field: str | None = None) ->
     return _asked_deeper(record, shape) or asked
 
 
-def asked_before(record: Record, field: str, turns: list[Turn]) -> Asked:
+def asked_before(record: Record, field: str, turns: list[Turn]) -> StoredPrompt:
     """What a reply answers, given the turns before it in the conversation in `field`."""
     others = {name: value for name, value in record.fields.items() if name != field}
     if not any(turn.role == "user" for turn in turns):
-        return Asked(without_reply(turns), [field])
+        return StoredPrompt(without_reply(turns), [field])
     beside = {name: value for name, value in others.items() if _BESIDE_A_CONVERSATION(name)}
     asked = _asked_here(replace(record, fields=beside | {"messages": turns}), Shape(), [])
     return replace(asked, fields=[field if name == "messages" else name for name in asked.fields])
@@ -82,14 +82,14 @@ def _is_request(value: object) -> bool:
     return isinstance(body, dict) and any(map(is_field, body))
 
 
-def _asked_inside(record: Record, name: str, shape: Shape) -> Asked:
+def _asked_inside(record: Record, name: str, shape: Shape) -> StoredPrompt:
     first, _, rest = (shape.reply or "").partition(".")
     inside = replace(record, fields=opened(record.get(name)))
     asked = read_asked(inside, Shape(reply=rest if first == name else None))
     return replace(asked, fields=[f"{name}.{part}" for part in asked.fields])
 
 
-def _asked_deeper(record: Record, shape: Shape) -> Asked | None:
+def _asked_deeper(record: Record, shape: Shape) -> StoredPrompt | None:
     """Traces keep the prompt inside other objects, beside the reply or in one named for it."""
     for name, value in record.fields.items():
         may_hold = _MAY_HOLD_A_PROMPT.search(name) or not names_no_reply(name)
@@ -102,7 +102,7 @@ def _asked_deeper(record: Record, shape: Shape) -> Asked | None:
     return None
 
 
-def _asked_here(record: Record, shape: Shape, given: list[str]) -> Asked:
+def _asked_here(record: Record, shape: Shape, given: list[str]) -> StoredPrompt:
     if shape.prompt:
         # The table names the prompt as it was sent, so other fields add nothing to it.
         record, shape = replace(record, fields={n: record.get(n) for n in given}), Shape()
@@ -123,7 +123,7 @@ def _asked_here(record: Record, shape: Shape, given: list[str]) -> Asked:
     elif questions:
         turns = [*turns, question]
     if not turns:
-        return Asked([], chat)
+        return StoredPrompt([], chat)
 
     taken = named([*chat, *questions, *given, *reply])
     history, earlier = _conversation(
@@ -136,7 +136,7 @@ def _asked_here(record: Record, shape: Shape, given: list[str]) -> Asked:
     )
     systems = _add_systems(record, turns, [n for n in _present(record, SYSTEMS) if n in others])
     bare = None if chat or history else _part(record, questions[-1]).text
-    return Asked(turns, [*systems, *history, *chat, *questions, *materials], bare)
+    return StoredPrompt(turns, [*systems, *history, *chat, *questions, *materials], bare)
 
 
 def squeezed(text: str) -> str:

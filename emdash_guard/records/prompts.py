@@ -42,9 +42,10 @@ from emdash_guard.records.formats import (
     read_records,
     unknown_format,
 )
-from emdash_guard.records.logs import MAX_TURNS, LogRecord, exchanges
-from emdash_guard.records.prompt_fields import Asked, asked_before, read_asked
+from emdash_guard.records.logs import MAX_TURNS, exchanges
+from emdash_guard.records.prompt_fields import StoredPrompt, asked_before, read_asked
 from emdash_guard.records.record import Record, first_of, is_blank, parse_json
+from emdash_guard.records.replies import LogRecord
 from emdash_guard.records.responses import responses_file
 from emdash_guard.records.selecting import Where, selected
 
@@ -383,7 +384,7 @@ def _from_records(
     return PromptFile(prompts, read_from + ("; tool definitions are not sent" if has_tools else ""))
 
 
-def _require_whole(record: Record, asked: Asked) -> None:
+def _require_whole(record: Record, asked: StoredPrompt) -> None:
     if not asked.fields:
         raise record.error(
             f"no field 'prompt' or 'messages' among {list(record.fields)[:30]}. "

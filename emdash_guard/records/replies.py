@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
@@ -18,6 +19,7 @@ from emdash_guard.records.conversations import (
     read_turns,
     reasoning_in,
     role_of,
+    without_reply,
 )
 from emdash_guard.records.fields import (
     AMBIGUOUS,
@@ -33,6 +35,7 @@ from emdash_guard.records.fields import (
     names_no_reply,
     snake,
 )
+from emdash_guard.records.prompt_fields import StoredPrompt, asked_before, read_asked
 from emdash_guard.records.record import (
     MISSING,
     Record,
@@ -144,6 +147,7 @@ CALLS_A_TOOL = "it only calls a tool"
 _FAILED_CALL = "$ERROR$"
 """What MT-Bench and Arena-Hard store as the answer when the API fails."""
 _MAX_DEPTH = 10
+_UNKNOWN_SHAPE = Shape()
 _ENVELOPES = (*SAMPLES, "generations", "output", "body", "message", "turns", "result", "value")
 """The fields through which an API's answer leads to its text, the surest first."""
 _PLURAL = re.compile(r"(\w+_)?(response|answer|output|completion|generation|prediction|replie)s")
@@ -164,23 +168,77 @@ _AFTER_AN_ECHO = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """Where in a conversation a reply stands."""
+    """The position of a reply in the conversation that it was stored in."""
 
     field: str
     turns: list[Turn]
     at: int
 
+    @property
+    def includes_prompt(self) -> bool:
+        """Whether the conversation starts with its prompt, and not with the model's turn."""
+        return self.turns[0].role in ("system", "user")
+
 
 @dataclass(frozen=True, slots=True)
-class StoredReply:
-    answer: str = ""
-    reasoning: str = ""
+class LogRecord(Record):
+    """A row of a log that is one turn of a conversation, or that is skipped for a reason."""
+
+    place: Place | None = None
+    skipped: str | None = None
+
+
+@dataclass
+class StoredResponse:
+    """One response of a model, as it was read from a file."""
+
+    answer: str
+    """The text without its reasoning. It is blank if there is none, or if the request failed."""
+    reasoning: str
+    record: Record
+    """The row that it came from, with every field and its line in the file."""
     truncated: bool = False
     fault: str | None = None
-    skipped: str | None = None
+    """Why the request failed, such as an error or a content filter."""
     read_from: str = ""
-    """Where it was found, in words."""
+    """The field that held the answer, for reports. It is blank for a failed row or a text file."""
+    shape: Shape = _UNKNOWN_SHAPE
+    prompt_field: str | None = None
+    skipped: str | None = None
+    """Why the row was never meant to hold a reply, such as that it only calls a tool."""
     place: Place | None = None
+
+    @classmethod
+    def blank(
+        cls, record: Record, fault: str | None = None, skipped: str | None = None
+    ) -> "StoredResponse":
+        return cls("", "", record, fault=fault, skipped=skipped)
+
+    @cached_property
+    def asked(self) -> StoredPrompt:
+        """The whole prompt. It is read on first use, so an unclear one does not stop counting."""
+        record, place = self.record, self.place
+        if place is None:
+            return read_asked(record, self.shape, self.prompt_field)
+        before = place.turns[: place.at]
+        if isinstance(record, LogRecord):
+            return asked_before(Record({}, record.path, record.line), place.field, before)
+        if place.includes_prompt:
+            if self.prompt_field and place.at == len(place.turns) - 1:
+                return read_asked(record, self.shape, self.prompt_field)
+            return asked_before(record, place.field, before)
+        others = {name: value for name, value in record.fields.items() if name != place.field}
+        asked = read_asked(replace(record, fields=others), self.shape, self.prompt_field)
+        if not (before := without_reply(before)):
+            return (
+                asked if asked.fields else StoredPrompt([], [place.field] * (len(place.turns) > 1))
+            )
+        return StoredPrompt([*asked.turns, *before], [*asked.fields, place.field])
+
+    @property
+    def prompt(self) -> str | None:
+        """The last user turn, or None if the record has no prompt."""
+        return self.asked.text
 
 
 @dataclass(frozen=True, slots=True)
@@ -200,7 +258,7 @@ class Found:
         return isinstance(self.value, list) and any(t.role == "user" for t in self.value)
 
 
-def read_replies(record: Record, shape: Shape, *, last_only: bool = False) -> list[StoredReply]:
+def read_replies(record: Record, shape: Shape, *, last_only: bool = False) -> list[StoredResponse]:
     """Every reply in the shape's field. None at all means that the record lacks the field.
 
     `last_only` reads only the last turn of a conversation.
@@ -240,23 +298,25 @@ def paths_in(fields: Any, names: str) -> list[str]:
 
 
 def reply_in(
-    turn: Turn, holders: list[Any], split: Callable[[str], Split] = split_reply
-) -> StoredReply:
+    record: Record, turn: Turn, holders: list[Any], split: Callable[[str], Split] = split_reply
+) -> StoredResponse:
     """One assistant turn, as the objects around it say that it ended."""
     truncated, fault = ending([*holders, turn.message], absent=not turn.text.strip())
     if turn.refusal:
         fault = fault or f"the provider refused: {turn.refusal[:200]}"
     if fault or turn.text == _FAILED_CALL:
-        return StoredReply(fault=fault or "the call failed")
+        return StoredResponse.blank(record, fault=fault or "the call failed")
     parts = split(turn.text)
     if not (parts.answer.strip() or truncated):
         beside = holders[-1] if holders else None
         if turn.calls or parts.calls_a_tool or calls_in(beside) or ends_in_a_call(beside):
-            return StoredReply(skipped=CALLS_A_TOOL)
+            return StoredResponse.blank(record, skipped=CALLS_A_TOOL)
         if turn.attachments:
-            return StoredReply(skipped=f"it holds no text, only {turn.attachments[0][:40]}")
+            return StoredResponse.blank(
+                record, skipped=f"it holds no text, only {turn.attachments[0][:40]}"
+            )
     apart = turn.reasoning or (reasoning_in(holders[-1]) if holders else "")
-    return StoredReply(parts.answer, apart or parts.reasoning, truncated)
+    return StoredResponse(parts.answer, apart or parts.reasoning, record, truncated)
 
 
 def without_echo(text: str, record: Record) -> str:
@@ -269,7 +329,9 @@ def without_echo(text: str, record: Record) -> str:
     return text
 
 
-def without_shared_prompt(side: list[StoredReply], other: list[StoredReply]) -> list[StoredReply]:
+def without_shared_prompt(
+    side: list[StoredResponse], other: list[StoredResponse]
+) -> list[StoredResponse]:
     """One side of a pair that states no prompt, less the whole words that both sides open with."""
     match side, other:
         case [a], [b] if not (a.place or b.place) and a.answer != b.answer:
@@ -296,18 +358,18 @@ def is_prose(text: str) -> bool:
     return len(text[:500].split()) > 3 or bool(re.search(r"[^\x00-\u2e7f]{8}", text[:500]))
 
 
-def _replies(record: Record, shape: Shape, found: Found, last_only: bool) -> list[StoredReply]:
+def _replies(record: Record, shape: Shape, found: Found, last_only: bool) -> list[StoredResponse]:
     absent = found.value is MISSING or found.value is None
     holders = found.holders[1:] if shape.graded and not absent else found.holders
     if found.value is MISSING or (absent and _name(found) in CONVERSATIONS):
         fault = ending(holders, absent=True)[1]
-        return [StoredReply(fault=fault)] if fault else []
+        return [StoredResponse.blank(record, fault=fault)] if fault else []
     if not isinstance(found.value, list):
         text = without_echo(found.value or "", record) if shape.echoes else found.value or ""
         split = split_reasoning if shape.verbatim else split_reply
-        replies, source = [reply_in(Turn("assistant", text), holders, split)], found.field
+        replies, source = [reply_in(record, Turn("assistant", text), holders, split)], found.field
     else:
-        replies = conversation_replies(found.field, found.value, holders, last_only)
+        replies = conversation_replies(record, found.field, found.value, holders, last_only)
         which = "the last" if last_only else "every"
         source = f"{which} reply in {found.field}" if found.is_conversation else found.field
     source = shape.describe(source)
@@ -315,8 +377,8 @@ def _replies(record: Record, shape: Shape, found: Found, last_only: bool) -> lis
 
 
 def conversation_replies(
-    field: str, turns: list[Turn], holders: list[Any], last_only: bool = False
-) -> list[StoredReply]:
+    record: Record, field: str, turns: list[Turn], holders: list[Any], last_only: bool = False
+) -> list[StoredResponse]:
     """The assistant's turns. What the objects around them say of an ending is about the last."""
     spoken = [at for at, turn in enumerate(turns) if turn.role == "assistant"]
     unknown = [turn.role for turn in turns if turn.role not in ROLES and turn.text.strip()]
@@ -324,15 +386,19 @@ def conversation_replies(
         raise UnreadableError(unknown_speaker(unknown[0]))
     last = len(turns) - 1
     replies = [
-        replace(reply_in(turns[at], holders if at == last else []), place=Place(field, turns, at))
+        replace(
+            reply_in(record, turns[at], holders if at == last else []),
+            place=Place(field, turns, at),
+        )
         for at in spoken
         if at == last or not last_only
     ]
     replies = [reply for reply in replies if not reply.skipped] or replies[-1:]
     if last not in spoken and ((fault := ending(holders, absent=True)[1]) or not replies):
-        replies.append(StoredReply(fault=fault, place=Place(field, turns, len(turns))))
+        after_the_end = Place(field, turns, len(turns))
+        replies.append(replace(StoredResponse.blank(record, fault), place=after_the_end))
     if unknown and not last_only:
-        replies.append(StoredReply(skipped=f"it {unknown_speaker(unknown[0])}"))
+        replies.append(StoredResponse.blank(record, skipped=f"it {unknown_speaker(unknown[0])}"))
     return replies
 
 

@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 from emdash_guard.errors import InputError
 from emdash_guard.files import read_text, suffix_of
-from emdash_guard.records.conversations import Turn, UnreadableError, read_turns, without_reply
+from emdash_guard.records.conversations import Turn, UnreadableError, read_turns
 from emdash_guard.records.fields import PAIRS, Shape, holds_a_dialogue, reply_fields
 from emdash_guard.records.formats import (
     RECORD_SUFFIXES,
@@ -21,16 +20,16 @@ from emdash_guard.records.formats import (
 )
 from emdash_guard.records.logs import (
     NOT_A_CHAT,
-    LogRecord,
     conversation_id,
     exchanges,
     remembering_repeats,
 )
-from emdash_guard.records.prompt_fields import Asked, asked_before, read_asked
+from emdash_guard.records.prompt_fields import read_asked
 from emdash_guard.records.record import LOOKAHEAD, MISSING, Record
 from emdash_guard.records.replies import (
+    LogRecord,
     Place,
-    StoredReply,
+    StoredResponse,
     conversation_replies,
     ending,
     read_replies,
@@ -46,50 +45,6 @@ MARKERS_FILE = "run.markers.yaml"
 MAX_GROUPS = 10_000
 _OTHER_SIDE = dict(PAIRS) | {rejected: chosen for chosen, rejected in PAIRS}
 _PLAIN_SUFFIXES = (".txt", ".text", ".md", ".markdown", "")
-
-
-@dataclass(frozen=True)
-class StoredResponse:
-    answer: str
-    """Without the reasoning. Blank when the model gave no answer, or the row failed."""
-    reasoning: str
-    record: Record
-    """Every field as stored, and the place in the file."""
-    truncated: bool = False
-    fault: str | None = None
-    """Why the row holds no answer: an error, a filter, an abnormal finish."""
-    read_from: str = ""
-    """The field that held the answer, in words. Blank for a failed row, and for a text file."""
-    shape: Shape = field(default_factory=Shape)
-    prompt_field: str | None = None
-    skipped: str | None = None
-    """Why the row was never meant to hold a reply, such as that it only calls a tool."""
-    place: Place | None = None
-    """Where it stands in its conversation, if it was stored in one."""
-
-    @cached_property
-    def asked(self) -> Asked:
-        """Read on first use, so that counting alone is never stopped by an unclear prompt."""
-        record, place = self.record, self.place
-        if place is None:
-            return read_asked(record, self.shape, self.prompt_field)
-        before = place.turns[: place.at]
-        if isinstance(record, LogRecord):
-            return asked_before(Record({}, record.path, record.line), place.field, before)
-        if _opens_with_its_prompt(place):
-            if self.prompt_field and place.at == len(place.turns) - 1:
-                return read_asked(record, self.shape, self.prompt_field)
-            return asked_before(record, place.field, before)
-        others = {name: value for name, value in record.fields.items() if name != place.field}
-        asked = read_asked(replace(record, fields=others), self.shape, self.prompt_field)
-        if not (before := without_reply(before)):
-            return asked if asked.fields else Asked([], [place.field] * (len(place.turns) > 1))
-        return Asked([*asked.turns, *before], [*asked.fields, place.field])
-
-    @property
-    def prompt(self) -> str | None:
-        """What was asked (of a conversation, the last user turn), if the record says."""
-        return self.asked.text
 
 
 def read_responses(
@@ -116,23 +71,12 @@ def read_responses(
         raise unknown_format(path, (*RECORD_SUFFIXES, ".txt", ".md"))
     records = selected(exchanges(records, text_field, where, by), where, path, "responses")
     found, skipped = False, None
-    for record, shape, replies in replies_by_record(records, text_field, prompt_field):
+    for record, replies in replies_by_record(records, text_field, prompt_field):
         for reply in replies:
             found = found or not reply.skipped
             skipped = skipped or f"Line {record.line} was left out, as {reply.skipped}"
             if with_skipped or not reply.skipped:
-                yield StoredResponse(
-                    reply.answer,
-                    reply.reasoning,
-                    record,
-                    reply.truncated,
-                    reply.fault,
-                    "" if is_plain else reply.read_from,
-                    shape,
-                    prompt_field,
-                    reply.skipped,
-                    reply.place,
-                )
+                yield replace(reply, read_from="") if is_plain else reply
     if not found:
         raise InputError(f"{path}: there are no responses in this file. {skipped}.")
 
@@ -143,7 +87,7 @@ def replies_by_record(
     prompt_field: str | None,
     *,
     whole: bool = False,
-) -> Iterator[tuple[Record, Shape, list[StoredReply]]]:
+) -> Iterator[tuple[Record, list[StoredResponse]]]:
     """Each record with the replies that it adds. `whole` is as it was given to `exchanges`."""
     records, shape, refusal = iter(records), Shape(), None
     with remembering_repeats() as repeats:
@@ -158,13 +102,15 @@ def replies_by_record(
                 read_asked(rows[0], shape, prompt_field)
             for record in batch:
                 if isinstance(record, LogRecord):
-                    yield record, shape, _log_replies(record, whole)
+                    yield record, _log_replies(record, whole)
                     continue
-                own, replies = _row_replies(record, shape, prompt_field)
-                if any(reply.place and _opens_with_its_prompt(reply.place) for reply in replies):
+                own_shape, replies = _row_replies(record, shape, prompt_field)
+                for reply in replies:
+                    reply.shape, reply.prompt_field = own_shape, prompt_field
+                if any(reply.place and reply.place.includes_prompt for reply in replies):
                     name = conversation_id(record)
                     replies = repeats.new(replies, name and str(record.get(name)))
-                yield record, own, replies
+                yield record, replies
     if refusal and not shape.reply:
         raise refusal
 
@@ -224,28 +170,26 @@ def _has_prompt(record: Record, names: str) -> bool:
     return record.has(names) or all(record.has(name.strip()) for name in names.split(","))
 
 
-def _opens_with_its_prompt(place: Place) -> bool:
-    return place.turns[0].role in ("system", "user")
-
-
-def _log_replies(record: LogRecord, whole: bool) -> list[StoredReply]:
+def _log_replies(record: LogRecord, whole: bool) -> list[StoredResponse]:
     if not (place := record.place):
-        return [StoredReply(skipped=record.skipped)]
+        return [StoredResponse.blank(record, skipped=record.skipped)]
     turn, following = place.turns[place.at], place.turns[place.at + 1 : place.at + 2]
     if whole or turn.role != "assistant":
-        replies = conversation_replies(place.field, place.turns, [record.fields])
+        replies = conversation_replies(record, place.field, place.turns, [record.fields])
     else:
-        replies = [replace(reply_in(turn, [record.fields]), place=place)]
+        replies = [replace(reply_in(record, turn, [record.fields]), place=place)]
         is_unfinished = following and following[0].role == "assistant"
         if is_unfinished and not (replies[0].answer or replies[0].fault or replies[0].skipped):
-            return [StoredReply(skipped="it holds no text, and the reply follows it")]
+            return [
+                StoredResponse.blank(record, skipped="it holds no text, and the reply follows it")
+            ]
     source = f"every reply in {place.field}"
     return [r if r.fault or r.skipped else replace(r, read_from=source) for r in replies]
 
 
 def _row_replies(
     record: Record, shape: Shape, prompt_field: str | None
-) -> tuple[Shape, list[StoredReply]]:
+) -> tuple[Shape, list[StoredResponse]]:
     replies = read_replies(record, shape) if shape.reply else []
     is_empty = not any(r.answer or r.reasoning or r.fault or r.skipped for r in replies)
     if is_empty and (own := stand_in(record, shape, prompt_field)):
@@ -260,23 +204,25 @@ def _row_replies(
     if shape.transcript:
         replies = _with_earlier(record, shape, replies)
     # Examples that the prompt gave are not the model's replies, though a transcript repeats them.
-    if (place := replies[0].place) and len(replies) > 1 and _opens_with_its_prompt(place):
+    if (place := replies[0].place) and len(replies) > 1 and place.includes_prompt:
         given = _examples(record, place)
         replies = [reply for reply in replies if not reply.place or reply.place.at >= given]
     return shape, replies
 
 
-def _without_a_reply(record: Record, shape: Shape, prompt_field: str | None) -> StoredReply:
+def _without_a_reply(record: Record, shape: Shape, prompt_field: str | None) -> StoredResponse:
     """A row that asks something has failed. Any other is no chat."""
     fault = ending([record.fields], absent=True)[1]
     with suppress(InputError):
         asked = read_asked(record, shape, prompt_field)
         if asked.text and asked.fields != ["text"]:
             fault = fault or f"it has a prompt, but no field {shape.reply or 'with a reply'!r}"
-    return StoredReply(fault=fault, skipped=None if fault else NOT_A_CHAT)
+    return StoredResponse.blank(record, fault=fault, skipped=None if fault else NOT_A_CHAT)
 
 
-def _with_earlier(record: Record, shape: Shape, replies: list[StoredReply]) -> list[StoredReply]:
+def _with_earlier(
+    record: Record, shape: Shape, replies: list[StoredResponse]
+) -> list[StoredResponse]:
     """The replies before this one, from a transcript that ends in it."""
     told = read_replies(record, replace(shape, reply=shape.transcript, echoes=False))
     place = told[-1].place if told else None

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from emdash_guard.analysis.compare.counts import describe
 from emdash_guard.analysis.compare.result import (
     Change,
     Course,
@@ -13,7 +14,6 @@ from emdash_guard.analysis.compare.result import (
     StageComparison,
     StageContrast,
 )
-from emdash_guard.analysis.compare.sides import describe
 from emdash_guard.report.blocks import (
     Block,
     Cell,

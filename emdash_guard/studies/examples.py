@@ -8,7 +8,8 @@ import regex
 from emdash_guard.errors import InputError
 from emdash_guard.markers.dashes import em_dashes
 from emdash_guard.records.prompts import Message, as_prompt
-from emdash_guard.records.responses import StoredResponse, read_responses
+from emdash_guard.records.replies import StoredResponse
+from emdash_guard.records.responses import read_responses
 from emdash_guard.studies.recipe import Variant
 
 _SPACES = " \t\xa0\u2009\u200a\u202f"

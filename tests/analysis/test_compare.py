@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from emdash_guard.analysis.compare.sides import script
+from emdash_guard.analysis.compare.counts import script
 from emdash_guard.errors import InputError
 from emdash_guard.gate.run_folder import response_row
 from emdash_guard.model.request import Request, Response, Sampling

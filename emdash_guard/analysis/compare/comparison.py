@@ -14,6 +14,15 @@ from emdash_guard.analysis.compare.contrast import (
     pair_up,
     plan_matches,
 )
+from emdash_guard.analysis.compare.counts import (
+    Cells,
+    CountOptions,
+    ResponseCounts,
+    count_responses,
+    describe,
+    excerpt,
+    unstated,
+)
 from emdash_guard.analysis.compare.result import (
     Cause,
     Change,
@@ -24,17 +33,8 @@ from emdash_guard.analysis.compare.result import (
     StageContrast,
     Verdict,
 )
-from emdash_guard.analysis.compare.sides import (
-    Cells,
-    Measure,
-    Observation,
-    describe,
-    excerpt,
-    observe,
-    unstated,
-)
 from emdash_guard.errors import InputError
-from emdash_guard.records.responses import StoredResponse
+from emdash_guard.records.replies import StoredResponse
 from emdash_guard.stats.significance import tarone_factor
 from emdash_guard.stats.verdicts import ERROR_RATE
 
@@ -103,24 +103,25 @@ _REORDERED = "The stages were put in the order of the numbers in their names."
 
 
 def compare_stages(
-    responses: Iterable[tuple[str, StoredResponse]], measure: Measure, *, keep_order: bool = False
+    responses: Iterable[tuple[str, StoredResponse]],
+    options: CountOptions,
+    *,
+    keep_order: bool = False,
 ) -> StageComparison:
     """Compare each stage with the next. Names that differ only in a number are put in its order."""
-    stages = observe(responses, measure)
+    stages = count_responses(responses, options)
     order = list(stages) if keep_order else in_natural_order(list(stages))
     notes = [_REORDERED] * (order != list(stages))
     stages = {name: stages[name] for name in order}
     plan = plan_matches(stages)
     _check_plan(stages, len(plan.matches))
-    pairs = {
-        m: pair_up(m[0].observations, m[1].observations, measure.pair_by) for m in plan.matches
-    }
+    pairs = {m: pair_up(m[0].responses, m[1].responses, options.pair_by) for m in plan.matches}
     contrasts = {
-        match: measure_contrast(*match, role, pairs[match], measure)
+        match: measure_contrast(*match, role, pairs[match], options)
         for match, role in plan.matches.items()
     }
     found = list(chains(contrasts, order))
-    ends = [_measured(chain[0], chain[-1], measure) for chain in found]
+    ends = [_measured(chain[0], chain[-1], options) for chain in found]
     family = [*contrasts.values(), *(contrast for contrast, _ in ends)]
     factor = tarone_factor([contrast.least_p for contrast in family], ERROR_RATE)
     for contrast in contrasts.values():
@@ -134,13 +135,13 @@ def compare_stages(
     for chain, (overall, paired) in zip(found, ends, strict=True):
         _decide(overall, factor)
         overall.notes += _contrast_notes(overall, paired, factor, controlled=False)
-        against_first = cache(partial(_decided, measure, factor, chain[0]))
+        against_first = cache(partial(_decided, options, factor, chain[0]))
         series.append(
             follow(chain, [contrasts[m] for m in pairwise(chain)], overall, against_first)
         )
     return StageComparison(
         stages=list(stages),
-        counting=measure.counting,
+        counting=options.counting,
         alpha=ERROR_RATE,
         contrasts=list(contrasts.values()),
         notes=notes + [_unmatched_note(cell) for cell in plan.unmatched],
@@ -148,13 +149,13 @@ def compare_stages(
     )
 
 
-def _measured(a: Cell, b: Cell, measure: Measure) -> tuple[StageContrast, Paired]:
-    paired = pair_up(a.observations, b.observations, measure.pair_by)
-    return measure_contrast(a, b, "step", paired, measure), paired
+def _measured(a: Cell, b: Cell, options: CountOptions) -> tuple[StageContrast, Paired]:
+    paired = pair_up(a.responses, b.responses, options.pair_by)
+    return measure_contrast(a, b, "step", paired, options), paired
 
 
-def _decided(measure: Measure, factor: int, a: Cell, b: Cell) -> StageContrast:
-    contrast, _ = _measured(a, b, measure)
+def _decided(options: CountOptions, factor: int, a: Cell, b: Cell) -> StageContrast:
+    contrast, _ = _measured(a, b, options)
     _decide(contrast, factor)
     return contrast
 
@@ -217,7 +218,7 @@ def _contrast_notes(
         return
     if contrast.least_p > ERROR_RATE:
         yield _too_few(contrast, factor)
-    if not all(observation.prompt or observation.labels for observation in _firsts(paired)):
+    if not all(response.prompt or response.labels for response in _firsts(paired)):
         yield (
             "Some records name no prompt, so each is taken to answer a prompt of its own. If "
             "prompts repeat, the clustered p is too small: name their field with --pair-by."
@@ -229,12 +230,12 @@ def _contrast_notes(
 def _unmatched_note(cell: Cell) -> str:
     what = ", ".join(filter(None, [cell.language, describe(dict(cell.setting))]))
     return (
-        f"Not compared: {len(cell.observations):,} responses of {cell.stage} ({what}). "
+        f"Not compared: {len(cell.responses):,} responses of {cell.stage} ({what}). "
         "No neighbouring stage has that language and setting."
     )
 
 
-def _firsts(paired: Paired) -> list[Observation]:
+def _firsts(paired: Paired) -> list[ResponseCounts]:
     return [responses[0] for side in (paired.a, paired.b) for responses in side.values()]
 
 

@@ -8,6 +8,16 @@ from itertools import pairwise, product
 
 import numpy as np
 
+from emdash_guard.analysis.compare.counts import (
+    PAIR_FIELDS,
+    UNKNOWN,
+    UNSPACED,
+    Cells,
+    CountOptions,
+    ResponseCounts,
+    Setting,
+    differences,
+)
 from emdash_guard.analysis.compare.result import (
     Change,
     Direction,
@@ -16,16 +26,6 @@ from emdash_guard.analysis.compare.result import (
     Side,
     StageContrast,
     WordChange,
-)
-from emdash_guard.analysis.compare.sides import (
-    PAIR_FIELDS,
-    UNKNOWN,
-    UNSPACED,
-    Cells,
-    Measure,
-    Observation,
-    Setting,
-    differences,
 )
 from emdash_guard.errors import InputError
 from emdash_guard.markers.document import Unit
@@ -45,7 +45,7 @@ from emdash_guard.stats.verdicts import ERROR_RATE
 
 # Choosing which sides to set against each other, and which of their prompts match.
 
-Clusters = dict[Hashable, list[Observation]]
+Clusters = dict[Hashable, list[ResponseCounts]]
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Cell:
     stage: str
     language: str
     setting: Setting
-    observations: Sequence[Observation] = field(compare=False)
+    responses: Sequence[ResponseCounts] = field(compare=False)
 
     @property
     def format(self) -> str | None:
@@ -74,10 +74,10 @@ class Plan:
 def plan_matches(stages: Mapping[str, Cells]) -> Plan:
     """Each stage against the next, in each language, under each setting that both have."""
     cells = [
-        Cell(stage, language, setting, observations)
+        Cell(stage, language, setting, responses)
         for stage, languages in stages.items()
         for language, settings in languages.items()
-        for setting, observations in settings.items()
+        for setting, responses in settings.items()
     ]
     plan = Plan()
     for language in dict.fromkeys(cell.language for cell in cells):
@@ -136,7 +136,9 @@ class Paired:
     field: str | None = None
 
 
-def pair_up(a: Sequence[Observation], b: Sequence[Observation], pair_by: str | None) -> Paired:
+def pair_up(
+    a: Sequence[ResponseCounts], b: Sequence[ResponseCounts], pair_by: str | None
+) -> Paired:
     """Pair by the prompt, or else by a field that names it, if most of a side is matched so."""
     if pair_by:
         paired = _shared(_by_field(a, pair_by), _by_field(b, pair_by), "field", pair_by)
@@ -144,7 +146,7 @@ def pair_up(a: Sequence[Observation], b: Sequence[Observation], pair_by: str | N
             raise InputError(f"--pair-by {pair_by}: the two sides have no value of it in common.")
         return paired
     alone = Paired(_cluster(a, _prompt), _cluster(b, _prompt), "none")
-    ways = [_shared(alone.a, alone.b, "prompt")] if all(o.prompt for o in (*a, *b)) else []
+    ways = [_shared(alone.a, alone.b, "prompt")] if all(r.prompt for r in (*a, *b)) else []
     ways += [
         _shared(_by_field(a, name), _by_field(b, name), "field", name)
         for name in PAIR_FIELDS
@@ -153,36 +155,34 @@ def pair_up(a: Sequence[Observation], b: Sequence[Observation], pair_by: str | N
     return next((way for way in ways if _matches_most(way, a, b)), alone)
 
 
-def _prompt(observation: Observation) -> Hashable:
-    if observation.prompt:
-        return observation.earlier_turns, observation.prompt
-    return next(iter(observation.labels.items()), _unmatched(observation))
+def _prompt(response: ResponseCounts) -> Hashable:
+    if response.prompt:
+        return response.earlier_turns, response.prompt
+    return next(iter(response.labels.items()), _unmatched(response))
 
 
-def _unmatched(observation: Observation) -> Hashable:
+def _unmatched(response: ResponseCounts) -> Hashable:
     """A key of its own. The figures come first, to give such keys a steady order."""
-    return observation.counts, *observation.sizes.values(), id(observation)
+    return response.counts, *response.sizes.values(), id(response)
 
 
-def _cluster(side: Sequence[Observation], key: Callable[[Observation], Hashable]) -> Clusters:
+def _cluster(side: Sequence[ResponseCounts], key: Callable[[ResponseCounts], Hashable]) -> Clusters:
     clusters: Clusters = defaultdict(list)
-    for observation in side:
-        clusters[key(observation)].append(observation)
+    for response in side:
+        clusters[key(response)].append(response)
     # Sorted, so that the order of a file's rows cannot move a p that is drawn at random.
     return dict(sorted(clusters.items(), key=lambda item: repr(item[0])))
 
 
-def _by_field(side: Sequence[Observation], name: str) -> Clusters:
-    return _cluster(
-        side, lambda observation: observation.labels.get(name) or _unmatched(observation)
-    )
+def _by_field(side: Sequence[ResponseCounts], name: str) -> Clusters:
+    return _cluster(side, lambda response: response.labels.get(name) or _unmatched(response))
 
 
-def _names_prompts(side: Sequence[Observation], name: str) -> bool:
+def _names_prompts(side: Sequence[ResponseCounts], name: str) -> bool:
     """Whether the field has one value for each prompt, unlike a broad category or a row number."""
-    if not all(name in observation.labels for observation in side):
+    if not all(name in response.labels for response in side):
         return False
-    both = {(_prompt(observation), observation.labels[name]) for observation in side}
+    both = {(_prompt(response), response.labels[name]) for response in side}
     return len(both) == len({prompt for prompt, _ in both}) == len({label for _, label in both})
 
 
@@ -191,7 +191,7 @@ def _shared(a: Clusters, b: Clusters, pairing: Pairing, field: str | None = None
     return Paired({key: a[key] for key in keys}, {key: b[key] for key in keys}, pairing, field)
 
 
-def _matches_most(way: Paired, a: Sequence[Observation], b: Sequence[Observation]) -> bool:
+def _matches_most(way: Paired, a: Sequence[ResponseCounts], b: Sequence[ResponseCounts]) -> bool:
     return any(
         2 * sum(map(len, kept.values())) > len(side) for kept, side in ((way.a, a), (way.b, b))
     )
@@ -208,13 +208,13 @@ class _Answers:
         self._kept = kept = {
             key: usable
             for key, responses in clusters.items()
-            if (usable := [o for o in responses if not o.missing and o.sizes[unit]])
+            if (usable := [r for r in responses if not r.missing and r.sizes[unit]])
         }
-        answers = [observation for usable in kept.values() for observation in usable]
-        self.counts = np.array([observation.counts for observation in answers], float).reshape(
+        answers = [response for usable in kept.values() for response in usable]
+        self.counts = np.array([response.counts for response in answers], float).reshape(
             -1, markers
         )
-        self.sizes = np.array([observation.sizes[unit] for observation in answers], float)
+        self.sizes = np.array([response.sizes[unit] for response in answers], float)
         self.rates = intervals.PER * self.counts / self.sizes[:, None]
         self.words = Counter[tuple[int, str]]()
         for answer in answers:
@@ -244,12 +244,12 @@ class _Answers:
             self._able[needs] = self if is_all else _Answers(able, self._unit, self._markers)
         return self._able[needs]
 
-    def _can_show(self, marker: Marker, answer: Observation) -> bool:
+    def _can_show(self, marker: Marker, answer: ResponseCounts) -> bool:
         if marker.at_ending and answer.truncated:
             return False
         return not marker.english_only or self._language(answer) == ENGLISH
 
-    def _language(self, answer: Observation) -> str:
+    def _language(self, answer: ResponseCounts) -> str:
         return answer.answer_language or self._main_language
 
 
@@ -257,16 +257,16 @@ _Sides = tuple[_Answers, _Answers]
 
 
 def measure_contrast(
-    a: Cell, b: Cell, role: Role, paired: Paired, measure: Measure
+    a: Cell, b: Cell, role: Role, paired: Paired, options: CountOptions
 ) -> StageContrast:
     """Its p-values are corrected for the markers, and not yet for other contrasts."""
-    unit = measure.per or _natural_unit(a)
-    first, second = (_Answers(side, unit, len(measure.markers)) for side in (paired.a, paired.b))
+    unit = options.per or _natural_unit(a)
+    first, second = (_Answers(side, unit, len(options.markers)) for side in (paired.a, paired.b))
     able = [
         (first.able_to_show(marker, column), second.able_to_show(marker, column))
-        for column, marker in enumerate(measure.markers)
+        for column, marker in enumerate(options.markers)
     ]
-    changes = [_change(m.name, i, *able[i]) for i, m in enumerate(measure.markers)]
+    changes = [_change(m.name, i, *able[i]) for i, m in enumerate(options.markers)]
     is_paired = paired.pairing != "none"
     prompts = min(map(len, _tested_prompts((first, second), is_paired)))
     least_p = _test(changes, (first, second), able, is_paired) if prompts else 1.0
@@ -328,9 +328,9 @@ def _gaps_filled(a: Floats, b: Floats) -> tuple[Floats, Floats]:
 
 
 def _natural_unit(cell: Cell) -> Unit:
-    unspaced = sum(observation.prompt_script in UNSPACED for observation in cell.observations)
+    unspaced = sum(response.prompt_script in UNSPACED for response in cell.responses)
     by_name = cell.language[:3].rstrip("-_") in ("ja", "zh", "th")
-    return "chars" if by_name or 2 * unspaced > len(cell.observations) else "words"
+    return "chars" if by_name or 2 * unspaced > len(cell.responses) else "words"
 
 
 def _direction(change: float) -> Direction:
@@ -379,7 +379,7 @@ def _unbounded_if_alone(estimate: intervals.Estimate, *sides: _Answers) -> inter
 
 def _prompt_confounds(paired: Paired) -> list[str]:
     asked_a, asked_b = (
-        {observation.prompt for responses in side.values() for observation in responses} - {""}
+        {response.prompt for responses in side.values() for response in responses} - {""}
         for side in (paired.a, paired.b)
     )
     if not (asked_a and asked_b) or (asked_a == asked_b and paired.pairing != "none"):
@@ -388,11 +388,11 @@ def _prompt_confounds(paired: Paired) -> list[str]:
 
 
 def _side(cell: Cell, clusters: Clusters, answers: _Answers) -> Side:
-    kept = [observation for responses in clusters.values() for observation in responses]
-    missing = [observation.missing for observation in kept]
+    kept = [response for responses in clusters.values() for response in responses]
+    missing = [response.missing for response in kept]
     return Side(
         name=cell.stage,
-        read_from=", ".join(dict.fromkeys(o.read_from for o in kept if o.read_from)) or None,
+        read_from=", ".join(dict.fromkeys(r.read_from for r in kept if r.read_from)) or None,
         setting=dict(cell.setting),
         prompts=len(clusters),
         responses=len(kept),
@@ -400,14 +400,14 @@ def _side(cell: Cell, clusters: Clusters, answers: _Answers) -> Side:
         empty=missing.count("empty"),
         reasoning_only=missing.count("reasoning_only"),
         no_prose=missing.count(None) - len(answers.sizes),
-        truncated=sum(observation.truncated for observation in kept),
-        garbled=sum(observation.garbled for observation in kept),
+        truncated=sum(response.truncated for response in kept),
+        garbled=sum(response.garbled for response in kept),
         other_script=sum(
-            observation.answer_script != observation.prompt_script
-            for observation in kept
-            if UNKNOWN not in (observation.answer_script, observation.prompt_script)
+            response.answer_script != response.prompt_script
+            for response in kept
+            if UNKNOWN not in (response.answer_script, response.prompt_script)
         ),
         other_languages={k: n for k, n in answers.languages.most_common() if k != ENGLISH},
-        unshared=len(cell.observations) - len(kept),
+        unshared=len(cell.responses) - len(kept),
         size=int(answers.sizes.sum()),
     )
