@@ -30,8 +30,8 @@ from emdash_guard.measuring.transcripts import request_for
 from emdash_guard.model.decoding import Observer
 from emdash_guard.model.phases import Phase
 from emdash_guard.model.request import Request
-from emdash_guard.model.rows import Row
 from emdash_guard.model.runner import ModelRunner
+from emdash_guard.model.sequence import DecodingSequence
 from emdash_guard.model.shape import Neuron
 from emdash_guard.records.prompts import Prompt
 from emdash_guard.steering.circuit import CircuitNeuron, check_steerable
@@ -84,11 +84,13 @@ class Streaming(Observer):
         self._meter, self._emit = meter, emit
         self._own = torch.empty(0)
 
-    def rewrite(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    def rewrite(self, logits: Tensor, rows: Sequence[DecodingSequence]) -> Tensor:
         self._own = logits[0].clone()
         return logits
 
-    def observe(self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[Row]) -> None:
+    def observe(
+        self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[DecodingSequence]
+    ) -> None:
         meter = self._meter
         token = meter.measure(self._own, meter.activations()[-1], tokens[0], rows[0].phase)
         token.p_mark_sampled = as_probability(
@@ -226,7 +228,7 @@ class Inspector:
         return rounded(values[: len(passage.tokens), list(setup.neurons).index(name)].tolist())
 
     @torch.inference_mode()
-    def _read(self, meter: Meter, row: Row, tokens: Sequence[int], emit: Emit) -> None:
+    def _read(self, meter: Meter, row: DecodingSequence, tokens: Sequence[int], emit: Emit) -> None:
         """A few tokens at a time, since all their logits at once can take gigabytes."""
         if not tokens:
             return
@@ -246,7 +248,7 @@ class Inspector:
                 return
             logits = runner.extend(fed[start + done - 1 :][:_TOKENS_A_PASS])
 
-    def _fitting(self, row: Row, written: Sequence[int]) -> tuple[int, ...]:
+    def _fitting(self, row: DecodingSequence, written: Sequence[int]) -> tuple[int, ...]:
         loaded, tokens = self._studied.loaded, (*row.prompt.tokens, *written)
         if loaded.context and len(tokens) > loaded.context:
             raise InputError(f"That is more than the model's context of {loaded.context:,} tokens.")

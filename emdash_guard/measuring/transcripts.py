@@ -16,7 +16,7 @@ from emdash_guard.model.decoding import Observer
 from emdash_guard.model.digests import digest, request_key
 from emdash_guard.model.phases import Phase
 from emdash_guard.model.request import DEFAULT_SAMPLING, Request, Response
-from emdash_guard.model.rows import Row
+from emdash_guard.model.sequence import DecodingSequence
 from emdash_guard.records.prompts import Message, Prompt
 from emdash_guard.steering.decoding import Together, guarding
 from emdash_guard.steering.guard.modes import RULES
@@ -148,7 +148,7 @@ def _rows(
     requests: Sequence[Request],
     steering: Steering,
     watched: dict[str, list[int]],
-) -> Iterator[Row]:
+) -> Iterator[DecodingSequence]:
     guard = guarding(studied.loaded, steering.guard) if steering.guard else None
 
     def observer() -> Observer:
@@ -165,11 +165,13 @@ class _Chances(Observer):
         self._watched = watched
         self._own: Any = None
 
-    def rewrite(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    def rewrite(self, logits: Tensor, rows: Sequence[DecodingSequence]) -> Tensor:
         self._own = logits.softmax(-1)
         return logits
 
-    def observe(self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[Row]) -> None:
+    def observe(
+        self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[DecodingSequence]
+    ) -> None:
         drawn = self._own[range(len(rows)), list(tokens)].tolist()
         for row, chance in zip(rows, drawn, strict=True):
             row.readings.setdefault("drawn", []).append(chance)
@@ -179,7 +181,7 @@ class _Chances(Observer):
                 row.readings.setdefault("chances", {}).setdefault(name, []).append(both)
 
 
-def _as_stored(row: Row) -> Response:
+def _as_stored(row: DecodingSequence) -> Response:
     steps = [step for step, phase in enumerate(row.phases) if phase is Phase.ANSWER]
     first, chances = len(row.prompt.tokens) - 1, row.readings.get("chances", {})
     details = {

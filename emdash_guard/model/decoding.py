@@ -15,8 +15,8 @@ from emdash_guard.model.digests import effective
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.phases import ControlTokens
 from emdash_guard.model.request import Request, Sampling
-from emdash_guard.model.rows import Row, render
 from emdash_guard.model.runner import ModelRunner, takes_padding
+from emdash_guard.model.sequence import DecodingSequence, render
 
 # Choosing the next tokens, from the distribution that `model.generate` would use.
 #
@@ -92,14 +92,16 @@ class Observer:
     tokens after that, so `row.phase` and `row.tokens` describe the position being decided.
     """
 
-    def rewrite(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    def rewrite(self, logits: Tensor, rows: Sequence[DecodingSequence]) -> Tensor:
         """The float32 logits to sample from, before penalty and temperature. May edit in place."""
         return logits
 
-    def observe(self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[Row]) -> None:
+    def observe(
+        self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[DecodingSequence]
+    ) -> None:
         """See what each token was drawn from: all on one token, if greedy or forced."""
 
-    def rewinds(self, row: Row) -> bool:
+    def rewinds(self, row: DecodingSequence) -> bool:
         """Called once a row has its token. One that is rewound goes on in a later batch."""
         return False
 
@@ -123,12 +125,12 @@ class Decoder:
 
     def generate(
         self, requests: Sequence[Request], observer: Callable[[], Observer] | None = None
-    ) -> Iterator[Row]:
+    ) -> Iterator[DecodingSequence]:
         """Yield each request's row as it finishes. `observer` is called anew for every batch."""
         waiting = [self.begin(request, index) for index, request in enumerate(requests)]
         pads = takes_padding(self.loaded.model)
         while waiting:
-            groups: dict[tuple[Sampling, int], list[Row]] = defaultdict(list)
+            groups: dict[tuple[Sampling, int], list[DecodingSequence]] = defaultdict(list)
             for row in waiting:
                 groups[effective(row.request.sampling), 0 if pads else len(row.known)].append(row)
             waiting = []
@@ -141,24 +143,24 @@ class Decoder:
                     else:
                         waiting.append(row)
 
-    def begin(self, request: Request, index: int = 0) -> Row:
+    def begin(self, request: Request, index: int = 0) -> DecodingSequence:
         """A row with no tokens yet."""
         context = self.loaded.context
         prompt = render(self.loaded.tokenizer, request, context)
-        return Row(index, request, prompt, self._controls, context)
+        return DecodingSequence(index, request, prompt, self._controls, context)
 
-    def resume(self, row: Row, observer: Observer | None = None) -> None:
+    def resume(self, row: DecodingSequence, observer: Observer | None = None) -> None:
         """Generate the rest of one row, after any tokens that it has kept."""
         if not row.finished:
             list(Batch(self.loaded.model, [row], observer).run())
 
     def _schedule(
-        self, waiting: list[Row], observer: Callable[[], Observer] | None
-    ) -> Iterator[Row]:
+        self, waiting: list[DecodingSequence], observer: Callable[[], Observer] | None
+    ) -> Iterator[DecodingSequence]:
         while waiting:
             size = self.batch_size or self._fitting_size(waiting)
             rows, waiting = waiting[:size], waiting[size:]
-            left: set[Row] = set()
+            left: set[DecodingSequence] = set()
             try:
                 for row in Batch(self.loaded.model, rows, observer() if observer else None).run():
                     left.add(row)
@@ -177,10 +179,12 @@ class Decoder:
             self.batch_size = len(rows) // 2
             waiting = [self._restarted(row) for row in rows if row not in left] + waiting
 
-    def _restarted(self, row: Row) -> Row:
-        return Row(row.index, row.request, row.prompt, self._controls, self.loaded.context)
+    def _restarted(self, row: DecodingSequence) -> DecodingSequence:
+        return DecodingSequence(
+            row.index, row.request, row.prompt, self._controls, self.loaded.context
+        )
 
-    def _fitting_size(self, waiting: list[Row]) -> int:
+    def _fitting_size(self, waiting: list[DecodingSequence]) -> int:
         """The size of equal batches, as a last one of a few rows would take nearly as long."""
         most = _MOST_ROWS
         if self.loaded.model.device.type == "cpu":
@@ -199,7 +203,9 @@ class Decoder:
 class Batch:
     """Rows that share their sampling parameters, generated one token at a time."""
 
-    def __init__(self, model: Any, rows: Sequence[Row], observer: Observer | None) -> None:
+    def __init__(
+        self, model: Any, rows: Sequence[DecodingSequence], observer: Observer | None
+    ) -> None:
         self._rows = list(rows)
         self._sampling = rows[0].request.sampling
         self._observer = observer
@@ -207,7 +213,7 @@ class Batch:
         self._seen: Tensor | None = None
 
     @torch.inference_mode()
-    def run(self) -> Iterator[Row]:
+    def run(self) -> Iterator[DecodingSequence]:
         """Yield each row in the step that finishes or rewinds it."""
         logits, total = self._prefill(), len(self._rows)
         while True:
@@ -222,7 +228,7 @@ class Batch:
             progress.update(f"Generating token {length + 1:,} for {left} of a batch of {total}")
             logits = self._runner.step([row.tokens[-1] for row in self._rows])
 
-    def _is_rewound(self, row: Row) -> bool:
+    def _is_rewound(self, row: DecodingSequence) -> bool:
         return self._observer is not None and self._observer.rewinds(row)
 
     def _prefill(self) -> Tensor:

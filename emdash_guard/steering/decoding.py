@@ -19,7 +19,7 @@ from emdash_guard.model.layout import Layout
 from emdash_guard.model.loading import LoadedModel, require_room, vocabulary_digest
 from emdash_guard.model.phases import ControlTokens, Phase
 from emdash_guard.model.request import Request, Response, SavedTokens
-from emdash_guard.model.rows import Row
+from emdash_guard.model.sequence import DecodingSequence
 from emdash_guard.steering.circuit import Circuit, check_readable
 from emdash_guard.steering.guard.drafts import Draft, joined_words
 from emdash_guard.steering.guard.runner import PENALTY, Guard
@@ -36,16 +36,18 @@ class Together(Observer):
     def __init__(self, observers: Sequence[Observer]) -> None:
         self._observers = observers
 
-    def rewrite(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    def rewrite(self, logits: Tensor, rows: Sequence[DecodingSequence]) -> Tensor:
         for observer in self._observers:
             logits = observer.rewrite(logits, rows)
         return logits
 
-    def observe(self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[Row]) -> None:
+    def observe(
+        self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[DecodingSequence]
+    ) -> None:
         for observer in self._observers:
             observer.observe(probabilities, tokens, rows)
 
-    def rewinds(self, row: Row) -> bool:
+    def rewinds(self, row: DecodingSequence) -> bool:
         return any(observer.rewinds(row) for observer in self._observers)
 
     def reorder(self, sources: Sequence[int]) -> None:
@@ -56,11 +58,13 @@ class Together(Observer):
 class Guarding(Observer):
     """The guard. One serves every batch, since a row that is rewound changes batches."""
 
-    def __init__(self, guard: Guard, mode: str | None, begin: Callable[[Row], Draft]) -> None:
+    def __init__(
+        self, guard: Guard, mode: str | None, begin: Callable[[DecodingSequence], Draft]
+    ) -> None:
         self._guard, self._mode, self._begin = guard, mode, begin
-        self._drafts: WeakKeyDictionary[Row, Draft] = WeakKeyDictionary()
+        self._drafts: WeakKeyDictionary[DecodingSequence, Draft] = WeakKeyDictionary()
 
-    def rewrite(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    def rewrite(self, logits: Tensor, rows: Sequence[DecodingSequence]) -> Tensor:
         drafts = [self._draft(row) for row in rows]
         if self._mode:
             offset = self._guard.offset(self._mode)
@@ -71,14 +75,14 @@ class Guarding(Observer):
                 logits[at, avoided] -= PENALTY
         return logits
 
-    def rewinds(self, row: Row) -> bool:
+    def rewinds(self, row: DecodingSequence) -> bool:
         draft = self._drafts[row]
         if not draft.add(row.tokens[-1], is_last=row.finished):
             return False
         row.rewind(len(draft))
         return True
 
-    def _draft(self, row: Row) -> Draft:
+    def _draft(self, row: DecodingSequence) -> Draft:
         if row not in self._drafts:
             self._drafts[row] = self._begin(row)
         return self._drafts[row]
@@ -94,7 +98,7 @@ def guarding(
     ends = ControlTokens(loaded.tokenizer, model.generation_config.eos_token_id).ends
     dashes, ends = bool(mode) and not bare, {token for token in ends if token < width}
 
-    def begin(row: Row) -> Draft:
+    def begin(row: DecodingSequence) -> Draft:
         return Draft(guard, row.prompt.tokens, row.tokens, dashes=dashes, words=listed, ends=ends)
 
     observer = Guarding(guard, mode, begin)
@@ -110,7 +114,9 @@ class Expecting(Observer):
         spells = [torch.isin(self._columns, torch.tensor(ids)) for ids in tokens.values()]
         self._spells = torch.stack(spells, 1).float()
 
-    def observe(self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[Row]) -> None:
+    def observe(
+        self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[DecodingSequence]
+    ) -> None:
         self._columns, self._spells = (
             tensor.to(probabilities.device) for tensor in (self._columns, self._spells)
         )
@@ -133,7 +139,9 @@ class Dialling(Observer):
         # Only the prompts' pass is shared between rows; later ones run after the reordering.
         self._prompt_rows = None if self._started else sources
 
-    def observe(self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[Row]) -> None:
+    def observe(
+        self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[DecodingSequence]
+    ) -> None:
         readings = dial_reading(self._circuit, self._reader.activations()[:, -1]).tolist()
         for row, source in zip(rows, self._prompt_rows or range(len(rows)), strict=True):
             row.readings.setdefault("dial", []).append(readings[source])
@@ -186,7 +194,7 @@ class SteeredDecoder:
         readings = dial_reading(dial, reader.activations()[0, list(saved.positions)])
         return Response("", dial=tuple(readings.tolist()))
 
-    def _rows(self, requests: Sequence[Request]) -> Iterator[Row]:
+    def _rows(self, requests: Sequence[Request]) -> Iterator[DecodingSequence]:
         observers = list(self._observers)
         with ExitStack() as hooks:
             if dial := requests[0].dial:
@@ -208,7 +216,7 @@ class SteeredDecoder:
             raise RequestError(str(error)) from error
         return Reader(self._layout, dial.addresses)
 
-    def _response(self, row: Row) -> Response:
+    def _response(self, row: DecodingSequence) -> Response:
         answered = [step for step, phase in enumerate(row.phases) if phase is Phase.ANSWER]
         response = row.response()
         if steps := row.readings.get("expected"):

@@ -12,7 +12,7 @@ from torch import Tensor
 from emdash_guard.model.decoding import Decoder, Observer
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.request import Request
-from emdash_guard.model.rows import Row
+from emdash_guard.model.sequence import DecodingSequence
 from emdash_guard.records.prompts import Message
 from emdash_guard.stats.intervals import Estimate
 from emdash_guard.stats.means import pooled_mean
@@ -78,7 +78,7 @@ def entropies(loaded: LoadedModel, contexts: Sequence[str], marks: Sequence[str]
 
 
 class _Entropies(Observer):
-    def rewrite(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    def rewrite(self, logits: Tensor, rows: Sequence[DecodingSequence]) -> Tensor:
         bits = torch.special.entr(logits.softmax(-1)).sum(-1) / math.log(2)
         for row, value in zip(rows, bits.tolist(), strict=True):
             row.readings.setdefault("entropy", []).append(value)

@@ -23,7 +23,7 @@ from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.measuring.transcripts import MEANT, Transcript
 from emdash_guard.model.loading import require_room
 from emdash_guard.model.request import Request
-from emdash_guard.model.rows import render
+from emdash_guard.model.sequence import render
 from emdash_guard.records.prompts import with_last_user_turn
 from emdash_guard.stats.intervals import Estimate
 from emdash_guard.stats.means import pooled_mean

@@ -15,7 +15,7 @@ from emdash_guard.errors import InputError, RequestError
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.phases import ControlTokens, Phase
 from emdash_guard.model.request import Request
-from emdash_guard.model.rows import render
+from emdash_guard.model.sequence import render
 from emdash_guard.records.prompts import Message
 from emdash_guard.studies.examples import TrainingExample
 from emdash_guard.studies.prefix_cache import logits_after, read_prefix

@@ -4,7 +4,7 @@ import pytest
 
 from emdash_guard.backends.untagged import UntaggedReasoning
 from emdash_guard.model.phases import ControlTokens
-from emdash_guard.model.rows import Row, render
+from emdash_guard.model.sequence import DecodingSequence, render
 from tests.support.asking import ask
 from tests.support.tiny_models import tiny_tokenizer
 
@@ -26,7 +26,9 @@ def test_reasoning_that_is_cut_short_is_no_answer(tmp_path, text, answer):
     def generate(requests):
         asked.extend(request.prompt for request in requests)
         for index, request in enumerate(requests):
-            row = Row(index, request, render(tokenizer, request), ControlTokens(tokenizer), None)
+            row = DecodingSequence(
+                index, request, render(tokenizer, request), ControlTokens(tokenizer), None
+            )
             for token in tokenizer.encode(f"{text}<|im_end|>"):
                 while row.forced is not None:
                     row.add(row.forced)

@@ -21,7 +21,7 @@ from emdash_guard.markers.marker import custom_marker
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.request import Sampling
-from emdash_guard.model.rows import render
+from emdash_guard.model.sequence import render
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.edit import Edit
 from emdash_guard.steering.hooks import Reader

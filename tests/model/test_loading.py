@@ -17,7 +17,7 @@ from emdash_guard.errors import BackendError
 from emdash_guard.model import checkpoint, loading, progress
 from emdash_guard.model.loading import load_model
 from emdash_guard.model.request import Sampling
-from emdash_guard.model.rows import render
+from emdash_guard.model.sequence import render
 from tests.support.asking import ask, responses
 from tests.support.checkpoints import dequantised, edit_config, save_mxfp4, stored_tensors
 from tests.support.tiny_models import save_tiny_model, tiny_model, tiny_tokenizer

@@ -8,7 +8,7 @@ from tokenizers.processors import TemplateProcessing
 from emdash_guard.errors import RequestError
 from emdash_guard.markers.reasoning import FORMAT_OF, FORMATS
 from emdash_guard.model.phases import ControlTokens, Phase
-from emdash_guard.model.rows import Row, render
+from emdash_guard.model.sequence import DecodingSequence, render
 from tests.support.asking import ask
 from tests.support.tiny_models import tiny_tokenizer
 
@@ -21,7 +21,7 @@ def write(architecture, *texts, **settings):
     """A row whose model writes the first text, and the next after each forced closing."""
     tokenizer = tiny_tokenizer(architecture) if isinstance(architecture, str) else architecture
     request = ask(**settings)
-    row = Row(0, request, render(tokenizer, request), ControlTokens(tokenizer), None)
+    row = DecodingSequence(0, request, render(tokenizer, request), ControlTokens(tokenizer), None)
     for text in texts:
         for token in tokenizer.encode(text):
             if row.finished or row.forced is not None:

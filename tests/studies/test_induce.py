@@ -11,7 +11,7 @@ from emdash_guard.cli.app import app
 from emdash_guard.errors import BackendError, InputError
 from emdash_guard.model.loading import load_model
 from emdash_guard.model.request import Request
-from emdash_guard.model.rows import render
+from emdash_guard.model.sequence import render
 from emdash_guard.records.prompts import Message
 from emdash_guard.studies.induce import induce
 from emdash_guard.studies.recipe import Settings, Variant

@@ -5,7 +5,7 @@ import pytest
 from emdash_guard.errors import InputError
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.request import Request
-from emdash_guard.model.rows import render
+from emdash_guard.model.sequence import render
 from emdash_guard.records.prompts import Message
 from emdash_guard.studies.examples import TrainingExample, as_variant, read_examples
 from emdash_guard.studies.recipe import Variant

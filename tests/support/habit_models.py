@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from emdash_guard.model.rows import render
+from emdash_guard.model.sequence import render
 from tests.support.asking import ask
 from tests.support.tiny_models import tiny_model, tiny_tokenizer
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import torch
 from emdash_tui.app import InspectApp
 
-from emdash_guard.model.rows import render
+from emdash_guard.model.sequence import render
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron, Dial
 from emdash_guard.steering.hooks import Reader, dial_reading
 

@@ -16,7 +16,7 @@ from emdash_guard.model.loading import load_tokenizer
 from emdash_guard.model.phases import ControlTokens, Phase
 from emdash_guard.model.placement import Placement
 from emdash_guard.model.request import Request, Response
-from emdash_guard.model.rows import Row, render
+from emdash_guard.model.sequence import DecodingSequence, render
 
 _AS_LONG_AS_FITS = -1
 _ENVIRONMENT = NO_TELEMETRY | {
@@ -63,7 +63,7 @@ class Engine:
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
         rows = [self._row(index, request) for index, request in enumerate(requests)]
-        running: dict[str, Row] = {}
+        running: dict[str, DecodingSequence] = {}
         try:
             while rows or running:
                 for row in rows:
@@ -87,18 +87,20 @@ class Engine:
     def close(self) -> None:
         self._engine.engine_core.shutdown()
 
-    def _row(self, index: int, request: Request) -> Row:
+    def _row(self, index: int, request: Request) -> DecodingSequence:
         prompt = render(self._tokenizer, request, self._context)
-        return Row(index, request, prompt, self._controls, self._context)
+        return DecodingSequence(index, request, prompt, self._controls, self._context)
 
-    def _submit(self, row: Row) -> str:
+    def _submit(self, row: DecodingSequence) -> str:
         """Ask for the rest of a row. The guard judges an answer where it ends, so say where."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         name, request, tokens = next(self._names), row.request, [*row.prompt.tokens, *row.tokens]
         limit = request.max_tokens - row.phases.count(Phase.ANSWER)
         may_reason = not row.tokens and self._controls.is_likely_to_reason(tokens)
-        if may_reason or row.phase is not Phase.ANSWER:  # `Row` keeps to the two budgets
+        if (
+            may_reason or row.phase is not Phase.ANSWER
+        ):  # `DecodingSequence` keeps to the two budgets
             limit += request.reasoning_tokens
         parameters = SamplingParams(
             **vars(effective(request.sampling)),
@@ -113,9 +115,9 @@ class Engine:
         self._engine.add_request(name, {"prompt_token_ids": tokens}, parameters)
         return name
 
-    def _step(self, running: dict[str, Row]) -> list[Row]:
+    def _step(self, running: dict[str, DecodingSequence]) -> list[DecodingSequence]:
         """Take out the rows that have finished, or whose reasoning must be closed for them."""
-        stopped: dict[str, Row] = {}
+        stopped: dict[str, DecodingSequence] = {}
         outputs: list[Any] = self._engine.step()
         for output in outputs:
             if output.request_id in stopped:  # tokens that the guard held back come together

@@ -87,7 +87,7 @@ def _template_arguments(template: str, request: Request) -> dict[str, Any]:
 # One response while it is being generated, and once it is finished.
 
 
-class Row:
+class DecodingSequence:
     """A request's place in a batch: its tokens so far, its budgets and its random numbers."""
 
     def __init__(
