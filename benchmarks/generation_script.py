@@ -14,7 +14,7 @@ tokenizer = AutoTokenizer.from_pretrained(job["model"], padding_side="left")
 dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
 model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype, device_map="auto")
 if job["onednn"]:
-    from emdash_guard.model.loading import use_onednn
+    from emdash_guard.model.onednn import use_onednn
 
     use_onednn(model)
 

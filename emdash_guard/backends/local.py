@@ -1,23 +1,26 @@
-"""The backends that load a checkpoint themselves. torch is imported only to generate."""
+"""The backends that run a model in this process: from a checkpoint, or one already in memory.
+
+torch is imported only when something must be generated, so that a cached run starts quickly.
+"""
 
 import gc
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from importlib.metadata import version
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from emdash_guard import __version__
 from emdash_guard.backends.base import Backend, BackendSettings
 from emdash_guard.backends.untagged import UntaggedReasoning
-from emdash_guard.errors import BackendError
+from emdash_guard.errors import BackendError, InputError
 from emdash_guard.model import progress
 from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
 from emdash_guard.model.digests import digest
 from emdash_guard.model.placement import place
 from emdash_guard.model.request import Request, Response
 from emdash_guard.steering.guard.modes import RULES
+from emdash_guard.steering.steering import UNSTEERED
 
 if TYPE_CHECKING:
     from emdash_guard.steering.decoding import SteeredDecoder
@@ -82,19 +85,27 @@ class InProcessBackend(Backend):
 
     @cached_property
     def _untagged(self) -> UntaggedReasoning:
-        return UntaggedReasoning(self._checkpoint.tokenizer)
+        return UntaggedReasoning(self._tokenizer_files("tokenizer*.json"))
 
     @cached_property
     def _content(self) -> str:
         # Noted here so that `describe` never fetches, and still works after a failure.
         self._fingerprint = self._checkpoint.fingerprint()
         content = self._checkpoint.content_digest()
-        self._reasoning_switch = _has_reasoning_switch(self._checkpoint.tokenizer)
+        self._reasoning_switch = _has_reasoning_switch(
+            self._tokenizer_files("tokenizer_config.json")
+        )
         return content
+
+    def _tokenizer_files(self, pattern: str) -> bytes:
+        """The chat template, together with the tokenizer's files that match `pattern`."""
+        folder = self._checkpoint.tokenizer
+        files = [*folder.glob("chat_template.*"), *folder.glob(pattern)]
+        return b"\n".join(file.read_bytes() for file in files)
 
     @cached_property
     def _versions(self) -> dict[str, str]:
-        return {"emdash-guard": __version__, **{name: version(name) for name in self.libraries}}
+        return _versions(self.libraries)
 
     def _require_unchanged(self, promised: str) -> None:
         """Responses are stored under the digest that was taken before the model loaded."""
@@ -105,10 +116,9 @@ class InProcessBackend(Backend):
             )
 
 
-def _has_reasoning_switch(folder: Path) -> bool:
+def _has_reasoning_switch(template: bytes) -> bool:
     """Whether the chat template takes an argument that turns reasoning down or off."""
-    files = [*folder.glob("chat_template.*"), *folder.glob("tokenizer_config.json")]
-    return any(re.search(b"enable_thinking|reasoning_effort", file.read_bytes()) for file in files)
+    return bool(re.search(b"enable_thinking|reasoning_effort", template))
 
 
 # The transformers backend. torch is imported only when something must be generated.
@@ -168,3 +178,66 @@ class TransformersBackend(InProcessBackend):
         )
         self._require_unchanged(promised)
         return SteeredDecoder(Decoder(loaded, self._settings.batch_size), steering)
+
+
+def loaded_backend(model: Any, tokenizer: Any, *, batch_size: int | None = None) -> Backend:
+    """A backend for a transformers or PEFT model in memory, even one in the middle of training.
+
+    The model and the tokenizer are left exactly as they were. No response is cached on disk,
+    since the weights may have changed by the next call.
+    """
+    from emdash_guard.model.decoding import Decoder
+    from emdash_guard.model.loading import borrow_model
+    from emdash_guard.steering.decoding import SteeredDecoder
+
+    if batch_size is not None and batch_size < 1:
+        raise InputError(f"The batch size must be above 0, not {batch_size}.")
+    decoder = Decoder(borrow_model(model, tokenizer), batch_size)
+    return LoadedBackend(SteeredDecoder(decoder, UNSTEERED))
+
+
+class LoadedBackend(Backend):
+    """Generates from a model that its caller loaded, and goes on using."""
+
+    name = TransformersBackend.name
+    readings = TransformersBackend.readings
+
+    def __init__(self, decoder: "SteeredDecoder") -> None:
+        self._decoder = decoder
+        self._loaded = decoder.decoder.loaded
+        self._untagged = UntaggedReasoning(tokenizer_text(self._loaded.tokenizer))
+        self.full_batch = decoder.decoder.batch_size or _FULL_BATCH
+
+    def identity(self) -> str | None:
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        model, template = self._loaded.model, str(self._loaded.tokenizer.chat_template)
+        return {
+            "backend": self.name,
+            # The bare name would point later commands at files whose weights may be different.
+            "model": f"{model.name_or_path or model.config.model_type} (in memory)",
+            "fingerprint": None,
+            "device": str(model.device),
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "batch_size": self._decoder.decoder.batch_size,
+            "circuit": None,
+            "guard": None,
+            "reasoning_switch": _has_reasoning_switch(template.encode()),
+            "versions": _versions(TransformersBackend.libraries),
+        }
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
+        from emdash_guard.model.loading import left_unchanged
+
+        with left_unchanged(self._loaded.model):
+            yield from self._untagged.generate(self._decoder.generate, requests)
+
+
+def tokenizer_text(tokenizer: Any) -> bytes:
+    """A loaded tokenizer's chat template and vocabulary, to search for tags."""
+    return "\n".join([str(tokenizer.chat_template), *tokenizer.get_vocab()]).encode()
+
+
+def _versions(libraries: Sequence[str]) -> dict[str, str]:
+    return {"emdash-guard": __version__, **{name: version(name) for name in libraries}}

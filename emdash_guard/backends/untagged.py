@@ -1,13 +1,11 @@
-"""Local models whose reasoning has only a closing tag, with no opening tag in the prompt either.
+"""Local models that end their reasoning with a closing tag, and never write an opening tag.
 
-Such reasoning looks like an answer when it is cut short. The reply to a greeting shows whether a
-model writes it.
+If such reasoning is cut short, it looks like an answer. So the model is first sent a greeting, and
+its reply shows whether it reasons in this way.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
-from pathlib import Path
 
 from emdash_guard.markers.reasoning import FORMATS
 from emdash_guard.model.digests import request_key
@@ -20,19 +18,21 @@ _CUT_SHORT = "its reasoning has no opening tag and was cut short, so raise max_t
 
 
 def greetings(requests: Sequence[Request]) -> dict[str, Request]:
-    """One for each reasoning mode and system prompt among these, by its key."""
+    """One greeting for each reasoning mode and system prompt among these requests, by its key."""
     return {request_key(g): g for g in map(_greeting, filter(_is_chat, requests))}
 
 
 class UntaggedReasoning:
-    def __init__(self, tokenizer: Path) -> None:
-        self._tokenizer = tokenizer
+    """`tokenizer_text` is the vocabulary and the chat template, which may hold a closing tag."""
+
+    def __init__(self, tokenizer_text: bytes) -> None:
+        self._knows_a_closing_tag = any(form.closes.encode() in tokenizer_text for form in FORMATS)
         self._found: dict[str, bool] = {}
 
     def generate(
         self, generate: Generate, requests: Sequence[Request]
     ) -> Iterator[tuple[int, Response]]:
-        """What `generate` gives, with reasoning that was cut short never taken for an answer."""
+        """Call `generate`, and mark as a fault any response that is only cut-off reasoning."""
         wanted = greetings(requests) if self._knows_a_closing_tag else {}
         if new := [greeting for key, greeting in wanted.items() if key not in self._found]:
             for position, reply in generate(new):
@@ -47,18 +47,12 @@ class UntaggedReasoning:
                 response = replace(response, answer="", reasoning=response.answer, fault=_CUT_SHORT)
             yield position, response
 
-    @cached_property
-    def _knows_a_closing_tag(self) -> bool:
-        files = [*self._tokenizer.glob("tokenizer*.json"), *self._tokenizer.glob("chat_template.*")]
-        texts = (file.read_bytes() for file in files)
-        return any(form.closes.encode() in text for text in texts for form in FORMATS)
-
 
 def _is_chat(request: Request) -> bool:
     return request.format == "chat" and not request.replay
 
 
 def _greeting(request: Request) -> Request:
-    """Reasoning that does have an opening tag is closed at once, which tells it from the rest."""
+    """Its reasoning budget is one token, so reasoning that has an opening tag is cut at once."""
     budgets = replace(request.greeting(), max_tokens=_GREETING_TOKENS, reasoning_tokens=1)
     return replace(budgets, sampling=Sampling(), dial=None)

@@ -6,18 +6,23 @@ import os
 import platform
 import unicodedata
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from safetensors import safe_open
-from torch import Tensor, nn
-from transformers import AutoConfig, AutoTokenizer, modeling_utils
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    modeling_utils,
+)
 from transformers.utils.logging import set_tqdm_hook
 
 from emdash_guard.errors import BackendError, InputError, RequestError
@@ -25,64 +30,10 @@ from emdash_guard.model import progress
 from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
 from emdash_guard.model.digests import digest
 from emdash_guard.model.layout import auto_class
+from emdash_guard.model.onednn import use_onednn
 from emdash_guard.model.placement import Placement, place
 
-# Linear layers that multiply through oneDNN on a CPU.
-#
-# PyTorch gives float32 products to MKL, which can run at half the speed on AMD's processors. The
-# weights stay as they are, and no copy outlives a batch, so no edit to them is missed.
-
-# Below this many weights, preparing the call takes longer than the product.
-_SMALLEST = 2**16
-# A packed copy doubles the weights' memory, so only a small model gets one.
-_MOST_PACKED_BYTES = 3 * 2**29
-
-Packed = Mapping[nn.Module, Tensor]
-_in_use: ContextVar[Packed | None] = ContextVar("packed_weights", default=None)
-
-
-class OneDnnLinear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        if not (input.is_cpu and input.dtype == torch.float32 and input.numel()):
-            return super().forward(input)
-        if not torch.is_grad_enabled():
-            # torch.compile's own entry point. It spares two conversions, and has no gradient.
-            linear = torch.ops.mkldnn._linear_pointwise
-            weight = (_in_use.get() or {}).get(self, self.weight)
-            output: Tensor = linear(input.contiguous(), weight, self.bias, "none", [], "")
-            return output
-        rows = input.reshape(-1, self.in_features).to_mkldnn()
-        return super().forward(rows).to_dense().reshape(*input.shape[:-1], self.out_features)
-
-
-def use_onednn(model: nn.Module) -> None:
-    if not torch.backends.mkldnn.is_available() or platform.machine() not in ("x86_64", "AMD64"):
-        return
-    for module in model.modules():
-        if type(module) is nn.Linear and module.weight.numel() >= _SMALLEST:
-            module.__class__ = OneDnnLinear
-
-
-def pack(model: nn.Module, rows: int) -> Packed:
-    """Copies of the weights in oneDNN's own layout, which it otherwise makes for every product."""
-    layers = [module for module in model.modules() if isinstance(module, OneDnnLinear)]
-    if sum(layer.weight.nbytes for layer in layers) > _MOST_PACKED_BYTES:
-        return {}
-    usable = (x for x in layers if x.weight.is_cpu and x.weight.dtype == torch.float32)
-    return {x: torch.ops.mkldnn._reorder_linear_weight(x.weight.detach(), rows) for x in usable}
-
-
-@contextmanager
-def multiplying_by(packed: Packed) -> Iterator[None]:
-    token = _in_use.set(packed)
-    try:
-        yield
-    finally:
-        _in_use.reset(token)
-
-
-# Loading a model and its tokenizer, and refusing those that would measure wrongly.
-
+_NO_READ_AHEAD = "HF_DEACTIVATE_ASYNC_LOAD"
 _UNPACKABLE = ("mxfp4", "fp8", "mxfp8", "metal")
 _TRUST = "If you trust it, add --trust-remote-code (--emdash-trust-remote-code in pytest)."
 _PROBES = ("a—b c", "a – b", "a―b", "a -- b - c", "a: b; c", "a\n- b\n# c **d**")
@@ -90,12 +41,12 @@ _PROBES = ("a—b c", "a – b", "a―b", "a -- b - c", "a: b; c", "a\n- b\n# c 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """A causal language model in evaluation mode, with any adapter merged into it."""
+    """A causal language model and its tokenizer."""
 
     model: Any
     tokenizer: Any
     fingerprint: str
-    """A digest of the weight files, the adapter's included."""
+    """A digest of the weight files, the adapter's included. It is empty for a borrowed model."""
     names: tuple[str, ...] = ()
     """What a circuit file may call this model."""
 
@@ -114,10 +65,10 @@ def load_model(
     trust_remote_code: bool = False,
     unpack: bool = False,
 ) -> LoadedModel:
-    """Load whatever `--model` takes, other than recorded responses.
+    """Load the model that `--model` names, in evaluation mode and with any adapter merged into it.
 
-    `trust_remote_code` is for a name: a checkpoint carries its own. Pass `unpack` to read or steer
-    neurons, which packed MXFP4 or FP8 weights would hide.
+    `trust_remote_code` applies only to a name, since a checkpoint carries its own. Pass `unpack` to
+    read or steer neurons, which packed MXFP4 or FP8 weights would hide.
     """
     placement = place(device, dtype)
     if isinstance(model, str):
@@ -134,6 +85,79 @@ def load_model(
     if placement == Placement("cpu", "float32"):
         use_onednn(network)
     return LoadedModel(network.eval(), tokenizer, model.fingerprint(), model.names)
+
+
+def borrow_model(model: Any, tokenizer: Any) -> LoadedModel:
+    """Use a model that the caller loaded. Run it only inside `left_unchanged`."""
+    # PEFT, torch.compile and DistributedDataParallel each wrap the transformers model.
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    network = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    if network is None or not network.can_generate() or network.config.is_encoder_decoder:
+        raise InputError(
+            f"The model must be a causal language model, and this is a {type(model).__name__}. "
+            "Load it with AutoModelForCausalLM."
+        )
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise InputError(
+            f"A loaded model needs its tokenizer, and this is a {type(tokenizer).__name__}. "
+            "Load it with AutoTokenizer."
+        )
+    for wrapper in modules[: modules.index(network)]:
+        _require_adapter_in_layers(wrapper)
+    # Every call of a fast tokenizer resets its padding and truncation.
+    tokenizer, name = deepcopy(tokenizer), network.name_or_path
+    check_round_trip(tokenizer, name or "this model")
+    return LoadedModel(network, tokenizer, "", (name,) if name else ())
+
+
+def _require_adapter_in_layers(wrapper: nn.Module) -> None:
+    """Only the model inside the wrapper is run, so an adapter outside it would be left out."""
+    from peft import PeftModel
+    from peft.tuners.tuners_utils import BaseTuner
+
+    if not isinstance(wrapper, PeftModel):
+        return
+    config: Any = wrapper.active_peft_config
+    # AdaLoRA's own forward pass only adds a term to the loss.
+    has_own_pass = type(wrapper.base_model).forward is not BaseTuner.forward
+    has_own_pass = has_own_pass and config.peft_type != "ADALORA"
+    is_activated = getattr(config, "alora_invocation_tokens", None)
+    if config.is_prompt_learning or has_own_pass or is_activated:
+        kind = "activated LoRA" if is_activated else config.peft_type.value
+        raise InputError(
+            f"This adapter ({kind}) works outside the model's layers, so it cannot be tested in "
+            "memory. Serve the model, and test its endpoint."
+        )
+
+
+@contextmanager
+def left_unchanged(model: nn.Module) -> Iterator[None]:
+    """Run a model without dropout, and afterwards undo whatever running it changed.
+
+    A forward pass may replace a buffer (dynamic RoPE does), set an attribute, add a hook or draw
+    random numbers. A tensor made during inference would also break the next backward pass.
+    """
+    devices = {weight.device for weight in model.parameters()}
+    with ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng([]))
+        for device in (one for one in devices if one.type not in ("cpu", "meta")):
+            undo.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        for module in model.modules():
+            attributes = vars(module)
+            # Buffers and hooks are kept in dicts. Offloading moves parameters, and tracks them.
+            tables = [
+                v for k, v in attributes.items() if isinstance(v, dict) and k != "_parameters"
+            ]
+            undo.callback(_restore, [(table, copy(table)) for table in (attributes, *tables)])
+            # Some adapters override `eval` to merge their weights.
+            module.training = False
+        yield
+
+
+def _restore(saved: Sequence[tuple[dict[Any, Any], dict[Any, Any]]]) -> None:
+    for table, contents in saved:
+        table.clear()
+        table.update(contents)
 
 
 def read_config(checkpoint: Checkpoint) -> Any:
@@ -302,19 +326,26 @@ def _notice_offload(checkpoint: Checkpoint, network: Any, kind: str, *, refuse: 
 def _one_tensor_at_a_time() -> Iterator[None]:
     """Keep what transformers holds beside the model to one tensor.
 
-    It would read ahead in threads, and map whole files, whose pages stay resident until loading
-    ends: half as much again, for bfloat16 files loaded as float32. It has no option for the
-    latter, so its name for the function that opens them is replaced.
+    It would read ahead in threads, and map whole files, whose pages stay in memory until loading
+    ends. For bfloat16 files loaded as float32, that takes half as much memory again. No option
+    stops the mapping, so the function that transformers opens files with is replaced. That is
+    private, so pyproject.toml caps transformers at the newest version that the tests passed on.
     """
 
     def opener(*args: Any, **kwargs: Any) -> Any:
         return safe_open(*args, **kwargs | {"backend": "pread"})
 
-    with (
-        patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
-        patch.object(modeling_utils, "safe_open", opener, create=True),
-    ):
+    names, setting = vars(modeling_utils), os.environ.get(_NO_READ_AHEAD)
+    own_opener, names["safe_open"] = names["safe_open"], opener
+    os.environ[_NO_READ_AHEAD] = "1"
+    try:
         yield
+    finally:
+        names["safe_open"] = own_opener
+        if setting is None:
+            del os.environ[_NO_READ_AHEAD]
+        else:
+            os.environ[_NO_READ_AHEAD] = setting
 
 
 @contextmanager

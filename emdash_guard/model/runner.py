@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from emdash_guard.model import loading, progress
+from emdash_guard.model import onednn, progress
 
 Tokens = tuple[int, ...]
 
@@ -40,10 +40,13 @@ class ModelRunner:
         self._accepted = inspect.signature(model.forward).parameters
         # Renamed between the releases of transformers that this runs on.
         self._cache_argument = "cache" if "cache" in self._accepted else "past_key_values"
+        # Training turns on this loss over the experts, which cannot be computed with a cache.
+        text_config = model.config.get_text_config(decoder=True)
+        self._has_router_loss = getattr(text_config, "output_router_logits", False)
         self._cache = self._new_cache()
         self._mask = torch.empty(0)
         self._steps = 0
-        self._packed: loading.Packed = {}
+        self._packed: onednn.Packed = {}
 
     def prefill(self, prompts: Sequence[Tokens]) -> Tensor:
         """The logits that follow each prompt.
@@ -79,8 +82,8 @@ class ModelRunner:
         self._mask = pad(self._mask, (0, 1), value=1)
         self._steps += 1
         if self._steps == _PACK_AT_STEP and len(tokens) > 1:
-            self._packed = loading.pack(self._model, len(tokens))
-        with loading.multiplying_by(self._packed):
+            self._packed = onednn.pack(self._model, len(tokens))
+        with onednn.multiplying_by(self._packed):
             return self._forward(self._mask.new_tensor(tokens)[:, None], self._mask, self._cache)
 
     def extend(self, tokens: Sequence[int]) -> Tensor:
@@ -142,6 +145,8 @@ class ModelRunner:
         optional = {"position_ids": _positions(mask, tokens), "logits_to_keep": last}
         arguments = {name: value for name, value in optional.items() if name in self._accepted}
         arguments[self._cache_argument] = cache
+        if self._has_router_loss:
+            arguments["output_router_logits"] = False
         with _without_cudnn_attention():
             output = self._model(input_ids=tokens, attention_mask=mask, use_cache=True, **arguments)
         if not any(value is cache for value in output.values()):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from emdash_guard.backends.local import tokenizer_text
 from emdash_guard.backends.untagged import UntaggedReasoning
 from emdash_guard.model.phases import ControlTokens
 from emdash_guard.model.sequence import DecodingSequence, render
@@ -19,9 +20,8 @@ THOUGHT = "Let me see. " * 5
         (THOUGHT, "Let me see."),
     ],
 )
-def test_reasoning_that_is_cut_short_is_no_answer(tmp_path, text, answer):
+def test_reasoning_that_is_cut_short_is_no_answer(text, answer):
     tokenizer, asked = tiny_tokenizer("qwen3"), []
-    tokenizer.save_pretrained(tmp_path)
 
     def generate(requests):
         asked.extend(request.prompt for request in requests)
@@ -36,7 +36,7 @@ def test_reasoning_that_is_cut_short_is_no_answer(tmp_path, text, answer):
                     row.add(token)
             yield index, row.response()
 
-    check = UntaggedReasoning(tmp_path)
+    check = UntaggedReasoning(tokenizer_text(tokenizer))
     for prompt in "ab":
         [(_, response)] = check.generate(generate, [ask(prompt, max_tokens=10)])
         assert (response.answer, bool(response.fault)) == (answer, not answer)

@@ -89,7 +89,8 @@ from emdash_guard.backends.generate import ResponseGenerator
 from tests.support.asking import ask
 open_backend(BackendSettings({str(folder)!r})).identity()
 backend = open_backend(BackendSettings({str(folder)!r}, device="cpu"))
-[response] = ResponseGenerator(backend, pathlib.Path({str(tmp_path)!r})).respond([ask(max_tokens=4)])
+generator = ResponseGenerator(backend, pathlib.Path({str(tmp_path)!r}))
+[response] = generator.respond([ask(max_tokens=4)])
 backend.describe(), backend.close()
 print(ascii(response.answer), {{"torch", "transformers"}} & set(sys.modules))
 """)

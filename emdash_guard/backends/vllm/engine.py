@@ -100,7 +100,7 @@ class Engine:
         may_reason = not row.tokens and self._controls.is_likely_to_reason(tokens)
         if (
             may_reason or row.phase is not Phase.ANSWER
-        ):  # `DecodingSequence` keeps to the two budgets
+        ):  # the row keeps to the two budgets
             limit += request.reasoning_tokens
         parameters = SamplingParams(
             **vars(effective(request.sampling)),

@@ -3,8 +3,8 @@ import copy
 import pytest
 import torch
 
-from emdash_guard.model import loading
-from emdash_guard.model.loading import use_onednn
+from emdash_guard.model import onednn
+from emdash_guard.model.onednn import use_onednn
 from emdash_guard.model.runner import ModelRunner
 from tests.support.tiny_models import tiny_model
 
@@ -51,7 +51,7 @@ def test_a_long_batch_gets_the_same_logits_and_keeps_its_packed_weights_to_itsel
     layer = fast.model.layers[0].mlp.up_proj
     layer.weight.zero_()
     assert not layer(torch.ones(64)).any()
-    if isinstance(layer, loading.OneDnnLinear):  # so its steps do multiply by the copy
+    if isinstance(layer, onednn.OneDnnLinear):  # so its steps do multiply by the copy
         torch.testing.assert_close(*(r.step([3, 4]) for r in runners), atol=1e-4, rtol=1e-4)
 
 
@@ -60,4 +60,4 @@ def test_a_large_model_is_not_copied():
         large = torch.nn.Linear(2**15, 2**14)
     model = torch.nn.Sequential(torch.nn.Linear(256, 256), large)
     use_onednn(model)
-    assert not loading.pack(model, rows=8)
+    assert not onednn.pack(model, rows=8)
