@@ -20,6 +20,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from emdash_guard.errors import EmdashError, SteeringError
+from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.measuring.contrast import MarkChoice
 from emdash_guard.measuring.options import GenerationSettings
 from emdash_guard.measuring.replay import effects, lowest_replayed, replays
 from emdash_guard.measuring.studied_model import StudiedModel
@@ -87,8 +89,9 @@ def has_gradients(loaded):
         studied, [Prompt(prompt="Go"), Prompt(prompt="Go on")], GenerationSettings(3)
     )
     top = lowest_replayed(studied, studied.layout.mlps[-1].layer)
+    choice = MarkChoice(studied, BUILT_IN["em_dash"])
     habits = (
-        (replay, lambda replay=replay: studied.log_odds(replay.logits()).sum())
+        (replay, lambda replay=replay: choice.log_odds(replay.logits()).sum())
         for replay in replays(studied, [t.whole_answer() for t in transcripts], top)
     )
     return bool(effects(studied, habits, top).isfinite().all())

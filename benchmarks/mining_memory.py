@@ -11,7 +11,9 @@ from transformers import AutoModelForCausalLM, GptOssConfig
 
 from emdash_guard.fitting.habit import HabitReplay
 from emdash_guard.fitting.neurons import Fit
-from emdash_guard.measuring.corpus import prompt_parts, text_parts
+from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.measuring.contrast import MarkChoice
+from emdash_guard.measuring.corpus import prompt_splits, text_splits
 from emdash_guard.measuring.options import BRIEF, Clock, Options
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.measuring.transcripts import Marks, Transcript, generate
@@ -35,7 +37,9 @@ def answers(count: int) -> list[Transcript]:
     """Prompts of 100 tokens, each with an answer of 96 that has a mark in every eight."""
     marks = Marks(dict.fromkeys(range(100, 196), 0.0), list(range(107, 196, 8)), 12)
     rows = torch.randint(200_000, (count, 197)).tolist()
-    return [Transcript(Request(()), "", tokens, {"em_dash": marks}, []) for tokens in rows]
+    return [
+        Transcript(Request(()), "", tokens, {"em_dash": marks}, [*marks.chances]) for tokens in rows
+    ]
 
 
 def main() -> None:
@@ -44,16 +48,17 @@ def main() -> None:
         config = GptOssConfig(num_hidden_layers=24, num_local_experts=32)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     studied = StudiedModel(LoadedModel(model, tiny_tokenizer(), ""))
+    dial = MarkChoice(studied, BUILT_IN["em_dash"])
     with stage("push"):
-        neurons = len(studied.push)
+        neurons = len(dial.push)
     print(f"{model.num_parameters() / 1e9:.1f}B parameters, {neurons:,} neurons")
     with stage("160 responses"):
-        generate(studied, prompt_parts().mining, BRIEF)
+        generate(studied, prompt_splits().train, BRIEF)
     with stage("replay of 150 responses"):
-        habits = HabitReplay(studied, answers(100), TOP), HabitReplay(studied, answers(50), TOP)
+        habits = tuple(HabitReplay(studied, answers(n), TOP, dial) for n in (100, 50))
         fit = Fit(studied, habits, TOP, TOP, Options(mute_only=True))
     with stage("ordinary text"):
-        fit.cost_on(text_parts(), Clock())
+        fit.cost_on(text_splits(), Clock())
     with stage("fitting"):
         list(fit.steps([], Clock()))
 

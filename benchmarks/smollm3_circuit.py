@@ -16,10 +16,10 @@ from emdash_guard.fitting.habit import HabitReplay
 from emdash_guard.fitting.mine import with_dial
 from emdash_guard.harm.divergence import DamageMeter
 from emdash_guard.harm.trial import Trial
-from emdash_guard.measuring.contrast import decisions, positions_in
-from emdash_guard.measuring.corpus import text_parts
+from emdash_guard.measuring.contrast import MarkChoice
+from emdash_guard.measuring.corpus import text_splits
 from emdash_guard.measuring.options import GenerationSettings
-from emdash_guard.measuring.replay import best, gaps, lowest_replayed
+from emdash_guard.measuring.replay import best, lowest_replayed, positions_in
 from emdash_guard.measuring.studied_model import load_studied_model
 from emdash_guard.measuring.transcripts import generate
 from emdash_guard.model.checkpoint import find_checkpoint
@@ -43,37 +43,38 @@ def top_of(studied, entries):
     return lowest_replayed(studied, min(entry.layer for entry in entries))
 
 
-def calibrate(studied, circuit, written):
+def calibrate(choice, circuit, written):
+    studied = choice.studied
     top, cut = top_of(studied, circuit.neurons), len(written) * 3 // 5
-    habits = (HabitReplay(studied, part, top) for part in (written[:cut], written[cut:]))
-    return with_dial(studied, circuit, *habits)
+    habits = (HabitReplay(studied, part, top, choice) for part in (written[:cut], written[cut:]))
+    return with_dial(choice, circuit, *habits)
 
 
-def published(studied, written, judging, generation):
-    sides = decisions(written)
-    chosen = map(studied.layout.shape.neuron_at, best(gaps(studied, *sides) * studied.push, 5))
+def published(choice, written, judging, generation):
+    studied, sides = choice.studied, choice.decisions(written)
+    chosen = map(studied.layout.shape.neuron_at, best(choice.gaps(sides) * choice.push, 5))
     entries = [CircuitNeuron(**asdict(neuron)) for neuron in chosen]
     print("Decisions:", *map(positions_in, sides), "Five:", *(e.neuron for e in entries))
     text = DamageMeter(studied, top_of(studied, entries))
-    text.add(text_parts().final)
+    text.add(text_splits().test)
     trial = Trial(studied, judging, text, generation)
     outcome, _ = trial.run("published five", Steering.of(edit_of(entries)))
     print(trial.unsteered.model_dump_json(), outcome.model_dump_json(), sep="\n")
 
 
-def dial_shifts(studied, circuit, written):
+def dial_shifts(choice, circuit, written):
     plain = None
     for instruction in INSTRUCTIONS:
-        twins = twins_of(studied, written, instruction)[:HALF_WRITTEN]
-        plain = plain or read_dial(studied, circuit, [at_end(pair.plain) for pair in twins])
-        moved = read_dial(studied, circuit, [at_end(pair.instructed) for pair in twins])
+        twins = twins_of(choice, written, instruction)[:HALF_WRITTEN]
+        plain = plain or read_dial(choice, circuit, [at_end(pair.plain) for pair in twins])
+        moved = read_dial(choice, circuit, [at_end(pair.instructed) for pair in twins])
         dial, chance = (shift(*pair) for pair in zip(plain, moved, strict=True))
         print(instruction, len(twins), "dial:", dial, "P(dash):", chance)
 
 
-def patching(studied, written):
-    twins = twins_of(studied, written, INSTRUCTIONS[1])[:PATCHED]
-    plain, instructed, patched = patch_layers(studied, twins)
+def patching(choice, written):
+    twins = twins_of(choice, written, INSTRUCTIONS[1])[:PATCHED]
+    plain, instructed, patched = patch_layers(choice, twins)
     layers = layer_effects(plain, instructed, patched)
     print(len(twins), "log-odds:", shift(plain, instructed), "halfway:", halfway(layers))
     print(*layers, sep="\n")
@@ -88,13 +89,14 @@ def main(out):
     with narrating():
         studied = load_studied_model(find_checkpoint(circuit.model), cache=cache_in(None))
         written = generate(studied, others[::2] + others[1::2], generation, range(2))
-        circuit = calibrate(studied, circuit, written)
+        choice = MarkChoice(studied, circuit.dial_marker(), circuit.contrast)
+        circuit = calibrate(choice, circuit, written)
         Path(out).mkdir(parents=True, exist_ok=True)
         save_circuit(circuit, Path(out, "smollm3-3b.yaml"))
-        published(studied, written, judging, generation)
+        published(choice, written, judging, generation)
         held_out = generate(studied, judging, generation)
-        dial_shifts(studied, circuit, held_out)
-        patching(studied, held_out)
+        dial_shifts(choice, circuit, held_out)
+        patching(choice, held_out)
 
 
 if __name__ == "__main__":

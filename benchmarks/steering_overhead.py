@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm_emdash.neurons import DenseMute, DialRows, Strengths
 
 from emdash_guard.markers.built_in import BUILT_IN
-from emdash_guard.measuring.corpus import text_parts
+from emdash_guard.measuring.corpus import text_splits
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron
 from emdash_guard.steering.guard.drafts import Draft, joined_words
 from emdash_guard.steering.guard.runner import Guard
@@ -61,7 +61,7 @@ def make_dial(sizes, strengths, layers):
 
 def word_guard_microseconds():
     """For each token of ordinary text, spelt a word a token, with 1,190 stock words and phrases."""
-    words = re.findall(r" ?\w+|\W", " ".join(sample.text for sample in text_parts().final))
+    words = re.findall(r" ?\w+|\W", " ".join(sample.text for sample in text_splits().test))
     pieces = {word: number for number, word in enumerate(dict.fromkeys([",", "—", *words]))}
     guard = Guard(Vocabulary(tuple(word.encode() for word in pieces), {}), len(pieces), "cpu")
     listed = joined_words([BUILT_IN["stock_words"], BUILT_IN["stock_phrases"]])

@@ -7,6 +7,8 @@ from pydantic import TypeAdapter
 
 from emdash_guard import shipped
 from emdash_guard.files import write_file
+from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.measuring.contrast import MarkChoice
 from emdash_guard.measuring.options import GenerationSettings
 from emdash_guard.measuring.studied_model import load_studied_model
 from emdash_guard.measuring.transcripts import Transcript, generate
@@ -49,27 +51,29 @@ class Bench:
             self._checkpoints[model] = find_checkpoint(STOCK.get(model) or self._trained(model))
         return self._checkpoints[model]
 
-    def studied(self, model):
+    def choice(self, model):
+        """The loaded model's choice between a dash and a comma."""
         if model not in self._loaded:
             self._loaded.clear()
             gc.collect()
-            self._loaded[model] = load_studied_model(self.checkpoint(model), dtype="float32")
+            studied = load_studied_model(self.checkpoint(model), dtype="float32")
+            self._loaded[model] = MarkChoice(studied, BUILT_IN["em_dash"])
         return self._loaded[model]
 
     def kept(self, what, model, inputs, kind, compute):
-        """`compute(subject)`, unless it is on disk for these weights and inputs."""
+        """`compute(choice)`, unless it is on disk for these weights and inputs."""
         key = digest([self.checkpoint(model).fingerprint(), inputs])[:16]
         path, adapter = self.work / f"{what}-{model}-{key}.json", TypeAdapter(kind)
         if not path.exists():
             self.say(f"{model}: {what}")
-            write_file(path, adapter.dump_json(compute(self.studied(model))).decode())
+            write_file(path, adapter.dump_json(compute(self.choice(model))).decode())
         return adapter.validate_json(path.read_bytes())
 
     def responses(self, model, prompts, max_tokens=MAX_TOKENS):
-        def compute(studied):
-            return generate(studied, prompts, GenerationSettings(max_tokens))
+        def compute(choice):
+            return generate(choice.studied, prompts, GenerationSettings(max_tokens))
 
-        inputs = ["with marks", [prompt.text for prompt in prompts], max_tokens]
+        inputs = ["with positions", [prompt.text for prompt in prompts], max_tokens]
         return self.kept("responses", model, inputs, list[Transcript], compute)
 
     def _trained(self, variant):

@@ -5,10 +5,9 @@ from behaviour import INSTRUCTIONS
 from bench import MODELS, PLAIN, PUNCHY, table, with_interval
 
 from emdash_guard.gate.separation import Contexts, at_marks, separation
-from emdash_guard.measuring.contrast import breaks, decisions, positions_in
-from emdash_guard.measuring.corpus import pair_parts, prompt_parts
+from emdash_guard.measuring.corpus import pair_splits, prompt_splits
 from emdash_guard.measuring.options import PUBLISHED_SIZE
-from emdash_guard.measuring.replay import best, gaps
+from emdash_guard.measuring.replay import best, positions_in
 from emdash_guard.model.shape import Neuron
 from emdash_guard.report import studies as patch_report
 from emdash_guard.studies.patch import Patching, at_end, patch, shift, twins_of
@@ -84,18 +83,18 @@ def patching(bench):
 
 
 def overlap(bench):
-    mined = bench.responses("demo", prompt_parts().mining[:MINING_PROMPTS])
-    parts = pair_parts()
-    pairs = parts.mining + parts.choosing + parts.final
+    mined = bench.responses("demo", prompt_splits().train[:MINING_PROMPTS])
+    parts = pair_splits()
+    pairs = parts.train + parts.validation + parts.test
 
     # Two halves of the generations show how much overlap sampling noise alone leaves.
     rankings = {
-        "generations": _rankings(bench, mined, lambda _: decisions(mined)),
-        "pairs": _rankings(bench, pairs, lambda demo: breaks(demo, pairs)),
-        "one half": _rankings(bench, mined[::2], lambda _: decisions(mined[::2])),
-        "the other": _rankings(bench, mined[1::2], lambda _: decisions(mined[1::2])),
+        "generations": _rankings(bench, mined, lambda demo: demo.decisions(mined)),
+        "pairs": _rankings(bench, pairs, lambda demo: demo.in_pairs(pairs)),
+        "one half": _rankings(bench, mined[::2], lambda demo: demo.decisions(mined[::2])),
+        "the other": _rankings(bench, mined[1::2], lambda demo: demo.decisions(mined[1::2])),
     }
-    marks, commas = map(positions_in, decisions(mined))
+    marks, commas = map(positions_in, bench.choice("demo").decisions(mined))
     yield f"{marks} dash and {commas} comma decisions from generations."
     yield _shared_neurons(rankings)
     pool = rankings["pairs"]["gap"]
@@ -116,9 +115,9 @@ def _shared_neurons(rankings):
 
 def _rankings(bench, inputs, sides):
     def compute(demo):
-        gap = gaps(demo, *sides(demo))
+        gap = demo.gaps(sides(demo))
         scores = {"gap": gap.abs(), "gap x push": gap * demo.push}
-        neuron_at = demo.layout.shape.neuron_at
+        neuron_at = demo.studied.layout.shape.neuron_at
         return {name: [*map(neuron_at, best(score, POOL))] for name, score in scores.items()}
 
     return bench.kept("rankings", "demo", [inputs, POOL], dict[str, list[Neuron]], compute)

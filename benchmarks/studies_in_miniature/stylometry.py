@@ -22,8 +22,8 @@ GPT_OSS = "shaberi_ja_gpt-oss-20b_harmony.jsonl"
 def entropy(bench):
     clauses = read_clauses()
 
-    def compute(studied):
-        return measure_entropy(studied.loaded, "base", clauses, MARKS)
+    def compute(choice):
+        return measure_entropy(choice.studied.loaded, "base", clauses, MARKS)
 
     rows = defaultdict(list)
     for gap in bench.kept("entropy", "base", clauses, Entropy, compute).gaps:

@@ -18,6 +18,7 @@ from emdash_guard.measuring.options import (
     Options,
     Ranking,
     Source,
+    suits_pairs,
 )
 from emdash_guard.report.blocks import printable
 
@@ -43,6 +44,10 @@ def mine(
     ] = None,
     markers: Annotated[
         list[Path] | None, typer.Option(help="A markers file. All are removed, without --marker.")
+    ] = None,
+    dial: Annotated[
+        str | None,
+        typer.Option(help="The marker that the circuit's dial reads. By default, the first named."),
     ] = None,
     contrast: Annotated[
         str | None, typer.Option(help="What the dial reads as 0: for punctuation, the comma.")
@@ -92,7 +97,6 @@ def mine(
 ) -> None:
     """Find the neurons behind a model's habits, and write them as a circuit."""
     from emdash_guard.fitting.from_run import read_red_gate
-    from emdash_guard.markers.built_in import usual_contrast
 
     clock, gate = Clock(minutes), read_red_gate(run) if run else None
     model = model or (gate.model if gate else None)
@@ -100,7 +104,8 @@ def mine(
         cause = "That run had no weights of its own" if gate else "There is no --run"
         raise InputError(f"{cause}, so name the weights to mine with --model.")
     chosen = _markers(marker or [], words or [], markers or [], gate)
-    if (pairs or source is Source.PAIRS) and (len(chosen) > 1 or not chosen[0].spellings):
+    for_dial = _dial_marker(chosen, dial)
+    if (pairs or source is Source.PAIRS) and not suits_pairs(chosen):
         raise InputError(
             "Minimal pairs are for one punctuation mark. Leave out --from and --pairs."
         )
@@ -117,6 +122,7 @@ def mine(
     with shared.narrating() as say:
         say(f"Loading {model}")
         from emdash_guard.fitting.mine import Miner
+        from emdash_guard.measuring.contrast import MarkChoice
         from emdash_guard.measuring.studied_model import load_studied_model
         from emdash_guard.model.checkpoint import find_checkpoint
         from emdash_guard.report.circuits import mined_page
@@ -140,11 +146,11 @@ def mine(
             budget=shares["budget"],
             target=shares["target"],
         )
-        miner, contrast = Miner(options, clock), contrast or usual_contrast(chosen[0])
+        miner = Miner(options, clock)
         studied = load_studied_model(
-            checkpoint, chosen, contrast, device=device, dtype=dtype, cache=shared.cache_in(cache)
+            checkpoint, chosen, device=device, dtype=dtype, cache=shared.cache_in(cache)
         )
-        circuit, mined = miner.mine(studied, model)
+        circuit, mined = miner.mine(studied, model, MarkChoice(studied, for_dial, contrast))
         save_circuit(circuit, out)
         say(f"Wrote {out}")
     show(mined_page(circuit, mined, gate.command(model, out) if gate else None))
@@ -159,6 +165,15 @@ def _markers(
 
     chosen = choose_markers(names, words, files, gate.known_markers if gate else None)
     return chosen or (gate.markers if gate else [BUILT_IN["em_dash"]])
+
+
+def _dial_marker(chosen: "Sequence[Marker]", name: str | None) -> "Marker":
+    """A circuit removes all of its markers alike, but its dial can read only one."""
+    for marker in chosen:
+        if name is None or name.casefold() == marker.name.casefold():
+            return marker
+    names = ", ".join(marker.name for marker in chosen)
+    raise InputError(f"--dial takes one of the markers to remove ({names}), not '{name}'.")
 
 
 def _share(flag: str, typed: str) -> float:
@@ -231,7 +246,6 @@ def evaluate(
         studied = load_studied_model(
             checkpoint,
             markers,
-            loaded.contrast,
             device=device,
             dtype=dtype,
             cache=shared.cache_in(cache),

@@ -172,6 +172,8 @@ def patch(
     dial, asked = _circuit_with_dial(circuit) if circuit is not None else None, _prompts(prompts)
     with shared.narrating() as say:
         say(f"Loading {model}")
+        from emdash_guard.markers.built_in import BUILT_IN
+        from emdash_guard.measuring.contrast import MarkChoice
         from emdash_guard.measuring.studied_model import load_studied_model
         from emdash_guard.measuring.transcripts import generate
         from emdash_guard.model.checkpoint import find_checkpoint
@@ -182,16 +184,17 @@ def patch(
         checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
         if dial:
             require_family([checkpoint], dial, None)
-        marks = ([spelt_marker(dial)], dial.contrast) if dial else ()
+        marker = spelt_marker(dial) if dial else BUILT_IN["em_dash"]
         studied = load_studied_model(
-            checkpoint, *marks, device=device, dtype=dtype, cache=shared.cache_in(cache)
+            checkpoint, [marker], device=device, dtype=dtype, cache=shared.cache_in(cache)
         )
+        choice = MarkChoice(studied, marker, dial.contrast if dial else None)
         say(f"Sampling responses to {len(asked)} prompts")
         generation = (GenerationSettings.of(dial) if dial else BRIEF).but(
             max_tokens=max_tokens, reasoning_effort=reasoning_effort
         )
         written = generate(studied, asked, generation)
-        result = patching.patch(studied, model, written, instruction, dial, limit, say)
+        result = patching.patch(choice, model, written, instruction, dial, limit, say)
     _show(result, patch_page(result), as_json, html)
 
 
@@ -237,11 +240,11 @@ def _circuit_with_dial(name: str) -> "Circuit":
 
 def _prompts(path: Path | None) -> "list[Prompt]":
     """Of the shipped prompts, those that no circuit was mined on."""
-    from emdash_guard.measuring.corpus import prompt_parts
+    from emdash_guard.measuring.corpus import prompt_splits
     from emdash_guard.records.prompts import read_prompts
 
     # A repeated prompt would draw the same sample again, and pass for more evidence.
-    return list({p.turns: p for p in read_prompts(path)}.values()) if path else prompt_parts().final
+    return list({p.turns: p for p in read_prompts(path)}.values()) if path else prompt_splits().test
 
 
 def _show(result: "BaseModel", page: "Page", as_json: bool, html: Path | None = None) -> None:

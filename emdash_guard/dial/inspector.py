@@ -23,6 +23,7 @@ from emdash_guard.dial.readings import Describer, Figures, as_probability, figur
 from emdash_guard.errors import BackendError, InputError
 from emdash_guard.markers.built_in import usual_contrast
 from emdash_guard.markers.marker import Marker
+from emdash_guard.measuring.contrast import MarkChoice
 from emdash_guard.measuring.options import GenerationSettings
 from emdash_guard.measuring.replay import Excerpt, mean_activations
 from emdash_guard.measuring.studied_model import StudiedModel
@@ -45,11 +46,12 @@ from emdash_guard.steering.steering import UNSTEERED, Steering
 class Meter:
     """Reads the tokens of one response, in their order."""
 
-    def __init__(self, studied: StudiedModel, setup: Setup, reader: Reader | None) -> None:
+    def __init__(self, choice: MarkChoice, setup: Setup, reader: Reader | None) -> None:
+        studied = choice.studied
         self._setup, self._reader = setup, reader
         self._describer = Describer(studied.vocabulary, studied.loaded.tokenizer, [*setup.neurons])
         self.mark_tokens, self._contrasts = (
-            torch.tensor(ids).long() for ids in (studied.mark_tokens, studied.contrast_tokens)
+            torch.tensor(ids).long() for ids in (choice.mark_tokens, choice.contrast_tokens)
         )
         self.marks = MarkFinder(setup)
 
@@ -113,25 +115,26 @@ _MOST_CHARACTERS_A_TOKEN = 50
 class Inspector:
     usual_edits = UNSTEERED
 
-    def __init__(self, studied: StudiedModel, options: InspectOptions) -> None:
-        self._studied, self._options = studied, options
-        self._push = studied.push
+    def __init__(self, choice: MarkChoice, options: InspectOptions) -> None:
+        self._choice, self._studied, self._options = choice, choice.studied, options
+        self._push = choice.push
         self._guards: dict[str, Callable[[], Observer]] = {}
         self.setup = self._first_setup()
 
     def for_test(self, marker: Marker) -> "Inspector":
         """One that follows a test's marker. A dash's dial also serves a test of all dashes."""
-        circuit, now = self._options.circuit, self._studied.markers[0]
+        circuit, now = self._options.circuit, self._choice.marker
         contrast = usual_contrast(marker)
         if circuit:
-            own = circuit.find_markers()[0]
+            own = circuit.dial_marker()
             others = [other.name for other in marker.substitutes]
             covered = own.guarded and marker.guarded and own.name not in others
             if covered or (own.name, own.fingerprint) == (marker.name, marker.fingerprint):
                 marker, contrast = own, circuit.contrast
         if self._options.marker or (now.name, now.fingerprint) == (marker.name, marker.fingerprint):
             return self
-        return Inspector(StudiedModel(self._studied.loaded, [marker], contrast), self._options)
+        studied = StudiedModel(self._studied.loaded, [marker])
+        return Inspector(MarkChoice(studied, marker, contrast), self._options)
 
     def request(self, prompt: str) -> Request:
         """With the system prompt and the reasoning that the circuit was mined under."""
@@ -208,9 +211,9 @@ class Inspector:
         tokens = self._fitting(studied.decoder.begin(passage.request), passage.ids[:position])
         with self._metered(setup, passage.edits):
             activations = mean_activations(studied, [Excerpt(tokens, [len(tokens) - 1])])
-        if not studied.mark_tokens:
+        if not self._choice.mark_tokens:
             # No token is the mark by itself, so the pull is towards the one that was written.
-            self._push = studied.push_towards([passage.ids[position]])
+            self._push = self._choice.push_towards([passage.ids[position]])
         strength = (activations * self._push).abs()
         best = strength.topk(min(count + len(setup.neurons), len(strength))).indices.tolist()
         ranked = [
@@ -263,7 +266,7 @@ class Inspector:
             if steering.edit:
                 self._require_steerable(setup)
                 hooks.enter_context(steering.edit.applied(studied.layout))
-            yield Meter(studied, setup, reader)
+            yield Meter(self._choice, setup, reader)
 
     def _require_steerable(self, setup: Setup) -> None:
         if setup.circuit and not self._options.other_weights:
@@ -275,7 +278,7 @@ class Inspector:
         if circuit:
             neurons = tuple(
                 entry.model_copy(update={"push": self._entry(entry.neuron).push})
-                if studied.mark_tokens or circuit.marker != studied.marker
+                if self._choice.mark_tokens or circuit.marker != self._choice.marker.name
                 else entry
                 for entry in circuit.neurons
             )
@@ -287,10 +290,10 @@ class Inspector:
             model=options.model,
             fingerprint=studied.loaded.fingerprint,
             shape=studied.layout.shape,
-            marker=studied.marker,
-            contrast=studied.contrast,
+            marker=self._choice.marker.name,
+            contrast=self._choice.contrast,
             circuit=circuit,
-            markers=definitions_of(studied.markers[:1]),
+            markers=definitions_of([self._choice.marker]),
         )
 
     def _entry(self, neuron: Neuron) -> CircuitNeuron:

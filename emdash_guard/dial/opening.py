@@ -127,6 +127,7 @@ def load_inspector(
     checkpoint = find_checkpoint(options.model, trust_remote_code=options.trust_remote_code)
     begun(1)
     from emdash_guard.dial.inspector import Inspector
+    from emdash_guard.measuring.contrast import MarkChoice
     from emdash_guard.measuring.studied_model import load_studied_model
     from emdash_guard.steering.circuit import check_readable, stored_shape
 
@@ -135,10 +136,8 @@ def load_inspector(
     if circuit := options.circuit:
         check_readable(circuit, stored_shape(checkpoint), checkpoint.names)
         if not options.marker or marker.name == circuit.marker:
-            marker, contrast = circuit.find_markers()[0], circuit.contrast
+            marker, contrast = circuit.dial_marker(), circuit.contrast
     begun(2)
-    studied = load_studied_model(
-        checkpoint, [marker], contrast, device=options.device, dtype=options.dtype
-    )
+    studied = load_studied_model(checkpoint, [marker], device=options.device, dtype=options.dtype)
     begun(3)
-    return Inspector(studied, options)
+    return Inspector(MarkChoice(studied, marker, contrast), options)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from emdash_guard.measuring.contrast import MarkChoice
 from emdash_guard.measuring.replay import Excerpt, Replay, replays
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.measuring.transcripts import Transcript
@@ -34,9 +35,11 @@ class HabitBatch:
 class HabitReplay:
     """Make the first pass over its batches while the model is unsteered."""
 
-    def __init__(self, studied: StudiedModel, transcripts: Sequence[Transcript], top: int) -> None:
+    def __init__(
+        self, studied: StudiedModel, transcripts: Sequence[Transcript], top: int, dial: MarkChoice
+    ) -> None:
         self._studied, self.transcripts = studied, transcripts
-        self.excerpts = [_up_to_last_chance(transcript) for transcript in transcripts]
+        self.excerpts = [_up_to_last_chance(transcript, dial) for transcript in transcripts]
         self._unread = replays(studied, self.excerpts, top)
         self._batches: list[HabitBatch] = []
         totals = [sum(t.marks[m.name].expected for t in transcripts) for m in studied.markers]
@@ -109,7 +112,7 @@ class HabitReplay:
         return HabitBatch(replay, marker, own_token | (likeliest >= IN_PLAY), own_token)
 
 
-def _up_to_last_chance(transcript: Transcript) -> Excerpt:
+def _up_to_last_chance(transcript: Transcript, dial: MarkChoice) -> Excerpt:
     """The rest of an answer would cost as much to replay, and teach little.
 
     Its first contrast is kept, for the dial.
@@ -117,5 +120,5 @@ def _up_to_last_chance(transcript: Transcript) -> Excerpt:
     marks = transcript.marks.values()
     likely = [at for each in marks for at, p in each.chances.items() if p >= 5 * IN_PLAY]
     written = [at for each in marks for at in each.written]
-    last = max([-1, *likely, *written, *transcript.for_contrast().positions[:1]])
-    return Excerpt(transcript.tokens, [at for at in transcript.p_mark if at <= last])
+    last = max([-1, *likely, *written, *dial.for_contrast(transcript).positions[:1]])
+    return Excerpt(transcript.tokens, [at for at in transcript.answer_positions if at <= last])

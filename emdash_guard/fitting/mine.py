@@ -17,9 +17,15 @@ from emdash_guard.fitting.neurons import Fit, Step, choose, is_finished
 from emdash_guard.harm.divergence import DamageMeter
 from emdash_guard.harm.outcome import Mined
 from emdash_guard.harm.trial import Trial
-from emdash_guard.measuring import contrast
-from emdash_guard.measuring.contrast import FEWEST_MARKS, least_decisive
-from emdash_guard.measuring.corpus import in_rounds, pair_parts, prompt_parts, text_parts
+from emdash_guard.measuring.answers import (
+    Answers,
+    answers_from_pairs,
+    marks_written,
+    require_marks,
+    sample_answers,
+)
+from emdash_guard.measuring.contrast import FEWEST_MARKS, UNLIKELY, Decisions, MarkChoice
+from emdash_guard.measuring.corpus import in_rounds, pair_splits, prompt_splits, text_splits
 from emdash_guard.measuring.options import (
     FITTING,
     HELD_OUT_PROMPTS,
@@ -29,9 +35,9 @@ from emdash_guard.measuring.options import (
     Ranking,
     Source,
 )
-from emdash_guard.measuring.replay import best, gaps, lowest_replayed, read_neurons
+from emdash_guard.measuring.replay import best, lowest_replayed, positions_in, read_neurons
 from emdash_guard.measuring.studied_model import StudiedModel
-from emdash_guard.measuring.transcripts import NEVER_IN_PLAY, generate, in_batches
+from emdash_guard.measuring.transcripts import generate, in_batches
 from emdash_guard.model.digests import digest
 from emdash_guard.model.progress import announce
 from emdash_guard.model.request import Response
@@ -58,14 +64,14 @@ class _Breaks:
 
 
 def with_dial(
-    studied: StudiedModel, circuit: Circuit, mining: HabitReplay, choosing: HabitReplay
+    dial: MarkChoice, circuit: Circuit, train: HabitReplay, validation: HabitReplay
 ) -> Circuit:
     """Constants and thresholds from one set of answers, and the AUC from another.
 
     One threshold has 95% of likely marks above it, the other 95% of unlikely ones below it.
     """
-    least = least_decisive(mining.transcripts)
-    breaks = _breaks(studied, circuit, mining, least)
+    least = dial.threshold(train.transcripts)
+    breaks = _breaks(dial, circuit, train, least)
     at_mark = breaks.activations[breaks.is_mark & breaks.likely]
     at_contrast = breaks.activations[~breaks.is_mark & breaks.never_in_play]
     if min(len(at_mark), len(at_contrast)) < FEWEST_MARKS:
@@ -75,7 +81,7 @@ def with_dial(
         return circuit
     likely, unlikely = _readings(circuit, breaks)
     low, high = sorted([np.quantile(likely, _TAIL), np.quantile(unlikely, 1 - _TAIL)])
-    likely, unlikely = _readings(circuit, _breaks(studied, circuit, choosing, least))
+    likely, unlikely = _readings(circuit, _breaks(dial, circuit, validation, least))
     enough = min(len(likely), len(unlikely)) >= FEWEST_MARKS
     pairs = len(likely) * len(unlikely)
     auc = short(mannwhitneyu(likely, unlikely).statistic / pairs) if enough else None
@@ -102,20 +108,17 @@ def _with_constants(circuit: Circuit, at_mark: Tensor, at_contrast: Tensor) -> C
     return circuit.model_copy(update={"neurons": neurons})
 
 
-def _breaks(
-    studied: StudiedModel, circuit: Circuit, habit: HabitReplay, least_likely: float
-) -> _Breaks:
-    activations = read_neurons(studied, circuit.addresses, (batch.replay for batch in habit))
-    rows = [
-        (
-            at in t.wrote_mark or at in t.wrote_contrast,
-            at in t.wrote_mark,
-            t.p_mark[at] >= least_likely,
-            t.p_mark[at] <= NEVER_IN_PLAY,
-        )
-        for t, excerpt in zip(habit.transcripts, habit.excerpts, strict=True)
-        for at in excerpt.positions
-    ]
+def _breaks(dial: MarkChoice, circuit: Circuit, habit: HabitReplay, threshold: float) -> _Breaks:
+    activations = read_neurons(dial.studied, circuit.addresses, (batch.replay for batch in habit))
+    rows = []
+    for transcript, excerpt in zip(habit.transcripts, habit.excerpts, strict=True):
+        marks = transcript.marks[dial.marker.name]
+        either = {*marks.written, *dial.written_contrasts(transcript)}
+        for at in excerpt.positions:
+            chance = marks.chances[at]
+            rows.append(
+                (at in either, at in marks.written, chance >= threshold, chance <= UNLIKELY)
+            )
     is_break, *kinds = torch.tensor(rows, dtype=torch.bool).view(-1, 4).T
     return _Breaks(activations[is_break], *(kind[is_break] for kind in kinds))
 
@@ -145,47 +148,50 @@ class Miner:
 
     def __init__(self, options: Options, clock: Clock | None = None) -> None:
         self._options, self._clock = options, clock or Clock()
-        self._prompts = prompt_parts(options.prompts, options.judging)
-        self._text = text_parts(options.text)
-        self._pairs = pair_parts(options.pairs) if options.source is Source.PAIRS else None
+        self._prompts = prompt_splits(options.prompts, options.judging)
+        self._text = text_splits(options.text)
+        self._pairs = pair_splits(options.pairs) if options.source is Source.PAIRS else None
 
-    def mine(self, studied: StudiedModel, model_name: str) -> tuple[Circuit, Mined]:
+    def mine(
+        self, studied: StudiedModel, model_name: str, dial: MarkChoice
+    ) -> tuple[Circuit, Mined]:
+        """Find one circuit for all of the markers. Its dial reads the one that `dial` names."""
         options = self._options
         announce("Sampling responses")
         samples = 1 if self._pairs else options.samples
-        answers = contrast.gather(studied, self._prompts, options.generation, samples, self._clock)
+        answers = sample_answers(studied, self._prompts, options.generation, samples, self._clock)
         if not self._pairs:
-            contrast.require_marks(studied, answers, self._clock)
+            require_marks(studied, answers, self._clock)
         fitted = options.ranking is Ranking.EFFECT
-        found = self._fit(studied, answers) if fitted else self._rank(studied, answers)
+        found = self._fit(studied, answers, dial) if fitted else self._rank(dial, answers)
         for entries in found.candidates:
-            circuit = self._circuit(studied, model_name, entries, answers, found)
+            circuit = self._circuit(dial, model_name, entries, answers, found)
             if mined := self._confirm(studied, circuit, found):
                 if studied.cache and FITTING.name not in self._clock.cut_short:
                     studied.cache[0].discard(self._progress_key(studied), time.time())
-                evidence = self._evidence(studied, answers, found, mined)
+                evidence = self._evidence(dial, answers, found, mined)
                 return circuit.model_copy(update={"evidence": evidence}), mined
             found = replace(found, stopped="the circuits that removed more spoilt the answers")
         raise SteeringError(
-            f"The neurons that lower {studied.marker} also spoil the model's answers. "
+            f"The neurons that lower {_names(studied)} also spoil the model's answers. "
             "Try a lower --budget, or a --text that is closer to its answers."
         )
 
-    def _fit(self, studied: StudiedModel, own: contrast.Answers) -> _Found:
+    def _fit(self, studied: StudiedModel, own: Answers, dial: MarkChoice) -> _Found:
         options, layers = self._options, studied.layout.shape.layers
-        answers = contrast.as_answers(studied, self._pairs) if self._pairs else own
+        answers = answers_from_pairs(dial, self._pairs) if self._pairs else own
         lowest = max(0, layers - (options.layers or max(_FEWEST_LAYERS, -(-layers // 3))))
         top = lowest_replayed(studied, lowest)
         habits = (
-            HabitReplay(studied, answers.mining, top),
-            HabitReplay(studied, answers.choosing, top),
+            HabitReplay(studied, answers.train, top, dial),
+            HabitReplay(studied, answers.validation, top, dial),
         )
         if steps := self._saved_steps(studied):
             announce(f"Going on from step {len(steps)} of an earlier run")
         if not is_finished(steps, options):
-            written = contrast.marks_written(studied, answers.mining)
+            written = marks_written(studied, answers.train)
             counts = " and ".join(f"{count} {name}" for name, count in written.items())
-            announce(f"Replaying {counts} in {len(answers.mining)} answers, from layer {lowest}")
+            announce(f"Replaying {counts} in {len(answers.train)} answers, from layer {lowest}")
             fit = Fit(studied, habits, lowest, top, options)
             announce("Reading ordinary text, for what each neuron costs")
             fit.cost_on(self._text, self._clock)
@@ -199,7 +205,7 @@ class Miner:
                 )
         if not (chosen := choose(steps, options)):
             raise SteeringError(
-                f"No circuit lowered {studied.marker} within a damage budget of "
+                f"No circuit lowered {_names(studied)} within a damage budget of "
                 f"{options.budget:.2%}. Raise --budget."
             )
         candidates, mildest = [step.entries for step in chosen], chosen[-1].entries
@@ -219,42 +225,44 @@ class Miner:
             return f"it ran out of neurons, {short_of}. Raise --size"
         return f"more steps gained too little, {short_of}. Raise --layers, or give more --prompts"
 
-    def _rank(self, studied: StudiedModel, answers: contrast.Answers) -> _Found:
-        sides = self._decisions(studied, answers)
-        if (fewer := contrast.fewer_decisions(*sides)) < contrast.FEWEST_MARKS:
+    def _rank(self, dial: MarkChoice, answers: Answers) -> _Found:
+        studied = dial.studied
+        sides = self._decisions(dial, answers)
+        if (fewer := sides.fewest) < FEWEST_MARKS:
             raise InputError(
-                f"Too few decisions for a gap: {fewer} for one of {studied.marker} and "
-                f"{studied.contrast}, where it takes {contrast.FEWEST_MARKS}. Raise --samples, or "
+                f"Too few decisions for a gap: {fewer} for one of {dial.marker.name} and "
+                f"{dial.contrast}, where it takes {FEWEST_MARKS}. Raise --samples, or "
                 "leave out --ranking."
             )
         announce(f"Scoring {studied.layout.shape.size:,} neurons")
-        gap = gaps(studied, *sides)
+        gap = dial.gaps(sides)
         by_push = self._options.ranking is Ranking.PUSH
-        scores = gap * _push(studied, answers) if by_push else gap.abs()
+        scores = gap * _push(dial, answers) if by_push else gap.abs()
         neurons = map(studied.layout.shape.neuron_at, best(scores, self._options.most_neurons))
         return _Found([[CircuitNeuron(**asdict(neuron)) for neuron in neurons]], None)
 
-    def _decisions(self, studied: StudiedModel, answers: contrast.Answers) -> contrast.Decisions:
+    def _decisions(self, dial: MarkChoice, answers: Answers) -> Decisions:
         if self._pairs:
-            return contrast.breaks(studied, self._pairs.mining)
-        return contrast.decisions(answers.mining)
+            return dial.in_pairs(self._pairs.train)
+        return dial.decisions(answers.train)
 
     def _circuit(
         self,
-        studied: StudiedModel,
+        dial: MarkChoice,
         model_name: str,
         entries: Sequence[CircuitNeuron],
-        answers: contrast.Answers,
+        answers: Answers,
         found: _Found,
     ) -> Circuit:
         announce("Calibrating the dial")
-        shape, push = studied.layout.shape, _push(studied, answers)
+        studied = dial.studied
+        shape, push = studied.layout.shape, _push(dial, answers)
         pushes = [short(float(push[shape.position(entry.neuron)])) for entry in entries]
         circuit = Circuit(
             model=model_name,
-            marker=studied.marker,
-            contrast=studied.contrast,
-            other_markers=tuple(marker.name for marker in studied.markers[1:]),
+            marker=dial.marker.name,
+            contrast=dial.contrast,
+            other_markers=tuple(m.name for m in studied.markers if m.name != dial.marker.name),
             markers=definitions_of(studied.markers),
             shape=shape,
             fingerprint=studied.loaded.fingerprint,
@@ -266,17 +274,17 @@ class Miner:
         if habits is None:
             top = _top(studied, circuit)
             habits = (
-                HabitReplay(studied, answers.mining, top),
-                HabitReplay(studied, answers.choosing, top),
+                HabitReplay(studied, answers.train, top, dial),
+                HabitReplay(studied, answers.validation, top, dial),
             )
         circuit = circuit.model_copy(update={"format": circuit.least_format})
-        return with_dial(studied, circuit, *habits)
+        return with_dial(dial, circuit, *habits)
 
     def _confirm(self, studied: StudiedModel, circuit: Circuit, found: _Found) -> Mined | None:
         """None if a fitted circuit spoils the answers. A fixed ranking is what was asked for."""
         announce("Measuring on held-out text")
         clock, generation, steering = self._clock, self._options.generation, Steering(circuit)
-        text, passages = DamageMeter(studied, _top(studied, circuit)), self._text.final
+        text, passages = DamageMeter(studied, _top(studied, circuit)), self._text.test
         each = 1 if clock.is_limited else len(passages)
         for batch in clock.within(HELD_OUT_TEXT, in_rounds(passages, each)):
             text.add(batch)
@@ -300,7 +308,7 @@ class Miner:
 
     def _affordable(self, studied: StudiedModel, steering: Steering) -> list[Prompt]:
         """The held-out prompts that there was time for. Their responses wait in the cache."""
-        prompts, done = self._prompts.final, []
+        prompts, done = self._prompts.test, []
         if not self._clock.is_limited:
             return prompts
         for batch in self._clock.within(
@@ -312,16 +320,16 @@ class Miner:
         return done
 
     def _evidence(
-        self, studied: StudiedModel, answers: contrast.Answers, found: _Found, mined: Mined
+        self, dial: MarkChoice, answers: Answers, found: _Found, mined: Mined
     ) -> dict[str, Any]:
-        options, sides = self._options, self._decisions(studied, answers)
+        options, sides = self._options, self._decisions(dial, answers)
         figures = {"removed", "perplexity", "kl"}
         evidence = {
             "source": str(options.source),
             "ranking": str(options.ranking),
             "asked": options.generation.as_data(),
             "decisions": {
-                side: contrast.positions_in(excerpts)
+                side: positions_in(excerpts)
                 for side, excerpts in zip(("mark", "contrast"), sides, strict=True)
             },
             "steps": [
@@ -353,11 +361,17 @@ class Miner:
             )
 
 
-def _push(studied: StudiedModel, answers: contrast.Answers) -> Tensor:
-    """Where no token is a mark by itself, it is towards those that decided the written ones."""
-    if studied.mark_tokens:
-        return studied.push
-    return studied.push_towards([t.tokens[at + 1] for t in answers.mining for at in t.wrote_mark])
+def _push(dial: MarkChoice, answers: Answers) -> Tensor:
+    """If no token is a mark by itself, measure the push towards those that began written marks."""
+    if dial.mark_tokens:
+        return dial.push
+    name = dial.marker.name
+    began = [t.tokens[at + 1] for t in answers.train for at in t.marks[name].written]
+    return dial.push_towards(began)
+
+
+def _names(studied: StudiedModel) -> str:
+    return " and ".join(marker.name for marker in studied.markers)
 
 
 def _top(studied: StudiedModel, circuit: Circuit) -> int:

@@ -18,8 +18,7 @@ from emdash_guard.errors import SteeringError
 from emdash_guard.fitting.habit import HabitBatch, HabitReplay
 from emdash_guard.gate.result import Stored
 from emdash_guard.harm.divergence import DamageMeter
-from emdash_guard.measuring.contrast import positions_in
-from emdash_guard.measuring.corpus import Parts, TextSample, in_rounds
+from emdash_guard.measuring.corpus import Splits, TextSample, in_rounds
 from emdash_guard.measuring.options import COSTING, FITTING, Clock, Options
 from emdash_guard.measuring.replay import (
     Excerpt,
@@ -28,6 +27,7 @@ from emdash_guard.measuring.replay import (
     best,
     damage_probe,
     effects,
+    positions_in,
     replays,
 )
 from emdash_guard.measuring.studied_model import StudiedModel
@@ -216,10 +216,10 @@ class Fit:
         options: Options,
     ) -> None:
         self._studied, self._options = studied, options
-        self._mining, self._choosing = habits
+        self._train, self._validation = habits
         self._meter = DamageMeter(studied, top)
         self._generator = torch.Generator().manual_seed(0)
-        sizes = ((batch.replay, partial(self._mining.size, batch)) for batch in self._mining)
+        sizes = ((batch.replay, partial(self._train.size, batch)) for batch in self._train)
         effect = effects(studied, sizes, lowest).abs()
         if not effect.any():
             raise SteeringError(
@@ -229,14 +229,14 @@ class Fit:
         candidates = best(effect, min(_CANDIDATES, int(effect.count_nonzero())))
         self._neurons = [studied.layout.shape.neuron_at(at) for at in candidates]
         self._slopes = Slopes(studied, self._neurons)
-        self._choosing.left()
+        self._validation.left()
         self._curvature = np.empty(0)
 
-    def cost_on(self, text: Parts[TextSample], clock: Clock) -> None:
+    def cost_on(self, text: Splits[TextSample], clock: Clock) -> None:
         """Learn what each change costs, on each kind of text and on the model's own responses."""
         slopes: dict[str, list[Tensor]] = defaultdict(list)
-        each = 1 if clock.is_limited else len(text.mining)
-        rounds = zip(in_rounds(text.mining, each), in_rounds(text.choosing, each), strict=False)
+        each = 1 if clock.is_limited else len(text.train)
+        rounds = zip(in_rounds(text.train, each), in_rounds(text.validation, each), strict=False)
         for mining, choosing in clock.within(COSTING, rounds):
             for passages, is_kept in ((mining, False), (choosing, True)):
                 for replay, kinds in self._meter.batches(passages, _PASSAGE_TOKENS):
@@ -253,7 +253,7 @@ class Fit:
         """Each new circuit as it is measured, going on from the `earlier` ones."""
         options, steps, took = self._options, list(earlier), 0.0
         odds, slopes = self._tangent(np.zeros(len(self._neurons)))
-        weights = torch.cat([self._mining.weights(batch) for batch in self._mining]).numpy()
+        weights = torch.cat([self._train.weights(batch) for batch in self._train]).numpy()
         weights = weights / len(self._studied.markers)
         forecast = first = LinearEstimate(odds, slopes, weights, self._curvature)
         while len(steps) < _MOST_STEPS and not is_finished(steps, options):
@@ -275,12 +275,14 @@ class Fit:
     def _own_responses(self) -> Tensor:
         """An answer is meant to change. Its reasoning, its tags and its end are not."""
         excerpts: list[Excerpt] = []
-        for transcript in self._mining.transcripts:
+        for transcript in self._train.transcripts:
             if positions_in(excerpts) < _OWN_TOKENS:
                 excerpts.append(transcript.whole_response())
         weighted = []
         for replay in replays(self._studied, excerpts):
-            answers = (self._mining.transcripts[index].p_mark for index in replay.members)
+            answers = (
+                set(self._train.transcripts[index].answer_positions) for index in replay.members
+            )
             rows = zip(replay.excerpts, answers, strict=True)
             weights = [_OWN_WEIGHTS[at in answer] for e, answer in rows for at in e.positions]
             slopes = self._damage_slopes(replay, is_own=True)
@@ -309,12 +311,12 @@ class Fit:
         odds: list[Tensor] = []
 
         def total(batch: HabitBatch) -> Tensor:
-            odds.append(self._mining.log_odds(batch))
+            odds.append(self._train.log_odds(batch))
             return odds[-1].sum()
 
         edit, found = edit_of(self._entries(changes)), []
         with edit.applied(self._studied.layout):
-            for batch in self._mining:
+            for batch in self._train:
                 slopes = self._slopes.of(partial(total, batch), batch.replay.where)
                 # What a neuron does at an earlier position is credited to the next one in play.
                 sums = slopes.double().cumsum(0)[batch.in_play]
@@ -346,7 +348,7 @@ class Fit:
         entries = self._entries(changes, forecast.effects(changes))
         edit = edit_of(entries)
         with edit.applied(self._studied.layout):
-            left = max(self._choosing.left().values())
+            left = max(self._validation.left().values())
         worst = self._meter.damage(edit).worst
         figures = {"perplexity": worst.perplexity.value, "kl": worst.kl.value, "cost": worst.cost}
         return Step(entries=entries, removed=1 - left, **figures)

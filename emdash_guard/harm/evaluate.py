@@ -12,13 +12,13 @@ from torch import Tensor
 from emdash_guard.harm.divergence import DamageMeter
 from emdash_guard.harm.outcome import Evaluation, NeuronEffect, Outcome
 from emdash_guard.harm.trial import Trial
-from emdash_guard.measuring.contrast import FEWEST_MARKS, decisions, fewer_decisions, gather
-from emdash_guard.measuring.corpus import prompt_parts, text_parts
+from emdash_guard.measuring.answers import sample_answers
+from emdash_guard.measuring.contrast import FEWEST_MARKS, MarkChoice
+from emdash_guard.measuring.corpus import prompt_splits, text_splits
 from emdash_guard.measuring.options import PUBLISHED_SIZE, Clock, GenerationSettings, Options
 from emdash_guard.measuring.replay import (
     Excerpt,
     best,
-    gaps,
     lowest_replayed,
     read_neurons,
     replays,
@@ -72,9 +72,9 @@ def mean_clamp(
     return Steering.of(Edit(dict(zip(circuit.addresses, means, strict=True))))
 
 
-def published(studied: StudiedModel, gaps: Tensor) -> dict[str, Steering]:
+def published(dial: MarkChoice, gaps: Tensor) -> dict[str, Steering]:
     """The circuit study's rankings, and its split of the largest gaps by the sign of gap x push."""
-    scores = gaps * studied.push
+    scores = gaps * dial.push
     pool = best(gaps.abs(), PUBLISHED_SIZE)
     promoters = [at for at in pool if scores[at] > 0]
     suppressors = [at for at in pool if scores[at] < 0]
@@ -85,7 +85,7 @@ def published(studied: StudiedModel, gaps: Tensor) -> dict[str, Steering]:
         "its promoters": promoters,
         "its suppressors": suppressors,
     }
-    neuron_at = studied.layout.shape.neuron_at
+    neuron_at = dial.studied.layout.shape.neuron_at
     controls = {name: Edit(dict.fromkeys(map(neuron_at, at), 0.0)) for name, at in muted.items()}
     controls["its suppressors doubled"] = Edit(scales=dict.fromkeys(map(neuron_at, suppressors), 2))
     return {name: Steering.of(edit) for name, edit in controls.items() if edit}
@@ -93,15 +93,16 @@ def published(studied: StudiedModel, gaps: Tensor) -> dict[str, Steering]:
 
 @torch.no_grad()
 def neuron_effects(
-    studied: StudiedModel, circuit: Circuit, gaps: Tensor, decisions: Sequence[Excerpt]
+    dial: MarkChoice, circuit: Circuit, gaps: Tensor, decisions: Sequence[Excerpt]
 ) -> list[NeuronEffect]:
+    studied = dial.studied
     firsts = [Excerpt(d.tokens, d.positions[:1]) for d in decisions if d.positions]
     top = lowest_replayed(studied, min(entry.layer for entry in circuit.neurons))
     batches = list(replays(studied, firsts[:_DECISIONS_A_NEURON], top))
-    scores = gaps * studied.push
+    scores = gaps * dial.push
 
     def log_odds() -> Tensor:
-        return torch.cat([studied.log_odds(b.logits()) for b in batches]).cpu()
+        return torch.cat([dial.log_odds(b.logits()) for b in batches]).cpu()
 
     unsteered, effects = log_odds(), []
     for entry in circuit.neurons:
@@ -131,7 +132,7 @@ class Evaluator:
         text: Path | None = None,
         samples: int = 1,
     ) -> None:
-        self._prompts, self._text = prompt_parts(prompts), text_parts(text)
+        self._prompts, self._text = prompt_splits(prompts), text_splits(text)
         self._generation, self._samples = generation, samples
 
     def evaluate(
@@ -142,22 +143,23 @@ class Evaluator:
         *,
         with_controls: bool = True,
     ) -> Evaluation:
-        announce(f"Sampling unsteered responses to {len(self._prompts.final)} held-out prompts")
+        dial = MarkChoice(studied, circuit.dial_marker(), circuit.contrast)
+        announce(f"Sampling unsteered responses to {len(self._prompts.test)} held-out prompts")
         lowest = 0 if with_controls else min(entry.layer for entry in circuit.neurons)
         text = DamageMeter(studied, lowest_replayed(studied, lowest))
-        trial = Trial(studied, self._prompts.final, text, self._generation, self._samples)
+        trial = Trial(studied, self._prompts.test, text, self._generation, self._samples)
         announce("Measuring the circuit")
-        text.add(self._text.final)
+        text.add(self._text.test)
         outcome, examples = trial.run("circuit", Steering(circuit), literal=True)
         unwritten = (each.marker for each in trial.unsteered.markers if not each.marks)
         notes = [f"The unsteered model wrote no {name} here." for name in unwritten]
         notes += ["The circuit spoils the model's answers."] * trial.spoils_answers(outcome)
         compared, effects = (
-            self._controls(studied, circuit, trial, notes) if with_controls else ({}, [])
+            self._controls(dial, circuit, trial, notes) if with_controls else ({}, [])
         )
         return Evaluation(
             model=model_name,
-            marker=studied.marker,
+            marker=circuit.marker,
             responses=len(trial.transcripts),
             passages=len(text),
             unsteered=trial.unsteered,
@@ -172,10 +174,13 @@ class Evaluator:
         )
 
     def _controls(
-        self, studied: StudiedModel, circuit: Circuit, trial: Trial, notes: list[str]
+        self, dial: MarkChoice, circuit: Circuit, trial: Trial, notes: list[str]
     ) -> tuple[dict[str, Steering], list[NeuronEffect]]:
+        studied = dial.studied
         announce("Choosing the controls' neurons, on the prompts for mining")
-        mined = gather(studied, self._prompts, self._generation, Options.samples, Clock()).mining
+        mined = sample_answers(
+            studied, self._prompts, self._generation, Options.samples, Clock()
+        ).train
         compared = {
             "random, same layers": random_neurons(circuit, studied.layout.shape),
             "circuit at its mean": mean_clamp(studied, circuit, mined),
@@ -185,20 +190,20 @@ class Evaluator:
             # Some of its neurons are turned up already, so doubling them all would show nothing.
             del compared["circuit doubled"]
             compared["circuit reversed"] = reversed_circuit(circuit)
-        if studied.markers[0].guarded:
+        if any(marker.guarded for marker in studied.markers):
             compared |= {f"guard alone: {mode}": Steering(guard=mode) for mode in MODES}
             compared["circuit and guard"] = Steering(circuit, guard=DEFAULT_MODE)
-        held_out, sides = decisions(trial.transcripts)[0], decisions(mined)
-        if not studied.mark_tokens:
-            notes.append(f"No token is {studied.marker} by itself, so it has no gap x push.")
+        held_out, sides = dial.decisions(trial.transcripts).marks, dial.decisions(mined)
+        if not dial.mark_tokens:
+            notes.append(f"No token is {dial.marker.name} by itself, so it has no gap x push.")
             return compared, []
-        if fewer_decisions(*sides) < FEWEST_MARKS or not any(d.positions for d in held_out):
+        if sides.fewest < FEWEST_MARKS or not any(d.positions for d in held_out):
             notes.append("There were too few decisions for the controls that need a gap.")
             return compared, []
-        gap = gaps(studied, *sides)
+        gap = dial.gaps(sides)
         announce(f"Steering each of the {len(circuit.neurons)} neurons alone")
-        effects = neuron_effects(studied, circuit, gap, held_out)
-        return published(studied, gap) | compared, effects
+        effects = neuron_effects(dial, circuit, gap, held_out)
+        return published(dial, gap) | compared, effects
 
 
 def _run_all(trial: Trial, steerings: Mapping[str, Steering]) -> list[Outcome]:

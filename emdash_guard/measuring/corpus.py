@@ -29,12 +29,12 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Parts(Generic[T]):
+class Splits(Generic[T]):
     """Disjoint, and the same on every run, so that `evaluate` sees nothing that `mine` chose on."""
 
-    mining: list[T]
-    choosing: list[T]
-    final: list[T]
+    train: list[T]
+    validation: list[T]
+    test: list[T]
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class TextSample:
     text: str
 
 
-def prompt_parts(path: Path | None = None, without: Collection[str] = ()) -> Parts[Prompt]:
+def prompt_splits(path: Path | None = None, without: Collection[str] = ()) -> Splits[Prompt]:
     """A prompt that begins one of `without` is left out, since a test may add an instruction."""
     path = path or _SHIPPED / "prompts.yaml"
     prompts = read_prompts(path)
@@ -66,10 +66,10 @@ def prompt_parts(path: Path | None = None, without: Collection[str] = ()) -> Par
             f"Nearly every prompt of {path} is in the run, and a circuit must not be fitted on "
             "the prompts that will judge it. Give other --prompts."
         )
-    return Parts(*hands)
+    return Splits(*hands)
 
 
-def text_parts(path: Path | None = None) -> Parts[TextSample]:
+def text_splits(path: Path | None = None) -> Splits[TextSample]:
     """Records with a `text` and perhaps a `kind`, or the paragraphs of a text file."""
     file = path or _SHIPPED / "ordinary.jsonl"
     whole_records = file.suffix.casefold() in RECORD_SUFFIXES
@@ -104,7 +104,7 @@ def _standard_library() -> Iterator[TextSample]:
         yield from (TextSample(kind, text) for text in sorted(plain, key=_lot)[:_OF_EACH_KIND])
 
 
-def pair_parts(path: Path | None = None) -> Parts[Pair]:
+def pair_splits(path: Path | None = None) -> Splits[Pair]:
     path = path or _SHIPPED / "pairs.jsonl"
     pairs = []
     for record in read_records(path, ("mark", "contrast")):
@@ -115,7 +115,7 @@ def pair_parts(path: Path | None = None) -> Parts[Pair]:
     return _deal(pairs, path, "pairs", MOST_PROMPTS)
 
 
-def _deal(items: Iterable[tuple[str, str, T]], path: Path, noun: str, most: int) -> Parts[T]:
+def _deal(items: Iterable[tuple[str, str, T]], path: Path, noun: str, most: int) -> Splits[T]:
     """Deal (kind, text, item) like cards, kind by kind, so that every part has the same mix."""
     distinct = {text: (kind, _lot(text), item) for kind, text, item in items}
     if len(distinct) < FEWEST:
@@ -125,7 +125,7 @@ def _deal(items: Iterable[tuple[str, str, T]], path: Path, noun: str, most: int)
         )
     deck = sorted(distinct.values(), key=lambda card: card[:2])
     hands = (sorted(deck[start::3], key=lambda card: card[1])[:most] for start in range(3))
-    return Parts(*([item for *_, item in hand] for hand in hands))
+    return Splits(*([item for *_, item in hand] for hand in hands))
 
 
 def _lot(text: str) -> bytes:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from emdash_guard.config.problems import first_problem
 from emdash_guard.errors import InputError
+from emdash_guard.markers.marker import Marker
 from emdash_guard.model.request import Effort, Format, Request
 
 if TYPE_CHECKING:
@@ -92,6 +93,11 @@ class Options:
 
 
 PUBLISHED_SIZE = 25
+
+
+def suits_pairs(markers: Sequence[Marker]) -> bool:
+    """Minimal pairs can stand in for the model's answers only for a single punctuation mark."""
+    return len(markers) == 1 and all(marker.spellings for marker in markers)
 
 
 # Keeping to `--minutes`. Each stage has a share of the time, and does less when that runs out.

@@ -42,6 +42,10 @@ class Excerpt:
     """In rising order."""
 
 
+def positions_in(excerpts: Sequence[Excerpt]) -> int:
+    return sum(len(excerpt.positions) for excerpt in excerpts)
+
+
 class Replay:
     """A batch of excerpts, padded on the right, where padding cannot affect them.
 
@@ -294,10 +298,6 @@ def mean_activations(studied: StudiedModel, excerpts: Sequence[Excerpt]) -> Tens
         for part in recording.activations():
             total[part.mlp.span] += part.total().cpu()
     return total / sum(len(excerpt.positions) for excerpt in excerpts)
-
-
-def gaps(studied: StudiedModel, marks: Sequence[Excerpt], contrasts: Sequence[Excerpt]) -> Tensor:
-    return mean_activations(studied, marks) - mean_activations(studied, contrasts)
 
 
 def effects(

@@ -22,10 +22,6 @@ from emdash_guard.steering.decoding import Together, guarding
 from emdash_guard.steering.guard.modes import RULES
 from emdash_guard.steering.steering import UNSTEERED, Steering
 
-MEANT = 0.5
-"""A written mark is a decision for it when the model gave it at least this probability."""
-NEVER_IN_PLAY = 0.01
-"""A written contrast is a decision against the mark when the mark had at most this."""
 _CPU_BATCH, _GPU_BATCH = 36, 252
 T = TypeVar("T")
 
@@ -37,52 +33,41 @@ class Marks:
     chances: dict[int, float]
     """The model's own probability of the mark, at each position that decided an answer token.
 
-    A mark that no token is by itself has a chance only where it was written.
+    For a mark that takes several tokens, such as a phrase, it is known only where one was written.
     """
     written: list[int]
+    """The positions that decided the marks which the answer holds."""
     expected: float
-    """The chances under the distribution sampled from, with 1 for each mark of that other kind."""
+    """The number of marks to expect: their summed probability under the sampling settings.
+
+    A mark that takes several tokens counts as 1 each time that it was written.
+    """
 
 
 @dataclass(frozen=True)
 class Transcript:
+    """A response with its tokens, the prompt's included, and the marks found in its answer."""
+
     request: Request
     answer: str
     tokens: Sequence[int]
     marks: dict[str, Marks]
-    """By marker, in the subject's order."""
-    wrote_contrast: list[int]
+    """By the marker's name."""
+    answer_positions: list[int]
+    """The positions that decided the answer's tokens, without reasoning or tags."""
     truncated: bool = False
     prompt_tokens: int = 1
-    least_decisive: float = MEANT
-    """The probability that makes a written mark a decision. A word is seldom the likeliest."""
 
     @property
     def prompt(self) -> str:
         return self.request.prompt
 
-    @property
-    def p_mark(self) -> dict[int, float]:
-        return next(iter(self.marks.values())).chances
-
-    @property
-    def wrote_mark(self) -> list[int]:
-        return next(iter(self.marks.values())).written
-
-    def for_mark(self) -> Excerpt:
-        meant = [at for at in self.wrote_mark if self.p_mark[at] >= self.least_decisive]
-        return Excerpt(self.tokens, meant)
-
-    def for_contrast(self) -> Excerpt:
-        against = [at for at in self.wrote_contrast if self.p_mark[at] <= NEVER_IN_PLAY]
-        return Excerpt(self.tokens, against)
-
     def whole_response(self) -> Excerpt:
-        """With its reasoning, its tags and the end of its turn."""
+        """The answer together with its reasoning, its tags and the end of its turn."""
         return Excerpt(self.tokens, range(self.prompt_tokens - 1, len(self.tokens) - 1))
 
     def whole_answer(self) -> Excerpt:
-        return Excerpt(self.tokens, list(self.p_mark))
+        return Excerpt(self.tokens, self.answer_positions)
 
 
 def request_for(
@@ -198,18 +183,14 @@ def _transcript(studied: StudiedModel, request: Request, response: Response) -> 
     characters = codecs.getincrementaldecoder("utf-8")("replace")
     pieces = [characters.decode(studied.vocabulary.spelling(tokens[at + 1])) for at in positions]
     marks = {m.name: _marks(studied, m, pieces, response.details) for m in studied.markers}
-    contrasts, written = set(studied.contrast_tokens), set(marks[studied.marker].written)
     return Transcript(
         request=request,
         answer=response.answer,
         tokens=tokens,
         marks=marks,
-        wrote_contrast=[
-            at for at in positions if tokens[at + 1] in contrasts and at not in written
-        ],
+        answer_positions=positions,
         truncated=response.truncated,
         prompt_tokens=len(tokens) - (response.tokens or 0),
-        least_decisive=MEANT if studied.markers[0].spellings else NEVER_IN_PLAY,
     )
 
 

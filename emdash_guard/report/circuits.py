@@ -48,7 +48,7 @@ def mined_page(circuit: Circuit, mined: Mined, gating: str | None) -> Page:
     if damage := mined.circuit.damage:
         lines = [Text(f"  {line}") for line in damage_lines(damage)]
         sections.append(Section(f"On {damage.tokens:,} tokens of held-out text:", lines))
-    marker = circuit.find_markers()[0]
+    marker = circuit.dial_marker()
     sections += [Section("", [before_and_after(one, marker)]) for one in mined.examples[:2]]
     last: list[Block] = [Text(_dial_line(circuit))]
     last += [Command("To gate the result", gating)] if gating else []

@@ -169,9 +169,13 @@ class Circuit(_Section):
         return 2 if self.edit.scales or self.other_markers or self.markers else 1
 
     def find_markers(self) -> list[Marker]:
-        """All that it removes, the dial's first."""
+        """Every marker that the circuit removes."""
         own = carried_markers(self.markers)
         return [circuit_marker(name, own) for name in (self.marker, *self.other_markers)]
+
+    def dial_marker(self) -> Marker:
+        """The one marker that the dial reads."""
+        return circuit_marker(self.marker, carried_markers(self.markers))
 
     @property
     def has_dial(self) -> bool:

@@ -18,9 +18,10 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
 
 from emdash_guard.errors import InputError
+from emdash_guard.measuring.contrast import LIKELY, MarkChoice
 from emdash_guard.measuring.replay import Excerpt
 from emdash_guard.measuring.studied_model import StudiedModel
-from emdash_guard.measuring.transcripts import MEANT, Transcript
+from emdash_guard.measuring.transcripts import Transcript
 from emdash_guard.model.loading import require_room
 from emdash_guard.model.request import Request
 from emdash_guard.model.sequence import render
@@ -47,11 +48,12 @@ class Twins:
     """How many final tokens correspond: the template after the user's words, then the answer."""
 
 
-def twins_of(studied: StudiedModel, written: Sequence[Transcript], instruction: str) -> list[Twins]:
+def twins_of(choice: MarkChoice, written: Sequence[Transcript], instruction: str) -> list[Twins]:
     """Each prompt's first decision for the mark, so that no two share a prompt."""
+    studied = choice.studied
     found: dict[str, Twins] = {}
     for transcript in written:
-        positions, request = transcript.for_mark().positions, transcript.request
+        positions, request = choice.for_mark(transcript).positions, transcript.request
         if request.prompt in found or not positions:
             continue
         plain = _tokens(studied, request, request.prompt)
@@ -105,7 +107,8 @@ class Part:
 
 
 class Patcher:
-    def __init__(self, studied: StudiedModel) -> None:
+    def __init__(self, choice: MarkChoice) -> None:
+        self._choice, studied = choice, choice.studied
         self._studied, self._model = studied, studied.loaded.model
         self._layout = studied.layout
 
@@ -169,7 +172,7 @@ class Patcher:
         return logits_after(self._model, cache, torch.tensor(rows), logits_to_keep=1)
 
     def _log_odds(self, logits: Tensor) -> Tensor:
-        return self._studied.log_odds(logits[:, -1].float()).cpu()
+        return self._choice.log_odds(logits[:, -1].float()).cpu()
 
     @contextmanager
     def _rewriting(self, edits: Mapping[Site, Callable[[Tensor], Tensor]]) -> Iterator[None]:
@@ -267,7 +270,7 @@ Floats = NDArray[np.float64]
 
 
 def patch(
-    studied: StudiedModel,
+    choice: MarkChoice,
     name: str,
     written: Sequence[Transcript],
     instruction: str,
@@ -276,34 +279,36 @@ def patch(
     say: Callable[[str], None] = lambda _: None,
 ) -> Patching:
     """`written` holds the model's responses without the instruction. `limit` of them are used."""
-    twins = twins_of(studied, written, instruction)[:limit]
+    twins = twins_of(choice, written, instruction)[:limit]
     if len(twins) < FEWEST_CONTEXTS:
         raise InputError(
-            f"Too few answers to patch: {len(twins)} of {len(written):,} hold {studied.marker} "
-            f"with a probability of at least {MEANT}, and it takes {FEWEST_CONTEXTS}. Give "
+            f"Too few answers to patch: {len(twins)} of {len(written):,} hold {choice.marker.name} "
+            f"with a probability of at least {LIKELY}, and it takes {FEWEST_CONTEXTS}. Give "
             "--prompts that bring the habit out."
         )
-    say(f"Patching {studied.layout.shape.layers} layers in {len(twins)} half-written answers")
-    plain, instructed, patched = patch_layers(studied, twins)
+    say(
+        f"Patching {choice.studied.layout.shape.layers} layers in {len(twins)} half-written answers"
+    )
+    plain, instructed, patched = patch_layers(choice, twins)
     layers = layer_effects(plain, instructed, patched)
     notes, upstream = [], []
     if layers[0].share is None:
         notes.append("The instruction has no clear effect here, so no layer has a share of it.")
-    contrasts = _first_contrasts(written)[:limit]
+    contrasts = _first_contrasts(choice, written)[:limit]
     if circuit and len(contrasts) >= FEWEST_CONTEXTS:
         say("Patching each component upstream of the circuit")
-        upstream = feeders(studied, circuit, [pair.plain for pair in twins], contrasts)
+        upstream = feeders(choice, circuit, [pair.plain for pair in twins], contrasts)
     elif circuit:
-        notes.append(f"Too few {studied.contrast} decisions to tell what feeds the circuit.")
+        notes.append(f"Too few {choice.contrast} decisions to tell what feeds the circuit.")
     return Patching(
         model=name,
-        marker=studied.marker,
-        contrast=studied.contrast,
+        marker=choice.marker.name,
+        contrast=choice.contrast,
         instruction=instruction,
         contexts=len(twins),
         log_odds=shift(plain, instructed),
         probability=shift(expit(plain), expit(instructed)),
-        dial=_dial_shift(studied, circuit, twins) if circuit else None,
+        dial=_dial_shift(choice, circuit, twins) if circuit else None,
         layers=layers,
         halfway=halfway(layers),
         circuit_layers=sorted({entry.layer for entry in circuit.neurons}) if circuit else [],
@@ -312,13 +317,13 @@ def patch(
     )
 
 
-def patch_layers(studied: StudiedModel, twins: Sequence[Twins]) -> tuple[Floats, Floats, Floats]:
+def patch_layers(choice: MarkChoice, twins: Sequence[Twins]) -> tuple[Floats, Floats, Floats]:
     """The mark's log-odds: plain, instructed, and plain with each layer patched, [twins, layers].
 
     The copy goes into the plain run, whose later layers have no instruction to attend to.
     """
-    patcher = Patcher(studied)
-    parts = [Part("stream", layer) for layer in range(studied.layout.shape.layers)]
+    patcher = Patcher(choice)
+    parts = [Part("stream", layer) for layer in range(choice.studied.layout.shape.layers)]
     rows = []
     for pair in twins:
         plain = patcher.capture(pair.plain, pair.shared, [])[1]
@@ -359,7 +364,7 @@ def halfway(effects: Sequence[LayerEffect]) -> int | None:
 
 
 def feeders(
-    studied: StudiedModel,
+    choice: MarkChoice,
     circuit: Circuit,
     marks: Sequence[Sequence[int]],
     contrasts: Sequence[Sequence[int]],
@@ -369,11 +374,11 @@ def feeders(
     Each sequence ends at its decision. The intervals hold for all components at once, since the
     largest of hundreds are the ones that get read.
     """
-    patcher = Patcher(studied)
+    patcher = Patcher(choice)
     parts = _upstream(circuit, patcher)
     source = _mean([patcher.capture(tokens, 1, parts)[0] for tokens in contrasts])
     drops = []
-    with Reader(studied.layout, circuit.addresses) as reader:
+    with Reader(choice.studied.layout, circuit.addresses) as reader:
 
         def dial() -> torch.Tensor:
             return dial_reading(circuit, reader.activations()[:, -1]).cpu()
@@ -407,11 +412,11 @@ def at_end(tokens: Sequence[int]) -> Excerpt:
     return Excerpt(tokens, [len(tokens) - 1])
 
 
-def _dial_shift(studied: StudiedModel, circuit: Circuit, twins: Sequence[Twins]) -> Shift:
-    plain = read_dial(studied, circuit, [at_end(pair.plain) for pair in twins])[0]
-    return shift(plain, read_dial(studied, circuit, [at_end(pair.instructed) for pair in twins])[0])
+def _dial_shift(choice: MarkChoice, circuit: Circuit, twins: Sequence[Twins]) -> Shift:
+    plain = read_dial(choice, circuit, [at_end(pair.plain) for pair in twins])[0]
+    return shift(plain, read_dial(choice, circuit, [at_end(pair.instructed) for pair in twins])[0])
 
 
-def _first_contrasts(transcripts: Sequence[Transcript]) -> list[Sequence[int]]:
-    excerpts = [transcript.for_contrast() for transcript in transcripts]
+def _first_contrasts(choice: MarkChoice, transcripts: Sequence[Transcript]) -> list[Sequence[int]]:
+    excerpts = [choice.for_contrast(transcript) for transcript in transcripts]
     return [e.tokens[: e.positions[0] + 1] for e in excerpts if e.positions]

@@ -20,10 +20,10 @@ from emdash_guard.gate.separation import (
 )
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.marker import Marker
-from emdash_guard.measuring.contrast import decisions, fewer_decisions, positions_in
+from emdash_guard.measuring.contrast import MarkChoice
 from emdash_guard.measuring.options import GenerationSettings
-from emdash_guard.measuring.replay import Excerpt, replays
-from emdash_guard.measuring.studied_model import StudiedModel, load_studied_model
+from emdash_guard.measuring.replay import Excerpt, positions_in, replays
+from emdash_guard.measuring.studied_model import load_studied_model
 from emdash_guard.measuring.transcripts import Transcript, generate
 from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
 from emdash_guard.model.loading import load_tokenizer, require_room, vocabulary_digest
@@ -98,7 +98,7 @@ def require_family(
 
 def spelt_marker(circuit: Circuit) -> Marker:
     """The instruments read a mark's probability anywhere, so it must have tokens of its own."""
-    marker = circuit.find_markers()[0]
+    marker = circuit.dial_marker()
     if not marker.spellings:
         raise InputError(f"This works on punctuation, and the circuit's dial reads {marker.name}.")
     return marker
@@ -109,8 +109,9 @@ def spelt_marker(circuit: Circuit) -> Marker:
 FEWEST_DECISIONS = 20
 
 
-def contexts_of(studied: StudiedModel, name: str, transcripts: Sequence[Transcript]) -> Contexts:
-    marks, contrasts = decisions(transcripts)
+def contexts_of(choice: MarkChoice, name: str, transcripts: Sequence[Transcript]) -> Contexts:
+    studied, decisions = choice.studied, choice.decisions(transcripts)
+    marks, contrasts = decisions
     found = tuple(
         Context(
             prompt=transcript.prompt,
@@ -122,21 +123,19 @@ def contexts_of(studied: StudiedModel, name: str, transcripts: Sequence[Transcri
         for transcript, mark, contrast in zip(transcripts, marks, contrasts, strict=True)
         if mark.positions or contrast.positions
     )
-    if (
-        fewer_decisions(marks, contrasts) < FEWEST_DECISIONS
-        or fewer_prompts(found) < FEWEST_PROMPTS
-    ):
+    if decisions.fewest < FEWEST_DECISIONS or fewer_prompts(found) < FEWEST_PROMPTS:
         raise InputError(
             f"Too few contexts. In {len(transcripts):,} responses {name} made "
-            f"{positions_in(marks)} clear {studied.marker} decisions and {positions_in(contrasts)} "
-            f"clear {studied.contrast} ones; each kind needs {FEWEST_DECISIONS}, from "
+            f"{positions_in(marks)} clear {choice.marker.name} decisions and "
+            f"{positions_in(contrasts)} clear {choice.contrast} ones; each kind needs "
+            f"{FEWEST_DECISIONS}, from "
             f"{FEWEST_PROMPTS} prompts or more. Name the model with the habit first, give "
             "--prompts that bring it out, or raise --samples."
         )
     return Contexts(
         model=name,
-        marker=studied.marker,
-        contrast=studied.contrast,
+        marker=choice.marker.name,
+        contrast=choice.contrast,
         shape=studied.layout.shape,
         vocabulary=vocabulary_digest(studied.loaded.tokenizer),
         contexts=found,
@@ -145,15 +144,16 @@ def contexts_of(studied: StudiedModel, name: str, transcripts: Sequence[Transcri
 
 @torch.no_grad()
 def read_dial(
-    studied: StudiedModel, circuit: Circuit, excerpts: Sequence[Excerpt]
+    choice: MarkChoice, circuit: Circuit, excerpts: Sequence[Excerpt]
 ) -> tuple[Floats, Floats]:
     """The dial and the mark's probability at every position, in the order of the excerpts."""
+    studied = choice.studied
     for excerpt in excerpts:
         require_room(studied.loaded, excerpt.tokens)
     found: dict[int, torch.Tensor] = {}
     with Reader(studied.layout, circuit.addresses) as reader:
         for replay in replays(studied, excerpts):
-            p_mark = studied.log_odds(replay.logits()).sigmoid().cpu()
+            p_mark = choice.log_odds(replay.logits()).sigmoid().cpu()
             dial = dial_reading(circuit, reader.activations()).cpu()[replay.where]
             both = torch.stack([dial, p_mark], 1).split(replay.where.sum(1).tolist())
             found |= dict(zip(replay.members, both, strict=True))
@@ -233,23 +233,24 @@ class Prober:
     def _visit(self, checkpoint: Checkpoint, contexts: Contexts | None) -> _Visit:
         circuit, name = self.circuit, checkpoint.name
         self.say(f"Loading {name}")
+        marker = spelt_marker(circuit)
         studied = load_studied_model(
             checkpoint,
-            [spelt_marker(circuit)],
-            circuit.contrast,
+            [marker],
             device=self.device,
             dtype=self.dtype,
             cache=self.cache,
         )
+        choice = MarkChoice(studied, marker, circuit.contrast)
         self.say(f"Sampling its responses to {len(self.prompts)} prompts")
         transcripts = generate(studied, self.prompts, self.generation, range(self.samples))
-        contexts = contexts or contexts_of(studied, name, transcripts)
+        contexts = contexts or contexts_of(choice, name, transcripts)
         self.say(f"Replaying {len(contexts.contexts)} responses of {contexts.model}")
         return _Visit(
             name,
             contexts,
-            *read_dial(studied, circuit, excerpts_of(contexts)),
-            written(studied.markers[0], transcripts),
+            *read_dial(choice, circuit, excerpts_of(contexts)),
+            written(marker, transcripts),
             bool(studied.loaded.tokenizer.chat_template),
         )
 

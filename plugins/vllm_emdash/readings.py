@@ -46,7 +46,7 @@ class Readings:
         self._dial = DialRows(circuit, mutes, strengths, tensor_model_parallel_all_reduce)
         self._levels = np.zeros(config.scheduler_config.max_num_seqs, dtype=np.int8)
         _, vocabulary = tokens_of(config)
-        marks = vocabulary.whole_marks(circuit.find_markers()[0])
+        marks = vocabulary.whole_marks(circuit.dial_marker())
         width = config.model_config.get_vocab_size()
         self._columns = [
             torch.tensor([at for at in ids if at < width]).long().to(strengths.device)

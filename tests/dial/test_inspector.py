@@ -18,6 +18,7 @@ from emdash_guard.dial.inspector import Inspector
 from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.marker import custom_marker
+from emdash_guard.measuring.contrast import MarkChoice
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.request import Sampling
@@ -39,7 +40,7 @@ def opened(architecture="llama", fingerprint="weights", other_weights=False, **s
     studied = StudiedModel(LoadedModel(model, tiny_tokenizer(architecture), "weights", ("tiny",)))
     circuit = tiny_circuit(expert=1 if architecture in EXPERTS else None, fingerprint=fingerprint)
     options = InspectOptions("tiny", circuit, other_weights, Sampling(1.0, 0.95), max_tokens=24)
-    return studied, circuit, Inspector(studied, options)
+    return studied, circuit, Inspector(MarkChoice(studied, BUILT_IN["em_dash"]), options)
 
 
 def written(inspector, kept=(), steering=UNSTEERED):
@@ -109,7 +110,7 @@ def test_edits_act_on_the_model_and_leave_nothing_behind():
 
 def test_the_guard_stops_a_mark_that_the_model_still_wants():
     studied, _, inspector = opened()
-    lift = torch.zeros(512).index_fill(0, torch.tensor(studied.mark_tokens), 9.0)
+    lift = torch.zeros(512).index_fill(0, torch.tensor(studied.all_mark_tokens), 9.0)
     studied.loaded.model.lm_head.register_forward_hook(lambda _, __, logits: logits + lift)
     kept = inspector.encode(inspector.request("Hi"), "The rain")
     assert written(inspector, kept).tokens[len(kept)].wrote == "mark"
@@ -135,7 +136,8 @@ def test_outsiders_are_the_strongest_and_one_can_be_added():
     with Reader(studied.layout, everyone) as reader:
         studied.loaded.model(torch.tensor([[*prompt, *passage.ids]]))
         activations = reader.activations()[0, len(prompt) - 1 : -1]
-    order = (activations[6] * studied.push).abs().argsort(descending=True).tolist()
+    push = MarkChoice(studied, BUILT_IN["em_dash"]).push
+    order = (activations[6] * push).abs().argsort(descending=True).tolist()
     outside = [at for at in order if str(everyone[at]) not in inspector.setup.neurons]
     found = inspector.outsiders(inspector.setup, passage, 6)
     assert [row.entry.neuron for row in found] == [everyone[at] for at in outside[:20]]

@@ -13,8 +13,9 @@ from emdash_guard.fitting import neurons
 from emdash_guard.fitting.from_run import read_red_gate
 from emdash_guard.fitting.mine import Miner
 from emdash_guard.harm.trial import Trial
-from emdash_guard.measuring.contrast import decisions
-from emdash_guard.measuring.corpus import pair_parts, prompt_parts, text_parts
+from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.measuring.contrast import MarkChoice
+from emdash_guard.measuring.corpus import pair_splits, prompt_splits, text_splits
 from emdash_guard.measuring.options import Clock, GenerationSettings, Options, Ranking, Source
 from emdash_guard.measuring.replay import read_neurons, replays
 from emdash_guard.measuring.studied_model import load_studied_model
@@ -34,6 +35,14 @@ def run(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
+def dash_of(studied):
+    return MarkChoice(studied, BUILT_IN["em_dash"])
+
+
+def mine(studied, options, clock=None):
+    return Miner(options, clock).mine(studied, "tiny", dash_of(studied))
+
+
 @pytest.fixture(scope="module")
 def studied(habit_model):
     return load_studied_model(find_checkpoint(str(habit_model.folder)), dtype="float32")
@@ -41,7 +50,7 @@ def studied(habit_model):
 
 @pytest.fixture(scope="module")
 def transcripts(studied, habit_model):
-    return generate(studied, prompt_parts(habit_model.prompts).final, SHORT)
+    return generate(studied, prompt_splits(habit_model.prompts).test, SHORT)
 
 
 @pytest.fixture
@@ -49,7 +58,7 @@ def options(habit_model):
     return Options(prompts=habit_model.prompts, text=habit_model.text, generation=SHORT, budget=0.1)
 
 
-@pytest.mark.parametrize("parts", [prompt_parts, text_parts, pair_parts])
+@pytest.mark.parametrize("parts", [prompt_splits, text_splits, pair_splits])
 def test_the_shipped_parts_are_disjoint_and_even(parts):
     hands = list(vars(parts()).values())
     assert len(set().union(*hands)) == sum(map(len, hands))
@@ -60,38 +69,39 @@ def test_parts_do_not_depend_on_the_order_of_the_file(tmp_path):
     paragraphs = [f"Paragraph number {n}." for n in range(12)]
     (tmp_path / "a.txt").write_text("\n\n".join(paragraphs))
     (tmp_path / "b.md").write_text("\r\n\r\n".join(reversed(paragraphs)), newline="")
-    assert text_parts(tmp_path / "a.txt") == text_parts(tmp_path / "b.md")
+    assert text_splits(tmp_path / "a.txt") == text_splits(tmp_path / "b.md")
     (tmp_path / "a.txt").write_text("One paragraph only.")
     with pytest.raises(InputError, match="give at least 9"):
-        text_parts(tmp_path / "a.txt")
+        text_splits(tmp_path / "a.txt")
 
 
 def test_the_shipped_text_has_kinds_that_people_wrote():
-    kinds = [{sample.kind for sample in part} for part in vars(text_parts()).values()]
+    kinds = [{sample.kind for sample in part} for part in vars(text_splits()).values()]
     assert kinds[0] == kinds[1] == kinds[2] > {"python_manual", "python_source", "typeset"}
-    assert not any("—" in sample.text for part in vars(text_parts()).values() for sample in part)
+    assert not any("—" in sample.text for part in vars(text_splits()).values() for sample in part)
 
 
 def test_prompts_that_will_judge_are_left_out_even_with_an_instruction():
-    parts = prompt_parts()
-    one, other = parts.mining[0], parts.final[0]
-    kept = prompt_parts(without=[one.text, f"{other.text}\n\nDo not use em dashes."])
-    assert (kept.mining, kept.final) == (parts.mining[1:], parts.final[1:])
+    parts = prompt_splits()
+    one, other = parts.train[0], parts.test[0]
+    kept = prompt_splits(without=[one.text, f"{other.text}\n\nDo not use em dashes."])
+    assert (kept.train, kept.test) == (parts.train[1:], parts.test[1:])
     with pytest.raises(InputError, match="will judge it"):
-        prompt_parts(without=[prompt.text for prompt in parts.mining])
+        prompt_splits(without=[prompt.text for prompt in parts.train])
 
 
 def test_a_transcripts_odds_are_those_that_decided_each_answer_token(studied, transcripts):
-    transcript = next(t for t in transcripts if t.wrote_mark)
+    transcript = next(t for t in transcripts if t.marks["em_dash"].written)
+    marks = transcript.marks["em_dash"]
     [replay] = replays(studied, [transcript.whole_answer()])
-    odds = studied.log_odds(replay.logits()).sigmoid().tolist()
+    odds = dash_of(studied).log_odds(replay.logits()).sigmoid().tolist()
     # A dash straight after another is no new mark.
-    follows = [transcript.tokens[at] in studied.mark_tokens for at in transcript.p_mark]
+    follows = [transcript.tokens[at] in studied.all_mark_tokens for at in marks.chances]
     odds = [0 if repeat else p for p, repeat in zip(odds, follows, strict=True)]
-    assert odds == pytest.approx(list(transcript.p_mark.values()), abs=1e-4)
+    assert odds == pytest.approx(list(marks.chances.values()), abs=1e-4)
     # gpt-oss's reasoning holds a dash too, which is no decision.
-    assert len(transcript.wrote_mark) == transcript.answer.count("—")
-    assert all(transcript.tokens[at + 1] in studied.mark_tokens for at in transcript.wrote_mark)
+    assert len(marks.written) == transcript.answer.count("—")
+    assert all(transcript.tokens[at + 1] in studied.all_mark_tokens for at in marks.written)
 
 
 @dense_only
@@ -109,20 +119,20 @@ def test_the_mined_circuit_removes_the_habit_within_its_budget(habit_circuit, st
 @pytest.mark.parametrize("habit_model", ["gpt_oss"], indirect=True)
 def test_experts_neurons_are_fitted_too(studied, options, monkeypatch):
     monkeypatch.setattr(Trial, "spoils_answers", lambda *_: False)
-    circuit, _ = Miner(replace(options, budget=0.5)).mine(studied, "tiny")
+    circuit, _ = mine(studied, replace(options, budget=0.5))
     assert max(step["removed"] for step in circuit.evidence["steps"]) > 0.5
     assert all(neuron.expert is not None for neuron in circuit.edit.scales)
 
 
 @dense_only
 def test_muting_only_gives_a_file_that_the_first_release_opens(studied, options):
-    circuit, _ = Miner(replace(options, mute_only=True, budget=0.5)).mine(studied, "tiny")
+    circuit, _ = mine(studied, replace(options, mute_only=True, budget=0.5))
     assert (circuit.format, circuit.edit.scales, set(circuit.edit.clamps.values())) == (1, {}, {0})
 
 
 @dense_only
 def test_tight_limits_are_kept_and_named(studied, options):
-    circuit, mined = Miner(replace(options, budget=0.02, size=30)).mine(studied, "tiny")
+    circuit, mined = mine(studied, replace(options, budget=0.02, size=30))
     steps = [s for s in circuit.evidence["steps"] if s["neurons"] == len(circuit.neurons) <= 30]
     within = [step["removed"] for step in steps if max(step["perplexity"], step["kl"]) <= 0.02]
     assert ("reached the target" in mined.stopped) == (max(within) >= 0.99)
@@ -215,20 +225,20 @@ def test_a_killed_run_goes_on_from_its_responses_and_its_steps(habit_model, opti
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trial, "run", killed)
         with pytest.raises(KeyboardInterrupt):
-            Miner(options).mine(load(), "tiny")
+            mine(load(), options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(neurons.Fit, "__init__", killed)
-        resumed, _ = Miner(options).mine(load(), "tiny")
+        resumed, _ = mine(load(), options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Decoder, "generate", killed)
-        again, _ = Miner(options).mine(load(), "tiny")
+        again, _ = mine(load(), options)
     assert resumed.edit.scales == again.edit.scales
 
 
 @dense_only
 def test_with_no_time_it_returns_its_first_circuit_and_says_so(habit_model, options, tmp_path):
     studied = load_studied_model(find_checkpoint(str(habit_model.folder)), cache=tmp_path)
-    circuit, mined = Miner(replace(options, target=1), Clock(0)).mine(studied, "tiny")
+    circuit, mined = mine(studied, replace(options, target=1), Clock(0))
     assert mined.responses == 36
     assert {"sampling", "reading ordinary text"} < set(mined.cut_short)
     assert circuit.evidence["held_out"]["marks_after"] < mined.unsteered.marks
@@ -243,7 +253,7 @@ def test_a_circuit_that_spoils_the_answers_is_refused(studied, options, monkeypa
 
     monkeypatch.setattr("emdash_guard.harm.trial.generate", looping)
     with pytest.raises(SteeringError, match="spoil the model's answers"):
-        Miner(options).mine(studied, "tiny")
+        mine(studied, options)
 
 
 @dense_only
@@ -251,14 +261,14 @@ def test_its_dial_reads_one_at_marks_and_zero_at_contrasts(habit_circuit, studie
     circuit = load_circuit(habit_circuit)
     readings = [
         dial_reading(circuit, read_neurons(studied, circuit.addresses, replays(studied, side)))
-        for side in decisions(transcripts)
+        for side in dash_of(studied).decisions(transcripts)
     ]
     assert [side.mean().item() for side in readings] == pytest.approx([1, 0], abs=0.15)
     assert circuit.dial.auc > 0.95
 
 
 def test_the_published_ranking_orders_by_gap_times_push(studied, options):
-    circuit, _ = Miner(replace(options, ranking=Ranking.PUSH, size=5)).mine(studied, "tiny")
+    circuit, _ = mine(studied, replace(options, ranking=Ranking.PUSH, size=5))
     scores = [entry.gap * entry.push for entry in circuit.neurons if entry.gap]
     assert len(circuit.neurons) == 5
     assert scores == sorted(scores, reverse=True)
@@ -272,7 +282,7 @@ def test_mining_from_minimal_pairs(studied, options, tmp_path):
         tmp_path / "pairs.jsonl", [r | {"contrast": r["mark"].replace("—", ", ")} for r in rows]
     )
     chosen = replace(options, source=Source.PAIRS, pairs=pairs, budget=0.1, target=0.3)
-    circuit, _ = Miner(chosen).mine(studied, "tiny")
+    circuit, _ = mine(studied, chosen)
     assert circuit.evidence["decisions"] == {"mark": 22, "contrast": 22}
     assert max(step["removed"] for step in circuit.evidence["steps"]) >= 0.3
 

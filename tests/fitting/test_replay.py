@@ -8,6 +8,8 @@ from torch.nn.functional import kl_div
 from transformers import AutoModelForCausalLM
 
 from emdash_guard.harm.divergence import DamageMeter
+from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.measuring.contrast import MarkChoice
 from emdash_guard.measuring.corpus import TextSample
 from emdash_guard.measuring.replay import Excerpt, Slopes, damage_probe, lowest_replayed, replays
 from emdash_guard.measuring.studied_model import StudiedModel
@@ -75,8 +77,10 @@ def test_a_slope_is_the_change_with_a_neurons_scale_even_where_it_is_muted(archi
     neurons = busiest_neurons(studied.layout)[::-1]
     [replay] = replays(studied, [Excerpt(tokens, range(19)) for tokens in TOKENS])
 
+    choice = MarkChoice(studied, BUILT_IN["em_dash"])
+
     def figure():
-        return studied.log_odds(replay.logits()).double().sum()
+        return choice.log_odds(replay.logits()).double().sum()
 
     def at(neuron, nudge):
         with Edit(scales=dict.fromkeys(neurons, scale) | {neuron: scale + nudge}).applied(
@@ -140,7 +144,7 @@ def test_losing_the_mark_is_no_kl():
     studied = subject_of("llama")
     meter = DamageMeter(studied)
     meter.add(TEXT)
-    lift = torch.zeros(512).index_fill(0, torch.tensor(studied.mark_tokens), -5.0)
+    lift = torch.zeros(512).index_fill(0, torch.tensor(studied.all_mark_tokens), -5.0)
     head = studied.loaded.model.lm_head
 
     def lower(_, __, logits):

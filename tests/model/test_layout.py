@@ -7,8 +7,8 @@ from transformers import AutoConfig
 from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 
 from emdash_guard.errors import SteeringError
+from emdash_guard.measuring.contrast import measure_push
 from emdash_guard.measuring.replay import record
-from emdash_guard.measuring.studied_model import measure_push
 from emdash_guard.model.layout import Layout, shape_of
 from emdash_guard.model.shape import ModelShape, Neuron
 from emdash_guard.steering.edit import Edit

@@ -9,6 +9,8 @@ from typer.testing import CliRunner
 
 from emdash_guard.cli.app import app
 from emdash_guard.errors import InputError
+from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.measuring.contrast import MarkChoice
 from emdash_guard.measuring.options import GenerationSettings
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.measuring.transcripts import Marks, Transcript, request_for
@@ -33,6 +35,10 @@ def subject_of(architecture, **settings):
     )
 
 
+def dash_of(studied):
+    return MarkChoice(studied, BUILT_IN["em_dash"])
+
+
 def first(output):
     return output[0] if isinstance(output, tuple) else output
 
@@ -40,7 +46,7 @@ def first(output):
 @torch.no_grad()
 def log_odds(studied, tokens):
     chances = studied.loaded.model(torch.tensor([tokens])).logits[0, -1].softmax(-1)
-    return chances[studied.mark_tokens].sum().logit().item()
+    return chances[studied.all_mark_tokens].sum().logit().item()
 
 
 def patched_directly(studied, block, twins):
@@ -61,7 +67,7 @@ def test_each_layer_equals_a_pass_of_its_own(architecture):
     studied = subject_of(architecture, **({"sliding_window": 6} if windowed else {}))
     start, end = list(range(10, 19)), [40, 41, 42, 43]
     twins = Twins(start + end, [*start, 70, 71, 72, *end], len(end))
-    [plain], [instructed], [patched] = patch_layers(studied, [twins])
+    [plain], [instructed], [patched] = patch_layers(dash_of(studied), [twins])
     decoder = studied.layout.decoder
     blocks = decoder.h if architecture == "gpt2" else decoder.layers
     assert patched == pytest.approx([patched_directly(studied, b, twins) for b in blocks], abs=1e-4)
@@ -85,7 +91,7 @@ def test_a_feeder_equals_a_pass_of_its_own(architecture, component, module, colu
     studied = subject_of(architecture)
     model, marks, contrasts = studied.loaded.model, [[5, 6, 7], [8, 9, 3, 4]], [[20, 21], [1, 2, 3]]
     neuron = {"layer": 1, "index": 7, "at_mark": 3.0, "at_contrast": 1.0}
-    found = feeders(studied, Circuit(model="tiny", neurons=[neuron]), marks, contrasts)
+    found = feeders(dash_of(studied), Circuit(model="tiny", neurons=[neuron]), marks, contrasts)
     down = (
         "transformer.h.1.mlp.c_proj" if architecture == "gpt2" else "model.layers.1.mlp.down_proj"
     )
@@ -120,11 +126,11 @@ def test_only_the_template_and_the_answer_are_aligned(chat):
     start = "<|im_start|>user\n" * chat
     prompt = tokenizer.encode(f"{start}Skip the dashes.{tail}")
     tokens = prompt + tokenizer.encode("the rain—and the sun—")
-    marks = [at - 1 for at, token in enumerate(tokens) if token in studied.mark_tokens]
+    marks = [at - 1 for at, token in enumerate(tokens) if token in studied.all_mark_tokens]
     request = request_for(studied, Prompt(prompt="Skip the dashes."), GenerationSettings())
     found = {"em_dash": Marks(dict.fromkeys(marks, 0.9), marks, 2)}
-    written = [Transcript(request, "", tokens, found, [])] * 2
-    [twins] = twins_of(studied, written, "Use no dashes.")
+    written = [Transcript(request, "", tokens, found, marks)] * 2
+    [twins] = twins_of(dash_of(studied), written, "Use no dashes.")
     assert tokenizer.decode(twins.plain) == f"{start}Skip the dashes.{tail}the rain"
     whole = f"{start}Skip the dashes.\n\nUse no dashes.{tail}the rain"
     assert tokenizer.decode(twins.instructed) == whole

@@ -11,8 +11,8 @@ import torch
 from transformers import AutoConfig
 
 from emdash_guard.errors import SteeringError
+from emdash_guard.measuring.contrast import measure_push
 from emdash_guard.measuring.replay import record
-from emdash_guard.measuring.studied_model import measure_push
 from emdash_guard.model.decoding import Decoder
 from emdash_guard.model.layout import auto_class
 from emdash_guard.model.shape import Neuron

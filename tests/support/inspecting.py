@@ -7,6 +7,8 @@ from contextlib import asynccontextmanager
 import torch
 from emdash_tui.app import InspectApp
 
+from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.measuring.contrast import MarkChoice
 from emdash_guard.model.sequence import render
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron, Dial
 from emdash_guard.steering.hooks import Reader, dial_reading
@@ -24,6 +26,7 @@ def tiny_circuit(model="tiny", expert=None, **fields):
 @torch.no_grad()
 def assert_readings_are_the_models(studied, circuit, passage):
     """Against one uncached pass over the whole text, in which position t decides token t + 1."""
+    choice = MarkChoice(studied, BUILT_IN["em_dash"])
     prompt = render(studied.loaded.tokenizer, passage.request).tokens
     deciding = slice(len(prompt) - 1, -1)
     with Reader(studied.layout, circuit.addresses) as reader:
@@ -32,8 +35,8 @@ def assert_readings_are_the_models(studied, circuit, passage):
     probabilities = logits[0, deciding].softmax(-1)
     expected = {
         "dial": dial_reading(circuit, activations),
-        "p_mark": probabilities[:, studied.mark_tokens].sum(-1),
-        "p_contrast": probabilities[:, studied.contrast_tokens].sum(-1),
+        "p_mark": probabilities[:, choice.mark_tokens].sum(-1),
+        "p_contrast": probabilities[:, choice.contrast_tokens].sum(-1),
         "probability": probabilities[range(len(passage.ids)), passage.ids],
     }
     for field, values in expected.items():
