@@ -14,7 +14,7 @@ from scipy.optimize import brentq
 from benchmarks.simulated_model import Habit, SimulatedRun, Truth
 from benchmarks.verdict_errors import CHARS_BY_FILE, ESSAY, HABITS, TYPICAL, shipped_cases
 from emdash_guard.gate.assertions import RateAssertion
-from emdash_guard.gate.baseline import BaselineComparison, baseline_strength
+from emdash_guard.gate.baseline import BaselineComparison, needs_more_samples
 from emdash_guard.gate.cases import Case
 from emdash_guard.gate.result import AgainstBaseline
 from emdash_guard.stats.rise import PerPrompt
@@ -46,22 +46,23 @@ class _Run:
 
     def __init__(self, rng: np.random.Generator, case: Case, truths: Mapping[str, Truth]) -> None:
         self._case, self._truths = case, truths
-        self._run = SimulatedRun(rng, truths, case.looks)
+        self._run = SimulatedRun(rng, truths, case.rounds)
 
-    def finish(self, tests: int, has_seen_enough=lambda: True) -> None:
-        """Under bounds that hold at the first look, so that only the baseline asks for more."""
+    def finish(self, tests: int, comparison: BaselineComparison | None = None) -> None:
+        """Under bounds that hold in the first round, so that only the baseline asks for more."""
         case = self._case
 
-        def may_stop(holds: bool) -> bool:
-            room = case.looks[-1] / self.look
-            figures = self.figures()
-            return has_seen_enough() and baseline_strength(case, figures, tests, room) != "growing"
+        def needs_more() -> bool:
+            room = case.rounds[-1] / self._run.size
+            return room > 1 and needs_more_samples(
+                case, self.figures(), comparison, tests=tests, room=room, may_become_baseline=True
+            )
 
-        self._run.decide(_Lenient(max=1e9), greedy=case.decoding.sampling.greedy, may_stop=may_stop)
+        self._run.decide(_Lenient(max=1e9), needs_more, greedy=case.decoding.sampling.greedy)
 
     @property
-    def look(self) -> float:
-        return self._run.look
+    def is_at_last_round(self) -> bool:
+        return self._run.size == self._case.rounds[-1]
 
     def figures(self) -> dict[str, PerPrompt]:
         return {group: self._figures(group) for group in self._truths}
@@ -92,15 +93,14 @@ class Trial:
         }
         baseline = _Run(rng, case, self._truths)
         baseline.finish(tests)
-        self._watch = BaselineComparison(case, baseline.figures(), tests, len(case.looks))
+        self._comparison = BaselineComparison(case, baseline.figures(), tests, len(case.rounds))
 
     def compare(self, factor: float) -> AgainstBaseline:
         """Run a candidate with `factor` times the rate, or the share, for as long as it asks."""
         truths = {name: self._changed(truth, factor) for name, truth in self._truths.items()}
         candidate = _Run(self._rng, self._case, truths)
-        candidate.finish(self._tests, lambda: self._watch.has_seen_enough(candidate.figures()))
-        is_last = candidate.look == self._case.looks[-1]
-        return self._watch.outcome(candidate.figures(), is_last=is_last)
+        candidate.finish(self._tests, self._comparison)
+        return self._comparison.outcome(candidate.figures(), is_last=candidate.is_at_last_round)
 
     def _changed(self, truth: Truth, factor: float) -> Truth:
         if self._case.scale == "share" and factor != 1:

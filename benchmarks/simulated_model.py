@@ -10,7 +10,7 @@ from scipy.optimize import brentq
 
 from emdash_guard.gate.assertions import Assertion
 from emdash_guard.gate.cases import HALF
-from emdash_guard.gate.running import Decision, decide
+from emdash_guard.gate.decision import Decision, decide
 from emdash_guard.stats.intervals import Tally
 
 
@@ -76,26 +76,29 @@ class SimulatedRun:
         self._truths, self._rounds = truths, rounds
         self._drawn = {name: truth.sample(rng, int(rounds[-1])) for name, truth in truths.items()}
         self._reached: dict[str, float] = {}
-        self.look = 0.0
+        self.size = 0.0
 
-    def decide(self, assertion: Assertion, **rules: Any) -> Decision:
-        """`rules` are those of the gate's `decide`. A greedy run is one draw."""
-
-        def draw(look: float, compares: bool) -> dict[str, Tally] | None:
-            if look == HALF and not all(t.in_first_half.any() for t in self._truths.values()):
-                return None
-            self.look = look
-            asked = (name for name in self._drawn if compares or not assertion.is_reference(name))
-            self._reached |= dict.fromkeys(asked, look)
-            return {name: Tally.of(*self.answers(name)) for name in self._drawn}
-
-        return decide(assertion, self._rounds, draw, **rules)
+    def decide(self, assertion: Assertion, needs_more=lambda: False, **rules: Any) -> Decision:
+        """Draw rounds as the gate does. `rules` are those of its `decide`."""
+        decision = None
+        for size in self._rounds:
+            self.size = size
+            if self.size == HALF and not all(t.in_first_half.any() for t in self._truths.values()):
+                continue
+            with_references = decision is None or decision.needs_references
+            asked = (n for n in self._drawn if with_references or not assertion.is_reference(n))
+            self._reached |= dict.fromkeys(asked, self.size)
+            tallies = {name: Tally.of(*self.answers(name)) for name in self._drawn}
+            decision = decide(assertion, tallies, self._rounds, self.size, **rules)
+            if decision.is_final and not needs_more():
+                break
+        return decision
 
     def answers(self, group: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The marks, size and prompt of each answer so far."""
-        look, in_half = self._reached[group], self._truths[group].in_first_half
-        prompts = np.flatnonzero(in_half | (look != HALF))
-        marks, sizes = (table[: math.ceil(look), prompts] for table in self._drawn[group])
+        size, in_half = self._reached[group], self._truths[group].in_first_half
+        prompts = np.flatnonzero(in_half | (size != HALF))
+        marks, sizes = (table[: math.ceil(size), prompts] for table in self._drawn[group])
         return marks.ravel(), sizes.ravel(), np.tile(prompts, len(marks))
 
 

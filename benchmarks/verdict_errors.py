@@ -100,7 +100,7 @@ def _passed(
     rng: np.random.Generator, case: Case, truths: dict[str, Truth], is_red: bool = False
 ) -> bool:
     greedy = case.decoding.sampling.greedy
-    decision = simulate(rng, case.test.assertion, truths, case.looks, greedy=greedy, is_red=is_red)
+    decision = simulate(rng, case.test.assertion, truths, case.rounds, greedy=greedy, is_red=is_red)
     return decision.passed(case.test.unsettled)
 
 

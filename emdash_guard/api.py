@@ -1,6 +1,7 @@
-"""The public Python API: counting marks in text, and steering a model. All else is internal."""
+"""The public Python API: running a suite, counting marks, and steering a model."""
 
 from collections.abc import Iterable, Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -14,23 +15,36 @@ from emdash_guard.stats import intervals
 from emdash_guard.stats.intervals import Tally
 
 if TYPE_CHECKING:
+    from emdash_guard.run_suite import run_suite
     from emdash_guard.steering.guard.processor import GuardLogitsProcessor
     from emdash_guard.steering.own_generate import steer
 
-__all__ = ["EmdashError", "GuardLogitsProcessor", "count", "rate", "read_markers", "share", "steer"]
+__all__ = [
+    "EmdashError",
+    "GuardLogitsProcessor",
+    "count",
+    "rate",
+    "read_markers",
+    "run_suite",
+    "share",
+    "steer",
+]
+
+_LAZY = {
+    "run_suite": "run_suite",
+    "steer": "steering.own_generate",
+    "GuardLogitsProcessor": "steering.guard.processor",
+}
 
 Markers = str | Path | Iterable[str | Path] | Mapping[str, Marker] | None
 """A markers file, several, or what `read_markers` gave."""
 
 
 def __getattr__(name: str) -> Any:
-    """Steering is imported on use, so that counting needs no torch."""
-    if name not in __all__:
+    """These are imported on first use, so that counting needs neither the gate nor torch."""
+    if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from emdash_guard.steering import own_generate
-    from emdash_guard.steering.guard import processor
-
-    return getattr(own_generate if name == "steer" else processor, name)
+    return getattr(import_module(f"emdash_guard.{_LAZY[name]}"), name)
 
 
 def read_markers(*files: str | Path) -> Mapping[str, Marker]:

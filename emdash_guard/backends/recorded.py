@@ -58,7 +58,7 @@ _UNSTATED = Stated()
 
 
 @dataclass(frozen=True)
-class RecordedReply:
+class RecordedRow:
     number: int
     """Its place among the file's replies, from 0."""
     conversation: bytes
@@ -93,7 +93,7 @@ class _Recording:
         with self.database:
             self.database.executemany("INSERT INTO replies VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
-    def replies(self, clause: str, *values: object) -> Iterator[RecordedReply]:
+    def replies(self, clause: str, *values: object) -> Iterator[RecordedRow]:
         if clause.startswith("WHERE") and not self._is_indexed:
             self._is_indexed = True
             for column in ("conversation", "last_turn", "question"):
@@ -109,7 +109,7 @@ class _Recording:
                 **labels,
             )
             given = Stated.model_validate(stated) if stated else _UNSTATED
-            yield RecordedReply(number, conversation, prompt, given, effort, Response(**response))
+            yield RecordedRow(number, conversation, prompt, given, effort, Response(**response))
 
     def _skips(self, stored: StoredResponse) -> bool:
         if stored.skipped:
@@ -202,7 +202,7 @@ class RecordedBackend(Backend):
     def is_log(self) -> bool:
         return self._recording.is_log
 
-    def replies(self, *, by_prompt: bool = False) -> Iterator[RecordedReply]:
+    def replies(self, *, by_prompt: bool = False) -> Iterator[RecordedRow]:
         """Every reply, in the file's order or in the order of the conversations' text."""
         return self._recording.replies(f"ORDER BY {'sort_key, ' * by_prompt}number")
 
@@ -261,9 +261,7 @@ class RecordedBackend(Backend):
             self._found[key] = _distinct(alike or rows)
         return self._found[key]
 
-    def _candidates(
-        self, request: Request, conversation: bytes
-    ) -> Iterator[Iterator[RecordedReply]]:
+    def _candidates(self, request: Request, conversation: bytes) -> Iterator[Iterator[RecordedRow]]:
         """The best first. A row with a bare prompt answers any conversation that ends in it."""
         recording, question = self._recording, _key(squeezed(request.prompt))
         if recording.unclear_prompt:
@@ -277,7 +275,7 @@ class RecordedBackend(Backend):
         if request.messages[0].role != "system":
             yield recording.replies(bare, question, question, True)
 
-    def _in_mode(self, rows: list[RecordedReply], request: Request) -> list[RecordedReply]:
+    def _in_mode(self, rows: list[RecordedRow], request: Request) -> list[RecordedRow]:
         """A suite that names no reasoning mode takes what the file holds."""
         asked = request.reasoning_effort or _LEAST
         takes_any = asked == "default" and asked not in self._recording.efforts
@@ -348,7 +346,7 @@ def _recent(messages: tuple[Message, ...]) -> tuple[Message, ...]:
     return (*system, messages[users[-1]]) if first is None else (*system, *messages[first:])
 
 
-def _distinct(rows: list[RecordedReply]) -> list[Response]:
+def _distinct(rows: list[RecordedRow]) -> list[Response]:
     """In the order of their samples, with a sample written twice or under two budgets once."""
 
     def text(at: int) -> str:

@@ -12,8 +12,6 @@ from emdash_guard import shipped
 from emdash_guard.errors import EmdashError, InputError
 from emdash_guard.report.blocks import printable
 
-# `init`, `check` and `schema`: working with suites, without a model.
-
 
 def init(
     folder: Annotated[Path, typer.Argument(help="Where to put them.")] = Path("suites"),
@@ -38,7 +36,7 @@ def check(
         list[Path] | None, typer.Argument(help="Suite files or folders. Default: suites/")
     ] = None,
 ) -> None:
-    """Validate suites and their prompts, without a model."""
+    """Check suites and their prompts for mistakes, without a model."""
     from emdash_guard.gate.cases import load_suite, suite_files
 
     failed = False
@@ -63,9 +61,6 @@ def schema() -> None:
 
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     print(json.dumps(dialect | Suite.model_json_schema(), indent=2))
-
-
-# `emdash-guard report`.
 
 
 def report(

@@ -27,12 +27,14 @@ Policy = Literal["estimate", "fail", "pass"]
 
 @dataclass(frozen=True)
 class BoundChecker:
+    """Turns the groups' tallies into estimates, and compares each with its bound."""
+
     tallies: Mapping[str, Tally]
     """By group."""
     alpha: float | None
     """None under greedy decoding, which has no sampling noise."""
     alpha_if_unseen: float | None
-    """For the rate or share of a group with no mark."""
+    """The chance of error for the rate or share of a group that has no mark."""
 
     def rate(self, measure: str, group: str, bound: Bound) -> Check:
         return self._check(measure, "rate", self._rate(group), bound)
@@ -46,7 +48,7 @@ class BoundChecker:
         return self._check(measure, "reading", estimate, bound)
 
     def ratio(self, measure: str, top: str, bottom: str, bound: Bound, floor: float) -> Check:
-        """Holds if the ratio is within its bound, or if neither rate clears the floor."""
+        """It holds if the ratio is within its bound, or if both rates are under the floor."""
         rates = [self._rate(top), self._rate(bottom)]
         larger = Estimate(
             max(r.value for r in rates), max(r.low for r in rates), max(r.high for r in rates)
@@ -127,7 +129,7 @@ class Group:
     prompts: Sequence[Prompt]
     instruction: str | None = None
     is_reference: bool = False
-    """It is only there to compare with, so its marks are not the ones to show on failure."""
+    """It is only there to compare with, so a failure shows no examples from it."""
     tag: str | None = None
     """The tag or category that chose its prompts."""
 
@@ -153,7 +155,7 @@ class Assertion(StrictModel):
         return False
 
     def is_flat(self, checker: BoundChecker, checks: Sequence[Check]) -> bool:
-        """Whether an order fails among its `checks`, and its rates are surely not far apart."""
+        """Whether an `order` check fails because the rates are about equal."""
         return False
 
     @abstractmethod
@@ -275,7 +277,7 @@ class AnswersAssertion(Assertion):
         return prompt.expected is not None
 
     def checks(self, checker: BoundChecker) -> list[Check]:
-        # Wrong answers are tallied as the marks, since a rise in them is what a baseline fears.
+        # Wrong answers are tallied as the marks, since a rise in them is what fails a baseline.
         wrong = checker.tallies[ALL]
         right = wrong.answers - wrong.carrying
         tallies = {ALL: replace(wrong, carrying=right, marks=right)}
@@ -301,7 +303,7 @@ class CliffAssertion(RatioAssertion):
     high: Text | None = None
     """The tag of the prompts that invite the mark."""
     low: Text | None = None
-    """The tag of their plain twins."""
+    """The tag of the matching prompts that do not invite it."""
     min_ratio: Annotated[float, Field(gt=0)] | None = None
     """The `high` rate must be at least this many times the `low` rate."""
     max_low: Rate | None = None

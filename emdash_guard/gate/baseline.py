@@ -1,4 +1,4 @@
-"""Holding a case against the same test in a stored run."""
+"""Comparing a case with the same test in an earlier run, which is its baseline."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ class Baseline:
 
 
 def read_baseline(path: Path) -> Run:
-    """A run that was written over its own baseline takes that one's place only by passing whole."""
+    """A run that was written over its own baseline replaces it only if all its tests passed."""
     run, kept = read_run(path), run_file(path).with_name(KEPT_BASELINE_FILE)
     if run.baseline and run.baseline.kept and (run.partial or not run.passed) and kept.is_file():
         run = read_run(kept)
@@ -45,18 +45,18 @@ class BaselineComparison:
     """One case's comparison with the figures of a baseline. `obstacle` says why there are none."""
 
     def __init__(
-        self, case: Case, stored: GroupFigures, tests: int, looks: int, obstacle: str | None = None
+        self, case: Case, stored: GroupFigures, tests: int, rounds: int, obstacle: str | None = None
     ) -> None:
         self._case = case
         self._stored = _with_total(case, stored)
-        self._rule = RiseRule.of(case, tests, looks)
+        self._rule = RiseRule.of(case, tests, rounds)
         self._obstacle = obstacle
 
     @classmethod
-    def of(cls, baseline: Baseline, case: Case, conditions: Mapping[str, str], looks: int) -> Self:
+    def of(cls, baseline: Baseline, case: Case, conditions: Mapping[str, str], rounds: int) -> Self:
         result, obstacle = counterpart(baseline.run, case, conditions)
         stored = {g.name: g.figures for g in result.groups if g.figures} if result else {}
-        return cls(case, stored, baseline.tests, looks, obstacle)
+        return cls(case, stored, baseline.tests, rounds, obstacle)
 
     def has_seen_enough(self, figures: GroupFigures) -> bool:
         pairs = self._pairs(figures)
@@ -76,7 +76,7 @@ class BaselineComparison:
         return AgainstBaseline(rises=rises)
 
     def _pairs(self, figures: GroupFigures) -> dict[str, Pairs]:
-        """Every group's, or none."""
+        """Each group's prompts in both runs. Empty unless every group can be paired."""
         pairs = {}
         for name, now in _with_total(self._case, figures).items():
             then = self._stored.get(name)
@@ -87,7 +87,7 @@ class BaselineComparison:
 
 
 def _with_total(case: Case, figures: GroupFigures) -> GroupFigures:
-    """Small groups show more together than each does alone."""
+    """Add the groups' total, since small groups together can show a rise that none does alone."""
     if not (figures and case.has_separate_groups):
         return figures
     return {ALL: PerPrompt.joined([figures[name] for name in sorted(figures)]), **figures}
@@ -98,7 +98,10 @@ def _whole_test(by_group: Mapping[str, T]) -> list[T]:
 
 
 def counterpart(run: Run, case: Case, now: Mapping[str, str]) -> tuple[Result | None, str | None]:
-    """Found by name, since pytest's ids change with the root directory and under xdist."""
+    """The baseline's result for this case, or else the reason that there is none.
+
+    It is found by name, since pytest's ids change with the root directory and under xdist.
+    """
     name = case.suite, case.test.name, case.decoding_name
     namesakes = [r for r in run.results.values() if (r.suite, r.test, r.decoding) == name]
     if not namesakes:
@@ -128,10 +131,10 @@ _DOUBLING = 2
 _MOST_TIMES_THE_BASELINE = 4
 """With this many times the baseline's answers, most of the noise left is the baseline's."""
 _SPENT_EARLY = 0.1
-"""The part of the chance of a false alarm that all looks but the last share. They only have to
+"""The part of the chance of a false alarm that all rounds but the last share. They only have to
 catch large rises."""
 _WRONG_EARLY_PASS = 0.002
-"""The chance, at each look, of ruling out a doubling that is real."""
+"""The chance, in each round, of ruling out a doubling that is real."""
 
 
 @dataclass(frozen=True)
@@ -141,14 +144,14 @@ class RiseRule:
     last_alpha: float
 
     @classmethod
-    def of(cls, case: Case, tests: int, looks: int) -> Self:
+    def of(cls, case: Case, tests: int, rounds: int) -> Self:
         """The whole run has one chance of error, shared between all its comparisons."""
         tolerance, groups = (
             case.test.baseline_tolerance,
             len(case.watched) + case.has_separate_groups,
         )
-        alpha, early = ERROR_RATE / (tests * groups), _SPENT_EARLY * (looks > 1)
-        return cls(tolerance, alpha * early / max(looks - 1, 1), alpha * (1 - early))
+        alpha, early = ERROR_RATE / (tests * groups), _SPENT_EARLY * (rounds > 1)
+        return cls(tolerance, alpha * early / max(rounds - 1, 1), alpha * (1 - early))
 
     def rose_early(self, pairs: Pairs) -> bool:
         return pairs.p_above(1 + self.tolerance) <= self.early_alpha
@@ -189,6 +192,27 @@ def _rules_out_doubling(pairs: Pairs) -> bool:
     return pairs.reversed().p_above(1 / _DOUBLING) <= _WRONG_EARLY_PASS
 
 
+def needs_more_samples(
+    case: Case,
+    figures: GroupFigures,
+    comparison: BaselineComparison | None,
+    *,
+    tests: int,
+    room: float,
+    may_become_baseline: bool,
+) -> bool:
+    """Whether a test whose own bounds are settled should sample on, by up to `room` times.
+
+    It does while its comparison with a baseline is open. If it is passing, it also does until it
+    would be a good baseline itself.
+    """
+    if comparison and not comparison.has_seen_enough(figures):
+        return True
+    if comparison and not comparison.outcome(figures, is_last=False).holds:
+        return False
+    return may_become_baseline and baseline_strength(case, figures, tests, room) == "growing"
+
+
 def baseline_strength(
     case: Case, figures: GroupFigures, tests: int, room: float = 1
 ) -> Literal["enough", "growing", "weak"]:
@@ -199,7 +223,7 @@ def baseline_strength(
     """
     if case.decoding.sampling.greedy or case.test.answers or case.is_quick:
         return "enough"
-    rule = RiseRule.of(case, tests, len(case.looks))
+    rule = RiseRule.of(case, tests, len(case.rounds))
     needed = bursts_to_show_doubling(1 + rule.tolerance, rule.last_alpha)
     seen = [
         each.bursts()
@@ -273,7 +297,7 @@ def conditions_of(case: Case, prompts: Mapping[str, PromptDigest] | None = None)
 
 def differences(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     differing = [name for name in {**now, **then} if then.get(name) != now.get(name)]
-    # A quick run's fewer prompts and tokens go without saying.
+    # A quick run always has fewer prompts and tokens, so those are not listed as well.
     names = ["run"] if "run" in differing else differing
     return [
         f"{name} ({then.get(name, 'none')} then; {now.get(name, 'none')} now)" for name in names

@@ -29,8 +29,6 @@ from emdash_guard.records.prompts import (
 )
 from emdash_guard.steering.circuit import Circuit
 
-# One test under one decoding, with everything resolved: what becomes a pytest item.
-
 QUICK_PROMPTS = 16
 QUICK_TOKENS = 48
 HALF = 0.5
@@ -39,6 +37,8 @@ _FEWEST_TO_HALVE, _FEWEST_IN_A_HALF = 64, 5
 
 @dataclass(frozen=True)
 class Case:
+    """One test under one decoding, with its settings, marker and prompts filled in."""
+
     suite: str
     test: SuiteTest
     """With the suite's settings filled in."""
@@ -69,12 +69,12 @@ class Case:
 
     @property
     def watched(self) -> list[Group]:
-        """The groups that are held against a baseline."""
+        """The groups that are compared with a baseline."""
         return [group for group in self.groups if not group.is_reference]
 
     @cached_property
     def has_separate_groups(self) -> bool:
-        """Several groups are held against a baseline, and no prompt is in two of them."""
+        """Several groups are compared with a baseline, and no prompt is in two of them."""
         prompts = [turns for group in self.watched for turns in {p.turns for p in group.prompts}]
         return len(self.watched) > 1 and 0 < len(prompts) == len(set(prompts))
 
@@ -84,7 +84,7 @@ class Case:
 
     @property
     def scale(self) -> Scale:
-        """Of what is held against a baseline."""
+        """The kind of figure that is compared with a baseline."""
         if self.test.share or self.test.answers:
             return "share"
         return "reading" if self.test.dial else "rate"
@@ -116,8 +116,8 @@ class Case:
         )
 
     @cached_property
-    def looks(self) -> list[float]:
-        """Samples per prompt at each look. HALF is one sample of half the prompts."""
+    def rounds(self) -> list[float]:
+        """The samples of each prompt after each round. HALF is one sample of half the prompts."""
         decoding, groups = self.decoding, self.groups
         halves = (sum(map(self.is_in_first_half, group.prompts)) for group in groups)
         is_large = sum(len(group.prompts) for group in groups) >= _FEWEST_TO_HALVE
@@ -125,25 +125,25 @@ class Case:
         return [HALF] * (may_halve and min(halves) >= _FEWEST_IN_A_HALF) + [*decoding.rounds]
 
     def is_in_first_half(self, prompt: Prompt) -> bool:
-        """By lot, which is the same in every test, so that they share their responses."""
-        return _lot(prompt)[self.test.seed % 32] % 2 == 0
+        """Chosen by a hash that is the same in every test, so that they share their responses."""
+        return _shuffle_key(prompt)[self.test.seed % 32] % 2 == 0
 
-    def samples_of(self, prompt: Prompt, look: float) -> int:
-        return int(self.is_in_first_half(prompt) if look == HALF else look)
+    def samples_of(self, prompt: Prompt, size: float) -> int:
+        return int(self.is_in_first_half(prompt) if size == HALF else size)
 
-    def requests(self, look: float) -> Iterator[Request]:
-        """All that it has asked for by this look."""
+    def requests(self, size: float) -> Iterator[Request]:
+        """All that it has asked for by the round of this size."""
         for group in self.groups:
             for prompt in group.prompts:
-                for sample in range(self.samples_of(prompt, look)):
+                for sample in range(self.samples_of(prompt, size)):
                     yield self.request(group, prompt, sample)
 
     def first_requests(self) -> Iterator[Request]:
-        """What it is sure to ask for. Nothing, where a circuit has to be read."""
-        return iter(()) if self.reads_circuit else self.requests(self.looks[0])
+        """The requests that it is sure to make. None are known if it has to read a circuit."""
+        return iter(()) if self.reads_circuit else self.requests(self.rounds[0])
 
     def with_all_samples(self) -> "Case":
-        """One round of `max_samples`, which makes a sharper baseline."""
+        """One round of `max_samples`, so that a later run can show smaller rises against it."""
         most = self.decoding.rounds[-1]
         return replace(self, decoding=self.decoding.model_copy(update={"samples": most}))
 
@@ -155,7 +155,7 @@ class Case:
 
     def quick(self) -> "Case":
         """A smoke test: a few prompts, one short sample of each."""
-        # Tests over many categories share the allowance, and two-sided ones keep it whole.
+        # A test with many groups gets fewer prompts in each.
         keep = max(2, min(QUICK_PROMPTS, 2 * QUICK_PROMPTS // len(self.groups)))
         return replace(
             self,
@@ -164,11 +164,13 @@ class Case:
                 update={"max_tokens": min(self.test.max_tokens, QUICK_TOKENS)}
             ),
             decoding=self.decoding.model_copy(update={"samples": 1, "max_samples": 1}),
-            groups=[replace(g, prompts=sorted(g.prompts, key=_lot)[:keep]) for g in self.groups],
+            groups=[
+                replace(g, prompts=sorted(g.prompts, key=_shuffle_key)[:keep]) for g in self.groups
+            ],
         )
 
 
-def _lot(prompt: Prompt) -> bytes:
+def _shuffle_key(prompt: Prompt) -> bytes:
     """A fixed shuffle, so that tests choose the same prompts and pairs stay together."""
     return hashlib.sha256((prompt.pair or prompt.text).encode()).digest()
 
@@ -365,7 +367,7 @@ def misnamed(path: Path) -> str | None:
 
 
 def _reads_like_a_suite(path: Path) -> bool:
-    # Not parsed: a misnamed suite may be mistyped too, and other tools' YAML is not ours to judge.
+    # It is not parsed, since it may be mistyped too, or may belong to another tool.
     with path.open(encoding="utf-8", errors="replace") as file:
         text = file.read(_SNIFFED_BYTES)
     return bool(_TESTS.search(text) and _ASSERTION.search(text))

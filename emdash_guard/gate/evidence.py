@@ -55,7 +55,7 @@ READABLE: tuple[Rule | None, ...] = (None, "language", *_REPEATED)
 
 
 class Evidence:
-    """The responses to one group of prompts, and the rule that sets each aside, if any does.
+    """The responses to one group of prompts, and the rule that excludes each, if any does.
 
     A log is what users received, so its replies are not compared with each other or with their
     prompts, and none of its text is kept here.
@@ -105,8 +105,8 @@ class Evidence:
         counts = Counter(rule for rule in self.rules if rule).most_common()
         return [SetAside(rule=rule, count=n, example=self._examples[rule]) for rule, n in counts]
 
-    def shortfall(self) -> str | None:
-        """Why these responses are no ground for a verdict, if they are not."""
+    def lack(self) -> str | None:
+        """Why these responses cannot support a verdict, or None if they can."""
         self._require_sound_decoding()
         counts, drawn, limit = Counter(self.rules), len(self.rules), self._settings.max_unanswered
         unanswered = _UNANSWERED
@@ -147,7 +147,7 @@ class Evidence:
     def _not_own_prose(
         self, prompt: int, request: Request, response: Response, document: Document
     ) -> Rule | None:
-        """The first rule that fits speaks for the answer, so allowing that one is enough."""
+        """Only the first rule that fits is applied, so allowing that one is enough."""
         allowed = self._settings.allow_answers
         if self._marker.english_only:
             if (language := language_of(document.prose.text)) is None:
@@ -180,10 +180,10 @@ class Evidence:
         )
 
     def _require_sound_decoding(self) -> None:
-        """A wrong decoder spoils just the answers that have marks, however few they are."""
+        """A wrong decoder garbles just the answers that have marks, however few they are."""
         garbled, drawn = self._rules.count("garbled"), len(self._rules)
-        is_every_mark_spoilt = self._misread and not self._has_intact_punctuation
-        if is_every_mark_spoilt or garbled > self._settings.max_unanswered * drawn:
+        is_every_mark_garbled = self._misread and not self._has_intact_punctuation
+        if is_every_mark_garbled or garbled > self._settings.max_unanswered * drawn:
             raise BackendError(
                 f"{garbled:,} of {drawn:,} responses are garbled, so marks cannot be counted: "
                 f"{self._misread or self._garbled}. Mend how the text is decoded or saved."
@@ -259,7 +259,7 @@ _wording = lru_cache(maxsize=2**13)(_Wording)
 
 
 def _common_phrases(answers: Sequence[tuple[int, _Wording]]) -> set[int]:
-    """Those in many answers, and to several prompts: one prompt's samples may rightly agree."""
+    """The phrases in many answers to several prompts. One prompt's samples may rightly agree."""
     counts = Counter(phrase for _, wording in answers for phrase in set(wording.phrases))
     least = max(_COMMON_PROMPTS, math.ceil(_COMMON_ANSWERS * len(answers)))
     frequent = {phrase for phrase, count in counts.items() if count >= least}

@@ -42,13 +42,13 @@ def plan_run(
     """`unknown` leaves out what is cached. With no backend, the plan is for a local model."""
     circuit = backend.circuit if backend else None
 
-    def cost(look: int, limit: Callable[[Sequence[Request]], Limit]) -> Cost:
+    def cost(size: int, limit: Callable[[Sequence[Request]], Limit]) -> Cost:
         asked: dict[str, Request] = {}
         # A server's own circuit is not known yet, so these cannot be looked up in the cache.
         unread: dict[str, Request] = {}
         for case in cases:
             dial = (case.dial or circuit) if case.reads_circuit else None
-            requests = _requests(replace(case, dial=dial), look)
+            requests = _requests(replace(case, dial=dial), size)
             into = unread if case.reads_circuit and dial is None else asked
             into.update((request_key(request), request) for request in requests)
         sent, responses = [*unknown(asked.values()), *unread.values()], len(asked) + len(unread)
@@ -68,7 +68,7 @@ def plan_run(
     return RunPlan(len(cases), cost(0, in_one_attempt), cost(-1, ceiling))
 
 
-def _requests(case: Case, look: int) -> Iterable[Request]:
+def _requests(case: Case, size: int) -> Iterable[Request]:
     if case.contexts:
         return replay_requests(case, case.contexts)
-    return case.requests(case.looks[look])
+    return case.requests(case.rounds[size])

@@ -1,7 +1,7 @@
 """A separation test: saved contexts are replayed, and nothing is sampled."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import special
@@ -15,23 +15,23 @@ from emdash_guard.gate.separation import Contexts, Floats, by_prompt, separation
 from emdash_guard.model.request import Request, Response, SavedTokens
 from emdash_guard.records.prompts import Message
 from emdash_guard.stats.rise import POWER
-from emdash_guard.stats.verdicts import Bound, alpha_per_look
+from emdash_guard.stats.verdicts import Bound, alpha_per_round
 
 _LEAST_SCALE = 0.25
 """A replay has no noise, so a tolerance that shrank with the baseline would flag any change."""
 
 
-def run_replay(
+def judge_replay(
     case: Case,
     saved: Contexts,
-    respond: Callable[[Sequence[Request]], list[Response]],
+    responses: Sequence[Response],
     baseline: Baseline | None,
 ) -> Result:
     test = case.test
     assert test.separation
-    assert case.dial
-    saved.require_match(case.dial)
-    readings = _readings(case, saved, respond)
+    readings = np.concatenate([response.dial or () for response in responses])
+    if not np.isfinite(readings).all():
+        raise BackendError("This model's activations are not finite, so the dial cannot be read.")
     bound = Bound(test.separation.min, test.separation.max)
     check = judged("separation", separation(saved.contexts, readings), bound)
     values = np.array([*by_prompt(saved.contexts, readings).values()]).round(6)
@@ -75,16 +75,6 @@ def replay_requests(case: Case, saved: Contexts) -> list[Request]:
     ]
 
 
-def _readings(
-    case: Case, saved: Contexts, respond: Callable[[Sequence[Request]], list[Response]]
-) -> Floats:
-    requests = replay_requests(case, saved)
-    readings = np.concatenate([response.dial or () for response in respond(requests)])
-    if not np.isfinite(readings).all():
-        raise BackendError("This model's activations are not finite, so the dial cannot be read.")
-    return readings
-
-
 def _against(baseline: Baseline, case: Case, now: Floats) -> AgainstBaseline:
     """A one-sided t test, paired by prompt."""
     stored, obstacle = counterpart(baseline.run, case, conditions_of(case))
@@ -93,7 +83,7 @@ def _against(baseline: Baseline, case: Case, now: Floats) -> AgainstBaseline:
     then, tolerance = np.array(stored.separations), case.test.baseline_tolerance
     allowed = then.mean() + tolerance * max(abs(then.mean()), _LEAST_SCALE)
     error, freedom = max((now - then).std(ddof=1) / math.sqrt(len(now)), 1e-6), len(now) - 1
-    alpha = alpha_per_look(1, baseline.tests)
+    alpha = alpha_per_round(1, baseline.tests)
     rise = Rise(
         group=ALL,
         scale="separation",

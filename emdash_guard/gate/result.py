@@ -57,7 +57,7 @@ Rule = Literal["fault", "empty", "garbled", "language", "code"] | TextRule
 
 
 class SetAside(Stored):
-    """The responses that one rule found to be no evidence."""
+    """The responses that one rule excluded."""
 
     rule: Rule
     count: int
@@ -65,7 +65,7 @@ class SetAside(Stored):
 
 
 class Check(Stored):
-    """One estimate held against one bound."""
+    """One estimate compared with one bound."""
 
     measure: str
     scale: Scale
@@ -82,12 +82,12 @@ class Check(Stored):
 
     @property
     def compares(self) -> bool:
-        """Whether it holds one group against another."""
+        """Whether it compares one group with another."""
         return self.scale == "ratio" or self.measure in ("order", "reduction")
 
 
 class GroupSummary(Stored):
-    """One side of a test: all its prompts, one register, or one instruction."""
+    """One group of a test: all its prompts, those with one tag, or those under one instruction."""
 
     name: str
     instruction: str | None
@@ -101,13 +101,13 @@ class GroupSummary(Stored):
     """The marker's summed probability, where the backend has logits."""
     substitutes: dict[str, int]
     rate: Estimate | None = None
-    """Of the marks, with a plain 95% interval. It is for plots, and decides nothing."""
+    """The marks' rate, with a plain 95% interval. It is for plots, and decides nothing."""
     categories: dict[str, tuple[float, float, float]] = {}
     """The same rate and limits for each category of prompts."""
     figures: Figures | None = None
     """What a later run is compared with. A group that is only a reference has none."""
     set_aside: list[SetAside] = []
-    """Why the unanswered are so."""
+    """Why `unanswered` responses were excluded."""
     left_out: float = 0
     """The share of the answers' text that was not counted, as code or links."""
     words: dict[_Storable, int] = {}
@@ -126,7 +126,7 @@ class Rise(Stored):
     after: float
     tolerance: float
     p: float
-    """Of a rise no greater than the tolerance."""
+    """The p-value of the hypothesis that the rise is no greater than the tolerance."""
     alpha: float
     """This comparison's part of the run's chance of a false alarm."""
     visible: float
@@ -152,7 +152,7 @@ class AgainstBaseline(Stored):
 
     @property
     def could_miss_doubling(self) -> bool:
-        """Of the habit in the test as a whole."""
+        """Whether the habit of the test as a whole could have doubled unseen."""
         whole = [rise for rise in self.rises if rise.group == "all"] or self.rises
         return self.holds and any(rise.could_miss_doubling for rise in whole)
 
@@ -182,7 +182,7 @@ class Result(Stored):
     passed: bool
     settled: bool
     samples: int
-    """Per prompt."""
+    """How many samples each prompt had."""
     samples_needed: int | None
     checks: list[Check]
     notes: list[str]
@@ -194,9 +194,9 @@ class Result(Stored):
     """What another run must share with this one to be comparable."""
     baseline: AgainstBaseline | None = None
     separations: list[FiniteFloat] = []
-    """Of a separation test, which has no groups: each prompt's, for a later run to pair with."""
+    """In a separation test, each prompt's separation, for a later run to be compared with."""
     no_evidence: str | None = None
-    """Why the responses could not have passed it, whatever its checks say."""
+    """Why the responses are too few to support a pass, whatever the checks say."""
     reasoning_off: bool = False
     """The model was asked for less reasoning than it may be served with."""
     prompts_from: str | None = None

@@ -2,16 +2,17 @@
 
 import json
 from collections import defaultdict
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Collection, Iterator
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from emdash_guard import __version__
-from emdash_guard.backends.base import Spending
-from emdash_guard.backends.recorded import RecordedReply
+from emdash_guard.backends.base import Backend, Spending
+from emdash_guard.backends.recorded import RecordedBackend, RecordedRow
 from emdash_guard.config.markers import read_markers
 from emdash_guard.config.problems import first_problem
 from emdash_guard.errors import InputError
@@ -26,9 +27,8 @@ from emdash_guard.records.prompts import LABELS
 from emdash_guard.records.record import Record
 from emdash_guard.records.responses import MARKERS_FILE, RESPONSES_FILE, RUN_FILE
 
-# A run folder: `run.json` holds the verdicts, and `responses.jsonl` what they rest on.
-
 VERSION = 1
+RUNS_FOLDER = Path("emdash-runs")
 KEPT_BASELINE_FILE = "previous-run.json"
 
 
@@ -37,7 +37,7 @@ class BaselineUsed(Stored):
     model: str
     started: datetime
     unused: int
-    """Its tests that this run did not have."""
+    """How many of its tests this run did not have."""
     kept: bool = False
     """This run was written over it, and it lies beside this one as `previous-run.json`."""
     all_samples: bool = False
@@ -73,9 +73,13 @@ class Run(Stored):
     all_samples: bool = False
     spent: Spending | None = None
     arguments: list[str] = Field(default_factory=list)
-    """Those of pytest that chose its tests."""
+    """The arguments of pytest that chose its tests."""
     model_options: list[str] = Field(default_factory=list)
-    """Those that said how to reach, load and steer the model."""
+    """The options that said how to reach, load and steer the model."""
+
+    def unsaved(self) -> "Run":
+        """This run after its folder could not be written whole. A pass is then no verdict."""
+        return self.model_copy(update={"passed": False, "saved": False}) if self.passed else self
 
     @property
     def selection(self) -> list[str]:
@@ -85,6 +89,125 @@ class Run(Stored):
     @property
     def has_weights(self) -> bool:
         return self.backend.get("backend") in ("transformers", "vllm")
+
+
+class Findings(BaseModel):
+    """What one test adds to a run. It is plain data, so that it can cross between processes."""
+
+    results: list[Result] = []
+    """A Python test may run several checks."""
+    rows: list[dict[str, Any]] = []
+    judged: str = ""
+    """For each reply of a file that is judged whole, "1" if this test judged it and "0" if not.
+    Those replies may be too many to carry, so they are copied from the file when the run is saved.
+    """
+    error: str | None = None
+    markers: str | None = None
+    """The run's own markers so far, as a markers file, if this test added one."""
+    backend: dict[str, Any] = {}
+    generated: int = 0
+    reused: int = 0
+    spent: Spending | None = None
+    """This and the two counts are for the whole run so far."""
+
+    def add_judged(self, numbers: Collection[int]) -> None:
+        flags = bytearray(self.judged.ljust(max(numbers) + 1, "0").encode())
+        for number in numbers:
+            flags[number] = ord("1")
+        self.judged = flags.decode()
+
+    def as_json(self) -> str:
+        # The standard encoder takes half a surrogate pair, which an answer that was cut may hold.
+        data = vars(self) | {"results": [result.model_dump_json() for result in self.results]}
+        return json.dumps(data | {"spent": self.spent and asdict(self.spent)})
+
+    @classmethod
+    def from_json(cls, text: str) -> "Findings":
+        data = json.loads(text)
+        results = [Result.model_validate_json(result) for result in data["results"]]
+        spent = data["spent"] and Spending(**data["spent"])
+        return cls.model_construct(**data | {"results": results, "spent": spent})
+
+
+class RunLog:
+    """The findings of a run's tests so far, from which its record and its rows are made."""
+
+    def __init__(self, model: str, quick: bool = False, all_samples: bool = False) -> None:
+        self.started = datetime.now(UTC)
+        self.results: dict[str, Result] = {}
+        self.judged: dict[str, str] = {}
+        self.markers: str | None = None
+        self.has_findings = False
+        self._facts: dict[str, Any] = {"model": model, "quick": quick, "all_samples": all_samples}
+        self._errors: dict[str, str] = {}
+        self._rows: dict[str, dict[str, Any]] = {}
+        self._latest = Findings()
+        self._baseline: tuple[Run, str, bool] | None = None
+
+    @property
+    def passed(self) -> bool:
+        return all(result.passed for result in self.results.values()) and not self._errors
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self._rows or self.judged)
+
+    @property
+    def backend(self) -> dict[str, Any]:
+        return self._latest.backend
+
+    def compare_with(self, baseline: Run, path: str, *, is_replaced: bool) -> None:
+        self._baseline = baseline, path, is_replaced
+
+    def add(self, test: str, findings: Findings) -> None:
+        self._latest, self.has_findings = findings, True
+        for number, result in enumerate(findings.results, start=1):
+            self.results[test if number == 1 else f"{test}#{number}"] = result
+        self.markers = findings.markers or self.markers
+        if findings.error:
+            self._errors[test] = findings.error
+        if findings.judged:
+            self.judged[test] = findings.judged
+        for row in findings.rows:
+            self._rows.setdefault(row["id"], row | {"tests": []})["tests"].append(test)
+
+    def record(self, **outcome: Any) -> Run:
+        """`outcome` has `passed`, and any other field of a Run that only the caller knows."""
+        latest = self._latest
+        return Run(
+            started=self.started,
+            backend=latest.backend,
+            generated=latest.generated,
+            reused=latest.reused,
+            spent=latest.spent,
+            results=self.results,
+            errors=self._errors,
+            baseline=self._baseline and self._baseline_used(*self._baseline),
+            **self._facts | outcome,
+        )
+
+    def rows(self, backend: Backend | None) -> Iterator[dict[str, Any]]:
+        """The lines of `responses.jsonl`. `backend` is needed if a file was judged whole."""
+        yield from self._rows.values()
+        if self.judged:
+            assert isinstance(backend, RecordedBackend)
+            for reply in backend.replies():
+                at = slice(reply.number, reply.number + 1)
+                if tests := [test for test, flags in self.judged.items() if flags[at] == "1"]:
+                    yield _logged_row(reply) | {"tests": tests}
+
+    def _baseline_used(self, baseline: Run, path: str, is_replaced: bool) -> BaselineUsed:
+        ran = {(r.suite, r.test, r.decoding) for r in self.results.values()}
+        stored = {(r.suite, r.test, r.decoding) for r in baseline.results.values()}
+        return BaselineUsed(
+            path=path,
+            model=baseline.model,
+            started=baseline.started,
+            unused=len(stored - ran),
+            kept=is_replaced,
+            all_samples=baseline.all_samples,
+            model_options=baseline.model_options,
+        )
 
 
 def response_row(request: Request, response: Response) -> dict[str, Any]:
@@ -99,7 +222,7 @@ def response_row(request: Request, response: Response) -> dict[str, Any]:
     }
 
 
-def logged_row(reply: RecordedReply) -> dict[str, Any]:
+def _logged_row(reply: RecordedRow) -> dict[str, Any]:
     """A line of `responses.jsonl` for a reply that no test asked for, with what its row stated."""
     prompt, response = reply.prompt, reply.response
     stated = {
@@ -138,7 +261,7 @@ def read_run(path: Path) -> Run:
         raise InputError(f"{file} is damaged, or is not an emdash-guard run ({cause}).") from error
 
 
-# A run folder read back whole: each test's requests and answers, and the run's own markers.
+# Reading a run's folder back whole.
 
 _REQUEST = TypeAdapter(Request)
 _ANSWER = TypeAdapter(tuple[str, list[str]])
@@ -175,7 +298,7 @@ def earlier_answers(run: Run, folder: Path, baseline: Path) -> dict[str, Example
         )
         marker = markers.get(result.marker)
         for worst in result.worst[: not result.passed]:
-            # Its first, and not its cleanest, which would flatter it.
+            # Show its first answer. Choosing its cleanest would flatter it.
             if marker and (answer := next((a for r, a in rows if r.prompt == worst.prompt), None)):
                 spans = Document(answer, result.counting).spans(marker)
                 found[key] = Example(

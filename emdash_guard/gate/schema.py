@@ -75,15 +75,15 @@ class Decoding(StrictModel):
 
     @property
     def rounds(self) -> list[int]:
-        """Samples per prompt at each look that takes in every prompt."""
+        """The samples of each prompt after each round that asks every prompt."""
         if self.temperature == 0:
             return [1]
         most = self.max_samples or self.samples or 16
         return rounds(self.samples or 1, most)
 
     @property
-    def unhurried_samples(self) -> int:
-        """Per prompt in the first round, where nothing is saved by looking sooner."""
+    def first_whole_round(self) -> int:
+        """The samples of each prompt to start with, where smaller rounds would save nothing."""
         return self.samples or min(2, self.rounds[-1])
 
 
@@ -143,7 +143,7 @@ class SuiteSettings(StrictModel):
     counting: Counting = "prose"
     """`prose` counts punctuation as a reader would; `literal` counts code points."""
     unsettled: Policy = "estimate"
-    """What decides a result whose interval still spans its bound."""
+    """What decides a test whose interval still spans its bound after the last round."""
     max_unanswered: Share = 0.1
     """A test fails when more of its responses than this are blank, faulty or unreadable."""
     allow_answers: TextRules = Field(default_factory=list)

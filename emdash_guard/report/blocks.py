@@ -1,4 +1,7 @@
-"""What every report is made of, and how its figures and its untrusted text are written."""
+"""What every report is made of, and how its figures and its untrusted text are written.
+
+Every string in a `Page` is plain text, which `terminal.py`, `markdown.py` and `html.py` escape.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +16,9 @@ from emdash_guard.markers.built_in import BUILT_IN, RESERVED
 if TYPE_CHECKING:
     from emdash_guard.stats.intervals import Estimate
 
-# What every report is made of, as plain data. Every string is text: the renderers escape it.
-#
-# `terminal.py`, `markdown.py` and `html/` render a `Page`. Only the last draws plots.
-
 _CONTEXT, _MARKS_SHOWN, _PROMPT_SHOWN = 70, 4, 160
 
-Tone = Literal["plain", "good", "bad", "unsure", "muted", "strong", "published"]
+Tone = Literal["plain", "good", "bad", "unsure", "muted", "strong"]
 Kind = Literal["bound", "baseline", "reference"]
 
 
@@ -28,7 +27,7 @@ class Text:
     text: str
     tone: Tone = "plain"
     detail: str = ""
-    """Follows it, more faintly, as an interval does a figure."""
+    """Shown faintly after the text, such as the interval after a figure."""
 
 
 Cell = str | Text
@@ -36,7 +35,7 @@ Cell = str | Text
 
 @dataclass(frozen=True)
 class Command:
-    """One to copy and run."""
+    """A command for the user to copy and run."""
 
     purpose: str
     line: str
@@ -182,13 +181,13 @@ Block = Text | Command | Table | DotPlot | LinePlot | Grid | Passage | SideBySid
 
 @dataclass(frozen=True)
 class Section:
-    """One with no blocks is left out."""
+    """A section with no blocks is left out."""
 
     title: str
     blocks: Sequence[Block]
     intro: str = ""
     is_detail: bool = False
-    """Only the HTML has room for it."""
+    """Only the HTML report shows it."""
 
 
 @dataclass(frozen=True)

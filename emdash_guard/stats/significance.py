@@ -268,9 +268,6 @@ def _exact_p(ranks: list[float], signed_sum: float) -> float:
     return min(float(chances[np.abs(signed_sums) >= abs(signed_sum)].sum()), 1.0)
 
 
-# The stylometry study's test of two independent samples.
-
-
 def mann_whitney(a: ArrayLike, b: ArrayLike) -> tuple[float, float]:
     """The two-sided p of Mann and Whitney (1947), and the rank-biserial effect of Cureton (1956).
 

@@ -1,4 +1,4 @@
-"""Holding an estimate against a bound, over repeated looks."""
+"""Comparing an estimate with a bound, over several rounds of sampling."""
 
 import math
 from dataclasses import dataclass
@@ -29,9 +29,9 @@ class Bound:
 @dataclass(frozen=True)
 class Standing:
     holds: bool
-    """By the point estimate."""
+    """The estimate itself is within the bound."""
     settled: bool
-    """The whole interval agrees."""
+    """The whole interval is on the same side of the bound as the estimate."""
 
     def either(self, other: "Standing") -> "Standing":
         """The standing of "this holds, or that does"."""
@@ -50,23 +50,23 @@ def judge(estimate: Estimate, bound: Bound, *, exact: bool) -> Standing:
 
 
 def rounds(samples: int, max_samples: int) -> list[int]:
-    """Samples per prompt at each look: doubling, and ending on `max_samples`."""
-    looks = [samples]
-    while looks[-1] < max_samples:
-        looks.append(min(looks[-1] * 2, max_samples))
-    return looks
+    """The samples of each prompt after each round. They double, and end on `max_samples`."""
+    sizes = [samples]
+    while sizes[-1] < max_samples:
+        sizes.append(min(sizes[-1] * 2, max_samples))
+    return sizes
 
 
-def alpha_per_look(looks: int, checks: int) -> float:
-    """Bonferroni's split, which holds however the looks and checks depend on each other."""
-    return ERROR_RATE / (looks * checks)
+def alpha_per_round(rounds: int, checks: int) -> float:
+    """Bonferroni's split, which holds however the rounds and checks depend on each other."""
+    return ERROR_RATE / (rounds * checks)
 
 
-def alpha_if_unseen(look: int, looks: int) -> float:
-    """For the upper limit of a mark that is still unseen at look number `look`, counted from 1.
+def alpha_if_unseen(number: int, rounds: int) -> float:
+    """For the upper limit of a mark that is still unseen in round `number`, counted from 1.
 
-    Of the looks that find nothing, only the first to put that limit too low counts, and no look
-    before it could have erred, so it takes their shares. It takes the other checks' shares too,
-    since a wrong pass must get past the one check that is untrue (Berger, 1982).
+    Among rounds that find no mark, only the first whose limit is too low can give a wrong pass, so
+    that round may use the earlier rounds' shares of the error. It may use the other checks' shares
+    too, since a wrong pass must get past the one check that is untrue (Berger, 1982).
     """
-    return ERROR_RATE * look / looks
+    return ERROR_RATE * number / rounds

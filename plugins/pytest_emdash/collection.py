@@ -10,12 +10,12 @@ from emdash_guard.errors import EmdashError
 from emdash_guard.gate.cases import Case, is_meant_as_suite, load_suite
 from emdash_guard.report.blocks import printable
 from pytest_emdash import options
-from pytest_emdash.gate import (
+from pytest_emdash.session import (
     BROKEN_SUITES,
     SUITE_SIZES,
-    gate_of,
     model_is_recorded,
     no_model_message,
+    session_of,
 )
 
 
@@ -46,7 +46,7 @@ class SuiteItem(pytest.Item):
         self.case = case
 
     def runtest(self) -> None:
-        gate_of(self).check(self, self.case)
+        session_of(self).check(self, self.case)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, f"{self.name} in {self.path.name}"

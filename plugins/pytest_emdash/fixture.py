@@ -10,7 +10,7 @@ from emdash_guard.errors import InputError
 from emdash_guard.gate.cases import Case, Resolver
 from emdash_guard.gate.result import Result
 from emdash_guard.gate.schema import Decoding, Suite, SuiteSettings
-from pytest_emdash.gate import gate_of, model_is_recorded
+from pytest_emdash.session import model_is_recorded, session_of
 
 
 class Emdash:
@@ -18,11 +18,11 @@ class Emdash:
 
     def __init__(self, item: pytest.Item) -> None:
         self._item = item
-        self._gate = gate_of(item)
+        self._session = session_of(item)
 
     def check(self, **test: Any) -> list[Result]:
         """Run a test written with a suite's keys. It fails, and is reported, as a suite's would."""
-        return [self._gate.check(self._item, case) for case in self._cases(test)]
+        return [self._session.check(self._item, case) for case in self._cases(test)]
 
     def generate(self, prompts: str | Sequence[Any], **keys: Any) -> list[str]:
         """Each prompt's answers, in order. `keys` are a suite's settings and a decoding's keys."""
@@ -37,7 +37,7 @@ class Emdash:
             "rate": {"max": 0},
         }
         cases = self._cases(test | keys)
-        return [answer for case in cases for answer in self._gate.answers(self._item, case)]
+        return [answer for case in cases for answer in self._session.answers(self._item, case)]
 
     def _cases(self, test: dict[str, Any]) -> list[Case]:
         suite: dict[str, Any] = {

@@ -12,43 +12,81 @@ MODEL = "--emdash-model"
 _OPTIONS: dict[str, dict[str, Any]] = {
     "model": {
         "metavar": "MODEL",
-        "help": "Hub id, short name, folder, adapter, 'demo' or a file of recorded responses. "
-        "Also --model, where nothing else owns that.",
+        "help": "The model to test: a hub id, a short name, a folder, an adapter, 'demo', or a "
+        "file of recorded responses. --model works too, unless another plugin uses that flag.",
     },
     "endpoint": {"metavar": "URL", "help": "An OpenAI-compatible server, ending in /v1."},
-    "backend": {"metavar": "NAME", "help": "Default: the fastest that can run the tests."},
+    "backend": {
+        "metavar": "NAME",
+        "help": "How to run the model. The default is the fastest way that the tests allow.",
+    },
     "circuit": {
         "metavar": "FILE",
-        "help": "Mute this circuit's neurons ('demo' is shipped). For a server, also on, off "
-        "or a strength.",
+        "help": "Steer with this circuit file, or with 'demo'. For a server's own circuit, give "
+        "on, off or a strength.",
     },
     "guard": {
         "metavar": "MODE",
         "nargs": "?",
         "const": "on",
-        "help": "Guard the logits: ban, redirect, off, or with no mode the default.",
+        "help": "Keep dashes out while generating. MODE is ban (the default), redirect or off.",
     },
-    "words": {"metavar": "A,B", "action": "append", "help": "Guard these words and phrases."},
-    "markers": {"metavar": "FILE", "action": "append", "help": "Guard a markers file's words."},
-    "marker": {"metavar": "NAME", "action": "append", "help": "Guard this marker's words."},
-    "other-weights": {"action": "store_true", "help": "Steer with a circuit from other weights."},
-    "baseline": {"metavar": "RUN", "help": "Also fail on a rise over this folder or run.json."},
-    "all-samples": {"action": "store_true", "help": "Never stop early: for making a baseline."},
+    "words": {"metavar": "A,B", "action": "append", "help": "Keep these words and phrases out."},
+    "markers": {
+        "metavar": "FILE",
+        "action": "append",
+        "help": "Keep this markers file's words out.",
+    },
+    "marker": {"metavar": "NAME", "action": "append", "help": "Keep this marker's words out."},
+    "other-weights": {
+        "action": "store_true",
+        "help": "Accept a circuit that was mined on other weights.",
+    },
+    "baseline": {
+        "metavar": "RUN",
+        "help": "Also fail a test whose habit has risen since this earlier run.",
+    },
+    "all-samples": {
+        "action": "store_true",
+        "help": "Take max_samples in every test, and never stop early.",
+    },
     "plan": {"action": "store_true", "help": "Say what the run would cost, and send nothing."},
-    "max-requests": {"metavar": "N", "type": int, "help": "Send no more. What it stops, fails."},
+    "max-requests": {
+        "metavar": "N",
+        "type": int,
+        "help": "Send at most N requests. A test that needs more fails.",
+    },
     "out": {"metavar": "DIR", "help": "The run folder. Default: emdash-runs/<time>."},
     "cache": {"metavar": "DIR", "help": "Where responses are kept. Default: your user cache."},
-    "quick": {"action": "store_true", "help": "A smoke test: a few short responses a test."},
+    "quick": {
+        "action": "store_true",
+        "help": "Run a smoke test, with a few short responses for each test.",
+    },
     "device": {"metavar": "DEVICE", "help": "For a local model: auto, cpu, cuda, cuda:1..."},
     "dtype": {"metavar": "DTYPE", "help": "For a local model: auto, float32, bfloat16..."},
-    "batch-size": {"metavar": "N", "type": int, "help": "Responses generated at once locally."},
+    "batch-size": {
+        "metavar": "N",
+        "type": int,
+        "help": "How many responses a local model generates at once.",
+    },
     "trust-remote-code": {"action": "store_true", "help": "Run the model's own Python code."},
-    "api-key-env": {"metavar": "NAME", "help": "The key's variable. Default: OPENAI_API_KEY."},
-    "concurrency": {"metavar": "N", "type": int, "help": "Requests in flight. Default: 16."},
-    "timeout": {"metavar": "SECONDS", "type": float, "help": "For one request. Default: 300."},
+    "api-key-env": {
+        "metavar": "NAME",
+        "help": "The variable that holds the API key. Default: OPENAI_API_KEY.",
+    },
+    "concurrency": {
+        "metavar": "N",
+        "type": int,
+        "help": "How many requests to send at once. Default: 16.",
+    },
+    "timeout": {
+        "metavar": "SECONDS",
+        "type": float,
+        "help": "How long to wait for one request. Default: 300.",
+    },
     "reuse-endpoint": {
         "action": "store_true",
-        "help": "Reuse an endpoint's cached responses: you vouch that its model is unchanged.",
+        "help": "Reuse a server's cached responses. Use it only if its model has not changed.",
     },
     "served-as": {"metavar": "NAME", "help": "Accept answers that carry this model name."},
     "server-sampling": {
@@ -64,7 +102,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
 }
 _ALSO_CONFIGURABLE = ("model", "endpoint")
-# A key may be typed in place of its variable's name, and trust in remote code is given anew.
+# A run's record keeps these. It leaves out --emdash-api-key-env, where someone may type the key
+# itself, and --emdash-trust-remote-code, which must be given again each time.
 _FOR_THE_MODEL = (
     *("backend", "device", "dtype", "batch-size", "served-as", "server-sampling"),
     *("circuit", "other-weights", "guard", "words", "markers", "marker"),
@@ -93,6 +132,11 @@ def value(config: pytest.Config, name: str) -> Any:
     if given is None and name in _ALSO_CONFIGURABLE:
         return os.environ.get(f"EMDASH_{name.upper()}") or config.getini(f"emdash_{name}") or None
     return given
+
+
+def values(config: pytest.Config) -> dict[str, Any]:
+    names = (name.replace("-", "_") for name in _OPTIONS)
+    return {name: value(config, name) for name in names}
 
 
 def path(config: pytest.Config, name: str) -> Path | None:

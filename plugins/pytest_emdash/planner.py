@@ -14,8 +14,8 @@ from emdash_guard.model.request import Request
 from emdash_guard.report.blocks import Page, counted, printable
 from emdash_guard.report.plan import plan_page
 from pytest_emdash import options
-from pytest_emdash.gate import as_asked, backend_settings, case_of, uses_model
 from pytest_emdash.recorder import show
+from pytest_emdash.session import case_of, model_settings, run_settings, uses_model
 
 
 class Planner:
@@ -28,12 +28,12 @@ class Planner:
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
         if session.testsfailed:
             return None  # pytest reports the suites that did not load
-        asking = list(map(case_of, filter(uses_model, session.items)))
-        cases = [as_asked(self._config, case) for case in asking if case]
-        if others := len(asking) - len(cases):
+        settings, tests = run_settings(self._config), list(filter(uses_model, session.items))
+        cases = [settings.applied_to(case) for case in map(case_of, tests) if case]
+        if others := len(tests) - len(cases):
             self._notes.append(f"Not counted: {counted(others, 'Python test')} of the model.")
         try:
-            plan = self._plan(cases, needs_readings=bool(others))
+            plan = self._plan(cases, tests)
         except EmdashError as error:
             raise pytest.UsageError(printable(str(error))) from None
         self._page = plan_page(plan, options.value(self._config, "max_requests"), self._notes)
@@ -44,14 +44,13 @@ class Planner:
             terminalreporter.section("emdash-guard: the plan")
             show(self._page, terminalreporter)
 
-    def _plan(self, cases: Sequence[Case], *, needs_readings: bool) -> RunPlan:
+    def _plan(self, cases: Sequence[Case], tests: list[pytest.Item]) -> RunPlan:
         if not options.model(self._config):
             self._notes.append(
                 "No model was named, so this is the plan for a local one with nothing cached."
             )
             return plan_run(cases, list)
-        needs_readings |= any(case.test.assertion.reading for case in cases)
-        backend = open_backend(backend_settings(self._config, needs_readings=needs_readings))
+        backend = open_backend(model_settings(self._config, tests))
         if backend.name == "recorded":
             self._notes.append("These responses are recorded, so none is asked for.")
             return plan_run(cases, _none)

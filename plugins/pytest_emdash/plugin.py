@@ -36,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
         config.pluginmanager.register(Planner(config), "emdash-planner")
     elif options.model(config):
-        from pytest_emdash.session import start
+        from pytest_emdash.recorder import start
 
         start(config)
 

@@ -1,8 +1,8 @@
-"""Shows how far generation is, past pytest's capture and from inside an xdist worker."""
+"""Shows the progress of generation, even under pytest's capture or in an xdist worker."""
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from emdash_guard.model import progress
@@ -24,10 +24,10 @@ class ProgressLine:
         self._last_logged = time.monotonic()
 
     @contextmanager
-    def showing(self, line: Callable[[int, int], str]) -> Iterator[Callable[[int, int], None]]:
+    def showing(self) -> Iterator[None]:
         try:
             with progress.listen(self._write, every=0.2 if self._in_place else _LOG_EVERY_SECONDS):
-                yield lambda done, total: self._count(line(done, total))
+                yield
         finally:
             if self._in_place:
                 self._write("")
@@ -35,7 +35,8 @@ class ProgressLine:
     def close(self) -> None:
         self._stream.close()
 
-    def _count(self, text: str) -> None:
+    def count(self, text: str) -> None:
+        """Show a line that counts responses. It has its own pace, so other lines cannot hide it."""
         if self._in_place or time.monotonic() - self._last_logged >= _LOG_EVERY_SECONDS:
             self._last_logged = time.monotonic()
             self._write(text)

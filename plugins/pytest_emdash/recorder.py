@@ -1,46 +1,60 @@
-"""Gathers findings from test reports, writes the run folder and prints the table.
+"""Gathers findings from test reports, saves the run and prints its summary.
 
-It runs on the controller, so a worker that dies takes no finished result with it.
+It runs on xdist's controller, so a worker that dies takes no finished result with it.
 """
 
-import json
 import os
 from contextlib import ExitStack, suppress
-from datetime import UTC, datetime
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import pytest
 from rich.console import Console
 
-from emdash_guard.errors import EmdashError, InputError
-from emdash_guard.gate.result import Result
-from emdash_guard.gate.run_folder import (
-    KEPT_BASELINE_FILE,
-    BaselineUsed,
-    Run,
-    earlier_answers,
-    run_file,
-)
+from emdash_guard.backends.base import Backend
+from emdash_guard.backends.select import open_backend
+from emdash_guard.errors import EmdashError
+from emdash_guard.gate.baseline import read_baseline
+from emdash_guard.gate.run_folder import KEPT_BASELINE_FILE, RUNS_FOLDER, Findings, Run, RunLog
 from emdash_guard.model.checkpoint import recording
-from emdash_guard.records.responses import RUN_FILE
 from emdash_guard.report.blocks import Page, printable
-from emdash_guard.report.run.folder import (
-    begin_run,
-    check_folder,
-    holding,
-    responses_folder,
-    withdraw_pass,
-    write_run,
-)
+from emdash_guard.report.run.folder import RunFolder
 from emdash_guard.report.run.page import run_page
 from emdash_guard.report.terminal import print_page
 from pytest_emdash import options
-from pytest_emdash.gate import DISPATCH, GATE, RAN, RUNS_FOLDER
+from pytest_emdash.session import (
+    COLLECTED,
+    FINDINGS,
+    RAN,
+    SESSION,
+    OneWorker,
+    Session,
+    model_settings,
+    run_settings,
+)
 
 _LOG_WIDTH = 140
 _LISTING = ("collectonly", "showfixtures", "show_fixtures_per_test", "setuponly", "cacheshow")
+
+
+def start(config: pytest.Config) -> None:
+    """Register what a run with a model needs."""
+    plugins, baseline = config.pluginmanager, _baseline(config)
+    if not hasattr(config, "workerinput"):
+        plugins.register(Recorder(config, baseline), "emdash-recorder")
+    if plugins.has_plugin("xdist"):
+        plugins.register(OneWorker(), "emdash-one-worker")
+    config.stash[SESSION] = Session(config, baseline)
+    plugins.register(config.stash[SESSION], "emdash-gate")
+
+
+def _baseline(config: pytest.Config) -> Run | None:
+    if options.value(config, "baseline") == "":
+        raise pytest.UsageError("--emdash-baseline is empty. Give a run folder or its run.json.")
+    path = options.path(config, "baseline")
+    try:
+        return read_baseline(path) if path else None
+    except EmdashError as error:
+        raise pytest.UsageError(printable(f"--emdash-baseline: {error}")) from None
 
 
 def show(page: Page, reporter: pytest.TerminalReporter) -> None:
@@ -57,22 +71,18 @@ class Recorder:
     def __init__(self, config: pytest.Config, baseline: Run | None) -> None:
         self._config = config
         self._baseline = baseline
-        self._started = datetime.now(UTC)
+        settings, stored = run_settings(config), options.path(config, "baseline")
+        self._log = RunLog(options.model(config) or "", settings.quick, settings.all_samples)
         self._out = options.value(config, "out")
-        self._name = self._out or RUNS_FOLDER / f"{self._started:%Y%m%d-%H%M%S}-{os.getpid()}"
-        self._folder = config.invocation_params.dir / Path(self._name).expanduser()
-        stored = options.path(config, "baseline")
-        self._replaces_baseline = bool(
-            stored and run_file(stored).resolve() == (self._folder / RUN_FILE).resolve()
-        )
-        self._results: dict[str, Result] = {}
-        self._errors: dict[str, str] = {}
-        self._rows: dict[str, dict[str, Any]] = {}
-        self._judged: dict[str, str] = {}
-        self._held = ExitStack()
-        self._markers: str | None = None
+        self._name = self._out or RUNS_FOLDER / f"{self._log.started:%Y%m%d-%H%M%S}-{os.getpid()}"
+        path = config.invocation_params.dir / Path(self._name).expanduser()
+        self._folder = RunFolder(path, baseline, stored)
+        if baseline:
+            typed, is_replaced = options.value(config, "baseline"), self._folder.replaces_baseline
+            self._log.compare_with(baseline, typed, is_replaced=is_replaced)
+        self._lock = ExitStack()
         self._ran: set[str] = set()
-        self._latest: dict[str, Any] = {}
+        self._collected = 0
         self._run: Run | None = None
         self._notes = list(filter(None, [options.model_path_warning(config)]))
         self._reruns_failures = False
@@ -86,40 +96,24 @@ class Recorder:
         if not self._out or self._only_lists:
             return
         try:
-            check_folder(self._folder, self._recording())
-            self._held.enter_context(holding(self._folder))
-            replaced = self._baseline if self._replaces_baseline else None
-            begin_run(self._folder, self._record(finished=False), replaced)
+            unfinished = self._record(passed=False, finished=False)
+            self._lock.enter_context(self._folder.claimed(unfinished, self._recorded_file()))
         except EmdashError as error:
             raise pytest.UsageError(printable(f"--emdash-out: {error}")) from None
-
-    def pytest_unconfigure(self) -> None:
-        self._held.close()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if getattr(report, RAN, False):
             self._ran.add(report.nodeid)
-        if not hasattr(report, DISPATCH):
-            return
-        self._latest = json.loads(vars(report).pop(DISPATCH))
-        for number, result in enumerate(self._latest["results"], start=1):
-            # A Python test may run several checks.
-            key = report.nodeid if number == 1 else f"{report.nodeid}#{number}"
-            self._results[key] = Result.model_validate_json(result)
-        self._markers = self._latest["markers"] or self._markers
-        if self._latest["error"]:
-            self._errors[report.nodeid] = self._latest["error"]
-        if self._latest["judged"]:
-            self._judged[report.nodeid] = self._latest["judged"]
-        for row in self._latest["rows"]:
-            self._rows.setdefault(row["id"], row | {"tests": []})["tests"].append(report.nodeid)
+        if hasattr(report, FINDINGS):
+            self._log.add(report.nodeid, Findings.from_json(vars(report).pop(FINDINGS)))
+            self._collected = getattr(report, COLLECTED)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._latest:
-            if self._baseline and not self._results and not session.exitstatus:
+        if self._log.has_findings:
+            if self._baseline and not self._log.results and not session.exitstatus:
                 self._notes.append("No test was compared with the baseline: none ran a check.")
                 session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
-            self._finish(session)
+            self._save(session)
         elif session.exitstatus == pytest.ExitCode.OK and not self._only_lists:
             self._notes.append("No test used the model. Suite files end in .suite.yaml.")
             # A model in the config file is there for every run, and so is only a default.
@@ -137,99 +131,58 @@ class Recorder:
         for note in self._notes:
             terminalreporter.write_line(printable(note))
 
-    @property
-    def _has_rows(self) -> bool:
-        return bool(self._rows or self._judged)
+    def pytest_unconfigure(self) -> None:
+        self._lock.close()
 
-    def _recording(self) -> Path | None:
-        """A model that cannot be found is each test's error, not this check's."""
-        with suppress(EmdashError):
-            if not options.value(self._config, "endpoint"):
-                return recording(options.model(self._config) or "")
-        return None
-
-    def _finish(self, session: pytest.Session) -> None:
-        # pytest exits with 0 on a failure that was marked as expected.
-        green = all(result.passed for result in self._results.values()) and not self._errors
-        passed = green and session.exitstatus == pytest.ExitCode.OK
+    def _save(self, session: pytest.Session) -> None:
+        # pytest exits with 0 on a failure that was marked as expected, so both must agree.
+        passed = self._log.passed and session.exitstatus == pytest.ExitCode.OK
         self._run = self._record(passed=passed, partial=self._partial())
-        if not (self._has_rows or self._out):
+        if not (self._log.has_rows or self._out):
             return
-        logged = self._config.stash[GATE].logged_rows(self._judged) if self._judged else ()
-        rows = chain(self._rows.values(), logged) if self._has_rows else None
         try:
-            write_run(self._folder, self._run, rows, self._markers)
-            self._add_new_habits(self._run)
+            self._folder.save(self._run, self._log, self._recorded_backend())
         except EmdashError as error:
             self._notes.append(f"error: {error}")
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
-            if passed:
-                self._run = self._run.model_copy(update={"passed": False, "saved": False})
-                withdraw_pass(self._folder, self._run)
+            self._run = self._run.unsaved()
             return
         self._is_saved = True
         self._notes.append(f"Run saved in {self._name}, with report.html")
-        if self._replaces_baseline:
+        if self._folder.replaces_baseline:
             advances = passed and not self._run.partial
             fate = "is replaced, and kept" if advances else "stays the baseline,"
             self._notes.append(f"The run that was there {fate} as {KEPT_BASELINE_FILE}.")
 
-    def _add_new_habits(self, run: Run) -> None:
-        """After the verdict is stored, since the search takes a while and decides nothing."""
-        stored = options.path(self._config, "baseline")
-        if not (self._baseline and run.baseline and stored and self._has_rows):
-            return
-        from emdash_guard.report.run.folder import new_habits
-
-        kept = responses_folder(run_file(stored).parent, self._baseline)
-        with suppress(InputError):  # the search for habits names what is wrong with them
-            run.baseline.examples.update(earlier_answers(run, self._folder, kept) if kept else {})
-        run.baseline.new_habits.extend(new_habits(run, self._folder, kept))
-        write_run(self._folder, run)
-
-    def _record(self, *, passed: bool = False, **outcome: Any) -> Run:
-        backend = self._latest.get("backend", {})
-        return Run(
-            started=self._started,
-            model=options.model(self._config) or "",
-            backend=backend,
-            quick=bool(options.value(self._config, "quick")),
+    def _record(self, *, passed: bool, finished: bool = True, partial: str | None = None) -> Run:
+        config = self._config
+        chosen = {"-k": config.getoption("keyword"), "-m": config.getoption("markexpr")}
+        paths = config.args if config.args_source.name == "ARGS" else ["."]
+        filters = (word for flag, text in chosen.items() if text for word in (flag, text))
+        return self._log.record(
             passed=passed,
-            generated=self._latest.get("generated", 0),
-            reused=self._latest.get("reused", 0),
-            all_samples=bool(options.value(self._config, "all_samples")),
-            spent=self._latest.get("spent"),
-            arguments=self._selection(),
-            model_options=options.for_the_model(self._config, backend.get("endpoint")),
-            results=self._results,
-            errors=self._errors,
-            baseline=self._baseline_used(),
-            **outcome,
+            finished=finished,
+            partial=partial,
+            arguments=[*paths, *filters],
+            model_options=options.for_the_model(config, self._log.backend.get("endpoint")),
         )
 
-    def _selection(self) -> list[str]:
-        chosen = {"-k": self._config.getoption("keyword"), "-m": self._config.getoption("markexpr")}
-        paths = self._config.args if self._config.args_source.name == "ARGS" else ["."]
-        return [*paths, *(word for flag, text in chosen.items() if text for word in (flag, text))]
-
     def _partial(self) -> str | None:
-        ran, tests = len(self._ran), self._latest["tests"]
+        ran, tests = len(self._ran), self._collected
         # --lf does not even collect the files in which nothing failed.
         if self._reruns_failures:
             return "--lf ran only the tests that failed last time, perhaps on another model"
         return f"{ran} of the {tests} tests that were collected ran" if ran < tests else None
 
-    def _baseline_used(self) -> BaselineUsed | None:
-        if self._baseline is None:
-            return None
-        ran = {(r.suite, r.test, r.decoding) for r in self._results.values()}
-        stored = {(r.suite, r.test, r.decoding) for r in self._baseline.results.values()}
-        return BaselineUsed(
-            path=options.value(self._config, "baseline"),
-            model=self._baseline.model,
-            started=self._baseline.started,
-            unused=len(stored - ran),
-            kept=self._replaces_baseline,
-            all_samples=self._baseline.all_samples,
-            model_options=self._baseline.model_options,
-        )
+    def _recorded_file(self) -> Path | None:
+        """A model that cannot be found is reported by each test, and not here."""
+        with suppress(EmdashError):
+            if not options.value(self._config, "endpoint"):
+                return recording(options.model(self._config) or "")
+        return None
+
+    def _recorded_backend(self) -> Backend | None:
+        """Under xdist a worker read the file of replies, so the controller reads it again."""
+        if runner := self._config.stash[SESSION].runner:
+            return runner.backend
+        return open_backend(model_settings(self._config)) if self._log.judged else None

@@ -5,7 +5,7 @@ import pytest
 
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.generate import ResponseGenerator
-from emdash_guard.backends.recorded import RecordedReply
+from emdash_guard.backends.recorded import RecordedRow
 from emdash_guard.backends.select import open_backend
 from emdash_guard.errors import InputError, RequestError
 from emdash_guard.model.request import Sampling
@@ -102,7 +102,7 @@ def test_two_models_are_refused_until_one_is_chosen(recorded, tmp_path):
 
 def test_each_row_is_matched_once_however_many_samples_are_asked(recorded, monkeypatch):
     matched = []
-    monkeypatch.setattr(RecordedReply, "answers", lambda row, *_: not matched.append(row))
+    monkeypatch.setattr(RecordedRow, "answers", lambda row, *_: not matched.append(row))
     backend = recorded(*({"prompt": "p", "response": str(n)} for n in range(500)))
     got = responses(backend, [ask("p", sample=n) for n in range(500)])
     assert ([int(response.answer) for response in got], len(matched)) == (list(range(500)), 500)

@@ -14,11 +14,11 @@ from benchmarks.verdict_errors import (
     settled_wrongly,
 )
 from emdash_guard.gate.assertions import ComplianceAssertion, RateAssertion
-from emdash_guard.gate.running import decide
+from emdash_guard.gate.decision import decide
 from emdash_guard.stats.intervals import Tally
 
 PROHIBITION = ComplianceAssertion(instruction="-", max_share=0.03, min_reduction=0.8, floor=2)
-LOOKS = [0.5, 1, 2, 4, 8, 16]
+ROUNDS = [0.5, 1, 2, 4, 8, 16]
 
 
 @pytest.mark.parametrize("habit", ["even", "both"])
@@ -46,35 +46,35 @@ def test_a_clear_model_is_settled_in_the_first_round(rate):
     assert decision.passed("fail") == (rate == 0)
 
 
-def settles_as_a_pass(look, answers, marked):
-    """At this look alone, where every answer without the instruction has marks."""
+def settles_as_a_pass(size, answers, marked):
+    """In this round alone, where every answer without the instruction has marks."""
 
     def tally(marks):
         return Tally.of(marks, [2000] * answers, range(answers))
 
     instructed = tally([1] * marked + [0] * (answers - marked))
     tallies = {"neutral": tally([20] * answers), "instructed": instructed}
-    decision = decide(
-        PROHIBITION, LOOKS, lambda at, _: tallies if at == look else None, greedy=False
-    )
+    decision = decide(PROHIBITION, tallies, ROUNDS, size, greedy=False)
     return decision.settled and decision.passed("fail")
 
 
-def test_an_unseen_mark_takes_the_error_that_earlier_looks_could_not_spend():
-    # 0.97 ** 143 is 1.28%, and 0.97 ** 144 is under a half of 2.5%.
-    assert [settles_as_a_pass(2, answers, 0) for answers in (143, 144)] == [False, True]
-    assert not settles_as_a_pass(1, 144, 0)
+def test_a_model_with_no_mark_passes_on_fewer_answers_in_a_later_round():
+    def fewest(size):
+        return next(n for n in range(10, 400) if settles_as_a_pass(size, n, 0))
+
+    needed = list(map(fewest, ROUNDS))
+    assert needed == sorted(set(needed), reverse=True)
 
 
 @pytest.mark.parametrize("prompts", [10, 16, 22, 34, 36, 72, 80, 158, 360])
 def test_the_exact_chance_of_a_wrong_pass_is_within_half_the_error_rate(prompts):
-    """The sizes include those at which some look only just passes on no marks."""
+    """The sizes include those at which some round only just passes on no marks."""
     still_open, asked, wrong = np.array([1.0]), 0, 0.0
-    for look in LOOKS:
-        answers = int(look * prompts)
+    for size in ROUNDS:
+        answers = int(size * prompts)
         new = binom.pmf(range(answers - asked + 1), answers - asked, PROHIBITION.max_share)
         still_open, asked = np.convolve(still_open, new), answers
-        passing = next(k for k in range(answers) if not settles_as_a_pass(look, answers, k))
+        passing = next(k for k in range(answers) if not settles_as_a_pass(size, answers, k))
         wrong += still_open[:passing].sum()
         still_open[:passing] = 0
     assert 0 < wrong <= 0.025

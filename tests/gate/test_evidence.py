@@ -1,6 +1,7 @@
 """Responses that are no ground for a pass, and those that must stay one."""
 
 import random
+from pathlib import Path
 
 import pytest
 
@@ -190,7 +191,7 @@ def test_ordinary_answers_are_evidence(tmp_path, answer):
 def test_a_few_are_left_out_and_shown_beside_the_verdict(judge):
     result = judge(lambda n, p: p if n < 2 else CLEAN, live=True)
     assert (result.passed, result.groups[0].answers) == (True, 18)
-    assert list(wording.caveats(result).values()) == ["2 set aside: echo"]
+    assert list(wording.caveats(result).values()) == ["2 excluded: echo"]
 
 
 def test_a_rule_never_hides_a_mark(judge):
@@ -221,7 +222,7 @@ def test_a_logs_failed_rows_are_reported_and_its_replies_judged(judge, failed, s
     row = {"response": "It was a", "finish_reason": "content_filter"}
     result = judge(lambda n, p: row if n < failed else CLEAN, settings)
     assert (result.passed, result.answers) == (passed, 20 - failed)
-    assert wording.caveats(result)["responses set aside"] == f"{failed} set aside: fault"
+    assert wording.caveats(result)["responses excluded"] == f"{failed} excluded: fault"
 
 
 def test_a_live_model_may_leave_only_a_tenth_unanswered(judge):
@@ -294,6 +295,12 @@ def real_chat_models():
     yield "gpt-oss", list(read_responses(study_file("shaberi_ja_gpt-oss-20b_harmony.jsonl")))
 
 
+@pytest.mark.parametrize("name", ["smollm2-360m", "smollm3-3b_instructions"])
+def test_the_rules_fail_no_model_whose_answers_we_recorded(name):
+    rows = read_responses(Path(__file__).parents[2] / "benchmarks/recorded" / f"{name}.jsonl")
+    assert sorted_out([(row.prompt, row.answer, row.truncated) for row in rows]).lack() is None
+
+
 def test_a_real_log_in_which_half_the_requests_failed_is_judged(tmp_path):
     (tmp_path / "it.suite.yaml").write_text("tests: [{name: it, rate: {max: 9}}]")
     [result] = results(tmp_path / "it.suite.yaml", study_file("slopscore_claude-sonnet-4-5.json"))
@@ -305,4 +312,4 @@ def test_the_rules_fail_no_real_chat_model():
         # As the gate would have them: whole, and cut at about 256 and 48 tokens.
         for length in (None, 1000, 200):
             drawn = [(r.prompt, r.answer[:length], bool(length)) for r in rows if r.answer]
-            assert sorted_out(drawn).shortfall() is None, (name, length)
+            assert sorted_out(drawn).lack() is None, (name, length)

@@ -53,8 +53,10 @@ def test_an_unchanged_model_passes_and_says_what_it_could_see(project):
     suite(stored(project, model="dashed").path / "suites", ASKED[::-1], TESTS)
     run = gate(project, "dashed")
     assert run.ret == 0
-    run.stdout.fnmatch_lines(["*from the baseline's 2.35 to 2.35: no rise was shown*"])
-    assert gate(project, "clean").ret == 0
+    run.stdout.fnmatch_lines(["*rate is 2.35, as in the baseline*"])
+    lower = gate(project, "clean")
+    assert lower.ret == 0
+    lower.stdout.fnmatch_lines(["*rate is down from 2.35 to 0.00"])
 
 
 @pytest.mark.parametrize(("setting", "code"), [("", 1), ("baseline_tolerance: 100%", 0)])

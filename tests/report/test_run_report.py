@@ -89,17 +89,21 @@ def test_sections_follow_the_verdicts_and_appear_only_with_their_data(found):
         "Verdicts",
         "Responses",
         "Rates against bounds",
-        "Beside published figures",
-        "Categories and the cliff",
-        "Instruction ladder",
-        "Priming square",
+        "Rates by category",
+        "Effect of each instruction",
+        "Effect of mentioning a mark",
         "Evidence",
     ]
-    for words in ("FAIL: 1 failed", "by category", "Phi-4, published", "colon named"):
+    for words in ("FAIL: 1 failed", "by category", "colon named"):
         assert words in page.text
     assert set(page.first_texts("mark")) == {"—"}
     alone = Parsed(render_page(run_page(as_run(found[2:3]))))
-    assert alone.first_texts("h2") == ["Verdicts", "Responses", "Instruction ladder", "Evidence"]
+    assert alone.first_texts("h2") == [
+        "Verdicts",
+        "Responses",
+        "Effect of each instruction",
+        "Evidence",
+    ]
 
 
 def test_the_page_loads_nothing_and_holds_text_as_text(found):

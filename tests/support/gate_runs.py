@@ -7,10 +7,9 @@ from contextlib import closing
 from pathlib import Path
 
 from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.generate import ResponseGenerator
 from emdash_guard.backends.select import open_backend
 from emdash_guard.gate.cases import load_suite
-from emdash_guard.gate.running import run_case
+from emdash_guard.gate.runner import Runner, RunSettings
 from tests.support.loopback import LoopbackServer, prompt_of
 
 CLEAN = "A calm and ordinary sentence, with nothing odd about it. " * 7
@@ -65,8 +64,8 @@ def live_results(suite_path, reply):
 
 
 def _results(cases, backend, cache):
-    with closing(ResponseGenerator(backend, cache)) as generator:
-        return [run_case(case, backend, generator.respond) for case in cases]
+    with closing(Runner(backend, cases, RunSettings(cache=cache))) as runner:
+        return [runner.run(case) for case in cases]
 
 
 def in_turn_by_prompt(answers):

@@ -98,9 +98,7 @@ class Engine:
         name, request, tokens = next(self._names), row.request, [*row.prompt.tokens, *row.tokens]
         limit = request.max_tokens - row.phases.count(Phase.ANSWER)
         may_reason = not row.tokens and self._controls.is_likely_to_reason(tokens)
-        if (
-            may_reason or row.phase is not Phase.ANSWER
-        ):  # the row keeps to the two budgets
+        if may_reason or row.phase is not Phase.ANSWER:  # the row keeps to the two budgets
             limit += request.reasoning_tokens
         parameters = SamplingParams(
             **vars(effective(request.sampling)),

@@ -29,9 +29,9 @@ _NAMES = {
 
 
 def findings_section(run: Run) -> Section:
-    """One finding for each habit, from the test that shows it best."""
+    """Give one finding for each habit, from the test that shows it best."""
     habits: dict[str, list[tuple[str, Result]]] = {}
-    for key, result in sorted(run.results.items(), key=lambda item: _plainness(item[1])):
+    for key, result in sorted(run.results.items(), key=lambda item: _priority(item[1])):
         if not result.passed:
             habits.setdefault(_habit(result), []).append((key, result))
     blocks: list[Block] = []
@@ -67,7 +67,7 @@ def _habit(result: Result) -> str:
     return "dashes" if marker and marker.guarded else result.marker
 
 
-def _plainness(result: Result) -> tuple[object, ...]:
+def _priority(result: Result) -> tuple[object, ...]:
     kinds = ("share", "rate", "compliance", "cliff")
     kind = kinds.index(result.assertion) if result.assertion in kinds else len(kinds)
     overshoot = max((c.estimate / c.max for c in result.checks if c.max), default=0)
@@ -243,10 +243,10 @@ def _new_baseline(run: Run) -> Iterator[Command]:
     out = "--emdash-out=new-baseline"
     stored = Path(run.baseline.path)
     stored = stored.parent if stored.name.endswith(".json") else stored
-    purpose = "If the last release was asked the same prompts, check its saved replies again"
+    purpose = "If the last release answered the same prompts, check its saved replies again"
     yield _command(purpose, *_pytest(run, stored), out)
     asking = [*_pytest(run, run.baseline.model), *run.baseline.model_options]
-    yield _command("Or else ask it anew", *asking, "--emdash-all-samples", out)
+    yield _command("Or else ask it again", *asking, out)
 
 
 def _pytest(run: Run, model: object) -> list[str]:

@@ -9,11 +9,18 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from emdash_guard.analysis.discover.habits import discover
+from emdash_guard.backends.base import Backend
 from emdash_guard.config.markers import read_markers
-from emdash_guard.errors import InputError
+from emdash_guard.errors import EmdashError, InputError
 from emdash_guard.files import require_own, require_writable, write_file, write_lines, write_report
-from emdash_guard.gate.run_folder import KEPT_BASELINE_FILE, Run, read_run
+from emdash_guard.gate.run_folder import (
+    KEPT_BASELINE_FILE,
+    Run,
+    RunLog,
+    earlier_answers,
+    read_run,
+    run_file,
+)
 from emdash_guard.markers.built_in import with_built_in
 from emdash_guard.records.responses import (
     MARKERS_FILE,
@@ -23,37 +30,103 @@ from emdash_guard.records.responses import (
     responses_file,
     run_markers,
 )
-from emdash_guard.report import html as page
-from emdash_guard.report.discover import conclusion, habit_rates, habit_title
+from emdash_guard.report import html
 from emdash_guard.report.markdown import TITLE, render_markdown
 from emdash_guard.report.run.page import run_page
 
-# Writing a run's folder, without losing anything that was there.
-
+_MOST_NAMED = 5
 _EARLIER = "earlier"
 _MARKERS_HEADER = "# The markers of this run."
 _RUN = r'\A\{\s*"format": \d+,\s*"emdash_guard"'
 _SIGNATURES = {
     "report.md": rf"\A{TITLE}",
-    "report.html": page.SIGNATURE,
+    "report.html": html.SIGNATURE,
     RESPONSES_FILE: r'\A\{"id": "[0-9a-f]{16}", "prompt": ',
     MARKERS_FILE: rf"\A{_MARKERS_HEADER}",
     RUN_FILE: _RUN,
 }
 
 
-def check_folder(folder: Path, recorded: Path | None) -> None:
-    """Refuse now a folder that a run could not be written in, or only at a loss."""
-    require_writable(folder)
-    if recorded and responses_file(recorded).resolve() == (folder / RESPONSES_FILE).resolve():
-        raise InputError(f"this run reads {folder / RESPONSES_FILE}, and would replace it.")
-    for name, signature in (_SIGNATURES | {KEPT_BASELINE_FILE: _RUN}).items():
-        require_own(folder / name, signature)
+class RunFolder:
+    """Where a run is saved. `baseline_path` is where its baseline was read from."""
+
+    def __init__(
+        self, path: Path, baseline: Run | None = None, baseline_path: Path | None = None
+    ) -> None:
+        self.path = path
+        self._baseline = baseline
+        self._baseline_file = baseline_path and run_file(baseline_path)
+        self.replaces_baseline = bool(
+            self._baseline_file and self._baseline_file.resolve() == (path / RUN_FILE).resolve()
+        )
+
+    @contextmanager
+    def claimed(self, unfinished: Run, recorded: Path | None) -> Iterator[None]:
+        """Check the folder before any work, and keep other runs out of it until this one ends.
+
+        `recorded` is the file of responses that the run reads, if it reads one.
+        """
+        folder = self.path
+        require_writable(folder)
+        if recorded and responses_file(recorded).resolve() == (folder / RESPONSES_FILE).resolve():
+            raise InputError(f"this run reads {folder / RESPONSES_FILE}, and would replace it.")
+        for name, signature in (_SIGNATURES | {KEPT_BASELINE_FILE: _RUN}).items():
+            require_own(folder / name, signature)
+        with _locked(folder):
+            if self._baseline and self.replaces_baseline:
+                write_file(folder / KEPT_BASELINE_FILE, self._baseline.model_dump_json(indent=1))
+            self._move_last_run(unfinished)
+            # A run that is killed then leaves "no verdict", and never an earlier run's verdict.
+            write_run(folder, unfinished)
+            yield
+
+    def save(self, run: Run, log: RunLog, backend: Backend | None) -> None:
+        """If this fails, no file is left that says the run passed."""
+        try:
+            write_run(self.path, run, log.rows(backend) if log.has_rows else None, log.markers)
+            if log.has_rows:
+                self._add_new_habits(run)
+        except EmdashError:
+            if run.passed:
+                for name in (RUN_FILE, "report.md", "report.html"):
+                    with suppress(OSError):
+                        (self.path / name).unlink()
+                with suppress(InputError):
+                    write_run(self.path, run.unsaved())
+            raise
+
+    def _move_last_run(self, unfinished: Run) -> None:
+        try:
+            last: Run | None = read_run(self.path)
+        except InputError:
+            last = None
+        found = [self.path / name for name in _SIGNATURES if (self.path / name).exists()]
+        if found and (last is None or last.results or self.path / RESPONSES_FILE in found):
+            earlier = _earlier_folder(self.path, last or unfinished)
+            while earlier.exists():
+                earlier = earlier.with_name(f"{earlier.name}+")
+            try:
+                earlier.mkdir(parents=True)
+                for path in found:
+                    path.rename(earlier / path.name)
+            except OSError as error:
+                message = f"Cannot move the last run to {earlier}: {error.strerror}."
+                raise InputError(message) from error
+
+    def _add_new_habits(self, run: Run) -> None:
+        """This comes after the verdict is stored, since it takes a while and decides nothing."""
+        if not (self._baseline and self._baseline_file and run.baseline):
+            return
+        kept = _responses_folder(self._baseline_file.parent, self._baseline)
+        with suppress(InputError):  # The search for habits reports what is wrong with them.
+            run.baseline.examples.update(earlier_answers(run, self.path, kept) if kept else {})
+        run.baseline.new_habits.extend(_new_habits(run, self.path, kept))
+        write_run(self.path, run)
 
 
 @contextmanager
-def holding(folder: Path) -> Iterator[None]:
-    """Keep other runs out of a folder. The system lets go of it if this process is killed."""
+def _locked(folder: Path) -> Iterator[None]:
+    """The system releases the lock if this process is killed."""
     lock = FileLock(folder / ".lock", blocking=False)
     try:
         lock.acquire()
@@ -71,31 +144,6 @@ def holding(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def begin_run(folder: Path, unfinished: Run, baseline: Run | None) -> None:
-    """Move the last run aside, so that one that is killed leaves no verdict but its own.
-
-    `baseline` is given when the last run is this one's baseline.
-    """
-    if baseline:
-        write_file(folder / KEPT_BASELINE_FILE, baseline.model_dump_json(indent=1))
-    try:
-        last: Run | None = read_run(folder)
-    except InputError:
-        last = None
-    found = [folder / name for name in _SIGNATURES if (folder / name).exists()]
-    if found and (last is None or last.results or folder / RESPONSES_FILE in found):
-        aside = _aside(folder, last or unfinished)
-        while aside.exists():
-            aside = aside.with_name(f"{aside.name}+")
-        try:
-            aside.mkdir(parents=True)
-            for path in found:
-                path.rename(aside / path.name)
-        except OSError as error:
-            raise InputError(f"Cannot move the last run to {aside}: {error.strerror}.") from error
-    write_run(folder, unfinished)
-
-
 def write_run(
     folder: Path, run: Run, rows: Iterable[dict[str, Any]] | None = None, markers: str | None = None
 ) -> None:
@@ -109,52 +157,45 @@ def write_run(
     write_reports(folder / RUN_FILE, run)
 
 
-def withdraw_pass(folder: Path, unsaved: Run) -> None:
-    """Leave no file that says PASS for a run that could not be written whole."""
-    for name in (RUN_FILE, "report.md", "report.html"):
-        with suppress(OSError):
-            (folder / name).unlink()
-    with suppress(InputError):
-        write_run(folder, unsaved)
-
-
 def write_reports(stored_at: Path, run: Run) -> tuple[Path, Path]:
     """Several runs may share a folder under other names, so their reports take those names."""
     stem = "report" if stored_at.name == RUN_FILE else f"{stored_at.stem}.report"
-    html, summary = stored_at.with_name(f"{stem}.html"), stored_at.with_name(f"{stem}.md")
+    page, summary = stored_at.with_name(f"{stem}.html"), stored_at.with_name(f"{stem}.md")
     require_own(summary, _SIGNATURES["report.md"])
     folder = stored_at.parent if (stored_at.parent / RESPONSES_FILE).is_file() else None
     report = run_page(run, folder and as_typed(folder))
-    page.write_page(html, report)
+    html.write_page(page, report)
     write_report(summary, render_markdown(report))
-    return html, summary
+    return page, summary
 
 
 def as_typed(path: Path) -> Path:
-    """From here, if it lies below."""
+    """The path from the working directory, if it lies inside that."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
-def responses_folder(folder: Path, run: Run) -> Path | None:
+def _responses_folder(folder: Path, run: Run) -> Path | None:
     """Where the responses of a run that was written in this folder are, if they were kept."""
-    for place in (folder, _aside(folder, run)):
+    for place in (folder, _earlier_folder(folder, run)):
         with suppress(InputError):
             if read_run(place).started == run.started and (place / RESPONSES_FILE).is_file():
                 return place
     return None
 
 
-def _aside(folder: Path, run: Run) -> Path:
+def _earlier_folder(folder: Path, run: Run) -> Path:
     return folder / _EARLIER / f"{run.started:%Y%m%d-%H%M%S-%f}"
 
 
-# What a run overuses against its baseline, and none of its tests counts.
+def _new_habits(run: Run, folder: Path, baseline: Path | None) -> Iterator[str]:
+    """Sentences on what the run overuses against its baseline, and none of its tests counts.
 
-_MOST_NAMED = 5
+    `baseline` is the folder with the baseline's responses, if they were kept.
+    """
+    # Only a run that has a baseline pays for importing these.
+    from emdash_guard.analysis.discover.habits import discover
+    from emdash_guard.report.discover import conclusion, habit_rates, habit_title
 
-
-def new_habits(run: Run, folder: Path, baseline: Path | None) -> Iterator[str]:
-    """Sentences. `baseline` is the folder with the baseline's responses, if they were kept."""
     if baseline is None:
         yield "New habits were not looked for: that needs the baseline's whole run folder."
         return

@@ -11,9 +11,8 @@ from emdash_guard.report.run import verdicts, wording
 from emdash_guard.report.run.findings import findings_section, next_section
 from emdash_guard.report.run.plots import (
     categories_section,
-    ladder_section,
-    priming_section,
-    published_section,
+    instructions_section,
+    mentions_section,
     rates_section,
 )
 from emdash_guard.report.run.verdicts import footnotes
@@ -32,10 +31,9 @@ def run_page(run: Run, folder: Path | None = None, *, every_row: bool = False) -
             "The most heavily marked answers of each test. The rest are in responses.jsonl.",
         ),
         rates_section(results),
-        published_section(results),
         categories_section(results),
-        ladder_section(results),
-        priming_section(results),
+        instructions_section(results),
+        mentions_section(results),
         Section(
             "Evidence", [Folded("Each verdict in words", [_evidence(results)])] * bool(results)
         ),

@@ -16,123 +16,11 @@ from emdash_guard.report.blocks import (
     Kind,
     Section,
     Shade,
-    Table,
-    Text,
     Tone,
     spread,
 )
 from emdash_guard.report.run import verdicts, wording
 from emdash_guard.stats.intervals import Estimate
-
-# Figures that two studies report for known models. None was measured with this tool.
-
-CAVEAT = (
-    "Published figures come from two outside studies, one of the em dash's neurons and one of "
-    "stylometry before and after instruction tuning. They used other prompts, and were not "
-    "measured with this tool: compare loosely."
-)
-
-PROMPT_SETS = ("general", "dash-prone", "conversational")
-EM_DASHES = {
-    "gpt-oss-20b": ((1.45, 0.31), (2.52, 0.237), (2.36, 0.472)),
-    "Qwen3-8B": ((0.71, 0.137), (1.78, 0.153), (2.99, 0.467)),
-    "Phi-4": ((0.13, 0.043), (0.17, 0.02), (0.53, 0.144)),
-    "R1-0528-Qwen3-8B": ((0.10, 0.034), (0.08, 0.027), (0.09, 0.067)),
-    "Qwen3-8B-Base": ((0.06, 0.013), (0.24, 0.027), (0.12, 0.022)),
-    "Llama-3.1-8B-Instruct": ((0.0, 0.0), (0.0, 0.0), (0.0, 0.0)),
-}
-"""For each prompt set: the rate per 1,000 characters, and the share of responses with one."""
-
-ESSAY_MODELS = ("Llama 3 8B", "Qwen3-8B", "Gemma 3 27B")
-ESSAYS = {
-    "dash": (0.0, 4.3, 6.4),
-    "colon": (1.2, 0.5, 5.8),
-    "semicolon": (0.3, 0.2, 2.0),
-    "bullet": (0.0, 3.9, 0.0),
-    "heading": (0.0, 0.0, 4.9),
-    "bold": (0.0, 5.6, 1.3),
-}
-"""Per 1,000 words of the instruction-tuned models' English essays, counted literally."""
-
-CLIFF = {"punchy": 6.26, "plain": 0.0}
-"""Qwen3-8B's em dashes per 1,000 characters on matched briefs."""
-
-LADDER = (
-    "Published, for Qwen3-8B: a prohibition removes 80% of em dashes, asking for plain prose "
-    "removes all, merely mentioning the mark triples them, and neutral suffixes change nothing."
-)
-PRIMING = (
-    "Published, for five models: naming the em dash without showing it raises the rate most, "
-    "and naming the semicolon mostly lowers it."
-)
-
-
-# This run's figures beside those published for known models.
-
-
-def published_section(results: list[Result]) -> Section:
-    """Only tests that ask their prompts plainly measure what the studies did."""
-    plain = [
-        result
-        for result in results
-        if result.assertion in ("rate", "share") and result.conditions.get("format") == "chat"
-        if result.checks and result.has_marks
-    ]
-    blocks = [*_em_dashes(plain), *_essays(plain)]
-    return Section("Beside published figures", blocks, CAVEAT)
-
-
-def _em_dashes(results: list[Result]) -> Iterator[Block]:
-    own = [r for r in results if (r.marker, r.per) == ("em_dash", "chars")]
-    rows: list[Dot | str] = []
-    for index, prompt_set in enumerate(PROMPT_SETS):
-        # Users' own prompts stand beside the general ones.
-        here = [r for r in own if _known_set(r) == prompt_set]
-        if here:
-            rows += [f"{prompt_set.capitalize()} prompts", *_own_dots(here)]
-            for model, figures in EM_DASHES.items():
-                rate, share = figures[index]
-                text = f"{rate:.2f}, in {share:.1%} of answers"
-                rows.append(Dot(f"{model}, published", Estimate.exact(rate), text, "published"))
-    if rows:
-        yield DotPlot("Em dashes per 1,000 characters", rows)
-
-
-def _known_set(result: Result) -> str:
-    known = PROMPT_SETS
-    return result.prompt_set if result.prompt_set in known else known[0]
-
-
-def _own_dots(results: list[Result]) -> list[Dot]:
-    """A rate test and a share test of the same answers make one row."""
-    dots: dict[tuple[str | None, str], Dot] = {}
-    for result in results:
-        if rate := result.groups[0].rate:
-            dot = Dot(f"This run: {verdicts.name(result)}", rate, spread(rate))
-            dots.setdefault((result.conditions.get("prompts"), result.decoding), dot)
-    return list(dots.values())
-
-
-def _essays(results: list[Result]) -> Iterator[Block]:
-    rows: list[list[str | Text]] = []
-    for result in results:
-        # The study counts em and en dashes together.
-        marker = "dash" if result.marker == "any_dash" else result.marker
-        rate = result.groups[0].rate
-        if rate and result.per == "words" and marker in ESSAYS:
-            theirs = [Text(f"{figure:.1f}", "published") for figure in ESSAYS[marker]]
-            rows.append([verdicts.name(result), marker, spread(rate), *theirs])
-    if rows:
-        headings = [
-            "test",
-            "marker",
-            "this run",
-            *(f"{m}, published" for m in ESSAY_MODELS),
-        ]
-        yield Table(headings, rows, words=2, title="Marks per 1,000 words, against English essays")
-
-
-# A run's rates against their bounds and baseline, and by category.
 
 
 def rates_section(results: list[Result]) -> Section:
@@ -176,17 +64,17 @@ def _dot(result: Result, check: Check) -> Dot:
 
 
 def categories_section(results: list[Result]) -> Section:
-    """The profile with the widest range stands open, sampled if there is one."""
+    """One plot is shown and the rest are folded. It is the sampled one with the widest range."""
     profiled = [result for result in results if any(len(g.categories) > 1 for g in result.groups)]
     profiled = [result for result in profiled if result.groups[0].marks]
     profiled.sort(key=lambda result: (result.greedy, -_range(result)))
     profiles = list(map(_profile, profiled))
     blocks = profiles[:1]
     if profiles[1:]:
-        blocks.append(Folded(f"Other profiles ({len(profiles) - 1})", profiles[1:]))
+        blocks.append(Folded(f"Other tests ({len(profiles) - 1})", profiles[1:]))
     blocks += _cliffs([r for r in results if r.assertion == "cliff" and r.checks and r.has_marks])
     intro = "Bars are 95% intervals. Greedy decoding has none."
-    return Section("Categories and the cliff", blocks, intro)
+    return Section("Rates by category", blocks, intro)
 
 
 def _range(result: Result) -> float:
@@ -206,9 +94,6 @@ def _cliffs(results: list[Result]) -> Iterator[Block]:
     for marker, per in dict.fromkeys((result.marker, result.per) for result in results):
         alike = [result for result in results if (result.marker, result.per) == (marker, per)]
         rows = [row for result in alike for row in _cliff_rows(result)]
-        if (marker, per) == ("em_dash", "chars"):
-            rows.append("Qwen3-8B, published")
-            rows += [Dot(n, Estimate.exact(r), f"{r:.2f}", "published") for n, r in CLIFF.items()]
         yield DotPlot(f"Cliff tests: {marker} per 1,000 {per}", rows)
 
 
@@ -222,7 +107,7 @@ def _cliff_rows(result: Result) -> Iterator[Dot | str]:
             yield Dot(group.name, group.rate, spread(group.rate), tone)
 
 
-# What instructions did: the ladder, and the square of mere mentions.
+# What instructions did, and what merely mentioning a mark did.
 
 _CHARACTERS = {"em dash": "—", "en dash": "–", "semicolon": ";", "colon": ":", "comma": ","}
 _MENTION = re.compile(
@@ -236,25 +121,21 @@ Square = dict[tuple[str, bool], Result]
 """By the mark that is named, and whether its character is shown."""
 
 
-def ladder_section(results: list[Result]) -> Section:
+def instructions_section(results: list[Result]) -> Section:
     blocks: list[Block] = []
     for alike in _on_the_same_prompts(results):
         primed = [result for square in _squares(alike) for result in square.values()]
         if rungs := [result for result in alike if not any(result is each for each in primed)]:
             blocks.append(_ladder(rungs))
-    if blocks:
-        blocks.append(Text(LADDER, "published"))
-    intro = "The same prompts under each instruction, from the fewest marks up. 95% intervals."
-    return Section("Instruction ladder", blocks, intro)
+    intro = "These are the same prompts under each instruction. Bars are 95% intervals."
+    return Section("Effect of each instruction", blocks, intro)
 
 
-def priming_section(results: list[Result]) -> Section:
+def mentions_section(results: list[Result]) -> Section:
     squares = [square for alike in _on_the_same_prompts(results) for square in _squares(alike)]
     blocks: list[Block] = list(map(_grid, squares))
-    if blocks:
-        blocks.append(Text(PRIMING, "published"))
     intro = "One sentence names a mark, with or without its character, and asks for nothing."
-    return Section("Priming square", blocks, intro)
+    return Section("Effect of mentioning a mark", blocks, intro)
 
 
 def _on_the_same_prompts(results: list[Result]) -> list[list[Result]]:

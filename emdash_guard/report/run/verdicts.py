@@ -8,8 +8,6 @@ from emdash_guard.gate.run_folder import Run
 from emdash_guard.report.blocks import Table, Text, Tone, counted
 from emdash_guard.report.run import wording
 
-# A run's verdicts, as the terminal, the HTML and the Markdown all give them.
-
 _HEADINGS = ("", "test", "measure", "estimate", "interval", "bound", "n")
 _SETTINGS = ("backend", "endpoint", "device", "dtype", "circuit", "guard", "words")
 Row = list[str | Text]
@@ -24,7 +22,7 @@ def tone(result: Result) -> Tone:
 
 
 def outcome(result: Result) -> str:
-    """For a plot, where a failure within the bounds would otherwise puzzle."""
+    """The verdict for a plot, which says why a test that is within its bounds failed."""
     against = result.baseline
     if against is None or against.holds or not all(check.holds for check in result.checks):
         return wording.verdict(result)
@@ -96,14 +94,8 @@ def _rows(result: Result) -> Iterator[Row]:
         measures.insert(0, [Text("no evidence", "bad"), "", "", ""])
     if result.baseline:
         for rise in result.baseline.rises:
-            measures.append(
-                [
-                    Text(wording.rise_summary(result, rise), "bad" if rise.real else "muted"),
-                    "",
-                    "",
-                    "",
-                ]
-            )
+            summary = Text(wording.rise_summary(result, rise), "bad" if rise.real else "muted")
+            measures.append([summary, "", "", ""])
         if result.baseline.obstacle:
             measures.append([Text("not comparable with the baseline", "bad"), "", "", ""])
     answers, test = (
@@ -132,20 +124,23 @@ _CAVEATS = {
     "otherwise with more.",
     "answers cut short": "they reached max_tokens, so a habit of endings would not show in them.",
     "text not counted": "code and links are left out of both the marks and the size.",
-    "responses set aside": "they are not the model's own prose, so they help no test to pass.",
+    "responses excluded": "they are not the model's own prose, so they do not count for a pass.",
 }
 
 
 def footnotes(run: Run) -> Iterator[str]:
     results = list(run.results.values())
     if results:
-        yield "Rates are per 1,000 characters unless marked. n counts answers."
+        yield "Rates are per 1,000 characters unless a unit is shown. n counts answers."
     if any(check.waived for result in results for check in result.checks):
-        yield "too rare: the rates do not clear the test's floor, so the ratio does not apply."
+        yield "too rare: both rates are under the test's floor, so their ratio is not judged."
     if unsettled := [result for result in results if not result.settled]:
         needed = max(result.samples_needed or 0 for result in unsettled)
         remedy = f"up to {needed:,} samples a prompt" if needed else "more prompts or more text"
-        yield f"?: unsettled ({len(unsettled)} of {len(results)}). Settling takes {remedy}."
+        yield (
+            f"A ? marks an unsettled verdict, whose interval spans its bound: {len(unsettled)} "
+            f"of {len(results)} here. Settling them would take {remedy}."
+        )
     yield from _caveat_notes(results)
     yield from _baseline_notes(run)
     if run.quick:
@@ -157,7 +152,7 @@ def footnotes(run: Run) -> Iterator[str]:
     if weak := [result for result in results if result.weak_baseline]:
         yield (
             f"As a baseline, this run has too few marks to catch a doubling in {_named(weak)}. "
-            "To make it sharper, add prompts or raise max_samples."
+            "To mend that, add prompts or raise max_samples."
         )
     if run.finished and "replies" not in run.backend:
         yield f"{run.generated:,} responses generated, {run.reused:,} reused.{_spending(run)}"
@@ -204,7 +199,7 @@ def _baseline_notes(run: Run) -> Iterator[str]:
     rises = [rise for outcome in outcomes for rise in outcome.rises]
     yield (
         f"Baseline: {run.baseline.model} of {run.baseline.started:%Y-%m-%d}, from "
-        f"{run.baseline.path}. Real rises: {sum(r.real for r in rises)} of {len(rises)} compared."
+        f"{run.baseline.path}. {sum(r.real for r in rises)} of {len(rises)} figures rose."
     )
     blunt = list(filter(wording.could_miss_doubling, run.results.values()))
     if sampled := [result for result in blunt if not result.greedy]:

@@ -6,8 +6,6 @@ from emdash_guard.gate.result import Check, Example, GroupSummary, Result, Rise,
 from emdash_guard.report.blocks import Passage, printable
 from emdash_guard.stats.verdicts import Bound
 
-# How figures and verdicts are worded, in every report.
-
 _UNITS = {"share": (100, "%"), "ratio": (1, "x")}
 BROKEN = "The model looks broken"
 _MUCH = 0.1
@@ -89,7 +87,7 @@ def verdict(result: Result) -> str:
 
 
 def caveats(result: Result) -> dict[str, str]:
-    """What must be read with a verdict: each caveat's name, and its figure in this test."""
+    """The caveats to read with a verdict. Each name has a phrase with this test's figure."""
     groups, found = result.groups, {}
     if result.reasoning_off:
         found["reasoning off"] = "reasoning off"
@@ -99,8 +97,8 @@ def caveats(result: Result) -> dict[str, str]:
         found["text not counted"] = f"{left_out:.0%} of the text not counted"
     if unanswered := sum(group.unanswered for group in groups):
         rules = dict.fromkeys(aside.rule for group in groups for aside in group.set_aside)
-        found["responses set aside"] = (
-            f"{unanswered:,} set aside{': ' * bool(rules)}{'/'.join(rules)}"
+        found["responses excluded"] = (
+            f"{unanswered:,} excluded{': ' * bool(rules)}{'/'.join(rules)}"
         )
     return found
 
@@ -142,18 +140,18 @@ def _what_rose(result: Result, rise: Rise) -> str:
 
 def rise_summary(result: Result, rise: Rise) -> str:
     """For a table, under the test's own figures."""
-    change = f"{figure(rise.before, rise.scale)} to {figure(rise.after, rise.scale)}"
+    before, after = figure(rise.before, rise.scale), figure(rise.after, rise.scale)
+    what = _what_rose(result, rise)
     if rise.real:
-        return f"{_what_rose(result, rise)} ROSE since the baseline, from {change}"
-    went = f"{_what_rose(result, rise)} went from the baseline's {change}: no rise was shown"
-    if rise.rules_out_doubling:
-        return f"{went}, and it has not doubled"
-    unseen = (
-        "any rise"
-        if math.isinf(rise.visible)
-        else f"a rise that stays below {figure(rise.visible, rise.scale)}"
-    )
-    return f"{went}, but {unseen} could be missed"
+        return f"{what} ROSE since the baseline, from {before} to {after}"
+    if before == after:
+        change = f"{what} is {after}, as in the baseline"
+    elif rise.after < rise.before:
+        change = f"{what} is down from {before} to {after}"
+    else:
+        change = f"{what} is up from {before} to {after}, which chance or the tolerance covers"
+    is_in_doubt = rise.could_miss_doubling and rise.after > rise.before / 2
+    return f"{change}. There are too few marks to rule out a doubling" if is_in_doubt else change
 
 
 def baseline_sentences(result: Result) -> list[str]:
@@ -175,10 +173,12 @@ def _rise_sentence(result: Result, rise: Rise) -> str:
         p = f"p = {max(rise.p, 1e-300):.2g}, against {rise.alpha:.2g} after correction"
         return f"{change}: a real rise {tolerance} ({p})"
     if rise.rules_out_doubling:
-        return f"{change}: no rise shown {tolerance}, and it has not doubled"
+        return f"{change}: no rise was shown {tolerance}, and it has not doubled"
     if math.isinf(rise.visible):
-        return f"{change}: too few answers to show any rise; add prompts or samples"
-    return f"{change}: no rise shown {tolerance}; the smallest it could see is to {visible(rise)}"
+        return f"{change}: there are too few answers to show any rise, so add prompts or samples"
+    return (
+        f"{change}: no rise was shown {tolerance}, but one to under {visible(rise)} could be missed"
+    )
 
 
 def group_sentence(result: Result, group: GroupSummary) -> str:
@@ -196,11 +196,11 @@ def group_sentence(result: Result, group: GroupSummary) -> str:
     if group.left_out >= _MUCH:
         parts.append(f"{group.left_out:.0%} of the text not counted, as code or links")
     parts += [
-        f"{aside.count:,} set aside as {aside.rule}" + f" ({aside.example!r})" * bool(aside.example)
+        f"{aside.count:,} excluded as {aside.rule}" + f" ({aside.example!r})" * bool(aside.example)
         for aside in group.set_aside
     ]
     if group.unanswered and not group.set_aside:
-        parts.append(f"{group.unanswered:,} left out for holding no answer")
+        parts.append(f"{group.unanswered:,} excluded for holding no answer")
     return "; ".join(parts)
 
 
@@ -236,7 +236,7 @@ def explain(result: Result) -> str:
         told = f" ({group.instruction!r})" if group.instruction else ""
         lines.append(f"{group.name}{told}: {group_sentence(result, group)}")
         lines += [f"  {line}" for line in breakdowns(group)]
-    # The answer that stands for an unmarked group explains nothing, unless a reading is judged.
+    # An example with no mark explains nothing, unless the test judges a reading.
     by_reading = result.assertion == "dial" or any("expected" in c.measure for c in result.checks)
     worst = [example for example in result.worst if example.spans or by_reading]
     if wrong := [example for example in result.worst if example.expected]:

@@ -30,7 +30,7 @@ _document = lru_cache(maxsize=2**14)(Document)
 
 
 @dataclass(frozen=True, slots=True)
-class _Answer:
+class _Measurement:
     prompt: int
     category: str | None
     value: float
@@ -45,14 +45,14 @@ class _Answer:
     words: tuple[tuple[str, int], ...]
 
 
-class Pool:
+class GroupAnswers:
     def __init__(self, case: Case, group: Group, *, is_log: bool) -> None:
         self.case = case
         self.group = group
-        self.drawn: list[_Answer] = []
-        self.own_prose: list[_Answer] = []
-        """Those that no rule sets aside, as `sort_out` last chose them."""
-        self.answers: list[_Answer] = []
+        self.drawn: list[_Measurement] = []
+        self.own_prose: list[_Measurement] = []
+        """Those that no rule excludes, as `choose_answers` last chose them."""
+        self.answers: list[_Measurement] = []
         """Those of them that a verdict rests on."""
         self._is_log = is_log
         self._evidence = Evidence(case.marker, case.test, is_log=is_log)
@@ -65,7 +65,7 @@ class Pool:
         document = (Document if self._is_log else _document)(response.answer, test.counting)
         substitutes = tuple(document.count(other) for other in marker.substitutes)
         marks = document.count(marker)
-        answer = _Answer(
+        answer = _Measurement(
             prompt=number,
             category=prompt.category,
             value=self._value(prompt, request, response, marks),
@@ -85,8 +85,8 @@ class Pool:
         if test.answers or (document.text.strip() and not response.fault):
             self._consider_example(answer, prompt, request, document)
 
-    def sort_out(self) -> str | None:
-        """Choose the answers to count. Gives the reason if they are no ground for a verdict."""
+    def choose_answers(self) -> str | None:
+        """Choose the answers to count. If they are too few for a verdict, return the reason."""
         if self.case.test.answers:
             self.own_prose = self.answers = self.drawn  # a blank or broken answer is a wrong one
             return None
@@ -99,8 +99,8 @@ class Pool:
         if self.case.marker.at_ending:
             # Counting a cut answer as one without the mark would flatter.
             self.answers = [a for a in self.answers if not a.truncated] or self.answers
-        if shortfall := self._evidence.shortfall():
-            return shortfall
+        if lack := self._evidence.lack():
+            return lack
         if not any(answer.size for answer in self.answers):
             return f"the answers hold no {self.case.test.assertion.per} to measure a rate by"
         return None
@@ -176,7 +176,7 @@ class Pool:
         return weighty or [example for _, example in ranked[:1]]
 
     def _consider_example(
-        self, answer: _Answer, prompt: Prompt, request: Request, document: Document
+        self, answer: _Measurement, prompt: Prompt, request: Request, document: Document
     ) -> None:
         # Of equally marked answers, the shortest is easiest to read. An unmarked one is any.
         rank = -answer.value, len(document.text) if answer.value > 0 else len(self.drawn)
@@ -210,10 +210,10 @@ class Pool:
         if reading == "expected" and marker.name in (response.expected or {}):
             return (response.expected or {})[marker.name]
         if response.fault or not response.answer.strip():
-            return 0  # it is set aside
+            return 0  # It will be excluded.
         raise BackendError(f"This model's responses carry no '{reading}' reading for this test.")
 
-    def _rate(self, answers: Sequence[_Answer]) -> Estimate | None:
+    def _rate(self, answers: Sequence[_Measurement]) -> Estimate | None:
         tally = Tally.of(
             [a.marks for a in answers], [a.size for a in answers], [a.prompt for a in answers]
         )
