@@ -146,16 +146,22 @@ def doubling(case: Case, trials: int, rate: float = RATE) -> tuple[float, float]
     return float(np.mean(caught)), float(np.mean(silent))
 
 
+def _shape(case: Case) -> str:
+    sizes = [len(group.prompts) for group in case.watched]
+    return repr([case.test.prompts, sizes, case.rounds, case.scale, case.test.assertion.per])
+
+
 def main(trials: int) -> None:
     cases = shipped_cases()
-    print(f"Runs of the {len(cases)} shipped tests that fail their baseline, of {trials}")
+    print(f"Runs of the {len(cases)} shipped tests that fail their baseline, of {trials // 5}")
     for name, scenario in SCENARIOS.items():
-        print(f"  {name:42}{alarms(scenario, trials).any(axis=1).mean():7.1%}", flush=True)
+        print(f"  {name:42}{alarms(scenario, trials // 5).any(axis=1).mean():7.1%}", flush=True)
     print("A doubling in one test: caught, and missed in silence; the same at a tenth the rate")
-    for case in cases:
+    # Tests with the same prompts, rounds and measure would give the same figures.
+    for case in {_shape(case): case for case in reversed(cases)}.values():
         shares = (*doubling(case, trials), *doubling(case, trials, RATE / 10))
         print(f"  {case.name:48}" + "".join(f"{share:7.0%}" for share in shares), flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 300)
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 200)

@@ -1,4 +1,4 @@
-"""What the shipped suites spend, against asking every prompt twice before the first look.
+"""The requests that the shipped suites send, on a scripted model.
 
 Run from the repository root: python -m benchmarks.early_stopping
 """
@@ -14,24 +14,25 @@ from tests.support.loopback import LoopbackServer
 EM_DASHES_PER_1000 = {"none": 0, "a trace": 0.05, "a habit": 6}
 
 
-def run(url, *options, twice=False):
+def run(url, *options):
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(shipped.SUITES, Path(folder, "suites"))
-        for suite in Path(folder, "suites").glob("*.yaml") if twice else ():
-            suite.write_text(suite.read_text().replace("0.9, max_", "0.9, samples: 2, max_"))
         return gate(Path(folder), "--model=scripted", f"--emdash-endpoint={url}", *options)
 
 
 def main():
     for name, dashes in EM_DASHES_PER_1000.items():
         with LoopbackServer(scripted(dashes)) as server:
-            runs = [run(server.url), run(server.url, twice=True)]
-        shipped_run, twice = (
-            {k: r["passed"] for k, r in r.record["results"].items()} for r in runs
+            # Under a cap that the tests could exceed, no request goes to making a baseline.
+            runs = [run(server.url), run(server.url, "--emdash-max-requests=20000")]
+        plain, capped = (
+            {k: r["passed"] for k, r in each.record["results"].items()} for each in runs
         )
-        early, late = (len(each.rows) for each in runs)
-        differing = sum(shipped_run[key] != twice[key] for key in twice)
-        print(f"{name}: {early:,} requests, not {late:,}; {differing} verdicts differ", flush=True)
+        differing = sum(plain[key] != capped[key] for key in plain)
+        sent, fewest = (len(each.rows) for each in runs)
+        print(
+            f"{name}: {sent:,} requests, or {fewest:,} for the verdicts alone; {differing} differ"
+        )
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from emdash_guard.api import run_suite
 from emdash_guard.backends.endpoint.backend import EndpointBackend
 from emdash_guard.backends.local import TransformersBackend
 from emdash_guard.cli.app import app
@@ -96,3 +97,19 @@ def test_score_prints_every_key_and_figure_that_it_did():
 def test_probe_contexts_open_whole():
     opened = load_contexts(HERE / "contexts.json")
     assert within(stored("contexts.json"), json.loads(opened.model_dump_json()))
+
+
+SECOND = "4e998bd/gate"
+
+
+@pytest.mark.parametrize(
+    ("suite", "model", "run"), [("house", "run", "run"), ("log", "log.jsonl", "log-run")]
+)
+def test_the_second_releases_runs_open_whole_and_are_baselines(suite, model, run, monkeypatch):
+    monkeypatch.chdir(HERE / SECOND)
+    old = read_run(Path(run))
+    assert within(stored(f"{SECOND}/{run}/run.json"), json.loads(old.model_dump_json()))
+    new = run_suite(f"{suite}.suite.yaml", model, baseline=run).results
+    for now, then in zip(new.values(), old.results.values(), strict=True):
+        assert (now.passed, now.baseline.obstacle) == (then.passed, None)
+        assert now.groups[0].figures == then.groups[0].figures

@@ -1,0 +1,2 @@
+tests:
+  - {name: replies, rate: {max: 50}}
