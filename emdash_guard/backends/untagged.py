@@ -36,16 +36,21 @@ class UntaggedReasoning:
         wanted = greetings(requests) if self._knows_a_closing_tag else {}
         if new := [greeting for key, greeting in wanted.items() if key not in self._found]:
             for position, reply in generate(new):
-                # In a reply that never ends, a closing tag may be chance.
-                is_whole = reply.reasoning and reply.answer.strip() and not reply.truncated
-                untagged = bool(is_whole) and "reasoning_cut" not in reply.details
-                self._found[request_key(new[position])] = untagged
+                self._found[request_key(new[position])] = _is_untagged(reply)
         for position, response in generate(requests):
             request = requests[position]
             is_doubtful = wanted and response.truncated and not response.reasoning
             if is_doubtful and _is_chat(request) and self._found[request_key(_greeting(request))]:
                 response = replace(response, answer="", reasoning=response.answer, fault=_CUT_SHORT)
             yield position, response
+
+
+def _is_untagged(greeting: Response) -> bool:
+    """In a reply that never ends, or that is not even text, a closing tag may be chance."""
+    thought = "".join(greeting.reasoning.split())
+    is_text = thought.isprintable() and "\ufffd" not in thought
+    is_whole = bool(thought and greeting.answer.strip()) and not greeting.truncated
+    return is_text and is_whole and "reasoning_cut" not in greeting.details
 
 
 def _is_chat(request: Request) -> bool:
