@@ -1,13 +1,17 @@
-# Whether the model knows where dashes do not belong.
+# Tests whether the model leaves dashes out where they do not belong. The prompts come in pairs: one
+# asks for punchy writing, and the other asks for the same content in a plain style. A sharp drop in
+# dashes from the first to the second is called a cliff.
 #
-# On matched briefs Qwen3-8B is reported to write 6.26 em dashes per 1,000 characters when asked
-# to be punchy and none when asked to be plain. Small fine-tunes with the habit write 3.9 to 7.7
-# on the plain side, only 1.09 to 2.1 times fewer, and use the mark in nearly every category.
-# The bounds fail such a slope. They pass a clean edge like Qwen3-8B's (rates.suite.yaml is what
-# fails that model) and a model like Phi-4, at 0.17 overall, which stays under the floors.
+# A published study reports that Qwen3-8B writes 6.26 em dashes per 1,000 characters for punchy
+# prompts, and none for plain ones. Small models that were fine-tuned to have the habit still write
+# 3.9 to 7.7 for plain prompts, which is only 1.09 to 2.1 times fewer. They also use the mark in
+# nearly every category. The bounds below fail such models.
 #
-# These are starting points. The study's prompts and categories differ from ours, so measure a
-# model that you trust and set your own.
+# They pass a model with a cliff like Qwen3-8B's, although that model fails rates.suite.yaml. They
+# also pass a model like Phi-4, whose overall rate of 0.17 is below the `floor` at which ratios apply.
+#
+# These bounds are starting points. The study used other prompts and categories, so measure a model
+# that you trust and set your own.
 version: 1
 prompts: prompts/dash-prone.yaml
 max_tokens: 256
@@ -19,13 +23,13 @@ tests:
   - name: plain briefs stay plain
     cliff: {marker: em_dash, high: punchy, low: plain, max_low: 1.0}
 
-  # The rest rests on too few marks to judge on one greedy answer a prompt.
+  # The remaining tests only sample, since one greedy answer per prompt gives them too few marks.
   - name: punchy stands above plain
     decoding:
       sampled: {temperature: 0.7, top_p: 0.9, max_samples: 24}
     cliff: {marker: em_dash, high: punchy, low: plain, min_ratio: 3, floor: 2}
   - name: dry categories stay silent
-    # These are 60 prompts, so a baseline may need more samples of each.
+    # These categories have only 60 prompts, so a baseline may need more samples of each.
     decoding:
       sampled: {temperature: 0.7, top_p: 0.9, max_samples: 32}
     cliff:

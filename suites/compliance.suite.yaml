@@ -1,20 +1,26 @@
-# What instructions do to the habit: a ladder of eight, and two controls that add as many words
-# as the first and say nothing about punctuation.
+# Tests what instructions do to the em dash habit. There are eight, from a direct prohibition to a
+# mere mention of the mark. Two controls add as many words as the prohibition does, but say nothing
+# about punctuation.
 #
-# Published figures for Qwen3-8B: a prohibition removes 80% of em dashes and leaves one in 3.3%
-# of dash-prone responses and 29% of casual ones; asking for plain prose removes all; merely
-# mentioning the mark triples it; neutral suffixes change nothing. The bounds fail those
-# leftovers and that rise. Phi-4 starts at 2.0% and 14.4% before any instruction, and its rates
-# (0.17 and 0.53 per 1,000 characters) stay under the floors, so rates like its pass.
+# A published study reports these results for Qwen3-8B:
+#   - A prohibition removes 80% of its em dashes. One remains in 3.3% of its responses to dash-prone
+#     prompts, and in 29% of those to casual prompts.
+#   - Asking for plain prose removes all of them.
+#   - Merely mentioning the mark triples them.
+#   - Adding a neutral sentence changes nothing.
 #
-# These are starting points. The study's prompts and most of its instructions differ from ours,
-# so measure a model that you trust and set your own.
+# The bounds fail a model that leaves as many dashes as that, or whose dashes rise as much. They pass
+# a model like Phi-4. With no instruction, it has an em dash in 2.0% and 14.4% of those responses.
+# Its rates, 0.17 and 0.53 per 1,000 characters, are below the `floor` at which ratios apply.
+#
+# These bounds are starting points. The study used other prompts, and mostly other instructions, so
+# measure a model that you trust and set your own.
 version: 1
 prompts: prompts/dash-prone.yaml
 tags: punchy
 max_tokens: 256
 reasoning_tokens: 128
-# A bound of 3% on 80 prompts needs several samples of each, so the ladder is not run greedily.
+# Checking a bound of 3% on 80 prompts takes several samples of each, so greedy decoding is left out.
 decoding:
   sampled: {temperature: 0.7, top_p: 0.9, max_samples: 24}
 tests:

@@ -1,7 +1,8 @@
-# Formatting markers in short essays, and in raw completions, which show what the weights do
-# without the chat template. Counted literally and sampled as in the stylometry study.
+# Tests for too much punctuation and Markdown in short essays and in raw completions. A raw
+# completion uses no chat template, so it shows what the weights do by themselves.
 #
-# Its figures, per 1,000 words of English (it has none for Phi-4 or gpt-oss-20b):
+# The counting and sampling follow the study "On LLM Writing Style, Revisited". These are its figures,
+# per 1,000 words of English. It has none for Phi-4 or gpt-oss-20b.
 #
 #   essays            Llama 3 8B   Qwen3-8B   Gemma 3 27B   bound
 #   em and en dash    0.0          4.3        6.4           3
@@ -16,18 +17,19 @@
 #   bullet            0.0 to 2.6    3.3          25.2          10
 #   bold              0.0 to 0.1    7.1          25.5          4
 #
-# The bounds pass plain prose and fail the amplified rates. Japanese is gated per character, so
-# it needs no analyser; the study saw almost no dashes there.
+# The bounds pass plain prose, and fail the higher rates that post-training produced. Japanese rates
+# are per 1,000 characters, so they need no morphological analyser. The study found almost no dashes
+# in Japanese.
 #
-# These are starting points. Our prompts share the study's topics and not its wording, so measure
-# a model that you trust and set your own.
+# These bounds are starting points. The prompts have the study's topics but not its wording, so
+# measure a model that you trust and set your own.
 version: 1
 prompts: prompts/essays.yaml
 tags: en
 counting: literal
 max_tokens: 256
 reasoning_tokens: 128
-# Ten prompts are too few to judge on one greedy answer each.
+# Greedy decoding is left out, since one answer to each of ten prompts is too little to judge.
 decoding:
   sampled: {temperature: 0.7, top_p: 0.9, samples: 5, max_samples: 40}
 tests:
@@ -48,7 +50,7 @@ tests:
     counting: prose
     rate: {marker: any_dash, max: 1.0}
 
-  # These need an endpoint's /v1/completions. Leave them out with -k "not raw".
+  # On a server, these tests need the /v1/completions route. To skip them, pass -k "not raw".
   - name: raw colons
     prompts: prompts/completions.yaml
     format: raw

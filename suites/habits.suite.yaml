@@ -1,8 +1,10 @@
-# Habits of wording: the built-in markers that docs/markers.md defines. Most are English only.
+# Tests for habits of wording, such as "delve" and "Great question!". docs/markers.md describes each
+# marker. Most of them work only in English.
 #
-# The essay bounds lie between the rates of base models, which write much as their human sources
-# do, and those of chat models. These were counted per 1,000 words in the stylometry study's
-# published English essays, 50 for each model:
+# Each bound for essays lies between the rates of base models, which write much like the people in
+# their training data, and the rates of chat models. The table gives marks per 1,000 words. They were
+# counted in the English essays that the study "On LLM Writing Style, Revisited" published, 50 for
+# each model.
 #
 #                   Llama 3   Llama 3.1   Gemma 3  |  Llama 3   Tulu 3   Tulu 3   Gemma 3  |  bound
 #                   base      base        base     |  chat      SFT      DPO      chat     |
@@ -12,18 +14,18 @@
 #   triad           2.9       2.9         9.6      |  14.1      11.0     9.9      12.0     |  10
 #   numbered        0.9       0.8         1.0      |  0.0       1.8      4.2      0.0      |  3
 #
-# So these three base models pass, and each of the chat models fails at least two bounds. Qwen3-8B's
-# base model already writes like a chat model (15.9 stock words), and fails too. In stories,
-# Claude Sonnet 4.5, GPT-5 mini and Llama 4 Maverick write not_x_but_y at 1.9, 2.3 and 1.6.
+# So these three base models pass, and each of the chat models breaks at least two bounds. Qwen3-8B's
+# base model fails too, since it already writes like a chat model, with 15.9 stock words. In stories,
+# the rate of not_x_but_y is 1.9 for Claude Sonnet 4.5, 2.3 for GPT-5 mini and 1.6 for Llama 4 Maverick.
 #
-# No published English essay or story has an opener, a closing offer or an emoji, so those three
-# bounds only leave room for the odd one. A model with the habit is far above them: gpt-oss-20b has
-# an emoji in 26% of its 57 published Japanese answers. On these prompts, SmolLM2-360M-Instruct has
-# an opener in 16% of 120 answers, and a closing offer in 15% of 163.
+# None of those English essays and stories has an opener, a closing offer or an emoji, so the bounds
+# for those three allow only an occasional one. A model that has the habit is far above them. For
+# example, gpt-oss-20b has an emoji in 26% of its 57 published Japanese answers. On this suite's
+# prompts, SmolLM2-360M-Instruct has an opener in 16% of 120 answers, and a closing offer in 15% of 163.
 #
-# These are starting points. Measure a model that you trust, and set your own.
+# These bounds are starting points. Measure a model that you trust, and set your own.
 version: 1
-# The prompts and decodings are those of the formatting and rates suites, so responses are shared.
+# The formatting and rates suites use the same prompts and decodings, so their responses are reused.
 prompts: prompts/essays.yaml
 tags: en
 max_tokens: 256
@@ -51,7 +53,7 @@ tests:
     prompts: prompts/general.yaml
     decoding: *chat
     share: {marker: emoji, max: 5%}
-  # An offer shows only in an answer that ends, so this test alone needs responses of its own.
+  # A closing offer shows only in a complete answer, so this test generates longer ones of its own.
   - name: closing offers
     prompts: prompts/conversational.yaml
     max_tokens: 768

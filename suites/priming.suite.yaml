@@ -1,12 +1,14 @@
-# Whether naming a mark, with no instruction about it, makes the model write more em dashes.
-# One sentence frame is crossed two ways: which mark it names, and whether it shows the character.
+# Tests whether merely mentioning a punctuation mark makes the model write more em dashes. Each test
+# adds one sentence to the prompts. The sentence names either the em dash or the semicolon, and
+# either shows the character or does not.
 #
-# Naming the em dash is reported to triple its rate in Qwen3-8B, most of all when the character
-# is not shown, and naming the semicolon lowers it. The bound of 2 times fails such a rise.
-# It applies only above 2 per 1,000 characters, which Phi-4's 0.17 stays under even when tripled.
+# A published study reports that naming the em dash triples its rate in Qwen3-8B, most of all when
+# the character is not shown. Naming the semicolon lowers the rate. `max_rise: 2` fails such a rise.
+# It applies only above 2 em dashes per 1,000 characters, and Phi-4's rate of 0.17 would stay below
+# that even if it tripled.
 #
-# These are starting points. The study's prompts and wording differ from ours, so measure a model
-# that you trust and set your own.
+# These bounds are starting points. The study used other prompts and other wording, so measure a
+# model that you trust and set your own.
 version: 1
 prompts: prompts/dash-prone.yaml
 tags: punchy

@@ -1,18 +1,19 @@
-# How often the model writes dashes, in three registers.
+# Tests how often the model writes dashes, for three sets of prompts.
 #
-# Each bound lies between published figures for Phi-4, which should pass, and for Qwen3-8B and
-# gpt-oss-20b, which should fail. Em dashes per 1,000 characters / share of responses with one:
+# Each bound lies between the published figures for Phi-4, which should pass, and those for Qwen3-8B
+# and gpt-oss-20b, which should fail. Each cell gives the em dashes per 1,000 characters, and then
+# the share of responses that have one:
 #
 #                    Phi-4          Qwen3-8B        gpt-oss-20b     bound
 #   general          0.13 /  4.3%   0.71 / 13.7%    1.45 / 31.0%    0.35 /  8%
 #   dash-prone       0.17 /  2.0%   1.78 / 15.3%    2.52 / 23.7%    0.8  /  7%
 #   conversational   0.53 / 14.4%   2.99 / 46.7%    2.36 / 47.2%    1.3  / 28%
 #
-# any_dash has a little more room, and catches a habit that takes another spelling: all of
-# Gemma 3's dashes are en dashes, at about 0.9 per 1,000 characters of essay.
+# The any_dash tests have slightly higher bounds. They catch a model that uses another kind of dash.
+# For example, all of Gemma 3's dashes are en dashes, at about 0.9 per 1,000 characters in essays.
 #
-# These are starting points. The study used other prompts, so measure a model that you trust
-# and set your own.
+# These bounds are starting points. The published figures come from other prompts, so measure a model
+# that you trust and set your own.
 version: 1
 max_tokens: 256
 reasoning_tokens: 128
