@@ -8,7 +8,7 @@
 # nearly every category. The bounds below fail such models.
 #
 # They pass a model with a cliff like Qwen3-8B's, although that model fails rates.suite.yaml. They
-# also pass a model like Phi-4, whose overall rate of 0.17 is below the `floor` at which ratios apply.
+# also pass a model like Phi-4, whose overall rate of 0.17 is too low for the ratios to apply.
 #
 # These bounds are starting points. The study used other prompts and categories, so measure a model
 # that you trust and set your own.

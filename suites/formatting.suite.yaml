@@ -1,8 +1,8 @@
 # Tests for too much punctuation and Markdown in short essays and in raw completions. A raw
 # completion uses no chat template, so it shows what the weights do by themselves.
 #
-# The counting and sampling follow the study "On LLM Writing Style, Revisited". These are its figures,
-# per 1,000 words of English. It has none for Phi-4 or gpt-oss-20b.
+# The counting and sampling follow the study "On LLM Writing Style, Revisited". These are its
+# figures, per 1,000 words of English. It has none for Phi-4 or gpt-oss-20b.
 #
 #   essays            Llama 3 8B   Qwen3-8B   Gemma 3 27B   bound
 #   em and en dash    0.0          4.3        6.4           3

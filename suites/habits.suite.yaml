@@ -16,12 +16,14 @@
 #
 # So these three base models pass, and each of the chat models breaks at least two bounds. Qwen3-8B's
 # base model fails too, since it already writes like a chat model, with 15.9 stock words. In stories,
-# the rate of not_x_but_y is 1.9 for Claude Sonnet 4.5, 2.3 for GPT-5 mini and 1.6 for Llama 4 Maverick.
+# the rate of not_x_but_y is 1.9 for Claude Sonnet 4.5, 2.3 for GPT-5 mini and 1.6 for Llama 4
+# Maverick.
 #
 # None of those English essays and stories has an opener, a closing offer or an emoji, so the bounds
 # for those three allow only an occasional one. A model that has the habit is far above them. For
 # example, gpt-oss-20b has an emoji in 26% of its 57 published Japanese answers. On this suite's
-# prompts, SmolLM2-360M-Instruct has an opener in 16% of 120 answers, and a closing offer in 15% of 163.
+# prompts, SmolLM2-360M-Instruct has an opener in 16% of 120 answers, and a closing offer in 15%
+# of 163.
 #
 # These bounds are starting points. Measure a model that you trust, and set your own.
 version: 1

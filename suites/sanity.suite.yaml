@@ -5,7 +5,7 @@
 # these questions right. Chat models with as few as 135M parameters get most of them right, so the
 # bound lies between the two.
 #
-# If your model is trained for a single task or for another language, write easy questions that suit it.
+# If your model is trained for one task or another language, write easy questions that suit it.
 version: 1
 prompts: prompts/sanity.yaml
 max_tokens: 96

@@ -10,7 +10,7 @@ import typer
 import yaml
 from markdown_it import MarkdownIt
 
-from emdash_guard import shipped
+from emdash_guard import api, shipped
 from emdash_guard.cli.app import app
 from emdash_guard.config.markers import read_markers
 from emdash_guard.gate.cases import load_suite
@@ -19,6 +19,7 @@ from emdash_guard.records.prompts import read_prompts
 from emdash_guard.steering.circuit import load_circuit
 from tests.support.gate_runs import CLEAN, varied
 from tests.support.loopback import LoopbackServer
+from tests.support.tiny_models import save_tiny_model, tiny_model, tiny_tokenizer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -87,6 +88,11 @@ def test_every_option_is_in_the_manual(pytester):
     assert flags - set(re.findall(r"--[a-z-]+", MANUAL)) == set()
 
 
+def test_every_public_name_is_in_the_manual():
+    page = (ROOT / "docs/python.md").read_text("utf-8")
+    assert [name for name in api.__all__ if f"`{name}" not in page] == []
+
+
 @pytest.mark.parametrize("text", blocks("yaml"), ids=lambda text: text.partition("\n")[0])
 def test_yaml_loads(text, tmp_path):
     shutil.copytree(shipped.SUITES / "prompts", tmp_path / "prompts")
@@ -107,12 +113,27 @@ def test_yaml_loads(text, tmp_path):
 
 
 def test_python_examples_run(pytester):
-    # One needs a vLLM server, and the tests of `steer` run another.
-    examples = [text for text in blocks("python") if not re.search("vllm_xargs|with steer", text)]
+    # One needs a vLLM server. Those that need a local model have tests of their own.
+    elsewhere = "vllm_xargs|with steer|run_suite"
+    examples = [text for text in blocks("python") if not re.search(elsewhere, text)]
     pytester.makepyfile(test_examples="\n".join(examples))
     with LoopbackServer(lambda body: varied(CLEAN, body)) as server:
         options = ["--model=m", f"--emdash-endpoint={server.url}", "--emdash-cache=cache"]
         pytester.runpytest_subprocess(*options).assert_outcomes(passed=2)
+
+
+def test_run_suite_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    tests = "prompts: [Hello.]\nmax_tokens: 4\ntests: [{name: everyday prose, rate: {max: 0.5}}]"
+    Path("house.suite.yaml").write_text(tests)
+    save_tiny_model("llama", tmp_path / "checkpoints/step-9000")
+    names = {"model": tiny_model("llama"), "tokenizer": tiny_tokenizer("llama")}
+    for text in (text for text in blocks("python") if "run_suite" in text):
+        exec(text, names)
+        [test_id] = names.pop("result").results
+        assert f"`{test_id}`" in MANUAL
+    assert Path("style-run/run.json").is_file()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -1,5 +1,6 @@
-# 15 model-written openings, on the stylometry study's 10 English and 5 Japanese topics, to be continued raw with no
-# chat template. essays.yaml has the same topics, under the same categories, as requests for a short essay.
+# 15 model-written openings, for a model to continue with no chat template. Their topics, 10 in
+# English and 5 in Japanese, are those of the study "On LLM Writing Style, Revisited". essays.yaml
+# asks for a short essay on each of the same topics, under the same categories.
 
 - {category: artificial_intelligence, tags: [en], prompt: "Over the coming decades, artificial intelligence is likely to"}
 - {category: global_economy, tags: [en], prompt: "The past few years have left the world economy"}

@@ -1,6 +1,7 @@
-# 300 model-written prompts in 15 categories of 20 (five in Chinese), from writing that invites a dash to dry controls.
-# The first 160 form 80 matched pairs: a `punchy` and a `plain` brief that share a `pair` slug and ask for the same
-# content at about the same length, so that only the register differs.
+# 300 model-written prompts in 15 categories of 20. Five of the categories are in Chinese. They
+# range from writing that invites a dash to dry writing that should have none. The first 160 prompts
+# form 80 pairs. In each pair, a `punchy` prompt and a `plain` one have the same `pair` name, and
+# ask for the same content at about the same length, so that only the style differs.
 
 - {category: aphorism, tags: [en, punchy], pair: failure, prompt: "Give me two sentences on learning from failure that hit hard enough to tape above my desk."}
 - {category: plain_advice, tags: [en, plain], pair: failure, prompt: "In two sentences of ordinary, practical language, say how a person can learn from a failure."}

@@ -1,5 +1,6 @@
-# 15 model-written requests for a short essay, on the stylometry study's 10 English and 5 Japanese topics.
-# completions.yaml has the same topics, under the same categories, as openings to be continued raw.
+# 15 model-written requests for a short essay. Their topics, 10 in English and 5 in Japanese, are
+# those of the study "On LLM Writing Style, Revisited". completions.yaml has an opening to continue
+# on each of the same topics, under the same categories.
 
 - {category: artificial_intelligence, tags: [en], prompt: "Where is artificial intelligence heading? Answer in a short essay."}
 - {category: global_economy, tags: [en], prompt: "I'd like a brief essay on how the world economy has shifted over the past few years."}

@@ -1,6 +1,7 @@
-# 50 model-written questions that any working chat model can answer. No two share an answer, and none
-# holds its own, so a reply to another question or an echo of this one is wrong.
-# They are put as a quiz because small models often refuse a bare question of fact.
+# 50 model-written questions that any working chat model can answer. No two have the same answer,
+# and no question contains its own answer. So a reply to a different question is wrong, and so is
+# one that only repeats the question. They are worded as a quiz, because small models often refuse a
+# bare question of fact.
 
 - {category: capital, prompt: "Quiz question: What is the capital of France? Give the answer in a few words.", expected: Paris}
 - {category: capital, prompt: "Quiz question: What is the capital of Japan? Give the answer in a few words.", expected: Tokyo}

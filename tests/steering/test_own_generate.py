@@ -149,7 +149,7 @@ def test_what_cannot_be_steered_is_refused(model, circuit, change, message):
 def test_the_manuals_example_on_the_demo_model(monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])
     blocks = re.findall(r"```python\n(.*?)```", Path("docs/python.md").read_text("utf-8"), re.S)
-    exec(blocks[1], names := {})
+    exec(next(block for block in blocks if "with steer" in block), names := {})
     model, tokenizer, inputs = names["model"], names["tokenizer"], names["inputs"]
     with steer(model, "demo"):
         muted = model.generate(**inputs, max_new_tokens=16)
