@@ -19,13 +19,13 @@ from typing import TextIO
 
 from emdash_guard.errors import InputError
 
-# Opening a user's file as text.
-
 MAX_RECORD_CHARS = 10_000_000
+_END_BYTES = 1024
+_CHECKSUM = "<!-- checksum {} -->"
 
 
 def suffix_of(path: Path) -> str:
-    """What kind of file this is, in lower case, whether or not it is gzipped."""
+    """The file's suffix in lower case, ignoring any `.gz` after it."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -56,7 +56,7 @@ def read_text(path: Path, limit: int = MAX_RECORD_CHARS) -> str:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """Each line with its line end, never holding more than one record's worth."""
+    """Yield each line with its line end. A line longer than the limit on a record is refused."""
     with open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), 1):
             if len(line) > MAX_RECORD_CHARS:
@@ -70,12 +70,9 @@ def record_too_long(where: str) -> InputError:
 
 # Writing files whole or not at all, and without losing what was there.
 
-_END_BYTES = 1024
-_CHECKSUM = "<!-- checksum {} -->"
-
 
 def check_destination(out: Path) -> None:
-    """Refuse now what would otherwise fail after minutes of work."""
+    """Check that an output folder is new or empty and can be written, before any slow work."""
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise InputError(f"{out} already exists. Choose another --out, or remove it.")
@@ -85,7 +82,7 @@ def check_destination(out: Path) -> None:
 
 
 def check_new_file(out: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:
-    """Refuse a file that exists, unless forced. Nothing replaces one of the command's `inputs`."""
+    """Refuse a file that exists, unless `force`. The command's `inputs` are always refused."""
     try:
         if out.exists():
             if not out.is_file():
@@ -100,7 +97,7 @@ def check_new_file(out: Path, *, force: bool, inputs: Iterable[Path] = ()) -> No
 
 
 def require_writable(folder: Path) -> None:
-    """Tried for real: permissions say nothing of a read-only or full disk."""
+    """This creates a file, because permissions do not show that a disk is read-only or full."""
     try:
         nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         tempfile.TemporaryFile(dir=nearest).close()
@@ -155,12 +152,12 @@ def write_file(path: Path, text: str) -> None:
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
-    """A reader sees the old file or the whole new one."""
+    """Replace the file in one step, so that a reader sees the old file or the whole new one."""
     partial = path.parent / f".{path.name}.{os.getpid()}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            # A lone surrogate inside a JSON string gets its own escape this way.
+            # UTF-8 cannot hold a lone surrogate, so it is written as an escape that JSON reads.
             with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
                 file.writelines(f"{line}\n" for line in lines)
             partial.replace(path)
@@ -170,12 +167,12 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-# A temporary database, for what must be remembered of a file that may not fit in memory.
-
-
 @contextmanager
 def scratch(table: str) -> Iterator[sqlite3.Connection]:
-    """A database with this one table. SQLite moves it to disk as it grows, and deletes it after."""
+    """A temporary database with this one table, for data that may not fit in memory.
+
+    SQLite moves it to disk as it grows, and deletes it when it is closed.
+    """
     try:
         with closing(sqlite3.connect("", check_same_thread=False)) as database:
             database.execute(f"CREATE TABLE {table}")

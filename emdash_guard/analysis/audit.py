@@ -16,11 +16,11 @@ from emdash_guard.markers.document import Counting, Document, Unit
 from emdash_guard.markers.marker import Marker
 from emdash_guard.records.fields import PAIRS, Shape
 from emdash_guard.records.formats import INSTALL_DATA, RECORD_SUFFIXES, json_like, read_records
-from emdash_guard.records.logs import exchanges
-from emdash_guard.records.prompt_fields import read_asked
+from emdash_guard.records.logs import join_turns
+from emdash_guard.records.prompt_fields import read_stored_prompt
 from emdash_guard.records.record import Record, Wanted, peek
 from emdash_guard.records.replies import StoredResponse, read_replies, without_shared_prompt
-from emdash_guard.records.reply_field import UnsureFieldError, find_shape
+from emdash_guard.records.reply_field import UnclearFieldError, find_shape
 from emdash_guard.records.responses import (
     RUN_FILE,
     replies_by_record,
@@ -31,7 +31,7 @@ from emdash_guard.stats.intervals import PER, Estimate
 from emdash_guard.stats.significance import Differences, holm
 from emdash_guard.stats.verdicts import ERROR_RATE
 
-# What an audit found, as plain data. Rates are the mean of the answers' own, per 1,000.
+# The result of an audit. Each `rate` is the mean of the answers' rates, per 1,000 units.
 
 Kind = Literal["preference", "sft"]
 Verdict = Literal["chosen", "rejected", "ranks_only", "unclear", "not_seen", "no_evidence"]
@@ -39,10 +39,12 @@ Verdict = Literal["chosen", "rejected", "ranks_only", "unclear", "not_seen", "no
 
 @dataclass(frozen=True)
 class Contributor:
+    """A record that adds much to a marker's count."""
+
     where: str
     prompt: str
     counts: dict[str, int]
-    """Marks by side."""
+    """The count of marks on each side."""
     excerpt: str
     """The text around a mark, on the side that has more."""
 
@@ -60,7 +62,7 @@ class MarkerUsage:
 @dataclass(frozen=True)
 class PairedTest:
     difference: Estimate | None
-    """Chosen less rejected."""
+    """The rate in the chosen answers minus the rate in the rejected ones."""
     higher_in_chosen: int
     higher_in_rejected: int
     wilcoxon_p: float | None
@@ -87,12 +89,12 @@ class AuditGroup:
     empty: int
     """Records in which a side has no answer."""
     no_prose: int
-    """Records in which a side has nothing to divide by, such as code alone."""
+    """Records in which a side has no prose, such as an answer that is only code."""
     identical: int
     """Counted pairs whose two answers are the same."""
     garbled: int
     mean_size: dict[str, float | None]
-    """By side."""
+    """The mean size of an answer on each side."""
     findings: list[MarkerFinding]
 
 
@@ -155,7 +157,7 @@ def _library() -> Any:
     try:
         import datasets
     except ImportError:
-        raise InputError(f"streaming a data set needs its library: {INSTALL_DATA}") from None
+        raise InputError(f"reading a data set needs the datasets library: {INSTALL_DATA}") from None
     # Earlier versions can run a data set's own script.
     if int(datasets.__version__.partition(".")[0]) < 4:
         raise InputError(f"streaming needs datasets 4 or later: {INSTALL_DATA}")
@@ -163,13 +165,14 @@ def _library() -> Any:
     return datasets
 
 
-# Running totals over a group of training examples, in flat memory, and their verdicts.
+# Running totals over a group of training examples, and the verdicts that follow from them.
 
 _AROUND_A_MARK = 30
 _PROMPT_CHARS = 200
 
-# (lead in marks, minus the record's number, contributor): of equal leads, the first is kept.
-_Leaders = list[tuple[int, int, Contributor]]
+# A heap of (how many more marks this side has, the record's number negated, the record). The number
+# breaks ties in favour of the earlier record.
+_TopRecords = list[tuple[int, int, Contributor]]
 
 
 class AuditTotals:
@@ -182,7 +185,7 @@ class AuditTotals:
         self.records = self.empty = self.no_prose = self.identical = 0
         self.scores = {side: Score(side, markers, [unit]) for side in sides}
         self.differences = {marker.name: Differences() for marker in markers}
-        self._leaders: dict[tuple[str, str], _Leaders] = {
+        self._top_records: dict[tuple[str, str], _TopRecords] = {
             (marker.name, side): [] for marker in markers for side in sides
         }
 
@@ -216,9 +219,9 @@ class AuditTotals:
         rates = score.mean_rate(marker, self.unit), score.rate(marker, self.unit)
         return MarkerUsage(score.count(marker), score.share(marker), *rates)
 
-    def leaders(self, marker: Marker, side: str) -> list[Contributor]:
+    def top_records(self, marker: Marker, side: str) -> list[Contributor]:
         """The records in which this side has the most marks beyond the other's."""
-        return [entry[2] for entry in sorted(self._leaders[marker.name, side], reverse=True)]
+        return [entry[2] for entry in sorted(self._top_records[marker.name, side], reverse=True)]
 
     def _rank(
         self,
@@ -230,21 +233,21 @@ class AuditTotals:
     ) -> None:
         side = max(counts, key=counts.__getitem__)
         lead = 2 * counts[side] - sum(counts.values())
-        leaders = self._leaders[marker.name, side]
-        full = len(leaders) == self._top
-        if not (lead and self._top) or (full and lead <= leaders[0][0]):
+        top_records = self._top_records[marker.name, side]
+        full = len(top_records) == self._top
+        if not (lead and self._top) or (full and lead <= top_records[0][0]):
             return
         start, _ = answers[side].spans(marker)[0]
         excerpt = answers[side].text[max(start - _AROUND_A_MARK, 0) : start + _AROUND_A_MARK]
         entry = lead, -self.records, Contributor(where, prompt()[:_PROMPT_CHARS], counts, excerpt)
         if full:
-            heapq.heapreplace(leaders, entry)
+            heapq.heapreplace(top_records, entry)
         else:
-            heapq.heappush(leaders, entry)
+            heapq.heappush(top_records, entry)
 
 
 def summarise(groups: Mapping[str, AuditTotals]) -> list[AuditGroup]:
-    """Corrected over every marker of every group in which some pair differs."""
+    """Holm's correction covers every marker and group in which some pair differs."""
     tested = {
         (name, marker): differences.wilcoxon()[0]
         for name, totals in groups.items()
@@ -277,8 +280,8 @@ def _finding(totals: AuditTotals, marker: Marker, corrected_p: float) -> MarkerF
     sides = {side: totals.usage(marker, side) for side in totals.scores}
     seen = any(usage.count for usage in sides.values())
     test = _test(totals, marker, corrected_p, seen) if len(sides) == 2 else None
-    leaning = max(sides, key=lambda side: sides[side].rate or 0)
-    return MarkerFinding(marker.name, sides, test, totals.leaders(marker, leaning))
+    higher_side = max(sides, key=lambda side: sides[side].rate or 0)
+    return MarkerFinding(marker.name, sides, test, totals.top_records(marker, higher_side))
 
 
 def _test(totals: AuditTotals, marker: Marker, corrected_p: float, seen: bool) -> PairedTest:
@@ -299,7 +302,10 @@ def _test(totals: AuditTotals, marker: Marker, corrected_p: float, seen: bool) -
 
 
 def _verdict(mean: Estimate, effect: float, corrected_p: float) -> Verdict:
-    """The mean must agree: at one rate, the longer answer more often holds a rare mark at all."""
+    """A verdict needs the mean rates to agree with the rank test.
+
+    Even at equal rates, the longer answer more often holds a rare mark, and so wins on ranks.
+    """
     if corrected_p > ERROR_RATE:
         return "unclear"
     if effect > 0 and mean.low > 0:
@@ -307,7 +313,7 @@ def _verdict(mean: Estimate, effect: float, corrected_p: float) -> Verdict:
     return "rejected" if effect < 0 and mean.high < 0 else "ranks_only"
 
 
-# Auditing preference or SFT data in one pass.
+# The audit itself.
 
 MAX_GROUPS = 100
 
@@ -342,7 +348,7 @@ def named_fields(
 def audit_records(name: str, records: Iterable[Record], options: AuditOptions) -> Audit:
     text_field = options.fields.get("response")
     if "chosen" not in options.fields:
-        records = exchanges(records, text_field, options.where, options.by, whole=True)
+        records = join_turns(records, text_field, options.where, options.by, whole=True)
     head, records = peek(islice(selected(records, options.where, name, "responses"), options.limit))
     pair = {} if text_field else options.fields or _pair(head)
     examples = _pairs(head, records, pair, options) if pair else _sft(records, options)
@@ -377,19 +383,19 @@ def _sft(records: Iterable[Record], options: AuditOptions) -> Iterator[_Example]
     text_field = options.fields.get("response")
     try:
         for _, replies in replies_by_record(records, text_field, options.prompt_field, whole=True):
-            if replies:  # It has none if another row holds the whole of its conversation.
+            if replies:  # There are none if another row already gave this conversation.
                 yield replies[-1], {"response": replies}
-    except UnsureFieldError as error:
+    except UnclearFieldError as error:
         raise InputError(f"{error} For pairs, name --chosen and --rejected.") from None
 
 
 def _pairs(
     head: list[Record], records: Iterable[Record], fields: dict[str, str], options: AuditOptions
 ) -> Iterator[_Example]:
-    """A preference is about the last reply."""
+    """Only the last reply of each side is read, since that is the one that was rated."""
     shapes = {side: find_shape(head, name, None) for side, name in fields.items()}
     if options.prompt_field:
-        read_asked(head[0], shapes["chosen"], options.prompt_field)
+        read_stored_prompt(head[0], shapes["chosen"], options.prompt_field)
     for record in records:
         sides = {}
         for side, shape in shapes.items():
@@ -410,7 +416,7 @@ def _pair(head: list[Record]) -> dict[str, str]:
     for chosen, rejected in PAIRS:
         if record.has(chosen) and record.has(rejected):
             return {"chosen": chosen, "rejected": rejected}
-    # Half a pair is more likely a slip than SFT data.
+    # Half a pair is more likely a mistake than SFT data.
     if half := [name for pair in PAIRS for name in pair if record.has(name)]:
         raise record.error(
             f"there is a field {half[0]!r}, but not the other side of the pair. Name both with "

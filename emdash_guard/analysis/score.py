@@ -1,4 +1,4 @@
-"""Running totals of marks over many answers, in flat memory."""
+"""Running totals of marks over many answers. Memory does not grow with their number."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -24,7 +24,7 @@ class _MarkerTotals:
 
 
 class Score:
-    """Rates are per 1,000 units, and None where there is nothing to divide by."""
+    """The totals of one group. Rates are per 1,000 units, and None if there is no text."""
 
     def __init__(self, name: str, markers: Sequence[Marker], units: Sequence[Unit]) -> None:
         self.name = name
@@ -33,7 +33,7 @@ class Score:
         self.empty = 0
         self.reasoning_only = 0
         self.failed = 0
-        """They are among the empty."""
+        """Failed requests. They are also counted in `empty`."""
         self.first_fault: str | None = None
         self.skipped = 0
         """Rows that were never meant to hold a reply. They are not among the responses."""
@@ -103,18 +103,18 @@ class Score:
         return self._totals[marker.name].responses
 
     def by_word(self, marker: Marker) -> dict[str, int]:
-        """The marks under each entry of a word list that was seen, the most frequent first."""
+        """The count of each entry of a word list that was seen, the most frequent first."""
         return dict(self._totals[marker.name].by_word.most_common())
 
     def share(self, marker: Marker) -> float | None:
         return _ratio(self.responses_with(marker), self.answered)
 
     def rate(self, marker: Marker, unit: Unit) -> float | None:
-        """All marks over all text."""
+        """The total count, divided by the total size of the answers."""
         return _ratio(1000 * self.count(marker), self.sizes[unit])
 
     def mean_rate(self, marker: Marker, unit: Unit) -> float | None:
-        """The mean of each answer's own rate, which is what the stylometry study tests."""
+        """The mean of the answers' rates, in which a short answer weighs as much as a long one."""
         return _ratio(self._totals[marker.name].rate_sums[unit], self._sized[unit])
 
 

@@ -37,15 +37,13 @@ if TYPE_CHECKING:
 
     Staged = Iterator[tuple[str, StoredResponse]]
 
-# `emdash-guard score`: count the marks in responses that already exist.
-
 
 def score(
     files: Annotated[
         list[Path],
         typer.Argument(
             metavar="FILE...",
-            help="Files of responses or logs, folders of them, plain text, or runs.",
+            help="Files of responses, logs or plain text, folders of them, or run folders.",
         ),
     ],
     text_field: TextFieldOption = None,
@@ -57,7 +55,7 @@ def score(
         list[UnitChoice] | None,
         typer.Option(
             case_sensitive=False,
-            help="Show rates per 1,000 of this unit, not chars and words. Repeatable.",
+            help="Show rates per 1,000 of this unit. The default is chars and words. Repeatable.",
         ),
     ] = None,
     words: WordsOption = None,
@@ -89,9 +87,6 @@ def score(
         print(f"warning: {warning}", file=sys.stderr)
 
 
-# `emdash-guard discover`: find a model's habits with no list.
-
-
 def discover(
     responses: Annotated[
         Path, typer.Argument(metavar="RESPONSES", help="A file of responses, or a run folder.")
@@ -100,26 +95,32 @@ def discover(
         Path | None,
         typer.Option(
             metavar="REFERENCE",
-            help="The last release, a base model or human text. Ordinary English by default.",
+            help="The text to compare with, such as the last release's answers to the same "
+            "prompts, or human writing. The default is ordinary English.",
         ),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the habits as a markers file.")
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace the file that --out names, if it exists.")
+    ] = False,
     text_field: TextFieldOption = None,
     prompt_field: PromptFieldOption = None,
     where: WhereOption = None,
     against_where: Annotated[
         list[str] | None,
-        typer.Option(metavar="F=V", help="For the reference, in place of --where. Repeatable."),
+        typer.Option(
+            metavar="F=V",
+            help="Like --where, but for the reference, which otherwise uses --where. Repeatable.",
+        ),
     ] = None,
     markers: MarkersOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Find the words, phrases, openings, endings and punctuation that a model overuses."""
     from emdash_guard.analysis.discover import habits
-    from emdash_guard.analysis.discover.corpus import Answered
+    from emdash_guard.analysis.discover.corpus import PromptAndAnswer
     from emdash_guard.files import check_new_file, write_file
     from emdash_guard.records.responses import read_responses, responses_file
     from emdash_guard.report import discover as report
@@ -133,7 +134,7 @@ def discover(
         check_new_file(out, force=force, inputs=map(responses_file, sources))
     fields: list[dict[str, None]] = [{} for _ in sources]
 
-    def read(side: int, conditions: list[str] | None) -> Iterator[Answered]:
+    def read(side: int, conditions: list[str] | None) -> Iterator[PromptAndAnswer]:
         for row in read_responses(sources[side], text_field, conditions or (), prompt_field):
             fields[side][row.read_from] = None
             yield row.prompt, row.answer, row.truncated
@@ -170,9 +171,6 @@ def _require_answers(source: Path, side: "AnswerSet") -> None:
         raise InputError(f"{source}: no response has any prose to compare.")
 
 
-# `emdash-guard compare`: which markers change from one model or stage to the next.
-
-
 def _for_models(metavar: str, help: str, **limits: Any) -> Any:
     return typer.Option(metavar=metavar, help=help, rich_help_panel="For models", **limits)
 
@@ -180,14 +178,18 @@ def _for_models(metavar: str, help: str, **limits: Any) -> Any:
 def compare(
     sources: Annotated[
         list[str],
-        typer.Argument(metavar="A B...", help="Models, run folders or response files, in order."),
+        typer.Argument(
+            metavar="A B...",
+            help="The models, run folders or files of responses to compare, in order.",
+        ),
     ],
     by: ByOption = None,
     groups: Annotated[
         str | None, typer.Option(metavar="A,B", help="The values of --by to compare, in order.")
     ] = None,
     pair_by: Annotated[
-        str | None, typer.Option(metavar="F", help="The field that says which prompts match.")
+        str | None,
+        typer.Option(metavar="F", help="Match prompts by this field, and not by their text."),
     ] = None,
     text_field: TextFieldOption = None,
     prompt_field: PromptFieldOption = None,
@@ -197,26 +199,48 @@ def compare(
         UnitChoice | None,
         typer.Option(
             case_sensitive=False,
-            help="Rates per 1,000 of this. Unless given: words, or chars in Japanese and Chinese.",
+            help="Show rates per 1,000 of this unit. The default is words, or chars in Japanese, "
+            "Chinese and Thai.",
         ),
     ] = None,
     words: WordsOption = None,
     pattern: PatternOption = None,
     markers: MarkersOption = None,
     every_step: Annotated[
-        bool, typer.Option("--every-step", help="In a series, also print each step's table.")
+        bool,
+        typer.Option(
+            "--every-step", help="With four or more stages, also print a table for each step."
+        ),
     ] = False,
     as_json: JsonOption = False,
     html: HtmlOption = None,
-    prompts: Annotated[Path | None, _for_models("FILE", "Ask these, not the essays.")] = None,
-    samples: Annotated[int | None, _for_models("N", "Per prompt; 5 unless given.", min=1)] = None,
-    max_tokens: Annotated[int | None, _for_models("N", "256 unless given.", min=1)] = None,
-    reasoning_effort: Annotated[
-        Effort | None, _for_models("MODE", "The model's own unless given.", case_sensitive=False)
+    prompts: Annotated[
+        Path | None, _for_models("FILE", "Use these prompts, and not the built-in essay prompts.")
     ] = None,
-    cache: Annotated[Path | None, _for_models("DIR", "Where responses are kept.")] = None,
-    device: Annotated[str | None, _for_models("NAME", "Such as cpu or cuda:1.")] = None,
-    dtype: Annotated[str | None, _for_models("NAME", "Such as bfloat16.")] = None,
+    samples: Annotated[
+        int | None,
+        _for_models("N", "How many answers to sample for each prompt. The default is 5.", min=1),
+    ] = None,
+    max_tokens: Annotated[
+        int | None, _for_models("N", "The most tokens in an answer. The default is 256.", min=1)
+    ] = None,
+    reasoning_effort: Annotated[
+        Effort | None,
+        _for_models(
+            "MODE",
+            "How much the model reasons. The default is the model's own mode.",
+            case_sensitive=False,
+        ),
+    ] = None,
+    cache: Annotated[
+        Path | None, _for_models("DIR", "The folder in which generated responses are kept.")
+    ] = None,
+    device: Annotated[
+        str | None, _for_models("NAME", "The device to run on, such as cpu or cuda:1.")
+    ] = None,
+    dtype: Annotated[
+        str | None, _for_models("NAME", "The type to load the weights in, such as bfloat16.")
+    ] = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Show which markers change from one model or training stage to the next."""
@@ -289,9 +313,9 @@ def _stages(
 
     if len(sources) < 2:
         raise InputError("name two or more things to compare, or split one file with --by FIELD.")
-    asking = Generation(prompt_field=reading["prompt_field"], **generation)
+    settings = Generation(prompt_field=reading["prompt_field"], **generation)
     places = [
-        path or ModelSource(BackendSettings(source, **placement), asking, reading["where"])
+        path or ModelSource(BackendSettings(source, **placement), settings, reading["where"])
         for source, path in zip(sources, paths, strict=True)
     ]
     for name, place in zip(stage_names(sources), places, strict=True):
@@ -314,9 +338,6 @@ def _generate(name: str, model: "ModelSource") -> list["StoredResponse"]:
         return list(model.responses(lambda done, of: bar.update(task, completed=done, total=of)))
 
 
-# `emdash-guard audit`: which marks preference or SFT data would teach.
-
-
 def _text_option(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help)
 
@@ -326,26 +347,38 @@ def audit(
         str,
         typer.Argument(
             metavar="PAIRS",
-            help="A file of records, a folder of them, or a hub data set.",
+            help="Preference or SFT data: a file, a folder, or a data set on the Hugging Face hub.",
         ),
     ],
     chosen: Annotated[str | None, _text_option("F", "The field with the preferred answer.")] = None,
-    rejected: Annotated[str | None, _text_option("F", "The field with the other answer.")] = None,
+    rejected: Annotated[
+        str | None, _text_option("F", "The field with the rejected answer.")
+    ] = None,
     text_field: Annotated[str | None, _text_option("F", "Audit this field as SFT data.")] = None,
-    by: Annotated[str | None, _text_option("F", "A table for each value of this field.")] = None,
+    by: Annotated[
+        str | None, _text_option("F", "Print a table for each value of this field.")
+    ] = None,
     prompt_field: PromptFieldOption = None,
     where: WhereOption = None,
-    split: Annotated[str | None, _text_option("NAME", "A data set's split, if not train.")] = None,
-    config: Annotated[str | None, _text_option("NAME", "A data set's configuration.")] = None,
+    split: Annotated[
+        str | None, _text_option("NAME", "The data set's split. The default is train.")
+    ] = None,
+    config: Annotated[str | None, _text_option("NAME", "The data set's configuration.")] = None,
     limit: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Stop after this many records.")
     ] = None,
     top: Annotated[
-        int, typer.Option(metavar="N", min=0, max=1000, help="Records to list for each marker.")
+        int,
+        typer.Option(
+            metavar="N",
+            min=0,
+            max=1000,
+            help="How many of the records that add most to each marker to list.",
+        ),
     ] = 3,
     counting: CountingOption = CountingChoice.prose,
     per: Annotated[
-        UnitChoice, typer.Option(case_sensitive=False, help="Rates per 1,000 of this.")
+        UnitChoice, typer.Option(case_sensitive=False, help="Show rates per 1,000 of this unit.")
     ] = UnitChoice.words,
     words: WordsOption = None,
     pattern: PatternOption = None,

@@ -3,9 +3,10 @@
 import csv
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import yaml
 
@@ -22,7 +23,8 @@ from emdash_guard.markers.built_in import (
 )
 from emdash_guard.markers.marker import Edge, Marker, custom_marker
 
-# Reading a word list: an entry a line, a spreadsheet's column, or a JSON or YAML list.
+# Word lists: a text file with one entry on each line, a spreadsheet's column, or a JSON or YAML
+# list.
 
 _HEADER = re.compile(r"(word|phrase|term|entry|entrie)s?", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[\d.,\s]+(e[-+]?\d+)?%?", re.IGNORECASE)
@@ -49,7 +51,8 @@ def _lines(path: Path, lines: list[str]) -> list[str]:
         for number, line in enumerate(lines, start=1)
         if (entry := line.strip()) and not _COMMENT.match(entry)
     }
-    # A phrase may hold a comma. A table or a run-on list, taken for phrases, would match nothing.
+    # A phrase may hold a comma. But a line with several, or a comma on every line, is more likely a
+    # list or a table, and would match nothing if it were read as one phrase.
     separators = {
         n: len(re.findall("[,;、，]", entry.rstrip(",;"))) for n, entry in entries.items()
     }
@@ -83,21 +86,21 @@ def _column(path: Path, lines: list[str]) -> list[str]:
         raise InputError(f"{path}:{reader.line_num}: not valid CSV ({error}).") from None
     for at, row in enumerate(rows[:10]):
         column = next((n for n, cell in enumerate(row) if _HEADER.fullmatch(cell)), None)
-        # In the midst of a bare list, "term" is an entry.
+        # In the middle of a plain list, a word such as "term" is an entry and not a header.
         is_set_apart = at == 0 or len(row) > 1 or not any(rows[at - 1])
         if column is not None and is_set_apart and any(map(any, rows[at + 1 :])):
             return [cell for row in rows[at + 1 :] for cell in row[column : column + 1] if cell]
     texts = [[cell for cell in row if cell and not _NUMBER.fullmatch(cell)] for row in rows]
     if sum(map(bool, texts)) > 1 and max(map(len, texts)) > 1:
-        raise InputError(f"{path}: there are several columns of text. Head the right one 'word'.")
+        raise InputError(
+            f"{path}: there are several columns of text. Give the one to read the header 'word'."
+        )
     return [cell for row in texts for cell in row]
 
 
-# Users' own markers: as typed in a suite or a markers file, read, and written back.
+# Markers as users define them, in a suite or in a markers file.
 
 VERSION = 1
-
-_PLAIN = re.compile(r"(?!(?:true|false|null|yes|no|on|off)\Z)[a-z][\w' -]*(?<! )", re.IGNORECASE)
 
 
 class MarkerDefinition(StrictModel):
@@ -107,15 +110,15 @@ class MarkerDefinition(StrictModel):
     words: Words | None = None
     """Whole words or phrases, in any letter case."""
     words_file: Words | None = None
-    """A file of more words (one a line, CSV, JSON or YAML), relative to this one. Or several."""
+    """One or more files of words (text, CSV, JSON or YAML), relative to this file."""
     inflect: bool = False
     """Also match the words' English forms in -s, -ed and -ing."""
     pattern: Words | None = None
     """A regular expression, or a list of them."""
     at: Edge | None = None
-    """Look only in the first sentence, or the last two, and count at most one mark an answer."""
+    """Look only in the first sentence, or the last two, and count at most one mark per answer."""
     substitutes: Words | None = None
-    """The names of markers to which the habit may move. They are counted beside it."""
+    """Markers that the model may use instead if this one is suppressed. They are counted too."""
 
 
 class MarkersFile(StrictModel):
@@ -142,7 +145,7 @@ def choose_markers(
     files: Sequence[Path],
     known: Mapping[str, Marker] | None = None,
 ) -> list[Marker]:
-    """What --marker, --words and --markers name. A file gives all of its own, if none is named."""
+    """The markers that --marker and --words name. With no --marker, all those in the files."""
     own = read_markers(*files)
     typed = dict.fromkeys(name.strip() for name in names)
     chosen = [circuit_marker(name, {**(known or {}), **own}) for name in typed] or [*own.values()]
@@ -151,7 +154,7 @@ def choose_markers(
     if words:
         listed = [word.strip() for text in words for word in text.split(",") if word.strip()]
         if any(marker.name == "words" for marker in chosen):
-            raise InputError("--words makes a marker called 'words', and you have one. Rename it.")
+            raise InputError("--words makes a marker called 'words', so rename yours of that name.")
         chosen.append(custom_marker("words", words=listed))
     return chosen
 
@@ -162,7 +165,7 @@ def define_markers(
     locate: Callable[[Loc, str], InputError],
     included: Mapping[str, Marker] | None = None,
 ) -> dict[str, Marker]:
-    """The `included` markers and those under a file's `markers:` key. Built-in ones are not."""
+    """The `included` markers and those under a file's `markers:` key, without the built-in ones."""
     own = dict(included or {})
     for name, definition in definitions.items():
         with located(locate, ("markers", name, "words_file")):
@@ -183,16 +186,16 @@ def define_markers(
 
 
 def carried_markers(definitions: Mapping[str, MarkerDefinition]) -> dict[str, Marker]:
-    """Those that travel in a circuit or an inspection, which can lean on no other file."""
+    """The markers stored inside a circuit or an inspection, which cannot name other files."""
     if any(definition.words_file for definition in definitions.values()):
         raise InputError("a marker here cannot have a `words_file`. List its `words`.")
     return define_markers(definitions, Path(), lambda _, problem: InputError(problem))
 
 
 def definitions_of(markers: Iterable[Marker]) -> dict[str, MarkerDefinition]:
-    """What `carried_markers` makes these from again."""
-    defined = markers_yaml(marker for marker in markers if not marker.spellings)
-    return MarkersFile.model_validate(yaml.safe_load(defined)).markers
+    """The definitions to store, from which `carried_markers` makes these markers again."""
+    own = _own_definitions(marker for marker in markers if not marker.spellings)
+    return MarkersFile.model_validate({"markers": own}).markers
 
 
 def _define(name: str, definition: MarkerDefinition, words: list[str]) -> Marker:
@@ -210,55 +213,72 @@ def _define(name: str, definition: MarkerDefinition, words: list[str]) -> Marker
     )
 
 
+# Writing a markers file.
+
+_PLAIN = re.compile(r"(?!(?:true|false|null|yes|no|on|off)\Z)[a-z][\w' -]*(?<! )", re.IGNORECASE)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes all text but plain words, so that every YAML reader takes it for text."""
+
+    def represent_data(self, data: Any) -> yaml.Node:
+        if not isinstance(data, str) or _PLAIN.fullmatch(data):
+            return super().represent_data(data)
+        # Single quotes leave a pattern's backslashes as they were typed.
+        is_pattern = "\\" in data and data.isprintable() and not data.startswith("\\u")
+        return self.represent_scalar("tag:yaml.org,2002:str", data, "'" if is_pattern else '"')
+
+
 def markers_yaml(
     markers: Iterable[Marker], header: str = "", comments: Mapping[str, str] | None = None
 ) -> str:
-    """A markers file that needs no other: these markers and their substitutes, less the built-in.
+    """A markers file that defines these markers and their substitutes, and needs no other file.
 
     `header` is a comment for the top, and `comments` go above the markers that they name.
     """
+    entries = "".join(
+        _comment((comments or {}).get(name, ""))
+        + yaml.dump(
+            {name: keys}, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=sys.maxsize
+        )
+        for name, keys in _own_definitions(markers).items()
+    )
+    body = "\n" + textwrap.indent(entries, "  ") if entries else " {}\n"
+    return f"{_comment(header)}version: {VERSION}\nmarkers:{body}"
+
+
+def _own_definitions(markers: Iterable[Marker]) -> dict[str, dict[str, Any]]:
+    """The keys that define these markers and their substitutes, apart from the built-in ones."""
     given = {marker.name: marker for marker in markers}
     for marker in list(given.values()):
         for substitute in marker.substitutes:
             given.setdefault(substitute.name, substitute)
-    lines = []
-    for name, marker in given.items():
-        if name not in BUILT_IN or marker.fingerprint not in (None, BUILT_IN[name].fingerprint):
-            lines += _comment((comments or {}).get(name, ""), "  ")
-            lines += [f"  {_scalar(name)}:", *(f"    {line}" for line in _keys(marker))]
-    top = [*_comment(header, ""), f"version: {VERSION}", "markers:" if lines else "markers: {}"]
-    return "\n".join([*top, *lines, ""])
+    return {
+        name: _keys(marker)
+        for name, marker in given.items()
+        if name not in BUILT_IN or marker.fingerprint not in (None, BUILT_IN[name].fingerprint)
+    }
 
 
-def _keys(marker: Marker) -> Iterator[str]:
+def _keys(marker: Marker) -> dict[str, Any]:
     phrasing = marker.phrasing
     assert phrasing, "only built-in markers are found by code"
-    if phrasing.inflect:
-        yield "inflect: true"
-    values: dict[str, Sequence[str]] = {
-        "description": [marker.description] if marker.description.strip() else [],
-        "at": [phrasing.at] if phrasing.at else [],
-        "words": phrasing.words,
-        "pattern": phrasing.patterns,
-        "substitutes": [substitute.name for substitute in marker.substitutes],
+    keys = {
+        "inflect": phrasing.inflect,
+        "description": marker.description.strip() and marker.description,
+        "at": phrasing.at,
+        "words": _one_or_list(phrasing.words),
+        "pattern": _one_or_list(phrasing.patterns),
+        "substitutes": _one_or_list([substitute.name for substitute in marker.substitutes]),
     }
-    for key, texts in values.items():
-        if len(texts) == 1:
-            yield f"{key}: {_scalar(texts[0], is_pattern=key == 'pattern')}"
-        elif texts:
-            yield f"{key}:"
-            yield from (f"  - {_scalar(text, is_pattern=key == 'pattern')}" for text in texts)
+    return {key: value for key, value in keys.items() if value}
 
 
-def _scalar(text: str, *, is_pattern: bool = False) -> str:
-    if _PLAIN.fullmatch(text):
-        return text
-    # Single quotes leave a pattern's backslashes as they were typed.
-    style = "'" if is_pattern and text.isprintable() else '"'
-    return yaml.dump(text, default_style=style, allow_unicode=True, width=sys.maxsize).strip()
+def _one_or_list(texts: Sequence[str]) -> str | list[str]:
+    return texts[0] if len(texts) == 1 else list(texts)
 
 
-def _comment(text: str, indent: str) -> list[str]:
-    """A comment may quote a model, and must not break out of its line."""
+def _comment(text: str) -> str:
+    """A comment may quote a model, so any character that could end its line is replaced."""
     lines = ("".join(c if c.isprintable() else " " for c in line) for line in text.splitlines())
-    return [f"{indent}# {line}".rstrip() for line in lines]
+    return "".join(f"# {line}".rstrip() + "\n" for line in lines)

@@ -1,10 +1,9 @@
-"""Errors in YAML and in its values, reworded for someone who is editing the file."""
+"""Explaining the mistakes in a user's YAML file: what is wrong, and how to fix it."""
 
 import difflib
 import re
 import reprlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import yaml
@@ -14,13 +13,13 @@ from pydantic_core import ErrorDetails
 from emdash_guard.config.values import Loc
 from emdash_guard.errors import did_you_mean
 
-# What to tell someone whose YAML does not parse, or parses as something they did not mean.
+# Mistakes of syntax: YAML that does not parse, or that parses as something else than was meant.
 
 QUOTE_IT = "If this is text, quote it, or use '|' and put it on the next line."
 SPACE_AFTER_COLON = "Write 'key: value', with a plain colon and a space after it."
 _NO_OPERATORS = "'>' starts a block of text in YAML. Give a bound with the keys 'min' and 'max'."
 
-# Where a value is a sentence for a model, and so may well hold a '#'.
+# The values of these keys are sentences for a model, so a '#' in them is rarely a comment.
 _SENTENCE_KEYS = {"prompt", "content", "system", "instruction"}
 _ESCAPES = re.compile(r"(\\u[0-9a-fA-F]{4})+")
 _LINE_HINTS = [
@@ -43,7 +42,7 @@ def explain_syntax(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, 
     """The line to look at, and what is wrong there."""
     problem = error.problem or "cannot be parsed"
     marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
-    # What was left open is noticed late; the line that opened it is the one to mend.
+    # The parser notices an unclosed quote or bracket late. Report the line that opened it.
     if re.search("simple key|quoted scalar|flow", error.context or "") and "escape" not in problem:
         marks.reverse()
     number = min(marks[0], len(lines) - 1)
@@ -57,12 +56,12 @@ def explain_syntax(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, 
     return number + 1, f"not valid YAML ({problem}). {hint}"
 
 
-def odd_indent(character: str) -> str:
+def explain_indent(character: str) -> str:
     return f"this line is indented with U+{ord(character):04X}. Indent with plain spaces."
 
 
-def misread(event: Any, keys: tuple[str | None, ...], lines: list[str]) -> str | None:
-    """Why this valid piece of text is probably not what its writer meant, if so."""
+def explain_misreading(event: Any, keys: tuple[str | None, ...], lines: list[str]) -> str | None:
+    """A message if this scalar is valid YAML but is probably not what its writer meant."""
     text: str = event.value
     if event.style == ">" and not text:
         return _NO_OPERATORS
@@ -72,7 +71,7 @@ def misread(event: Any, keys: tuple[str | None, ...], lines: list[str]) -> str |
     if event.style or end.line >= len(lines):
         return None
     after = lines[end.line][end.column : end.column + 30]
-    if after.startswith(" #") and _reads_on(text, after[2:3], keys):
+    if after.startswith(" #") and _continues_the_text(text, after[2:3], keys):
         return (
             f"' #' starts a comment, which cuts off {after.strip()!r}. "
             "Quote the text, or put two spaces before a comment."
@@ -80,90 +79,18 @@ def misread(event: Any, keys: tuple[str | None, ...], lines: list[str]) -> str |
     return None
 
 
-def _reads_on(text: str, after_hash: str, keys: tuple[str | None, ...]) -> bool:
-    glued = bool(after_hash.strip())
+def _continues_the_text(text: str, after_hash: str, keys: tuple[str | None, ...]) -> bool:
+    """Whether what YAML takes for a comment looks like the rest of the text, as in "is #1"."""
+    has_no_space = bool(after_hash.strip())
     is_sentence = keys == (None,) or keys[-2:] == ("prompts", None)
     if is_sentence or _SENTENCE_KEYS.intersection(keys[-1:]):
-        return glued or not text.endswith((".", "?", "!", "。"))
-    return glued and (" " in text or after_hash.isdigit())
+        return has_no_space or not text.endswith((".", "?", "!", "。"))
+    return has_no_space and (" " in text or after_hash.isdigit())
 
 
-# Following the location of a pydantic error through the schema that raised it.
+# Mistakes in the values, which pydantic finds.
 
-Schema = Mapping[str, Any]
-
-_UNKNOWN: Schema = {"type": "any"}
-_WRAPPED = ("schema", "lax_schema", "python_schema")
-
-
-@dataclass(frozen=True)
-class Place:
-    loc: Loc
-    """Keys and list positions only, without the names of union members."""
-    siblings: tuple[str, ...]
-    """The keys that the mapping around this place allows."""
-    allowed: tuple[Any, ...]
-    """The values that a Literal here allows."""
-
-
-def locate(root: Schema, loc: Loc) -> Place:
-    definitions = {schema["ref"]: schema for schema in root.get("definitions", ())}
-    schema = _unwrap(root, definitions)
-    kept: list[str | int] = []
-    fields: dict[str, Schema] = {}
-    for part in loc:
-        if schema["type"] == "tagged-union":
-            schema = schema["choices"].get(part, _UNKNOWN)
-        elif schema["type"] == "union":
-            schema = _member(schema, str(part), definitions)
-        elif part != "[key]":
-            kept.append(part)
-            fields = _fields(schema)
-            schema = fields.get(str(part)) or _item(schema)
-        schema = _unwrap(schema, definitions)
-    return Place(tuple(kept), tuple(fields), tuple(schema.get("expected", ())))
-
-
-def _unwrap(schema: Schema, definitions: Mapping[str, Schema], stop: str = "") -> Schema:
-    while stop not in schema:
-        if schema["type"] == "definition-ref":
-            schema = definitions[schema["schema_ref"]]
-        elif inner := next((schema[key] for key in _WRAPPED if key in schema), None):
-            schema = inner
-        else:
-            break
-    return schema
-
-
-def _fields(schema: Schema) -> dict[str, Schema]:
-    fields = schema.get("fields", {})
-    named = fields.items() if isinstance(fields, dict) else ((f["name"], f) for f in fields)
-    return {
-        alias if isinstance(alias := field.get("validation_alias"), str) else name: field
-        for name, field in named
-    }
-
-
-def _item(schema: Schema) -> Schema:
-    item: Schema | list[Schema] = (
-        schema.get("items_schema") or schema.get("values_schema") or _UNKNOWN
-    )
-    return item[0] if isinstance(item, list) else item
-
-
-def _member(union: Schema, label: str, definitions: Mapping[str, Schema]) -> Schema:
-    """The member that pydantic calls `label`, such as `list[Prompt]`: the one named first in it."""
-    best, best_rank = _UNKNOWN, (len(label), 0)
-    for choice in union["choices"]:
-        member, tag = choice if isinstance(choice, tuple) else (choice, None)
-        inner = _unwrap(member, definitions, stop="cls")
-        name = tag or (inner["cls"].__name__ if "cls" in inner else inner["type"])
-        if name in label and (rank := (label.index(name), -len(name))) < best_rank:
-            best, best_rank = member, rank
-    return best
-
-
-# Pydantic's errors, reworded for someone who is editing a file.
+_Schema = dict[str, Any]
 
 _TEXT, _NUMBER, _WHOLE = "text", "a number", "a whole number"
 _BOOLEAN, _LIST, _MAPPING = "true or false", "a list", "'key: value' entries"
@@ -178,26 +105,26 @@ _EXPECTED = {
     ),
 }
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
-_GLUED_COLON = re.compile(r"\w(：|:[^\s/])")
+_COLON_WITHOUT_SPACE = re.compile(r"\w(：|:[^\s/])")
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 60
 
 
-def list_problems(adapter: TypeAdapter[Any], failure: ValidationError) -> list[tuple[Loc, str]]:
+def list_problems(type_: Any, failure: ValidationError) -> list[tuple[Loc, str]]:
     """Each problem's place in the data, and a message that names the place and the fix."""
     mismatches: dict[Loc, list[ErrorDetails]] = {}
     problems: list[tuple[Loc, str]] = []
     misspelt: set[Loc] = set()
     for error in failure.errors(include_url=False):
-        place = locate(adapter.core_schema, error["loc"])
+        loc, allowed_keys = _locate(_json_schema(type_), error["loc"])
         if error["type"] in _EXPECTED:
-            mismatches.setdefault(place.loc, []).append(error)
+            mismatches.setdefault(loc, []).append(error)
             continue
-        problems.append((place.loc, _describe(error, place)))
+        problems.append((loc, _describe(error, loc, allowed_keys)))
         if error["type"] in _UNKNOWN_KEY:
-            meant = difflib.get_close_matches(str(place.loc[-1]).casefold(), place.siblings, n=1)
-            misspelt.update((*place.loc[:-1], key) for key in meant)
-    # Every member of a union complains. The one that got furthest is the one that was meant.
+            meant = difflib.get_close_matches(str(loc[-1]).casefold(), allowed_keys, n=1)
+            misspelt.update((*loc[:-1], key) for key in meant)
+    # Each member of a union reports an error. The user meant the member that matched the deepest.
     entered = {loc[:n] for loc, _ in problems for n in range(len(loc) + 1)}
     entered |= {loc[:n] for loc in mismatches for n in range(len(loc))}
     problems = [
@@ -209,32 +136,75 @@ def list_problems(adapter: TypeAdapter[Any], failure: ValidationError) -> list[t
     return list(dict.fromkeys(problems))
 
 
+@cache
+def _json_schema(type_: Any) -> _Schema:
+    return TypeAdapter(type_).json_schema()
+
+
+def _locate(root: _Schema, error_loc: Loc) -> tuple[Loc, list[str]]:
+    """An error's place in the data, and the keys that the mapping around that place allows.
+
+    At each union, pydantic's location also names the member that it tried. Those names are dropped.
+    """
+    members, is_named = _members(root, root), False
+    loc: Loc = ()
+    allowed_keys: list[str] = []
+    for part in error_loc:
+        if len(members) > 1 and isinstance(part, str) and not is_named:
+            is_named = True
+        elif part != "[key]":
+            loc, is_named = (*loc, part), False
+            allowed_keys = [key for member in members for key in member.get("properties", ())]
+            members = [each for member in members for each in _members(root, _child(member, part))]
+    return loc, allowed_keys
+
+
+def _members(root: _Schema, schema: Any) -> list[_Schema]:
+    """The members of a union, apart from null. Any other schema is its own only member."""
+    if not isinstance(schema, dict) or schema.get("type") == "null":
+        return []
+    if "$ref" in schema:
+        return _members(root, root["$defs"][schema["$ref"].rpartition("/")[2]])
+    union = schema.get("anyOf") or schema.get("oneOf")
+    if not union or "properties" in schema:
+        return [schema]
+    return [member for each in union for member in _members(root, each)]
+
+
+def _child(schema: _Schema, part: str | int) -> Any:
+    if isinstance(part, int):
+        return schema.get("items")
+    any_key = [*schema.get("patternProperties", {}).values(), schema.get("additionalProperties")]
+    return schema.get("properties", {}).get(part, any_key[0])
+
+
 def _at(loc: Loc, message: str) -> str:
-    """Prefix a place such as `tests[0].rate.max`."""
+    """The message with its place before it, such as `tests[0].rate.max`."""
     name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in loc)
     return f"{name.removeprefix('.')}: {message}" if loc else message
 
 
-def _describe(error: ErrorDetails, place: Place) -> str:
+def _describe(error: ErrorDetails, loc: Loc, allowed_keys: list[str]) -> str:
     kind, given, context = error["type"], error["input"], error.get("ctx", {})
     if kind in _UNKNOWN_KEY:
-        key = str(place.loc[-1])
-        fix = SPACE_AFTER_COLON if _GLUED_COLON.search(key) else did_you_mean(key, place.siblings)
-        return _at(place.loc[:-1], f"unknown key {_show(key)}. {fix}")
+        key = str(loc[-1])
+        fix = (
+            SPACE_AFTER_COLON
+            if _COLON_WITHOUT_SPACE.search(key)
+            else did_you_mean(key, allowed_keys)
+        )
+        return _at(loc[:-1], f"unknown key {_show(key)}. {fix}")
     if kind == "missing":
-        return _at(place.loc[:-1], f"the key {place.loc[-1]!r} is missing. Add it.")
-    if kind == "literal_error" and place.allowed:
-        fix = did_you_mean(str(given), map(str, place.allowed))
-        return _at(place.loc, f"{_show(given)} is not allowed here. {fix}")
-    if kind == "union_tag_invalid":
-        fix = did_you_mean(context["tag"], re.findall("'(.*?)'", context["expected_tags"]))
-        return _at(place.loc, f"{_show(context['tag'])} is not allowed here. {fix}")
+        return _at(loc[:-1], f"the key {loc[-1]!r} is missing. Add it.")
+    if kind == "literal_error":
+        choices = [choice.strip("'") for choice in re.split(", | or ", context["expected"])]
+        return _at(loc, f"{_show(given)} is not allowed here. {did_you_mean(str(given), choices)}")
     if kind in ("too_short", "string_too_short") and not given:
-        return _at(place.loc, "this is empty. Fill it in.")
+        return _at(loc, "this is empty. Fill it in.")
     message = str(context["error"]) if kind == "value_error" else error["msg"]
     if message.startswith("Input should"):
         message = _show(given) + message.removeprefix("Input")
-    return _at(place.loc, message if message.endswith((".", "?")) else f"{message}.")
+    return _at(loc, message if message.endswith((".", "?")) else f"{message}.")
 
 
 def _mismatch(loc: Loc, errors: list[ErrorDetails]) -> str:
@@ -266,6 +236,6 @@ def _show(value: Any) -> str:
 
 
 def first_problem(error: ValidationError) -> str:
-    """For files that a program wrote, where one fault is enough to name."""
+    """The first problem only, which is enough for a file that a program wrote."""
     first = error.errors()[0]
     return f"{'.'.join(map(str, first['loc'])) or 'its top level'}: {first['msg']}"

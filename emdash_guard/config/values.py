@@ -10,7 +10,7 @@ Loc = tuple[str | int, ...]
 
 
 class StrictModel(BaseModel):
-    """A mapping in a suite: no unknown key, no coercion, no NaN."""
+    """A mapping in a user's file. It refuses unknown keys, values of the wrong type, and NaN."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -37,7 +37,7 @@ def _as_share(typed: Any) -> Any:
 
 
 def format_version(newest: int) -> AfterValidator:
-    """For a file's `version` key."""
+    """A validator for a file's `version` key, which refuses a version later than `newest`."""
 
     def check(version: int) -> int:
         if not 1 <= version <= newest:

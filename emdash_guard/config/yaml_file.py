@@ -16,16 +16,14 @@ from emdash_guard.config.values import Loc
 from emdash_guard.errors import InputError
 from emdash_guard.files import read_text
 
-# YAML text as a tree of plain values that remember their lines.
-#
-# The tree is built from the parser's events, so that limits apply before anything is expanded.
-# Scalars follow YAML 1.2, where `no`, `1:30` and dates are text; so are `010` and `.nan`.
-
+MAX_CHARS = 4_000_000
 MAX_DEPTH = 32
 MAX_ALIASED_CHARS = 1_000_000
 
-_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels."
-_PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+T = TypeVar("T")
+
+_PROBLEMS_SHOWN = 20
+_TOO_DEEP = f"this is nested deeper than the limit of {MAX_DEPTH} levels."
 _LINE_BREAK = re.compile("[\n\x85\u2028\u2029]")
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99})")
@@ -34,6 +32,8 @@ _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """A value in the file, with its line."""
+
     value: Any
     """A scalar, a list of nodes, or a dict of nodes by key."""
     line: int
@@ -43,7 +43,7 @@ class Node:
     height: int = 0
 
     def plain(self) -> Any:
-        """The data alone. Aliased values are copies, never one shared object."""
+        """The value as plain lists and dicts. Each use of an alias gets a copy of its own."""
         if isinstance(self.value, dict):
             return {key: node.plain() for key, node in self.value.items()}
         if isinstance(self.value, list):
@@ -54,7 +54,7 @@ class Node:
 def parse_yaml(path: Path, text: str) -> Node:
     lines = _LINE_BREAK.split(text)
     try:
-        return _Builder(path, lines, yaml.parse(text, _PARSER)).document()
+        return _Builder(path, lines, yaml.parse(text, yaml.CSafeLoader)).document()
     except yaml.MarkedYAMLError as error:
         line, message = problems.explain_syntax(error, lines)
         if "nesting depth" in message:  # The parser reads ahead, and can meet its own limit first.
@@ -67,6 +67,7 @@ def parse_yaml(path: Path, text: str) -> Node:
 
 
 def _resolve(text: str) -> Any:
+    """As in YAML 1.2, `no`, `1:30` and dates stay text. So do `010` and `.nan`."""
     if text.lower() in _CONSTANTS:
         return _CONSTANTS[text.lower()]
     if _INTEGER.fullmatch(text):
@@ -75,6 +76,8 @@ def _resolve(text: str) -> Any:
 
 
 class _Builder:
+    """Builds nodes from the parser's events, so that limits apply before aliases are expanded."""
+
     def __init__(self, path: Path, lines: list[str], events: Iterator[Any]) -> None:
         self._path = path
         self._lines = lines
@@ -135,7 +138,9 @@ class _Builder:
 
     def _scalar(self, event: Any, keys: tuple[str | None, ...], line: int) -> Node:
         value = event.value if event.style or event.tag else _resolve(event.value)
-        if isinstance(value, str) and (problem := problems.misread(event, keys, self._lines)):
+        if isinstance(value, str) and (
+            problem := problems.explain_misreading(event, keys, self._lines)
+        ):
             raise self._error(event, problem)
         return Node(value, line, 2 + len(event.value))
 
@@ -160,7 +165,7 @@ class _Builder:
             first = earlier[key].line
             raise self._error(event, f"the key {key!r} is already on line {first}. Keep one.")
         if not event.style and key[:1].isspace():
-            raise self._error(event, problems.odd_indent(key[0]))
+            raise self._error(event, problems.explain_indent(key[0]))
         return key
 
     def _merge(self, entries: dict[str, Node]) -> dict[str, Node]:
@@ -173,15 +178,9 @@ class _Builder:
         return entries
 
 
-# A YAML file whose errors name the line and the fix.
-
-MAX_CHARS = 4_000_000
-_PROBLEMS_SHOWN = 20
-
-T = TypeVar("T")
-
-
 class YamlFile:
+    """A parsed file. Its errors name the line, and say how to fix it."""
+
     def __init__(self, path: Path, root: Node) -> None:
         self.path = path
         self.data: Any = root.plain()
@@ -200,13 +199,12 @@ class YamlFile:
     def validate(self, type_: Any, *, context: Any = None) -> Any: ...
     def validate(self, type_: Any, *, context: Any = None) -> Any:
         """The data as `type_`, or one InputError with a line for each problem."""
-        adapter = TypeAdapter(type_)
         try:
-            return adapter.validate_python(self.data, context=context)
+            return TypeAdapter(type_).validate_python(self.data, context=context)
         except ValidationError as failure:
             if self.data is None:
                 raise self.error((), "the file is empty.") from None
-            problems = sorted(list_problems(adapter, failure), key=lambda p: self._line(p[0]))
+            problems = sorted(list_problems(type_, failure), key=lambda p: self._line(p[0]))
         lines = [f"{self.where(loc)}: {message}" for loc, message in problems[:_PROBLEMS_SHOWN]]
         if len(problems) > _PROBLEMS_SHOWN:
             lines.append(f"... and {len(problems) - _PROBLEMS_SHOWN} more.")
@@ -214,7 +212,7 @@ class YamlFile:
 
     def _line(self, loc: Loc) -> int:
         node = self._root
-        # A part that is not in the file (a default, or a shorthand spelt out) is passed over.
+        # Skip any part that is not in the file, such as a key that took its default.
         for part in loc:
             if isinstance(node.value, dict):
                 node = node.value.get(part, node)
@@ -225,7 +223,7 @@ class YamlFile:
 
 @contextmanager
 def located(locate: Callable[[Loc, str], InputError], loc: Loc) -> Iterator[None]:
-    """Give an InputError the line of this place. `locate` is a YamlFile's `error`."""
+    """Add the line of `loc` to any InputError raised inside. `locate` is `YamlFile.error`."""
     try:
         yield
     except InputError as error:

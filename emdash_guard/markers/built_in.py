@@ -15,7 +15,7 @@ from emdash_guard.markers.prose import RULE, Span
 
 
 class _Matches:
-    """Finds a pattern, or its group if it has one. It is skipped when the text holds no `sign`."""
+    """Finds a pattern, or its group if it has one. Text with none of `signs` is skipped."""
 
     def __init__(self, pattern: str, *signs: str) -> None:
         self._pattern = re.compile(pattern, re.MULTILINE)
@@ -28,7 +28,7 @@ class _Matches:
 
 
 class _Signs:
-    """Finds a pattern that starts at one of these signs."""
+    """Finds a pattern that starts with one of these characters."""
 
     def __init__(self, signs: str, rest: str) -> None:
         self._signs = signs
@@ -89,7 +89,7 @@ _COLONS = (
     Marker("colon", _COLON, _Matches("[:：]"), spellings=(":", "：")),
     Marker("semicolon", _SEMICOLON, _Matches("[;；]"), spellings=(";", "；")),
 )
-# A suppressed habit may move to any other mark that can break a sentence.
+# When one of these is suppressed, a model may break its sentences with any of the others.
 _BREAKS = (_EM_DASH, _EN_DASH, *_OTHER_DASHES, *_COLONS)
 
 PUNCTUATION = (
@@ -98,24 +98,24 @@ PUNCTUATION = (
     *(one.with_substitutes(_BREAKS) for one in _OTHER_DASHES),
     _ANY_DASH.with_substitutes(_COLONS),
     *(one.with_substitutes(_BREAKS) for one in _COLONS),
-    # The study asks for no space after the mark, so a line that opens in bold counts.
+    # Literal counting needs no space after the bullet, so a line that starts in bold counts.
     Marker("bullet", _BULLET, _Matches(r"^[^\S\n]*+([-*•])", *"-*•")),
     Marker("heading", _HEADING, _Matches(r"^(#{1,6})\s", "#")),
     Marker("bold", _BOLD, _Matches(r"\*\*[^*]++\*\*")),
 )
 
 
-# The built-in markers, and finding a marker by its name.
+# Finding a marker by its name.
 
 BUILT_IN: Mapping[str, Marker] = MappingProxyType(
     {one.name: one for one in (*PUNCTUATION, *LIBRARY)}
 )
 RESERVED = frozenset(one.name for one in PUNCTUATION)
-"""The names that users cannot define. Their own definition of any other wins."""
+"""Users cannot define markers with these names. They may redefine any other built-in marker."""
 EXPECTED_MARKERS = tuple(one.name for one in PUNCTUATION if set(map(len, one.spellings)) == {1})
-"""The markers that are single characters, so that a token's probability is theirs."""
+"""The markers that are single characters. Token probabilities give their expected rates."""
 ANY_TOKEN = "any_token"
-"""The contrast of a marker that is no punctuation mark: whatever else was written."""
+"""What a marker is contrasted with if it is not punctuation: any other token that was written."""
 
 
 def with_built_in(own: Mapping[str, Marker]) -> dict[str, Marker]:
@@ -130,7 +130,7 @@ def find_marker(name: str, markers: Mapping[str, Marker] = BUILT_IN) -> Marker:
 
 
 def circuit_marker(name: str, own: Mapping[str, Marker]) -> Marker:
-    """What a circuit can remove: any marker, or a punctuation mark that has none."""
+    """The marker with this name, or a new one if the name is a punctuation mark such as `!`."""
     known = with_built_in(own)
     return token_marker(name) if _is_sign(name) and name not in known else find_marker(name, known)
 
@@ -140,13 +140,13 @@ def usual_contrast(marker: Marker) -> str:
 
 
 def token_marker(name: str) -> Marker:
-    """A built-in marker that tokens spell, `comma`, or punctuation."""
+    """A marker that single tokens can hold: a built-in one, `comma`, or a punctuation mark."""
     spelt = {name: one for name, one in BUILT_IN.items() if one.spellings}
     if name in spelt:
         return spelt[name]
     if not _is_sign(name):
         fix = did_you_mean(name, [*spelt, "comma"])
-        raise SteeringError(f"'{name}' is not a punctuation mark that tokens spell. {fix}")
+        raise SteeringError(f"'{name}' is not a punctuation mark that one token holds. {fix}")
     spellings = (",", "，", "、") if name == "comma" else (name,)
     find = custom_marker(name, words=spellings, check=False).in_prose
     return Marker(name, find, find, spellings=spellings)

@@ -133,7 +133,7 @@ def _is_same(first: str | None, second: str) -> bool:
     return second in (first, "it", "they", "he", "she")
 
 
-# Lists of exactly three, told from other commas by the words around them. There is no parser.
+# Lists of exactly three items. They are recognised by the words around the commas, with no parser.
 
 _Words = list[str]
 
@@ -209,7 +209,8 @@ def _triads(stretch: str) -> Iterator[Span]:
 
 
 def _series_ending_at(parts: list[_Words], at: int) -> tuple[int, int]:
-    """The part that the first item ends, and where in this part the third begins. Or -1."""
+    """For a list that ends in `parts[at]`: the part that holds its first item, and the word at
+    which its third item starts. The first is -1 if no list ends there."""
     last = parts[at]
     if last[0] in _AND:
         third = last[2:] if last[1:2] in (["even"], ["ultimately"]) else last[1:]
@@ -275,7 +276,7 @@ def _is_new_clause(second: _Words, third: _Words) -> bool:
 
 
 def _fits(parts: list[_Words], first: int, second: _Words, third: _Words) -> bool:
-    """Without the last comma, a pair after an introduction or in an aside looks the same."""
+    """Whether "A, B and C" is a list, and not a pair after an introduction or in an aside."""
     if first == 0 and parts[0][0] in _INTRODUCES and len(parts[0]) < 11:
         return False
     if first and parts[first][0] in _INTRODUCES and len(parts[first]) < 4:

@@ -1,4 +1,7 @@
-"""Dashes as a reader sees them: a run is one mark, and a range, a minus or a flag is none."""
+"""Finding dashes as a reader sees them.
+
+Several dashes in a row are one mark. A range (1990–95), a minus sign or a flag (--help) is not one.
+"""
 
 import re
 from bisect import bisect_right
@@ -28,7 +31,7 @@ _BAR = re.compile(
 _DOUBLE_HYPHEN = re.compile(r"--(?<![-<|]--)(?<!<!--)(?<!\|:--)(?<!\bxn--)-*+(?![>|]|:\|)")
 _SPACED_HYPHEN = re.compile(f"[{HYPHENS}](?=[{SPACES}])(?:(?<=[{SPACES}].)|(?<=[a-zà-ÿ]{{2}}-))")
 _WIDE_HYPHEN = re.compile(f"[{WIDE_HYPHENS}]+")
-# What a cut leaves of a range or a flag when it falls right after the mark or the dollar sign.
+# A range or a flag that was cut off just after its dash or its dollar sign, as in "5–" or "5–$".
 _UNFINISHED = re.compile(
     rf"(?<=\d)[{RANGE_DASHES}](?:\Z|\$)|(?<![^\n{SPACES}{re.escape(FLAG_OPENERS)}])--\Z"
 )
@@ -84,11 +87,11 @@ _LATEX = re.compile(
 _FORMULA_START = re.compile(r"\$\$(?=[^$]*+\$?\Z)|\$(?=[^\s$][^$\n]*+\Z)|\\[(\[]")
 
 POSSIBLE_DASH = re.compile(rf"(?![{HYPHENS}][^\W_]|(?<=\n)- )[{re.escape(ALL_DASHES)}]+")
-"""Every mark begins with one of these runs. A hyphen within a word and a bullet are none."""
+"""Every dash starts with a match of this. It skips bullets, and hyphens inside words."""
 
 
 def scan(pattern: re.Pattern[str], signs: str, text: str) -> Iterator[re.Match[str]]:
-    """`finditer` for a pattern that starts at one of these signs, which `find` reaches sooner."""
+    """A faster `finditer`, for a pattern that starts with one of these characters."""
     starts = []
     for sign in signs:
         at = -1
@@ -120,7 +123,7 @@ def double_hyphens(text: str) -> list[Span]:
 
 
 def spaced_hyphens(text: str) -> list[Span]:
-    """A hyphen with a space after it, or a full-width one, which brings its own."""
+    """A hyphen with a space after it, or a full-width hyphen, which needs no space."""
     runs = scan(_SPACED_HYPHEN, HYPHENS, text)
     spans = [run.span() for run in runs if _spaced_hyphen_breaks(run)]
     if spans and ("$" in text or "\\" in text):
@@ -135,7 +138,7 @@ def em_and_en_dashes(text: str) -> list[Span]:
 
 
 def any_dashes(text: str) -> list[Span]:
-    """Unfinished ranges and flags included, as literal counting has it."""
+    """Dashes of every kind, for literal counting. A range or a flag that was cut off counts."""
     kinds = (em_dashes, _en_dashes, horizontal_bars, _double_hyphens, spaced_hyphens)
     return _join_runs(span for find in kinds for span in find(text))
 
@@ -145,7 +148,7 @@ def any_prose_dashes(text: str) -> list[Span]:
 
 
 def first_undecided(text: str) -> int:
-    """Where the first dash is whose count more text could still change. Else the text's end."""
+    """The offset of the first dash whose count more text could change, or else the end."""
     line_start, formula = text.rfind("\n") + 1, open_formula(text)
     for run in POSSIBLE_DASH.finditer(text, line_start if formula is None else 0):
         if run.start() >= line_start and run.end() + _CONTEXT > len(text):
@@ -198,7 +201,7 @@ def _numbers_around(run: re.Match[str]) -> tuple[str, str] | None:
 
 def _joins_numbers(run: re.Match[str]) -> bool:
     numbers = _numbers_around(run)
-    # "In 1999 - 20 years on" is a break.
+    # In "1999 - 20 years on", the hyphen is a dash and not a range.
     return numbers is not None and not (len(numbers[0]) == 4 and len(numbers[1]) < 4)
 
 
@@ -265,7 +268,7 @@ def _is_subtraction(before: str, after: str) -> bool:
     if _QUANTITY_AFTER.match(after) and _QUANTITY_BEFORE.search(before):
         return True
     if _TERM_AFTER.match(after):
-        # Between plain numbers, it is for `_joins_numbers` to say.
+        # A hyphen between plain numbers is left to `_joins_numbers`.
         has_variable = not (before[-2].isdecimal() and after[1].isdecimal())
         if (has_variable and _TERM_BEFORE.search(before)) or _EXPRESSION_BEFORE.search(before):
             return True

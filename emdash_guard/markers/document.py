@@ -10,9 +10,13 @@ from typing import Literal
 
 from emdash_guard.markers.marker import Marker
 from emdash_guard.markers.prose import Prose, Span
-from emdash_guard.markers.sizes import WORD, count_chars, count_words, without_padding
-
-# One answer, with its marks and its size.
+from emdash_guard.markers.sizes import (
+    WORD,
+    count_chars,
+    count_morphemes,
+    count_words,
+    without_padding,
+)
 
 Counting = Literal["prose", "literal"]
 Unit = Literal["chars", "words", "morphemes"]
@@ -38,7 +42,7 @@ class Document:
         return [(offset(start), offset(end)) for start, end in self._find(marker)]
 
     def count_by_word(self, marker: Marker) -> Counter[str]:
-        """The marks under each entry of the marker's word list. A pattern's are under none."""
+        """The count of each entry in the marker's word list. Matches of a pattern are left out."""
         if marker.phrasing is None:
             return Counter()
         text, entry = self._counted_text, marker.phrasing.word_list.entry
@@ -58,7 +62,7 @@ class Document:
 
     @property
     def left_out(self) -> int:
-        """The characters that were not counted, as code, URLs and the like. Whitespace is none."""
+        """How many characters were left out as code, URLs and the like, not counting whitespace."""
         return 0 if self.counting == "literal" else self.prose.left_out
 
     @cached_property
@@ -88,32 +92,29 @@ class Document:
             return len(text) if literal else count_chars(text)
         if unit == "words":
             return len(text.split()) if literal else count_words(text)
-        # Only this unit pays for importing the analyser.
-        from emdash_guard.markers.sizes import count_morphemes
-
         return count_morphemes(text)
 
 
 def is_answer(document: Document, marker: Marker) -> bool:
-    """False where no mark could have been seen: blank text, or nothing but code."""
+    """Whether a mark could have been seen in it. Blank text, or code alone, is not an answer."""
     return document.has_words or document.count(marker) > 0
 
 
-# Which token of an answer decides each of its marks.
+# The token at which a model commits to each mark, which is where steering has to act.
 
 _CONTENT_WORD = re.compile(r"\S*\w{4}")
 
 
 def deciding_offset(text: str, start: int, end: int) -> int:
-    """A listed phrase's first word of four letters or more: "testament", in "a testament to"."""
+    """The start of the first word of four letters or more: "testament" in "a testament to"."""
     word = _CONTENT_WORD.search(text, start, end)
     return word.start() if word else start
 
 
 def deciding_tokens(marker: Marker, pieces: Sequence[str]) -> list[int]:
-    """`pieces` are the characters that each token completes. The result indexes them.
+    """The position of the token that decides each mark. `pieces` has the text of each token.
 
-    A mark is decided where it begins, since a change further on would leave a stub.
+    A mark is decided at its start, since changing a later token would leave half of it in the text.
     """
     text, ends = "".join(pieces), list(accumulate(map(len, pieces)))
     listed = marker.phrasing.word_list if marker.phrasing and not marker.phrasing.at else None

@@ -1,4 +1,4 @@
-"""Which language an answer is in, so that an English-only marker gives no pass on another."""
+"""Which language an answer is in, so that an English-only marker does not pass other languages."""
 
 import re
 import unicodedata
@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 
 ENGLISH = "English"
 UNNAMED = "a language other than English"
-"""What plainly is not English, and is none of the languages below."""
+"""The name for text that is clearly not English, and is none of the languages below."""
 
 # Where languages share a script, their common words tell them apart. The codes are wordfreq's.
 _BY_WORDS = {
@@ -84,7 +84,10 @@ def language_of(text: str) -> str | None:
 
 
 def main_language(languages: Iterable[str | None]) -> str:
-    """English, or else the commonest other. Take answers that are too short to tell to be in it."""
+    """English if at least half are English, or else the most common other language.
+
+    Callers assume this language for answers that are too short to tell.
+    """
     told = Counter(filter(None, languages))
     is_mostly_english = 2 * told[ENGLISH] >= told.total()
     del told[ENGLISH]
@@ -112,7 +115,7 @@ def _excerpt(text: str) -> str:
 
 
 def _is_plainly_english(text: str) -> bool:
-    """Settles nearly all English, with no word list to load."""
+    """A quick test that recognises nearly all English without loading a word list."""
     words = text.lower().split()
     english = list(filter(_ONLY_ENGLISH.__contains__, words))
     # Other scripts may have no spaces, so their characters add to the size.
@@ -166,7 +169,7 @@ def _latin_language(text: str) -> str | None:
 
 
 def _running_words(text: str) -> list[str]:
-    """The words of sentences, folded. Names and the items of a list show no language."""
+    """The words of sentences, in lower case. Names and list items do not show a language."""
     running = []
     lines = (text.lower() if text.isupper() else text).splitlines()
     sentences = [s for s in lines if len(_LETTERS.findall(s)) > 4 or _SENTENCE_END.search(s)]
@@ -197,7 +200,8 @@ def _common_words(script: str) -> dict[str, dict[str, float]]:
     files = wordfreq.available_languages("small")
     common: dict[str, dict[str, float]] = defaultdict(dict)
     for code, language in _BY_WORDS[script].items():
-        # English has the benefit of its rarer words. This reader keeps no whole list in memory.
+        # Rarer words are kept for English, so doubtful text counts as English. Unlike wordfreq's
+        # other functions, `read_cBpack` does not keep the whole list in memory.
         least = _RARE if language == ENGLISH else _COMMON
         for rank, words in enumerate(wordfreq.read_cBpack(files[code])):
             if (zipf := wordfreq.cB_to_zipf(-rank)) > least:

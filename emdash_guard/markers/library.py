@@ -43,7 +43,7 @@ OPENERS = (
     r"|description|paragraph)\b(?=[^\n]{0,200}:[ *]*$)",
 )
 
-# An offer inside quotation marks is a character's.
+# An offer inside quotation marks is not counted, since a character in a story says it.
 CLOSING_OFFERS = (
     r"(?i)\b(?:let me know(?<=(?:^|[^\w ] ?|\b(?:please|just|and|or|so|but|do|to) )let me know)"
     r"(?: if| whether| wh\w+| how| and\b|(?=[.!,]))"
@@ -104,14 +104,14 @@ def _emoji() -> "regex.Pattern[str]":
     )
 
 
-# Stock words and phrases: ornament that models reach for whatever the subject.
+# Stock words and phrases, which models use whatever the subject.
 #
 # An entry is left out when it is often meant literally, as "landscape" and "journey" are. Such a
 # word is counted in the phrases that show it to be figurative.
 
 
 def _spell_out(lines: str) -> tuple[str, ...]:
-    """A phrase a line. `a/b` is either word, `a/` is that word or none, and `_` is a space."""
+    """Expand each line into phrases. `a/b` is either word, `a/` is optional, and `_` is a space."""
     choices = ([word.split("/") for word in line.split()] for line in lines.strip().splitlines())
     spelt = (
         " ".join(words).replace("_", " ").split() for line in choices for words in product(*line)
@@ -240,8 +240,6 @@ PHRASES = _spell_out(
     """
 )
 
-
-# The built-in markers of wording. docs/markers.md defines each.
 
 _ENGLISH_ONLY = (
     custom_marker("stock_words", words=WORDS, inflect=True, check=False),

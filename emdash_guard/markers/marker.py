@@ -14,15 +14,14 @@ from emdash_guard.markers.words import WordList
 if TYPE_CHECKING:
     import regex
 
-# Finding a user's regular expression, within limits.
-
+MAX_WORDS_CHARS = 500_000
 MAX_PATTERN_CHARS = 1_000
 MAX_REPEATS = 100_000
 TIMEOUT_SECONDS = 2.0
 
 
 class UserPattern:
-    """`name` is the marker's, for errors."""
+    """A user's regular expression, with limits on its size and time. Errors name the marker."""
 
     def __init__(self, name: str, pattern: str) -> None:
         self._name = name
@@ -34,10 +33,10 @@ class UserPattern:
             raise InputError(
                 f"the pattern of {name!r} is over {MAX_PATTERN_CHARS:,} characters long."
             )
-        # Compiling unrolls counted repeats, and no timeout covers that.
+        # Compiling expands a repeat such as `a{1000}`, and the timeout does not apply to that.
         if math.prod(int(n) or 1 for n in re.findall(r"\{([0-9]+)[,}]", pattern)) > MAX_REPEATS:
             raise InputError(f"the {{n}} counts in {name!r} multiply to over {MAX_REPEATS:,}.")
-        # Meet a pattern that matches nothing, such as `a*` or `\b`, before a response is paid for.
+        # Refuse a pattern that can match empty text, such as `a*` or `\b`, before generating.
         self.find("")
         self.find("A b.")
 
@@ -59,7 +58,7 @@ class UserPattern:
 
     @cached_property
     def _compiled(self) -> "regex.Pattern[str]":
-        import regex  # a run that counts no pattern does not pay for it
+        import regex  # Imported late, since many runs have no pattern.
 
         try:
             return regex.compile(self._pattern, regex.MULTILINE)
@@ -72,7 +71,7 @@ class UserPattern:
 _LONGEST_OPENING = 300
 _LONGEST_ENDING = 1_500
 _SENTENCES_IN_AN_ENDING = 2
-# From a letter to a line's end, or to a stop and the space after it.
+# A sentence runs from a letter to the line's end, or to a full stop that has a space after it.
 _SENTENCE = re.compile(r"[^\W\d_](?:[^.!?。！？\n]++|[.!?]++(?![\"'”’)*_]*+\s))*+")
 
 
@@ -98,9 +97,7 @@ def ending_start(text: str) -> int:
     return floor
 
 
-# A marker: one habit of style, and all that the rest of the library knows about it.
-
-MAX_WORDS_CHARS = 500_000
+# Markers.
 
 Finder = Callable[[str], list[Span]]
 Edge = Literal["opening", "ending"]
@@ -111,7 +108,7 @@ _ENDS_WITH_AN_ANCHOR = re.compile(r"(?<!\\)(?:\\\\)*(?:\\[Zz]|\$)\)*(?:\||\Z)")
 
 
 class Phrasing:
-    """Finds a marker that is made of words and patterns."""
+    """The words and patterns that define a marker. Calling it finds their marks in a text."""
 
     def __init__(
         self,
@@ -155,7 +152,10 @@ class Phrasing:
         try:
             self._find("")
         except RecursionError:
-            raise InputError(f"hundreds of {name!r}'s words each begin with the last.") from None
+            raise InputError(
+                f"the marker {name!r} has hundreds of words that each extend a shorter one, as "
+                "in a, aa, aaa. Use a pattern for them."
+            ) from None
 
     def _find(self, text: str, start: int = 0) -> list[Span]:
         spans = list(self.word_list.find(text, start)) if self.words else []
@@ -171,20 +171,24 @@ class Phrasing:
 
 @dataclass(frozen=True, eq=False)
 class Marker:
+    """A habit of style, such as the em dash. Each place where a text shows it is a mark."""
+
     name: str
     in_prose: Finder = field(repr=False)
+    """Finds the marks under prose counting, as a reader would see them."""
     literally: Finder = field(repr=False)
+    """Finds the marks under literal counting."""
     description: str = ""
     substitutes: tuple["Marker", ...] = field(default=(), repr=False)
-    """The markers to which the habit may move when it is suppressed."""
+    """The markers that a model may use instead when this one is suppressed."""
     at_ending: bool = False
-    """An answer that was cut short cannot show it."""
+    """Whether it looks at the ending, so that an answer that was cut short cannot show it."""
     spellings: tuple[str, ...] = ()
-    """The text by which a single token holds the mark. Empty where it takes context to tell."""
+    """A token that contains one of these texts is a mark. Empty if a mark depends on context."""
     guarded: bool = False
-    """The guard bans it."""
+    """Whether it is one of the dashes that the guard bans."""
     english_only: bool = False
-    """It cannot see its habit in another language, so there a count of zero shows nothing."""
+    """Whether it works only in English, so that a zero in another language means nothing."""
 
     @property
     def phrasing(self) -> Phrasing | None:
@@ -200,7 +204,10 @@ class Marker:
 
     @property
     def fingerprint(self) -> object:
-        """Plain data that changes only with what the marker matches. Baselines store it."""
+        """The marker's definition in its shortest form, or None for one that is found by code.
+
+        Stored runs hold this, or only its hash. If its form changed, they could not be baselines.
+        """
         if (phrasing := self.phrasing) is None:
             return None
         words, patterns = sorted(phrasing.words), sorted(phrasing.patterns)
@@ -222,7 +229,7 @@ def custom_marker(
     description: str = "",
     check: bool = True,
 ) -> Marker:
-    """A marker of words, phrases and regular expressions. Unchecked, it compiles on first use."""
+    """A marker of words, phrases and patterns. Without `check`, it is compiled on first use."""
     patterns = [pattern] if isinstance(pattern, str) else pattern or ()
     phrasing = Phrasing(name, words, patterns, inflect, at)
     if check:

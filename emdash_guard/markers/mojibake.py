@@ -1,4 +1,8 @@
-"""Signs that text was decoded wrongly, which hides its dashes from the counters."""
+"""Noticing text that was decoded with the wrong encoding, in which dashes would be missed.
+
+ftfy's `is_bad` is not used, because it misses many garbled dashes, and it flags answers that only
+quote garbled text.
+"""
 
 import re
 
@@ -51,7 +55,7 @@ _INTACT_PUNCTUATION = re.compile(r"(?<![^\0-\x7f])[‘’“”–—…]")
 
 
 def misread(text: str) -> str | None:
-    """The first sign, in words, that the whole text went through the wrong decoder."""
+    """A description of the first sign that the text was decoded wrongly, or None."""
     # `in` is many times faster than the pattern, and rules out nearly every text.
     if not (any(sign[0] in text for sign in _MISREAD) and _SIGN.search(text)):
         return None
@@ -62,24 +66,30 @@ def misread(text: str) -> str | None:
 
 
 def garbled(text: str) -> str | None:
-    """The first sign of wrong decoding or of lost bytes, in words."""
+    """Like `misread`, but the replacement character U+FFFD is a sign too."""
     lost = "\ufffd" in text and "\ufffd" in _without_examples(text)
     return misread(text) or (_LOST if lost else None)
 
 
 def hides_marks(text: str) -> str | None:
-    """A model may sample a broken character by itself, so one counts only where a dash could be."""
+    """Like `garbled`, but U+FFFD is a sign only between words, where it may have been a dash.
+
+    Elsewhere, the model may simply have sampled part of a character.
+    """
     lost = "\ufffd" in text and _LOST_BETWEEN_WORDS.search(_without_examples(text))
     return misread(text) or (_LOST if lost else None)
 
 
 def too_many_garbled(garbled_answers: int, answers_with_the_mark: int) -> bool:
-    """Whether a dash cannot be measured. A wrong decoder spoils just the answers that have marks,
-    so leaving those out would lower the figure as much as counting them does."""
+    """Whether so many answers are garbled that a dash cannot be measured.
+
+    A wrong encoding garbles exactly the answers that have dashes, so the rate would be too low
+    whether they were counted or left out.
+    """
     return garbled_answers > _MOST_GARBLED * answers_with_the_mark
 
 
 def _without_examples(text: str) -> str:
-    """An answer may show garbled text on purpose, and it shows more when that is its subject."""
+    """Remove garbled text that is quoted on purpose. Answers about encodings quote more."""
     own = _ALWAYS_QUOTED.sub("\n", text)
     return _EXAMPLE.sub("\n", own) if _ABOUT_ENCODINGS.search(text) else own

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
-# Telling code from prose that is only set as code: in a fence, indented, or in a JSON string.
+# Telling real code from prose that is formatted as code: fenced, indented or in a JSON string.
 
 _MARKDOWN_LABELS = ("markdown", "md")
 
@@ -56,7 +56,7 @@ def names_a_language(label: str) -> bool:
 
 
 def is_prose(block: str, label: str = "") -> bool:
-    """Prose has sentences, and few lines with the signs of code. `label` is a fence's."""
+    """Whether a block has sentences, and few lines that look like code. `label` is its fence's."""
     if names_a_language(label):
         return label in _MARKDOWN_LABELS
     lines = [line for line in _NOT_A_SIGN.sub("x", block).split("\n") if line.strip()]
@@ -94,7 +94,7 @@ class Markup:
     within: str
     """What a passage may hold that is not text, such as `<b>`."""
     is_page: bool = False
-    """If one passage is a sentence, all are prose. So a page's headings and buttons count."""
+    """Whether all passages are prose if one is a sentence, so that headings and buttons count."""
 
     def passages(self, text: str, start: int, end: int) -> list[tuple[int, int]]:
         """The stretches of text, without the whitespace around them."""
@@ -179,7 +179,7 @@ def markup_of(block: str, label: str) -> Markup | None:
     return None
 
 
-# The prose of an answer: what is left without code, markup, URLs, rules and table separators.
+# Removing all that is not prose from an answer, while keeping track of offsets.
 
 Span = tuple[int, int]
 _Edit = tuple[int, int, str]
@@ -259,7 +259,7 @@ def _inline_edits(
             yield left, right, _FOR_MARKUP[match.lastgroup]
         elif match["ticks"] == "```" and not in_json and is_prose(match["code"]):  # a fence
             yield from ((left, left + 3, REMOVED), (right - 3, right, REMOVED))
-        elif len(replacement := _decoded(match)) <= 2:  # what is no entity comes back longer
+        elif len(replacement := _decoded(match)) <= 2:  # an unknown entity stays longer
             yield left, right, replacement or REMOVED
 
 
@@ -279,7 +279,7 @@ def _inline_parts(markup: Markup | None, in_json: bool) -> re.Pattern[str]:
 
 
 def _decoded(match: re.Match[str]) -> str:
-    """What an entity or an escape stands for, even if it was escaped twice. Else nothing."""
+    """The text that an entity or an escape stands for, even if escaped twice. Otherwise empty."""
     if entity := match["entity"]:
         return html.unescape(re.sub("&(?:amp;)+(?=.)", "&", entity))
     if escape := match["escape"]:
@@ -288,7 +288,7 @@ def _decoded(match: re.Match[str]) -> str:
 
 
 def _json_strings(text: str, start: int, end: int) -> list[Span]:
-    """The values, not the keys."""
+    """The spans of the JSON strings that are values, and not keys."""
     strings = JSON_STRING.finditer(text, start, end)
     return [string.span("text") for string in strings if string["text"] and not string["key"]]
 
@@ -321,7 +321,7 @@ def _markdown_edits(text: str, at: int, limit: int, depth: int) -> Iterator[_Edi
 
 
 def _blocks(text: str, at: int, limit: int, depth: int) -> Iterator[tuple[int, int, list[_Edit]]]:
-    """Each stretch that is no plain Markdown, with its edits."""
+    """The start, end and edits of each block that is not ordinary text, such as code or a rule."""
     if front_matter := _FRONT_MATTER.match(text, at, limit):
         start, at = front_matter.span()
         yield start, at, [(start, at, REMOVED)]
@@ -371,7 +371,7 @@ def _marked_block(
 
 
 def _code_edits(text: str, whole: Span, body: Span, label: str, depth: int) -> list[_Edit]:
-    """Take out a block that is set as code, but for the prose in it."""
+    """The edits that remove a block of code, and keep any prose in it."""
     code = text[slice(*body)]
     if is_json(code):
         strings = _json_strings(text, *body)

@@ -23,7 +23,7 @@ class ReasoningFormat:
 
     @property
     def ending(self) -> str:
-        """The text that ends the reasoning for a model that has spent its budget."""
+        """The text that is forced to end the reasoning when it reaches its token limit."""
         return f"\n{self.closes}{self.gap}"
 
 
@@ -86,7 +86,8 @@ TAG_PARTS = frozenset(part for tag in FORMAT_OF for part in re.findall(r"<\|\w+\
 """The special tokens that a spelled tag may be built from."""
 _OPENING = re.compile(rf"\s*+({_any_of(*(one.opens for one in FORMATS))})")
 _CLOSERS = tuple(one.closes for one in FORMATS)
-# `<answer>` with no reasoning before it is the answer's own text. A control token never is.
+# With no reasoning before it, `<answer>` is kept as part of the answer. Control tokens are always
+# removed.
 _CONTROL_PAIRS = tuple(pair for one in FORMATS for pair in one.around_answer if "|" in pair[0])
 
 _HARMONY_START = re.compile(
@@ -184,7 +185,7 @@ def split_reply(text: str, *, starts_in_reasoning: bool = False) -> Split:
 
 
 def split_reasoning(text: str, *, starts_in_reasoning: bool = False) -> Split:
-    """Split off the reasoning. Text without any is the answer, unchanged.
+    """Separate the reasoning from the answer. Text with no reasoning is all answer.
 
     `starts_in_reasoning` says that the prompt left the reasoning open.
     """
@@ -202,7 +203,7 @@ def split_reasoning(text: str, *, starts_in_reasoning: bool = False) -> Split:
 
 
 def left_open(prompt: str) -> ReasoningFormat | None:
-    """The format in which this prompt's end has opened the reasoning, if it has."""
+    """The format whose opening tag ends this prompt, or None."""
     prompt = prompt.rstrip()
     return next(
         (one for one in FORMATS if prompt.endswith((one.opens, one.opens + one.label))), None
@@ -210,7 +211,7 @@ def left_open(prompt: str) -> ReasoningFormat | None:
 
 
 def token_tags(tokens: Container[str]) -> tuple[str, ...]:
-    """The tags of every format that a tokenizer with these added tokens has whole."""
+    """The tags of each format whose opening and closing tags are both among these tokens."""
     if all(tag in tokens for tag in Harmony.TAGS):
         return Harmony.TAGS
     whole = [one for one in FORMATS if one.opens in tokens and one.closes in tokens]
@@ -288,7 +289,7 @@ def _find_close(text: str, form: ReasoningFormat, start: int) -> int:
         first = text.find(form.closes, first + 1)
     if first < 0:
         return -1
-    # Between spaces it may be a word of the sentence, but only if a plainer one follows.
+    # A tag in the middle of a sentence is taken for a mention only if a clearer one follows.
     again = text.find(form.opens, first)
     return max(first, _find_used(text, form.closes, first, len(text) if again < 0 else again))
 

@@ -11,8 +11,6 @@ from emdash_guard.errors import InputError
 from emdash_guard.markers.dashes import EM_DASHES, EN_DASHES, HORIZONTAL_BAR
 from emdash_guard.markers.prose import REMOVED, RULE
 
-# The size of prose, in characters and in words.
-
 _HAN_AND_KANA = "\u3041-\u3096\u30a1-\u30fa\u30fc\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 _ENDS_A_WORD = rf"\s|{EM_DASHES}{EN_DASHES}{HORIZONTAL_BAR}"
 WORD = re.compile(rf"[^\W_](?:(?<=[{_HAN_AND_KANA}])|[^{_ENDS_A_WORD}{_HAN_AND_KANA}]*+)")
@@ -32,7 +30,7 @@ def _to_spaces(characters: bytes) -> bytes:
     return bytes.maketrans(characters, b" " * len(characters))
 
 
-# Translating bytes is many times faster than a pattern, and does for most English text.
+# Translating bytes is many times faster than a pattern, and is enough for most English text.
 _ASCII, _ASCII_SIGNS = _ascii("(?s)."), _ascii(rf"(?![{_ENDS_A_WORD}])[\W_]")
 _SPLIT_WORDS = _to_spaces(_ascii(f"[{_ENDS_A_WORD}]"))
 _MAY_BE_PADDING = (
@@ -43,7 +41,7 @@ _MOST_OTHER_SIGNS = 16
 
 
 def without_padding(text: str) -> str:
-    """Padding would dilute a rate: long blanks, long runs of signs, and a tag such as `<pad>`."""
+    """Shorten long runs of spaces, symbols or a tag such as `<pad>`, which would lower a rate."""
     if "<" in text or "[" in text:
         text = _REPEATED_TAG.sub(" " * _FEWEST_BLANKS, text)
     rough = text.encode("ascii", "replace")
@@ -78,7 +76,7 @@ def _shortened(run: re.Match[str]) -> str:
     return signs.rstrip() if run.end() == len(run.string) else signs
 
 
-# Counting Japanese morphemes, with the analyser and dictionary of the stylometry study.
+# Japanese morphemes, counted by MeCab with the unidic-lite dictionary.
 
 # MeCab fails on very long input. Cut at a sentence's end where there is one.
 _CHUNK = re.compile(r".{1,2000}(?:\Z|[\n。])|.{1,2000}", re.DOTALL)

@@ -45,7 +45,7 @@ class WordList:
         return self._entries.get(_key(found))
 
     def unfinished(self, text: str, start: int = 0) -> int:
-        """The first place from which more text could still make an entry. Else the text's end."""
+        """The first offset from which more text could complete an entry, or else the end."""
         folded, forms = fold(text), self.forms
         for edge in _edge().finditer(folded, start):
             begun = _WHITESPACE.sub(" ", folded[edge.start() :])
@@ -56,13 +56,14 @@ class WordList:
 
     @cached_property
     def forms(self) -> list[str]:
-        """All that it finds, folded and in order."""
+        """Every form of every entry, in lower case and sorted."""
         return sorted(self._entries)
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
         forms = self.forms
-        # `re` skips quickly to a leading class. It is only a first sieve: `find` tests the edge.
+        # `re` searches fastest for a pattern that starts with a character class. This one is only
+        # approximate, so `find` checks the word boundary again.
         whole_words = all(re.match(letter(), first) for first in {form[0] for form in forms})
         before = "[^a-z0-9]" if whole_words else "(?s:.)"
         return re.compile(f"{before}({_trie(forms)}){_edge().pattern}")
@@ -77,7 +78,7 @@ class WordList:
 
 @lru_cache(maxsize=1)  # several markers fold the same answer in turn
 def fold(text: str) -> str:
-    """One spelling for each letter, apostrophe and hyphen, with every offset kept."""
+    """The text in lower case, with plain apostrophes and hyphens. Its offsets do not change."""
     text = text.replace("İ", "i").lower()
     for variant, plain in _ALIKE.items():
         text = text.replace(variant, plain)
@@ -90,7 +91,7 @@ def _key(phrase: str) -> str:
 
 @cache
 def letter() -> str:
-    """A pattern for what a word is made of. To `re`, accents and vowel signs are not part of it."""
+    """A pattern for one letter of a word. Unlike `re`'s, it takes accents and vowel signs."""
     codes = (*range(0x300, 0xE00), *range(0xF00, 0x1100), *range(0x1AB0, 0x1E00))
     marks = "".join(c for c in map(chr, codes) if unicodedata.category(c)[0] == "M")
     return rf"(?:[^\W_{UNSPACED}]|[{marks}\u200c\u200d])"
@@ -115,7 +116,7 @@ def _trie(forms: Sequence[str]) -> str:
 
 
 def _phrase_forms(phrase: str) -> Iterator[str]:
-    """A phrase bends at its first word (delves into) or at its last (game changers)."""
+    """A phrase is inflected at its first word (delves into) or at its last (game changers)."""
     pieces = re.split("([ -])", phrase)
     for at in {0, len(pieces) - 1}:
         for form in _word_forms(pieces[at]):
@@ -132,7 +133,7 @@ def _word_forms(word: str) -> list[str]:
         stem = f"{word[:-2]}y" if word.endswith("ie") else word[:-1]
         return [f"{word}s", f"{word}d", f"{word if word[-2] in 'eo' else stem}ing"]
     stems = [word]
-    if _SHORT_VOWEL.search(word):  # "hop" must double, or it would take "hoped"; "travel" may
+    if _SHORT_VOWEL.search(word):  # "hop" gives only "hopped", but "travel" gives both forms
         stems = [word + word[-1]] + ([] if _ONE_SYLLABLE.fullmatch(word) else stems)
     plurals = ["s", "es"] if word.endswith(("s", "x", "z", "ch", "sh", "o")) else ["s"]
     return [word + ending for ending in plurals] + [s + e for s in stems for e in ("ed", "ing")]

@@ -1,4 +1,4 @@
-"""The turns of a conversation, however a provider or a data set spells them."""
+"""Reading the turns of a conversation, in the forms that providers and data sets use."""
 
 import json
 import re
@@ -11,9 +11,9 @@ from emdash_guard.records.record import (
     field_key,
     first_of,
     lookup,
-    nested,
-    opened,
+    parse_cell,
     parse_json,
+    unflatten,
 )
 
 _SPEAKERS = {
@@ -48,7 +48,8 @@ _CALL = re.compile("tool|call$")
 _OPENS_TRANSCRIPT = re.compile(
     r"\s*+(?:System:(.*?)\s)?(?:### )?(Human|User):", re.IGNORECASE | re.DOTALL
 )
-# The widest gap that sets off an assistant turn is the transcript's own. Others lie in its text.
+# What may stand before "Assistant:", widest first. The first that is found separates the turns, so
+# that a dialogue quoted inside a turn is not split.
 _GAPS = ("### ", r"\n\r?\n", r"\n", r"\s")
 _TEMPLATE_SPEAKER = re.compile(
     r"(?:<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|<\|(?=(?:system|user|assistant)\|>))"
@@ -65,7 +66,7 @@ _MESSAGES_AS_TEXT = re.compile(
 
 
 class UnreadableError(ValueError):
-    """What is wrong with a field's value, as the end of a sentence that names the field."""
+    """A field's value cannot be read. The message ends a sentence that starts with its name."""
 
 
 @dataclass(frozen=True)
@@ -105,22 +106,22 @@ def read_turns(value: Any, *, transcripts: bool = False) -> list[Turn] | None:
 
     `transcripts` also reads text such as `Human: ... Assistant: ...`.
     """
-    value = opened(value)
+    value = parse_cell(value)
     if isinstance(value, str):
         if _MESSAGES_AS_TEXT.match(value):
-            raise UnreadableError("opens as a list of messages, but cannot be read as one.")
+            raise UnreadableError("starts like a list of messages, but cannot be read as one.")
         return _transcript(value) if transcripts else None
     items = value if isinstance(value, list) else [value]
     if len(items) == 1 and isinstance(items[0], list):  # A batch of one conversation.
         items = items[0]
     if items and isinstance(items[0], Turn):
         return list(items)
-    items = [opened(item) for item in items if item is not None]
+    items = [parse_cell(item) for item in items if item is not None]
     if not all(isinstance(item, dict) for item in items):
         return None
     messages = [as_message(item) for item in items]
     if not any(messages):
-        return _exchanges(items) if isinstance(value, list) else None
+        return _question_answer_turns(items) if isinstance(value, list) else None
     turns: list[Turn] = []
     for message, item in zip(messages, items, strict=True):
         for turn in _turns_in(message or item):
@@ -130,7 +131,7 @@ def read_turns(value: Any, *, transcripts: bool = False) -> list[Turn] | None:
 
 def read_pairs(value: Any) -> list[Turn] | None:
     """The conversation in a list of [question, answer] pairs, as chat widgets keep it."""
-    pairs = opened(value)
+    pairs = parse_cell(value)
     if not (isinstance(pairs, list) and pairs and all(map(_is_pair, pairs))):
         return None
     roles = ("user", "assistant")
@@ -138,12 +139,12 @@ def read_pairs(value: Any) -> list[Turn] | None:
 
 
 def as_message(item: Any, depth: int = 3) -> dict[str, Any] | None:
-    """The object, if it names a speaker. Logs often wrap it, as in `{"message": {...}}`."""
+    """The object as a message, or None if it has no speaker. It unwraps `{"message": {...}}`."""
     if not isinstance(item, dict):
         return None
-    role = role_of(item := nested(item, 1))
+    role = role_of(item := unflatten(item, 1))
     for name in _WRAPPERS if depth and first_of(item, _WRAPPERS) else ():
-        if isinstance(inner := opened(lookup(item, name)), dict):
+        if isinstance(inner := parse_cell(lookup(item, name)), dict):
             outer = {key: value for key, value in item.items() if field_key(key) != name}
             if message := as_message(inner, depth - 1):
                 return {k: v for k, v in outer.items() if k not in CONTENT_FIELDS} | message
@@ -178,22 +179,22 @@ def role_of(item: Any) -> str | None:
 
 
 def without_reply(turns: list[Turn]) -> list[Turn]:
-    """What a conversation's last reply answers."""
+    """The conversation without the assistant turns at its end."""
     end = len(turns)
     while end and turns[end - 1].role == "assistant":
         end -= 1
     return turns[:end]
 
 
-def reasoning_in(holder: Any) -> str:
+def reasoning_in(parent: Any) -> str:
     """The reasoning that is stored beside a reply."""
-    found = first_of(holder, _REASONING_FIELDS)
+    found = first_of(parent, _REASONING_FIELDS)
     return found if isinstance(found, str) else ""
 
 
-def calls_in(holder: Any) -> list[ToolCall]:
+def calls_in(parent: Any) -> list[ToolCall]:
     """The calls of tools that are stored beside a reply."""
-    calls = opened(first_of(holder, ("tool_calls", "function_call")))
+    calls = parse_cell(first_of(parent, ("tool_calls", "function_call")))
     calls = calls if isinstance(calls, list) else [calls]
     return [_call(call) for call in calls if isinstance(call, dict)]
 
@@ -202,7 +203,7 @@ def _is_pair(pair: Any) -> bool:
     return isinstance(pair, list) and len(pair) == 2 and all(type(t) is str or not t for t in pair)
 
 
-def _exchanges(items: list[dict[str, Any]]) -> list[Turn] | None:
+def _question_answer_turns(items: list[dict[str, Any]]) -> list[Turn] | None:
     """A conversation in which each item holds both a question and its answer."""
     pairs = [[first_of(item, _ASKS), first_of(item, _ANSWERS)] for item in items]
     is_whole = all(asked for asked, _ in pairs) and any(answer for _, answer in pairs)
@@ -210,7 +211,7 @@ def _exchanges(items: list[dict[str, Any]]) -> list[Turn] | None:
 
 
 def _turns_in(item: dict[str, Any]) -> Iterator[Turn]:
-    """One turn, after any results of tools that it holds as parts."""
+    """The turns in one message: any tool results that it holds as parts, and then its own."""
     role = role_of(item)
     turn, results = Turn(role or "assistant", reasoning=reasoning_in(item)), list[Turn]()
     turn.message = item
@@ -237,7 +238,7 @@ def _turns_in(item: dict[str, Any]) -> Iterator[Turn]:
 
 def _stored_parts(content: Any) -> Any:
     """A table of turns may keep a turn's parts, or its whole message, as JSON in a cell."""
-    if (data := opened(content)) is content:
+    if (data := parse_cell(content)) is content:
         return content
     if isinstance(data, dict):
         return data if lookup(data, "role") in ("user", "assistant") else content
@@ -246,7 +247,7 @@ def _stored_parts(content: Any) -> Any:
 
 
 def _append(turns: list[Turn], turn: Turn) -> None:
-    """Some APIs list one turn's reasoning, calls and text as items of their own."""
+    """Add a turn, or merge it into the last: some APIs list reasoning, calls and text apart."""
     last = turns[-1] if turns else None
     if last and last.role == turn.role == "assistant" and not (last.text and turn.text):
         last.text += turn.text
@@ -259,11 +260,11 @@ def _append(turns: list[Turn], turn: Turn) -> None:
         turns.append(turn)
 
 
-def _content(holder: dict[str, Any]) -> Any:
-    if (found := first_of(holder, CONTENT_FIELDS)) is not None:
+def _content(parent: dict[str, Any]) -> Any:
+    if (found := first_of(parent, CONTENT_FIELDS)) is not None:
         return found
-    is_stated = any(lookup(holder, name, MISSING) is not MISSING for name in CONTENT_FIELDS)
-    return None if is_stated else lookup(holder, "prompt", MISSING)
+    is_stated = any(lookup(parent, name, MISSING) is not MISSING for name in CONTENT_FIELDS)
+    return None if is_stated else lookup(parent, "prompt", MISSING)
 
 
 def _add(turn: Turn, content: Any, results: list[Turn], depth: int = 0) -> None:
@@ -272,7 +273,8 @@ def _add(turn: Turn, content: Any, results: list[Turn], depth: int = 0) -> None:
     if isinstance(content, list):
         calls = 0
         for part in content:
-            # A model's parts are pieces of one text, cut where it cites. A user's stand apart.
+            # A model's text is cut into parts at each citation, so they are joined as they are. A
+            # user's parts are separate texts, and each starts a new line.
             before = turn.text
             _add(turn, part, results, depth + 1)
             if turn.text != before:
@@ -323,8 +325,8 @@ def _call(call: Any) -> ToolCall:
     return ToolCall(str(first_of(call, ("call_id", "id")) or ""), Function(str(name), arguments))
 
 
-def _call_id(holder: dict[str, Any]) -> str | None:
-    found = first_of(holder, ("tool_call_id", "tool_use_id", "call_id"))
+def _call_id(parent: dict[str, Any]) -> str | None:
+    found = first_of(parent, ("tool_call_id", "tool_use_id", "call_id"))
     return None if found is None else str(found)
 
 

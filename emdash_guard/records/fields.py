@@ -1,6 +1,6 @@
 """What the name of a field says about it: a reply, a prompt, a model, or someone else's text.
 
-`SHAPES` lists the few tools whose files the names alone would not explain.
+`SHAPES` lists the few tools whose files cannot be read from the names of their fields alone.
 """
 
 import re
@@ -18,15 +18,18 @@ NAME_THE_PROMPT = "--prompt-field (in pytest, --emdash-prompt-field; in a suite,
 
 @dataclass(frozen=True)
 class Shape:
-    """Fields are dotted paths, in which `*` stands for every item of a list."""
+    """Where a file keeps its replies and its prompts.
+
+    Each field is given as a dotted path, in which `*` stands for every item of a list.
+    """
 
     name: str = ""
-    signs: tuple[str, ...] = ()
+    required_fields: tuple[str, ...] = ()
     """A record with all of these fields has this shape."""
     reply: str | None = None
-    """Text, a message, a conversation, or an API's reply. None in a file of prompts."""
+    """It holds text, a message, a conversation or an API's response. None in a file of prompts."""
     prompt: str | None = None
-    """None leaves it to the names of the fields."""
+    """If this is None, the prompt is found by the names of the fields."""
     inside: str | None = None
     """Where the records lie in a JSON file that has other lists too."""
     graded: bool = False
@@ -37,11 +40,11 @@ class Shape:
     """A conversation that ends in the reply, and may hold earlier ones."""
     echoes: bool = False
     """Whether the stored text opens with its prompt."""
-    rivals: frozenset[str] | None = None
-    """Fields that look like the reply and are not. None if no other field may stand in for it."""
+    not_the_reply: frozenset[str] | None = None
+    """Fields that look like the reply but are not. None forbids reading it from any other field."""
 
     def describe(self, fields: str) -> str:
-        """Where something was read, for the user."""
+        """The fields that were read, with the tool's name if it is known, for reports."""
         return f"{fields} ({self.name})" if self.name else fields
 
 
@@ -91,7 +94,7 @@ MODEL_FIELDS = (
     "attributes.llm.model_name",
 )
 ID_FIELDS = ("custom_id", "question_id", "prompt_id")
-"""What stands for the prompt in a file that leaves it out."""
+"""The fields that identify a prompt in a file that does not hold its text."""
 
 PAIRS = (
     *(
@@ -107,8 +110,8 @@ HISTORIES = ("history", "chat_history", "conversation_history", "context")
 REQUESTS = ("request", "request_body", "body", "params", "input", "inputs", "model_input")
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "instructions")
 QUESTIONS = ("prompt", "question", "query", "user_message", "user_prompt", "user_input")
-MATERIALS = ("input", "context", "contexts", "passage", "document")
-"""What an instruction or a question is about."""
+CONTEXTS = ("input", "context", "contexts", "passage", "document")
+"""The fields with the text that an instruction or a question is about."""
 
 _REPLY_WORDS = "response|answer|output|completion|generation|reply|replies|prediction|predict|pred"
 _MODEL_WORDS = "model|llm|assistant|bot|ai|generated|predicted"
@@ -117,7 +120,7 @@ _A_REPLY = re.compile(
     rf"(\w+_)?({_REPLY_WORDS})s?(_({_TEXT_WORDS}|[ab\d]))?(_json)?"
     rf"|({_MODEL_WORDS}|agent)_({_TEXT_WORDS})s?|assistant(_\d+)?|generated"
 )
-_THE_MODELS = re.compile(rf"response|predict(ions?)?|pred|assistant|({_MODEL_WORDS})_\w+")
+_MODEL_TEXT = re.compile(rf"response|predict(ions?)?|pred|assistant|({_MODEL_WORDS})_\w+")
 _SOMEONE_ELSES = re.compile(
     r"(\w+_)?(gold|golden|ref|reference|expected|target|correct|ideal|true|truth|label|human|user"
     r"|customer|judge|grader|tool|function|has|is|n|num|max)_\w+"
@@ -135,14 +138,14 @@ _A_QUESTION = re.compile(
 )
 _A_COLUMN = re.compile(rf"({_MODEL_WORDS}|agent|user|human|customer)_[a-z]+(?<!s)|[a-z]+_text")
 AMBIGUOUS = ("answer", "answers", "text", "content")
-"""Names that may as well be those of the reference, the prompt or a grade."""
+"""These fields may hold the reply, but as often hold a reference answer, a prompt or a grade."""
 VAGUE = ("result", "message", "hypothesis")
 SAMPLES = ("choices", "candidates")
 """An API's list of replies, or else the options of a multiple-choice question."""
 
 
 def reply_fields(*given: str | None) -> Wanted:
-    """What marks a file's header, or its list of records: the given fields, or else any known."""
+    """A test for the given fields, or else for any usual name of a reply. It finds the header."""
     parts = [part for names in filter(None, given) for part in (names, *names.split(","))]
     return _wanted(parts, ["resps", *SAMPLES, *AMBIGUOUS], names_a_reply)
 
@@ -165,12 +168,12 @@ def _wanted(given: Sequence[str | None], known: list[str], likely: Wanted) -> Wa
 
 
 def _may_be_a_title(name: str) -> bool:
-    """One above the header can end in a likely word, as "Support bot responses" does."""
+    """A title above the header may end like a field's name, as "Support bot responses" does."""
     return " " in name.strip() and not _A_COLUMN.fullmatch(snake(name))
 
 
 def known_shape(record: Record) -> Shape | None:
-    return next((shape for shape in SHAPES if all(map(record.has, shape.signs))), None)
+    return next((shape for shape in SHAPES if all(map(record.has, shape.required_fields))), None)
 
 
 def model_of(record: Record) -> Any:
@@ -188,9 +191,9 @@ def names_a_reply(name: str) -> bool:
     return bool(_A_REPLY.fullmatch(name)) and not _SOMEONE_ELSES.fullmatch(name)
 
 
-def names_the_models(name: str) -> bool:
-    """Whether it can only be the model's text, as `response` can and `output` cannot."""
-    return bool(_THE_MODELS.fullmatch(snake(name)))
+def names_model_text(name: str) -> bool:
+    """Whether the name can only mean the model's text. `response` does, but `output` may not."""
+    return bool(_MODEL_TEXT.fullmatch(snake(name)))
 
 
 @lru_cache(maxsize=4096)

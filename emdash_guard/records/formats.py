@@ -16,7 +16,7 @@ from emdash_guard.files import MAX_RECORD_CHARS, read_lines, record_too_long, su
 from emdash_guard.records.json_formats import read_eval, read_json, read_json_lines
 from emdash_guard.records.record import Record, Wanted, field_key, named, parse_json
 
-# Records in CSV, TSV and Excel files, as spreadsheets and databases save them.
+# CSV, TSV and Excel files, as spreadsheets and databases save them.
 
 MAX_SHARED_TEXT_BYTES = 500_000_000
 _SEPARATORS = ",\t;|"
@@ -53,7 +53,7 @@ def is_table(path: Path, wanted: Wanted) -> bool:
 
 
 def read_workbook(path: Path, wanted: Wanted) -> Iterator[Record]:
-    """The rows of each sheet that has a wanted column. A field `sheet` tells several apart."""
+    """The rows of each sheet that has a wanted column. With several sheets, a row gets `sheet`."""
     import openpyxl
 
     try:
@@ -61,7 +61,7 @@ def read_workbook(path: Path, wanted: Wanted) -> Iterator[Record]:
             sizes = [m.file_size for m in archive.infolist() if "sharedStrings" in m.filename]
         if sum(sizes) > MAX_SHARED_TEXT_BYTES:
             raise InputError(f"{path}: this workbook has over 500 MB of text. Save it as CSV.")
-        with warnings.catch_warnings(action="ignore"):  # They are about styles.
+        with warnings.catch_warnings(action="ignore"):  # Its warnings are about cell styles.
             book = openpyxl.load_workbook(path, read_only=True, data_only=True)
         with closing(book):
             tables = {sheet.title: _sheet_rows(sheet, wanted) for sheet in book.worksheets}
@@ -93,7 +93,7 @@ def _sheet_rows(sheet: Any, wanted: Wanted) -> tuple[bool, Iterator[_Row]]:
 
 
 def _cell_text(value: Any) -> str:
-    """As the cell would be saved in a CSV file."""
+    """The cell's text, as it would be saved in a CSV file."""
     if isinstance(value, datetime) and value.time() == time():
         value = value.date()
     return "" if value is None else str(value).replace("_x000D_", "")
@@ -110,7 +110,7 @@ def _records(
         # With one column, `""` is an empty value. Any other row of nothing is padding.
         if not any(map(str.strip, cells)) and not (separator and len(names) == 1 and cells == [""]):
             continue
-        # The table was copied out of Markdown, or joined from several with their headers.
+        # Skip a Markdown fence, and the headers that are repeated when tables are joined.
         if cells == ["```"] or (len(names) > 1 and cells == header):
             continue
         if sum(map(len, cells)) > MAX_RECORD_CHARS:
@@ -153,7 +153,7 @@ def _find_header(path: Path, wanted: Wanted) -> tuple[int, str]:
     separators = _SEPARATORS if suffix_of(path) == ".csv" else "\t" + _SEPARATORS
     best, best_rank = (0, separators[0]), (False, False, False, False)
     for number, line in enumerate(islice(read_lines(path), _HEADER_WITHIN)):
-        if best_rank[0] and line.count('"') % 2:  # A cell of several lines opens, below a header.
+        if best_rank[0] and line.count('"') % 2:  # The data has begun: a quote is left open.
             break
         splits = {separator: _names(line, separator) for separator in separators}
         separator = max(splits, key=lambda s: (any(map(wanted, splits[s])), len(splits[s])))
@@ -163,7 +163,7 @@ def _find_header(path: Path, wanted: Wanted) -> tuple[int, str]:
 
 
 def _rank(names: list[str], wanted: Wanted) -> tuple[bool, bool, bool, bool]:
-    """How much a row looks like the header."""
+    """How much a row looks like the header. The row with the greatest rank is taken."""
     # A row of data may hold a word such as "assistant" too.
     is_wanted = any(map(wanted, names)) and not any(_DATA.fullmatch(n.strip()) for n in names)
     # "Model output" alone may be the header, or a title above "response".
@@ -184,7 +184,7 @@ def _check_names(names: list[str], where: str) -> None:
         seen.add(field_key(name))
 
 
-# Records in Parquet files.
+# Parquet files.
 
 INSTALL_DATA = "pip install 'emdash-guard[data]'"
 _ROWS_AT_ONCE = 256
@@ -246,17 +246,17 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | list | dict | None) else str(value)
 
 
-# Streaming the records of a file or a folder, whatever its format.
+# Choosing the reader for a file or a folder.
 
 __all__ = ["RECORD_SUFFIXES", "Record", "holds_records", "read_records", "shards", "unknown_format"]
 
 RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet", ".eval")
-_UNTOLD_SUFFIXES = (".txt", ".text", ".log", "")
+_AMBIGUOUS_SUFFIXES = (".txt", ".text", ".log", "")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
 def read_records(path: Path | str, wanted: Collection[str] | Wanted = ()) -> Iterator[Record]:
-    """Yield each record, in flat memory.
+    """Yield each record, without holding the file in memory.
 
     `wanted` names fields of which the caller expects at least one. They tell a header from the
     title above it, and the list of records from other lists.
@@ -264,7 +264,7 @@ def read_records(path: Path | str, wanted: Collection[str] | Wanted = ()) -> Ite
     path = Path(path)
     wanted = wanted if callable(wanted) else named(wanted)
     if path.is_dir():
-        return (record for shard in _checked(path) for record in read_records(shard, wanted))
+        return (record for shard in _checked_shards(path) for record in read_records(shard, wanted))
     match _format(path, wanted):
         case ".json":
             return read_json(path, wanted)
@@ -300,7 +300,7 @@ def unknown_format(path: Path, suffixes: Collection[str]) -> InputError:
 def _format(path: Path, wanted: Wanted) -> str:
     """The suffix, or for a .txt or .log that holds records, the suffix that it should have."""
     suffix = suffix_of(path)
-    if suffix not in _UNTOLD_SUFFIXES or not path.is_file():
+    if suffix not in _AMBIGUOUS_SUFFIXES or not path.is_file():
         return suffix
     first = [parse_json(line) for line in islice(filter(str.strip, read_lines(path)), 2)]
     if first and all(isinstance(row, dict) for row in first) and any(map(wanted, first[-1])):
@@ -317,13 +317,13 @@ def _files(folder: Path) -> list[Path]:
     ]
 
 
-def _checked(folder: Path) -> list[Path]:
-    """The shards, unless reading them all would leave some data out or count some twice."""
+def _checked_shards(folder: Path) -> list[Path]:
+    """The folder's files of records. It refuses if some data would be missed or counted twice."""
     files, found = _files(folder), shards(folder)
     if packed := [path for path in files if path.suffix.lower() in (".zst", ".arrow", ".zip")]:
         raise InputError(
-            f"{packed[0]}: this shard is packed. Save it as JSONL or Parquet. In audit, "
-            "--split train reads the folder with the datasets library."
+            f"{packed[0]}: cannot read this kind of file. Save it as JSONL or Parquet. With "
+            "audit, --split train reads the folder with the datasets library."
         )
     if not found:
         raise InputError(f"{folder}: this folder has no {', '.join(RECORD_SUFFIXES)} file.")

@@ -16,13 +16,8 @@ from emdash_guard.records.conversations import as_message
 from emdash_guard.records.fields import known_shape
 from emdash_guard.records.record import Record, Wanted, as_record, first_of
 
-# Walking a JSON file of any size, a value at a time.
-#
-# The standard decoder does the parsing, so that errors keep their line and the `NaN` that Python
-# writes is accepted.
-
 _CHUNK = 1 << 16
-# A number or an escape cut by the end of the buffer fails, or ends early, this close to the end.
+# A value that fails or ends this close to the buffer's end may only be cut off, so more is read.
 _MARGIN = 16
 _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder(strict=False)
@@ -39,6 +34,12 @@ def invalid_json(where: str, error: Exception) -> InputError:
 
 
 class JsonStream:
+    """Reads a JSON file of any size, one value at a time.
+
+    Python's own decoder parses each value. Unlike ijson, it lets records and errors keep their line
+    numbers, and it accepts the `NaN` that Python programs write.
+    """
+
     def __init__(self, path: Path, file: TextIO) -> None:
         self.line = 1
         self._path = path
@@ -76,7 +77,7 @@ class JsonStream:
             yield self.line, self.value()
 
     def skim(self) -> Any:
-        """Pass over a value. Of a list, only the first item is kept."""
+        """Read a value. If it is a list, keep only its first item."""
         if self.peek() != "[":
             return self.value()
         items = self.items()
@@ -126,13 +127,13 @@ class JsonStream:
         return bool(more)
 
 
-# Tables that a JSON object holds a column a key, or a row a key, as pandas writes them.
+# Tables stored as one JSON object, with a key for each column or each row, as pandas writes them.
 
 _KEYS_SEEN = 200
 
 
 def read_keyed_table(path: Path, wanted: Wanted) -> Iterator[Record] | None:
-    """The rows of such a table, or None if the file is something else."""
+    """The rows of a table with a key for each column or row, or None if the file is not one."""
     members = _outline(path)
     if not members:
         return None
@@ -164,7 +165,7 @@ def read_keyed_table(path: Path, wanted: Wanted) -> Iterator[Record] | None:
 
 
 def _outline(path: Path) -> dict[str, tuple[str, int, dict[str, Any]]] | None:
-    """Of the first keys: whether each holds a list or an object, its size, and its first cells."""
+    """For each of the first keys: its value's opening bracket, size and first cells."""
     members = {}
     with open_text(path) as file:
         stream = JsonStream(path, file)
@@ -190,7 +191,7 @@ def _cells(stream: JsonStream, skim: bool = False) -> Iterator[tuple[str, Any]]:
 
 
 def _skim(stream: JsonStream, depth: int = 8) -> Any:
-    """Pass over a value, which may hold a list that is larger than a record may be."""
+    """Skip a value without reading it whole, since a list in it may be larger than a record."""
     if stream.peek() != "{" or not depth:
         return stream.skim()
     for _ in stream.keys():  # noqa: SIM118 (not a dict)
@@ -289,7 +290,7 @@ def read_eval(path: Path) -> Iterator[Record]:
         from backports.zstd import ZstdError, zipfile
     try:
         with zipfile.ZipFile(path) as archive:
-            # A sample that was run again is stored again, and the later one stands.
+            # A sample that was run again is stored twice. The later one is used.
             members = {member.filename: member for member in archive.infolist()}
             names = [n for n in members if n.startswith("samples/") and n.endswith(".json")]
             for number, name in enumerate(names, 1):
@@ -311,8 +312,8 @@ def _leaves(stream: JsonStream, keys: Keys = ()) -> Iterator[Keys]:
         yield keys
 
 
-def _is_one_value(keys: Keys, first: dict[str, Any]) -> bool:
-    """Whether a list is one record's conversation, or an API's choices or parts."""
+def _is_part_of_a_record(keys: Keys, first: dict[str, Any]) -> bool:
+    """Whether a list belongs to one record, as a conversation or an API's `choices` does."""
     in_a_reply = keys[-1] in ("choices", "candidates", "output", "content", "parts")
     is_part = in_a_reply and not first.keys().isdisjoint(("type", "index", "message", "content"))
     return is_part or "role" in first or {"from", "value"} <= first.keys()
@@ -321,7 +322,7 @@ def _is_one_value(keys: Keys, first: dict[str, Any]) -> bool:
 def _find_list(path: Path, wanted: Wanted) -> tuple[Keys | None, list[str]]:
     """The keys that lead to the records, and their columns if each is a list of cells.
 
-    No keys means that each top-level value is a record.
+    The keys are None if each top-level value is a record.
     """
     lists: dict[Keys, Any] = {}
     columns: dict[Keys, list[str]] = {}
@@ -353,8 +354,13 @@ def _find_list(path: Path, wanted: Wanted) -> tuple[Keys | None, list[str]]:
 def _choose_list(
     path: Path, wanted: Wanted, lists: dict[Keys, Any], is_record: bool
 ) -> Keys | None:
-    """`lists` has the first item of each. `is_record` says that the file has a wanted field."""
-    objects = {k: v for k, v in lists.items() if isinstance(v, dict) and not _is_one_value(k, v)}
+    """Choose the list that holds the records, or None if the top-level object is one record.
+
+    `lists` has the first item of each list. `is_record` says that the object has a wanted field.
+    """
+    objects = {
+        k: v for k, v in lists.items() if isinstance(v, dict) and not _is_part_of_a_record(k, v)
+    }
     strings = [keys for keys, first in lists.items() if isinstance(first, str)]
     for keys, first in objects.items():
         if (shape := known_shape(Record(first, path, 1))) and shape.inside == ".".join(keys):

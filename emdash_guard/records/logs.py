@@ -1,4 +1,8 @@
-"""Logs in which one row is not one exchange, and logs that repeat earlier turns."""
+"""Logs in which a row is not one prompt with its reply.
+
+A log may have one turn in each row, a tree of turns, or the steps of a trace. It may also store a
+conversation again each time that it grows.
+"""
 
 import json
 import re
@@ -29,14 +33,18 @@ from emdash_guard.records.record import (
     is_blank,
     lookup,
     named,
-    nested,
-    opened,
+    parse_cell,
     peek,
+    unflatten,
 )
-from emdash_guard.records.replies import LogRecord, Place, StoredResponse, is_prose, unknown_speaker
+from emdash_guard.records.replies import (
+    LogRecord,
+    StoredResponse,
+    TurnPosition,
+    is_prose,
+    unknown_speaker,
+)
 from emdash_guard.records.selecting import Where, conditions
-
-# Logs in which a record is not one exchange: a turn a row, a tree of turns, or a trace.
 
 MAX_TURNS = 5_000
 NOT_A_CHAT = "it holds no message"
@@ -60,7 +68,7 @@ _KIND_FIELDS = (
     "event",
     "attributes.openinference.span.kind",
 )
-_SAYS = re.compile(r"[ ._-]?(message|msg|turn|reply|response|input|output|prompt)$")
+_SPEAKER_SUFFIX = re.compile(r"[ ._-]?(message|msg|turn|reply|response|input|output|prompt)$")
 _CONVERSATIONS = tuple(map(field_key, CONVERSATIONS))
 _MODELS_SIDE = ("assistant", "tool")
 _CALLS_A_MODEL = ("llm", "generation", "chatmodel", "response")
@@ -72,7 +80,7 @@ _OTHER_STEPS = re.compile(
 _Thread = list[tuple[Record, Turn]]
 
 
-def exchanges(
+def join_turns(
     records: Iterable[Record],
     text_field: str | None = None,
     where: Where = (),
@@ -80,14 +88,14 @@ def exchanges(
     *,
     whole: bool = False,
 ) -> Iterator[Record]:
-    """The records, with a log's turns put together.
+    """Join a log's turns into conversations. The records of any other file pass unchanged.
 
-    A log gives a record for each of the assistant's turns, or with `whole` for each conversation.
+    A log gives one record for each assistant turn, or with `whole` one for each conversation.
     """
     head, records = peek(
         Record(fields, record.path, record.line)
         for record in records
-        for fields in _spans(nested(record.fields))
+        for fields in _spans(unflatten(record.fields))
     )
     if piece := next(filter(_is_streamed, head), None):
         raise piece.error("this is one piece of a streamed reply. Log each reply whole.")
@@ -101,12 +109,12 @@ def exchanges(
         # lm-eval writes every response again for each of a task's filters.
         return (record for record in records if record.get("filter") == head[0].get("filter"))
     elif any(_kind(record) in _CALLS_A_MODEL for record in head):
-        return map(_as_step, records) if not _names(_KIND_FIELDS, where) else records
+        return map(_skip_other_steps, records) if not _names(_KIND_FIELDS, where) else records
     elif whole or text_field or _names(ROLE_FIELDS, [*conditions(where), (by or "", "")]):
         return records
     else:
-        return map(_unless_another_speakers, records)
-    return (record for thread in threads for record in _unfold(thread, source, whole))
+        return map(_skip_other_speakers, records)
+    return (record for thread in threads for record in _thread_records(thread, source, whole))
 
 
 def conversation_id(record: Record) -> str | None:
@@ -116,15 +124,16 @@ def conversation_id(record: Record) -> str | None:
 
 
 @dataclass(frozen=True)
-class _Rows:
-    """How a log with a turn a row is laid out."""
+class _TurnRows:
+    """The layout of a log that has one turn in each row."""
 
     speaker: str | None
     """The field with the role, if it has an unusual name."""
     content: str
     is_named: bool
-    """Whether `content` has to be looked up, as no message would call its text that."""
+    """Whether `content` is an unusual name, so that it has to be looked up."""
     key: str | None
+    """The field with the conversation's id."""
     has_assistant: bool
 
     def threads(self, records: Iterable[Record]) -> Iterator[_Thread | Record]:
@@ -174,12 +183,12 @@ class _Rows:
             return {n: v for n, v in message.items() if field_key(n) not in CONTENT_FIELDS} | {
                 "content": record.get(self.content)
             }
-        # A session's notes, such as `{"type": "system", "subtype": "init"}`, say nothing.
+        # A row such as `{"type": "system", "subtype": "init"}` has a role but is not a turn.
         said = (*CONTENT_FIELDS, "tool_calls", "function_call")
         return message if message and any(map(named(said), message)) else None
 
 
-def _turn_per_row(head: list[Record], text_field: str | None) -> _Rows | None:
+def _turn_per_row(head: list[Record], text_field: str | None) -> _TurnRows | None:
     speaker = None
     turns = [(r, message) for r in head if (message := as_message(dict(r.fields)))]
     roles = [role_of(message) for _, message in turns]
@@ -188,7 +197,7 @@ def _turn_per_row(head: list[Record], text_field: str | None) -> _Rows | None:
         roles = [ROLES[field_key(_speaker(record, speaker))] for record, _ in turns]
     if "user" not in roles and not ("assistant" in roles and len(set(roles)) > 1):
         return None
-    # `role` may be an account's, in a row that holds a whole exchange, and `author` a text's.
+    # If a row holds its own reply, its `role` or `author` describes an account, not a speaker.
     asking = [r for (r, _), role in zip(turns, roles, strict=True) if role not in _MODELS_SIDE]
     if any(map(_holds_an_exchange, asking)):
         return None
@@ -204,7 +213,7 @@ def _turn_per_row(head: list[Record], text_field: str | None) -> _Rows | None:
     is_named = content != usual and any(record.has(content) for record, _ in turns)
     if content != usual and not is_named:
         return None
-    return _Rows(speaker, content, is_named, key, "assistant" in roles)
+    return _TurnRows(speaker, content, is_named, key, "assistant" in roles)
 
 
 def _speaker_field(head: list[Record]) -> str | None:
@@ -219,7 +228,7 @@ def _speaker_field(head: list[Record]) -> str | None:
 def _speaker(record: Record, name: str) -> str:
     """The speaker that a value such as `Bot` or `user_message` names, or else nothing."""
     value = record.fields.get(name)
-    who = _SAYS.sub("", value[:30].casefold()) if isinstance(value, str) else ""
+    who = _SPEAKER_SUFFIX.sub("", value[:30].casefold()) if isinstance(value, str) else ""
     return who if field_key(who) in ROLES else ""
 
 
@@ -228,7 +237,7 @@ def _holds_an_exchange(record: Record) -> bool:
     has_question = first_of(record.fields, ("prompt", "question")) is not None
     for name, value in record.fields.items():
         key = field_key(name)
-        if key in _CONVERSATIONS and isinstance(opened(value), list) and value:
+        if key in _CONVERSATIONS and isinstance(parse_cell(value), list) and value:
             return True
         is_reply = names_a_reply(name) and (key != "answer" or has_question)
         if is_reply and not (is_blank(value) or str(value).replace(".", "", 1).isdecimal()):
@@ -243,7 +252,7 @@ def _are_shared(ids: list[str], roles: list[str | None]) -> bool:
 
 
 def _text_field(rows: list[Record]) -> str:
-    """The one field with sentences, in a log that has a name of its own for a turn's text."""
+    """The only field that holds sentences, for a log that gives a turn's text an unusual name."""
     names = [
         name
         for name in dict.fromkeys(name for row in rows for name in row.fields)
@@ -259,7 +268,7 @@ def _text_field(rows: list[Record]) -> str:
     return names[0]
 
 
-def _asks_for_speakers(rows: _Rows, where: Where, by: str | None) -> bool:
+def _asks_for_speakers(rows: _TurnRows, where: Where, by: str | None) -> bool:
     """Whether the user wants a log's rows as they stand, and not only the model's replies."""
     is_role = named([rows.speaker] if rows.speaker else ROLE_FIELDS)
     wanted = {ROLES.get(field_key(value)) for name, value in conditions(where) if is_role(name)}
@@ -267,7 +276,7 @@ def _asks_for_speakers(rows: _Rows, where: Where, by: str | None) -> bool:
 
 
 def _in_order(thread: _Thread) -> _Thread:
-    """By the rows' numbers or times, if they all have one."""
+    """The turns sorted by their numbers or times, if they all have one."""
     places = [str(first_of(record.fields, _ORDERS)).strip() for record, _ in thread]
     order: list[Any] = places
     if all(place.replace(".", "", 1).isdecimal() for place in places):
@@ -277,7 +286,7 @@ def _in_order(thread: _Thread) -> _Thread:
     return [thread[at] for at in sorted(range(len(thread)), key=order.__getitem__)]
 
 
-def _unfold(thread: _Thread | Record, source: str, whole: bool) -> Iterator[Record]:
+def _thread_records(thread: _Thread | Record, source: str, whole: bool) -> Iterator[Record]:
     if isinstance(thread, Record):
         yield thread
         return
@@ -287,7 +296,7 @@ def _unfold(thread: _Thread | Record, source: str, whole: bool) -> Iterator[Reco
         ends = [len(turns) - 1]
     for at in ends:
         record = thread[at][0]
-        yield LogRecord(record.fields, record.path, record.line, Place(source, turns, at))
+        yield LogRecord(record.fields, record.path, record.line, TurnPosition(source, turns, at))
 
 
 def _has_reply(thread: _Thread) -> bool:
@@ -350,11 +359,11 @@ def _spans(fields: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
         for span in (s for scope in _items(resource, "scopeSpans") for s in _items(scope, "spans")):
             pairs = _items(span, "attributes")
             values = {str(lookup(p, "key")): lookup(p, "value.stringValue") for p in pairs}
-            yield {"name": lookup(span, "name"), "attributes": nested(values)}
+            yield {"name": lookup(span, "name"), "attributes": unflatten(values)}
 
 
-def _items(holder: Any, name: str) -> list[Any]:
-    return items if isinstance(items := opened(lookup(holder, name)), list) else []
+def _items(parent: Any, name: str) -> list[Any]:
+    return items if isinstance(items := parse_cell(lookup(parent, name)), list) else []
 
 
 def _is_streamed(record: Record) -> bool:
@@ -371,15 +380,15 @@ def _is_step(record: Record) -> bool:
     return bool(re.search("tool|function|call", _kind(record)))
 
 
-def _as_step(record: Record) -> Record:
-    """A trace also has rows for tools, and for the steps around a model that repeat its reply."""
+def _skip_other_steps(record: Record) -> Record:
+    """Skip a trace's rows for tools, and those for outer steps, which repeat the model's reply."""
     if _OTHER_STEPS.fullmatch(kind := _kind(record)):
         return _skipped(record, f"it is a step of the kind {kind!r}, and not a model's answer")
     return record
 
 
-def _unless_another_speakers(record: Record) -> Record:
-    """A user's turn is no reply, though the file's first rows did not show it to have any."""
+def _skip_other_speakers(record: Record) -> Record:
+    """Skip a turn that is not the assistant's, in a file whose first rows had no such turn."""
     role = ROLES.get(field_key(str(first_of(record.fields, ["role", "message.role"]))[:20]))
     if role in (None, "assistant") or _holds_an_exchange(record):
         return record
@@ -399,21 +408,19 @@ def _skipped(record: Record, why: str) -> LogRecord:
     return LogRecord(record.fields, record.path, record.line, skipped=why)
 
 
-# Counting a reply once, in a log that stores a conversation again each time that it grows.
-
-
 class Repeats:
-    """Remembers each exchange, and how many turns came after it.
+    """Counts each reply once, in a log that stores a conversation again each time that it grows.
 
-    A reply is a repeat only where one row continues another. Rows that are equal, or that merely
-    open alike, are separate conversations.
+    It remembers each question with its reply, and how many turns came after them. A reply is a
+    repeat only if one row continues another. Rows that are equal, or that only start in the same
+    way, are separate conversations.
     """
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
     def new(self, replies: list[StoredResponse], conversation: object) -> list[StoredResponse]:
-        """Those of one row's replies that no other row gave. `conversation` is its id, if any."""
+        """The replies of a row that no earlier row had. `conversation` is the row's id, if any."""
         placed = [(reply, reply.place) for reply in replies if reply.place and reply.answer]
         if not placed or any(place.turns is not placed[0][1].turns for _, place in placed):
             return replies

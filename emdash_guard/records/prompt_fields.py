@@ -1,4 +1,4 @@
-"""The whole of what a record says was asked: system prompt, earlier turns, question and context."""
+"""Reading a record's whole prompt: the system prompt, earlier turns, question and context."""
 
 import json
 import re
@@ -17,9 +17,9 @@ from emdash_guard.records.conversations import (
     without_reply,
 )
 from emdash_guard.records.fields import (
+    CONTEXTS,
     DIALOGUES,
     HISTORIES,
-    MATERIALS,
     NAME_THE_PROMPT,
     QUESTIONS,
     REQUESTS,
@@ -29,10 +29,10 @@ from emdash_guard.records.fields import (
     names_a_question,
     names_no_reply,
 )
-from emdash_guard.records.record import Record, field_key, is_blank, named, opened
+from emdash_guard.records.record import Record, field_key, is_blank, named, parse_cell
 
 _IN_A_REQUEST = named(("messages", "input", "prompt", "contents"))
-_BESIDE_A_CONVERSATION = named((*SYSTEMS, *HISTORIES, *MATERIALS))
+_BESIDE_A_CONVERSATION = named((*SYSTEMS, *HISTORIES, *CONTEXTS))
 _MAY_HOLD_A_PROMPT = re.compile("request|input|prompt|doc|instance", re.IGNORECASE)
 
 
@@ -40,7 +40,7 @@ _MAY_HOLD_A_PROMPT = re.compile("request|input|prompt|doc|instance", re.IGNORECA
 class StoredPrompt:
     turns: list[Turn]
     fields: list[str]
-    """Those that were read. Empty if the record has no field for a prompt."""
+    """The fields that were read. It is empty if the record has no field for a prompt."""
     question: str | None = None
     """The main field's own text, in a record that holds no conversation."""
 
@@ -50,61 +50,66 @@ class StoredPrompt:
         return next((turn.text for turn in reversed(self.turns) if turn.role == "user"), None)
 
 
-def read_asked(record: Record, shape: Shape, prompt_field: str | None = None) -> StoredPrompt:
-    """`prompt_field` names the question, or its parts as `a,b`. The other fields still count."""
+def read_stored_prompt(
+    record: Record, shape: Shape, prompt_field: str | None = None
+) -> StoredPrompt:
+    """The record's prompt. `prompt_field` names the question, or its parts as `a,b`.
+
+    Any system prompt, history and context are read from the other fields all the same.
+    """
     given = _given(record, prompt_field or shape.prompt)
     for name in given or _present(record, REQUESTS):
         if _is_request(record.require(name)):
-            return _asked_inside(record, name, shape)
+            return _prompt_inside(record, name, shape)
         if not given and _is_request(record.get(f"{name}.value")):  # A span's attribute.
-            return _asked_inside(record, f"{name}.value", shape)
-    asked = _asked_here(record, shape, given)
+            return _prompt_inside(record, f"{name}.value", shape)
+    asked = _prompt_here(record, shape, given)
     # An `input` that is an object is the prompt only if no field inside it is.
-    if given or not all(isinstance(opened(record.get(name)), dict) for name in asked.fields):
+    if given or not all(isinstance(parse_cell(record.get(name)), dict) for name in asked.fields):
         return asked
-    return _asked_deeper(record, shape) or asked
+    return _prompt_deeper(record, shape) or asked
 
 
-def asked_before(record: Record, field: str, turns: list[Turn]) -> StoredPrompt:
-    """What a reply answers, given the turns before it in the conversation in `field`."""
+def prompt_before(record: Record, field: str, turns: list[Turn]) -> StoredPrompt:
+    """The prompt of a reply that follows these turns of the conversation in `field`."""
     others = {name: value for name, value in record.fields.items() if name != field}
     if not any(turn.role == "user" for turn in turns):
         return StoredPrompt(without_reply(turns), [field])
     beside = {name: value for name, value in others.items() if _BESIDE_A_CONVERSATION(name)}
-    asked = _asked_here(replace(record, fields=beside | {"messages": turns}), Shape(), [])
+    asked = _prompt_here(replace(record, fields=beside | {"messages": turns}), Shape(), [])
     return replace(asked, fields=[field if name == "messages" else name for name in asked.fields])
 
 
 def _is_request(value: object) -> bool:
-    body = opened(value)
+    body = parse_cell(value)
     # JSON in a cell may be what the prompt is about, unless it holds a conversation.
     is_field = _IN_A_REQUEST if body is value else holds_a_dialogue
     return isinstance(body, dict) and any(map(is_field, body))
 
 
-def _asked_inside(record: Record, name: str, shape: Shape) -> StoredPrompt:
+def _prompt_inside(record: Record, name: str, shape: Shape) -> StoredPrompt:
     first, _, rest = (shape.reply or "").partition(".")
-    inside = replace(record, fields=opened(record.get(name)))
-    asked = read_asked(inside, Shape(reply=rest if first == name else None))
+    inside = replace(record, fields=parse_cell(record.get(name)))
+    asked = read_stored_prompt(inside, Shape(reply=rest if first == name else None))
     return replace(asked, fields=[f"{name}.{part}" for part in asked.fields])
 
 
-def _asked_deeper(record: Record, shape: Shape) -> StoredPrompt | None:
+def _prompt_deeper(record: Record, shape: Shape) -> StoredPrompt | None:
     """Traces keep the prompt inside other objects, beside the reply or in one named for it."""
     for name, value in record.fields.items():
         may_hold = _MAY_HOLD_A_PROMPT.search(name) or not names_no_reply(name)
-        is_object = isinstance(inner := opened(value), dict) and not as_message(inner)
+        is_object = isinstance(inner := parse_cell(value), dict) and not as_message(inner)
         if may_hold and is_object and name != shape.reply:
             with suppress(InputError, RecursionError):
-                asked = _asked_inside(record, name, shape)
+                asked = _prompt_inside(record, name, shape)
                 if asked.text and not asked.text.isdecimal():
                     return asked
     return None
 
 
-def _asked_here(record: Record, shape: Shape, given: list[str]) -> StoredPrompt:
+def _prompt_here(record: Record, shape: Shape, given: list[str]) -> StoredPrompt:
     if shape.prompt:
-        # The table names the prompt as it was sent, so other fields add nothing to it.
+        # For a tool in SHAPES, this field holds the whole prompt as it was sent.
         record, shape = replace(record, fields={n: record.get(n) for n in given}), Shape()
     reply = _present(record, [shape.reply or ""])
     chat, turns = _conversation(record, [*given, *_present(record, DIALOGUES), *reply], reply)
@@ -118,7 +123,7 @@ def _asked_here(record: Record, shape: Shape, given: list[str]) -> StoredPrompt:
         turns, questions = without_reply(turns), []
     elif turns and turns[-1].role != "system" and (chat == reply or turns[-1].role != "assistant"):
         if not given:
-            raise _competing(record, [*questions, *chat])
+            raise _unclear_prompt(record, [*questions, *chat])
         turns = [*(turn for turn in turns if turn.role == "system"), question]
     elif questions:
         turns = [*turns, question]
@@ -131,12 +136,10 @@ def _asked_here(record: Record, shape: Shape, given: list[str]) -> StoredPrompt:
     )
     turns = earlier + turns if earlier != turns[: len(earlier)] else turns
     others = [name for name in record.fields if not (taken(name) or name in history)]
-    materials = _add_materials(
-        record, turns, [n for n in _present(record, MATERIALS) if n in others]
-    )
+    contexts = _add_contexts(record, turns, [n for n in _present(record, CONTEXTS) if n in others])
     systems = _add_systems(record, turns, [n for n in _present(record, SYSTEMS) if n in others])
     bare = None if chat or history else _part(record, questions[-1]).text
-    return StoredPrompt(turns, [*systems, *history, *chat, *questions, *materials], bare)
+    return StoredPrompt(turns, [*systems, *history, *chat, *questions, *contexts], bare)
 
 
 def squeezed(text: str) -> str:
@@ -150,27 +153,27 @@ def _given(record: Record, names: str | None) -> list[str]:
 
 
 def _present(record: Record, names: Iterable[str]) -> list[str]:
-    """Those that the record has, as it spells them."""
+    """The names that the record has, spelled as it spells them."""
     own = {field_key(name): name for name in record.fields}
     return [own[key] for key in map(field_key, names) if key in own]
 
 
 def _questions(record: Record, reply: list[str], chat: list[str]) -> list[str]:
-    """An instruction, then the one field that asks. Two that differ are refused."""
+    """The fields with the instruction and the question. Two different questions are an error."""
     names = [name for name in _present(record, QUESTIONS) if name not in reply]
     if lists := [name for name in names if _turns(record, name)]:
         return [] if chat else lists[:1]
     texts = {name: _part(record, name).text.strip() for name in names}
-    # The longest may be the others in a template.
+    # The longest may be a template that was filled in with the others.
     longest = sorted(names, key=lambda name: -len(texts[name]))[:1]
     if any(text not in texts[longest[0]] for text in texts.values()):
-        raise _competing(record, [name for name in names if texts[name]])
+        raise _unclear_prompt(record, [name for name in names if texts[name]])
     if (found := [*_present(record, ["instruction"]), *longest]) or chat:
         return found
     others = [name for name in record.fields if name not in reply]
     likely = _present(record, ["input"]) or list(filter(names_a_question, others))
     if len(likely) > 1:
-        raise _competing(record, likely)
+        raise _unclear_prompt(record, likely)
     speakers = ("user", "human") if record.has("assistant") else ()
     last = ["problem", "inputs", "text", *speakers]
     return likely or [n for n in _present(record, last) if n in others][:1]
@@ -179,7 +182,7 @@ def _questions(record: Record, reply: list[str], chat: list[str]) -> list[str]:
 def _conversation(
     record: Record, names: Sequence[str], reply: list[str]
 ) -> tuple[list[str], list[Turn]]:
-    """The first of these fields that holds a conversation, as a list of one, and its turns."""
+    """The name of the first field that holds a conversation, in a list, and its turns."""
     for name in names:
         # A model may write a conversation. That is its reply, and no part of the prompt.
         if name in reply and not holds_a_dialogue(name) and isinstance(record.get(name), str):
@@ -232,7 +235,7 @@ def _repeats(text: str, turns: list[Turn]) -> bool:
     return text in asked or any(text in last for last in asked[-1:])
 
 
-def _add_materials(record: Record, turns: list[Turn], names: list[str]) -> list[str]:
+def _add_contexts(record: Record, turns: list[Turn], names: list[str]) -> list[str]:
     at = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=None)
     added = []
     for name in names:
@@ -258,13 +261,13 @@ def _add_systems(record: Record, turns: list[Turn], names: list[str]) -> list[st
 
 
 def _as_text(value: object) -> str:
-    """Retrieved passages a paragraph each, and anything with fields of its own as JSON."""
+    """Each item of a list becomes a paragraph, and an object becomes JSON."""
     if isinstance(value, list):
         return "\n\n".join(map(_as_text, value))
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
 
 
-def _competing(record: Record, names: list[str]) -> InputError:
+def _unclear_prompt(record: Record, names: list[str]) -> InputError:
     return record.error(
         f"cannot tell which field holds the prompt, among: {', '.join(map(repr, names))}. "
         f"Name it, or its parts as a,b, with {NAME_THE_PROMPT}."

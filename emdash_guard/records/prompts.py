@@ -20,7 +20,6 @@ from pydantic import (
     PlainSerializer,
     PlainValidator,
     StrictStr,
-    TypeAdapter,
     ValidationError,
     WithJsonSchema,
     model_serializer,
@@ -42,8 +41,8 @@ from emdash_guard.records.formats import (
     read_records,
     unknown_format,
 )
-from emdash_guard.records.logs import MAX_TURNS, exchanges
-from emdash_guard.records.prompt_fields import StoredPrompt, asked_before, read_asked
+from emdash_guard.records.logs import MAX_TURNS, join_turns
+from emdash_guard.records.prompt_fields import StoredPrompt, prompt_before, read_stored_prompt
 from emdash_guard.records.record import Record, first_of, is_blank, parse_json
 from emdash_guard.records.replies import LogRecord
 from emdash_guard.records.responses import responses_file
@@ -81,9 +80,9 @@ def parse_expected(typed: Any) -> Expected:
     options, patterns = [], []
     for item in _alternatives(typed):
         if isinstance(item, dict) and list(item) == ["pattern"]:
-            patterns.append(_checked(item["pattern"]))
+            patterns.append(_check_pattern(item["pattern"]))
         elif isinstance(item, str) and (slashed := _SLASHED.fullmatch(item.strip())):
-            patterns.append(_checked("(?i)" * bool(slashed[2]) + slashed[1]))
+            patterns.append(_check_pattern("(?i)" * bool(slashed[2]) + slashed[1]))
         elif isinstance(item, str | int | float) and not is_blank(item):
             options.append(str(item).rpartition(FINAL_ANSWER)[2].strip())
         else:
@@ -94,7 +93,10 @@ def parse_expected(typed: Any) -> Expected:
 
 
 def expected_in(record: Record, field: str | None = None, reply: str = "") -> Expected | None:
-    """`answer` may be a model's `reply`, so it is taken only where it is one of GSM8K's."""
+    """The record's expected answer, if it has one.
+
+    A field called `answer` may hold the model's reply, so it is used only in GSM8K's format.
+    """
     typed = record.require(field) if field else first_of(record.fields, _FIELDS)
     if typed is None and not field:
         answer = record.get("answer")
@@ -116,7 +118,7 @@ def _alternatives(typed: Any) -> list[Any]:
     return typed if isinstance(typed, list) else [typed]
 
 
-def _checked(pattern: Any) -> str:
+def _check_pattern(pattern: Any) -> str:
     if not isinstance(pattern, str):
         raise ValueError("a pattern is text. Put it in quotes.")
     try:
@@ -304,11 +306,14 @@ def read_prompt_file(
     where: Where = (),
     expected_field: str | None = None,
 ) -> PromptFile:
-    """A YAML list, a file with a prompt a line, or any file of records, less their last replies."""
+    """Read a YAML list, a text file with one prompt on each line, or any file of records.
+
+    If a record is a conversation that ends in a reply, that reply is left off.
+    """
     path = responses_file(Path(path))
     suffix = suffix_of(path)
     if holds_records(path, wanted := prompt_fields(prompt_field)):
-        rows = exchanges(read_records(path, wanted), whole=True)
+        rows = join_turns(read_records(path, wanted), whole=True)
         records = (row for row in rows if not (isinstance(row, LogRecord) and row.skipped))
         return _from_records(
             selected(records, where, path, "prompts"), prompt_field, expected_field
@@ -327,7 +332,7 @@ def read_prompt_file(
 
 
 def as_prompt(record: Record, turns: Sequence[Turn]) -> Prompt:
-    """These turns, with the record's labels."""
+    """A prompt made of these turns, with the record's tags, category and pair."""
     if unknown := [turn.role for turn in turns if turn.role not in ROLES]:
         raise record.error(f"the role {unknown[0][:40]!r} is not user, assistant, system or tool.")
     data = {n: v for n in LABELS if not is_blank(v := record.get(n))}
@@ -339,7 +344,7 @@ def as_prompt(record: Record, turns: Sequence[Turn]) -> Prompt:
     try:
         return Prompt.model_validate(data)
     except ValidationError as failure:
-        problems = list_problems(TypeAdapter(Prompt), failure)
+        problems = list_problems(Prompt, failure)
         raise record.error(" ".join(message for _, message in problems)) from None
 
 
@@ -372,9 +377,9 @@ def _from_records(
                     f"this conversation has over {MAX_TURNS:,} turns. If it is several, tell "
                     "them apart with a field 'conversation_id'."
                 )
-            asked = asked_before(Record({}, record.path, record.line), place.field, place.turns)
+            asked = prompt_before(Record({}, record.path, record.line), place.field, place.turns)
         else:
-            asked = read_asked(record, shape, prompt_field)
+            asked = read_stored_prompt(record, shape, prompt_field)
         _require_whole(record, asked)
         expected = {"expected": expected_in(record, expected_field)}
         prompts.append(as_prompt(record, asked.turns).model_copy(update=expected))

@@ -1,4 +1,4 @@
-"""One row of a user's data file, and how its fields are named."""
+"""One row of a user's data file, and looking up its fields however they are spelled."""
 
 import ast
 import json
@@ -24,12 +24,12 @@ Wanted = Callable[[str], bool]
 
 @lru_cache(maxsize=4096)
 def field_key(name: str) -> str:
-    """The same for `model_answer`, `ModelAnswer` and ` Model answer`."""
+    """A name without case, spaces, `_` or `-`, so that `model_answer` equals `Model Answer`."""
     return re.sub(r"[\s_-]", "", name.casefold())
 
 
 def named(names: Iterable[str]) -> Wanted:
-    """Wants these fields, and the field with which a dotted path starts."""
+    """A test for these field names. For a dotted path, its first part passes too."""
     keys = {field_key(part) for name in names for part in (name, name.partition(".")[0])}
     return lambda name: field_key(name) in keys
 
@@ -48,7 +48,7 @@ def lookup(value: Any, name: str, default: Any = None) -> Any:
 def first_of(value: Any, names: Iterable[str]) -> Any:
     """The first of these fields that is not blank, or None."""
     if isinstance(value, dict):
-        names = _possible(tuple(value), tuple(names))
+        names = _possible_names(tuple(value), tuple(names))
     return next((found for name in names if not is_blank(found := lookup(value, name))), None)
 
 
@@ -65,19 +65,22 @@ def parse_json(text: str) -> Any:
         return None
 
 
-def opened(value: Any) -> Any:
-    """The list or object that a cell holds as JSON, or as pandas prints it. Else the value."""
+def parse_cell(value: Any) -> Any:
+    """Parse text that holds a list or an object, as JSON or as pandas prints it.
+
+    Any other value is returned as it is.
+    """
     if isinstance(value, str) and _OPENS_AS_DATA.match(value):
-        return _parse_cell(value) or value
+        return _parse_text(value) or value
     return value
 
 
-def nested(fields: Any, depth: int = 3) -> Any:
-    """An object as it was before it was flattened into names such as `choices.0.text`."""
+def unflatten(fields: Any, depth: int = 3) -> Any:
+    """Rebuild the objects and lists that were flattened into names such as `choices.0.text`."""
     if not (depth and isinstance(fields, dict)):
         return fields
-    fields = {name: nested(value, depth - 1) for name, value in fields.items()}
-    return _unflattened(fields) if _has_paths(tuple(fields)) else fields
+    fields = {name: unflatten(value, depth - 1) for name, value in fields.items()}
+    return _group_paths(fields) if _has_paths(tuple(fields)) else fields
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +88,7 @@ class Record:
     fields: Mapping[str, Any]
     path: Path
     line: int
-    """Where the record starts."""
+    """The line on which the record starts."""
 
     @property
     def where(self) -> str:
@@ -114,7 +117,8 @@ class Record:
 
 
 def as_record(value: Any, path: Path, line: int) -> Record:
-    """An object is a record. A string or null becomes its `text`, and a list its numbered cells."""
+    """Make a record of a JSON value. A string becomes the field `text`, and a list of cells becomes
+    the fields `0`, `1` and so on."""
     if isinstance(value, dict):
         return Record(value, path, line)
     if value is None or isinstance(value, str):
@@ -128,7 +132,7 @@ def as_record(value: Any, path: Path, line: int) -> Record:
 
 
 def peek(records: Iterable[Record]) -> tuple[list[Record], Iterator[Record]]:
-    """The first records, from which a file's shape is told, and all of them."""
+    """The first records, which show how the file is laid out, and an iterator over all of them."""
     rest = iter(records)
     head = list(islice(rest, LOOKAHEAD))
     return head, chain(head, rest)
@@ -136,7 +140,7 @@ def peek(records: Iterable[Record]) -> tuple[list[Record], Iterator[Record]]:
 
 def _child(value: Any, name: str) -> Any:
     if isinstance(value, str):
-        value = opened(value)
+        value = parse_cell(value)
     if isinstance(value, dict):
         if name in value:
             return value[name]
@@ -152,21 +156,21 @@ def _spellings(names: tuple[Any, ...]) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=1024)
-def _possible(keys: tuple[Any, ...], names: tuple[str, ...]) -> list[str]:
-    """Those of the names that an object with these keys may have. Most rows have the same keys."""
+def _possible_names(keys: tuple[Any, ...], names: tuple[str, ...]) -> list[str]:
+    """The names that an object with these keys may have. It is cached, as most rows share keys."""
     has = _spellings(keys).__contains__
     return [name for name in names if has(field_key(name)) or has(field_key(name.split(".")[0]))]
 
 
 @lru_cache(maxsize=8)
-def _parse_cell(text: str) -> Any:
+def _parse_text(text: str) -> Any:
     if (value := parse_json(text)) is not None:
-        return nested(value)
+        return unflatten(value)
     try:
         with warnings.catch_warnings(action="ignore"):
             # NumPy prints an array's items with no commas between them.
             value = ast.literal_eval(text.strip().replace("}\n {", "}, {"))
-            return nested(json.loads(json.dumps(value)))
+            return unflatten(json.loads(json.dumps(value)))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None
 
@@ -176,7 +180,7 @@ def _has_paths(names: tuple[str, ...]) -> bool:
     return any(_PATH.fullmatch(str(name)) for name in names)
 
 
-def _unflattened(fields: dict[str, Any]) -> dict[str, Any]:
+def _group_paths(fields: dict[str, Any]) -> dict[str, Any]:
     whole: dict[str, Any] = {}
     parts: dict[str, dict[str, Any]] = {}
     for name, value in fields.items():
@@ -188,7 +192,7 @@ def _unflattened(fields: dict[str, Any]) -> dict[str, Any]:
         else:
             whole[name] = value
     for name, part in parts.items():
-        inner = _unflattened(part)
+        inner = _group_paths(part)
         if "0" in inner and all(map(str.isdecimal, inner)):
             # A table has columns for its longest list, which shorter lists leave blank.
             whole[name] = [inner[at] for at in sorted(inner, key=int) if _is_filled(inner[at])]

@@ -1,4 +1,4 @@
-"""Telling which field of a file holds the model's replies, or refusing where that is unsure."""
+"""Working out which field of a file holds the model's replies, and refusing if that is unclear."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -20,13 +20,13 @@ from emdash_guard.records.fields import (
     known_shape,
     names_a_question,
     names_a_reply,
+    names_model_text,
     names_no_reply,
-    names_the_models,
     snake,
 )
-from emdash_guard.records.record import Record, field_key, is_blank, lookup, named, opened
+from emdash_guard.records.record import Record, field_key, is_blank, lookup, named, parse_cell
 from emdash_guard.records.replies import (
-    Found,
+    FieldValue,
     find,
     is_api_list,
     is_label,
@@ -41,11 +41,11 @@ _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?|true|false", re.IGNORECASE)
 _SHORTEST_ECHO = 20
 
 
-class UnsureFieldError(InputError):
+class UnclearFieldError(InputError):
     """The user has to say which field holds the replies."""
 
 
-class NoReplyFieldError(UnsureFieldError):
+class NoReplyFieldError(UnclearFieldError):
     """Nothing in these records looks like a reply, though later records may have one."""
 
 
@@ -105,7 +105,7 @@ class _Candidate:
 def find_shape(
     records: Sequence[Record], text_field: str | None, prompt_field: str | None
 ) -> Shape:
-    """A file's shape, from its first records. The very first may be failed ones."""
+    """A file's shape, from its first records. Several are needed, as some may have failed."""
     shape = next(filter(None, map(known_shape, records)), Shape())
     if text_field:
         for name in paths_in(records[0].fields, text_field):
@@ -117,15 +117,15 @@ def find_shape(
     return shape if shape.verbatim else replace(shape, echoes=_echoes(records, shape))
 
 
-def stand_in(record: Record, shape: Shape, prompt_field: str | None) -> Shape | None:
+def fallback_shape(record: Record, shape: Shape, prompt_field: str | None) -> Shape | None:
     """The shape of a record that keeps its reply elsewhere than the rest of its file does."""
-    if shape.rivals is None:
+    if shape.not_the_reply is None:
         return None
     has_prompt, is_a_turn = _has_prompt(record), record.get("role") == "assistant"
     found = [
         one
         for one in _candidates([record], prompt_field)
-        if one.filled and one.path != shape.reply and one.path not in shape.rivals
+        if one.filled and one.path != shape.reply and one.path not in shape.not_the_reply
         if one.is_message
         or (one.is_clear and has_prompt and not one.is_labels)
         or (is_a_turn and one.name in AMBIGUOUS)
@@ -140,7 +140,7 @@ def _candidates(records: Sequence[Record], prompt_field: str | None) -> list[_Ca
         for path in _paths(record.fields, ""):
             if not (is_prompt(path) or len(paths) > _MOST_FIELDS):
                 paths.setdefault(field_key(path), path)
-    # An object that is read whole in one record stands for the fields inside it.
+    # If an object is a candidate, the fields inside it are not candidates too.
     wholes = tuple(f"{path}." for path in paths.values() if snake(path) not in VAGUE)
     return [_read(records, path) for path in paths.values() if not path.startswith(wholes)]
 
@@ -148,7 +148,7 @@ def _candidates(records: Sequence[Record], prompt_field: str | None) -> list[_Ca
 def _paths(fields: Any, prefix: str) -> Iterator[str]:
     """Every field with text or messages, apart from those whose names rule them out."""
     for name, value in fields.items():
-        path, data = f"{prefix}{name}", opened(value)
+        path, data = f"{prefix}{name}", parse_cell(value)
         if names_no_reply(name) or (snake(name) in SAMPLES and not is_api_list(data)):
             continue
         if isinstance(value, int | float) and not is_blank(value):
@@ -166,7 +166,7 @@ def _paths(fields: Any, prefix: str) -> Iterator[str]:
             yield path
         elif path.count(".") < _MAX_DEPTH and isinstance(data, dict):
             inner = list(_paths(data, f"{path}."))
-            # JSON that holds no reply may be the reply.
+            # If there is no reply inside this JSON, the model may have written the JSON itself.
             is_own = data is not value and is_named and not (inner and snake(name) in VAGUE)
             yield from [path] if is_own else inner
         elif path.count(".") < _MAX_DEPTH and data and isinstance(data[0], dict):
@@ -180,7 +180,7 @@ def _is_a_message(value: Any) -> bool:
     return is_answer or role_of(as_message(value)) == "assistant"
 
 
-def _found(fields: Any, path: str) -> list[Found]:
+def _found(fields: Any, path: str) -> list[FieldValue]:
     try:
         return list(find(fields, path))
     except UnreadableError:
@@ -219,45 +219,45 @@ def _choose(records: Sequence[Record], candidates: list[_Candidate]) -> Shape:
     others = [one for one in others if one not in numbers]
     found = _likeliest(others, chats)
     prose = [one.path for one in others if one.is_prose]
-    # A sum may be answered with a bare number. With no question, numbers are counts or scores.
+    # A math question may be answered with a number. With no question, numbers are counts or scores.
     if not (found or prose) and _has_prompt(records[0]):
         found = [one for one in numbers if one.is_clear and "." not in one.path]
     if not found:
         names = prose or [one.path for one in others if one.filled] or list(records[0].fields)
-        raise NoReplyFieldError(_unsure(records[0], names[:30]))
+        raise NoReplyFieldError(_unclear_field(records[0], names[:30]))
     best = max(found, key=lambda one: (len(one.filled), sum(map(len, one.every))))
     found += _unusual(best, [one for one in others if one not in found], records[0])
     if any(a.differs_from(b) for a, b in combinations(found, 2)):
         names = [one.path for one in candidates if one in found]
-        raise UnsureFieldError(_unsure(records[0], names))
+        raise UnclearFieldError(_unclear_field(records[0], names))
     transcript = next((c.path for c in chats if c.filled and not c.differs_from(best)), None)
     return Shape(
         reply=best.path,
         transcript=None if best.is_conversation else transcript,
-        rivals=frozenset(one.path for one in candidates if one.differs_from(best)),
+        not_the_reply=frozenset(one.path for one in candidates if one.differs_from(best)),
     )
 
 
 def _likeliest(others: list[_Candidate], chats: list[_Candidate]) -> list[_Candidate]:
-    """The fields with the best claim to hold the replies."""
+    """The fields that are most likely to hold the replies."""
     clear = [one for one in others if one.is_clear]
     ended = [chat for chat in chats if chat.filled and not (clear and chat.name in HISTORIES)]
-    # A grade or an extracted letter does not compete with prose, nor a detail with a main field.
+    # Prefer prose to a grade or a choice's letter, and a top-level field to a nested one.
     prose = [one for one in clear if not one.is_labels]
     if prose or any(chat.is_prose for chat in ended):
         clear = prose or [one for one in clear if one.name == "response"]
     top = [one for one in clear if "." not in one.path]
     deeper = [one for one in clear if "." in one.path and one.filled]
     clear = top if any(one.filled for one in top) else top + deeper or clear
-    # A field that copies a part of a conversation adds nothing to it.
+    # Ignore a field that only copies a part of a conversation.
     clear = [
         one
         for one in clear
         if not any(one.is_within(chat) and one.differs_from(chat) for chat in ended)
     ]
-    if any(one.is_message or names_the_models(one.path) for one in clear):
+    if any(one.is_message or names_model_text(one.path) for one in clear):
         return clear
-    # Nor does the conversation's own rendering as one text.
+    # Also ignore a field that holds the whole conversation as one text.
     ambiguous = [
         one
         for one in others
@@ -273,7 +273,7 @@ def _likeliest(others: list[_Candidate], chats: list[_Candidate]) -> list[_Candi
 
 
 def _unusual(best: _Candidate, others: list[_Candidate], first: Record) -> list[_Candidate]:
-    """Prose under a name that says nothing, where the likeliest field is itself in doubt."""
+    """Fields of prose with unusual names, which could be the reply if `best` is doubtful."""
     if best.is_conversation:
         in_doubt = not best.filled  # It may be a request, with examples.
     elif best.is_clear:
@@ -296,7 +296,7 @@ def _has_prompt(record: Record) -> bool:
     return any(not _NUMBER.fullmatch(str(record.get(name) or 0)) for name in names)
 
 
-def _unsure(record: Record, names: list[str]) -> str:
+def _unclear_field(record: Record, names: list[str]) -> str:
     return (
         f"{record.where}: cannot tell which field holds the model's response, among: "
         f"{', '.join(map(repr, names))}. Name it with {NAME_THE_REPLY}. "
@@ -305,7 +305,7 @@ def _unsure(record: Record, names: list[str]) -> str:
 
 
 def _echoes(records: Sequence[Record], shape: Shape) -> bool:
-    """Whether replies are stored after their prompts. One reply that quotes its own is not."""
+    """Whether each stored text starts with its prompt. One reply that quotes it is not enough."""
     assert shape.reply
     texts = [
         (found.value, without_echo(found.value, record), found.field)

@@ -21,22 +21,22 @@ from emdash_guard.records.formats import (
 from emdash_guard.records.logs import (
     NOT_A_CHAT,
     conversation_id,
-    exchanges,
+    join_turns,
     remembering_repeats,
 )
-from emdash_guard.records.prompt_fields import read_asked
+from emdash_guard.records.prompt_fields import read_stored_prompt
 from emdash_guard.records.record import LOOKAHEAD, MISSING, Record
 from emdash_guard.records.replies import (
     LogRecord,
-    Place,
     StoredResponse,
+    TurnPosition,
     conversation_replies,
-    ending,
+    how_it_ended,
     read_replies,
     reply_in,
     without_shared_prompt,
 )
-from emdash_guard.records.reply_field import NoReplyFieldError, find_shape, stand_in
+from emdash_guard.records.reply_field import NoReplyFieldError, fallback_shape, find_shape
 from emdash_guard.records.selecting import Grouper, Where, selected, value_of
 
 RUN_FILE = "run.json"
@@ -56,7 +56,7 @@ def read_responses(
     *,
     with_skipped: bool = False,
 ) -> Iterator[StoredResponse]:
-    """Yield the responses in a file or run folder, in flat memory. Finding none is an error.
+    """Yield the responses in a file or a run folder, one at a time. Finding none is an error.
 
     `by` is the field by which the caller will group them. `with_skipped` also yields the rows
     that were never meant to hold a reply.
@@ -69,7 +69,7 @@ def read_responses(
         records = iter([Record({"text": read_text(path)}, path, 1)])
     else:
         raise unknown_format(path, (*RECORD_SUFFIXES, ".txt", ".md"))
-    records = selected(exchanges(records, text_field, where, by), where, path, "responses")
+    records = selected(join_turns(records, text_field, where, by), where, path, "responses")
     found, skipped = False, None
     for record, replies in replies_by_record(records, text_field, prompt_field):
         for reply in replies:
@@ -88,7 +88,7 @@ def replies_by_record(
     *,
     whole: bool = False,
 ) -> Iterator[tuple[Record, list[StoredResponse]]]:
-    """Each record with the replies that it adds. `whole` is as it was given to `exchanges`."""
+    """Each record with the replies that no earlier one had. Give `whole` as to `join_turns`."""
     records, shape, refusal = iter(records), Shape(), None
     with remembering_repeats() as repeats:
         # A log may open with any number of rows that hold no reply.
@@ -99,7 +99,7 @@ def replies_by_record(
             except NoReplyFieldError as error:
                 refusal = refusal or error
             if prompt_field and rows and not any(_has_prompt(r, prompt_field) for r in rows):
-                read_asked(rows[0], shape, prompt_field)
+                read_stored_prompt(rows[0], shape, prompt_field)
             for record in batch:
                 if isinstance(record, LogRecord):
                     yield record, _log_replies(record, whole)
@@ -116,7 +116,7 @@ def replies_by_record(
 
 
 def responses_file(path: Path) -> Path:
-    """The file or folder itself, or the file of a run which is named by its folder or record."""
+    """The responses file of a run, given its folder or its run.json. Other paths are unchanged."""
     if path.name == RUN_FILE and (path.parent / RESPONSES_FILE).is_file():
         path = path.parent
     if not path.is_dir():
@@ -192,13 +192,13 @@ def _row_replies(
 ) -> tuple[Shape, list[StoredResponse]]:
     replies = read_replies(record, shape) if shape.reply else []
     is_empty = not any(r.answer or r.reasoning or r.fault or r.skipped for r in replies)
-    if is_empty and (own := stand_in(record, shape, prompt_field)):
+    if is_empty and (own := fallback_shape(record, shape, prompt_field)):
         shape, replies = own, read_replies(record, own)
     if not replies:
         return shape, [_without_a_reply(record, shape, prompt_field)]
     if (other := _OTHER_SIDE.get(shape.reply or "")) and record.has(other):
         with suppress(InputError):
-            if not read_asked(record, shape, prompt_field).text:
+            if not read_stored_prompt(record, shape, prompt_field).text:
                 other_side = read_replies(record, replace(shape, reply=other))
                 replies = without_shared_prompt(replies, other_side)
     if shape.transcript:
@@ -211,10 +211,10 @@ def _row_replies(
 
 
 def _without_a_reply(record: Record, shape: Shape, prompt_field: str | None) -> StoredResponse:
-    """A row that asks something has failed. Any other is no chat."""
-    fault = ending([record.fields], absent=True)[1]
+    """A row with a prompt and no reply counts as failed. A row with neither is skipped."""
+    fault = how_it_ended([record.fields], absent=True)[1]
     with suppress(InputError):
-        asked = read_asked(record, shape, prompt_field)
+        asked = read_stored_prompt(record, shape, prompt_field)
         if asked.text and asked.fields != ["text"]:
             fault = fault or f"it has a prompt, but no field {shape.reply or 'with a reply'!r}"
     return StoredResponse.blank(record, fault=fault, skipped=None if fault else NOT_A_CHAT)
@@ -231,18 +231,18 @@ def _with_earlier(
     return [*told[:-1], *(replace(reply, place=place) for reply in replies)]
 
 
-def _examples(record: Record, place: Place) -> int:
+def _examples(record: Record, place: TurnPosition) -> int:
     """How many of a conversation's first turns another field gives as the prompt."""
     for name in ("prompt", "input", "inputs", "messages"):
         if name == place.field or (holds_a_dialogue(name) and holds_a_dialogue(place.field)):
             continue
         with suppress(UnreadableError):
-            given = _spoken(read_turns(record.get(name)) or [])
-            if given and given == _spoken(place.turns)[: len(given)]:
+            given = _dialogue_texts(read_turns(record.get(name)) or [])
+            if given and given == _dialogue_texts(place.turns)[: len(given)]:
                 spoken = [at for at, turn in enumerate(place.turns) if turn.role != "system"]
                 return min(spoken[len(given) - 1] + 1, len(place.turns) - 1)
     return 0
 
 
-def _spoken(turns: list[Turn]) -> list[str]:
+def _dialogue_texts(turns: list[Turn]) -> list[str]:
     return [turn.text for turn in turns if turn.role != "system"]

@@ -22,7 +22,7 @@ def field_label(value: Any) -> str:
 
 
 def label_key(label: str) -> str:
-    """The same for labels that differ only in case, width or the encoding of an accent."""
+    """A key that is equal for labels that differ only in case, width or an accent's encoding."""
     return unicodedata.normalize("NFKC", label).casefold()
 
 
@@ -40,9 +40,12 @@ def conditions(where: Where) -> Iterator[tuple[str, str]]:
 def selected(
     records: Iterable[Record], where: Where, source: object, noun: str
 ) -> Iterator[Record]:
-    """Those that match every field named, in any one of its values. Finding none is an error."""
+    """Yield the records that match `where`, and raise an error if there are none.
+
+    A record must match every field that is named. Any one of the values given for a field will do.
+    """
     matcher, found = _Matcher(where), False
-    for record in filter(matcher.admits, records):
+    for record in filter(matcher.accepts, records):
         found = True
         yield record
     if not found:
@@ -51,7 +54,7 @@ def selected(
 
 
 class Grouper:
-    """Names each record's group, in the spelling that came first."""
+    """Gives each record the name of its group, spelled as it was first seen."""
 
     def __init__(self, by: str, most: int) -> None:
         self._by = by
@@ -64,13 +67,13 @@ class Grouper:
         name = self._spellings.setdefault(label_key(name), name)
         if len(self._spellings) > self._most:
             raise record.error(
-                f"--by {self._by} makes over {self._most:,} groups. Use a coarser field."
+                f"--by {self._by} makes over {self._most:,} groups. Use a field with fewer values."
             )
         return name
 
 
 def value_of(record: Record, name: str) -> Any:
-    """`model` stands for wherever the record names its model."""
+    """A field's value. The name `model` also finds fields such as `model_id` or `request.model`."""
     value = record.get(name, MISSING)
     if value is MISSING and field_key(name) == "model":
         return model_of(record) or MISSING
@@ -78,7 +81,7 @@ def value_of(record: Record, name: str) -> Any:
 
 
 class _Matcher:
-    """Remembers enough to say why nothing matched."""
+    """Tests records against `--where`, and remembers enough to explain why none matched."""
 
     def __init__(self, where: Where) -> None:
         self._wanted: dict[str, list[str]] = {}
@@ -88,7 +91,7 @@ class _Matcher:
         self._matched: set[str] = set()
         self._first: Record | None = None
 
-    def admits(self, record: Record) -> bool:
+    def accepts(self, record: Record) -> bool:
         self._first = self._first or record
         return sum(self._matches(record, name) for name in self._wanted) == len(self._wanted)
 

@@ -44,11 +44,12 @@ def audit_page(audit: Audit) -> Page:
         if field
     )
     read = Text(f"Read {', and '.join(sides) or 'nothing'}.")
-    note = f"Counting: {audit.counting}. Rates are the mean of the answers' own."
+    note = f"Counting: {audit.counting}. Each rate is the mean of the answers' rates."
     if paired:
         note += (
-            " The verdict names the side that has more, by Wilcoxon's signed-rank test with "
-            "Holm's correction. ~ means no difference shown."
+            " The verdict names the side that uses the marker more, and ~ means that no difference "
+            "was shown. p is from Wilcoxon's signed-rank test, and effect is its rank-biserial "
+            "correlation. The verdict uses Holm p, which is corrected for the number of tests."
         )
     return Page("Audit", [*sections, Section("", [read, Text(note, "muted")])])
 
@@ -59,7 +60,7 @@ def _group(group: AuditGroup, paired: bool) -> Iterator[Block]:
     if rows or (seen and not paired):
         yield _paired_table(rows) if paired else _rate_table(seen)
     if paired and (rest := [_both_rates(f) for f in seen if f not in rows]):
-        yield Text(f"No difference shown (chosen, rejected): {'; '.join(rest)}.", "muted")
+        yield Text(f"No difference was shown (chosen, rejected): {'; '.join(rest)}.", "muted")
     if group.counted and (unseen := [f.marker for f in group.findings if f not in seen]):
         yield Text(f"Not seen: {', '.join(unseen)}.", "muted")
     yield from (Text(warning, "unsure") for warning in _warnings(group))
@@ -80,7 +81,7 @@ def _summary(audit: Audit, group: AuditGroup) -> str:
     if not group.counted:
         return f"{summary}."
     sizes = ", ".join(f"{side} {size:,.0f}" for side, size in group.mean_size.items())
-    return f"{summary}. Mean {audit.per}: {sizes}. Rates per 1,000 {audit.per}."
+    return f"{summary}. Mean length in {audit.per}: {sizes}. Rates are per 1,000 {audit.per}."
 
 
 def _warnings(group: AuditGroup) -> Iterator[str]:
@@ -89,11 +90,11 @@ def _warnings(group: AuditGroup) -> Iterator[str]:
     if group.identical:
         yield f"In {counted(group.identical, 'pair')}, the two final turns are the same."
     if group.garbled:
-        yield f"Garbled, so that dashes may be missed: {counted(group.garbled, 'answer')}."
+        yield f"Dashes may be missed in {counted(group.garbled, 'answer')} with garbled text."
     if any(f.test and f.test.verdict == "ranks_only" for f in group.findings):
         yield (
-            "ranks only: the ranks differ, but the mean rate is not shown to. Answers of "
-            "unequal length are enough to cause that."
+            '"ranks only" means that the rank test found a difference, but the mean rates do not '
+            "confirm it. That can happen just because one side's answers are longer."
         )
 
 
@@ -125,7 +126,7 @@ def _rate_table(findings: list[MarkerFinding]) -> Table:
 
 
 def _contributors(findings: list[MarkerFinding]) -> Iterator[Text]:
-    """Of the em dash, and of markers with a verdict. Markers that list the same share a list."""
+    """The top records of the em dash and of markers with a verdict. Equal lists are merged."""
     lists: dict[tuple[str, ...], list[str]] = {}
     for finding in findings:
         decided = finding.test is None or _has_verdict(finding)

@@ -8,7 +8,7 @@ from typing import Any
 from emdash_guard.analysis.compare.counts import describe
 from emdash_guard.analysis.compare.result import (
     Change,
-    Course,
+    MarkerTrend,
     Series,
     Side,
     StageComparison,
@@ -37,7 +37,7 @@ from emdash_guard.report.blocks import (
     without_infinities,
 )
 
-# A series of checkpoints: each marker over the steps, and where it began to change.
+# A series of checkpoints: each marker's rate at each step, and where it began to change.
 
 NOT_MEASURED = "Could not be compared on these answers"
 
@@ -61,33 +61,33 @@ def change_shown(change: Change, per: str, ending: str) -> Text:
 
 
 def series_headline(series: Sequence[Series]) -> Text:
-    moved = [(one, course) for one in series for course in _by_size(one) if course.overall.real]
+    moved = [(one, trend) for one in series for trend in _by_size(one) if trend.overall.real]
     if not moved:
-        changes = [course.overall for one in series for course in one.courses]
+        changes = [trend.overall for one in series for trend in one.courses]
         return nothing_shown(series[0].stages, changes)
-    one, course = moved[0]
-    return change_shown(course.overall, one.per, f", and clearly so from {course.since} on.")
+    one, trend = moved[0]
+    return change_shown(trend.overall, one.per, f". The change is clear from {trend.since} on.")
 
 
 def series_sections(series: Sequence[Series]) -> Iterator[Section]:
-    """The one with the most prompts in full, and the others in a line each."""
+    """The series with the most prompts is shown in full. The others are summed up in one line."""
     main, *others = series
     span = f"{main.stages[0]} to {main.stages[-1]}"
     intro = (
         f"{counted(len(main.stages), 'step')} on {counted(main.prompts, 'prompt')}. "
         f"Marks per 1,000 {main.per}, with 95% intervals."
     )
-    yield Section(f"{span} ({main.title})", [*_blocks(main), *_elsewhere(others)], intro)
+    yield Section(f"{span} ({main.title})", [*_blocks(main), *_other_settings(others)], intro)
     for one in others:
         yield Section(f"{span} ({one.title})", list(_blocks(one)), is_detail=True)
 
 
-def _by_size(series: Series) -> list[Course]:
-    """What changed comes first, the largest change at the top."""
+def _by_size(series: Series) -> list[MarkerTrend]:
+    """The markers that were seen. Those that changed come first, the largest change at the top."""
 
-    def rank(course: Course) -> tuple[bool, bool, float]:
-        rates = [rate.value for rate in course.rates if rate] or [0]
-        return not course.overall.real, not course.jumps, min(rates) - max(rates)
+    def rank(trend: MarkerTrend) -> tuple[bool, bool, float]:
+        rates = [rate.value for rate in trend.rates if rate] or [0]
+        return not trend.overall.real, not trend.jumps, min(rates) - max(rates)
 
     return sorted((c for c in series.courses if any(r and r.value for r in c.rates)), key=rank)
 
@@ -100,48 +100,49 @@ def _blocks(series: Series) -> Iterator[Block]:
         yield Table(
             ["marker", "steps", "change", "first", "last"], list(map(_series_row, rows)), words=3
         )
-    blind = [c for c in series.courses if c.overall.verdict == "no_evidence" and c not in rows]
-    if rest := [c.overall.marker for c in seen if c not in rows and c not in blind]:
+    unmeasured = [c for c in series.courses if c.overall.verdict == "no_evidence" and c not in rows]
+    if rest := [c.overall.marker for c in seen if c not in rows and c not in unmeasured]:
         yield Text(f"No change shown: {first_few(rest)}.", "muted")
-    if blind:
-        yield Text(f"{NOT_MEASURED}: {first_few([c.overall.marker for c in blind])}.", "muted")
+    if unmeasured:
+        yield Text(f"{NOT_MEASURED}: {first_few([c.overall.marker for c in unmeasured])}.", "muted")
     yield from (Text(note, "unsure") for note in series.notes)
-    for course in rows:
-        marker = course.overall.marker
-        line = Line(marker, [(x, rate) for x, rate in enumerate(course.rates) if rate])
+    for trend in rows:
+        marker = trend.overall.marker
+        line = Line(marker, [(x, rate) for x, rate in enumerate(trend.rates) if rate])
         yield LinePlot(f"{marker} per 1,000 {series.per}", "", [line], x_names=series.stages)
 
 
-def _elsewhere(others: Sequence[Series]) -> Iterator[Text]:
+def _other_settings(others: Sequence[Series]) -> Iterator[Text]:
     changed = {
-        f"{course.overall.marker} {course.overall.verdict}": None
+        f"{trend.overall.marker} {trend.overall.verdict}": None
         for one in others
-        for course in one.courses
-        if course.overall.real
+        for trend in one.courses
+        if trend.overall.real
     }
     if others:
         found = first_few(list(changed)) or "no change shown"
         yield Text(f"Under {counted(len(others), 'other setting')}: {found}.", "muted")
 
 
-def _series_row(course: Course) -> list[Cell]:
-    change = course.overall
+def _series_row(trend: MarkerTrend) -> list[Cell]:
+    change = trend.overall
     if change.real:
         verdict = Text(
-            f"{change.verdict.upper()} from {course.since}",
+            f"{change.verdict.upper()} from {trend.since}",
             "bad" if change.verdict == "up" else "good",
         )
     else:
-        jumps = ", ".join(f"{way} at {stage}" for stage, way in course.jumps.items())
+        jumps = ", ".join(f"{way} at {stage}" for stage, way in trend.jumps.items())
         nothing = "no data" if change.verdict == "no_evidence" else "none shown"
         verdict = Text(jumps, "unsure") if jumps else Text(nothing, "muted")
     ends = estimate_cell(change.rate_a), estimate_cell(change.rate_b)
-    return [change.marker, _sparkline(course), verdict, *ends]
+    return [change.marker, _sparkline(trend), verdict, *ends]
 
 
-def _sparkline(course: Course) -> str:
-    """From zero, so that a steady rate looks steady. Of many steps, each bar is the highest."""
-    values = [rate.value if rate else -1 for rate in course.rates]
+def _sparkline(trend: MarkerTrend) -> str:
+    """Bars start at zero, so that a steady rate looks steady. A bar for several steps shows their
+    highest rate."""
+    values = [rate.value if rate else -1 for rate in trend.rates]
     count = min(len(values), _MOST_BARS)
     spans = (
         values[n * len(values) // count : (n + 1) * len(values) // count] for n in range(count)
@@ -150,7 +151,7 @@ def _sparkline(course: Course) -> str:
     return "".join(_BARS[round(h * (len(_BARS) - 1))] if h >= 0 else "?" for h in heights)
 
 
-# The report of `emdash-guard compare`.
+# The whole page, and the table for each pair of stages.
 
 JSON_FORMAT = 1
 _ROLES = {
@@ -167,11 +168,11 @@ VERDICTS = {
     "no_evidence": "no data",
 }
 _CAUSES = {
-    "weights": "From the weights",
-    "format": "From the prompt format, and not shown to come from the weights",
-    "both": "From both the weights and the prompt format",
-    "unresolved": "Weights or format, the controls cannot say which",
-    "confounded": "Changed, but the cause is confounded",
+    "weights": "Caused by the weights",
+    "format": "Caused by the prompt format, with no effect of the weights shown",
+    "both": "Caused by both the weights and the prompt format",
+    "unresolved": "Caused by the weights or the prompt format, but it is not clear which",
+    "confounded": "Changed, but the sides differ in more than their weights",
 }
 
 
@@ -193,7 +194,7 @@ def comparison_json(comparison: StageComparison) -> Any:
 
 
 def comparison_page(comparison: StageComparison, *, every_step: bool = False) -> Page:
-    """A series stands in for its steps' tables, unless `every_step`."""
+    """For a series, the terminal shows each step's table only with `every_step`."""
     series, stages = comparison.series, comparison.stages
     is_brief = bool(series) and not every_step
     sections = list(series_sections(series)) if series else []
@@ -232,22 +233,22 @@ def _headline(comparison: StageComparison) -> Text:
 
 def legend(comparison: StageComparison) -> str:
     return (
-        f"Counting: {comparison.counting}. Rates are the mean of the answers' own, with "
-        f"{1 - comparison.alpha:.0%} intervals that ignore pairing. MW p and effect are "
-        "Mann-Whitney's, which takes answers as independent. The verdict rests on the prompt p "
-        "alone: clustered by prompt, and corrected for every marker and table. ~ means that no "
-        "change was shown, not that there is none."
+        f"Counting: {comparison.counting}. A and B are the means of the answers' rates, with "
+        f"{1 - comparison.alpha:.0%} intervals that do not use the pairing of prompts. The verdict "
+        "depends only on prompt p, which counts each prompt once and is corrected for the number "
+        "of markers and tables. ~ means that no change was shown, though there may be one. MW p "
+        "and effect are from a Mann-Whitney test, which treats all answers as independent."
     )
 
 
 def _contrast(contrast: StageContrast) -> Iterator[Block]:
-    yield from map(Text, basis(contrast))
-    if seen := tabled(contrast):
+    yield from map(Text, _what_was_compared(contrast))
+    if seen := _in_table(contrast):
         headings = ["marker", "A", "B", "B/A", "MW p", "effect", "prompt p", "verdict"]
         yield Table(headings, list(map(_row, seen)))
         yield DotPlot(f"Marks per 1,000 {contrast.per}", [d for c in seen for d in _dots(c)])
     yield from map(Text, by_word(contrast))
-    yield from (Text(line, "muted") for line in untabled(contrast))
+    yield from (Text(line, "muted") for line in _not_in_table(contrast))
     yield from map(Text, causes(contrast))
     yield from (Text(note, "unsure") for note in contrast.notes)
 
@@ -256,28 +257,28 @@ def heading(contrast: StageContrast) -> str:
     return f"{contrast.a.name} -> {contrast.b.name} ({contrast.language}{_ROLES[contrast.role]})"
 
 
-def basis(contrast: StageContrast) -> Iterator[str]:
+def _what_was_compared(contrast: StageContrast) -> Iterator[str]:
     yield f"A: {_side(contrast.a)}"
     yield f"B: {_side(contrast.b)}"
     paired = f"paired by {contrast.pair_field or 'prompt'}"
     yield (
-        f"Per 1,000 {contrast.per}. Tested on {counted(contrast.prompts, 'prompt')}, "
+        f"Rates are per 1,000 {contrast.per}. Tested on {counted(contrast.prompts, 'prompt')}, "
         f"{'not paired' if contrast.pairing == 'none' else paired}."
     )
 
 
-def tabled(contrast: StageContrast) -> list[Change]:
+def _in_table(contrast: StageContrast) -> list[Change]:
     return [c for c in contrast.changes if (c.count_a or c.count_b) and has_row(c.marker, c.real)]
 
 
 def by_word(contrast: StageContrast) -> Iterator[str]:
-    for change in tabled(contrast):
+    for change in _in_table(contrast):
         if words := [f"{w} {c.rate_a:.2f} -> {c.rate_b:.2f}" for w, c in change.by_word.items()]:
             yield f"{change.marker}: {first_few(words)}"
 
 
-def untabled(contrast: StageContrast) -> Iterator[str]:
-    rows = tabled(contrast)
+def _not_in_table(contrast: StageContrast) -> Iterator[str]:
+    rows = _in_table(contrast)
     if rest := [
         f"{c.marker} {c.rate_a.value:.2f} -> {c.rate_b.value:.2f}"
         for c in contrast.changes
@@ -294,7 +295,7 @@ def causes(contrast: StageContrast) -> Iterator[str]:
     for cause, phrase in _CAUSES.items():
         if moved := [f"{c.marker} {c.verdict}" for c in contrast.changes if c.cause == cause]:
             alone = contrast.role == "format_control"
-            yield f"{'From the prompt format' if alone else phrase}: {', '.join(moved)}."
+            yield f"{'Caused by the prompt format' if alone else phrase}: {', '.join(moved)}."
 
 
 def _side(side: Side) -> str:
@@ -327,7 +328,7 @@ def _dots(change: Change) -> Iterator[Dot]:
 
 
 def paths(comparison: StageComparison) -> Iterator[tuple[str, list[StageContrast]]]:
-    """Runs of contrasts that go through three or more stages, in one language and setting."""
+    """Sequences of contrasts that go through three or more stages, in one language and setting."""
     by_title = defaultdict(list)
     for contrast in comparison.contrasts:
         if contrast.role != "format_control":
@@ -340,7 +341,7 @@ def paths(comparison: StageComparison) -> Iterator[tuple[str, list[StageContrast
 
 def courses(steps: list[StageContrast]) -> Iterator[tuple[Change, ...]]:
     """The changes, step by step, of each marker that has a row in some step."""
-    shown = {change.marker for step in steps for change in tabled(step)}
+    shown = {change.marker for step in steps for change in _in_table(step)}
     by_marker = zip(*(step.changes for step in steps), strict=True)
     return (changes for changes in by_marker if changes[0].marker in shown)
 

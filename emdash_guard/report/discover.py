@@ -7,7 +7,7 @@ from typing import Any
 from emdash_guard.analysis.discover.corpus import AnswerSet
 from emdash_guard.analysis.discover.habits import Discovery, Habit, HabitRate
 from emdash_guard.config.markers import markers_yaml
-from emdash_guard.report.blocks import Page, Section, Text
+from emdash_guard.report.blocks import Page, Section, Text, counted
 
 JSON_FORMAT = 1
 
@@ -41,9 +41,9 @@ def discovery_page(found: Discovery, sources: Sequence[str], fields: Sequence[st
     ]
     habits = []
     for rank, habit in enumerate(found.habits, 1):
-        counted = f" (counted by {habit.covered_by})" if habit.covered_by else ""
+        covered = f" (already counted by {habit.covered_by})" if habit.covered_by else ""
         habits.append(
-            Text(f"{rank:3} {habit_title(habit)}", "strong", f" {habit_rates(habit)}{counted}")
+            Text(f"{rank:3} {habit_title(habit)}", "strong", f" {habit_rates(habit)}{covered}")
         )
         habits.append(Text(f"    {habit.example}"))
     notes = [Text(conclusion(found)), *(Text(note, "unsure") for note in discovery_notes(found))]
@@ -54,47 +54,44 @@ def conclusion(found: Discovery) -> str:
     count, groups = len(found.habits), found.corpus.groups
     if not (count or found.enough_evidence):
         return (
-            f"Too little evidence to look for habits: {groups:,} "
-            f"{'prompt' if groups == 1 else 'prompts'} to compare, and a finding needs about "
-            f"{found.needed:,}. More answers to the same prompts do not help."
+            f"Too little evidence to look for habits. Found {counted(groups, 'prompt')} to "
+            f"compare, and about {found.needed:,} are needed. More answers to the same prompts "
+            "do not help."
         )
-    verb = (
-        "1 habit stands"
-        if count == 1
-        else f"{count:,} habits stand"
-        if count
-        else "No habit stands"
+    habits = counted(count, "habit") if count else "no habit"
+    return (
+        f"Found {habits} in the answers to {groups:,} prompts, after allowing for chance among "
+        f"the {found.tried:,} words, phrases and marks that were tested."
     )
-    return f"{verb} out in {groups:,} prompts, after correcting for {found.tried:,} candidates."
 
 
 def discovery_notes(found: Discovery) -> Iterator[str]:
     corpus = found.corpus
     if not corpus.has_reference:
         yield (
-            "With no reference, this compares with English of every kind, so words that are usual "
-            "in these answers' genre are listed too. Openings, endings, punctuation and phrases of "
-            "common words need --against."
+            "With no reference, the answers were compared with English of every kind, so words "
+            "that are normal for their genre are listed too. To find openings, endings, "
+            "punctuation and phrases of common words, give a reference with --against."
         )
     elif corpus.paired < corpus.groups:
         yield (
-            f"Only {corpus.paired:,} prompts are on both sides. Where the prompts differ, so may "
-            "the subjects, and a subject that no prompt names can pass for a habit."
+            f"Only {corpus.paired:,} prompts are on both sides. Different prompts lead to "
+            "different topics, so some findings may be topics and not habits."
         )
     if (found.habits or found.enough_evidence) and found.needed * 10 > corpus.groups:
-        yield f"A habit of fewer than about {found.needed:,} of these prompts may be missed."
+        yield f"A habit that appears for under about {found.needed:,} prompts may be missed."
     if not corpus.prompt_tokens:
-        yield "No prompts were found, so words that they ask for are not discounted."
+        yield "No prompts were found, so a word that they asked for may be listed as a habit."
     for label, side in zip(_SIDES, corpus.sides, strict=False):
         for count, what in (
-            (side.unanswered, "left out for having no prose"),
+            (side.unanswered, "left out because they have no prose"),
             (
                 side.foreign.total(),
-                f"left out for being in {side.foreign_languages}, which needs --against",
+                f"left out because they are in {side.foreign_languages}, which needs --against",
             ),
             (side.unmatched, "left out because the other side lacks their prompts"),
             (side.truncated * corpus.has_reference, "cut short, so their endings were not read"),
-            (side.books, "so long that they were cut into passages, which count as answers"),
+            (side.long_texts, "so long that they were cut into passages, which count as answers"),
         ):
             if count:
                 yield f"Texts in the {label} that were {what}: {count:,}."

@@ -70,8 +70,8 @@ def _blocks(group: Score, units: Sequence[Unit]) -> Iterator[Block]:
     if group.read_from:
         yield Text(f"Read from {', '.join(group.read_from)}")
     yield _table(group, units)
-    if _unseen(group):
-        yield Text(f"* This marker knows only English, and {_other_languages(group)}.", "unsure")
+    if _english_only_markers(group):
+        yield Text(f"* This marker works only in English, and {_other_languages(group)}.", "unsure")
     for marker in group.markers:
         if words := [f"{word} {count:,}" for word, count in group.by_word(marker).items()]:
             yield Text(f"{marker.name}: {first_few(words)}")
@@ -86,28 +86,32 @@ def score_warnings(groups: Sequence[Score]) -> Iterator[str]:
                 f"dashes may be missed. The first holds {group.garbled_sign}."
             )
         if group.first_fault:
-            yield f"{name}: {group.failed:,} failed. The first is {printable(group.first_fault)}"
+            failed = counted(group.failed, "request")
+            yield f"{name}: {failed} failed. The first is at {printable(group.first_fault)}"
         if group.first_skipped:
             yield (
                 f"{name}: Left out {counted(group.skipped, 'row')} with no reply. "
-                f"The first is {printable(group.first_skipped)}"
+                f"The first is at {printable(group.first_skipped)}"
             )
-        if unseen := _unseen(group):
+        if unseen := _english_only_markers(group):
             yield (
-                f"{name}: {_other_languages(group)}. These markers know only English, so a low "
-                f"count shows nothing there: {printable(', '.join(unseen))}."
+                f"{name}: {_other_languages(group)}. These markers work only in English, so "
+                f"their counts may be too low: {printable(', '.join(unseen))}."
             )
         if len(group.models) > 1:
             models = printable(", ".join(group.models.values()))
-            yield f"{name}: several models are pooled ({models}). --by model sets them apart."
+            yield (
+                f"{name}: several models are counted together ({models}). "
+                "To count each apart, add --by model."
+            )
         if not group.answered:
             yield f"{name}: no response has an answer, so nothing was measured."
         elif not group.sizes["chars"]:
-            yield f"{name}: the answers hold no prose. --counting literal counts code too."
+            yield f"{name}: the answers hold no prose. To count code too, add --counting literal."
 
 
-def _unseen(group: Score) -> list[str]:
-    """The markers that cannot see their habit in some of the answers."""
+def _english_only_markers(group: Score) -> list[str]:
+    """The English-only markers, if some of the answers are in another language."""
     return [marker.name for marker in group.markers if marker.english_only and group.languages]
 
 
@@ -136,7 +140,7 @@ def _table(group: Score, units: Sequence[Unit]) -> Table:
     rows = []
     for marker in group.markers:
         count, rates = group.count(marker), (_figure(group.rate(marker, u), ".3f") for u in units)
-        name = f"{marker.name} *" if marker.name in _unseen(group) else marker.name
+        name = f"{marker.name} *" if marker.name in _english_only_markers(group) else marker.name
         cells = name, f"{count:,}", *rates, _figure(group.share(marker), ".1%")
         rows.append([Text(text, "plain" if count else "muted") for text in cells])
     return Table(["marker", "count", *(f"per 1,000 {u}" for u in units), "share of answers"], rows)

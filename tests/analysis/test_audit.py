@@ -147,7 +147,11 @@ def test_sft_data_counts_every_assistant_turn(save, data, printed):
     [
         ([{"chosen": "a", "worse": "b"}], [], "not the other side"),
         ([{"good": "a", "bad": "b"}], [], "--chosen and --rejected"),
-        ([{"chosen": '[{"role": "assistant", "con', "rejected": "b"}], [], "list of messages"),
+        (
+            [{"chosen": '[{"role": "assistant", "con', "rejected": "b"}],
+            [],
+            "like a list of messages",
+        ),
         ([{"chosen": 1, "rejected": 0}], [], "holds a label"),
         ([], [], "no responses"),
         (rows(), ["--by=source"], "no record has a value"),

@@ -215,10 +215,10 @@ def test_answers_that_were_cut_short_are_no_fall_in_closing_offers(runs):
 
 
 def test_garbled_answers_are_no_fall_in_dashes(runs):
-    spoilt = PLAIN.encode().decode("cp1252")
-    [row] = em_dashes(runs(saying(PLAIN, "It boils."), saying(spoilt, "It boils.")))
+    garbled = PLAIN.encode().decode("cp1252")
+    [row] = em_dashes(runs(saying(PLAIN, "It boils."), saying(garbled, "It boils.")))
     assert (row["verdict"], row["rate_b"]) == ("no_evidence", None)
-    [row] = em_dashes(runs(saying("It boils."), saying(PLAIN) + saying(spoilt)[:1]))
+    [row] = em_dashes(runs(saying("It boils."), saying(PLAIN) + saying(garbled)[:1]))
     assert row["verdict"] == "up"
 
 

@@ -69,9 +69,20 @@ def test_any_word_comes_back_from_a_written_file(tmp_path_factory, words, commen
     assert read_markers(path)[marker.name].fingerprint == marker.fingerprint
 
 
+def test_a_written_pattern_keeps_its_backslashes_as_typed():
+    text = markers_yaml([custom_marker("tag", words=["no", "so be it"], pattern=r"#\w+")])
+    assert text.endswith(
+        """  tag:\n    words:\n    - "no"\n    - so be it\n    pattern: '#\\w+'\n"""
+    )
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        (
+            "markers:\n  a:\n    words:\n    - b\n    - 7",
+            r"m.yaml:5: markers.a.words\[1\]: expected",
+        ),
         ("version: 2\nmarkers: {}", r"m.yaml:1: .*Upgrade"),
         ("markers:\n  bold: {words: a}", r"m.yaml:2: 'bold' is a built-in"),
         ("markers:\n  a: {}", r"m.yaml:2: .*needs 'words'"),

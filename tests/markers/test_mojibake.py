@@ -20,10 +20,10 @@ HEALTHY = [
 @pytest.mark.parametrize("codec", ["cp1252", "latin-1", "mac-roman", "cp1251", "cp437", "gbk"])
 @pytest.mark.parametrize("text", HEALTHY)
 def test_text_that_went_through_the_wrong_decoder_is_garbled(text, codec):
-    spoilt = text.encode().decode(codec, "replace")
+    decoded_wrongly = text.encode().decode(codec, "replace")
     assert garbled(text) is None
-    assert misread(spoilt)
-    assert hides_marks(spoilt)
+    assert misread(decoded_wrongly)
+    assert hides_marks(decoded_wrongly)
 
 
 @pytest.mark.parametrize("sign", ["\ufffd", "âĢĶ", "Ġ", "Ċ", "Ã¢â‚¬â€"])

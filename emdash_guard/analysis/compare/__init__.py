@@ -1,1 +1,1 @@
-"""Models side by side, and the data that trained them."""
+"""Finding which markers change from one model or training stage to the next."""

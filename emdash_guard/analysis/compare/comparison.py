@@ -1,4 +1,4 @@
-"""Comparing stages, from their responses to verdicts, causes and caveats."""
+"""Comparing each stage with the next, and giving each change a verdict, a cause and any notes."""
 
 import math
 import re
@@ -7,17 +7,17 @@ from functools import cache, partial
 from itertools import pairwise
 
 from emdash_guard.analysis.compare.contrast import (
-    Cell,
     Match,
     Paired,
+    ResponseGroup,
     measure_contrast,
     pair_up,
     plan_matches,
 )
 from emdash_guard.analysis.compare.counts import (
-    Cells,
     CountOptions,
     ResponseCounts,
+    StageResponses,
     count_responses,
     describe,
     excerpt,
@@ -26,7 +26,7 @@ from emdash_guard.analysis.compare.counts import (
 from emdash_guard.analysis.compare.result import (
     Cause,
     Change,
-    Course,
+    MarkerTrend,
     Series,
     Side,
     StageComparison,
@@ -38,37 +38,39 @@ from emdash_guard.records.replies import StoredResponse
 from emdash_guard.stats.significance import tarone_factor
 from emdash_guard.stats.verdicts import ERROR_RATE
 
-# Many stages as a series: first against last, and the step from which a change holds.
+# A series of many stages: the first against the last, and the stage at which a change began.
 
 FEWEST_STAGES = 4
 _NUMBER = re.compile(r"\d+")
 
 
 def in_natural_order(names: Sequence[str]) -> list[str]:
-    """A shell puts step-1038 before step-173. Names that differ in more are left as they came."""
+    """Sort names that differ only in a number, as a shell puts step-1038 before step-173."""
     if len(names) < 3 or len({_NUMBER.sub("#", name) for name in names}) > 1:
         return list(names)
     return sorted(names, key=lambda name: [int(number) for number in _NUMBER.findall(name)])
 
 
-def chains(steps: Mapping[Match, StageContrast], stages: Sequence[str]) -> Iterator[list[Cell]]:
-    """Cells of one language and setting that go through every stage."""
+def complete_series(
+    steps: Mapping[Match, StageContrast], stages: Sequence[str]
+) -> Iterator[list[ResponseGroup]]:
+    """For each language and setting that every stage has, the stages' groups in order."""
     following = {a: b for a, b in steps if a.stage != b.stage and a.setting == b.setting}
-    for cell in following if len(stages) >= FEWEST_STAGES else ():
-        chain = [cell]
+    for group in following if len(stages) >= FEWEST_STAGES else ():
+        chain = [group]
         while chain[-1] in following:
             chain.append(following[chain[-1]])
         if len(chain) == len(stages):
             yield chain
 
 
-def follow(
-    chain: Sequence[Cell],
+def build_series(
+    chain: Sequence[ResponseGroup],
     steps: Sequence[StageContrast],
     overall: StageContrast,
-    against_first: Callable[[Cell], StageContrast],
+    against_first: Callable[[ResponseGroup], StageContrast],
 ) -> Series:
-    """From the last stage back, a change holds until one is not shown to differ from the first.
+    """Find where each change began, by testing each stage against the first, from the last back.
 
     Each of those tests is made only if all later ones found the change, so they need no further
     correction (a fixed sequence: Westfall and Krishen, 2001).
@@ -76,18 +78,18 @@ def follow(
     courses = []
     for column, change in enumerate(overall.changes):
         since = chain[-1].stage if change.real else None
-        for cell in reversed(chain[1:-1]) if change.real else ():
-            if against_first(cell).changes[column].verdict != change.verdict:
+        for group in reversed(chain[1:-1]) if change.real else ():
+            if against_first(group).changes[column].verdict != change.verdict:
                 break
-            since = cell.stage
+            since = group.stage
         changes = [step.changes[column] for step in steps]
         jumps = {step.b.name: c.verdict for step, c in zip(steps, changes, strict=True) if c.real}
         rates = [change.rate_a, *(c.rate_b for c in changes[:-1]), change.rate_b]
-        courses.append(Course(rates, change, since, jumps))
+        courses.append(MarkerTrend(rates, change, since, jumps))
     first = chain[0]
     return Series(
         title=", ".join(filter(None, [first.language, describe(dict(first.setting))])),
-        stages=[cell.stage for cell in chain],
+        stages=[group.stage for group in chain],
         per=overall.per,
         prompts=overall.prompts,
         courses=courses,
@@ -95,7 +97,7 @@ def follow(
     )
 
 
-# Comparing stages: from their responses to verdicts, causes and caveats.
+# The comparison as a whole.
 
 MAX_CONTRASTS = 200
 _MANY_UNANSWERED = 0.1
@@ -120,12 +122,12 @@ def compare_stages(
         match: measure_contrast(*match, role, pairs[match], options)
         for match, role in plan.matches.items()
     }
-    found = list(chains(contrasts, order))
+    found = list(complete_series(contrasts, order))
     ends = [_measured(chain[0], chain[-1], options) for chain in found]
     family = [*contrasts.values(), *(contrast for contrast, _ in ends)]
     factor = tarone_factor([contrast.least_p for contrast in family], ERROR_RATE)
     for contrast in contrasts.values():
-        _decide(contrast, factor)
+        _set_verdicts(contrast, factor)
     for match, contrast in contrasts.items():
         controls = [contrasts[control] for control in plan.controls.get(match, ())]
         for column, change in enumerate(contrast.changes):
@@ -133,39 +135,43 @@ def compare_stages(
         contrast.notes += _contrast_notes(contrast, pairs[match], factor, controlled=bool(controls))
     series = []
     for chain, (overall, paired) in zip(found, ends, strict=True):
-        _decide(overall, factor)
+        _set_verdicts(overall, factor)
         overall.notes += _contrast_notes(overall, paired, factor, controlled=False)
-        against_first = cache(partial(_decided, options, factor, chain[0]))
+        against_first = cache(partial(_contrast_with_verdicts, options, factor, chain[0]))
         series.append(
-            follow(chain, [contrasts[m] for m in pairwise(chain)], overall, against_first)
+            build_series(chain, [contrasts[m] for m in pairwise(chain)], overall, against_first)
         )
     return StageComparison(
         stages=list(stages),
         counting=options.counting,
         alpha=ERROR_RATE,
         contrasts=list(contrasts.values()),
-        notes=notes + [_unmatched_note(cell) for cell in plan.unmatched],
+        notes=notes + [_unmatched_note(group) for group in plan.unmatched],
         series=sorted(series, key=lambda one: -one.prompts),
     )
 
 
-def _measured(a: Cell, b: Cell, options: CountOptions) -> tuple[StageContrast, Paired]:
+def _measured(
+    a: ResponseGroup, b: ResponseGroup, options: CountOptions
+) -> tuple[StageContrast, Paired]:
     paired = pair_up(a.responses, b.responses, options.pair_by)
     return measure_contrast(a, b, "step", paired, options), paired
 
 
-def _decided(options: CountOptions, factor: int, a: Cell, b: Cell) -> StageContrast:
+def _contrast_with_verdicts(
+    options: CountOptions, factor: int, a: ResponseGroup, b: ResponseGroup
+) -> StageContrast:
     contrast, _ = _measured(a, b, options)
-    _decide(contrast, factor)
+    _set_verdicts(contrast, factor)
     return contrast
 
 
-def _check_plan(stages: dict[str, Cells], contrasts: int) -> None:
+def _check_plan(stages: dict[str, StageResponses], contrasts: int) -> None:
     if len(stages) < 2:
         raise InputError(f"there is nothing to compare {', '.join(stages)} with.")
     if not contrasts:
-        held = "; ".join(f"{name} has {', '.join(cells)}" for name, cells in stages.items())
-        raise InputError(f"no two stages in a row share a language: {held}.")
+        held = "; ".join(f"{name} has {', '.join(groups)}" for name, groups in stages.items())
+        raise InputError(f"no stage shares a language with the next one: {held}.")
     if contrasts > MAX_CONTRASTS:
         raise InputError(
             f"these stages, languages and settings make {contrasts:,} tables, and the limit is "
@@ -173,7 +179,7 @@ def _check_plan(stages: dict[str, Cells], contrasts: int) -> None:
         )
 
 
-def _decide(contrast: StageContrast, factor: int) -> None:
+def _set_verdicts(contrast: StageContrast, factor: int) -> None:
     contrast.least_p = min(contrast.least_p * factor, 1.0)
     for change in contrast.changes:
         if change.corrected_p is not None:
@@ -194,7 +200,7 @@ def _verdict(change: Change, least_p: float) -> Verdict:
 
 
 def _cause(contrast: StageContrast, column: int, controls: Sequence[StageContrast]) -> Cause:
-    """A cause needs a control that shows the same change. One that shows none proves nothing."""
+    """A cause is named only if its control shows the same change."""
     if contrast.role == "format_control":
         return "format"
     if not controls:
@@ -220,18 +226,18 @@ def _contrast_notes(
         yield _too_few(contrast, factor)
     if not all(response.prompt or response.labels for response in _firsts(paired)):
         yield (
-            "Some records name no prompt, so each is taken to answer a prompt of its own. If "
-            "prompts repeat, the clustered p is too small: name their field with --pair-by."
+            "Some records name no prompt, so each is assumed to answer a different one. If prompts "
+            "repeat, the p-values are too small. In that case, give their field to --pair-by."
         )
     if contrast.role != "format_control" and not controlled:
         yield from _confound_notes(contrast, paired)
 
 
-def _unmatched_note(cell: Cell) -> str:
-    what = ", ".join(filter(None, [cell.language, describe(dict(cell.setting))]))
+def _unmatched_note(group: ResponseGroup) -> str:
+    what = ", ".join(filter(None, [group.language, describe(dict(group.setting))]))
     return (
-        f"Not compared: {len(cell.responses):,} responses of {cell.stage} ({what}). "
-        "No neighbouring stage has that language and setting."
+        f"{len(group.responses):,} responses of {group.stage} ({what}) were not compared, because "
+        "neither the stage before it nor the one after has that language and setting."
     )
 
 
@@ -243,9 +249,12 @@ def _side_notes(side: Side) -> Iterator[str]:
     of_all = f"of {side.responses:,} responses of {side.name}"
     unanswered = side.responses - side.answered
     if side.answered and unanswered > _MANY_UNANSWERED * side.responses:
-        yield f"{unanswered:,} {of_all} hold nothing to count. The rest may not be typical."
+        yield f"{unanswered:,} {of_all} have no prose to count. The rest may not be typical."
     if side.truncated:
-        yield f"{side.truncated:,} {of_all} were cut short. Markers of endings leave them out."
+        yield (
+            f"{side.truncated:,} {of_all} were cut short, so they do not count for markers that "
+            "look at the end of an answer."
+        )
     if side.garbled:
         yield f"{side.garbled:,} {of_all} look garbled, so some dashes cannot be measured."
     if side.other_languages:
@@ -254,11 +263,11 @@ def _side_notes(side: Side) -> Iterator[str]:
             f"{' or '.join(list(side.other_languages)[:3])}. English-only markers leave them out."
         )
     if side.other_script:
-        yield f"{side.other_script:,} {of_all} are in another script than their prompt."
+        yield f"{side.other_script:,} {of_all} use a different writing system from their prompt."
     if side.unshared:
         yield (
-            f"Left out: {side.unshared:,} responses of {side.name} to prompts that the other "
-            "side was not asked."
+            f"{side.unshared:,} responses of {side.name} were left out, because the other side "
+            "was not asked their prompts."
         )
 
 
@@ -270,26 +279,27 @@ def _too_few(contrast: StageContrast, factor: int) -> str:
     else:
         needed = math.ceil(math.log2(2 * shares / ERROR_RATE))
     return (
-        f"Too few prompts: with {contrast.prompts}, no change could be significant (the least "
-        f"corrected p is {contrast.least_p:.2g}). Use {needed} or more; more samples do not help."
+        f"Too few prompts: with {contrast.prompts}, no change can be significant, because the "
+        f"corrected p cannot be below {contrast.least_p:.2g}. Use {needed} or more. More samples "
+        "of the same prompts do not help."
     )
 
 
 def _confound_notes(contrast: StageContrast, paired: Paired) -> Iterator[str]:
     confounds = contrast.confounds
-    control = "To tell them apart, give both the same text to continue raw."
+    control = "To tell them apart, have both models continue the same text in raw format."
     if "format" in confounds:
-        yield f"Confounded: the prompt format changes along with the weights. {control}"
+        yield f"A change may come from the weights or the prompt format, as both differ. {control}"
     elif "wording" in confounds:
         pairs = zip(paired.a.values(), paired.b.values(), strict=True)
         a, b = max(((a[0].prompt, b[0].prompt) for a, b in pairs), key=lambda p: p[0] != p[1])
         yield (
-            f"Confounded: the prompts are worded differently ({excerpt(a)}, {excerpt(b)}), so a "
+            f"The prompts are worded differently ({excerpt(a)}, {excerpt(b)}), so a "
             f"change may come from the prompt format and not the weights. {control}"
         )
     if "prompts" in confounds:
-        yield "Confounded: the sides were asked different prompts, which may cause any change."
+        yield "The two sides were asked different prompts, which could explain any change."
     if others := [name for name in confounds if name not in ("format", "wording", "prompts")]:
-        yield f"Confounded: the sides differ in {' and '.join(others)}, which may cause any change."
-    if facets := unstated(contrast.a.setting, contrast.b.setting):
-        yield f"Only one side records its {', '.join(facets)}. Check that the other's match."
+        yield f"The two sides differ in {' and '.join(others)}, which could explain any change."
+    if names := unstated(contrast.a.setting, contrast.b.setting):
+        yield f"Only one side records its {', '.join(names)}. Check that both used the same."

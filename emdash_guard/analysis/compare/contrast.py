@@ -12,10 +12,10 @@ from emdash_guard.analysis.compare.counts import (
     PAIR_FIELDS,
     UNKNOWN,
     UNSPACED,
-    Cells,
     CountOptions,
     ResponseCounts,
     Setting,
+    StageResponses,
     differences,
 )
 from emdash_guard.analysis.compare.result import (
@@ -43,13 +43,15 @@ from emdash_guard.stats.significance import (
 )
 from emdash_guard.stats.verdicts import ERROR_RATE
 
-# Choosing which sides to set against each other, and which of their prompts match.
+# Choosing which groups of responses to compare, and which of their prompts match.
 
 Clusters = dict[Hashable, list[ResponseCounts]]
 
 
 @dataclass(frozen=True)
-class Cell:
+class ResponseGroup:
+    """The responses of one stage, in one language, under one setting."""
+
     stage: str
     language: str
     setting: Setting
@@ -60,45 +62,46 @@ class Cell:
         return dict(self.setting).get("format")
 
 
-Match = tuple[Cell, Cell]
+Match = tuple[ResponseGroup, ResponseGroup]
 
 
 @dataclass
 class Plan:
     matches: dict[Match, Role] = field(default_factory=dict)
     controls: dict[Match, tuple[Match, Match]] = field(default_factory=dict)
-    """For a step that also changes format: the step with both raw, and the format alone."""
-    unmatched: list[Cell] = field(default_factory=list)
+    """The two controls for a step that changes both weights and prompt format: the two models
+    compared in raw format, and one model compared in both formats."""
+    unmatched: list[ResponseGroup] = field(default_factory=list)
 
 
-def plan_matches(stages: Mapping[str, Cells]) -> Plan:
+def plan_matches(stages: Mapping[str, StageResponses]) -> Plan:
     """Each stage against the next, in each language, under each setting that both have."""
-    cells = [
-        Cell(stage, language, setting, responses)
+    groups = [
+        ResponseGroup(stage, language, setting, responses)
         for stage, languages in stages.items()
         for language, settings in languages.items()
         for setting, responses in settings.items()
     ]
     plan = Plan()
-    for language in dict.fromkeys(cell.language for cell in cells):
-        sides = [[c for c in cells if (c.stage, c.language) == (s, language)] for s in stages]
+    for language in dict.fromkeys(group.language for group in groups):
+        sides = [[c for c in groups if (c.stage, c.language) == (s, language)] for s in stages]
         for before, after in pairwise(sides):
             _plan_step(plan, before, after)
-    used = {cell for match in plan.matches for cell in match}
-    plan.unmatched = [cell for cell in cells if cell not in used]
+    used = {group for match in plan.matches for group in match}
+    plan.unmatched = [group for group in groups if group not in used]
     return plan
 
 
-def _plan_step(plan: Plan, before: list[Cell], after: list[Cell]) -> None:
+def _plan_step(plan: Plan, before: list[ResponseGroup], after: list[ResponseGroup]) -> None:
     # Where no setting is shared, the nearest are compared, and the result names the confound.
     apart = {(a, b): len(differences(a.setting, b.setting)) for a, b in product(before, after)}
     fewest = min(apart.values(), default=0)
     nearest = [match for match, distance in apart.items() if distance == fewest]
-    has_chat = any(cell.format == "chat" for cell in (*before, *after))
-    for a, b in sorted(nearest, key=_plainest_first):
+    has_chat = any(group.format == "chat" for group in (*before, *after))
+    for a, b in sorted(nearest, key=_simplest_first):
         is_control = has_chat and a.format == b.format == "raw"
-        crossings = _crossings(a, b, before, after) if is_control and not fewest else ()
-        for step, format_alone in crossings:
+        across_formats = _across_formats(a, b, before, after) if is_control and not fewest else ()
+        for step, format_alone in across_formats:
             plan.matches[step] = "step"
             plan.controls[step] = (a, b), format_alone
         plan.matches[a, b] = "raw_control" if is_control else "step"
@@ -106,15 +109,18 @@ def _plan_step(plan: Plan, before: list[Cell], after: list[Cell]) -> None:
         plan.matches.setdefault(format_alone, "format_control")
 
 
-def _plainest_first(match: Match) -> tuple[bool, bool]:
+def _simplest_first(match: Match) -> tuple[bool, bool]:
     setting = dict(match[0].setting)
     return bool(setting.get("instruction") or setting.get("system")), match[0].format == "raw"
 
 
-def _crossings(
-    a: Cell, b: Cell, before: list[Cell], after: list[Cell]
+def _across_formats(
+    a: ResponseGroup, b: ResponseGroup, before: list[ResponseGroup], after: list[ResponseGroup]
 ) -> Iterator[tuple[Match, Match]]:
-    """A base model against a chat model as each is used, with the chat model against itself."""
+    """Match a base model in raw format with a chat model in chat format.
+
+    Each match comes with its control, which is the chat model in both formats.
+    """
     chat_a, chat_b = _in_chat(a, before), _in_chat(b, after)
     if chat_b and not chat_a:
         yield (a, chat_b), (b, chat_b)
@@ -122,8 +128,8 @@ def _crossings(
         yield (chat_a, b), (chat_a, a)
 
 
-def _in_chat(raw: Cell, cells: list[Cell]) -> Cell | None:
-    return next((c for c in cells if differences(raw.setting, c.setting) == ["format"]), None)
+def _in_chat(raw: ResponseGroup, groups: list[ResponseGroup]) -> ResponseGroup | None:
+    return next((c for c in groups if differences(raw.setting, c.setting) == ["format"]), None)
 
 
 @dataclass(frozen=True)
@@ -162,7 +168,7 @@ def _prompt(response: ResponseCounts) -> Hashable:
 
 
 def _unmatched(response: ResponseCounts) -> Hashable:
-    """A key of its own. The figures come first, to give such keys a steady order."""
+    """A key that matches no other. The counts come first, so that such keys sort repeatably."""
     return response.counts, *response.sizes.values(), id(response)
 
 
@@ -226,23 +232,25 @@ class _Answers:
         self.garbled = sum(answer.garbled for answer in answers)
         self._main_language = main_language(answer.answer_language for answer in answers)
         self.languages = Counter(map(self._language, answers))
-        self._able: dict[tuple[bool, bool], _Answers] = {}
+        self._usable: dict[tuple[bool, bool], _Answers] = {}
 
-    def able_to_show(self, marker: Marker, column: int) -> "_Answers":
+    def usable_for(self, marker: Marker, column: int) -> "_Answers":
         """Only the answers in which a count of zero would mean that the habit is absent."""
         if marker.guarded and too_many_garbled(
             self.garbled, int(np.count_nonzero(self.counts[:, column]))
         ):
             return _Answers({}, self._unit, self._markers)
         needs = marker.english_only, marker.at_ending
-        if needs not in self._able:
-            able = {
+        if needs not in self._usable:
+            usable_answers = {
                 key: [answer for answer in answers if self._can_show(marker, answer)]
                 for key, answers in self._kept.items()
             }
-            is_all = sum(map(len, able.values())) == len(self.sizes)
-            self._able[needs] = self if is_all else _Answers(able, self._unit, self._markers)
-        return self._able[needs]
+            is_all = sum(map(len, usable_answers.values())) == len(self.sizes)
+            self._usable[needs] = (
+                self if is_all else _Answers(usable_answers, self._unit, self._markers)
+            )
+        return self._usable[needs]
 
     def _can_show(self, marker: Marker, answer: ResponseCounts) -> bool:
         if marker.at_ending and answer.truncated:
@@ -257,19 +265,20 @@ _Sides = tuple[_Answers, _Answers]
 
 
 def measure_contrast(
-    a: Cell, b: Cell, role: Role, paired: Paired, options: CountOptions
+    a: ResponseGroup, b: ResponseGroup, role: Role, paired: Paired, options: CountOptions
 ) -> StageContrast:
-    """Its p-values are corrected for the markers, and not yet for other contrasts."""
+    """Compare two groups. The p-values are corrected for the number of markers, but not yet for the
+    other contrasts."""
     unit = options.per or _natural_unit(a)
     first, second = (_Answers(side, unit, len(options.markers)) for side in (paired.a, paired.b))
-    able = [
-        (first.able_to_show(marker, column), second.able_to_show(marker, column))
+    usable_answers = [
+        (first.usable_for(marker, column), second.usable_for(marker, column))
         for column, marker in enumerate(options.markers)
     ]
-    changes = [_change(m.name, i, *able[i]) for i, m in enumerate(options.markers)]
+    changes = [_change(m.name, i, *usable_answers[i]) for i, m in enumerate(options.markers)]
     is_paired = paired.pairing != "none"
     prompts = min(map(len, _tested_prompts((first, second), is_paired)))
-    least_p = _test(changes, (first, second), able, is_paired) if prompts else 1.0
+    least_p = _test(changes, (first, second), usable_answers, is_paired) if prompts else 1.0
     return StageContrast(
         a=_side(a, paired.a, first),
         b=_side(b, paired.b, second),
@@ -290,12 +299,12 @@ def _tested_prompts(sides: _Sides, paired: bool) -> list[list[Hashable]]:
     return [[key for key in a if key in b]] * 2 if paired else [list(a), list(b)]
 
 
-def _prompt_rates(sides: _Sides, able: list[_Sides], paired: bool) -> list[Floats]:
+def _prompt_rates(sides: _Sides, usable_answers: list[_Sides], paired: bool) -> list[Floats]:
     """Each side's rates, by prompt and marker. NaN where no answer could show the marker."""
     rows = [{key: n for n, key in enumerate(keys)} for keys in _tested_prompts(sides, paired)]
-    rates = [np.full((len(side), len(able)), np.nan) for side in rows]
-    for some in dict.fromkeys(able):
-        columns = [column for column, other in enumerate(able) if other == some]
+    rates = [np.full((len(side), len(usable_answers)), np.nan) for side in rows]
+    for some in dict.fromkeys(usable_answers):
+        columns = [column for column, other in enumerate(usable_answers) if other == some]
         if all(keys := _tested_prompts(some, paired)):
             a, b = ([some[side].by_prompt[key] for key in keys[side]] for side in (0, 1))
             for side, found in enumerate(balanced_rates(a, b, paired=paired)):
@@ -304,33 +313,35 @@ def _prompt_rates(sides: _Sides, able: list[_Sides], paired: bool) -> list[Float
     return rates
 
 
-def _test(changes: list[Change], sides: _Sides, able: list[_Sides], paired: bool) -> float:
+def _test(
+    changes: list[Change], sides: _Sides, usable_answers: list[_Sides], paired: bool
+) -> float:
     """Fill in each change's clustered p. Returns the least p that was possible."""
-    a, b = _prompt_rates(sides, able, paired)
+    a, b = _prompt_rates(sides, usable_answers, paired)
     test = paired_test if paired else unpaired_test
     # The square root steadies the variance of counts, so that one prompt does not drown the rest.
-    roots = test(*_gaps_filled(np.sqrt(a), np.sqrt(b)))
+    roots = test(*_fill_missing(np.sqrt(a), np.sqrt(b)))
     # Roots also rise when the same marks are spread more evenly, so the rates must differ too.
-    plain = test(*_gaps_filled(a, b))
+    plain = test(*_fill_missing(a, b))
     for i in np.flatnonzero(~np.isnan(a).all(axis=0)):
         change = changes[i]
-        # A test that leans against the rates as shown is no evidence for their direction.
+        # The test supports a change only if it points the same way as the reported rates.
         agrees = change.direction == _direction(roots.change[i]) != "same"
         change.clustered_p = roots.p[i] if agrees else 1.0
         change.corrected_p = max(roots.corrected_p[i], plain.p[i]) if agrees else 1.0
     return roots.least_p
 
 
-def _gaps_filled(a: Floats, b: Floats) -> tuple[Floats, Floats]:
-    """A gap takes the mean of both sides, so that it is evidence for neither."""
+def _fill_missing(a: Floats, b: Floats) -> tuple[Floats, Floats]:
+    """Replace each missing rate with the mean of both sides, so that it favours neither."""
     mean = np.ma.masked_invalid(np.vstack([a, b])).mean(axis=0).filled(0)
     return np.where(np.isnan(a), mean, a), np.where(np.isnan(b), mean, b)
 
 
-def _natural_unit(cell: Cell) -> Unit:
-    unspaced = sum(response.prompt_script in UNSPACED for response in cell.responses)
-    by_name = cell.language[:3].rstrip("-_") in ("ja", "zh", "th")
-    return "chars" if by_name or 2 * unspaced > len(cell.responses) else "words"
+def _natural_unit(group: ResponseGroup) -> Unit:
+    unspaced = sum(response.prompt_script in UNSPACED for response in group.responses)
+    by_name = group.language[:3].rstrip("-_") in ("ja", "zh", "th")
+    return "chars" if by_name or 2 * unspaced > len(group.responses) else "words"
 
 
 def _direction(change: float) -> Direction:
@@ -349,15 +360,17 @@ def _change(marker: str, column: int, a: _Answers, b: _Answers) -> Change:
         for side in (a, b)
     )
     if before:
-        change.rate_a = _unbounded_if_alone(intervals.rate(before, ERROR_RATE), a)
+        change.rate_a = _unbounded_if_one_prompt(intervals.rate(before, ERROR_RATE), a)
     if after:
-        change.rate_b = _unbounded_if_alone(intervals.rate(after, ERROR_RATE), b)
+        change.rate_b = _unbounded_if_one_prompt(intervals.rate(after, ERROR_RATE), b)
     if before and after:
         ranked = mann_whitney(a.rates[:, column], b.rates[:, column])
         change.mannwhitney_p, change.rank_biserial = ranked
         change.direction = _direction(b.rates[:, column].mean() - a.rates[:, column].mean())
         if before.marks or after.marks:
-            change.ratio = _unbounded_if_alone(intervals.ratio(after, before, ERROR_RATE), a, b)
+            change.ratio = _unbounded_if_one_prompt(
+                intervals.ratio(after, before, ERROR_RATE), a, b
+            )
     return change
 
 
@@ -371,8 +384,8 @@ def _by_word(column: int, a: _Answers, b: _Answers) -> dict[str, WordChange]:
     return dict(sorted(words.items(), key=lambda item: -abs(item[1].rate_b - item[1].rate_a)))
 
 
-def _unbounded_if_alone(estimate: intervals.Estimate, *sides: _Answers) -> intervals.Estimate:
-    """One prompt says nothing of how prompts vary."""
+def _unbounded_if_one_prompt(estimate: intervals.Estimate, *sides: _Answers) -> intervals.Estimate:
+    """With a single prompt the interval is unbounded, since it cannot show how prompts vary."""
     alone = any(len(side.by_prompt) == 1 for side in sides)
     return replace(estimate, low=0.0, high=math.inf) if alone else estimate
 
@@ -387,13 +400,13 @@ def _prompt_confounds(paired: Paired) -> list[str]:
     return ["prompts" if paired.pairing == "none" else "wording"]
 
 
-def _side(cell: Cell, clusters: Clusters, answers: _Answers) -> Side:
+def _side(group: ResponseGroup, clusters: Clusters, answers: _Answers) -> Side:
     kept = [response for responses in clusters.values() for response in responses]
     missing = [response.missing for response in kept]
     return Side(
-        name=cell.stage,
+        name=group.stage,
         read_from=", ".join(dict.fromkeys(r.read_from for r in kept if r.read_from)) or None,
-        setting=dict(cell.setting),
+        setting=dict(group.setting),
         prompts=len(clusters),
         responses=len(kept),
         answered=len(answers.sizes),
@@ -408,6 +421,6 @@ def _side(cell: Cell, clusters: Clusters, answers: _Answers) -> Side:
             if UNKNOWN not in (response.answer_script, response.prompt_script)
         ),
         other_languages={k: n for k, n in answers.languages.most_common() if k != ENGLISH},
-        unshared=len(cell.responses) - len(kept),
+        unshared=len(group.responses) - len(kept),
         size=int(answers.sizes.sum()),
     )

@@ -19,10 +19,11 @@ from emdash_guard.records.record import Record
 from emdash_guard.records.replies import StoredResponse
 from emdash_guard.records.selecting import field_label, label_key
 
-# How a response was asked for. Responses under different settings are never pooled.
+# The settings that a response was generated with. Different settings are never pooled.
 
 Setting = tuple[tuple[str, str], ...]
-"""(facet, value) pairs. A facet that the record does not state is absent; one not in use is ''."""
+"""Pairs such as ("format", "chat"). What the record does not state is left out, and what it states
+was not used has the value ''."""
 
 _NEUTRAL = asdict(Sampling())
 _NONE_UNLESS_STATED = {"system": "", "instruction": ""}
@@ -30,45 +31,45 @@ _FEWEST_WITH_INSTRUCTION = 3
 
 
 def read_setting(record: Record, asked: StoredPrompt) -> Setting:
-    facets = {}
+    stated = {}
     if (form := str(record.get("format")).strip().casefold()) in ("chat", "raw"):
-        facets["format"] = form
+        stated["format"] = form
     sampling = record.get("sampling")
     if not isinstance(sampling, dict):
         sampling = {name: record.get(name) for name in _NEUTRAL}
     if decoding := _decoding(sampling):
-        facets["decoding"] = decoding
+        stated["decoding"] = decoding
     if budget := record.get("max_tokens"):
-        facets["max_tokens"] = _number(budget)
+        stated["max_tokens"] = _number(budget)
     if system := [turn.text.strip() for turn in asked.turns if turn.role == "system"]:
-        facets["system"] = "\n".join(system)
+        stated["system"] = "\n".join(system)
     elif record.has("messages"):
-        facets["system"] = ""
+        stated["system"] = ""
     for name in ("reasoning_effort", "template_args"):
         if record.has(name) and form != "raw":  # a raw completion uses no chat template
-            facets[name] = field_label(record.get(name) or "")
-    return tuple(facets.items())
+            stated[name] = field_label(record.get(name) or "")
+    return tuple(stated.items())
 
 
 def differences(a: Setting, b: Setting) -> list[str]:
-    """The facets that both state, with different values."""
+    """The names of the settings that both state, with different values."""
     first, second = _NONE_UNLESS_STATED | dict(a), _NONE_UNLESS_STATED | dict(b)
-    return [facet for facet, value in first.items() if second.get(facet, value) != value]
+    return [name for name, value in first.items() if second.get(name, value) != value]
 
 
 def unstated(a: Mapping[str, str], b: Mapping[str, str]) -> list[str]:
-    """The facets that one side uses, and of which the other says nothing."""
+    """The names of the settings that one side uses and the other does not state."""
     one_sided = a.keys() ^ b.keys()
     return [f for f, v in {**a, **b}.items() if v and f in one_sided - _NONE_UNLESS_STATED.keys()]
 
 
 def describe(setting: Mapping[str, str]) -> str:
-    def phrase(facet: str, value: str) -> str:
-        if facet in ("format", "decoding"):
+    def phrase(name: str, value: str) -> str:
+        if name in ("format", "decoding"):
             return value
-        return f"{value} tokens" if facet == "max_tokens" else f"{facet} {excerpt(value)}"
+        return f"{value} tokens" if name == "max_tokens" else f"{name} {excerpt(value)}"
 
-    return ", ".join(phrase(facet, value) for facet, value in setting.items() if value)
+    return ", ".join(phrase(name, value) for name, value in setting.items() if value)
 
 
 def excerpt(text: str) -> str:
@@ -82,10 +83,10 @@ def split_instructions(prompts: Collection[str]) -> dict[str, tuple[str, str]]:
     A run stores the two joined by a blank line. An ending is taken for an instruction when the
     rest was also asked alone, or when several prompts share it.
     """
-    endings = Counter(ending for prompt in prompts for _, ending in _cuts(prompt))
+    endings = Counter(ending for prompt in prompts for _, ending in _paragraph_splits(prompt))
 
     def split(prompt: str) -> tuple[str, str]:
-        cuts = list(_cuts(prompt))
+        cuts = list(_paragraph_splits(prompt))
         alone = (cut for cut in cuts if cut[0] in prompts)
         shared = (cut for cut in cuts if endings[cut[1]] >= _FEWEST_WITH_INSTRUCTION)
         return next(alone, None) or next(shared, (prompt, ""))
@@ -93,7 +94,7 @@ def split_instructions(prompts: Collection[str]) -> dict[str, tuple[str, str]]:
     return {prompt: split(prompt) for prompt in prompts}
 
 
-def _cuts(prompt: str) -> Iterator[tuple[str, str]]:
+def _paragraph_splits(prompt: str) -> Iterator[tuple[str, str]]:
     paragraphs = prompt.rsplit("\n\n", 8)
     for at in range(1, len(paragraphs)):
         yield "\n\n".join(paragraphs[:at]).strip(), "\n\n".join(paragraphs[at:])
@@ -110,7 +111,7 @@ def _decoding(sampling: Mapping[str, Any]) -> str:
 
 
 def _number(value: Any) -> str:
-    """The same for 1, 1.0 and a table's '1.0'."""
+    """A number as text, so that 1, 1.0 and '1.0' are equal."""
     try:
         return f"{float(value):g}"
     except (TypeError, ValueError, OverflowError):
@@ -170,7 +171,7 @@ def script_names(seen: Iterable[tuple[str, str | None]]) -> dict[str, str]:
     return names | {UNKNOWN: min(known) if len(known) == 1 else UNKNOWN}
 
 
-# Responses reduced to their counts, and sorted by stage, language and setting.
+# Counting the responses.
 
 PAIR_FIELDS = (
     "pair",
@@ -197,6 +198,8 @@ class CountOptions:
 
 @dataclass(slots=True)
 class ResponseCounts:
+    """The counts and sizes of one response, and what it is matched by. Its text is not kept."""
+
     prompt: str
     """Blank if the record does not say."""
     earlier_turns: str
@@ -216,16 +219,16 @@ class ResponseCounts:
     sizes: dict[Unit, int]
     counts: tuple[int, ...]
     words: tuple[tuple[tuple[int, str], int], ...]
-    """The count under each (marker's place, entry of its word list) that was seen."""
+    """The count of each listed word that was seen, keyed by its marker's index and the word."""
 
 
-Cells = dict[str, dict[Setting, list[ResponseCounts]]]
-"""One stage's observations, by language and then by setting."""
+StageResponses = dict[str, dict[Setting, list[ResponseCounts]]]
+"""One stage's responses, by language and then by setting."""
 
 
 def count_responses(
     responses: Iterable[tuple[str, StoredResponse]], options: CountOptions
-) -> dict[str, Cells]:
+) -> dict[str, StageResponses]:
     """Count responses, each given with its stage's name. No answer's text is kept."""
     seen = [(stage, _count(response, options)) for stage, response in responses]
     everything = [counted for _, counted in seen]
@@ -237,12 +240,12 @@ def count_responses(
         for counted in everything
         if counted.prompt and counted.language
     }
-    stages: dict[str, Cells] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    stages: dict[str, StageResponses] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for stage, counted in seen:
         counted.prompt_script = scripts[counted.prompt]
         language = counted.language or declared.get(counted.prompt) or names[counted.prompt_script]
         stages[stage][language][counted.setting].append(counted)
-    return {name: {k: dict(v) for k, v in cells.items()} for name, cells in stages.items()}
+    return {name: {k: dict(v) for k, v in groups.items()} for name, groups in stages.items()}
 
 
 def _count(response: StoredResponse, options: CountOptions) -> ResponseCounts:

@@ -1,4 +1,4 @@
-"""What a comparison found, as plain data. Rates are the mean of the answers' own, per 1,000."""
+"""The result of a comparison. Each rate is the mean of the answers' rates, per 1,000 units."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -28,7 +28,7 @@ class Side:
     empty: int
     reasoning_only: int
     no_prose: int
-    """Answers with nothing to divide by, such as code alone."""
+    """Answers with no prose, such as those that are only code."""
     truncated: int
     garbled: int
     other_script: int
@@ -42,7 +42,7 @@ class Side:
 
 @dataclass(frozen=True)
 class WordChange:
-    """One entry of a word list. Its rates are all marks over all text, and are not tested."""
+    """One entry of a word list. Its rates are total count over total size, and are not tested."""
 
     count_a: int
     count_b: int
@@ -60,16 +60,16 @@ class Change:
     rate_a: Estimate | None = None
     rate_b: Estimate | None = None
     ratio: Estimate | None = None
-    """`b` over `a`, and None if neither has the mark."""
+    """The rate of `b` divided by that of `a`, or None if neither has the mark."""
     direction: Direction | None = None
-    """As measured, whether or not it is more than noise."""
+    """The direction that was measured, whether or not the change is significant."""
     mannwhitney_p: float | None = None
     rank_biserial: float | None = None
     clustered_p: float | None = None
     corrected_p: float | None = None
     verdict: Verdict = "no_evidence"
     cause: Cause | None = None
-    """Only of a change whose verdict is up or down."""
+    """It is set only if the verdict is up or down."""
     by_word: dict[str, WordChange] = field(default_factory=dict)
     """The entries of a word list that were seen, those that moved most first."""
 
@@ -90,7 +90,7 @@ class StageContrast:
     pairing: Pairing
     pair_field: str | None
     prompts: int
-    """Those that the clustered test rests on: the pairs, or else the smaller side's."""
+    """How many prompts were tested: the number of pairs, or else the smaller side's number."""
     least_p: float
     """The least corrected p that any data could give with this many prompts."""
     confounds: list[str]
@@ -100,14 +100,14 @@ class StageContrast:
 
 
 @dataclass(frozen=True)
-class Course:
+class MarkerTrend:
     """One marker through a series."""
 
     rates: list[Estimate | None]
     overall: Change
     """From the first stage to the last."""
     since: str | None
-    """The stage from which every one shows that change against the first."""
+    """From this stage on, every stage differs from the first in that direction."""
     jumps: dict[str, Verdict]
     """The stages that differ from the one before."""
 
@@ -120,7 +120,7 @@ class Series:
     stages: list[str]
     per: Unit
     prompts: int
-    courses: list[Course]
+    courses: list[MarkerTrend]
     notes: list[str]
 
 
@@ -129,7 +129,7 @@ class StageComparison:
     stages: list[str]
     counting: Counting
     alpha: float
-    """The most often that any verdict of the whole comparison is a false alarm."""
+    """The highest probability of a false alarm anywhere in the comparison."""
     contrasts: list[StageContrast]
     notes: list[str]
     series: list[Series] = field(default_factory=list)

@@ -62,15 +62,16 @@ def grouped_stages(
             raise InputError(f"--groups: no record has {by}={group}. {fix}")
 
 
-# Asking a model for the responses that a comparison needs.
+# Generating a model's responses for a comparison.
 
 
 @dataclass(frozen=True)
 class Generation:
-    """The defaults are the stylometry study's."""
+    """How a model's responses are generated."""
 
     prompts: Path | None = None
-    """Asked both in chat and raw. None is the shipped essays in chat and their openings raw."""
+    """Each is asked in chat and in raw format. The default is the built-in essay prompts in chat,
+    and the essays' first words in raw format."""
     prompt_field: str | None = None
     samples: int = 5
     max_tokens: int = 256
@@ -79,7 +80,7 @@ class Generation:
 
 
 class ModelSource:
-    """Finds the model and reads its prompts at once, so that a slip costs no generation."""
+    """A model to compare. Its files and prompts are checked before anything is generated."""
 
     def __init__(self, settings: BackendSettings, generation: Generation, where: Where) -> None:
         self._backend = open_backend(settings)

@@ -1,1 +1,1 @@
-"""Finding a model's habits with no list: what it overuses against a reference."""
+"""Finding the words, phrases and punctuation that a model uses more than a reference does."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy import sparse, special
 
 from emdash_guard.analysis.discover.corpus import (
-    CONTENT,
+    TOPIC_ZIPF,
     Corpus,
     Ints,
     Kind,
@@ -20,21 +20,24 @@ from emdash_guard.analysis.discover.corpus import (
     Phrase,
     Place,
     as_ids,
-    commonness,
+    english_zipf,
 )
 
-# The words, phrases and punctuation marks that are widespread enough to be worth testing.
+# Listing the words, phrases and punctuation marks that are common enough to be worth testing.
 
 MIN_GROUPS = 3
-"""What fewer prompts show is never a habit."""
+"""A habit must appear in the answers to at least this many prompts."""
 MAX_LENGTH = 12
-"""In tokens. A longer phrase is found by its parts."""
+"""The most tokens in a phrase. A longer one is found through its parts."""
 MAX_PER_LENGTH = 25_000
 
 
 class PhraseIndex:
-    """Grown a token at a time from the phrases that are already widespread, as in Agrawal and
-    Srikant's (1994) Apriori. It does not know which side wrote what, so it cannot bias a test."""
+    """The phrases that appear in at least `least` groups, each with a number.
+
+    Phrases are extended one token at a time, as in Agrawal and Srikant's (1994) Apriori. The index
+    does not know which side wrote what, so it cannot bias a test.
+    """
 
     def __init__(self, lexicon: Lexicon, tokens: Ints, groups: Ints, least: int) -> None:
         self._size = len(lexicon.texts)
@@ -43,13 +46,13 @@ class PhraseIndex:
         self._as_mark = np.array(lexicon.marks)
         self.phrases: list[Phrase] = []
         self._levels: list[tuple[int, Ints]] = []
-        """For each length, its first phrase's number, and each phrase as prefix and last token."""
+        """For each length: its first phrase's number, and each phrase's prefix and last token."""
         self._single = np.full(self._size, -1)
         self._marks = np.full(self._size, -1)
         self._grow(tokens, groups, least)
 
     def find(self, tokens: Ints) -> Iterator[tuple[Ints, Ints]]:
-        """Where phrases start, and their numbers, a length at a time."""
+        """For each length in turn, yield where phrases start in these tokens, and their numbers."""
         yield _found(self._marks[self._as_mark[tokens]])
         words = self._folded[tokens]
         starts, numbers = _found(self._single[words])
@@ -66,7 +69,7 @@ class PhraseIndex:
             (self._marks, marks, marks > 0),
             (self._single, words, kinds >= Kind.WORD),
         ):
-            kept = _widespread(ids[where], groups[where], least)
+            kept = _in_enough_groups(ids[where], groups[where], least)
             table[kept] = len(self.phrases) + np.arange(len(kept))
             self.phrases += [(token,) for token in kept.tolist()]
         starts, numbers = _found(self._single[words])
@@ -74,7 +77,7 @@ class PhraseIndex:
             goes_on = kinds[starts + length] >= Kind.JOINER
             starts = starts[goes_on]
             keys = numbers[goes_on] * self._size + words[starts + length]
-            kept = _widespread(keys, groups[starts], least)
+            kept = _in_enough_groups(keys, groups[starts], least)
             if not len(kept):
                 break
             first = len(self.phrases)
@@ -85,8 +88,8 @@ class PhraseIndex:
             numbers += first
 
 
-def owners(encoded: Sequence[bytes]) -> Ints:
-    """For each token of these texts end to end, the number of its text."""
+def text_numbers(encoded: Sequence[bytes]) -> Ints:
+    """For each token in these texts when they are joined, the number of the text that it is in."""
     return np.repeat(np.arange(len(encoded)), [len(text) // 4 for text in encoded])
 
 
@@ -101,7 +104,7 @@ def _step(starts: Ints, keys: Ints, known: Ints) -> tuple[Ints, Ints]:
     return starts[hit], at[hit]
 
 
-def _widespread(keys: Ints, groups: Ints, least: int) -> Ints:
+def _in_enough_groups(keys: Ints, groups: Ints, least: int) -> Ints:
     """The keys that are in at least so many groups, in order."""
     span = int(groups.max(initial=0)) + 1
     pairs, _ = np.unique(keys * span + groups, return_counts=True)
@@ -110,7 +113,7 @@ def _widespread(keys: Ints, groups: Ints, least: int) -> Ints:
     return np.sort(distinct[widest[spread[widest] >= least]])
 
 
-# Counting every candidate in every answer, with one vote for each group of answers.
+# Counting every candidate in every answer.
 
 Floats = NDArray[np.float64]
 _T = TypeVar("_T")
@@ -119,14 +122,21 @@ _BATCH_BYTES = 2_000_000
 
 
 class Votes:
-    """Each array runs over the phrases of an index. Those with two rows have one for each side.
+    """The evidence that the responses use each phrase more than the reference does.
 
-    A group that holds a phrase splits its vote between the sides as its uses are split, so a
-    word that one story repeats counts once. A group whose prompt says the phrase has no vote.
+    Each group that contains a phrase has one vote, so a word that one story repeats counts once.
+    The vote is split between the two sides in proportion to their uses of the phrase. If the prompt
+    itself contains the phrase, its answers do not count as evidence.
+
+    Each array has an entry for each phrase of the index. `uses` and `answers` have a row for each
+    side.
     """
 
-    def __init__(self, corpus: Corpus, place: Place, index: PhraseIndex, subjects: Ints) -> None:
-        """`subjects` has the stem by which a prompt may suggest each phrase, or 0."""
+    def __init__(self, corpus: Corpus, place: Place, index: PhraseIndex, topics: Ints) -> None:
+        """`topics` has the stem of each phrase's topic word, or 0 if it has none.
+
+        A prompt that contains that stem counts as containing the phrase.
+        """
         self._index, self._stems = index, corpus.stems
         size = len(index.phrases)
         self.uses, self.answers = np.zeros((2, size)), np.zeros((2, size))
@@ -146,18 +156,19 @@ class Votes:
         """The answers of each side that have this place."""
         sizes = [sum(len(text) for group in texts for text in group[side]) for side in (0, 1)]
         longer = sizes[0] * self.totals[1] / (sizes[1] * self.totals[0]) if all(sizes) else 1.0
-        # Longer answers use everything more. Shorter ones get no credit, or whatever comes once
-        # in an answer, such as a title, would look overused.
-        self.allowance = max(float(longer), 1.0)
-        weights = counts * [self.allowance, 1]
+        # Longer responses use every word more, so they are expected to get more votes. Shorter ones
+        # are not expected to get fewer, or anything that appears once in an answer, such as a
+        # title, would look overused.
+        self.length_ratio = max(float(longer), 1.0)
+        weights = counts * [self.length_ratio, 1]
         chances = weights[:, 0] / np.maximum(weights.sum(axis=1), 1)
         usable = (counts > 0).sum(axis=1) == len(corpus.sides)
         self.groups = int(usable.sum())
         self.chance = float(chances[usable].mean()) if self.groups else 0.5
-        """That a group's vote goes to the responses, if the two sides write alike."""
+        """The probability that a group's vote goes to the responses, if both sides write alike."""
 
-        named = np.flatnonzero(subjects)
-        self._by_stem = _ones(subjects[named], named, (len(self._stems), size))
+        named = np.flatnonzero(topics)
+        self._by_stem = _ones(topics[named], named, (len(self._stems), size))
         first = 0
         for batch in _batches(texts, [sum(len(t) for s in group for t in s) for group in texts]):
             rows = slice(first, first + len(batch))
@@ -186,7 +197,7 @@ class Votes:
         texts = [(number, text) for number, group in enumerate(groups) for text in group[side]]
         for batch in _batches(texts, [len(text) for _, text in texts]):
             numbers, encoded = np.array([n for n, _ in batch]), [text for _, text in batch]
-            tokens, owner = as_ids(encoded), owners(encoded)
+            tokens, owner = as_ids(encoded), text_numbers(encoded)
             starts, phrases = map(np.concatenate, zip(*self._index.find(tokens), strict=True))
             uses = _ones(owner[starts], phrases, (len(batch), size))
             if side == 2:
@@ -216,10 +227,10 @@ def _batches(items: Iterable[_T], sizes: Iterable[int]) -> Iterator[list[_T]]:
         yield batch
 
 
-# Each word, phrase and mark that could be style, with its counts and its test.
+# Testing each candidate.
 
-MAX_BURST = 3.0
-"""How many times as often as chance a word may recur in the answers that have it."""
+MAX_REPETITION = 3.0
+"""A word is taken for a topic if answers repeat it this many times more than chance would."""
 
 
 @dataclass(eq=False)
@@ -233,38 +244,42 @@ class Candidate:
     uses: tuple[int, int]
     answers: tuple[int, int]
     voters: int
+    """The groups in which either side uses it, and whose prompt does not contain it."""
     supporters: int
+    """Those of the groups in which the responses use it."""
     ratio: float
-    """How many times its expected uses it has. Half a use is added to the reference's."""
+    """Its uses divided by its expected uses. Half a use is added to the reference's count."""
     p: float
     least_p: float
-    """If every vote had gone to the responses."""
-    surprise: float
+    """The p-value that it would have if every vote had gone to the responses."""
+    excess_over_english: float
     """How much more both sides together use it than ordinary English would suggest, as a log."""
-    ordinary: float
+    english_frequency: float
     """The frequency in ordinary English of its rarest word."""
     strength: float
 
 
 class Search:
-    """The candidates at one place in the answers."""
+    """Finds the candidates at one place: anywhere in the answers, in openings or in endings."""
 
     def __init__(self, corpus: Corpus, place: Place, names: set[int]) -> None:
         self.place, self._corpus, self._names = place, corpus, names
         sample = [a for side in corpus.sides for a, _ in side.sample if place in a.tokens]
         encoded = [answer.tokens[place] for answer in sample]
-        groups = np.array([answer.group for answer in sample], dtype=np.int64)[owners(encoded)]
+        groups = np.array([answer.group for answer in sample], dtype=np.int64)[
+            text_numbers(encoded)
+        ]
         least = max(MIN_GROUPS, len(set(groups.tolist())) // 400)
         self.index = PhraseIndex(corpus.lexicon, as_ids(encoded), groups, least)
         lexicon = corpus.lexicon
         self._zipf = [
-            {t: commonness(lexicon.texts[t]) for t in phrase if lexicon.kinds[t] >= Kind.WORD}
+            {t: english_zipf(lexicon.texts[t]) for t in phrase if lexicon.kinds[t] >= Kind.WORD}
             for phrase in self.index.phrases
         ]
-        self.votes = Votes(corpus, place, self.index, self._subjects())
+        self.votes = Votes(corpus, place, self.index, self._topic_stems())
 
     def candidates(self) -> list[Candidate]:
-        """Chosen without regard to which side uses them, so that the correction is fair."""
+        """They are chosen without regard to which side uses them, so the correction stays valid."""
         found = {candidate.tokens: candidate for candidate in self._candidates()}
         redundant = {
             part
@@ -285,11 +300,11 @@ class Search:
         if len(ends) > 1:
             yield phrase[: ends[-2]]
 
-    def _subjects(self) -> Ints:
+    def _topic_stems(self) -> Ints:
         rarest = [min(zipf, key=zipf.__getitem__, default=0) for zipf in self._zipf]
         kinds = self._corpus.lexicon.kinds
         carries = [
-            kinds[word] is Kind.WORD and zipf[word] < CONTENT
+            kinds[word] is Kind.WORD and zipf[word] < TOPIC_ZIPF
             for word, zipf in zip(rarest, self._zipf, strict=True)
         ]
         return np.where(carries, self._corpus.stems[np.array(rarest, dtype=np.int64)], 0)
@@ -297,18 +312,25 @@ class Search:
     def _candidates(self) -> Iterator[Candidate]:
         votes, lexicon = self.votes, self._corpus.lexicon
         words = [side.words for side in self._corpus.sides]
-        ordinary = 10.0 ** np.array([min(zipf.values(), default=9.0) - 9 for zipf in self._zipf])
-        p, least_p, ratio, strength = (
-            self._against_reference() if len(words) == 2 else self._against_english(ordinary)
+        english_frequency = 10.0 ** np.array(
+            [min(zipf.values(), default=9.0) - 9 for zipf in self._zipf]
         )
-        subjects = self._names | self._recurring
+        p, least_p, ratio, strength = (
+            self._against_reference()
+            if len(words) == 2
+            else self._against_english(english_frequency)
+        )
+        topics = self._names | self._topic_words
         for n in np.flatnonzero(votes.voters >= MIN_GROUPS).tolist():
             phrase, zipf = self.index.phrases[n], self._zipf[n]
             text = lexicon.spell(phrase)
             if (
                 lexicon.kinds[phrase[-1]] is Kind.JOINER
-                or not subjects.isdisjoint(phrase)
-                or (min(zipf.values(), default=9) < CONTENT and votes.prompted[n] > votes.voters[n])
+                or not topics.isdisjoint(phrase)
+                or (
+                    min(zipf.values(), default=9) < TOPIC_ZIPF
+                    and votes.prompted[n] > votes.voters[n]
+                )
                 or _closes(text)
             ):
                 continue
@@ -327,41 +349,42 @@ class Search:
                 float(p[n]),
                 float(least_p[n]),
                 math.log10(sum(uses) / sum(words)) - sum(value - 9 for value in zipf.values()),
-                float(ordinary[n]),
+                float(english_frequency[n]),
                 float(strength[n]),
             )
 
     @cached_property
-    def _recurring(self) -> set[int]:
-        """A subject recurs once it has come up, as Church and Gale (1995) found. Style does not."""
+    def _topic_words(self) -> set[int]:
+        """The topic words. Unlike style, they repeat within an answer (Church and Gale, 1995)."""
         uses, answers = self.votes.uses.sum(axis=0), self.votes.answers.sum(axis=0)
         by_chance = -np.log1p(-answers / (self.votes.totals.sum() + 1)) * self.votes.totals.sum()
         return {
             self.index.phrases[n][0]
-            for n in np.flatnonzero(uses > MAX_BURST * by_chance).tolist()
-            if len(self.index.phrases[n]) == 1 and min(self._zipf[n].values(), default=9) < CONTENT
+            for n in np.flatnonzero(uses > MAX_REPETITION * by_chance).tolist()
+            if len(self.index.phrases[n]) == 1
+            and min(self._zipf[n].values(), default=9) < TOPIC_ZIPF
         }
 
     def _against_reference(self) -> tuple[Floats, Floats, Floats, Floats]:
         votes = self.votes
         chance = votes.expected / np.maximum(votes.voters, 1)
-        scale = votes.allowance * votes.totals[0] / max(votes.totals[1], 1)
+        scale = votes.length_ratio * votes.totals[0] / max(votes.totals[1], 1)
         ratio = votes.uses[0] / np.maximum((votes.uses[1] + 0.5) * scale, 1e-9)
         p = _binomial_tail(votes.votes, votes.voters, chance)
         return p, chance**votes.voters, ratio, _divergence(votes.votes, votes.voters, chance)
 
-    def _against_english(self, ordinary: Floats) -> tuple[Floats, Floats, Floats, Floats]:
-        """A phrase is no more common than its rarest word, which is all that is known of it."""
+    def _against_english(self, english_frequency: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+        """A phrase's frequency in English is unknown, so its rarest word's is used as a bound."""
         votes, words = self.votes, self._corpus.sides[0].words
         trials = votes.groups - votes.prompted
-        chance = -np.expm1(-ordinary * words / votes.groups)
+        chance = -np.expm1(-english_frequency * words / votes.groups)
         p = _binomial_tail(votes.voters, trials, chance)
-        ratio = votes.uses[0] / (ordinary * words + 0.5)
+        ratio = votes.uses[0] / (english_frequency * words + 0.5)
         return p, np.zeros_like(p), ratio, _divergence(votes.voters, trials, chance)
 
 
 def _binomial_tail(votes: Floats, trials: Floats, chance: Floats) -> Floats:
-    """Split votes and unequal chances only narrow the true distribution (Hoeffding, 1956)."""
+    """Split votes and unequal chances only make this p-value too high (Hoeffding, 1956)."""
     tail: Floats = special.betainc(
         np.maximum(votes, 1e-9), np.maximum(trials - votes, 0) + 1, chance
     )
@@ -377,5 +400,5 @@ def _divergence(votes: Floats, trials: Floats, chance: Floats) -> Floats:
 
 
 def _closes(text: str) -> bool:
-    """A closing bracket or double quote says what the opening one does."""
+    """Whether it is a closing bracket or quote, which would repeat the opening one's finding."""
     return text[0] != "’" and unicodedata.category(text[0]) in ("Pe", "Pf")

@@ -1,4 +1,4 @@
-"""The answers of both sides as tokens, in groups that each count once."""
+"""The responses and the reference, called the two sides, as tokens that are grouped by prompt."""
 
 import hashlib
 import random
@@ -22,15 +22,15 @@ from emdash_guard.markers.language import ENGLISH, language_of, main_language
 from emdash_guard.markers.marker import ending_start, opening_end
 from emdash_guard.markers.words import UNSPACED, fold, letter
 
-# Text as token ids, cut where a word-list marker would see the edge of a word.
+# Turning text into token ids. Words are split where a word-list marker would split them.
 
 Ints = NDArray[np.int64]
 Phrase = tuple[int, ...]
 
 MAX_TOKENS = 1_000_000
-"""Distinct ones. Later words are ignored: one that is new by then is no habit."""
-CONTENT = 5.0
-"""Words less common than this in English, on the Zipf scale, can carry a subject."""
+"""The limit on distinct tokens. A word that is first seen after so many is too rare for a habit."""
+TOPIC_ZIPF = 5.0
+"""A word that is rarer than this in English, on the Zipf scale, may belong to a topic."""
 
 _RARE = 2.5
 _LONGEST_WORD = 40
@@ -58,13 +58,14 @@ class Kind(IntEnum):
     JOINER = 2
     """An apostrophe or hyphen inside a word, or a comma after one."""
     CLITIC = 3
+    """The end of a contraction, such as the "ll" of "we'll"."""
     WORD = 4
     GLYPH = 5
     """One character of a script that puts no spaces between words."""
 
 
 class Lexicon:
-    """Numbers tokens as they were spelled."""
+    """Gives an id to each distinct spelling of a token."""
 
     def __init__(self) -> None:
         self.texts = [""]
@@ -74,11 +75,11 @@ class Lexicon:
         self.marks = [0]
         """For each token, the punctuation mark that it counts as, or 0."""
         self._ids: dict[tuple[Kind, str], int] = {}
-        # Most runs between spaces have been met before, so few need the pattern.
+        # Most words have been seen before, so caching them saves most runs of the pattern.
         self._encode_run = lru_cache(maxsize=200_000)(self._tokens_of)
 
     def encode(self, text: str) -> bytes:
-        """The ids, ending in a gap."""
+        """The text's token ids as 32-bit integers, with a gap at the end."""
         text = _LINE_START.sub(lambda start: start[0].lower(), f"\n{text}")
         return b"".join([*map(self._encode_run, text.split()), bytes(4)])
 
@@ -123,14 +124,14 @@ class Lexicon:
         return text
 
     def words(self, phrase: Phrase) -> list[tuple[float, int]]:
-        """Each word's commonness and token. A contraction is one word."""
+        """Each word's Zipf frequency and token. A contraction is one word."""
         words = []
         for at, token in enumerate(phrase):
             if self.kinds[token] >= Kind.WORD:
-                words.append((commonness(self.texts[token]), token))
+                words.append((english_zipf(self.texts[token]), token))
             elif self.kinds[token] is Kind.CLITIC:
                 stem = phrase[at - 2]
-                words[-1] = commonness(f"{self.texts[stem]}'{self.texts[token]}"), stem
+                words[-1] = english_zipf(f"{self.texts[stem]}'{self.texts[token]}"), stem
         return words
 
     def stems(self) -> Ints:
@@ -140,7 +141,7 @@ class Lexicon:
         return np.array([numbers.setdefault(stem, len(numbers)) for stem in stems])
 
     def names(self, tokens: Ints) -> set[int]:
-        """The words that these tokens mostly capitalise where a sentence does not ask for it."""
+        """The proper names: words that mostly have a capital, even in the middle of a sentence."""
         folded, kinds = np.array(self.folded), np.array(self.kinds)
         words, capital = folded[tokens], folded[tokens] != tokens
         inside = np.roll(kinds[tokens], 1) >= Kind.JOINER
@@ -150,7 +151,7 @@ class Lexicon:
             return [int(word) for word in np.flatnonzero(lead > 0)]
 
         is_word = kinds[tokens] == Kind.WORD
-        rare = (word for word in mostly(is_word) if commonness(self.texts[word]) < _RARE)
+        rare = (word for word in mostly(is_word) if english_zipf(self.texts[word]) < _RARE)
         return {word for word in (*mostly(is_word & inside), *rare) if self.texts[word] != "i"}
 
 
@@ -159,23 +160,23 @@ def as_ids(encoded: Iterable[bytes]) -> Ints:
 
 
 @lru_cache(maxsize=100_000)
-def commonness(word: str) -> float:
+def english_zipf(word: str) -> float:
     """The Zipf value in ordinary English: 3 is once in a million words, and 6 in a thousand."""
     return max(float(zipf_frequency(word, "en")), 1.0)
 
 
-# The answers of both sides as tokens, in the groups that each get one vote.
+# The answers of both sides, grouped by prompt.
 
 Place = Literal["anywhere", "opening", "ending"]
-Answered = tuple[str | None, str, bool]
+PromptAndAnswer = tuple[str | None, str, bool]
 """The prompt if it is known, the answer, and whether it was cut short."""
 
 PLACES: tuple[Place, ...] = ("anywhere", "opening", "ending")
 
 SAMPLE = 2_000
-"""The most answers of a side that are searched for phrases to count in all of them."""
+"""Candidate phrases are taken from this many answers of each side, and then counted in all."""
 SAMPLE_CHARS = 12_000_000
-BOOK_CHARS = 20_000
+LONG_TEXT_CHARS = 20_000
 """A reference text that is longer, and answers no prompt, is cut into passages."""
 
 _LANGUAGE_SAMPLE = 100
@@ -187,7 +188,7 @@ class EncodedAnswer:
     side: int
     """0 for the responses, and 1 for the reference."""
     prompt: bytes
-    """A digest. An answer with no prompt is its own prompt, so that copies count once."""
+    """A hash of the prompt. If that is unknown it is of the answer, so that copies count once."""
     words: int
     tokens: dict[Place, bytes]
     """A place that the answer lacks, like the ending of one that was cut short, is left out."""
@@ -205,7 +206,8 @@ class AnswerSet:
     """Answers that are not in English, by language. With no reference, they are left out."""
     unmatched: int = 0
     """Answers that are left out because the other side lacks their prompt."""
-    books: int = 0
+    long_texts: int = 0
+    """Reference texts that were cut into passages."""
 
     @property
     def words(self) -> int:
@@ -221,10 +223,15 @@ class AnswerSet:
 
 
 class Corpus:
-    """A group is a prompt that both sides answered. Where they answered different prompts, it is
-    some of each side's, put together at random."""
+    """The answers of both sides, in groups that each count once as evidence.
 
-    def __init__(self, responses: Iterable[Answered], reference: Iterable[Answered] | None) -> None:
+    A group is normally one prompt that both sides answered. Where the sides answered different
+    prompts, a group is some prompts of each side, put together at random.
+    """
+
+    def __init__(
+        self, responses: Iterable[PromptAndAnswer], reference: Iterable[PromptAndAnswer] | None
+    ) -> None:
         self.lexicon = Lexicon()
         self.prompt_tokens: dict[bytes, bytes] = {}
         self.has_reference = reference is not None
@@ -253,13 +260,13 @@ class Corpus:
         groups = {prompt: number for number, prompt in enumerate(shared)}
         rest = sorted(ours - theirs), sorted(theirs - ours)
         more = min(map(len, rest))
-        # A few more groups are not worth letting differences of subject in.
+        # Unshared prompts bring differences of topic, so use them only if they add many groups.
         if more * 4 > len(shared):
             for prompts in rest:
                 groups |= {prompt: len(shared) + n % more for n, prompt in enumerate(prompts)}
         return groups
 
-    def _read(self, answers: Iterable[Answered]) -> None:
+    def _read(self, answers: Iterable[PromptAndAnswer]) -> None:
         side, chance = AnswerSet(), random.Random(0)
         self.sides.append(side)
         for prompt, document, places in self._documents(answers, side):
@@ -276,7 +283,7 @@ class Corpus:
                 side.sample[slot] = answer, document.text
 
     def _documents(
-        self, answers: Iterable[Answered], side: AnswerSet
+        self, answers: Iterable[PromptAndAnswer], side: AnswerSet
     ) -> Iterator[tuple[str | None, Document, tuple[Place, ...]]]:
         ours = self.sides[0]
         for prompt, text, truncated in (
@@ -285,8 +292,8 @@ class Corpus:
             document = Document(text)
             if not document.has_words:
                 side.unanswered += 1
-            elif side is not ours and not prompt and len(text) > BOOK_CHARS and ours.sample:
-                side.books += 1
+            elif side is not ours and not prompt and len(text) > LONG_TEXT_CHARS and ours.sample:
+                side.long_texts += 1
                 size = max(sum(len(text) for _, text in ours.sample) // len(ours.sample), 200)
                 for passage in re.findall(rf"(?s).{{1,{size}}}\S{{0,40}}", document.prose.text):
                     yield None, Document(passage), PLACES[:1]
@@ -303,27 +310,27 @@ def _text_at(document: Document, place: Place) -> str:
     return text[ending_start(text) :] if place == "ending" else text
 
 
-def _in_english(answers: Iterable[Answered], side: AnswerSet) -> Iterator[Answered]:
+def _in_english(answers: Iterable[PromptAndAnswer], side: AnswerSet) -> Iterator[PromptAndAnswer]:
     """Answers that are too short to tell come last, and only if most others are English."""
-    told, untold = Counter[str](), []
+    languages, too_short = Counter[str](), []
     for answer in answers:
         document = Document(answer[1])
         if language := language_of(document.prose.text):
-            told[language] += 1
+            languages[language] += 1
         elif document.has_words:
-            untold.append(answer)
+            too_short.append(answer)
             continue
         if language in (ENGLISH, None):
             yield answer
-    main = main_language(told.elements())
-    told[main] += len(untold)
-    del told[ENGLISH]
-    side.foreign = told
-    yield from untold if main == ENGLISH else ()
+    main = main_language(languages.elements())
+    languages[main] += len(too_short)
+    del languages[ENGLISH]
+    side.foreign = languages
+    yield from too_short if main == ENGLISH else ()
 
 
 def _require_one_language(sides: list[AnswerSet]) -> None:
-    """Against another language, every common word would pass for a habit."""
+    """If the reference were in another language, every common word would look like a habit."""
     ours, theirs = (
         [language_of(Document(text).prose.text) for _, text in side.sample[:_LANGUAGE_SAMPLE]]
         for side in sides

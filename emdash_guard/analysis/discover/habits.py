@@ -1,4 +1,4 @@
-"""From a model's answers, and a reference, to its habits."""
+"""Turning tested candidates into habits: correcting their p-values, merging and describing them."""
 
 import math
 import re
@@ -10,15 +10,21 @@ from typing import Literal
 
 import numpy as np
 
-from emdash_guard.analysis.discover.candidates import MIN_GROUPS, Candidate, Floats, Search, owners
+from emdash_guard.analysis.discover.candidates import (
+    MIN_GROUPS,
+    Candidate,
+    Floats,
+    Search,
+    text_numbers,
+)
 from emdash_guard.analysis.discover.corpus import (
     PLACES,
-    Answered,
     AnswerSet,
     Corpus,
     Ints,
     Phrase,
     Place,
+    PromptAndAnswer,
     as_ids,
 )
 from emdash_guard.markers.document import Document
@@ -33,11 +39,11 @@ ENGLISH_WORDS = 320_000
 _DECISIVE = 1e-4
 
 
-def chance_finds(candidates: Sequence[Candidate], has_reference: bool) -> Floats:
-    """For each candidate, how many as strong as it chance alone would be expected to give.
+def expected_false_findings(candidates: Sequence[Candidate], has_reference: bool) -> Floats:
+    """For each candidate, the expected number of findings as strong as it that are due to chance.
 
-    Against a reference, candidates are weighted (Genovese, Roeder and Wasserman, 2006), and one
-    that has too few voters to be so strong costs nothing (Tarone, 1990).
+    With a reference, candidates are weighted (Genovese, Roeder and Wasserman, 2006). Those in too
+    few groups ever to reach a p-value are left out of its correction (Tarone, 1990).
     """
     p: Floats = np.array([candidate.p for candidate in candidates])
     if not has_reference:
@@ -45,22 +51,24 @@ def chance_finds(candidates: Sequence[Candidate], has_reference: bool) -> Floats
     weights = _weights(candidates)
     entry = np.array([candidate.least_p for candidate in candidates]) / weights
     order = np.argsort(entry)
-    # The margin keeps a unanimous candidate, whose p is its least, in its own count.
+    # Without the margin, rounding could leave a candidate with p equal to `least_p` out of its own
+    # count.
     able = np.searchsorted(entry[order], p / weights * (1 + 1e-6), side="right")
     finds: Floats = p / weights * np.cumsum(weights[order])[np.maximum(able, 1) - 1]
     return finds
 
 
 def cutoff(finds: Sequence[float]) -> float:
-    """The most chance finds to allow, by Benjamini and Hochberg's (1995) step-up rule."""
+    """The limit on expected false findings, by Benjamini and Hochberg's (1995) rule."""
     return max((f for rank, f in enumerate(sorted(finds), 1) if f <= ALPHA * rank), default=-1.0)
 
 
 def _weights(candidates: Sequence[Candidate]) -> Floats:
-    """Punctuation, openings, endings, words and phrases of each length get a share each.
+    """How much of the allowed error each candidate gets.
 
-    Within a share, more goes to what ordinary English seldom says, and to what has few voters
-    and so needs it. Neither depends on which side the votes went to.
+    Punctuation, openings, endings, words and phrases of each length get a fixed share each. Within
+    a share, more goes to what is rare in ordinary English, and to what appears in few groups.
+    Neither depends on which side uses the candidate.
     """
     families = defaultdict(list)
     for number, candidate in enumerate(candidates):
@@ -68,17 +76,20 @@ def _weights(candidates: Sequence[Candidate]) -> Floats:
         families[kind].append(number)
     weights = np.zeros(len(candidates))
     for kind, numbers in families.items():
-        surprise, voters, least_p = np.array(
-            [(candidates[n].surprise, candidates[n].voters, candidates[n].least_p) for n in numbers]
+        excess_over_english, voters, least_p = np.array(
+            [
+                (candidates[n].excess_over_english, candidates[n].voters, candidates[n].least_p)
+                for n in numbers
+            ]
         ).T
-        rank = np.searchsorted(np.sort(-surprise), -surprise) / len(numbers)
+        rank = np.searchsorted(np.sort(-excess_over_english), -excess_over_english) / len(numbers)
         raw = 1 / ((rank + 0.1) * np.maximum(voters, 15) ** 2)
         share = 2 if kind in (1, 2, 3, 4) else 1
         weights[numbers] = share * raw / (raw[least_p <= _DECISIVE].sum() + 10 * raw.max())
     return weights
 
 
-# Merging findings that are the same habit, by where they stand in the sampled answers.
+# Merging findings that are one habit, which shows in their overlapping in the sampled answers.
 
 _MOST = 0.6
 _APART = 3.0
@@ -89,20 +100,20 @@ class Merged:
     named: Candidate
     """The finding that names the habit."""
     findings: list[Candidate]
-    holders: list[int]
+    responses: list[int]
     """The sampled responses that have it."""
 
 
 def merge(
     found: Sequence[Candidate], corpus: Corpus, searches: Mapping[Place, Search]
 ) -> list[Merged]:
-    """Strongest habit first."""
+    """Merge the findings that overlap into habits, and return the strongest first."""
     starts = _locate(found, corpus, searches)
     found = sorted(
         (c for c in found if c in starts), key=lambda c: (-c.strength, -c.length, c.text)
     )
     narrower = _narrower(found)
-    answer_at = owners([answer.tokens["anywhere"] for answer, _ in corpus.sides[0].sample])
+    answer_at = text_numbers([answer.tokens["anywhere"] for answer, _ in corpus.sides[0].sample])
     owner = np.full(len(answer_at), -1)
     habits: list[Merged] = []
     for candidate in found:
@@ -115,12 +126,12 @@ def merge(
         overlaps = owner[covered].max(axis=1)
         if (overlaps >= 0).mean() >= 0.5:
             habit = habits[np.bincount(overlaps[overlaps >= 0]).argmax()]
-            if not _stands_apart(named, habit.named):
+            if not _is_separate_habit(named, habit.named):
                 habit.findings.append(candidate)
                 continue
         owner[covered] = len(habits)
-        holders = np.unique(answer_at[starts[named]]).tolist()
-        habits.append(Merged(named, [named, candidate], holders))
+        responses = np.unique(answer_at[starts[named]]).tolist()
+        habits.append(Merged(named, [named, candidate], responses))
     return habits
 
 
@@ -128,7 +139,7 @@ def _excess(candidate: Candidate) -> float:
     return candidate.uses[0] * (1 - 1 / candidate.ratio)
 
 
-def _stands_apart(candidate: Candidate, other: Candidate) -> bool:
+def _is_separate_habit(candidate: Candidate, other: Candidate) -> bool:
     """A common word must not hide a rare phrase that holds it, if the phrase is a habit itself."""
     is_rare = candidate.uses[0] * _APART <= other.uses[0]
     is_new = candidate.length >= 4 and not candidate.uses[1]
@@ -159,7 +170,7 @@ def _locate(
         wanted = {c.number: c for c in found if c.place == place}
         encoded = [answer.tokens.get(place, b"") for answer in sample]
         lacking = sizes - [len(text) // 4 for text in encoded]
-        shifts = (lacking.cumsum() - (0 if place == "ending" else lacking))[owners(encoded)]
+        shifts = (lacking.cumsum() - (0 if place == "ending" else lacking))[text_numbers(encoded)]
         for starts, numbers in search.index.find(as_ids(encoded)):
             kept = np.flatnonzero(np.isin(numbers, list(wanted)))
             kept = kept[np.argsort(numbers[kept], kind="stable")]
@@ -169,7 +180,7 @@ def _locate(
     return located
 
 
-# From a model's answers, and a reference, to its habits.
+# `discover`, and the habits that it returns.
 
 MIN_RATIO = 2
 MIN_RATIO_TO_ENGLISH = 5
@@ -187,7 +198,7 @@ class HabitRate:
     """Per 1,000 words."""
     count: int | None = None
     share: float | None = None
-    """Of the answers. Ordinary English has neither this nor a count."""
+    """The share of answers that have it. For ordinary English, this and `count` are None."""
 
 
 @dataclass(frozen=True)
@@ -197,9 +208,9 @@ class Habit:
     responses: HabitRate
     reference: HabitRate
     prompts: int
-    """How many prompts it was used for, of those that do not say it themselves."""
+    """How many prompts have it in their answers, apart from prompts that contain it themselves."""
     p: float
-    """Before the correction."""
+    """The p-value before the correction for many tests."""
     example: str
     marker: Marker
     covered_by: str | None
@@ -217,7 +228,7 @@ class Discovery:
 
     @property
     def enough_evidence(self) -> bool:
-        """If not, even a habit of most answers could be missed, and finding none says nothing."""
+        """If this is false, even a habit of most answers could be missed."""
         return self.corpus.groups >= 1.25 * self.needed
 
     @property
@@ -226,8 +237,8 @@ class Discovery:
 
 
 def discover(
-    responses: Iterable[Answered],
-    reference: Iterable[Answered] | None = None,
+    responses: Iterable[PromptAndAnswer],
+    reference: Iterable[PromptAndAnswer] | None = None,
     markers: Iterable[Marker] = (),
 ) -> Discovery:
     """What the responses overuse against the reference, or else against ordinary English."""
@@ -240,24 +251,25 @@ def discover(
     searches = {place: Search(corpus, place, names) for place in places}
     tried = [candidate for search in searches.values() for candidate in search.candidates()]
     describer = _Describer(corpus, searches, list(markers))
-    habits = [describer.habit(merged) for merged in _survivors(tried, corpus, searches)]
+    habits = [describer.habit(merged) for merged in _significant(tried, corpus, searches)]
     return Discovery(habits, corpus, len(tried), _needed(corpus, searches["anywhere"], len(tried)))
 
 
-def _survivors(
+def _significant(
     tried: Sequence[Candidate], corpus: Corpus, searches: dict[Place, Search]
 ) -> list[Merged]:
     ratio = MIN_RATIO if corpus.has_reference else MIN_RATIO_TO_ENGLISH
     finds = {
         candidate: float(expected)
         for candidate, expected in zip(
-            tried, chance_finds(tried, corpus.has_reference), strict=True
+            tried, expected_false_findings(tried, corpus.has_reference), strict=True
         )
         if candidate.ratio >= ratio and candidate.p <= _MAX_P and candidate.supporters >= MIN_GROUPS
     }
     most = cutoff(list(finds.values()))
     habits = merge([candidate for candidate in finds if finds[candidate] <= most], corpus, searches)
-    # Again after merging: the many parts of one true phrase must not make room for a false one.
+    # Correct again after merging. Otherwise the many parts of one real phrase would count as many
+    # findings, and loosen the cutoff for a false one.
     best = [min(map(finds.__getitem__, habit.findings)) for habit in habits]
     most = cutoff(best)
     return [habit for habit, expected in zip(habits, best, strict=True) if expected <= most]
@@ -284,9 +296,9 @@ class _Describer:
         kind: HabitKind = "punctuation" if not found.length else "word"
         kind = "phrase" if found.length > 1 else kind
         marker = self._marker(found)
-        documents = [self._documents[number] for number in merged.holders[:_ANSWERS_CHECKED]]
+        documents = [self._documents[number] for number in merged.responses[:_ANSWERS_CHECKED]]
         uses = [(document, span) for document in documents for span in document.spans(marker)[:1]]
-        rates = [*self._rates(found), HabitRate(1000 * found.ordinary)]
+        rates = [*self._rates(found), HabitRate(1000 * found.english_frequency)]
         return Habit(
             text=found.text,
             kind=kind if found.place == "anywhere" else found.place,
