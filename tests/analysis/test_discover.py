@@ -14,7 +14,7 @@ from emdash_guard.errors import InputError
 from emdash_guard.markers.document import Document
 from emdash_guard.records.responses import read_responses
 from tests.support.gate_runs import write_rows
-from tests.support.study_data import study_file
+from tests.support.study_data import RECORDED, study_file
 
 WORDS = [word for word in top_n_list("en", 1500) if word.isalpha()]
 WEIGHTS = [word_frequency(word, "en") for word in WORDS]
@@ -180,6 +180,19 @@ def test_a_reference_in_another_language_is_refused():
 
 def test_too_few_prompts_are_not_called_clean(run):
     assert "Too little evidence" in run("few.jsonl", "--against=old.jsonl").stdout
+
+
+def test_recorded_answers_differ_from_steered_ones_and_not_within_one_model():
+    plain, steered, other = (
+        [(row.prompt, row.answer, row.truncated) for row in read_responses(RECORDED / name)]
+        for name in (
+            "smollm3-3b_instructions.jsonl",
+            "smollm3-3b_steered.jsonl",
+            "smollm2-360m.jsonl",
+        )
+    )
+    assert found(plain, steered)[0] == ("punctuation", "—")
+    assert found(other[::2], other[1::2]) == []
 
 
 def test_real_stories_differ_in_style_and_not_within_one_model():

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from emdash_guard.cli.app import app
 from emdash_guard.errors import InputError
 from emdash_guard.markers.built_in import BUILT_IN
-from tests.support.study_data import study_file
+from tests.support.study_data import RECORDED, recorded_rows, study_file
 
 ROWS = [
     {"model": "a", "response": "We delve—deep"},
@@ -71,10 +71,11 @@ def test_an_english_only_marker_names_the_other_language(file, tmp_path):
     german.write_text("Gute Frage! Die Fähre legt um neun Uhr ab und ist am Mittag wieder zurück.")
     result = run(german)
     assert "1 of 1 answer is in German" in result.stderr
+    assert "work only in English" in result.stderr
     assert "opener *" in result.stdout
     assert "em_dash *" not in result.stdout
     assert groups(german)["de.txt"]["other_languages"] == {"German": 1}
-    assert "only English" not in run(file).output
+    assert "only in English" not in run(file).output
 
 
 def test_files_of_one_name_stay_apart(file, tmp_path):
@@ -119,6 +120,55 @@ def test_ascii_terminal_and_light_imports(file):
     )
     assert "\\u732b" in result.stdout
     assert result.stdout.endswith("set()\n")
+
+
+def test_harmony_answers_are_counted_without_their_reasoning(tmp_path):
+    analysis = "<|channel|>analysis<|message|>Be brief—very—brief."
+    final = "<|end|><|start|>assistant<|channel|>final<|message|>"
+    texts = [
+        f"{analysis}{final}船は九時に出ます—定刻です。<|return|>",
+        "analysisBe brief—very brief.assistantfinal船は昼に戻ります—たぶん。",
+        analysis,
+    ]
+    path = tmp_path / "r.jsonl"
+    path.write_text("\n".join(json.dumps({"Question": "船は？", "ModelAnswer": t}) for t in texts))
+    [group] = groups(path).values()
+    assert (group["responses"], group["reasoning_only"]) == (3, 1)
+    assert group["markers"]["em_dash"]["count"] == 2
+
+
+def test_the_rate_of_a_real_model():
+    name = "smollm3-3b_instructions.jsonl"
+    texts = [row["response"] for row in recorded_rows(name)]
+    [group] = groups(RECORDED / name).values()
+    assert group["responses"] == len(texts)
+    # These answers have no code or URLs, so prose counting leaves out almost nothing.
+    rate = 1000 * "".join(texts).count("—") / sum(map(len, texts))
+    assert group["markers"]["em_dash"]["rate"]["chars"] == pytest.approx(rate, rel=0.005)
+
+
+def test_groups_within_one_language_and_the_mean_of_rates(tmp_path):
+    rows = [
+        ("base", "en", "One—two three"),
+        ("base", "en", "One two three four five six seven eight"),
+        ("base", "en", ""),
+        ("sft", "en", "Pages 1–2 of three"),
+        ("sft", "ja", "猫が—好き。"),
+    ]
+    results = [dict(zip(("stage", "lang", "text"), row, strict=True)) for row in rows]
+    path = tmp_path / "r.json"
+    path.write_text(json.dumps({"stages": ["base", "sft"], "results": results}))
+    [whole] = groups(path).values()
+    assert (whole["responses"], whole["empty"]) == (5, 1)
+
+    english = groups(path, "--by=stage", "--where=lang=en", "--counting=literal")
+    dashes = [group["markers"]["dash"] for group in english.values()]
+    assert [dash["count"] for dash in dashes] == [1, 1]
+    assert [dash["rate"]["words"] for dash in dashes] == [100, 250]
+    assert [dash["mean_rate"]["words"] for dash in dashes] == [250, 250]
+
+    japanese = groups(path, "--by=stage", "--where=lang=ja", "--per=morphemes")
+    assert {name: group["morphemes"] for name, group in japanese.items()} == {"sft": 5}
 
 
 def test_gpt_oss_answers_are_counted_without_their_reasoning():

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import pytest
@@ -10,7 +11,7 @@ from emdash_guard.markers import sizes
 from emdash_guard.markers import sizes as morphemes
 from emdash_guard.markers.built_in import BUILT_IN, PUNCTUATION
 from emdash_guard.markers.document import Document
-from tests.support.study_data import study_file
+from tests.support.study_data import recorded_rows, study_file
 
 EM = {"em_dash": 1, "dash": 1, "any_dash": 1}
 EN = {"en_dash": 1, "dash": 1, "any_dash": 1}
@@ -231,6 +232,31 @@ def test_missing_analyser_gives_the_install_command(monkeypatch):
     morphemes._tagger.cache_clear()
     with pytest.raises(InputError, match=r"pip install 'emdash-guard\[ja\]'"):
         morphemes.require_analyser()
+
+
+LITERAL = {
+    "em_dash": "—",
+    "en_dash": "–",
+    "dash": "[—–]",
+    "colon": "[:：]",
+    "semicolon": "[;；]",
+    "bullet": r"^\s*[-*•]",
+    "heading": r"^#{1,6}\s",
+    "bold": r"\*\*[^*]+\*\*",
+}
+
+
+def test_literal_counting_is_a_plain_search_of_the_whole_text():
+    texts = [row["response"] for row in recorded_rows("smollm3-3b_reasoning-off.jsonl")]
+    texts.append("# 題：一；二\n\n • 1–2——3\n**a\nb**\n```\n-x; y: 1\n####### z\n```")
+    seen = set()
+    for text in texts:
+        document = Document(text, "literal")
+        assert (document.size("chars"), document.size("words")) == (len(text), len(text.split()))
+        expected = {name: len(re.findall(f"(?m){p}", text)) for name, p in LITERAL.items()}
+        assert {name: document.count(BUILT_IN[name]) for name in LITERAL} == expected
+        seen.update(name for name, count in expected.items() if count)
+    assert seen == set(LITERAL)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,15 @@
-"""Real model outputs that are kept beside the checkout, not in it."""
+"""Real model outputs: those in the checkout, and other studies' that are kept beside it."""
 
+import json
 from pathlib import Path
 
 import pytest
+
+RECORDED = Path(__file__).resolve().parents[2] / "benchmarks" / "recorded"
+
+
+def recorded_rows(name):
+    return [json.loads(line) for line in (RECORDED / name).read_bytes().splitlines()]
 
 
 def study_file(name):
