@@ -11,6 +11,13 @@ from emdash_guard.model.request import Reading, Request, Response
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.steering import UNSTEERED, Steering
 
+GENERATION_VERSION = 1
+"""Part of every cache scope. Raise it when a change makes cached responses wrong.
+
+The package's own version is not, so that an upgrade keeps the cache. When you raise it, delete
+`migration.py` too, since the responses that it finds are older still.
+"""
+
 
 @dataclass(frozen=True)
 class BackendSettings:
@@ -30,25 +37,25 @@ class BackendSettings:
     text_field: str | None = None
     prompt_field: str | None = None
     where: Sequence[str] = ()
-    """With the two above, how a file of recorded responses is read. Each is FIELD=VALUE."""
+    """Which rows of a file of recorded responses to keep. Each condition is FIELD=VALUE."""
     device: str = "auto"
     dtype: str = "auto"
     batch_size: int | None = None
     trust_remote_code: bool = False
     steering: Steering = UNSTEERED
     needs_readings: bool = False
-    """Whether a reading may be asked for, which rules out vLLM when no backend is named."""
+    """Whether a test needs logits or neurons. If so, vLLM is used only when it is named."""
     max_requests: int | None = None
 
 
 @dataclass
 class Spending:
-    """What a run has asked of its model, and the most that it may."""
+    """The requests and tokens that a run has used, and its cap on requests."""
 
     cap: int | None = None
     requests: int = 0
     tokens: int = 0
-    """Those that the model wrote, reasoning included."""
+    """The tokens that the model wrote, reasoning included."""
     prompt_tokens: int = 0
     """Known only where a server reports them."""
 
@@ -69,11 +76,11 @@ class Limit:
 
     requests: int = 0
     tokens: int = 0
-    """Those that the model writes, reasoning included."""
+    """The tokens that the model writes, reasoning included."""
 
 
 def in_one_attempt(requests: Sequence[Request]) -> Limit:
-    """The most that these cost where each is answered once, within its own budgets."""
+    """The most that these requests cost if each is sent only once."""
     return Limit(len(requests), sum(r.most_tokens for r in requests if not r.replay))
 
 
@@ -93,20 +100,20 @@ class Backend(ABC):
     circuit: Circuit | None = None
     """The circuit that steers every response, where the backend applies it itself."""
     spending: Spending | None = None
-    """Of a backend that keeps count itself, since a response may take it several requests."""
+    """Set by a backend that keeps count itself, since one response may take several requests."""
     may_change = False
-    """Whether other weights can come to answer under the same `cache_scope`."""
+    """Whether the weights can change while `cache_scope` stays the same, as on a server."""
     full_batch = 0
-    """Fewer requests than this leave the model underused, so later tests' requests join them."""
+    """A batch with fewer requests than this is filled up with the requests of later tests."""
 
     @property
     def is_log(self) -> bool:
-        """Its responses are what users received, and were not asked for by a gate run."""
+        """Whether its responses are a log of what users received, and not those of a gate run."""
         return False
 
     @abstractmethod
     def identity(self) -> str | None:
-        """A digest of all that decides a response besides the request.
+        """A digest of everything besides the request that affects a response.
 
         None means that it cannot be known, so responses are not reused by a later run.
         """
@@ -126,16 +133,24 @@ class Backend(ABC):
         """
         return self.identity()
 
+    def former_scopes(self) -> list[str]:
+        """The scopes under which earlier releases cached the same responses."""
+        return []
+
+    def can_reuse(self, response: Response) -> bool:
+        """Whether a cached response has all that is needed. If not, it is generated again."""
+        return True
+
     def most_spent_on(self, requests: Sequence[Request]) -> Limit:
-        """What a run that needs these responses will never exceed."""
+        """The most that a run can spend to get these responses."""
         return most_spent_locally(requests)
 
     def compare_models(self, earlier: Response, now: Response) -> bool | None:
-        """Whether one model wrote both, going by what they say of it. None if that is unknown."""
+        """Whether the responses' details show that one model wrote both, or None if they cannot."""
         return None
 
     def circuit_to_read(self) -> Circuit | None:
-        """The circuit of a test that names none."""
+        """The circuit whose dial a test reads if the test names no circuit itself."""
         return self.circuit
 
     def samples_held(self, request: Request) -> int | None:
@@ -147,7 +162,7 @@ class Backend(ABC):
 
 
 def require_own_dial(requests: Sequence[Request], digest: str | None, reader: str) -> None:
-    """vLLM reads the neurons that it steers, and no others."""
+    """vLLM can read only the neurons of the circuit that it steers with."""
     dials = {id(request.dial): request.dial for request in requests if request.dial}
     if any(dial.digest() != digest for dial in dials.values()):
         raise RequestError(

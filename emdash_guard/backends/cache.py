@@ -4,10 +4,11 @@ import json
 import sqlite3
 import time
 import uuid
+from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
@@ -18,11 +19,9 @@ from emdash_guard.errors import BackendError, EmdashError
 from emdash_guard.model.digests import digest
 from emdash_guard.model.request import Request, Response
 
-# Responses kept between runs, in one SQLite file that several processes may share.
-
 FORMAT = 1
 _LOCK_WAIT_SECONDS = 60
-# The scope's column keeps its released name.
+# The column `shelf` holds the scope.
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS responses (
@@ -39,7 +38,11 @@ class CacheError(EmdashError):
 
 
 class ResponseCache:
-    """Responses by scope (what answered) and request key. Each write is committed at once."""
+    """Responses in one SQLite file, which several processes may share.
+
+    Each is stored under a scope, which says what answered, and under the key of its request.
+    Each write is committed at once.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.path = folder.expanduser() / "responses.sqlite"
@@ -70,9 +73,9 @@ class ResponseCache:
         return found
 
     def put(self, scope: str, key: str, response: Response) -> None:
-        # Only answers are kept, so format 1 needs no field for a fault.
-        fields = {name: value for name, value in asdict(response).items() if name != "fault"}
-        stored = json.dumps(fields).encode()
+        # A response with a fault is never stored.
+        fields = {name: value for name, value in vars(response).items() if name != "fault"}
+        stored = json.dumps(fields, default=array.tolist).encode()
         row = (scope, key, stored, _checksum(scope, key, stored), time.time())
         with self._explained():
             self._db.execute("INSERT OR REPLACE INTO responses VALUES (?, ?, ?, ?, ?)", row)
@@ -142,8 +145,12 @@ def _checksum(scope: str, key: str, stored: bytes) -> str:
 
 def _parse(stored: bytes) -> Response:
     fields = json.loads(stored)
-    dial = fields.pop("dial")
-    return Response(**fields, dial=None if dial is None else tuple(dial))
+    dial, tokens = fields.pop("dial"), fields.pop("token_ids", None)
+    return Response(
+        **fields,
+        dial=None if dial is None else tuple(dial),
+        token_ids=None if tokens is None else array("i", tokens),
+    )
 
 
 # Resuming a stopped run against a server, whose weights cannot be seen.
@@ -152,9 +159,9 @@ def _parse(stored: bytes) -> Response:
 # finishes. What a stopped run leaves is reused once the server shows that its model is the same.
 
 _FEWEST_CHECKS, _MOST_CHECKS = 2, 16
-_ANSWERS_A_CHECK = 8
+_ANSWERS_PER_CHECK = 8
 _LEAST_TEXT = 200
-"""Two models can agree on answers that have fewer characters than this between them."""
+"""The checked answers must total this many characters. Two models can agree on less."""
 
 Ask = Callable[[Sequence[Request]], list[Response]]
 
@@ -167,7 +174,7 @@ class StoppedRun:
 
 
 class Journal:
-    """One run's answers so far, and those of the stopped runs that asked the same model."""
+    """This run's answers so far, and those that stopped runs left for the same server and model."""
 
     def __init__(self, cache: ResponseCache, scope: str) -> None:
         self._cache, self._scope = cache, scope
@@ -195,11 +202,11 @@ class Journal:
         backend: Backend,
         ask: Ask,
     ) -> dict[str, Response]:
-        """Ask a few of its requests again, and decide `is_same_model`. Gives the new responses.
+        """Repeat a few of the run's requests to set `is_same_model`, and return the new responses.
 
         The longest answers are chosen, since other weights are least likely to repeat those.
         """
-        count = min(max(len(stored) // _ANSWERS_A_CHECK, _FEWEST_CHECKS), _MOST_CHECKS)
+        count = min(max(len(stored) // _ANSWERS_PER_CHECK, _FEWEST_CHECKS), _MOST_CHECKS)
         keys = sorted(stored, key=lambda key: -len(_text(stored[key])))
         totals = list(accumulate(len(_text(stored[key])) for key in keys))
         keys = keys[: max(count, bisect_left(totals, _LEAST_TEXT) + 1)]
@@ -216,13 +223,13 @@ class Journal:
             before, [again] = fresh[differing[0]], ask([requests[differing[0]]])
             if before.fault or _text(again) != _text(before):
                 raise self._cannot_tell()
-            run.is_same_model = False  # It repeats itself, and did not repeat the stopped run.
+            run.is_same_model = False  # The server is repeatable, yet now answers differently.
         if run.is_same_model is False:
             self._cache.remove(run.scope, self._cache.keys(run.scope))
         return fresh
 
     def close(self, finished: Collection[str]) -> None:
-        """`finished` are the keys of a run that reached its end. The next run asks those anew."""
+        """`finished` are the keys of a run that reached its end. A later run asks those again."""
         # The verdict is already out. Whatever is left here is checked before it is used.
         with suppress(CacheError):
             for scope in [self._own, *(run.scope for run in self.stopped)]:
@@ -231,7 +238,7 @@ class Journal:
         self._lock_file(self._own).unlink(missing_ok=True)
 
     def _cannot_tell(self) -> BackendError:
-        """Leave the answers where --emdash-reuse-endpoint finds them, and ask only once."""
+        """Move the answers to where --emdash-reuse-endpoint finds them, so this is raised once."""
         kept: dict[str, Response] = {}
         for run in self.stopped:
             answers = self._cache.get(run.scope, self._cache.keys(run.scope))

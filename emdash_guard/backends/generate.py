@@ -1,13 +1,19 @@
-"""Answering requests from a backend, each at most once."""
+"""The one way to get responses: from this run, or else from the cache, or else from a backend.
+
+The gate, mining, `compare` and the studies all use it, so each can reuse what another generated.
+"""
 
 import time
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from platformdirs import user_cache_path
 
+from emdash_guard.backends import migration
 from emdash_guard.backends.base import Backend, CapError, Spending
 from emdash_guard.backends.cache import Journal, ResponseCache
 from emdash_guard.errors import BackendError, EmdashError, RequestError
@@ -19,7 +25,7 @@ Progress = Callable[[int, int], None]
 
 
 class ResponseGenerator:
-    """Shares responses between the tests of a run and, where it is safe, between runs."""
+    """Generates each response at most once in a run, and shares it between runs if that is safe."""
 
     def __init__(
         self, backend: Backend, cache_dir: Path | None = None, cap: int | None = None
@@ -33,6 +39,8 @@ class ResponseGenerator:
         self._cache_dir = cache_dir or user_cache_path("emdash-guard")
         self._cache: ResponseCache | None = None
         self._known: dict[str, Response] = {}
+        self._migrated: set[str] = set()
+        """The keys of the responses that came from an earlier release's cache."""
         self._failure: EmdashError | None = None
         self._started = time.time()
         self._journal: Journal | None = None
@@ -45,7 +53,7 @@ class ResponseGenerator:
         progress: Progress | None = None,
         later: Iterable[Request] = (),
     ) -> list[Response]:
-        """The responses in order. `progress` hears how many distinct ones are done, of how many.
+        """The responses, in order. `progress` is called with the number done and the total.
 
         `later` are requests that will be made anyway, and may be generated now to fill a batch.
         """
@@ -54,7 +62,7 @@ class ResponseGenerator:
         progress = progress or (lambda done, total: None)
         if self._missing(wanted):
             with self._remembering_failure():
-                self._recall(wanted)
+                self._read_cache(wanted)
                 self._resume(wanted)
                 if fillers := self._fillers(self._missing(wanted), later):
                     # A request that cannot be answered must fail its own test, and no other.
@@ -66,10 +74,18 @@ class ResponseGenerator:
         return [_without_asides(self._known[key]) for key in keys]
 
     def unknown(self, requests: Iterable[Request]) -> list[Request]:
-        """The distinct ones that the cache does not hold."""
+        """The distinct requests that would have to be generated."""
         wanted = {self._key(request): request for request in requests}
-        self._recall(wanted)
+        self._read_cache(wanted)
         return list(self._missing(wanted).values())
+
+    def keep_probabilities(self, request: Request, found: Mapping[str, Sequence[Any]]) -> None:
+        """Cache the probabilities that were measured on a response after it was generated."""
+        key, scope = self._key(request), self.backend.cache_scope()
+        self._known[key] = response = replace(self._known[key], probabilities=found)
+        # What an earlier release cached for mining lacks fields that the gate needs.
+        if scope is not None and not response.fault and key not in self._migrated:
+            self._store(scope, {key: response})
 
     def stop(self) -> None:
         """Note that the run will not reach its end, so that the next one may resume it."""
@@ -86,31 +102,39 @@ class ResponseGenerator:
 
     def _key(self, request: Request) -> str:
         key = request_key(request)
-        # Recorded rows are separate samples even under a decoding that would repeat itself.
+        # A file's rows are separate samples, even where greedy decoding would repeat itself.
         return key if self.backend.samples_held(request) is None else f"{key}/{request.sample}"
 
     def _missing(self, wanted: dict[str, Request]) -> dict[str, Request]:
         return {key: request for key, request in wanted.items() if key not in self._known}
 
-    def _recall(self, wanted: dict[str, Request]) -> None:
+    def _read_cache(self, wanted: dict[str, Request]) -> None:
         scope = self.backend.cache_scope()
-        if scope is not None:
-            self._cache = self._cache or ResponseCache(self._cache_dir)
-            if self.backend.identity() is not None:
-                stored = self._cache.get(scope, self._missing(wanted))
-                former = self._former_keys(self._missing(wanted).keys() - stored.keys(), wanted)
-                stored |= {former[key]: old for key, old in self._cache.get(scope, former).items()}
-                self._known |= stored
-                self.reused += len(stored)
+        if scope is None:
+            return
+        cache = self._cache = self._cache or ResponseCache(self._cache_dir)
+        if self.backend.identity() is None:
+            return
+        self._reuse(cache.get(scope, self._missing(wanted)))
+        if (missing := self._missing(wanted)) and self._former_scopes:
+            one_mode = self.backend.describe().get("reasoning_switch") is False
+            old = migration.find_responses(
+                cache, self._former_scopes, missing, has_one_mode=one_mode
+            )
+            self._migrated |= self._reuse(old)
 
-    def _former_keys(self, keys: set[str], wanted: dict[str, Request]) -> dict[str, str]:
-        """The first release stored no effort for the least. A model with one mode has no other."""
-        has_one_mode = bool(keys) and self.backend.describe().get("reasoning_switch") is False
-        return {
-            request_key(replace(wanted[key], reasoning_effort=None)): key
-            for key in keys
-            if has_one_mode or wanted[key].reasoning_effort == "none"
-        }
+    def _reuse(self, stored: dict[str, Response]) -> set[str]:
+        """Take the stored responses that the backend can use, and return their keys."""
+        usable = {key: one for key, one in stored.items() if self.backend.can_reuse(one)}
+        self._known |= usable
+        self.reused += len(usable)
+        return set(usable)
+
+    @cached_property
+    def _former_scopes(self) -> list[str]:
+        """The scopes of earlier releases that this cache really holds."""
+        cache = self._cache
+        return [scope for scope in self.backend.former_scopes() if cache and cache.scopes(scope)]
 
     def _resume(self, wanted: dict[str, Request]) -> None:
         """Take over a stopped run's answers, if a few fresh ones show the model to be the same."""
@@ -129,8 +153,7 @@ class ResponseGenerator:
             if run.is_same_model:
                 taken = {key: old for key, old in stored.items() if key not in self._known}
                 self._store(scope, taken)
-                self._known |= taken
-                self.reused += len(taken)
+                self._reuse(taken)
 
     def _ask(self, requests: Sequence[Request]) -> list[Response]:
         self.spending.require_room(len(requests))
@@ -138,13 +161,14 @@ class ResponseGenerator:
         return [finished[position] for position in range(len(requests))]
 
     def _fillers(self, missing: dict[str, Request], later: Iterable[Request]) -> dict[str, Request]:
+        """Later requests that can share a batch with the missing ones, if it has room."""
         room = self.backend.full_batch - len(missing)
         room = room if self.spending.allows(self.backend.full_batch) else 0
         if not missing or room <= 0:
             return {}
         kinds = set(map(_batch_kind, missing.values()))
         alike = {self._key(r): r for r in later if _batch_kind(r) in kinds}
-        self._recall(alike)
+        self._read_cache(alike)
         fresh = [key for key in self._missing(alike) if key not in missing]
         return {key: alike[key] for key in fresh[:room]}
 
@@ -155,7 +179,7 @@ class ResponseGenerator:
         if not keys:
             return
         if is_costly := self.backend.samples_held(wanted[keys[0]]) is None:
-            # Part of a round would give no verdict, so none of it is sent.
+            # A verdict needs all of these responses, so none is sent unless all fit the cap.
             self.spending.require_room(len(keys))
         scope = self.backend.cache_scope()
         finished = self.backend.generate([wanted[key] for key in keys])
@@ -176,7 +200,7 @@ class ResponseGenerator:
     def _keep(self, scope: str | None, key: str, response: Response) -> None:
         self._known[key] = response
         self.generated += 1
-        # A fault may pass, so the next run asks again.
+        # A fault may be temporary, so the next run asks again.
         if scope is not None and not response.fault:
             self._store(scope, {key: response})
 
@@ -186,8 +210,9 @@ class ResponseGenerator:
         journal = self._journal if self.backend.identity() is None else None
         with self._cache.transaction():
             if journal and not self._has_stored:
-                # Reusing this run must not mix in what other weights said at the same address.
-                self._cache.discard(scope, before=self._started)
+                # Other weights may have written the older responses, so they must not be mixed in.
+                for old in (scope, *self._former_scopes):
+                    self._cache.discard(old, before=self._started)
             for key, response in responses.items():
                 self._cache.put(scope, key, response)
                 if journal:
@@ -201,7 +226,7 @@ class ResponseGenerator:
             raise self._failure.with_traceback(None)
         try:
             yield
-        except RequestError:  # it is one test's own, and the run goes on
+        except RequestError:  # only one test fails, and the run goes on
             raise
         except BaseException as error:
             self.stop()
@@ -212,7 +237,7 @@ class ResponseGenerator:
 
 
 def _without_asides(response: Response) -> Response:
-    """A model may think again in mid-answer, or call a tool there. Users see neither."""
+    """Move reasoning and tool calls out of the middle of an answer, since users see neither."""
     if not any(tag in response.answer for tag in ASIDE_TAGS):
         return response
     split = split_reply(response.answer)
@@ -221,5 +246,5 @@ def _without_asides(response: Response) -> Response:
 
 
 def _batch_kind(request: Request) -> Hashable:
-    """Equal for requests that share a batch and take about as long."""
+    """A value that is equal for requests which can share a batch and take about as long."""
     return effective(request.sampling), request.max_tokens, request.dial and request.dial.digest()

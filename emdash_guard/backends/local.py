@@ -6,12 +6,15 @@ torch is imported only when something must be generated, so that a cached run st
 import gc
 import re
 from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from emdash_guard import __version__
-from emdash_guard.backends.base import Backend, BackendSettings
+from emdash_guard.backends import migration
+from emdash_guard.backends.base import GENERATION_VERSION, Backend, BackendSettings
 from emdash_guard.backends.untagged import UntaggedReasoning
 from emdash_guard.errors import BackendError, InputError
 from emdash_guard.model import progress
@@ -20,24 +23,22 @@ from emdash_guard.model.digests import digest
 from emdash_guard.model.placement import place
 from emdash_guard.model.request import Request, Response
 from emdash_guard.steering.guard.modes import RULES
-from emdash_guard.steering.steering import UNSTEERED
+from emdash_guard.steering.steering import UNSTEERED, Steering
 
 if TYPE_CHECKING:
     from emdash_guard.steering.decoding import SteeredDecoder
 
-# What the backends that load a checkpoint themselves have in common.
-
 _FULL_BATCH = 128
 
 
-class InProcessBackend(Backend):
+class CheckpointBackend(Backend):
+    """What the transformers and vLLM backends share, since both load a checkpoint's files."""
+
     libraries: tuple[str, ...] = ("torch", "transformers", "tokenizers", "peft")
-    """Those whose version can change a response."""
+    """The libraries whose version can change a response."""
 
     def __init__(self, settings: BackendSettings) -> None:
         settings.steering.require_own_circuit()
-        # It is no part of `identity`, and no option sets it.
-        assert settings.steering.strength == 1
         self.circuit = settings.steering.circuit
         self._settings = settings
         self._placement = place(settings.device, settings.dtype)
@@ -48,15 +49,22 @@ class InProcessBackend(Backend):
         self.full_batch = settings.batch_size or _FULL_BATCH
 
     def identity(self) -> str:
-        settings, placement, steering = self._settings, self._placement, self._settings.steering
-        # With all that the fit check rests on, since a cached run never reaches that check.
-        circuit = self.circuit and self.circuit.model_dump(exclude={"evidence", "dial"})
-        how = [placement.kind, placement.dtype, settings.trust_remote_code, self._versions]
-        how += self._weight_form().values()
-        steered: list[object] = [circuit, steering.other_weights, steering.guard]
-        if steering.guards:
-            steered += [RULES, steering.words_digest]
-        return digest([self.name, self._content, how, *steered])
+        return _identity(self.model_key(), self._settings.steering)
+
+    def former_scopes(self) -> list[str]:
+        return migration.local_scopes(self.model_key(), self._settings.steering)
+
+    def model_key(self) -> dict[str, Any]:
+        """Everything about the model, and how it is run, that can change a response."""
+        return {
+            "backend": self.name,
+            "files": self._content,
+            "device": self._placement.kind,
+            "dtype": self._placement.dtype,
+            "weights": self._weight_form().get("weights"),
+            "trust_remote_code": self._settings.trust_remote_code,
+            "versions": self._versions,
+        }
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -70,7 +78,7 @@ class InProcessBackend(Backend):
             "guard": self._settings.steering.guard,
             **({"words": words} if (words := self._settings.steering.words_digest) else {}),
             "reasoning_switch": self._reasoning_switch,
-            "versions": self._versions,
+            "versions": {"emdash-guard": __version__, **self._versions},
             **({"notes": self.notes} if self.notes else {}),
         }
 
@@ -89,7 +97,7 @@ class InProcessBackend(Backend):
 
     @cached_property
     def _content(self) -> str:
-        # Noted here so that `describe` never fetches, and still works after a failure.
+        # These are kept so that `describe` never downloads, and still works after a failure.
         self._fingerprint = self._checkpoint.fingerprint()
         content = self._checkpoint.content_digest()
         self._reasoning_switch = _has_reasoning_switch(
@@ -107,13 +115,24 @@ class InProcessBackend(Backend):
     def _versions(self) -> dict[str, str]:
         return _versions(self.libraries)
 
-    def _require_unchanged(self, promised: str) -> None:
-        """Responses are stored under the digest that was taken before the model loaded."""
-        if self._checkpoint.content_digest() != promised:
+    def _require_unchanged(self, expected: str) -> None:
+        """Responses are cached under the digest that the files had before the model loaded."""
+        if self._checkpoint.content_digest() != expected:
             raise BackendError(
                 f"The files of {self._settings.model} changed during this run. "
                 "Run it again once they are fully written."
             )
+
+
+def _identity(model: dict[str, Any], steering: Steering) -> str:
+    steered: dict[str, Any] = {}
+    if circuit := steering.circuit:
+        # A cached run never checks that the circuit fits, so what that check reads is included.
+        fit = circuit.model_dump(include={"model", "shape", "fingerprint"}, exclude_none=True)
+        steered["circuit"] = [circuit.digest(), steering.strength, fit, steering.other_weights]
+    if steering.guards:
+        steered["guard"] = [steering.guard, RULES, steering.words_digest]
+    return digest([GENERATION_VERSION, model, steered])
 
 
 def _has_reasoning_switch(template: bytes) -> bool:
@@ -121,10 +140,7 @@ def _has_reasoning_switch(template: bytes) -> bool:
     return bool(re.search(b"enable_thinking|reasoning_effort", template))
 
 
-# The transformers backend. torch is imported only when something must be generated.
-
-
-class TransformersBackend(InProcessBackend):
+class TransformersBackend(CheckpointBackend):
     name = "transformers"
     readings = frozenset({"expected", "dial", "separation"})
 
@@ -160,7 +176,7 @@ class TransformersBackend(InProcessBackend):
         return {"weights": "packed" if packed else "unpacked"}
 
     def _load(self) -> "SteeredDecoder":
-        promised = self._content
+        expected = self._content
         progress.announce(f"Loading {self._settings.model}")
         from emdash_guard.model.decoding import Decoder
         from emdash_guard.model.loading import load_model
@@ -176,7 +192,7 @@ class TransformersBackend(InProcessBackend):
             dtype=self._placement.dtype,
             unpack=self._unpack,
         )
-        self._require_unchanged(promised)
+        self._require_unchanged(expected)
         return SteeredDecoder(Decoder(loaded, self._settings.batch_size), steering)
 
 
@@ -224,7 +240,7 @@ class LoadedBackend(Backend):
             "circuit": None,
             "guard": None,
             "reasoning_switch": _has_reasoning_switch(template.encode()),
-            "versions": _versions(TransformersBackend.libraries),
+            "versions": {"emdash-guard": __version__, **_versions(TransformersBackend.libraries)},
         }
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
@@ -234,10 +250,46 @@ class LoadedBackend(Backend):
             yield from self._untagged.generate(self._decoder.generate, requests)
 
 
+class StudiedBackend(LoadedBackend):
+    """A checkpoint that mining has loaded. It shares its cached responses with the gate.
+
+    `files` is the backend with which the gate would run the checkpoint. Without it, nothing is
+    cached on disk.
+    """
+
+    def __init__(self, decoder: "SteeredDecoder", files: CheckpointBackend | None) -> None:
+        super().__init__(decoder)
+        self._model_key = files.model_key() if files else None
+
+    def with_steering(self, steering: Steering) -> "StudiedBackend":
+        circuit, other = steering.circuit, copy(self)
+        # A gate run must not find these responses unless it would accept the circuit too.
+        is_foreign = circuit is not None and circuit.fingerprint != self._loaded.fingerprint
+        other._decoder = self._decoder.with_steering(replace(steering, other_weights=is_foreign))
+        return other
+
+    def identity(self) -> str | None:
+        return _identity(self._model_key, self._decoder.steering) if self._model_key else None
+
+    def former_scopes(self) -> list[str]:
+        key = self._model_key
+        return migration.mining_scopes(key, self._decoder.steering) if key else []
+
+    def can_reuse(self, response: Response) -> bool:
+        """A replay can measure missing probabilities, but cannot repeat what the guard did."""
+        if self._decoder.steering.guards:
+            recorded = response.probabilities
+            return recorded is not None and recorded.keys() >= set(self._decoder.tracked or ())
+        return response.token_ids is not None
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
+        return self._untagged.generate(self._decoder.generate, requests)
+
+
 def tokenizer_text(tokenizer: Any) -> bytes:
     """A loaded tokenizer's chat template and vocabulary, to search for tags."""
     return "\n".join([str(tokenizer.chat_template), *tokenizer.get_vocab()]).encode()
 
 
 def _versions(libraries: Sequence[str]) -> dict[str, str]:
-    return {"emdash-guard": __version__, **{name: version(name) for name in libraries}}
+    return {name: version(name) for name in libraries}

@@ -12,7 +12,7 @@ from emdash_guard.model.placement import place
 from emdash_guard.steering.steering import UNSTEERED
 
 _LOCAL_SETTINGS = ("dtype", "batch_size", "trust_remote_code")
-# The settings that only some backends can honour.
+# The settings that apply only to some backends.
 _OWN_SETTINGS = {
     "transformers": ("device", *_LOCAL_SETTINGS),
     "vllm": _LOCAL_SETTINGS,
@@ -32,7 +32,9 @@ def open_backend(settings: BackendSettings) -> Backend:
     file = recording(settings.model)
     if name == "recorded":
         if file is None:
-            raise InputError(f"The recorded backend needs a file, and '{settings.model}' is none.")
+            raise InputError(
+                f"The recorded backend needs a file, and '{settings.model}' is not one."
+            )
         return RecordedBackend(file, settings)
     if file is not None:
         raise InputError(

@@ -85,11 +85,11 @@ def verify(
     import asyncio
 
     from emdash_guard.backends.base import BackendSettings
-    from emdash_guard.backends.endpoint import verification
+    from emdash_guard.backends.endpoint.steering import verify as verify_server
 
     async def report() -> bool:
         settings, passed = BackendSettings("", endpoint=endpoint, api_key_env=api_key_env), True
-        async for check in verification.verify(settings):
+        async for check in verify_server(settings):
             print("ok    " if check.passed else "FAILED", check.text, flush=True)
             passed &= check.passed
         return passed

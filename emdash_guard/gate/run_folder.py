@@ -212,13 +212,13 @@ class RunLog:
 
 def response_row(request: Request, response: Response) -> dict[str, Any]:
     """A line of `responses.jsonl`. The recorded backend can replay it."""
-    asked = request.as_data()
+    asked = {key: value for key, value in request.as_data().items() if value or key != "replay"}
     return {
         "id": digest(asked)[:16],
         "prompt": request.prompt,
         "response": response.answer,
         **asked,
-        **{key: value for key, value in vars(response).items() if key != "answer"},
+        **{key: value for key, value in response.as_data().items() if key != "answer"},
     }
 
 
@@ -228,7 +228,7 @@ def _logged_row(reply: RecordedRow) -> dict[str, Any]:
     stated = {
         **reply.stated.model_dump(),
         **prompt.model_dump(include=set(LABELS)),
-        **vars(response),
+        **response.as_data(),
         "reasoning_effort": reply.effort,
         "expected_answer": prompt.expected and prompt.expected.as_typed(),
         "answer": None,

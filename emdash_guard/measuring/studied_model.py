@@ -1,11 +1,12 @@
 """A loaded model together with the markers that it is studied for."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.cache import ResponseCache
-from emdash_guard.backends.local import TransformersBackend
+from emdash_guard.backends.local import StudiedBackend, TransformersBackend
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.marker import Marker
 from emdash_guard.model.checkpoint import Checkpoint
@@ -13,6 +14,8 @@ from emdash_guard.model.decoding import Decoder
 from emdash_guard.model.layout import Layout
 from emdash_guard.model.loading import LoadedModel, load_model
 from emdash_guard.steering.circuit import stored_shape
+from emdash_guard.steering.decoding import SteeredDecoder, tracking_name
+from emdash_guard.steering.steering import UNSTEERED
 from emdash_guard.steering.vocabulary import read_vocabulary
 
 _EM_DASH = (BUILT_IN["em_dash"],)
@@ -31,6 +34,15 @@ class StudiedModel:
         self.all_mark_tokens = sorted(set().union(*self.tokens_of.values()))
         self.cache: tuple[ResponseCache, str] | None = None
         """Where its responses are kept, and a digest of all that decides them."""
+        self.files: TransformersBackend | None = None
+        """The gate's backend for the same checkpoint, if there is a cache to share with it."""
+        self.tracked = {tracking_name(ids): ids for ids in self.tokens_of.values() if ids}
+        """The sets of tokens whose probabilities are recorded as the model writes."""
+
+    @cached_property
+    def backend(self) -> StudiedBackend:
+        decoder = SteeredDecoder(self.decoder, UNSTEERED, self.tracked, self.layout)
+        return StudiedBackend(decoder, self.files)
 
 
 def load_studied_model(
@@ -43,14 +55,19 @@ def load_studied_model(
 ) -> StudiedModel:
     """With `cache`, the folder of a response cache, no response is sampled twice."""
     stored_shape(checkpoint)  # refuses what it can before the weights load
-    kept = None
+    kept = files = None
     if cache:
         trusted = checkpoint.trust_remote_code
         settings = BackendSettings(
-            checkpoint.name, device=device, dtype=dtype, trust_remote_code=trusted
+            checkpoint.name,
+            device=device,
+            dtype=dtype,
+            trust_remote_code=trusted,
+            needs_readings=True,
         )
-        kept = ResponseCache(cache), TransformersBackend(settings).identity()
+        files = TransformersBackend(settings)
+        kept = ResponseCache(cache), files.identity()
     loaded = load_model(checkpoint, device=device, dtype=dtype, unpack=True)
     subject = StudiedModel(loaded, markers)
-    subject.cache = kept
+    subject.cache, subject.files = kept, files
     return subject

@@ -1,29 +1,34 @@
-"""Responses from the model under study, with the positions at which it decided on its marks."""
+"""Responses from the model under study, with their tokens and the positions of their marks.
+
+They come from `backends.generate`, as the gate's do. A new response carries the probabilities of
+the markers that are being studied. A cached one may lack some, which a replay then measures.
+"""
 
 import codecs
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from torch import Tensor
+import torch
 
+from emdash_guard.backends.generate import ResponseGenerator
 from emdash_guard.markers.document import deciding_tokens
 from emdash_guard.markers.marker import Marker
 from emdash_guard.measuring.options import Clock, GenerationSettings
-from emdash_guard.measuring.replay import Excerpt
+from emdash_guard.measuring.replay import Excerpt, replays
 from emdash_guard.measuring.studied_model import StudiedModel
-from emdash_guard.model.decoding import Observer
-from emdash_guard.model.digests import digest, request_key
+from emdash_guard.model import progress
+from emdash_guard.model.decoding import distribution
 from emdash_guard.model.phases import Phase
 from emdash_guard.model.request import DEFAULT_SAMPLING, Request, Response
-from emdash_guard.model.sequence import DecodingSequence
 from emdash_guard.records.prompts import Message, Prompt
-from emdash_guard.steering.decoding import Together, guarding
-from emdash_guard.steering.guard.modes import RULES
+from emdash_guard.steering.decoding import DRAWN, token_probabilities, tracking_name
 from emdash_guard.steering.steering import UNSTEERED, Steering
 
 _CPU_BATCH, _GPU_BATCH = 36, 252
 T = TypeVar("T")
+Probabilities = Mapping[str, Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -96,13 +101,13 @@ def generate(
     samples: range = range(1),
     steering: Steering = UNSTEERED,
 ) -> list[Transcript]:
-    """Each prompt's samples in turn. The same sample of a prompt always has the same seed."""
+    """All samples of the first prompt, then of the second, and so on. Each has a fixed seed."""
     requests = [request_for(studied, p, generation, sample) for p in prompts for sample in samples]
     return respond(studied, requests, steering)
 
 
 def in_batches(studied: StudiedModel, items: Sequence[T], clock: Clock) -> Iterator[list[T]]:
-    """Under a time limit, about as many prompts at a time as keep the device busy."""
+    """One batch of everything or, under a time limit, batches that just keep the device busy."""
     busy = _CPU_BATCH if studied.loaded.model.device.type == "cpu" else _GPU_BATCH
     size = busy if clock.is_limited else len(items)
     return (list(items[at : at + size]) for at in range(0, len(items), size))
@@ -111,103 +116,106 @@ def in_batches(studied: StudiedModel, items: Sequence[T], clock: Clock) -> Itera
 def respond(
     studied: StudiedModel, requests: Sequence[Request], steering: Steering = UNSTEERED
 ) -> list[Transcript]:
-    """From the subject's cache where it can. Each new response is stored as it ends."""
-    keys = [request_key(request) for request in requests]
-    watched = {digest(tokens)[:16]: tokens for tokens in studied.tokens_of.values() if tokens}
-    cache, identity = studied.cache or (None, None)
-    circuit = steering.circuit and steering.circuit.digest()
-    scope = digest(["transcripts", identity, circuit, steering.guard and [steering.guard, RULES]])
-    stored = cache.get(scope, keys) if cache else {}
-    # One that was stored for other markers is drawn again, with the same seed.
-    known = {k: r for k, r in stored.items() if r.details["chances"].keys() >= watched.keys()}
-    missing = {key: r for key, r in zip(keys, requests, strict=True) if key not in known}
-    for row in _rows(studied, list(missing.values()), steering, watched) if missing else ():
-        known[key := request_key(row.request)] = _as_stored(row)
-        if cache:
-            cache.put(scope, key, known[key])
-    return [_transcript(studied, r, known[key]) for key, r in zip(keys, requests, strict=True)]
+    """A transcript for each request. Only what the cache lacks is generated."""
+    folder = studied.cache[0].path.parent if studied.cache else None
+    with closing(ResponseGenerator(studied.backend.with_steering(steering), folder)) as generator:
+        responses = generator.respond(requests)
+        answers = [_answer(studied, *pair) for pair in zip(requests, responses, strict=True)]
+        recorded = [_recorded(*pair) for pair in zip(responses, answers, strict=True)]
+        needed = {DRAWN, *studied.tracked}
+        lacking = {
+            index: answer
+            for index, answer in enumerate(answers)
+            if answer.positions and not recorded[index].keys() >= needed
+        }
+        for index, found in _replayed(studied, requests, lacking, steering):
+            recorded[index] = {**recorded[index], **found}
+            generator.keep_probabilities(requests[index], recorded[index])
+    parts = zip(requests, responses, answers, recorded, strict=True)
+    return [_transcript(studied, *part) for part in parts]
 
 
-def _rows(
+def _answer(studied: StudiedModel, request: Request, response: Response) -> Excerpt:
+    """The tokens of the prompt and the response, and the positions that decided the answer."""
+    sequence = studied.decoder.begin(request)
+    for token in response.token_ids or ():
+        sequence.add(token)
+    phases = enumerate(sequence.phases, start=len(sequence.prompt.tokens) - 1)
+    positions = [at for at, phase in phases if phase is Phase.ANSWER and not response.fault]
+    return Excerpt(list(sequence.known), positions)
+
+
+def _recorded(response: Response, answer: Excerpt) -> Probabilities:
+    """An earlier release may have drawn the line between reasoning and answer elsewhere."""
+    stored = (response.probabilities or {}).items()
+    return {name: values for name, values in stored if len(values) == len(answer.positions)}
+
+
+@torch.no_grad()
+def _replayed(
     studied: StudiedModel,
     requests: Sequence[Request],
+    answers: Mapping[int, Excerpt],
     steering: Steering,
-    watched: dict[str, list[int]],
-) -> Iterator[DecodingSequence]:
-    guard = guarding(studied.loaded, steering.guard) if steering.guard else None
-
-    def observer() -> Observer:
-        return Together([_Chances(watched), *([guard()] if guard else [])])
-
-    with steering.edit.applied(studied.layout):
-        yield from studied.decoder.generate(requests, observer)
-
-
-class _Chances(Observer):
-    """Notes the probability of each drawn token, and of each set of tokens that is watched."""
-
-    def __init__(self, watched: dict[str, list[int]]) -> None:
-        self._watched = watched
-        self._own: Any = None
-
-    def rewrite(self, logits: Tensor, rows: Sequence[DecodingSequence]) -> Tensor:
-        self._own = logits.softmax(-1)
-        return logits
-
-    def observe(
-        self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[DecodingSequence]
-    ) -> None:
-        drawn = self._own[range(len(rows)), list(tokens)].tolist()
-        for row, chance in zip(rows, drawn, strict=True):
-            row.readings.setdefault("drawn", []).append(chance)
-        for name, columns in self._watched.items():
-            own, sampled = (p[:, columns].sum(-1).tolist() for p in (self._own, probabilities))
-            for row, *both in zip(rows, own, sampled, strict=True):
-                row.readings.setdefault("chances", {}).setdefault(name, []).append(both)
+) -> Iterator[tuple[int, Probabilities]]:
+    """Measure the probabilities of answers, which are given by the index of their request."""
+    if not answers:
+        return
+    indices, done = list(answers), 0
+    with steering.edit.applied(studied.layout, steering.strength):
+        for replay in replays(studied, list(answers.values())):
+            progress.update(f"Reading cached responses: {done} of {len(answers)} done")
+            lengths = [len(answer.positions) for answer in replay.excerpts]
+            for member, logits in zip(replay.members, replay.logits().split(lengths), strict=True):
+                index = indices[member]
+                answer, sampling = answers[index], requests[index].sampling
+                # Only a suite sets one, and mining makes its own requests.
+                assert sampling.repetition_penalty == 1
+                own, sampled = logits.softmax(-1), distribution(logits, sampling)
+                written = [answer.tokens[at + 1] for at in answer.positions]
+                yield index, token_probabilities(own, sampled, written, studied.tracked)
+            done += len(lengths)
 
 
-def _as_stored(row: DecodingSequence) -> Response:
-    steps = [step for step, phase in enumerate(row.phases) if phase is Phase.ANSWER]
-    first, chances = len(row.prompt.tokens) - 1, row.readings.get("chances", {})
-    details = {
-        "tokens": [*row.prompt.tokens, *row.tokens],
-        "positions": [first + step for step in steps],
-        "drawn": [row.readings["drawn"][step] for step in steps],
-        "chances": {name: [both[step] for step in steps] for name, both in chances.items()},
-    }
-    return replace(row.response(), details=details)
-
-
-def _transcript(studied: StudiedModel, request: Request, response: Response) -> Transcript:
-    tokens, positions = response.details["tokens"], response.details["positions"]
+def _transcript(
+    studied: StudiedModel,
+    request: Request,
+    response: Response,
+    answer: Excerpt,
+    probabilities: Probabilities,
+) -> Transcript:
+    tokens, positions = answer.tokens, list(answer.positions)
     characters = codecs.getincrementaldecoder("utf-8")("replace")
     pieces = [characters.decode(studied.vocabulary.spelling(tokens[at + 1])) for at in positions]
-    marks = {m.name: _marks(studied, m, pieces, response.details) for m in studied.markers}
+    marks = {m.name: _marks(studied, m, answer, pieces, probabilities) for m in studied.markers}
+    prompt_tokens = len(tokens) - (response.tokens or 0)
     return Transcript(
-        request=request,
-        answer=response.answer,
-        tokens=tokens,
-        marks=marks,
-        answer_positions=positions,
-        truncated=response.truncated,
-        prompt_tokens=len(tokens) - (response.tokens or 0),
+        request, response.answer, tokens, marks, positions, response.truncated, prompt_tokens
     )
 
 
-def _marks(studied: StudiedModel, marker: Marker, pieces: Sequence[str], details: Any) -> Marks:
-    whole, positions = studied.tokens_of[marker.name], details["positions"]
-    both = details["chances"][digest(whole)[:16]] if whole else [(0.0, 0.0)] * len(positions)
-    is_whole = [details["tokens"][at + 1] in whole for at in positions]
-    # A row of dashes is one mark, and a runaway one would outweigh all the rest.
+def _marks(
+    studied: StudiedModel,
+    marker: Marker,
+    answer: Excerpt,
+    pieces: Sequence[str],
+    probabilities: Probabilities,
+) -> Marks:
+    """`pieces` has the text of each of the answer's tokens."""
+    whole, positions = studied.tokens_of[marker.name], answer.positions
+    nothing = [(0.0, 0.0)] * len(positions)
+    pairs = probabilities[tracking_name(whole)] if whole and positions else nothing
+    is_whole = [answer.tokens[at + 1] in whole for at in positions]
+    # A run of dashes is one mark. Otherwise a model that repeats them would outweigh all the rest.
     repeats = [bool(marker.spellings) and found for found in [False, *is_whole]]
-    both = [(0.0, 0.0) if repeat else pair for pair, repeat in zip(both, repeats, strict=False)]
-    chances, expected = [own for own, _ in both], sum(sampled for _, sampled in both)
+    pairs = [(0.0, 0.0) if repeat else pair for pair, repeat in zip(pairs, repeats, strict=False)]
+    chances, expected = [own for own, _ in pairs], sum(sampled for _, sampled in pairs)
     steps = set(deciding_tokens(marker, pieces))
     if marker.spellings:
         steps |= {step for step, found in enumerate(is_whole) if found and not repeats[step]}
     for step in steps:
         if not is_whole[step]:
-            chances[step] += details["drawn"][step]
+            chances[step] += probabilities[DRAWN][step]
             expected += 1
     written = [positions[step] for step in sorted(steps)]
     return Marks(dict(zip(positions, chances, strict=True)), written, expected)

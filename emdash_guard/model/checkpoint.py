@@ -19,8 +19,6 @@ from emdash_guard.model.digests import digest, file_digest
 from emdash_guard.records.formats import RECORD_SUFFIXES, shards
 from emdash_guard.records.responses import RESPONSES_FILE, RUN_FILE
 
-# What `--model` names: a short name, a hub id, a folder, or a file of recorded responses.
-
 SHORT_NAMES = {
     "gpt-oss-20b": "openai/gpt-oss-20b",
     "gpt-oss-120b": "openai/gpt-oss-120b",
@@ -108,8 +106,7 @@ def _unknown(name: str) -> str:
     )
 
 
-# A model's files on disk, and their digests. Nothing here imports torch.
-
+_NO_PICKLES = "Only safetensors weights are loaded, as a pickled checkpoint can run code."
 _ADAPTER_CONFIG = "adapter_config.json"
 SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _QUANT_METHOD = re.compile(rb'"quant_method"\s*:\s*"([\w-]+)"')
@@ -129,7 +126,7 @@ class Checkpoint:
 
     @property
     def tokenizer(self) -> Path:
-        """An adapter that brings its own tokenizer was trained with it."""
+        """The tokenizer's folder. An adapter that has its own tokenizer was trained with it."""
         if self.adapter and (self.adapter / "tokenizer_config.json").is_file():
             return self.adapter
         return self.base
@@ -237,9 +234,6 @@ def without_downloads() -> Iterator[None]:
 
 def _kernels_are_installed() -> bool:
     return bool(find_spec("kernels") and find_spec("triton"))
-
-
-_NO_PICKLES = "Only safetensors weights are loaded, as a pickled checkpoint can run code."
 
 
 def _adapter_config(path: Path) -> dict[str, Any]:

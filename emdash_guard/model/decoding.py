@@ -1,4 +1,11 @@
-"""The decode loop: scheduling requests into batches, and choosing each next token."""
+"""The decode loop: scheduling requests into batches, and choosing each next token.
+
+A `Decoder` groups sequences into batches, and a `Batch` steps them to their end. The forward passes
+and the key-value cache are in `runner.py`.
+
+Tokens are drawn from the distribution that `model.generate` would use, with one difference. Tokens
+that tie with the last one inside `top_p` are all kept, where transformers keeps only some of them.
+"""
 
 import gc
 from collections import defaultdict
@@ -18,12 +25,10 @@ from emdash_guard.model.request import Request, Sampling
 from emdash_guard.model.runner import ModelRunner, takes_padding
 from emdash_guard.model.sequence import DecodingSequence, render
 
-# Choosing the next tokens, from the distribution that `model.generate` would use.
-#
-# The one departure: tokens tied with the last one inside `top_p` are all kept, where transformers
-# keeps whichever its sort put first.
-
 _FIRST_SHORTLIST = 64
+_MOST_ROWS = 256
+# On a CPU, running out of memory kills the process, so batches there are sized in advance.
+_CPU_CACHE_BYTES = 2 * 2**30
 
 
 def penalise(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
@@ -76,40 +81,31 @@ def _nucleus_floor(probabilities: Tensor, top_p: float, shortlist: int) -> Tenso
     return floor
 
 
-# The decode loop. A `Decoder` schedules rows into batches, and a `Batch` steps them to their end.
-#
-# `runner.py` has the forward passes and the cache, and `sampling.py` the choice of a token.
-
-_MOST_ROWS = 256
-# A CPU out of memory gets the process killed instead of raising, so its batches are sized ahead.
-_CPU_CACHE_BYTES = 2 * 2**30
-
-
 class Observer:
-    """Steers or reads one batch. Row `i` of every tensor belongs to `rows[i]`.
+    """Steers or reads one batch. Row `i` of every tensor belongs to `sequences[i]`.
 
-    A step is: the model's forward pass, `rewrite`, sampling, `observe`. The rows take their
-    tokens after that, so `row.phase` and `row.tokens` describe the position being decided.
+    A step runs the model, calls `rewrite`, samples, and calls `observe`. The new tokens are added
+    only after that, so a sequence's `phase` and `tokens` describe the position being decided.
     """
 
-    def rewrite(self, logits: Tensor, rows: Sequence[DecodingSequence]) -> Tensor:
+    def rewrite(self, logits: Tensor, sequences: Sequence[DecodingSequence]) -> Tensor:
         """The float32 logits to sample from, before penalty and temperature. May edit in place."""
         return logits
 
     def observe(
-        self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[DecodingSequence]
+        self, probabilities: Tensor, tokens: Sequence[int], sequences: Sequence[DecodingSequence]
     ) -> None:
-        """See what each token was drawn from: all on one token, if greedy or forced."""
+        """See the distribution that each token was drawn from. A greedy or forced token has 1."""
 
-    def rewinds(self, row: DecodingSequence) -> bool:
-        """Called once a row has its token. One that is rewound goes on in a later batch."""
+    def rewinds(self, sequence: DecodingSequence) -> bool:
+        """Whether the new token was taken back. If so, the sequence goes on in a later batch."""
         return False
 
     def reorder(self, sources: Sequence[int]) -> None:
         """Row `i` from now on is row `sources[i]` of the latest forward pass.
 
-        Called when finished rows are dropped, and once before the first `rewrite`: the prompts'
-        forward pass has one row for each distinct prompt.
+        This is called when finished sequences leave the batch. It is also called once before the
+        first `rewrite`, since the first forward pass has only one row for each distinct prompt.
         """
 
 
@@ -126,69 +122,77 @@ class Decoder:
     def generate(
         self, requests: Sequence[Request], observer: Callable[[], Observer] | None = None
     ) -> Iterator[DecodingSequence]:
-        """Yield each request's row as it finishes. `observer` is called anew for every batch."""
+        """Yield each request's sequence as it finishes. `observer` is called once per batch."""
         waiting = [self.begin(request, index) for index, request in enumerate(requests)]
         pads = takes_padding(self.loaded.model)
         while waiting:
             groups: dict[tuple[Sampling, int], list[DecodingSequence]] = defaultdict(list)
-            for row in waiting:
-                groups[effective(row.request.sampling), 0 if pads else len(row.known)].append(row)
+            for sequence in waiting:
+                groups[
+                    effective(sequence.request.sampling), 0 if pads else len(sequence.known)
+                ].append(sequence)
             waiting = []
-            for rows in groups.values():
-                # Like lengths need little padding, and a prompt's samples stay together.
-                rows.sort(key=lambda row: (-len(row.known), row.known))
-                for row in self._schedule(rows, observer):
-                    if row.finished:
-                        yield row
+            for sequences in groups.values():
+                # Similar lengths need little padding, and a prompt's samples stay together.
+                sequences.sort(key=lambda sequence: (-len(sequence.known), sequence.known))
+                for sequence in self._schedule(sequences, observer):
+                    if sequence.finished:
+                        yield sequence
                     else:
-                        waiting.append(row)
+                        waiting.append(sequence)
 
     def begin(self, request: Request, index: int = 0) -> DecodingSequence:
-        """A row with no tokens yet."""
+        """A sequence with its prompt, and no generated token yet."""
         context = self.loaded.context
         prompt = render(self.loaded.tokenizer, request, context)
         return DecodingSequence(index, request, prompt, self._controls, context)
 
-    def resume(self, row: DecodingSequence, observer: Observer | None = None) -> None:
-        """Generate the rest of one row, after any tokens that it has kept."""
-        if not row.finished:
-            list(Batch(self.loaded.model, [row], observer).run())
+    def resume(self, sequence: DecodingSequence, observer: Observer | None = None) -> None:
+        """Generate the rest of one sequence, after any tokens that it has kept."""
+        if not sequence.finished:
+            list(Batch(self.loaded.model, [sequence], observer).run())
 
     def _schedule(
         self, waiting: list[DecodingSequence], observer: Callable[[], Observer] | None
     ) -> Iterator[DecodingSequence]:
         while waiting:
             size = self.batch_size or self._fitting_size(waiting)
-            rows, waiting = waiting[:size], waiting[size:]
+            sequences, waiting = waiting[:size], waiting[size:]
             left: set[DecodingSequence] = set()
             try:
-                for row in Batch(self.loaded.model, rows, observer() if observer else None).run():
-                    left.add(row)
-                    yield row
+                for sequence in Batch(
+                    self.loaded.model, sequences, observer() if observer else None
+                ).run():
+                    left.add(sequence)
+                    yield sequence
                 continue
             except EmdashError:
                 raise
             except Exception as error:  # a model's own code can raise almost any type
                 if not _is_out_of_memory(error):
                     raise BackendError(f"The model failed while generating: {error}") from error
-            # Out here the traceback is gone, and the batch's tensors with it.
+            # Outside the `except` block, the traceback no longer holds the batch's tensors.
             gc.collect()
             torch.cuda.empty_cache()
-            if len(rows) == 1:
-                raise RequestError(f"Out of memory on the one prompt {rows[0].request.excerpt}.")
-            self.batch_size = len(rows) // 2
-            waiting = [self._restarted(row) for row in rows if row not in left] + waiting
+            if len(sequences) == 1:
+                raise RequestError(
+                    f"Out of memory on the one prompt {sequences[0].request.excerpt}."
+                )
+            self.batch_size = len(sequences) // 2
+            waiting = [
+                self._restarted(sequence) for sequence in sequences if sequence not in left
+            ] + waiting
 
-    def _restarted(self, row: DecodingSequence) -> DecodingSequence:
+    def _restarted(self, sequence: DecodingSequence) -> DecodingSequence:
         return DecodingSequence(
-            row.index, row.request, row.prompt, self._controls, self.loaded.context
+            sequence.index, sequence.request, sequence.prompt, self._controls, self.loaded.context
         )
 
     def _fitting_size(self, waiting: list[DecodingSequence]) -> int:
-        """The size of equal batches, as a last one of a few rows would take nearly as long."""
+        """A size that fits in memory and gives equal batches. A small batch is hardly faster."""
         most = _MOST_ROWS
         if self.loaded.model.device.type == "cpu":
-            length = max(row.expected_length for row in waiting[:most])
+            length = max(sequence.expected_length for sequence in waiting[:most])
             most = max(1, min(most, _CPU_CACHE_BYTES // (length * self._cache_bytes_per_token())))
         batches = -(-len(waiting) // most)
         return -(-len(waiting) // batches)
@@ -201,39 +205,41 @@ class Decoder:
 
 
 class Batch:
-    """Rows that share their sampling parameters, generated one token at a time."""
+    """Sequences that share their sampling parameters, generated one token at a time."""
 
     def __init__(
-        self, model: Any, rows: Sequence[DecodingSequence], observer: Observer | None
+        self, model: Any, sequences: Sequence[DecodingSequence], observer: Observer | None
     ) -> None:
-        self._rows = list(rows)
-        self._sampling = rows[0].request.sampling
+        self._sequences = list(sequences)
+        self._sampling = sequences[0].request.sampling
         self._observer = observer
         self._runner = ModelRunner(model)
         self._seen: Tensor | None = None
 
     @torch.inference_mode()
     def run(self) -> Iterator[DecodingSequence]:
-        """Yield each row in the step that finishes or rewinds it."""
-        logits, total = self._prefill(), len(self._rows)
+        """Yield each sequence in the step that finishes or rewinds it."""
+        logits, total = self._prefill(), len(self._sequences)
         while True:
-            for row, token in zip(self._rows, self._sample(logits), strict=True):
-                row.add(token)
-            leaving = [self._is_rewound(row) or row.finished for row in self._rows]
-            yield from compress(self._rows, leaving)
+            for sequence, token in zip(self._sequences, self._sample(logits), strict=True):
+                sequence.add(token)
+            leaving = [
+                self._is_rewound(sequence) or sequence.finished for sequence in self._sequences
+            ]
+            yield from compress(self._sequences, leaving)
             if all(leaving):
                 return
             self._drop(leaving)
-            length, left = len(self._rows[0].tokens), len(self._rows)
+            length, left = len(self._sequences[0].tokens), len(self._sequences)
             progress.update(f"Generating token {length + 1:,} for {left} of a batch of {total}")
-            logits = self._runner.step([row.tokens[-1] for row in self._rows])
+            logits = self._runner.step([sequence.tokens[-1] for sequence in self._sequences])
 
-    def _is_rewound(self, row: DecodingSequence) -> bool:
-        return self._observer is not None and self._observer.rewinds(row)
+    def _is_rewound(self, sequence: DecodingSequence) -> bool:
+        return self._observer is not None and self._observer.rewinds(sequence)
 
     def _prefill(self) -> Tensor:
         distinct: dict[tuple[int, ...], int] = {}
-        known = [row.known for row in self._rows]
+        known = [sequence.known for sequence in self._sequences]
         sources = [distinct.setdefault(tokens, len(distinct)) for tokens in known]
         logits = self._runner.prefill(list(distinct))[sources]
         self._reorder(sources)
@@ -249,10 +255,10 @@ class Batch:
             chosen = logits.argmax(-1)
         else:
             probabilities = distribution(logits, self._sampling)
-            chosen = draw(probabilities, [row.random.random() for row in self._rows])
+            chosen = draw(probabilities, [sequence.random.random() for sequence in self._sequences])
         tokens: list[int] = chosen.tolist()
         if self._observer:
-            self._observer.observe(probabilities, tokens, self._rows)
+            self._observer.observe(probabilities, tokens, self._sequences)
         if self._seen is not None:
             self._seen.scatter_(1, chosen[:, None], True)
         return tokens
@@ -260,23 +266,23 @@ class Batch:
     def _final_logits(self, logits: Tensor) -> Tensor:
         _require_finite(logits, "The model's logits are NaN or infinite. Try a wider dtype.")
         if self._observer:
-            logits = self._observer.rewrite(logits, self._rows)
+            logits = self._observer.rewrite(logits, self._sequences)
             _require_finite(logits, "Steering left no token that the model could generate.")
         if self._seen is not None:
             logits = penalise(logits, self._seen, self._sampling.repetition_penalty)
-        for position, row in enumerate(self._rows):
-            if row.forced is not None:
+        for position, sequence in enumerate(self._sequences):
+            if sequence.forced is not None:
                 logits[position] = -torch.inf
-                logits[position, row.forced] = 0
+                logits[position, sequence.forced] = 0
         return logits
 
     def _drop(self, leaving: Sequence[bool]) -> None:
         live = [i for i, leaves in enumerate(leaving) if not leaves]
-        if len(live) == len(self._rows):
+        if len(live) == len(self._sequences):
             return
         # The last rows fill the gaps, so the rest of the cache stays where it is.
         sources = [live.pop() if leaving[i] else i for i in range(len(live))]
-        self._rows = [self._rows[i] for i in sources]
+        self._sequences = [self._sequences[i] for i in sources]
         if self._seen is not None:
             self._seen = self._seen[sources]
         self._reorder(sources)
@@ -293,10 +299,10 @@ def _key_width(config: Any) -> int:
     return int(size * (getattr(config, "num_key_value_heads", None) or heads))
 
 
-def _require_finite(logits: Tensor, complaint: str) -> None:
+def _require_finite(logits: Tensor, message: str) -> None:
     """A row's maximum is NaN if any of its logits is."""
     if not logits.amax(-1).isfinite().all():
-        raise BackendError(complaint)
+        raise BackendError(message)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

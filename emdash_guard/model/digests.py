@@ -33,7 +33,7 @@ def seed_for(request: Request) -> int:
 
 
 def effective(sampling: Sampling) -> Sampling:
-    """The same sampling in one spelling: without what greedy ignores, and with 1.0 for 1."""
+    """The same sampling in a standard form: 1.0 for 1, and nothing that greedy ignores."""
     penalty = float(sampling.repetition_penalty)
     if sampling.greedy:
         return Sampling(repetition_penalty=penalty)
@@ -47,10 +47,12 @@ def effective(sampling: Sampling) -> Sampling:
 
 
 def request_key(request: Request) -> str:
-    """Equal for requests that a model must answer alike."""
+    """The cache key of a request. Settings that cannot affect the response do not change it."""
     if request.sampling.greedy:
         request = replace(request, seed=0, sample=0)
-    return digest(replace(request, sampling=effective(request.sampling)).as_data())
+    effort = (request.reasoning_effort or "none") if request.format == "chat" else None
+    request = replace(request, sampling=effective(request.sampling), reasoning_effort=effort)
+    return digest(request.as_data())
 
 
 def file_digest(path: Path) -> str:
@@ -86,7 +88,7 @@ def _hub_digest(path: Path) -> str | None:
 
 
 def _stamp(path: Path) -> str | None:
-    """Changes with every write to the file. None where that cannot be promised.
+    """A name that changes with every write to the file, or None if there is no reliable one.
 
     The inode's change time is what counts: unlike the modification time, `cp -p` and `touch`
     cannot set it back. Windows has none.

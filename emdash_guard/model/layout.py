@@ -1,4 +1,4 @@
-"""Where a transformers model keeps its neurons: found by structure, and proved by a forward pass.
+"""Where a transformers model keeps its neurons. The structure tells, and a forward pass checks it.
 
 The blocks are the text decoder's outermost list of modules that holds MLPs. Within a block, a
 module that takes a mask, a cache or positions mixes tokens. Of the projections outside those, the
@@ -44,7 +44,10 @@ _PROOF_BATCH = (2, 5)
 
 
 class Layout:
-    """Making one changes nothing in the model. `prove=False` is for a model with no weights."""
+    """A model's blocks and MLPs. Finding them changes nothing in the model.
+
+    Pass `prove=False` to skip the forward pass that checks them, for a model with no weights.
+    """
 
     def __init__(self, model: nn.Module, *, prove: bool = True) -> None:
         # An adapter or torch.compile wraps the model proper.
@@ -113,7 +116,7 @@ class Layout:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """For passes of our own: no dropout, and each module's mode put back afterwards."""
+        """Turn dropout off, and put back each module's training mode afterwards."""
         training = [module for module in self.model.modules() if module.training]
         self.model.eval()
         try:
@@ -220,7 +223,7 @@ class Layout:
         return self.blocks[0].register_forward_pre_hook(hook, with_kwargs=True)
 
     def _prove(self) -> None:
-        """Each MLP runs once, in its turn, on every token, and writes what its weights imply."""
+        """Check that each MLP runs once on every token, and writes what its weights imply."""
         calls: list[nn.Module] = []
         streams: list[torch.Size] = []
 
@@ -270,7 +273,7 @@ def shape_of(config: Any) -> ModelShape:
 
 
 def auto_class(config: Any) -> Any:
-    """What builds this model. A multimodal wrapper may have no causal-LM class."""
+    """The auto class that builds this model. A multimodal one may have no causal-LM class."""
     remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     wrapper = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if wrapper and not remote and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -279,7 +282,7 @@ def auto_class(config: Any) -> Any:
 
 
 def _mixes_tokens(module: nn.Module) -> bool:
-    """Attention, or a recurrence or convolution in its place."""
+    """Whether this is attention, or a recurrence or convolution that stands in for it."""
     return any(map(_MIXING_ARGUMENT.search, inspect.signature(type(module).forward).parameters))
 
 

@@ -1,4 +1,4 @@
-"""Loading a model and its tokenizer, and refusing those that would be measured wrongly."""
+"""Loading a model and its tokenizer, and refusing those that would give wrong measurements."""
 
 import ctypes
 import json
@@ -173,7 +173,7 @@ def read_config(checkpoint: Checkpoint) -> Any:
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    """Always transformers' own kind. mistral_common's has no chat template or added tokens."""
+    """Load transformers' own tokenizer. mistral_common's has no chat template or added tokens."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             checkpoint.tokenizer,
@@ -188,14 +188,14 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
 
 
 def vocabulary_digest(tokenizer: Any) -> str:
-    """Added tokens are left out, since post-training often names or appends a few."""
+    """A digest of the vocabulary without added tokens, which post-training often changes."""
     added = tokenizer.added_tokens_decoder
     pieces = tokenizer.get_vocab().items()
     return digest(sorted((token, piece) for piece, token in pieces if token not in added))
 
 
 def require_room(loaded: LoadedModel, tokens: Sequence[int]) -> None:
-    """Checked ahead, since on a GPU an index out of range breaks every later call."""
+    """Refuse tokens that the model cannot take. On a GPU they would break every later call."""
     known = len(loaded.model.get_input_embeddings().weight)
     if max(tokens) >= known:
         raise RequestError(f"A context holds token {max(tokens)}, and this model has {known:,}.")
@@ -225,7 +225,7 @@ def decode_text(tokenizer: Any, tokens: list[int]) -> str:
 
 
 def _explained(error: Exception) -> str:
-    """transformers names its own argument, where the user needs our flag."""
+    """The error's message, with our flag in place of transformers' `trust_remote_code`."""
     if "trust_remote_code" in str(error):
         return f"it has code of its own, which runs only with trust_remote_code. {_TRUST}"
     return str(error)
@@ -350,7 +350,7 @@ def _one_tensor_at_a_time() -> Iterator[None]:
 
 @contextmanager
 def reporting_bars() -> Iterator[None]:
-    """transformers' progress bars, over tensors and shards, become our status lines."""
+    """Show transformers' progress bars as our own status lines."""
 
     def hook(factory: Any, args: Any, kwargs: Any) -> Any:
         if args and isinstance(args[0], Collection) and "desc" in kwargs:
@@ -370,7 +370,7 @@ def _reported(step: str, items: Collection[Any]) -> Iterator[Any]:
         progress.update(f"{step}: {number} of {len(items)}")
         yield item
         if glibc:
-            glibc.malloc_trim(0)  # or it keeps the gaps that conversions leave between tensors
+            glibc.malloc_trim(0)  # give back the memory that converting the tensor freed
 
 
 def _with_adapter(network: Any, adapter: Path) -> Any:

@@ -33,7 +33,7 @@ class Mlp(ABC):
 
     @abstractmethod
     def watch(self, watcher: Watcher) -> RemovableHandle:
-        """Call `watcher` in every forward pass, ahead of any change."""
+        """Call `watcher` in every forward pass, before any edit applies."""
 
     @abstractmethod
     def change(
@@ -280,7 +280,7 @@ class InputWeightedExperts(Experts):
 
 
 def linear_sizes(module: Any) -> tuple[int, int]:
-    """A projection's inputs and outputs, be it quantised or adapted. Zeros for other modules."""
+    """A projection's inputs and outputs, even if quantised or adapted. Zeros for other modules."""
     if isinstance(module, Conv1D):
         return module.nx, module.nf
     return getattr(module, "in_features", 0), getattr(module, "out_features", 0)

@@ -22,7 +22,7 @@ from emdash_guard.markers.reasoning import (
 )
 
 _TAIL = 40
-"""Tokens enough for the longest tag, spelled a byte at a time, and what stands before it."""
+"""Enough tokens for the longest tag, spelled a byte at a time, and the text just before it."""
 # A character that is split over tokens decodes as U+FFFD until it is whole.
 _LAST_CHARACTERS = frozenset(tag[-1] for tag in FORMAT_OF) | {"\ufffd"}
 
@@ -36,7 +36,7 @@ class Phase(Enum):
 
 
 class Tracker(ABC):
-    """Follows one response."""
+    """Follows one response token by token, and labels each token with its phase."""
 
     def __init__(self, controls: "ControlTokens", phase: Phase) -> None:
         self.phase = phase
@@ -78,7 +78,7 @@ class Tracker(ABC):
 
 
 class TagTracker(Tracker):
-    """Reasoning between a format's tags, where the prompt may hold either."""
+    """For reasoning between two tags, such as <think> and </think>. The prompt may hold either."""
 
     def __init__(self, controls: "ControlTokens", prompt: Sequence[int]) -> None:
         self._format = left_open(controls.text(prompt[-_TAIL:]))
@@ -127,7 +127,7 @@ class TagTracker(Tracker):
         return Phase.MARKUP
 
     def _is_in_use(self, form: ReasoningFormat, tag: str, length: int) -> bool:
-        """Whether a tag outside the reasoning is more than the answer's talk of it."""
+        """Whether a tag outside the reasoning acts as a tag, and is not just mentioned."""
         if tag == form.opens:
             earlier = zip(self.tokens[:-length], self.phases, strict=False)
             in_use = not self._controls.text([t for t, p in earlier if p is Phase.ANSWER]).strip()
@@ -159,6 +159,8 @@ class TagTracker(Tracker):
 
 
 class HarmonyTracker(Tracker):
+    """For gpt-oss, whose response is a series of messages, each with a header."""
+
     def __init__(self, controls: "ControlTokens", prompt: Sequence[int]) -> None:
         super().__init__(controls, Phase.ANSWER)
         self._header: list[int] = []

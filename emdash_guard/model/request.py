@@ -1,6 +1,6 @@
-"""What every backend is asked, and what it answers."""
+"""The request that every backend takes, and the response that it gives."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ Reading = Literal["expected", "dial", "separation"]
 GREETING = Message("user", "Say hello.")
 """A prompt that any model answers briefly, to find out how it behaves."""
 _TAG_TOKENS = 48
-"""Enough for the longest ending of reasoning, spelled one byte at a time."""
+"""Enough tokens for the longest tag that ends reasoning, spelled one byte at a time."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class Sampling:
 
 
 DEFAULT_SAMPLING = Sampling(temperature=0.7, top_p=0.9)
-"""For the commands that sample with no suite to say how."""
+"""Used by the commands that have no suite to take their sampling from."""
 
 
 @dataclass(frozen=True)
 class SavedTokens:
-    """What another checkpoint wrote, and the positions at which to read the dial."""
+    """Tokens that another checkpoint wrote, and the positions at which to read the dial."""
 
     tokens: tuple[int, ...]
     positions: tuple[int, ...]
@@ -54,10 +54,7 @@ class Request:
     max_tokens: int = 256
     """The answer's budget. Reasoning has its own."""
     reasoning_effort: Effort | None = "default"
-    """`default` is the mode that the model is served in. Raw text has no mode, and ignores this.
-
-    The first release stored None for a chat with the least reasoning, so it is read as `none`.
-    """
+    """`default` leaves the model in its own mode, and None means `none`. Raw text ignores it."""
     reasoning_tokens: int = 1024
     template_args: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 0
@@ -66,7 +63,7 @@ class Request:
     dial: Any = None
     """A `Circuit` to read while the response is generated. This layer uses only its digest."""
     replay: SavedTokens | None = None
-    """Read `dial` on these, and write nothing. It takes the 'separation' reading."""
+    """Tokens on which to read `dial`, in place of generating. A separation test uses this."""
 
     @property
     def prompt(self) -> str:
@@ -85,16 +82,15 @@ class Request:
         return replace(self, messages=(*system, GREETING), sample=0)
 
     def as_data(self) -> dict[str, Any]:
-        """Plain data, with a circuit named by its digest."""
+        """Every field as plain data, with a circuit named by its digest."""
         # Not `asdict`, whose deep copies would be most of a cached run's time.
-        data = vars(self) | {
+        return vars(self) | {
             "messages": [message.as_data() for message in self.messages],
             "sampling": dict(vars(self.sampling)),
             "template_args": dict(self.template_args),
             "dial": self.dial.digest() if self.dial else None,
+            "replay": dict(vars(self.replay)) if self.replay else None,
         }
-        replay = data.pop("replay")
-        return data | {"replay": dict(vars(replay))} if replay else data
 
     @property
     def excerpt(self) -> str:
@@ -105,18 +101,27 @@ class Request:
 
 @dataclass(frozen=True)
 class Response:
-    """A model's reply. Only `answer` is ever counted."""
+    """A model's response. Marks are counted only in `answer`."""
 
     answer: str
     """Blank when the model gave no answer, or only reasoning."""
     reasoning: str = ""
     truncated: bool = False
     tokens: int | None = None
+    """How many tokens the model wrote, reasoning included."""
     expected: Mapping[str, float] | None = None
-    """Per marker, its probability summed over the answer's positions, where logits are at hand."""
+    """For each marker, its probability summed over the answer. It needs the model's logits."""
     dial: tuple[float, ...] | None = None
-    """The circuit's reading that decided each answer token, where a circuit is being read."""
+    """The dial's reading at each token of the answer, if the request asked for it."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """Plain data for the run record: the rendered prompt, the seed, the parameters sent."""
     fault: str | None = None
-    """Why this is no answer, whatever text it has: a filter, a refusal, a failed row."""
+    """Why this does not count as an answer, whatever its text: a filter or a refusal, say."""
+    token_ids: Sequence[int] | None = None
+    """Every token that a local model wrote. It is an array, which takes far less memory."""
+    probabilities: Mapping[str, Sequence[Any]] | None = None
+    """What mining recorded at each token of the answer. `steering.decoding` has its form."""
+
+    def as_data(self) -> dict[str, Any]:
+        """The fields that go into a run's records. Tokens are kept only in the cache."""
+        return {k: v for k, v in vars(self).items() if k not in ("token_ids", "probabilities")}

@@ -19,14 +19,14 @@ from emdash_guard.model import onednn, progress
 Tokens = tuple[int, ...]
 
 _SPARE_POSITIONS = 48
-# Packing the weights takes what it saves in some ten steps, so a batch first shows that it lasts.
+# Packing the weights costs what it saves in about ten steps, so short batches go without.
 _PACK_AT_STEP = 8
-# Enough to keep the device busy. More in one pass would only take memory.
+# This many tokens in one pass keep the device busy. More would only take memory.
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 512, 16_384
 
 
 def takes_padding(model: Any) -> bool:
-    """A model that cannot be told its tokens' positions may count the padding among them."""
+    """Whether padding is safe. A model that takes no `position_ids` may count the padding."""
     # GIT shifts its mask by the tokens of an image, even when there is none.
     takes_positions = "position_ids" in inspect.signature(model.forward).parameters
     return takes_positions and model.config.model_type != "git"
@@ -99,16 +99,16 @@ class ModelRunner:
 
     def _new_cache(self) -> Any:
         cache = DynamicCache(config=self._model.config)
-        # Sliding windows are bounded already, and other kinds hold state that is their own affair.
+        # A sliding window's size is already fixed, and other kinds of layer hold other state.
         cache.layers = [PreallocatedLayer() if type(x) is DynamicLayer else x for x in cache.layers]
         return cache
 
     def _can_join_caches(self) -> bool:
-        """Whether a token's keys and values are all its state, and the same in any batch."""
+        """Whether the cache holds only keys and values, which are the same in any batch."""
         layers = self._cache.layers
         if not layers or any(type(layer) is not PreallocatedLayer for layer in layers):
             return False
-        # Long RoPE and its kin encode a position by the length of the whole input.
+        # Long and dynamic RoPE encode a position by the length of the whole input.
         rope = str(getattr(self._model.config.get_text_config(decoder=True), "rope_parameters", ""))
         return "longrope" not in rope and "dynamic" not in rope
 
@@ -191,7 +191,7 @@ class PromptStates:
         return replace(self, states=states, mask=self.mask[rows])
 
     def without_layers_below(self, top: int) -> "PromptStates":
-        """For passes that skip those layers. They keep their length, which sizes the mask."""
+        """Drop the states below layer `top`. Their length is kept, since it sizes the mask."""
 
         def kept(layer: int, states: Tensor) -> Tensor:
             return (states if layer >= top else states[:, :1, :, :1]).clone()
@@ -206,7 +206,7 @@ def _positions(mask: Tensor, tokens: Tensor) -> Tensor:
 
 @contextmanager
 def _without_cudnn_attention() -> Iterator[None]:
-    """cuDNN plans anew for each length, so at every step. vLLM turns it off too, for crashes."""
+    """cuDNN makes a new plan for each length, and so at every step. It can also crash."""
     enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
@@ -226,8 +226,8 @@ class _Pass:
 
 
 def _plan_passes(prompts: dict[int, Tokens], start: int, budget: int) -> Iterator[_Pass]:
-    """Passes that read a shared prefix once, such as each of a batch's system prompts."""
-    worth_a_pass = budget // 8  # tokens that it must save
+    """Plan passes that read each shared prefix, such as a system prompt, only once."""
+    worth_a_pass = budget // 8  # the tokens that an extra pass must save
     shared = _shared_prefix(list(prompts.values()))
     if len(shared) > start:
         yield _Pass(start, [shared])

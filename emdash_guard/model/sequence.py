@@ -1,6 +1,7 @@
 """One response while it is generated, from its prompt's tokens to its finished text."""
 
 import random
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,10 +12,8 @@ from emdash_guard.model.digests import seed_for
 from emdash_guard.model.phases import ControlTokens, Phase
 from emdash_guard.model.request import Request, Response
 
-# From a request to the token ids of its prompt.
-
 PINNED_DATE = datetime(2025, 8, 5)
-# Templates that print today's date would make another prompt every day. A function cannot be
+# Templates that print today's date would give a new prompt every day. A function cannot be
 # passed to a template, so a macro shadows the one that transformers provides.
 _PINNED_CLOCK = (
     "{%- macro strftime_now(format) -%}{{ format"
@@ -84,11 +83,8 @@ def _template_arguments(template: str, request: Request) -> dict[str, Any]:
     return arguments
 
 
-# One response while it is being generated, and once it is finished.
-
-
 class DecodingSequence:
-    """A request's place in a batch: its tokens so far, its budgets and its random numbers."""
+    """A request that is being decoded: its tokens so far, its budgets and its random numbers."""
 
     def __init__(
         self,
@@ -104,7 +100,7 @@ class DecodingSequence:
         self.prompt = prompt
         self.random = random.Random(seed_for(request))
         self.readings: dict[str, Any] = {}
-        """For an observer's results: lists with an entry for each token, or tables of them."""
+        """What observers record: lists with an entry for each token, or dicts of such lists."""
         self.rewinds = 0
         self._controls = controls
         self._room = None if context is None else context - len(prompt.tokens)
@@ -140,14 +136,14 @@ class DecodingSequence:
 
     @property
     def expected_length(self) -> int:
-        """The most tokens that the row is likely to reach, with its prompt."""
+        """The most tokens that the sequence is likely to reach, with its prompt."""
         reasons = self._controls.is_likely_to_reason(self.prompt.tokens)
         budget = self.request.max_tokens + reasons * self.request.reasoning_tokens
         return len(self.prompt.tokens) + min(budget, self._room or budget)
 
     @property
     def forced(self) -> int | None:
-        """The next token, while the reasoning is being closed for the model."""
+        """The token that must come next, while reasoning that ran over its budget is closed."""
         return self._closing[0] if self._closing else None
 
     def add(self, token: int) -> None:
@@ -158,12 +154,12 @@ class DecodingSequence:
             self._keep_to_budgets()
 
     def keep(self, token: int) -> None:
-        """Take a given token, and the random number that would have drawn it."""
+        """Add a given token, and use up the random number that would have drawn it."""
         self.random.random()
         self.add(token)
 
     def rewind(self, length: int) -> None:
-        """Keep only the first tokens. New random numbers follow, since the old ones chose them."""
+        """Keep only the first `length` tokens. What follows is drawn with new random numbers."""
         kept = self.tokens[:length]
         self._begin()
         for token in kept:
@@ -194,9 +190,14 @@ class DecodingSequence:
         if readings := self.readings.get("dial"):
             steps = zip(readings, self.phases, strict=True)
             dial = tuple(round(reading, 4) for reading, phase in steps if phase is Phase.ANSWER)
-        length = len(self.tokens)
         return Response(
-            split.answer, split.reasoning, self.truncated, length, dial=dial, details=details
+            split.answer,
+            split.reasoning,
+            self.truncated,
+            len(self.tokens),
+            dial=dial,
+            details=details,
+            token_ids=array("i", self.tokens),
         )
 
     def _keep_to_budgets(self) -> None:

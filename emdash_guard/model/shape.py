@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from pydantic import (
     BaseModel,
     ConfigDict,
     NonNegativeInt,
     PositiveInt,
-    SerializerFunctionWrapHandler,
-    model_serializer,
     model_validator,
 )
 
@@ -59,17 +57,17 @@ class ModelShape(BaseModel):
     layers: PositiveInt
     hidden: PositiveInt
     neurons: PositiveInt
-    """Per expert if there are any, or else per layer. Where layers differ, the most."""
+    """The neurons in each expert, or else in each layer. If layers differ, the largest number."""
     experts: PositiveInt | None = None
     dense_by_layer: tuple[NonNegativeInt, ...] | None = None
     expert_by_layer: tuple[NonNegativeInt, ...] | None = None
-    """Each layer's neurons, dense and per expert, where the fields above do not imply them."""
+    """These two give each layer's neurons, if the fields above do not already imply them."""
 
     @classmethod
     def of(
         cls, architecture: str, hidden: int, experts: int | None, widths: Sequence[tuple[int, int]]
     ) -> Self:
-        """`widths` are each layer's neurons, dense and per expert."""
+        """`widths` has a pair for each layer: the neurons of its dense MLP and of each expert."""
         dense, routed = zip(*widths, strict=True)
         even = cls(
             architecture=architecture,
@@ -86,11 +84,6 @@ class ModelShape(BaseModel):
         if any(len(widths) != self.layers for widths in self._widths()):
             raise ValueError(f"{' and '.join(_BY_LAYER)} need a number for each layer")
         return self
-
-    @model_serializer(mode="wrap")
-    def _without_unused_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Stored digests cover a shape's keys, so a model with even layers has no others."""
-        return {key: value for key, value in dump(self).items() if value or key not in _BY_LAYER}
 
     def __str__(self) -> str:
         experts = f"{self.experts} experts x " if self.experts else ""

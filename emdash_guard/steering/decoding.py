@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -15,6 +16,7 @@ from emdash_guard.errors import RequestError, SteeringError
 from emdash_guard.markers.built_in import BUILT_IN, EXPECTED_MARKERS
 from emdash_guard.markers.marker import Marker
 from emdash_guard.model.decoding import Decoder, Observer
+from emdash_guard.model.digests import digest
 from emdash_guard.model.layout import Layout
 from emdash_guard.model.loading import LoadedModel, require_room, vocabulary_digest
 from emdash_guard.model.phases import ControlTokens, Phase
@@ -27,7 +29,12 @@ from emdash_guard.steering.hooks import Reader, dial_reading
 from emdash_guard.steering.steering import Steering
 from emdash_guard.steering.vocabulary import read_vocabulary
 
-# Observers of the decode loop: the guard, and the readings that a response can carry.
+DRAWN = "drawn"
+"""In `Response.probabilities`, the key of the probability that each written token had.
+
+Every other key names a set of tokens. It gives a pair for each position: the set's probability as
+the model gave it, and its probability in the distribution that was sampled from.
+"""
 
 
 class Together(Observer):
@@ -36,19 +43,19 @@ class Together(Observer):
     def __init__(self, observers: Sequence[Observer]) -> None:
         self._observers = observers
 
-    def rewrite(self, logits: Tensor, rows: Sequence[DecodingSequence]) -> Tensor:
+    def rewrite(self, logits: Tensor, sequences: Sequence[DecodingSequence]) -> Tensor:
         for observer in self._observers:
-            logits = observer.rewrite(logits, rows)
+            logits = observer.rewrite(logits, sequences)
         return logits
 
     def observe(
-        self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[DecodingSequence]
+        self, probabilities: Tensor, tokens: Sequence[int], sequences: Sequence[DecodingSequence]
     ) -> None:
         for observer in self._observers:
-            observer.observe(probabilities, tokens, rows)
+            observer.observe(probabilities, tokens, sequences)
 
-    def rewinds(self, row: DecodingSequence) -> bool:
-        return any(observer.rewinds(row) for observer in self._observers)
+    def rewinds(self, sequence: DecodingSequence) -> bool:
+        return any(observer.rewinds(sequence) for observer in self._observers)
 
     def reorder(self, sources: Sequence[int]) -> None:
         for observer in self._observers:
@@ -56,7 +63,7 @@ class Together(Observer):
 
 
 class Guarding(Observer):
-    """The guard. One serves every batch, since a row that is rewound changes batches."""
+    """The guard. One serves all batches, since a rewound sequence goes on in another batch."""
 
     def __init__(
         self, guard: Guard, mode: str | None, begin: Callable[[DecodingSequence], Draft]
@@ -64,8 +71,8 @@ class Guarding(Observer):
         self._guard, self._mode, self._begin = guard, mode, begin
         self._drafts: WeakKeyDictionary[DecodingSequence, Draft] = WeakKeyDictionary()
 
-    def rewrite(self, logits: Tensor, rows: Sequence[DecodingSequence]) -> Tensor:
-        drafts = [self._draft(row) for row in rows]
+    def rewrite(self, logits: Tensor, sequences: Sequence[DecodingSequence]) -> Tensor:
+        drafts = [self._draft(sequence) for sequence in sequences]
         if self._mode:
             offset = self._guard.offset(self._mode)
             states = torch.tensor([draft.state + offset for draft in drafts], device=logits.device)
@@ -75,38 +82,40 @@ class Guarding(Observer):
                 logits[at, avoided] -= PENALTY
         return logits
 
-    def rewinds(self, row: DecodingSequence) -> bool:
-        draft = self._drafts[row]
-        if not draft.add(row.tokens[-1], is_last=row.finished):
+    def rewinds(self, sequence: DecodingSequence) -> bool:
+        draft = self._drafts[sequence]
+        if not draft.add(sequence.tokens[-1], is_last=sequence.finished):
             return False
-        row.rewind(len(draft))
+        sequence.rewind(len(draft))
         return True
 
-    def _draft(self, row: DecodingSequence) -> Draft:
-        if row not in self._drafts:
-            self._drafts[row] = self._begin(row)
-        return self._drafts[row]
+    def _draft(self, sequence: DecodingSequence) -> Draft:
+        if sequence not in self._drafts:
+            self._drafts[sequence] = self._begin(sequence)
+        return self._drafts[sequence]
 
 
 def guarding(
     loaded: LoadedModel, mode: str | None, words: Sequence[Marker] = (), *, bare: bool = False
 ) -> Callable[[], Observer]:
-    """Builds the guard's tables once, for every batch. A `bare` guard takes nothing back."""
+    """Build the guard once, for all batches. A `bare` guard only bans, and takes nothing back."""
     model, listed = loaded.model, joined_words(words)
     width = len(model.get_output_embeddings().weight)
     guard = Guard(read_vocabulary(loaded.tokenizer), width, model.device, bare=bare)
     ends = ControlTokens(loaded.tokenizer, model.generation_config.eos_token_id).ends
     dashes, ends = bool(mode) and not bare, {token for token in ends if token < width}
 
-    def begin(row: DecodingSequence) -> Draft:
-        return Draft(guard, row.prompt.tokens, row.tokens, dashes=dashes, words=listed, ends=ends)
+    def begin(sequence: DecodingSequence) -> Draft:
+        return Draft(
+            guard, sequence.prompt.tokens, sequence.tokens, dashes=dashes, words=listed, ends=ends
+        )
 
     observer = Guarding(guard, mode, begin)
     return lambda: observer
 
 
-class Expecting(Observer):
-    """Notes, in `readings["expected"]`, each marker's probability as each token was drawn."""
+class ExpectedMarks(Observer):
+    """Records in `readings["expected"]` the probability of each marker at each step."""
 
     def __init__(self, tokens: Mapping[str, Sequence[int]]) -> None:
         self._names = list(tokens)
@@ -115,20 +124,20 @@ class Expecting(Observer):
         self._spells = torch.stack(spells, 1).float()
 
     def observe(
-        self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[DecodingSequence]
+        self, probabilities: Tensor, tokens: Sequence[int], sequences: Sequence[DecodingSequence]
     ) -> None:
         self._columns, self._spells = (
             tensor.to(probabilities.device) for tensor in (self._columns, self._spells)
         )
         sums = (probabilities[:, self._columns] @ self._spells).tolist()
-        for row, values in zip(rows, sums, strict=True):
-            row.readings.setdefault("expected", []).append(
+        for sequence, values in zip(sequences, sums, strict=True):
+            sequence.readings.setdefault("expected", []).append(
                 dict(zip(self._names, values, strict=True))
             )
 
 
-class Dialling(Observer):
-    """Notes, in `readings["dial"]`, the reading that decided each token."""
+class DialReadings(Observer):
+    """Records in `readings["dial"]` the dial's reading at each step."""
 
     def __init__(self, circuit: Circuit, reader: Reader) -> None:
         self._circuit, self._reader = circuit, reader
@@ -136,32 +145,79 @@ class Dialling(Observer):
         self._started = False
 
     def reorder(self, sources: Sequence[int]) -> None:
-        # Only the prompts' pass is shared between rows; later ones run after the reordering.
+        # Sequences share rows only in the first pass. Later passes run after the reordering.
         self._prompt_rows = None if self._started else sources
 
     def observe(
-        self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[DecodingSequence]
+        self, probabilities: Tensor, tokens: Sequence[int], sequences: Sequence[DecodingSequence]
     ) -> None:
         readings = dial_reading(self._circuit, self._reader.activations()[:, -1]).tolist()
-        for row, source in zip(rows, self._prompt_rows or range(len(rows)), strict=True):
-            row.readings.setdefault("dial", []).append(readings[source])
+        for sequence, source in zip(
+            sequences, self._prompt_rows or range(len(sequences)), strict=True
+        ):
+            sequence.readings.setdefault("dial", []).append(readings[source])
         self._prompt_rows, self._started = None, True
 
 
-# Generation with a circuit muted, the guard on, and readings taken.
+class TokenProbabilities(Observer):
+    """Records `Response.probabilities` for the sets of tokens in `tracked`. It must come first."""
+
+    def __init__(self, tracked: Mapping[str, Sequence[int]]) -> None:
+        self._tracked = tracked
+        self._own = torch.empty(0)
+
+    def rewrite(self, logits: Tensor, sequences: Sequence[DecodingSequence]) -> Tensor:
+        self._own = logits.softmax(-1)
+        return logits
+
+    def observe(
+        self, probabilities: Tensor, tokens: Sequence[int], sequences: Sequence[DecodingSequence]
+    ) -> None:
+        found = token_probabilities(self._own, probabilities, tokens, self._tracked)
+        for name, values in found.items():
+            for sequence, value in zip(sequences, values, strict=True):
+                sequence.readings.setdefault("probabilities", {}).setdefault(name, []).append(value)
+
+
+def tracking_name(tokens: Sequence[int]) -> str:
+    """The key of a set of tokens in `Response.probabilities`."""
+    return digest(tokens)[:16]
+
+
+def token_probabilities(
+    own: Tensor, sampled: Tensor, tokens: Sequence[int], tracked: Mapping[str, Sequence[int]]
+) -> dict[str, list[Any]]:
+    """`Response.probabilities` from two distributions, each of [positions, vocabulary]."""
+    found = {DRAWN: own[range(len(tokens)), list(tokens)].tolist()}
+    for name, columns in tracked.items():
+        found[name] = torch.stack([p[:, columns].sum(-1) for p in (own, sampled)], 1).tolist()
+    return found
 
 
 class SteeredDecoder:
-    """The caller has checked that the circuit may steer this model."""
+    """Turns requests into responses, with steering applied and readings taken.
 
-    def __init__(self, decoder: Decoder, steering: Steering) -> None:
-        self.decoder = decoder
-        self._steering = steering
-        self._observers: list[Callable[[], Observer]] = []
-        if steering.guards:
-            self._observers.append(guarding(decoder.loaded, steering.guard, steering.words))
-        if tokens := _expected_tokens(decoder.loaded.tokenizer):
-            self._observers.append(partial(Expecting, tokens))
+    The caller has checked that the circuit may steer this model. With `tracked`, each response
+    carries the probabilities of those sets of tokens. Pass a `layout` that is already known.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        steering: Steering,
+        tracked: Mapping[str, Sequence[int]] | None = None,
+        layout: Layout | None = None,
+    ) -> None:
+        self.decoder, self.steering, self.tracked = decoder, steering, tracked
+        self._known_layout = layout
+        self._expected_tokens = _expected_tokens(decoder.loaded.tokenizer)
+        self._guard: Callable[[], Observer] | None = None
+
+    def with_steering(self, steering: Steering) -> "SteeredDecoder":
+        """A copy that steers differently. It is far quicker to make than a new one."""
+        other = copy(self)
+        other.steering, other._guard = steering, None
+        return other
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
         by_dial: dict[str | None, list[int]] = defaultdict(list)
@@ -171,12 +227,12 @@ class SteeredDecoder:
             else:
                 by_dial[request.dial.digest() if request.dial else None].append(position)
         for positions in by_dial.values():
-            for row in self._rows([requests[position] for position in positions]):
-                yield positions[row.index], self._response(row)
+            for sequence in self._decode([requests[position] for position in positions]):
+                yield positions[sequence.index], self._response(sequence)
 
     @cached_property
     def _layout(self) -> Layout:
-        return Layout(self.decoder.loaded.model)
+        return self._known_layout or Layout(self.decoder.loaded.model)
 
     @cached_property
     def _vocabulary(self) -> str:
@@ -194,19 +250,29 @@ class SteeredDecoder:
         readings = dial_reading(dial, reader.activations()[0, list(saved.positions)])
         return Response("", dial=tuple(readings.tolist()))
 
-    def _rows(self, requests: Sequence[Request]) -> Iterator[DecodingSequence]:
-        observers = list(self._observers)
+    def _decode(self, requests: Sequence[Request]) -> Iterator[DecodingSequence]:
+        observers = list(self._observers())
         with ExitStack() as hooks:
             if dial := requests[0].dial:
-                observers.append(partial(Dialling, dial, hooks.enter_context(self._reader(dial))))
+                observers.append(
+                    partial(DialReadings, dial, hooks.enter_context(self._reader(dial)))
+                )
             hooks.enter_context(self._steered())
             yield from self.decoder.generate(requests, lambda: Together([o() for o in observers]))
 
+    def _observers(self) -> Iterator[Callable[[], Observer]]:
+        loaded, steering = self.decoder.loaded, self.steering
+        if self.tracked is not None:
+            yield partial(TokenProbabilities, self.tracked)
+        if steering.guards:
+            self._guard = self._guard or guarding(loaded, steering.guard, steering.words)
+            yield self._guard
+        if self._expected_tokens:
+            yield partial(ExpectedMarks, self._expected_tokens)
+
     def _steered(self) -> AbstractContextManager[None]:
-        steering = self._steering
-        if not steering.edit:
-            return nullcontext()
-        return steering.edit.applied(self._layout, steering.strength)
+        edit = self.steering.edit
+        return edit.applied(self._layout, self.steering.strength) if edit else nullcontext()
 
     def _reader(self, dial: Circuit) -> Reader:
         try:
@@ -216,16 +282,19 @@ class SteeredDecoder:
             raise RequestError(str(error)) from error
         return Reader(self._layout, dial.addresses)
 
-    def _response(self, row: DecodingSequence) -> Response:
-        answered = [step for step, phase in enumerate(row.phases) if phase is Phase.ANSWER]
-        response = row.response()
-        if steps := row.readings.get("expected"):
+    def _response(self, sequence: DecodingSequence) -> Response:
+        answered = [step for step, phase in enumerate(sequence.phases) if phase is Phase.ANSWER]
+        response = sequence.response()
+        if steps := sequence.readings.get("expected"):
             # The step that ended the turn could have drawn a mark too.
-            open_steps = answered + [len(steps) - 1] * bool(answered and not row.truncated)
+            open_steps = answered + [len(steps) - 1] * bool(answered and not sequence.truncated)
             sums = {name: sum(steps[step][name] for step in open_steps) for name in steps[0]}
-            if self._steering.guard:  # a dash that it does not ban, it takes back if it counts
+            if self.steering.guard:  # it bans each dash that counts, or takes it back
                 sums |= {name: 0.0 for name in sums if BUILT_IN[name].guarded}
             response = replace(response, expected={k: round(v, 8) for k, v in sums.items()})
+        if recorded := sequence.readings.get("probabilities"):
+            kept = {name: [values[step] for step in answered] for name, values in recorded.items()}
+            response = replace(response, probabilities=kept)
         return response
 
 

@@ -219,4 +219,5 @@ def test_a_neuron_that_its_layer_lacks_is_refused(neuron, problem):
     ],
 )
 def test_even_layers_keep_the_shape_that_circuits_have_stored(family, released):
-    assert tuple(shape_of(AutoConfig.for_model(family)).model_dump().values()) == released
+    shape = shape_of(AutoConfig.for_model(family))
+    assert tuple(shape.model_dump().values()) == (*released, None, None)

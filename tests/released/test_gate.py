@@ -49,10 +49,10 @@ def gate(pytester, monkeypatch):
         suite.write_text(suite.read_text("utf-8") + "reasoning_effort: none\n", "utf-8")
     for backend in (EndpointBackend, TransformersBackend):
         monkeypatch.setattr(backend, "generate", generate)
-    # Versions are part of a key.
+    # The libraries' versions are part of a key.
     versions = stored("local-run.json")["backend"]["versions"]
+    del versions["emdash-guard"]
     monkeypatch.setattr(TransformersBackend, "_versions", versions)
-    monkeypatch.setattr("emdash_guard.backends.endpoint.backend.__version__", "0.1.0")
     return lambda *arguments: pytester.runpytest(*arguments, "--emdash-cache=cache")
 
 

@@ -12,8 +12,6 @@ from urllib.parse import unquote, urlsplit
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.errors import InputError
 
-# Where a server is, with the secrets that reach it kept apart.
-
 _EXAMPLE = "such as http://127.0.0.1:8000/v1"
 _ACCOUNT = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
 
@@ -27,7 +25,7 @@ class Address:
 
 
 def read_address(settings: BackendSettings) -> Address:
-    """Check the endpoint's URL and read the key. No message repeats a URL, which may hold one."""
+    """Check the endpoint's URL, and read the key. Errors omit the URL, which may hold a key."""
     try:
         parts = urlsplit((settings.endpoint or "").strip())
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -63,14 +61,15 @@ def _key(variable: str) -> str:
     return key
 
 
-# Hiding keys and passwords in what a server sends back, however it has escaped them.
-
 _HIDDEN = "[redacted]"
 _PIECE = 12
 
 
 class Redactor:
-    """A key such as `ollama` is also a word, which a model is free to write."""
+    """Hides keys and passwords in what a server sends back, however it has escaped them.
+
+    A key such as `ollama` is also an ordinary word, so it is left alone in a model's answer.
+    """
 
     def __init__(self, secrets: Iterable[str]) -> None:
         everywhere, words = [], []
@@ -94,7 +93,7 @@ class Redactor:
         return value
 
     def message(self, text: str) -> str:
-        """An error is not counted, so a key that is a word is hidden too."""
+        """An error message made safe to show. Here a key that is a word is hidden too."""
         text = self.data(text)
         return self._words.sub(_HIDDEN, text) if self._words else text
 
@@ -119,7 +118,7 @@ def _spellings(text: str) -> str:
 
 
 def _character(character: str) -> str:
-    """As itself, or escaped once or more for JSON, `repr`, Markdown, a URL or HTML."""
+    """A pattern for the character itself, or escaped for JSON, `repr`, Markdown, a URL or HTML."""
     if character.isascii() and character.isalnum():
         literal, names = character, []
     else:

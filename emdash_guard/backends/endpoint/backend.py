@@ -12,8 +12,9 @@ from threading import Event
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from emdash_guard import __version__
+from emdash_guard.backends import migration
 from emdash_guard.backends.base import (
+    GENERATION_VERSION,
     Backend,
     BackendSettings,
     CapError,
@@ -22,8 +23,7 @@ from emdash_guard.backends.base import (
     require_own_dial,
 )
 from emdash_guard.backends.endpoint.address import read_address
-from emdash_guard.backends.endpoint.allowance import Allowances
-from emdash_guard.backends.endpoint.ceiling import Ceiling
+from emdash_guard.backends.endpoint.budgets import Allowances, Ceiling
 from emdash_guard.backends.endpoint.parameters import (
     SAMPLING,
     SERVER_SAMPLING,
@@ -34,11 +34,12 @@ from emdash_guard.backends.endpoint.parameters import (
     require_untemplated,
 )
 from emdash_guard.backends.endpoint.replies import (
+    Completion,
     ExchangeError,
     FatalError,
     Refusal,
-    ServerReply,
-    read_reply,
+    read_response,
+    was_interrupted,
 )
 from emdash_guard.backends.endpoint.steering import (
     confirm_steering,
@@ -57,8 +58,6 @@ from emdash_guard.steering.guard.modes import RULES
 if TYPE_CHECKING:
     from emdash_guard.backends.endpoint.connection import Connection
 
-# Whether a server's name for a model is the one that was asked for.
-
 _DEFAULT_VERSION = re.compile(r"(@main|:latest|\.gguf)$")
 _DATED = re.compile(r"-(latest|\d{4}-\d\d-\d\d|\d{8}|0\d{3}|1[0-2]\d\d)$")
 _RELEASE = re.compile(r"-(\d{4}-\d\d-\d\d|\d{8})$")
@@ -67,19 +66,19 @@ VENDOR_HOSTS = ("api.openai.com", ANTHROPIC_HOST)
 
 
 def names_fixed_weights(url: str, name: str | None) -> bool:
-    """These vendors never put other weights behind the name of a dated release."""
+    """Whether this is a dated release at a vendor that never changes such a model's weights."""
     return urlsplit(url).hostname in VENDOR_HOSTS and bool(_RELEASE.search(name or ""))
 
 
 def same_model(asked: str, served: str) -> bool:
-    """Allows for letter case, a short name, an owner left out, and an alias's dated release."""
+    """Whether two names mean one model, apart from case, a short name, an owner or a date."""
     wanted = {_plain(asked), _plain(SHORT_NAMES.get(asked.casefold(), asked))}
     found = {_plain(served), _DATED.sub("", _plain(served))}
     return any(_alike(a, b) for a in wanted for b in found)
 
 
 def answers_for(asked: str, answered: str) -> bool:
-    """A router also takes a suffix that picks a route, as in `model:fast`, and leaves it off."""
+    """Like `same_model`, but a router may leave off a route's suffix, as in `model:fast`."""
     unrouted = asked.rpartition(":")[0]
     if unrouted and ":" not in answered and same_model(unrouted, answered):
         return True
@@ -94,17 +93,17 @@ def _alike(one: str, other: str) -> bool:
     return one == other or one.endswith(f"/{other}") or other.endswith(f"/{one}")
 
 
-# Asking one model on a server for responses, and telling whose trouble a failure is.
-
 STREAK = 32
-"""So many prompts in a row without an answer put the server in doubt."""
+"""After this many prompts in a row without an answer, the server itself is checked."""
 INTERRUPTION_WAITS = (0.5, 2.0)
 
 
 class ServedModel:
-    """A failure is the prompt's own if a harmless control prompt is taken with the same settings.
+    """Asks one model on a server, and finds out whether a failure is due to the prompt.
 
-    No status or wording tells that: one provider's 403 is a filter and another's a bad key.
+    The status and the wording do not tell: one provider's 403 is a content filter, and another's is
+    a bad key. So a harmless control prompt is sent with the same settings. If the server takes it,
+    the first prompt was the cause.
     """
 
     def __init__(self, settings: BackendSettings) -> None:
@@ -117,7 +116,7 @@ class ServedModel:
         self._dialect = Dialect.of(settings.model, settings.server_sampling)
         self._allowances = Allowances()
         self._controls: dict[str, BackendError | None] = {}
-        """By a control's key, the error with its settings, or None once they have been taken."""
+        """By a control request's key, the error that it got, or None if the server took it."""
 
     def describe(self) -> dict[str, Any]:
         aliases = sorted(name for name in self._answered_as if not same_model(name, self._name))
@@ -138,7 +137,7 @@ class ServedModel:
         self._name = self._name or await self._served_name(example)
 
     async def answer(self, request: Request) -> Response:
-        """Raises only for trouble that is not this prompt's own."""
+        """A failure that this prompt caused becomes the response's fault. Any other is raised."""
         control = replace(request, messages=(GREETING,), sample=0)
         key, failure = request_key(control), None
         if error := self._controls.get(key):
@@ -181,11 +180,11 @@ class ServedModel:
         key = request_key(control)
         async with self._one_control:
             if key not in self._controls or (again and not self._controls[key]):
-                self._controls[key] = await self._trouble_with(control, needs_answer)
+                self._controls[key] = await self._error_for(control, needs_answer)
         if error := self._controls[key]:
             raise error.with_traceback(None)
 
-    async def _trouble_with(self, control: Request, needs_answer: bool) -> BackendError | None:
+    async def _error_for(self, control: Request, needs_answer: bool) -> BackendError | None:
         try:
             response = await self._attempt(control, self._dialect)
         except Refusal as refusal:
@@ -207,7 +206,7 @@ class ServedModel:
         said = f"{refusal} It refuses any prompt with these settings."
         if refusal.status == 403:
             return BackendError(f"{said} Check the key in {self._settings.api_key_env}.")
-        if any(map(refusal.complaint.mentions, (*SAMPLING, "sampling"))):
+        if any(map(refusal.body.mentions, (*SAMPLING, "sampling"))):
             said += f" To gate the model with the server's own sampling, pass {SERVER_SAMPLING}."
         return RequestError(said)
 
@@ -216,16 +215,16 @@ class ServedModel:
         ask = partial(self._uninterrupted, dialect)
         return await self._allowances.answer(request, ask, expects_reasoning=reasons)
 
-    async def _uninterrupted(self, dialect: Dialect, request: Request, budget: int) -> ServerReply:
+    async def _uninterrupted(self, dialect: Dialect, request: Request, budget: int) -> Response:
         for wait in INTERRUPTION_WAITS:
-            reply = await self._ask(request, dialect, budget)
-            if not reply.interrupted:
-                return reply
+            response = await self._ask(request, dialect, budget)
+            if not was_interrupted(response):
+                return response
             await asyncio.sleep(wait)
         return await self._ask(request, dialect, budget)
 
-    async def _ask(self, request: Request, dialect: Dialect, budget: int) -> ServerReply:
-        """What a refusal teaches is kept only if it works, since it may have been misread."""
+    async def _ask(self, request: Request, dialect: Dialect, budget: int) -> Response:
+        """Adapt the parameters to each refusal. A change is kept only once it has worked."""
         path, prompt = _prompt_fields(request)
         dialect |= self._dialect
         arguments = self._arguments | ({DIAL_KEY: "on"} if request.dial else {})
@@ -235,46 +234,48 @@ class ServedModel:
             try:
                 data = await self._connection.post(path, {"model": self._name, **prompt, **sent})
             except Refusal as refusal:
-                # A dialect only ever gains refusals, so this ends.
-                dialect = dialect.after(request, sent, refusal.complaint)
+                # The list of refused parameters only grows, so this loop ends.
+                dialect = dialect.after(request, sent, refusal.body)
                 if dialect.body(request, budget) | steering == sent:
                     raise
             else:
                 self._dialect |= dialect
                 return self._read(data, request, sent)
 
-    def _read(self, data: Any, request: Request, sent: dict[str, Any]) -> ServerReply:
+    def _read(self, data: Any, request: Request, sent: dict[str, Any]) -> Response:
         connection = self._connection
         try:
-            reply = read_reply(data, request, sent)
+            completion = Completion.model_validate(data)
+            response = read_response(completion, request, sent)
         except ValueError:
             what = f"sent something that is not a completion: {connection.quote(data)}."
             raise ExchangeError(connection.url, what) from None
-        if reply.model and reply.model not in self._answered_as:
-            if not (answers_for(self._name, reply.model) or self._is_accepted(reply.model)):
+        name, fingerprint = completion.model, completion.system_fingerprint
+        if name and name not in self._answered_as:
+            if not (answers_for(self._name, name) or self._is_accepted(name)):
                 raise connection.failure(
                     f"was asked for '{self._name}' and answered with "
-                    f"{connection.quote(reply.model)}. If that is the same model, name it with "
+                    f"{connection.quote(name)}. If that is the same model, name it with "
                     "--emdash-served-as."
                 )
-            self._answered_as.add(reply.model)
-        require_untemplated(request, reply.fingerprint)
-        self._caveats.update(caveats(request, sent, reply.fingerprint))
-        if reply.from_anthropic or urlsplit(connection.url).hostname == ANTHROPIC_HOST:
-            return self._as_anthropic_ran_it(reply, request, sent)
-        return reply
+            self._answered_as.add(name)
+        require_untemplated(request, fingerprint)
+        self._caveats.update(caveats(request, sent, fingerprint))
+        if completion.is_from_anthropic or urlsplit(connection.url).hostname == ANTHROPIC_HOST:
+            return self._as_anthropic_ran_it(response, request, sent)
+        return response
 
     def _as_anthropic_ran_it(
-        self, reply: ServerReply, request: Request, sent: dict[str, Any]
-    ) -> ServerReply:
+        self, response: Response, request: Request, sent: dict[str, Any]
+    ) -> Response:
         self._is_anthropic = True
         applied = applied_by_anthropic(request, sent)
         ignored = sorted(sent.keys() - applied.keys())
         self._caveats.update(f"Anthropic's endpoint ignores {name}." for name in ignored)
         if applied.get("temperature") != sent.get("temperature"):
             self._caveats.add("Anthropic's endpoint lowered the temperature to 1.")
-        details = {**reply.response.details, "sent": applied, "ignored": ignored}
-        return replace(reply, response=replace(reply.response, details=details))
+        details = {**response.details, "sent": applied, "ignored": ignored}
+        return replace(response, details=details)
 
     def _is_accepted(self, name: str) -> bool:
         return bool(self._settings.served_as and same_model(self._settings.served_as, name))
@@ -312,8 +313,6 @@ def _prompt_fields(request: Request) -> tuple[str, dict[str, Any]]:
     return "/chat/completions", {"messages": [message.as_data() for message in request.messages]}
 
 
-# The backend for any OpenAI-compatible server.
-
 Finished = tuple[int, Response]
 _STEERING = "server_steering"
 _GRACE_SECONDS = 2
@@ -334,21 +333,24 @@ class EndpointBackend(Backend):
         self._ceiling = Ceiling(settings.concurrency)
 
     def identity(self) -> str | None:
-        """A server's weights cannot be seen, so only the user can vouch that they are the same."""
+        """A server's weights cannot be seen, so only the user can say that they are unchanged."""
         return self.cache_scope() if self._settings.reuse_endpoint else None
 
     def cache_scope(self) -> str:
-        settings, circuit = self._settings, self._settings.steering.circuit
-        steering = [as_arguments(settings.steering), circuit and circuit.digest()]
-        scope: list[Any] = [self.name, self._address.url, settings.model, __version__, steering]
-        # Only when they are set, so that responses stored without them are still found.
-        if settings.server_sampling or settings.served_as:
-            scope += [settings.server_sampling, settings.served_as]
-        if words := settings.steering.words_digest:
-            scope.append(words)
-        if settings.steering.guards:
-            scope.append(RULES)
-        return digest(scope)
+        settings, steering = self._settings, self._settings.steering
+        return digest(
+            {
+                "backend": [self.name, GENERATION_VERSION],
+                "server": [self._address.url, settings.model, settings.served_as],
+                "server_sampling": settings.server_sampling,
+                "steering": as_arguments(steering),
+                "circuit": steering.circuit and steering.circuit.digest(),
+                "guard": [RULES, steering.words_digest] if steering.guards else None,
+            }
+        )
+
+    def former_scopes(self) -> list[str]:
+        return migration.endpoint_scopes(self._address.url, self._settings)
 
     def most_spent_on(self, requests: Sequence[Request]) -> Limit:
         return self._ceiling.for_run(requests)

@@ -15,13 +15,14 @@ from pydantic_core import from_json
 
 from emdash_guard.backends.base import Spending
 from emdash_guard.backends.endpoint.address import Address, Redactor
-from emdash_guard.backends.endpoint.ceiling import Ceiling
+from emdash_guard.backends.endpoint.budgets import Ceiling
 from emdash_guard.backends.endpoint.replies import (
     ErrorBody,
     ExchangeError,
     FatalError,
     Outage,
     Refusal,
+    budget_in,
 )
 from emdash_guard.backends.vllm.steering import DIAL_KEY
 from emdash_guard.errors import BackendError
@@ -29,7 +30,7 @@ from emdash_guard.errors import BackendError
 RETRIES = 4
 FIRST_WAIT = 0.5
 THROTTLE_PATIENCE = 90.0
-"""Seconds in which no request gets through, after which a limit is not one of so many a minute."""
+"""Seconds to wait for a rate limit. One that lasts longer is not a limit per minute."""
 _LONGEST_WAIT = 10.0
 _CONNECT_SECONDS = 5
 _REPLY_BYTES = 2**20
@@ -45,13 +46,13 @@ _FATAL = {
     405: ("takes no such request", _WRONG_PLACE),
     501: ("takes no such request", _WRONG_PLACE),
 }
-_MAY_PASS = (408, 409, 425)
+_TEMPORARY = (408, 409, 425)
 # These log the status line and the headers, where a server may repeat the key.
 _HTTP_LOGS = ("httpx2", "httpcore2.http11")
 
 
 class Connection:
-    """`timeout` covers a request's tries together, but not the waits for a rate limit."""
+    """`timeout` covers all the tries of one request, but not the waits for a rate limit."""
 
     def __init__(
         self,
@@ -145,7 +146,7 @@ class Connection:
                     backoff = min(2 * backoff, _LONGEST_WAIT)
                     throttled = outage.status == 429
                     faults += not throttled
-                    give_up = self._end_of_patience(outage, now) if throttled else deadline
+                    give_up = self._throttle_deadline(outage, now) if throttled else deadline
                     if faults > RETRIES or now + wait >= give_up:
                         if isinstance(
                             outage.__context__, httpx2.ConnectError | httpx2.ConnectTimeout
@@ -160,7 +161,7 @@ class Connection:
                 if throttled:
                     deadline = time.monotonic() + self._timeout
 
-    def _end_of_patience(self, outage: Outage, now: float) -> float:
+    def _throttle_deadline(self, outage: Outage, now: float) -> float:
         self._throttled_since = self._throttled_since or now
         patience = self._timeout if outage.retry_after else THROTTLE_PATIENCE
         return self._throttled_since + min(patience, self._timeout)
@@ -169,7 +170,7 @@ class Connection:
         sent = None if body is None else json.dumps(body).encode()
         limit = _LISTING_BYTES if body is None else _limit(body) + len(sent or b"")
         content = bytearray()
-        budget = _budget(body or {})
+        budget = budget_in(body or {})
         if sent:
             self._spending.require_room(1)
             if self._ceiling:
@@ -244,33 +245,29 @@ class Connection:
                 self._spending.prompt_tokens += read
 
     def _explain(self, status: int, reply: Any, retry_after: float | None = None) -> ExchangeError:
-        said, complaint = f"(HTTP {status}): {self.quote(reply)}.", ErrorBody.read(reply)
+        said, body = f"(HTTP {status}): {self.quote(reply)}.", ErrorBody.read(reply)
         if status in _FATAL:
             what, advice = _FATAL[status]
             advice = advice.format(key_variable=self._key_variable)
             return FatalError(self.url, f"{what} {said} {advice}", status)
-        # Waiting mends a rate limit and not a spent quota. Only the error's code tells them apart.
-        if "insufficient_quota" in complaint.codes:
+        # Waiting helps with a rate limit, but not with a spent quota. Only the code tells which.
+        if "insufficient_quota" in body.codes:
             return FatalError(self.url, f"says that the quota is spent {said}", status)
         if status == 429:
             what = f"is throttling {said} Check the quota, or lower --emdash-concurrency."
             return Outage(self.url, what, status, retry_after)
-        if status >= 500 or status in _MAY_PASS:
+        if status >= 500 or status in _TEMPORARY:
             return Outage(self.url, f"failed {said}", status, retry_after)
-        return Refusal(self.url, f"refused a request {said}", status, complaint)
+        return Refusal(self.url, f"refused a request {said}", status, body)
 
     def _redact_log(self, record: logging.LogRecord) -> bool:
         record.msg, record.args = self._redactor.message(record.getMessage()), ()
         return True
 
 
-def _budget(body: dict[str, Any]) -> int:
-    return int(body.get("max_tokens") or body.get("max_completion_tokens", 0))
-
-
 def _limit(body: dict[str, Any]) -> int:
     readings = _BYTES_PER_READING * (DIAL_KEY in body.get("vllm_xargs", {}))
-    return _REPLY_BYTES + (_BYTES_PER_TOKEN + readings) * _budget(body)
+    return _REPLY_BYTES + (_BYTES_PER_TOKEN + readings) * budget_in(body)
 
 
 def _retry_after(headers: httpx2.Headers) -> float | None:

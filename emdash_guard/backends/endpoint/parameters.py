@@ -1,4 +1,4 @@
-"""The body of a request, in the terms that one server takes."""
+"""The parameters of a request, adapted to what one server accepts."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from emdash_guard.model.digests import effective, seed_for
 from emdash_guard.model.request import Request, Sampling
 
 SERVER_SAMPLING = "--emdash-server-sampling"
-# Outside OpenAI's API, yet sent even when neutral: a server fills gaps with the model's defaults.
+# OpenAI's API lacks these. They are sent even when neutral, or the model's defaults would apply.
 _EXTRAS = ("top_k", "min_p", "repetition_penalty")
 SAMPLING = ("temperature", "top_p", *_EXTRAS)
 # llama-server reads the penalty under this name alone, and may be behind a proxy that hides it.
@@ -70,29 +70,29 @@ class Dialect:
         unsent = self.refused & _dispensable(request)
         return {name: value for name, value in body.items() if name not in unsent}
 
-    def after(self, request: Request, sent: dict[str, Any], complaint: ErrorBody) -> "Dialect":
-        """Changed as the complaint about `sent` asks, if it can be."""
-        blamed = complaint.blames(sent)
-        if _TRANSFORMERS_SERVE in complaint.text and blamed & set(_EXTRAS):
+    def after(self, request: Request, sent: dict[str, Any], error: ErrorBody) -> "Dialect":
+        """The dialect to try next, given the error with which the server refused `sent`."""
+        blamed = error.blames(sent)
+        if _TRANSFORMERS_SERVE in error.text and blamed & set(_EXTRAS):
             return replace(self, in_generation_config=True)
-        if "top_k" in blamed and sent["top_k"] == 0 and _ASKS_FOR_MINUS_ONE.search(complaint.text):
+        if "top_k" in blamed and sent["top_k"] == 0 and _ASKS_FOR_MINUS_ONE.search(error.text):
             return replace(self, top_k_off=-1)
-        renames = complaint.no_such_field or complaint.mentions("max_completion_tokens")
-        if renames and "max_tokens" in blamed and not complaint.too_large(sent["max_tokens"]):
+        renames = error.no_such_field or error.mentions("max_completion_tokens")
+        if renames and "max_tokens" in blamed and not error.too_large(sent["max_tokens"]):
             return self._without(["max_tokens"])
-        if complaint.mentions("enable_thinking"):
+        if error.mentions("enable_thinking"):
             blamed.add(_TEMPLATE)
         spare = blamed & _dispensable(request)
-        if spare - {_EFFORT} or complaint.no_such_field:
+        if spare - {_EFFORT} or error.no_such_field:
             return self._without(spare)
-        hinted = not (blamed or complaint.about_budget) and _ABOUT_REASONING.search(complaint.text)
+        hinted = not (blamed or error.about_budget) and _ABOUT_REASONING.search(error.text)
         if _EFFORT not in sent or _thinks(request) or not (_EFFORT in blamed or hinted):
             return self
-        # Having stepped up, a server that must think may still object to being told not to.
+        # A model that must reason may refuse `enable_thinking: false` even at a higher effort.
         if hinted and sent[_EFFORT] != "none" and _TEMPLATE in sent.keys() & _dispensable(request):
             return self._without([_TEMPLATE])
         # Few servers know `minimal`, and some read an unknown effort as their default.
-        passed_over = set() if complaint.mentions("minimal") else {"minimal"}
+        passed_over = set() if error.mentions("minimal") else {"minimal"}
         refused = self.refused_efforts | passed_over | {sent[_EFFORT]}
         if refused >= set(_EFFORTS):
             return self._without([_EFFORT])
@@ -155,7 +155,7 @@ def expects_reasoning(request: Request, model: str) -> bool:
 
 
 def caveats(request: Request, sent: dict[str, Any], fingerprint: str | None) -> Iterator[str]:
-    """Where an answered request was not run as the suite asked."""
+    """Notes on each way in which the server did not run a request as the suite asked."""
     effort = sent.get(_EFFORT, "none")
     if effort != "none" and not _thinks(request) and not request.template_args:
         yield f"The server takes no reasoning effort below '{effort}', so that was sent."
@@ -176,7 +176,7 @@ def require_untemplated(request: Request, fingerprint: str | None) -> None:
 
 
 def applied_by_anthropic(request: Request, sent: dict[str, Any]) -> dict[str, Any]:
-    """Its OpenAI-compatible endpoint accepts some parameters without applying them."""
+    """The parameters that Anthropic really applies. Its endpoint silently ignores some."""
     if _thinks(request) or request.template_args:
         raise RequestError(
             "Anthropic's endpoint ignores reasoning_effort and template_args, so this test would "
@@ -191,6 +191,7 @@ def _thinks(request: Request) -> bool:
 
 
 def _dispensable(request: Request) -> set[str]:
+    """The parameters that can be left out without changing what the request asks for."""
     sampling = effective(request.sampling)
     names = {n for n in ("top_p", *_EXTRAS) if getattr(sampling, n) == getattr(_NEUTRAL, n)}
     names |= {"seed", _PENALTY_ALIAS}

@@ -14,9 +14,7 @@ from emdash_guard.model.request import Request, Response
 from emdash_guard.records.conversations import read_content, reasoning_in
 from emdash_guard.records.replies import CUT_SHORT, FINISHED
 
-# How one exchange with a server fails, and what the server's error says about the request.
-
-# Under these keys a server repeats the request, which says nothing of what is wrong with it.
+# Under these keys an error only repeats the request, so they say nothing about its cause.
 _ECHOES = frozenset({"input", "flagged_input", "body", "request", "messages"})
 _NO_SUCH_FIELD = frozenset({"unknown_parameter", "unsupported_parameter", "extra_forbidden"})
 _ABOUT_BUDGET = re.compile(r"tokens\b|(token|output)[ _](limit|budget)|context[ _]", re.IGNORECASE)
@@ -27,9 +25,11 @@ _LEAST_LIMIT = 512
 
 @dataclass(frozen=True)
 class ErrorBody:
+    """What a server said when it refused a request."""
+
     text: str = ""
     fields: frozenset[str] = frozenset()
-    """The request's fields that it points at, as OpenAI's `param` or pydantic's `loc`."""
+    """The fields of the request that it names, in OpenAI's `param` or pydantic's `loc`."""
     codes: frozenset[str] = frozenset()
 
     @classmethod
@@ -45,7 +45,7 @@ class ErrorBody:
         return bool(re.search(rf"\b{word}\b", self.text, re.IGNORECASE))
 
     def blames(self, sent: dict[str, Any]) -> set[str]:
-        """The wording counts only where the structure names no field."""
+        """The sent fields that it objects to. Its text is searched only if it names no field."""
         return sent.keys() & self.fields or set(filter(self.mentions, sent))
 
     @property
@@ -57,7 +57,7 @@ class ErrorBody:
         return bool(_ABOUT_BUDGET.search(self.text))
 
     def too_large(self, budget: int) -> bool:
-        """Whether the budget was over a limit, and not used up. No provider has a code for it."""
+        """Whether it says that the token budget is over a limit. No provider has a code for it."""
         limits = map(int, _LIMIT.findall(self.text))
         over = any(_LEAST_LIMIT <= limit < budget for limit in limits)
         return self.about_budget and (over or bool(_TOO_LARGE.search(self.text)))
@@ -86,19 +86,19 @@ class ExchangeError(BackendError):
 
 
 class FatalError(ExchangeError):
-    """No prompt would fare better."""
+    """Every other prompt would fail too."""
 
 
 class Refusal(ExchangeError):
-    """The server objects to something in the request, so the same again would fail again."""
+    """The server objects to something in the request, so a retry would fail too."""
 
-    def __init__(self, url: str, what: str, status: int, complaint: ErrorBody) -> None:
+    def __init__(self, url: str, what: str, status: int, body: ErrorBody) -> None:
         super().__init__(url, what, status)
-        self.complaint = complaint
+        self.body = body
 
 
 class Outage(ExchangeError):
-    """A fault that may pass."""
+    """A failure that may be temporary, and is worth a retry."""
 
     def __init__(
         self, url: str, what: str, status: int | None = None, retry_after: float | None = None
@@ -107,13 +107,16 @@ class Outage(ExchangeError):
         self.retry_after = retry_after
 
 
-# From a server's reply to a response.
+# Reading a completion.
 
 _FILTERS = ("filter", "safety", "refusal", "sensitive")
 _ANTHROPIC_ID = "msg_"
+_INTERRUPTED = "it was interrupted"
+UNTAGGED = "untagged_reasoning"
+"""In a response's details if its text began with reasoning that only a closing tag marked."""
 _OPENING_CHARACTERS = 40
 _BYTES_PER_TOKEN = 4
-# However short the budget, this much is taken, since not every server heeds it.
+# An answer this long is accepted under any budget, since some servers ignore the budget.
 _ANSWER_CHARACTERS = 2**16
 _CHARACTERS_PER_TOKEN = 64
 
@@ -161,7 +164,9 @@ class _Readings(BaseModel):
     tokens: list[_Reading] = []
 
 
-class _Completion(BaseModel):
+class Completion(BaseModel):
+    """The JSON with which a server answers."""
+
     readings: _Readings = Field(_Readings(), validation_alias=READINGS_KEY)
     id: Any = None
     model: str | None = None
@@ -169,49 +174,13 @@ class _Completion(BaseModel):
     choices: list[_Choice]
     usage: _Usage | None = None
 
-
-@dataclass(frozen=True)
-class ServerReply:
-    response: Response
-    model: str | None
-    fingerprint: str | None
-    interrupted: bool
-    """Its fault may pass."""
-    reasoned: bool
-    untagged: bool
-    """Its text began with reasoning that only a closing tag marked."""
-    from_anthropic: bool
-    fewest_tokens: float
-    most_tokens: float
-    """Bounds on the answer's tokens. A server's count may include reasoning that it hides."""
-
     @property
-    def may_be_reasoning(self) -> bool:
-        """Whether it was cut short before anything showed that its text is the answer."""
-        response = self.response
-        return response.truncated and bool(response.answer) and not (self.reasoned or self.untagged)
-
-    def as_reasoning(self) -> "ServerReply":
-        response = replace(self.response, answer="", reasoning=self.response.answer)
-        return replace(self, response=response, reasoned=True, fewest_tokens=0, most_tokens=0)
-
-    def starved(self, max_tokens: int) -> bool:
-        """Whether the budget ran out before the answer had its share."""
-        response = self.response
-        return response.truncated and not response.fault and self.most_tokens < 0.9 * max_tokens
-
-    def within(self, max_tokens: int) -> Response:
-        """The answer cut to about its own budget, where it ran on into the reasoning's."""
-        if self.fewest_tokens <= max_tokens:
-            return self.response
-        answer = self.response.answer
-        kept = answer[: round(len(answer) * max_tokens / self.fewest_tokens)]
-        return replace(self.response, answer=kept, truncated=True)
+    def is_from_anthropic(self) -> bool:
+        return str(self.id).startswith(_ANTHROPIC_ID)
 
 
-def read_reply(data: Any, request: Request, sent: dict[str, Any]) -> ServerReply:
-    """Raises ValueError unless `data` has the form of a completion."""
-    completion = _Completion.model_validate(data)
+def read_response(completion: Completion, request: Request, sent: dict[str, Any]) -> Response:
+    """The response to `request`, which went to the server with the parameters in `sent`."""
     choice, usage = completion.choices[0], completion.usage or _Usage()
     message = choice.message or {"content": choice.text}
     turn = read_content(message.get("content"))
@@ -220,18 +189,20 @@ def read_reply(data: Any, request: Request, sent: dict[str, Any]) -> ServerReply
     reasoning = reasoning_in(message) or turn.reasoning or split.reasoning
     # Reasoning that is repeated as the content is still no answer.
     answer = "" if split.answer.strip() == reasoning.strip() else split.answer
-    budget = sent.get("max_tokens") or sent["max_completion_tokens"]
+    budget = budget_in(sent)
     reason = _finish_reason(choice, answer, used_up=(usage.completion_tokens or 0) >= budget)
-    fault, interrupted = _fault(reason, message.get("refusal") or turn.refusal)
+    fault = _fault(reason, message.get("refusal") or turn.refusal)
     if len(answer) > _ANSWER_CHARACTERS + _CHARACTERS_PER_TOKEN * budget:
         fault = f"the answer is over the size limit for a budget of {budget:,} tokens"
         answer = ""
-    details = {
+    details: dict[str, Any] = {
         "sent": sent,
         "model": completion.model,
         "finish_reason": choice.finish_reason,
         "usage": usage.model_dump(exclude_none=True),
     }
+    if _is_untagged(turn.text):
+        details[UNTAGGED] = True
     truncated = reason in CUT_SHORT
     response = Response(
         answer, reasoning, truncated, usage.completion_tokens, details=details, fault=fault
@@ -239,16 +210,40 @@ def read_reply(data: Any, request: Request, sent: dict[str, Any]) -> ServerReply
     if request.dial:
         dial = [round(t.dial, 4) for t in completion.readings.tokens if t.phase == "answer"]
         response = replace(response, dial=tuple(dial[: request.max_tokens]))
-    return ServerReply(
-        response,
-        completion.model,
-        completion.system_fingerprint,
-        interrupted,
-        bool(reasoning.strip()) or usage.answer is not None,
-        _is_untagged(turn.text),
-        str(completion.id).startswith(_ANTHROPIC_ID),
-        *_answer_tokens(response, usage, budget),
-    )
+    return response
+
+
+def budget_in(sent: dict[str, Any]) -> int:
+    """The most tokens that a request with these parameters lets the model write."""
+    return int(sent.get("max_tokens") or sent.get("max_completion_tokens", 0))
+
+
+def was_interrupted(response: Response) -> bool:
+    """Whether generation broke off, so that asking again may help."""
+    return (response.fault or "").startswith(_INTERRUPTED)
+
+
+def has_reasoned(response: Response) -> bool:
+    """Whether the model reasoned first, even if the server hides the reasoning's text."""
+    return bool(response.reasoning.strip()) or _usage(response).answer is not None
+
+
+def answer_tokens(response: Response) -> tuple[float, float]:
+    """The fewest and the most tokens that the answer can have, without the reasoning."""
+    answer, usage = response.answer, _usage(response)
+    if not answer:
+        return 0, 0
+    if usage.answer is not None:
+        return usage.answer, usage.answer
+    spent = usage.completion_tokens or budget_in(response.details["sent"])
+    share = spent * len(answer) / (len(answer) + len(response.reasoning))
+    by_length = len(answer.encode()) / _BYTES_PER_TOKEN
+    # Code and digits take twice the tokens of prose, and a few words can take any number.
+    return min(share, by_length), min(share, 2 * by_length + 8)
+
+
+def _usage(response: Response) -> _Usage:
+    return _Usage.model_validate(response.details["usage"])
 
 
 def _is_untagged(text: str) -> bool:
@@ -269,25 +264,12 @@ def _finish_reason(choice: _Choice, answer: str, used_up: bool) -> str:
     return "null" if broke_off or (choice.message is None and choice.text is None) else "stop"
 
 
-def _fault(reason: str, refusal: Any) -> tuple[str | None, bool]:
-    """Why a reply is no answer, and whether asking again may help."""
+def _fault(reason: str, refusal: Any) -> str | None:
+    """Why a response does not count as an answer, if it does not."""
     if refusal:
-        return f"the provider refused: {str(refusal)[:200]!r}", False
+        return f"the provider refused: {str(refusal)[:200]!r}"
     if reason in FINISHED or reason in CUT_SHORT:
-        return None, False
+        return None
     if any(word in reason for word in _FILTERS):
-        return f"a filter stopped it (finish reason {reason[:60]!r})", False
-    return f"it was interrupted (finish reason {reason[:60]!r})", True
-
-
-def _answer_tokens(response: Response, usage: _Usage, budget: int) -> tuple[float, float]:
-    answer = response.answer
-    if not answer:
-        return 0, 0
-    if usage.answer is not None:
-        return usage.answer, usage.answer
-    spent = usage.completion_tokens or budget
-    share = spent * len(answer) / (len(answer) + len(response.reasoning))
-    by_length = len(answer.encode()) / _BYTES_PER_TOKEN
-    # Code and digits take twice the tokens of prose, and a few words can take any number.
-    return min(share, by_length), min(share, 2 * by_length + 8)
+        return f"a filter stopped it (finish reason {reason[:60]!r})"
+    return f"{_INTERRUPTED} (finish reason {reason[:60]!r})"

@@ -1,18 +1,30 @@
-"""Holding a server that is asked for steering to its status route."""
+"""Checking that a server really steers.
 
+A gate run compares the server's status with the steering that it asks for. `verify` goes further,
+and sends test requests to see that the server does what its status says.
+"""
+
+import uuid
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from emdash_guard.backends.base import BackendSettings
+from emdash_guard.backends.endpoint.address import read_address
+from emdash_guard.backends.endpoint.replies import Refusal
 from emdash_guard.backends.vllm.steering import (
     CIRCUIT_KEY,
     CIRCUIT_PATH,
+    GUARD_KEY,
     NEEDS_A_DIAL,
     STATUS_PATH,
     as_arguments,
 )
 from emdash_guard.config.problems import first_problem
 from emdash_guard.errors import RequestError, SteeringError
+from emdash_guard.markers.dashes import any_prose_dashes
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.steering import Steering
 
@@ -20,10 +32,16 @@ if TYPE_CHECKING:
     from emdash_guard.backends.endpoint.connection import Connection
 
 _STATUS_FORMAT = 1
+_DASH, _EN_DASH = "—", "–"
+# Long enough to fill cache blocks, and in a style that invites the mark.
+_PROMPT = 3 * "The rain did not stop—it only slowed. We waited—not for the sun, but for a reason. "
+_PLAIN_PROMPT = "The rain did not stop"
+_STEPS = 16
+_LEAST_EFFECT = 0.01
 
 
 def confirm_steering(steering: Steering, status: Any, url: str) -> None:
-    """Any server answers 200 to arguments that it ignores, so a reply proves nothing."""
+    """Raise unless the status shows this steering. A server may ignore what it is asked for."""
     if not as_arguments(steering):
         return
     try:
@@ -52,7 +70,7 @@ def _problem(steering: Steering, status: Any) -> str | None:
 
 
 def require_dial(status: Any, url: str) -> None:
-    """Only the tests that read a dial fail for the lack of one."""
+    """Raises a RequestError, so that only the tests which read the dial fail."""
     if status is None:
         raise RequestError(
             f"The server at {url} gives no dial. Check the key, and that `emdash-guard serve` "
@@ -75,5 +93,114 @@ async def served_dial(connection: "Connection") -> tuple[Any, Circuit]:
 
 
 def plugin_status(reply: Any) -> dict[str, Any] | None:
-    """Some servers answer any path, and what they say there does not belong in a record."""
+    """The reply if it is our plugin's status. Some other servers answer on any path."""
     return reply if isinstance(reply, dict) and {"format", "workers"} <= reply.keys() else None
+
+
+@dataclass(frozen=True)
+class ServerCheck:
+    passed: bool
+    text: str
+
+
+async def verify(settings: BackendSettings) -> AsyncIterator[ServerCheck]:
+    """Send a running server test requests, and yield the result of each check."""
+    # The HTTP client takes a while to import, and a cached gate run has no use for it.
+    from emdash_guard.backends.endpoint.connection import Connection
+
+    connection = Connection(read_address(settings), settings.timeout, settings.api_key_env)
+    try:
+        status = plugin_status(await connection.get(STATUS_PATH))
+        if status is None:
+            raise connection.failure(
+                "gives no status from the plugin. Check that `emdash-guard serve` started it, "
+                f"and the key in {settings.api_key_env}."
+            )
+        circuit, probe = status["circuit"], _Probe(connection)
+        neurons = len(circuit["neurons"]) if circuit else 0
+        yield ServerCheck(True, f"workers: {len(status['workers'])}, steered neurons: {neurons}")
+        yield await probe.refuses(0 if circuit and circuit["always_on"] else 2)
+        await probe.find_the_dash()
+        yield await probe.guards(status["guard"])
+        if circuit and not circuit["always_on"]:
+            yield await probe.keeps_apart("on", "off")
+            yield await probe.keeps_apart("off", "on")
+    finally:
+        await connection.close()
+
+
+class _Probe:
+    def __init__(self, connection: "Connection") -> None:
+        self._connection = connection
+        self._dash = 0
+
+    async def find_the_dash(self) -> None:
+        self._dash = await self._last_token(_DASH)
+
+    async def refuses(self, strength: float) -> ServerCheck:
+        text = f"a request for strength {strength} is refused"
+        try:
+            await self._complete({CIRCUIT_KEY: strength})
+        except Refusal:
+            return ServerCheck(True, text)
+        return ServerCheck(False, text)
+
+    async def guards(self, guard: dict[str, Any]) -> ServerCheck:
+        """An em dash is banned before it is drawn, and an en dash is taken back afterwards."""
+        takes_back = guard.get("takes_back")
+        passed = await self._dashed_in(guard["modes"], self._dash) == ["off"]
+        if takes_back:  # With the guard off it may be missing too, if no one token spells it.
+            en_dash = await self._last_token(_EN_DASH)
+            passed &= await self._dashed_in(guard["modes"], en_dash) in ([], ["off"])
+        what = "dash" if takes_back else "em dash"
+        limit = "" if takes_back else " (this server cannot take other dashes back)"
+        return ServerCheck(passed, f"a forced {what} gets through only with the guard off{limit}")
+
+    async def _dashed_in(self, modes: list[str], token: int) -> list[str]:
+        """The guard modes in which a dash gets through when this token is forced."""
+        dashed = []
+        for mode in ("off", *modes):
+            forcing = {"prompt": _PLAIN_PROMPT, "logit_bias": {token: 100}, "max_tokens": 1}
+            [choice] = await self._complete({GUARD_KEY: mode}, **forcing)
+            dashed += [mode] * bool(any_prose_dashes(choice["text"]))
+        return dashed
+
+    async def _last_token(self, text: str) -> int:
+        [choice] = await self._complete({}, prompt=text, add_special_tokens=False)
+        return int(choice["prompt_token_ids"][-1])
+
+    async def keeps_apart(self, own: str, other: str) -> ServerCheck:
+        """Whether decoding with one setting of the circuit is unaffected by the other setting.
+
+        The other setting fills the prefix cache first. Several steps are then decoded, since on a
+        GPU those run through CUDA graphs, which a prompt's pass does not.
+        """
+        salt = uuid.uuid4().hex
+        await self._scores(other, cache_salt=salt)
+        [choice], decoded = await self._scores(own, cache_salt=salt, max_tokens=_STEPS)
+        prompts = [choice["prompt_token_ids"] + choice["token_ids"][:n] for n in range(_STEPS)]
+        gaps = {}
+        for setting in (own, other):
+            _, fresh = await self._scores(setting, prompt=prompts, cache_salt=uuid.uuid4().hex)
+            gaps[setting] = max(abs(a - b) for a, b in zip(decoded, fresh, strict=True))
+        return ServerCheck(
+            gaps[other] > max(2 * gaps[own], _LEAST_EFFECT),
+            f"decoding with the circuit {own}: the dash's logprob is within {gaps[own]:.2g} of a "
+            f"fresh pass with it {own}, and {gaps[other]:.2g} from one with it {other}",
+        )
+
+    async def _scores(self, setting: str, **fields: Any) -> tuple[list[Any], list[float]]:
+        choices = await self._complete(
+            {CIRCUIT_KEY: setting, GUARD_KEY: "off"},
+            logprobs=1,
+            logprob_token_ids=[self._dash],
+            return_tokens_as_token_ids=True,
+            **fields,
+        )
+        steps = [step for choice in choices for step in choice["logprobs"]["top_logprobs"]]
+        return choices, [step[f"token_id:{self._dash}"] for step in steps]
+
+    async def _complete(self, arguments: dict[str, Any], **fields: Any) -> list[Any]:
+        body = {"prompt": _PROMPT, "max_tokens": 1, "temperature": 0, "ignore_eos": True}
+        body |= {"return_token_ids": True, "vllm_xargs": arguments, **fields}
+        return list((await self._connection.post("/completions", body))["choices"])

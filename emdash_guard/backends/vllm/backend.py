@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from emdash_guard.backends.base import BackendSettings, require_own_dial
-from emdash_guard.backends.local import InProcessBackend
+from emdash_guard.backends.local import CheckpointBackend
 from emdash_guard.backends.vllm.launch import prepare, require_vllm
 from emdash_guard.errors import BackendError
 from emdash_guard.model import progress
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from emdash_guard.backends.vllm.engine import Engine
 
 
-class VllmBackend(InProcessBackend):
+class VllmBackend(CheckpointBackend):
     name = "vllm"
-    libraries = ("vllm", *InProcessBackend.libraries)
+    libraries = ("vllm", *CheckpointBackend.libraries)
     readings = frozenset({"dial"})
 
     def __init__(self, settings: BackendSettings) -> None:

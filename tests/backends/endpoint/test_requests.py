@@ -4,10 +4,8 @@ import threading
 
 import pytest
 
-from emdash_guard import __version__
 from emdash_guard.backends.endpoint.backend import answers_for
 from emdash_guard.errors import BackendError, RequestError
-from emdash_guard.model.digests import digest
 from emdash_guard.model.request import Sampling
 from tests.support.asking import ask, responses
 from tests.support.loopback import LoopbackServer, Raw, completion, prompt_of, refusal
@@ -206,11 +204,10 @@ def test_a_model_that_refuses_sampling_is_gated_with_its_own(objects):
     assert "--emdash-server-sampling" in backend.describe()["notes"][0]
 
 
-def test_the_cache_scope_is_the_released_one_unless_an_option_changes_the_answers():
+def test_each_option_that_changes_the_answers_has_its_own_cache_scope():
     with LoopbackServer() as server:
         options = ({}, {"server_sampling": True}, {"served_as": "other"})
         scopes = [server.backend(**option).cache_scope() for option in options]
-    assert scopes[0] == digest(["endpoint", server.url, "m", __version__, [{}, None]])
     assert len(set(scopes)) == 3
 
 
