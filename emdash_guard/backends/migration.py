@@ -96,7 +96,7 @@ def _keys(request: Request, has_one_mode: bool) -> list[str]:
 
 def _circuit(circuit: Circuit, form: int) -> dict[str, Any]:
     def part(data: dict[str, Any], always: Sequence[str], *if_set: str) -> dict[str, Any]:
-        extra = [key for key in if_set if data[key] or data[key] == 0]
+        extra = [key for key in if_set if data.get(key) or data.get(key) == 0]
         return {key: data[key] for key in (*always, *extra)}
 
     data = part(circuit.model_dump(), _CIRCUIT_KEYS, "other_markers", "markers")
