@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from emdash_guard.steering.circuit import load_circuit
 from tests.vllm_engine.engines import Ask, error
 from tests.vllm_engine.servers import serve
-from tests.vllm_plugin.subjects import StudiedModel
+from tests.vllm_plugin.subjects import ReferenceModel
 
 CIRCUIT = "smollm3-3b"
 TEXT = (
@@ -36,7 +36,7 @@ def main():
     ):
         replies = [server.complete(ask) for ask in asks]
     model = AutoModelForCausalLM.from_pretrained(circuit.model, dtype="float32")
-    studied = StudiedModel(Path(), model, tokenizer, circuit)
+    studied = ReferenceModel(Path(), model, tokenizer, circuit)
     for ask, (written, steps, readings, _) in zip(asks, replies, strict=True):
         dials, _ = studied.readings(ask.prompt, written, ask.strength)
         gap = max(abs(r["dial"] - d) for r, d in zip(readings, dials.tolist(), strict=True))

@@ -16,7 +16,8 @@ import numpy as np
 import torch
 from steering_overhead_step import RandomModel, Sizes, activation
 from torch.utils._python_dispatch import TorchDispatchMode
-from vllm_emdash.neurons import DenseMute, DialRows, Strengths
+from vllm_emdash.buffers import DialReader, Strengths
+from vllm_emdash.neurons import DenseMute
 
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.measuring.corpus import text_splits
@@ -56,7 +57,7 @@ def make_dial(sizes, strengths, layers):
     """The mutes of these layers, which now keep their readings, and what gathers them."""
     mutes = {layer: make_mute(sizes, strengths, layer) for layer in layers}
     circuit = Circuit(model="random", neurons=[e for n in layers for e in entries_of(sizes, n)])
-    return mutes, DialRows(circuit, list(mutes.values()), strengths.per_token)
+    return mutes, DialReader(circuit, list(mutes.values()), strengths.per_token)
 
 
 def word_guard_microseconds():

@@ -11,8 +11,9 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 from transformers.integrations import moe
 from typer.testing import CliRunner
-from vllm_emdash.experts import ExpertMute, ExpertRows
-from vllm_emdash.neurons import BypassCheck, DenseMute, DialRows, Strengths
+from vllm_emdash.buffers import BypassCheck, DialReader, Strengths
+from vllm_emdash.experts import ExpertMute, ExpertWeights
+from vllm_emdash.neurons import DenseMute
 
 from emdash_guard.api import GuardLogitsProcessor, steer
 from emdash_guard.backends.base import BackendSettings
@@ -150,10 +151,10 @@ def test_the_mutes_and_the_dial_of_a_vllm_worker(kind, tmp_path, monkeypatch):
     studied = make_subject(kind, tmp_path)
     entries, rows = (
         studied.circuit.neurons,
-        ExpertRows(studied.circuit.addresses, Layout(studied.model)),
+        ExpertWeights(studied.circuit.addresses, Layout(studied.model)),
     )
     for name, tensor in load_file(tmp_path / "model.safetensors").items():
-        rows.see(name, tensor)
+        rows.collect(name, tensor)
 
     def step(device):
         strengths = Strengths(2, 8, torch.float32, torch.device(device))
@@ -165,7 +166,7 @@ def test_the_mutes_and_the_dial_of_a_vllm_worker(kind, tmp_path, monkeypatch):
             mute = ExpertMute(entries, rows, strengths.per_token, "swigluoai", 2, True)
             widths = [64, 4]
         dial, check = (
-            DialRows(studied.circuit, [mute], strengths.per_token),
+            DialReader(studied.circuit, [mute], strengths.per_token),
             BypassCheck([mute], ""),
         )
         check.before_step("prefill", 3)

@@ -19,29 +19,28 @@ def inspect(
     path: Annotated[
         Path | None, typer.Argument(help="A saved inspection, a run folder or a text file to open.")
     ] = None,
-    model: Annotated[
-        str | None, typer.Option(help="A hub id, a short name, a folder, an adapter or demo.")
-    ] = None,
+    model: Annotated[str | None, typer.Option(help=shared.MODEL_HELP)] = None,
     endpoint: Annotated[
-        str | None, typer.Option(help="In place of a model: a steered server's URL, ending in /v1.")
+        str | None,
+        typer.Option(help="Use a server that `serve` started. Give its URL, ending in /v1."),
     ] = None,
     api_key_env: Annotated[
-        str, typer.Option(help="The variable that holds the server's key.")
+        str, typer.Option(help="The environment variable that holds the server's API key.")
     ] = "OPENAI_API_KEY",
     circuit: Annotated[
         str | None,
-        typer.Option(help="A circuit file or a shipped name. The demo model brings its own."),
+        typer.Option(help="The circuit to read: a file that `mine` wrote. The demo has its own."),
     ] = None,
     marker: Annotated[
         str | None,
-        typer.Option(help="The habit to follow, in place of the circuit's or the test's."),
+        typer.Option(help="The marker to follow. By default, that of the circuit or the test."),
     ] = None,
-    prompt: Annotated[str | None, typer.Option(help="Answer this prompt at once.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="Start by answering this prompt.")] = None,
     system: shared.System = None,
     temperature: Annotated[
-        float, typer.Option(min=0, max=100, help="0 is greedy.")
+        float, typer.Option(min=0, max=100, help="The sampling temperature. 0 is greedy.")
     ] = DEFAULT_SAMPLING.temperature,
-    seed: int = 0,
+    seed: Annotated[int, typer.Option(help="The seed for sampling.")] = 0,
     max_tokens: shared.MaxTokens = 256,
     reasoning_effort: shared.ReasoningEffort = None,
     other_weights: shared.OtherWeights = False,
@@ -49,10 +48,11 @@ def inspect(
     dtype: shared.Dtype = "auto",
     trust_remote_code: shared.TrustRemoteCode = False,
     as_json: Annotated[
-        bool, typer.Option("--json", help="Print the readings for --prompt, and open no app.")
+        bool,
+        typer.Option("--json", help="Print the readings for --prompt as JSON, without the app."),
     ] = False,
 ) -> None:
-    """Read a circuit token by token: why a mark was written, and what would have stopped it."""
+    """See token by token why a model wrote a mark, and try out what would have stopped it."""
     from emdash_guard.backends.base import BackendSettings
     from emdash_guard.backends.endpoint.address import read_address
     from emdash_guard.config.markers import carried_markers
@@ -79,18 +79,18 @@ def inspect(
     if not model and (device != "auto" or dtype != "auto" or trust_remote_code):
         raise InputError("--device, --dtype and --trust-remote-code are for a --model.")
     options, sampling = None, replace(DEFAULT_SAMPLING, temperature=temperature)
-    asking = InspectOptions("", None, other_weights, sampling, max_tokens, seed, system=system)
-    asking = replace(asking, reasoning_effort=reasoning_effort)
+    common = InspectOptions("", None, other_weights, sampling, max_tokens, seed, system=system)
+    common = replace(common, reasoning_effort=reasoning_effort)
     if endpoint:
         url = read_address(BackendSettings("", endpoint=endpoint, api_key_env=api_key_env)).url
-        options = replace(asking, model=url, endpoint=endpoint, api_key_env=api_key_env)
+        options = replace(common, model=url, endpoint=endpoint, api_key_env=api_key_env)
     elif model:
         locate(model)  # a mistyped name is refused before the app opens
         circuit = circuit or ("demo" if model.strip().casefold() == "demo" else None)
         mined = load_circuit(circuit) if circuit else None
         own = carried_markers(mined.markers) if mined else {}
         followed = circuit_marker(marker, own) if marker else None
-        options = replace(asking, model=model, circuit=mined, marker=followed)
+        options = replace(common, model=model, circuit=mined, marker=followed)
         options = replace(options, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
     elif as_json or circuit or marker or not isinstance(opened, Inspection):
         raise InputError(
@@ -109,13 +109,13 @@ def inspect(
 
 
 def _print_readings(options: "InspectOptions", prompt: str, answer: str | None) -> None:
-    from emdash_guard.dial.inspection import Inspection, ReadPassage, as_json
+    from emdash_guard.dial.inspection import InspectedPassage, Inspection, as_json
     from emdash_guard.dial.opening import load_inspector, require_local
 
     with shared.narrating():
         inspector = load_inspector(options)
-    setup, edits = inspector.setup, inspector.usual_edits
-    passage = ReadPassage(request=inspector.request(prompt), edits=edits)
+    setup, edits = inspector.setup, inspector.default_edits
+    passage = InspectedPassage(request=inspector.request(prompt), edits=edits)
     if answer is None:
         inspector.generate(setup, passage, [], passage.tokens.extend)
     else:

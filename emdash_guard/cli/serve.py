@@ -9,36 +9,49 @@ from typing import Annotated
 
 import typer
 
-from emdash_guard.cli.options import OtherWeights, TrustRemoteCode, narrating
+from emdash_guard.cli.options import MODEL_HELP, OtherWeights, TrustRemoteCode, narrating
 from emdash_guard.errors import InputError
 
 
 def serve(
-    model: Annotated[
-        str, typer.Argument(help="A hub id, a short name, a folder, an adapter or demo.")
-    ],
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     vllm_arguments: Annotated[
-        list[str] | None, typer.Argument(help="After --, arguments for `vllm serve`.")
+        list[str] | None,
+        typer.Argument(help="Arguments to pass on to `vllm serve`. Put them after --."),
     ] = None,
-    circuit: Annotated[str | None, typer.Option(help="A circuit file, or demo.")] = None,
+    circuit: Annotated[
+        str | None, typer.Option(help="The circuit to apply: a file that `mine` wrote, or demo.")
+    ] = None,
     guard: Annotated[
-        str, typer.Option(help="ban, redirect or off, for requests that name none.")
+        str,
+        typer.Option(
+            help="The default guard against dashes: ban, redirect (to a comma) or off. A request "
+            "can choose another."
+        ),
     ] = "off",
     words: Annotated[
-        list[str] | None, typer.Option(help="Words and phrases to guard, between commas.")
+        list[str] | None,
+        typer.Option(help="Words and phrases to keep out of answers, separated by commas."),
     ] = None,
     markers: Annotated[
-        list[Path] | None, typer.Option(help="A markers file, whose words are guarded.")
+        list[Path] | None, typer.Option(help="Keep the words in this markers file out of answers.")
     ] = None,
     marker: Annotated[
-        list[str] | None, typer.Option(help="Guard this marker's words, such as stock_words.")
+        list[str] | None,
+        typer.Option(help="Keep this marker's words out of answers, for example stock_words."),
     ] = None,
     dial: Annotated[
         bool | None,
-        typer.Option(help="Let requests read the circuit. Default: yes, unless it is always on."),
+        typer.Option(
+            help="Let requests ask for the dial, which shows how active the circuit is at each "
+            "token. This is the default, except with --always-on."
+        ),
     ] = None,
     always_on: Annotated[
-        bool, typer.Option("--always-on", help="Put the circuit in the weights, for every request.")
+        bool,
+        typer.Option(
+            "--always-on", help="Write the circuit into the weights. No request can turn it off."
+        ),
     ] = False,
     other_weights: OtherWeights = False,
     trust_remote_code: TrustRemoteCode = False,
@@ -46,7 +59,7 @@ def serve(
         bool, typer.Option("--print", help="Print the `vllm serve` command, and start nothing.")
     ] = False,
 ) -> None:
-    """Start vLLM's OpenAI server with steering on."""
+    """Start vLLM's OpenAI-compatible server, with a circuit, the guard or both."""
     from emdash_guard.backends.vllm import launch
     from emdash_guard.config.markers import choose_markers
     from emdash_guard.steering.steering import Steering
@@ -70,7 +83,7 @@ def serve(
     if print_only:
         print(shlex.join(command))
         return
-    # vLLM takes this process over, so signals and the exit status are its own.
+    # vLLM replaces this process, so it gets the signals and sets the exit status.
     arguments = [sys.executable, "-m", "vllm.entrypoints.cli.main", *command[1:]]
     os.execve(sys.executable, arguments, launch.NO_TELEMETRY | dict(os.environ))
 
@@ -78,10 +91,10 @@ def serve(
 def verify(
     endpoint: Annotated[str, typer.Argument(help="The server's URL, ending in /v1.")],
     api_key_env: Annotated[
-        str, typer.Option(help="The variable that holds the key.")
+        str, typer.Option(help="The environment variable that holds the server's API key.")
     ] = "OPENAI_API_KEY",
 ) -> None:
-    """Check that a running server steers as its status says."""
+    """Check that a running server really steers, by sending it test requests."""
     import asyncio
 
     from emdash_guard.backends.base import BackendSettings

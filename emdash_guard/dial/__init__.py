@@ -1,1 +1,1 @@
-"""Reading a circuit token by token: every figure that `emdash-guard inspect` shows."""
+"""The model's side of `emdash-guard inspect`: reading a circuit at each token of a response."""

@@ -1,4 +1,4 @@
-"""Changing what is done to the neurons, and turning that into a circuit file."""
+"""The edits that a user makes in the app, and the circuit that they can be saved as."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -13,18 +13,18 @@ from emdash_guard.steering.steering import UNSTEERED, Steering
 
 
 def mute(steering: Steering, entries: Collection[CircuitNeuron]) -> Steering:
-    clamps = steering.edit.clamps | {entry.neuron: entry.clamp for entry in entries}
+    clamps = dict(steering.edit.clamps) | {entry.neuron: entry.clamp for entry in entries}
     scales = {neuron: by for neuron, by in steering.edit.scales.items() if neuron not in clamps}
     return Steering.of(Edit(clamps, scales), steering.guard)
 
 
 def apply_all(steering: Steering, setup: Setup) -> Steering:
-    """Every listed neuron as its circuit file says. An added one is muted."""
+    """Edit every listed neuron as its circuit file says, and mute those that the user added."""
     return Steering.of(edit_of(setup.neurons.values()), steering.guard)
 
 
 def scale(steering: Steering, neuron: Neuron, factor: float) -> Steering:
-    """A factor of 1 restores the neuron."""
+    """Multiply one neuron by `factor`. A factor of 1 restores it."""
     clamps = {other: clamp for other, clamp in steering.edit.clamps.items() if other != neuron}
     scales = {
         other: by for other, by in {**steering.edit.scales, neuron: factor}.items() if by != 1
@@ -38,8 +38,11 @@ def next_guard(steering: Steering) -> Steering:
 
 
 def edited_circuit(setup: Setup, names: Collection[str], edits: Steering = UNSTEERED) -> Circuit:
-    """These neurons, each as it is edited or else as listed. Outdated measurements are dropped."""
-    scales = dict.fromkeys(edits.edit.clamps) | edits.edit.scales
+    """A circuit of the named neurons, with the user's edits in place of their original ones.
+
+    The dial and the evidence are kept only if the changes leave them valid.
+    """
+    scales = {**dict.fromkeys(edits.edit.clamps), **edits.edit.scales}
     neurons = tuple(
         _with_scale(entry, scales.get(entry.neuron, entry.scale))
         for name, entry in setup.neurons.items()

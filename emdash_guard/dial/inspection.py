@@ -1,4 +1,8 @@
-"""What an inspection holds, and its JSON file. Nothing here needs the model or torch."""
+"""An inspection: a response with the readings at each of its tokens, and its JSON file.
+
+A *mark* is one occurrence of the habit, such as an em dash. The *contrast* is what the model would
+write in its place, such as a comma. Nothing here needs the model or torch.
+"""
 
 import json
 from dataclasses import dataclass, replace
@@ -32,12 +36,10 @@ from emdash_guard.steering.edit import Edit
 from emdash_guard.steering.steering import UNSTEERED, Steering
 from emdash_guard.steering.vocabulary import is_whole_word
 
-# What an inspection holds, and its JSON file. None of it needs the model or torch.
-
 FORMAT = 2
 DIGITS = 5
 NEAR_MISS = 0.1
-"""A mark that was not written, though it had at least this probability."""
+"""A token is a near miss if the mark had at least this probability there but was not written."""
 _MOST_CHARACTERS = 200_000_000
 
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -57,13 +59,13 @@ class InspectOptions:
     dtype: str = "auto"
     trust_remote_code: bool = False
     marker: Marker | None = None
-    """The one to follow, in place of the circuit's or a test's."""
+    """The marker to follow, in place of the circuit's or a test's."""
     endpoint: str | None = None
-    """A steered server that runs the model. `model` is then only what to call it at first."""
+    """A steered server that runs the model. `model` is then only a label until it answers."""
     api_key_env: str = "OPENAI_API_KEY"
     system: str | None = None
     reasoning_effort: Effort | None = None
-    """None is the mode that the circuit was mined in, or else the model's own."""
+    """None means the mode that the circuit was mined in, or else the model's default."""
 
 
 class _Data(BaseModel):
@@ -71,7 +73,7 @@ class _Data(BaseModel):
 
 
 class Setup(_Data):
-    """The model, and the neurons that are read in it. Each neuron carries its push."""
+    """What is inspected: the model, the marker, and the neurons that are read."""
 
     model: str
     fingerprint: str
@@ -80,7 +82,7 @@ class Setup(_Data):
     contrast: str
     circuit: Circuit | None
     added: tuple[CircuitNeuron, ...] = ()
-    """Neurons from outside the circuit. They have no part in the dial."""
+    """Neurons that the user added from outside the circuit. They do not count towards the dial."""
 
     markers: dict[str, MarkerDefinition] = Field(default={}, exclude_if=lambda given: not given)
     """The marker's definition, if it is not built in."""
@@ -97,16 +99,9 @@ class Setup(_Data):
     def followed(self) -> Marker:
         return circuit_marker(self.marker, carried_markers(self.markers))
 
-    @property
-    def least_format(self) -> int:
-        """The oldest that can hold it, so that earlier releases open all that they can."""
-        return max(
-            self.circuit.least_format if self.circuit else 1, 2 - bool(self.followed.spellings)
-        )
-
     @cached_property
     def neurons(self) -> dict[str, CircuitNeuron]:
-        """By name, such as `L30 N8852`."""
+        """The circuit's neurons and the added ones, by a name such as `L30 N8852`."""
         entries = (*(self.circuit.neurons if self.circuit else ()), *self.added)
         return {str(entry.neuron): entry for entry in entries}
 
@@ -122,7 +117,7 @@ class Setup(_Data):
 
 
 class _SavedSteering(_Data):
-    """A file names its neurons, and leaves their clamps to its setup."""
+    """Edits as a file stores them. A muted neuron's clamp is stored in the setup."""
 
     muted: list[str] = []
     scales: dict[str, float] = {}
@@ -160,40 +155,45 @@ class Alternative(_Data):
 
 
 class Token(_Data):
-    """A token, and the readings that decided it: those of the position before it."""
+    """A token with the readings that decided it, which come from the position before it."""
 
     id: Annotated[int, Field(ge=0)]
     text: str
-    """The characters that it completes. The first bytes of a split character complete none."""
+    """The characters that it completes. This is empty for the first bytes of a character."""
     label: str
-    """Its own spelling, with the bytes of a split character as escapes."""
+    """Its own spelling, with escapes for the bytes of an incomplete character."""
     phase: Literal["answer", "reasoning", "markup"]
     wrote: Literal["mark", "contrast"] | None
     probability: Probability
     p_mark: Probability
-    """The model's own, ahead of the guard and of temperature. So are the other probabilities."""
+    """Like the other probabilities, this is the model's own, before the guard and temperature."""
     p_contrast: Probability
     p_mark_sampled: Probability | None = None
-    """In the distribution that it was drawn from. None for a token that was given, not drawn."""
+    """The mark's probability after the guard and the sampling settings. None for given text."""
     dial: float | None
     alternatives: tuple[Alternative, ...]
     activations: dict[str, float]
-    """Ahead of any edit to that neuron."""
+    """Each neuron's activation, before any edit to that neuron."""
 
     @property
-    def at_break(self) -> bool:
-        """Whether either mark was in play. The dial's thresholds were calibrated only there."""
+    def is_choice_point(self) -> bool:
+        """Whether the mark or its contrast was written or likely here.
+
+        The dial's thresholds were calibrated only at such tokens.
+        """
         return self.wrote is not None or self.p_mark + self.p_contrast >= NEAR_MISS
 
     @property
     def near_miss(self) -> bool:
-        # The first bytes of a mark are not a miss, and they hold no whole mark to tell by.
+        # An incomplete character may still turn out to be the mark, so it is not a miss.
         undecided = not self.text and self.phase != "markup"
         return self.wrote != "mark" and self.p_mark >= NEAR_MISS and not undecided
 
 
 @dataclass(frozen=True)
 class Contribution:
+    """How much one neuron favours the mark at one token."""
+
     entry: CircuitNeuron
     activation: float
 
@@ -207,21 +207,22 @@ class Contribution:
 
     @property
     def value(self) -> float:
-        """The direct pull towards the mark, beyond the neuron's usual pull at the contrast.
+        """The neuron's push, times how far its activation is from its usual one at the contrast.
 
-        A brake that lets go therefore counts for the mark. With no such constant, it is from zero.
+        So a brake that stops firing counts in favour of the mark. If the usual activation is
+        unknown, it is taken to be zero.
         """
         return (self.activation - (self.entry.at_contrast or 0.0)) * self.push
 
     @property
     def is_brake(self) -> bool:
-        """Whether it works against the mark when it fires. Gated neurons can fire negatively."""
+        """Whether its firing makes the mark less likely. A gated neuron can fire negatively."""
         means = [mean for mean in (self.entry.at_mark, self.entry.at_contrast) if mean]
         return max(means, key=abs, default=self.activation) * self.push < 0
 
 
 def contributions(setup: Setup, token: Token) -> list[Contribution]:
-    """The strongest first."""
+    """Each neuron's contribution at this token, the strongest first."""
     found = [
         Contribution(entry, token.activations[name])
         for name, entry in setup.neurons.items()
@@ -230,13 +231,13 @@ def contributions(setup: Setup, token: Token) -> list[Contribution]:
     return sorted(found, key=lambda row: -abs(row.value))
 
 
-class ReadPassage(_Data):
-    """A response. Every one of its tokens was read under the same edits."""
+class InspectedPassage(_Data):
+    """A request and its response. All the tokens were read under the same edits."""
 
     request: Request
     edits: _Steering = UNSTEERED
     instruction: str | None = None
-    """What a test appended to the prompt."""
+    """The instruction that a gate test added to the prompt, if there was one."""
     tokens: list[Token] = []
 
     @property
@@ -248,7 +249,7 @@ class ReadPassage(_Data):
         return "".join(token.text for token in self.tokens if token.phase == "answer")
 
 
-class Instructed(_Data):
+class InstructionResult(_Data):
     """The readings at one position, with another instruction in the prompt."""
 
     name: str
@@ -262,21 +263,21 @@ class InstructionComparison(_Data):
     """One half-written sentence, under several instructions."""
 
     written: str
-    rows: list[Instructed] = []
+    rows: list[InstructionResult] = []
 
 
 class Inspection(_Data):
-    format: int = 1
+    format: int = FORMAT
     setup: Setup
     edits: _Steering = UNSTEERED
-    """What the next response will be generated under."""
-    passage: ReadPassage | None = None
-    before: ReadPassage | None = None
+    """The edits that will apply to the next response."""
+    passage: InspectedPassage | None = None
+    before: InspectedPassage | None = None
     """The response that `passage` was regenerated from."""
     comparison: InstructionComparison | None = None
 
     @property
-    def passages(self) -> list[ReadPassage]:
+    def passages(self) -> list[InspectedPassage]:
         return [passage for passage in (self.before, self.passage) if passage]
 
     @model_validator(mode="after")
@@ -288,10 +289,8 @@ class Inspection(_Data):
 
 
 def as_json(inspection: Inspection) -> str:
-    """In ASCII, so that a model's control characters are inert when it is printed."""
-    return json.dumps(
-        inspection.model_dump(mode="json") | {"format": inspection.setup.least_format}
-    )
+    """The JSON is ASCII, so that a model's control characters cannot act on a terminal."""
+    return json.dumps(inspection.model_dump(mode="json"))
 
 
 def save_inspection(inspection: Inspection, path: Path) -> None:
@@ -309,16 +308,18 @@ def load_inspection(path: Path) -> Inspection:
         raise InputError(f"{path} has inspection format {version}. Upgrade emdash-guard.")
     try:
         setup = Inspection.model_validate({"setup": stored["setup"]}).setup
-        return Inspection.model_validate(stored, context=setup.neurons)
+        return Inspection.model_validate(_migrated(stored), context=setup.neurons)
     except ValidationError as error:
         raise InputError(f"{path} is damaged at {first_problem(error)}.") from error
 
 
-# Which tokens of a response decide its marks. It needs neither the model nor torch.
+def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 only added optional keys, so a file of format 1 needs just the new number."""
+    return stored | {"format": FORMAT} if stored.get("format") == 1 else stored
 
 
 class MarkFinder:
-    """Follows the tokens of one response, in their order."""
+    """Finds which tokens of one response are marks. Add the tokens in order."""
 
     def __init__(self, setup: Setup) -> None:
         self._marker = setup.followed
@@ -326,10 +327,10 @@ class MarkFinder:
             () if setup.contrast == ANY_TOKEN else token_marker(setup.contrast).spellings
         )
         self._answer: list[tuple[Token, float]] = []
-        """Each token of the answer, and the probability there of the tokens that are marks."""
+        """Each token of the answer, with the probability that one whole token was the mark."""
 
     def add(self, *tokens: Token) -> None:
-        """A word or a construction shows only when it is complete, so earlier tokens may change."""
+        """Set `wrote` on these tokens. Earlier ones can change too, when a phrase is completed."""
         for token in tokens:
             token.wrote = self._wrote(token.text)
         self._answer += [(token, token.p_mark) for token in tokens if token.phase == "answer"]
@@ -347,14 +348,14 @@ class MarkFinder:
         return "mark" if mark else "contrast" if contrast else None
 
 
-# The instructions under which a half-written sentence is replayed.
+# The app can replay a half-written sentence with one of these instructions added to the prompt.
 
 PLAIN_STYLE = "Keep the prose plain and the punctuation simple."
 _WORDS_NAMED = 12
 
 
-def instructions(passage: ReadPassage, marker: Marker, own: str = "") -> dict[str, str]:
-    """By name. The one that a test gave is among them, if it is not a standard one."""
+def instructions(passage: InspectedPassage, marker: Marker, own: str = "") -> dict[str, str]:
+    """The instructions to replay under, by name, with a test's and the user's own if given."""
     named = {
         "no instruction": "",
         "prohibition": _prohibition(marker),
@@ -365,14 +366,14 @@ def instructions(passage: ReadPassage, marker: Marker, own: str = "") -> dict[st
     return named | ({"your own": own.strip()} if own.strip() else {})
 
 
-def instructed(passage: ReadPassage, marker: Marker, instruction: str) -> Request:
-    """The passage's request, with this instruction in place of any known one that it ends with."""
+def instructed(passage: InspectedPassage, marker: Marker, instruction: str) -> Request:
+    """The passage's request with this instruction, which replaces a known one at its end."""
     request = passage.request
     prompt = request.prompt
     for known in filter(None, instructions(passage, marker).values()):
         if prompt.endswith(known):
             prompt = prompt.removesuffix(known).rstrip() or prompt
-    # Text to continue has to come last. A chat takes the instruction where a suite puts it.
+    # A raw prompt is continued, so it comes last. In a chat the instruction does, as in a suite.
     parts = (instruction, prompt) if request.format == "raw" else (prompt, instruction)
     turn = "\n\n".join(filter(None, parts))
     return replace(request, messages=with_last_user_turn(request.messages, turn))

@@ -1,4 +1,4 @@
-"""Running the model for an inspection. Its hooks are on the model, so make one call at a time."""
+"""Running a local model for an inspection."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,15 +11,21 @@ from torch import Tensor
 from emdash_guard.config.markers import definitions_of
 from emdash_guard.dial.inspection import (
     Contribution,
+    InspectedPassage,
     InspectOptions,
-    Instructed,
+    InstructionResult,
     MarkFinder,
-    ReadPassage,
     Setup,
     Token,
     instructed,
 )
-from emdash_guard.dial.readings import Describer, Figures, as_probability, figure_rows, rounded
+from emdash_guard.dial.readings import (
+    TokenDescriber,
+    TokenProbabilities,
+    as_probability,
+    probability_rows,
+    rounded,
+)
 from emdash_guard.errors import BackendError, InputError
 from emdash_guard.markers.built_in import usual_contrast
 from emdash_guard.markers.marker import Marker
@@ -40,35 +46,37 @@ from emdash_guard.steering.decoding import Together, guarding
 from emdash_guard.steering.hooks import Reader, dial_reading
 from emdash_guard.steering.steering import UNSTEERED, Steering
 
-# From a local model's logits and activations to the readings of the token that they decided.
 
-
-class Meter:
-    """Reads the tokens of one response, in their order."""
+class TokenReader:
+    """Turns logits and activations into a `Token`. Give it the tokens of one response in order."""
 
     def __init__(self, choice: MarkChoice, setup: Setup, reader: Reader | None) -> None:
         studied = choice.studied
         self._setup, self._reader = setup, reader
-        self._describer = Describer(studied.vocabulary, studied.loaded.tokenizer, [*setup.neurons])
+        self._describer = TokenDescriber(
+            studied.vocabulary, studied.loaded.tokenizer, [*setup.neurons]
+        )
         self.mark_tokens, self._contrasts = (
             torch.tensor(ids).long() for ids in (choice.mark_tokens, choice.contrast_tokens)
         )
         self.marks = MarkFinder(setup)
 
     def activations(self) -> Tensor:
-        """Of the latest forward pass, [positions, neurons]."""
+        """The activations of the latest forward pass, as [positions, neurons]."""
         return self._reader.activations()[0].cpu() if self._reader else torch.empty(1, 0)
 
     def measure(self, logits: Tensor, activations: Tensor, token: int, phase: Phase) -> Token:
-        """Whether it is a mark is for `marks` to say."""
+        """The token with its readings. `marks.add` decides afterwards whether it is a mark."""
         probabilities = logits.float().softmax(-1).cpu()
         if not (probabilities.isfinite().all() and activations.isfinite().all()):
-            raise BackendError("The model's figures are NaN or infinite. Try a wider dtype.")
+            raise BackendError("The model's output is NaN or infinite. Try --dtype float32.")
         written = torch.tensor([token])
-        [row] = figure_rows(probabilities[None], written, self.mark_tokens, self._contrasts)
+        [row] = probability_rows(probabilities[None], written, self.mark_tokens, self._contrasts)
         return Token(
-            **self._describer.briefly(token, phase, self._dial(activations)),
-            **self._describer.in_full(token, Figures.of(row.tolist()), activations.tolist()),
+            **self._describer.brief_fields(token, phase, self._dial(activations)),
+            **self._describer.full_fields(
+                token, TokenProbabilities.of(row.tolist()), activations.tolist()
+            ),
             wrote=None,
         )
 
@@ -79,11 +87,11 @@ class Meter:
         return dial_reading(circuit, activations[: len(circuit.neurons)]).item()
 
 
-class Streaming(Observer):
-    """Hands over each token of a single row as it is drawn. Put it ahead of the guard."""
+class TokenStreamer(Observer):
+    """Emits each token of one sequence as it is sampled. It must come before the guard."""
 
-    def __init__(self, meter: Meter, emit: Callable[[list[Token]], None]) -> None:
-        self._meter, self._emit = meter, emit
+    def __init__(self, reader: TokenReader, emit: Callable[[list[Token]], None]) -> None:
+        self._reader, self._emit = reader, emit
         self._own = torch.empty(0)
 
     def rewrite(self, logits: Tensor, rows: Sequence[DecodingSequence]) -> Tensor:
@@ -93,19 +101,17 @@ class Streaming(Observer):
     def observe(
         self, probabilities: Tensor, tokens: Sequence[int], rows: Sequence[DecodingSequence]
     ) -> None:
-        meter = self._meter
-        token = meter.measure(self._own, meter.activations()[-1], tokens[0], rows[0].phase)
+        reader = self._reader
+        token = reader.measure(self._own, reader.activations()[-1], tokens[0], rows[0].phase)
         token.p_mark_sampled = as_probability(
-            probabilities[0].cpu()[meter.mark_tokens].sum().item()
+            probabilities[0].cpu()[reader.mark_tokens].sum().item()
         )
-        meter.marks.add(token)
+        reader.marks.add(token)
         self._emit([token])
 
 
-# Running the model for an inspection. Its hooks are on the model, so make one call at a time.
-
 Emit = Callable[[list[Token]], None]
-"""Gets tokens as soon as they are read. To cancel, it raises."""
+"""A callback that gets tokens as soon as they are read. It can raise to cancel the work."""
 
 MOST_TOKENS = 20_000
 _TOKENS_A_PASS = 64
@@ -113,7 +119,9 @@ _MOST_CHARACTERS_A_TOKEN = 50
 
 
 class Inspector:
-    usual_edits = UNSTEERED
+    """It puts hooks on the model while it works, so make only one call at a time."""
+
+    default_edits = UNSTEERED
 
     def __init__(self, choice: MarkChoice, options: InspectOptions) -> None:
         self._choice, self._studied, self._options = choice, choice.studied, options
@@ -122,7 +130,7 @@ class Inspector:
         self.setup = self._first_setup()
 
     def for_test(self, marker: Marker) -> "Inspector":
-        """One that follows a test's marker. A dash's dial also serves a test of all dashes."""
+        """An inspector for a test's marker. The em dash's dial is kept for a test of all dashes."""
         circuit, now = self._options.circuit, self._choice.marker
         contrast = usual_contrast(marker)
         if circuit:
@@ -137,7 +145,7 @@ class Inspector:
         return Inspector(MarkChoice(studied, marker, contrast), self._options)
 
     def request(self, prompt: str) -> Request:
-        """With the system prompt and the reasoning that the circuit was mined under."""
+        """A request with the system prompt and reasoning mode that the circuit was mined with."""
         options, circuit = self._options, self._options.circuit
         generation = GenerationSettings.of(circuit) if circuit else GenerationSettings()
         generation = generation.but(
@@ -165,37 +173,43 @@ class Inspector:
                     return list(tokens)
         raise InputError(f"This text is too long: there is room for {room:,} tokens of it.")
 
-    def read(self, setup: Setup, passage: ReadPassage, tokens: Sequence[int], emit: Emit) -> None:
+    def read(
+        self, setup: Setup, passage: InspectedPassage, tokens: Sequence[int], emit: Emit
+    ) -> None:
         """Read given tokens as the response to the passage's request, under its edits."""
-        with self._metered(setup, passage.edits) as meter:
+        with self._token_reader(setup, passage.edits) as reader:
             # The reasoning is given, so no budget may close it part way.
             request = replace(passage.request, reasoning_tokens=len(tokens) + 1)
-            self._read(meter, self._studied.decoder.begin(request), tokens, emit)
+            self._read(reader, self._studied.decoder.begin(request), tokens, emit)
 
-    def generate(self, setup: Setup, passage: ReadPassage, kept: Sequence[int], emit: Emit) -> None:
-        """Read the `kept` tokens, and generate the rest. Each position keeps its random number."""
+    def generate(
+        self, setup: Setup, passage: InspectedPassage, kept: Sequence[int], emit: Emit
+    ) -> None:
+        """Read the `kept` tokens and generate the rest, with the same random numbers as before."""
         request, mode = passage.request, passage.edits.guard
         if len(kept) >= request.max_tokens:
             request = replace(request, max_tokens=len(kept) + request.max_tokens)
         if mode and mode not in self._guards:
             self._guards[mode] = guarding(self._studied.loaded, mode, bare=True)
         row = self._studied.decoder.begin(request)
-        with self._metered(setup, passage.edits) as meter:
-            self._read(meter, row, kept, emit)
+        with self._token_reader(setup, passage.edits) as reader:
+            self._read(reader, row, kept, emit)
             guard = [self._guards[mode]()] if mode else []
-            self._studied.decoder.resume(row, Together([Streaming(meter, emit), *guard]))
+            self._studied.decoder.resume(row, Together([TokenStreamer(reader, emit), *guard]))
 
     @torch.inference_mode()
     def replay(
-        self, setup: Setup, passage: ReadPassage, position: int, name: str, instruction: str
-    ) -> Instructed:
-        """The decision on one token, had the prompt ended with this instruction."""
+        self, setup: Setup, passage: InspectedPassage, position: int, name: str, instruction: str
+    ) -> InstructionResult:
+        """The readings at one token, as they would be if the prompt ended with this instruction."""
         row = self._studied.decoder.begin(instructed(passage, setup.followed, instruction))
         *written, token = passage.ids[: position + 1]
-        with self._metered(setup, passage.edits) as meter:
-            logits = ModelRunner(self._studied.loaded.model).prefill([self._fitting(row, written)])
-            read = meter.measure(logits[0], meter.activations()[-1], token, row.phase)
-        return Instructed(
+        with self._token_reader(setup, passage.edits) as reader:
+            logits = ModelRunner(self._studied.loaded.model).prefill(
+                [self._within_context(row, written)]
+            )
+            read = reader.measure(logits[0], reader.activations()[-1], token, row.phase)
+        return InstructionResult(
             name=name,
             instruction=instruction,
             dial=read.dial,
@@ -203,16 +217,18 @@ class Inspector:
             likeliest=read.alternatives[0].label,
         )
 
-    def outsiders(
-        self, setup: Setup, passage: ReadPassage, position: int, count: int = 20
+    def other_neurons(
+        self, setup: Setup, passage: InspectedPassage, position: int, count: int = 20
     ) -> list[Contribution]:
-        """The neurons not yet read that pull hardest on one token, by activation x push."""
+        """The unlisted neurons with the largest activation times push at one token."""
         studied, shape = self._studied, setup.shape
-        tokens = self._fitting(studied.decoder.begin(passage.request), passage.ids[:position])
-        with self._metered(setup, passage.edits):
+        tokens = self._within_context(
+            studied.decoder.begin(passage.request), passage.ids[:position]
+        )
+        with self._token_reader(setup, passage.edits):
             activations = mean_activations(studied, [Excerpt(tokens, [len(tokens) - 1])])
         if not self._choice.mark_tokens:
-            # No token is the mark by itself, so the pull is towards the one that was written.
+            # No single token is the mark, so measure the push towards the token that was written.
             self._push = self._choice.push_towards([passage.ids[position]])
         strength = (activations * self._push).abs()
         best = strength.topk(min(count + len(setup.neurons), len(strength))).indices.tolist()
@@ -222,43 +238,50 @@ class Inspector:
         return [found for found in ranked if found.name not in setup.neurons][:count]
 
     @torch.inference_mode()
-    def activations(self, setup: Setup, passage: ReadPassage, name: str) -> list[float]:
+    def activations(self, setup: Setup, passage: InspectedPassage, name: str) -> list[float]:
         """One neuron's activation at each token, for a neuron added after they were read."""
         row = self._studied.decoder.begin(passage.request)
-        with self._metered(setup, passage.edits) as meter:
-            ModelRunner(self._studied.loaded.model).prefill([self._fitting(row, passage.ids[:-1])])
-            values = meter.activations()[len(row.prompt.tokens) - 1 :]
+        with self._token_reader(setup, passage.edits) as reader:
+            ModelRunner(self._studied.loaded.model).prefill(
+                [self._within_context(row, passage.ids[:-1])]
+            )
+            values = reader.activations()[len(row.prompt.tokens) - 1 :]
         return rounded(values[: len(passage.tokens), list(setup.neurons).index(name)].tolist())
 
     @torch.inference_mode()
-    def _read(self, meter: Meter, row: DecodingSequence, tokens: Sequence[int], emit: Emit) -> None:
-        """A few tokens at a time, since all their logits at once can take gigabytes."""
+    def _read(
+        self, reader: TokenReader, row: DecodingSequence, tokens: Sequence[int], emit: Emit
+    ) -> None:
+        """Read a few tokens at a time, since the logits of all of them can take gigabytes."""
         if not tokens:
             return
-        fed, runner = self._fitting(row, tokens[:-1]), ModelRunner(self._studied.loaded.model)
+        fed, runner = (
+            self._within_context(row, tokens[:-1]),
+            ModelRunner(self._studied.loaded.model),
+        )
         start = len(row.prompt.tokens)
         logits, done = runner.prefill([fed[:start]]), 0
         while True:
             read = []
-            activations = meter.activations()[-len(logits) :].expand(len(logits), -1)
+            activations = reader.activations()[-len(logits) :].expand(len(logits), -1)
             for figures in zip(logits, activations, tokens[done:], strict=False):
-                read.append(meter.measure(*figures, row.phase))
+                read.append(reader.measure(*figures, row.phase))
                 row.keep(read[-1].id)
-            meter.marks.add(*read)
+            reader.marks.add(*read)
             emit(read)
             done += len(read)
             if done == len(tokens):
                 return
             logits = runner.extend(fed[start + done - 1 :][:_TOKENS_A_PASS])
 
-    def _fitting(self, row: DecodingSequence, written: Sequence[int]) -> tuple[int, ...]:
+    def _within_context(self, row: DecodingSequence, written: Sequence[int]) -> tuple[int, ...]:
         loaded, tokens = self._studied.loaded, (*row.prompt.tokens, *written)
         if loaded.context and len(tokens) > loaded.context:
             raise InputError(f"That is more than the model's context of {loaded.context:,} tokens.")
         return tokens
 
     @contextmanager
-    def _metered(self, setup: Setup, steering: Steering) -> Iterator[Meter]:
+    def _token_reader(self, setup: Setup, steering: Steering) -> Iterator[TokenReader]:
         studied, entries = self._studied, setup.neurons
         with ExitStack() as hooks:
             neurons = [entry.neuron for entry in entries.values()]
@@ -266,7 +289,7 @@ class Inspector:
             if steering.edit:
                 self._require_steerable(setup)
                 hooks.enter_context(steering.edit.applied(studied.layout))
-            yield Meter(self._choice, setup, reader)
+            yield TokenReader(self._choice, setup, reader)
 
     def _require_steerable(self, setup: Setup) -> None:
         if setup.circuit and not self._options.other_weights:
@@ -282,7 +305,7 @@ class Inspector:
                 else entry
                 for entry in circuit.neurons
             )
-            # With consent, the circuit that gets saved is one for these weights.
+            # With --other-weights, a circuit that the user saves belongs to these weights.
             weights = {"model": options.model, "fingerprint": studied.loaded.fingerprint}
             adopted = weights if options.other_weights else {}
             circuit = circuit.model_copy(update={"neurons": neurons, **adopted})

@@ -1,4 +1,4 @@
-"""What `inspect` opens, and getting a model ready for it."""
+"""Opening what `inspect` was given: a saved inspection, a text or a run, and then the model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,18 +20,18 @@ from emdash_guard.records.responses import RESPONSES_FILE, RUN_FILE
 if TYPE_CHECKING:
     from emdash_guard.dial.inspector import Inspector
 
-# What `inspect` opens: a saved inspection, a text, or a run's responses, test by test.
-
 
 @dataclass(frozen=True)
-class Recorded:
+class RunResponse:
+    """One response from a gate run."""
+
     request: Request
     answer: str
     instruction: str | None
     fingerprint: str | None
-    """Of the weights that wrote it, where the backend knew them."""
+    """The fingerprint of the weights that wrote it, if the backend knew it."""
     marker: Marker | None = None
-    """The test's. A run of the first release did not keep its own markers' definitions."""
+    """The test's marker. It is None if the run did not store the marker's definition."""
     model: str = "another model"
     reasoning: str = ""
 
@@ -40,7 +40,7 @@ class Recorded:
 class RunTest:
     name: str
     passed: bool
-    responses: list[Recorded]
+    responses: list[RunResponse]
     """The test's worst examples come first."""
 
 
@@ -87,7 +87,7 @@ def _test(opened: OpenedRun, key: str, reasoning: dict[tuple[str, str], str]) ->
     instructions = [group.instruction for group in result.groups if group.instruction]
     weights = run.backend.get("fingerprint")
     responses = [
-        Recorded(
+        RunResponse(
             request,
             answer,
             next(filter(request.prompt.endswith, instructions), None),
@@ -103,11 +103,9 @@ def _test(opened: OpenedRun, key: str, reasoning: dict[tuple[str, str], str]) ->
     return RunTest(f"{result.test}[{result.decoding}]", result.passed, responses)
 
 
-# Getting an inspector ready, in steps that can be shown. torch is imported by the first.
-
-
 def steps(options: InspectOptions) -> tuple[str, ...]:
-    local = ("Finding its files", "Importing torch", "Loading the weights", "Measuring each push")
+    """The steps of `load_inspector`, as the progress bar names them."""
+    local = ("Finding its files", "Importing torch", "Loading the weights", "Measuring the neurons")
     return ("Asking the server for its circuit",) if options.endpoint else local
 
 
@@ -120,7 +118,7 @@ def require_local(inspector: "Inspector | RemoteInspector", what: str) -> "Inspe
 def load_inspector(
     options: InspectOptions, begun: Callable[[int], None] = lambda _: None
 ) -> "Inspector | RemoteInspector":
-    """`begun` gets the number of each of its `steps` as it starts."""
+    """Load the model, or connect to its server. `begun` is called with each step's number."""
     begun(0)
     if options.endpoint:
         return RemoteInspector(options)

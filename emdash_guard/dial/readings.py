@@ -1,4 +1,4 @@
-"""From a position's logits to what the dial shows of its token."""
+"""Turning logits into the fields that the dial shows for a token, locally and in a server."""
 
 import codecs
 from collections.abc import Sequence
@@ -11,42 +11,42 @@ from emdash_guard.dial.inspection import DIGITS
 from emdash_guard.model.phases import Phase
 from emdash_guard.steering.vocabulary import Vocabulary
 
-# What the dial shows of a position's logits, as one row of numbers that can leave a device.
-
 ALTERNATIVES = 8
 
 
-class Figures(NamedTuple):
+class TokenProbabilities(NamedTuple):
     probability: float
     p_mark: float
     p_contrast: float
     alternatives: list[tuple[int, float]]
 
     @classmethod
-    def of(cls, row: Sequence[float]) -> "Figures":
+    def of(cls, row: Sequence[float]) -> "TokenProbabilities":
         tokens, chances = row[3 : 3 + ALTERNATIVES], row[3 + ALTERNATIVES :]
         return cls(row[0], row[1], row[2], list(zip(map(int, tokens), chances, strict=True)))
 
 
-def figure_rows(probabilities: Tensor, written: Tensor, marks: Tensor, contrasts: Tensor) -> Tensor:
-    """A row for `Figures.of` for each row of float32 `probabilities`, which holds any token id."""
+def probability_rows(
+    probabilities: Tensor, written: Tensor, marks: Tensor, contrasts: Tensor
+) -> Tensor:
+    """For each position, one row of numbers that `TokenProbabilities.of` can unpack.
+
+    A single tensor is cheap to copy off a device. It is float32, which holds any token id exactly.
+    """
     best = probabilities.topk(ALTERNATIVES)
     sums = [probabilities.index_select(1, ids).sum(1, keepdim=True) for ids in (marks, contrasts)]
     own = probabilities.gather(1, written.long().view(-1, 1))
     return torch.cat([own, *sums, best.indices.float(), best.values], 1)
 
 
-# From a token and its numbers to what a reader is shown, in the app or by a server.
-
-
-class Describer:
-    """Gives the fields of a `Token`, for the tokens of one response in their order."""
+class TokenDescriber:
+    """Builds the fields of a `Token`. Give it the tokens of one response in order."""
 
     def __init__(self, vocabulary: Vocabulary, tokenizer: Any, neurons: Sequence[str]) -> None:
         self._vocabulary, self._tokenizer, self._neurons = vocabulary, tokenizer, neurons
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def briefly(self, token: int, phase: Phase, dial: float | None) -> dict[str, Any]:
+    def brief_fields(self, token: int, phase: Phase, dial: float | None) -> dict[str, Any]:
         spelling = self._vocabulary.spelling(token)
         markup = not spelling or phase is Phase.MARKUP
         return {
@@ -56,8 +56,10 @@ class Describer:
             "dial": None if dial is None else round(dial, DIGITS),
         }
 
-    def in_full(self, token: int, figures: Figures, activations: Sequence[float]) -> dict[str, Any]:
-        """The rest of them."""
+    def full_fields(
+        self, token: int, figures: TokenProbabilities, activations: Sequence[float]
+    ) -> dict[str, Any]:
+        """The fields that `brief_fields` leaves out."""
         return {
             "label": self._label(token),
             "probability": as_probability(figures.probability),

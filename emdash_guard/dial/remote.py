@@ -1,4 +1,4 @@
-"""Inspecting a model that a steered server runs. It needs no weights, no tokenizer and no torch."""
+"""Inspecting a model on a steered server. This needs no weights, tokenizer or torch."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from emdash_guard.backends.endpoint.steering import served_dial
 from emdash_guard.backends.vllm.steering import CIRCUIT_KEY, DIAL_KEY, GUARD_KEY, READINGS_KEY
 from emdash_guard.config.problems import first_problem
 from emdash_guard.dial import editing
-from emdash_guard.dial.inspection import InspectOptions, MarkFinder, ReadPassage, Setup, Token
+from emdash_guard.dial.inspection import InspectedPassage, InspectOptions, MarkFinder, Setup, Token
 from emdash_guard.errors import InputError
 from emdash_guard.model.request import Request
 from emdash_guard.records.prompts import Message
@@ -31,7 +31,7 @@ class RemoteInspector:
             "", endpoint=options.endpoint, api_key_env=options.api_key_env
         )
         self._address = read_address(self._settings)
-        self.setup, self.usual_edits = asyncio.run(self._describe())
+        self.setup, self.default_edits = asyncio.run(self._describe())
 
     def request(self, prompt: str) -> Request:
         options = self._options
@@ -42,11 +42,11 @@ class RemoteInspector:
     def generate(
         self,
         setup: Setup,
-        passage: ReadPassage,
+        passage: InspectedPassage,
         kept: Sequence[int],
         emit: Callable[[list[Token]], None],
     ) -> None:
-        """From the start, whatever is `kept`. The seed keeps the text until an edit changes it."""
+        """Generate from the start and ignore `kept`. The same seed gives the same unedited text."""
         request, edits = passage.request, passage.edits
         whole = editing.apply_all(UNSTEERED, setup)
         if edits.edit and edits.edit != whole.edit:
@@ -102,6 +102,6 @@ class RemoteInspector:
 
 
 def _token(reading: dict[str, Any]) -> Token:
-    """A later release's server may say more."""
+    """Unknown keys are ignored, because a server of a later release may send more."""
     known = {key: value for key, value in reading.items() if key in Token.model_fields}
     return Token.model_validate(known | {"wrote": None})

@@ -6,35 +6,34 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from emdash_guard.backends.vllm.launch import LOAD_FORMAT, PROCESSOR, SCHEDULER, WORKER_EXTENSION
-from emdash_guard.backends.vllm.steering import from_config
+from emdash_guard.backends.vllm.steering import PRINT_AGAIN, from_config
 from emdash_guard.errors import SteeringError
 from emdash_guard.steering.steering import Steering
 from emdash_guard.steering.vocabulary import Vocabulary, read_vocabulary
 
-# Engine options under which steering would be wrong, or partly missing.
-
 _MOVES_TOKENS = "it moves tokens within a batch"
-_SKIPS_THE_MUTE = "it skips the mute. Use --always-on, without --dial"
-_REWINDS = "the guard takes tokens back"
+_BYPASSES_THE_CIRCUIT = "it bypasses the circuit. Use --always-on, without --dial"
+_REWINDS = "the guard has to take tokens back"
 _REPLACES_WEIGHTS = "it replaces the weights that the circuit was fitted to"
 
 
 def checked_steering(config: Any, *, rust_front_end: bool = False) -> Steering:
-    """The steering in vLLM's configuration. Raises unless the engine can apply all of it."""
+    """The steering in vLLM's configuration. Raises if any option would keep part of it off."""
     steering = from_config(config.additional_config)
     if missing := _missing_flags(config, steering):
         raise SteeringError(
-            f"Steering also needs {' and '.join(missing)}. "
-            "`emdash-guard serve --print` writes the whole command."
+            f"This command cannot steer, because it lacks {' and '.join(missing)}. {PRINT_AGAIN}"
         )
     conflicts = _conflicts(config)
     conflicts.append((rust_front_end, "the Rust front end", "it skips the check of each request"))
     if steering.circuit:
         conflicts += _circuit_conflicts(config)
     if steering.circuit and (steering.dial or not steering.always_on):
-        conflicts.append((config.kernel_config.monokernel, "--monokernel", _SKIPS_THE_MUTE))
+        conflicts.append((config.kernel_config.monokernel, "--monokernel", _BYPASSES_THE_CIRCUIT))
     if steering.words:
-        conflicts.append((config.kv_transfer_config, "words and a KV connector", _REWINDS))
+        conflicts.append(
+            (config.kv_transfer_config, "both guarded words and a KV connector", _REWINDS)
+        )
     if steering.dial:
         conflicts += _dial_conflicts(config.parallel_config)
     for present, option, reason in conflicts:
@@ -43,14 +42,14 @@ def checked_steering(config: Any, *, rust_front_end: bool = False) -> Steering:
     return steering
 
 
-def has_scheduler(config: Any) -> bool:
-    """The first release's commands name none, and work without."""
+def uses_our_scheduler(config: Any) -> bool:
+    """False if the user chose another scheduler, which rules out guarded words and the dial."""
     return bool(config.scheduler_config.scheduler_cls == SCHEDULER)
 
 
 def can_rewind(config: Any) -> bool:
-    """If not, the guard for dashes does only what a bare logits processor can."""
-    return has_scheduler(config) and not config.kv_transfer_config
+    """Whether tokens can be taken back. If not, the guard can only ban them in advance."""
+    return uses_our_scheduler(config) and not config.kv_transfer_config
 
 
 def _missing_flags(config: Any, steering: Steering) -> list[str]:
@@ -61,14 +60,14 @@ def _missing_flags(config: Any, steering: Steering) -> list[str]:
         f"--logits-processors {PROCESSOR}": PROCESSOR in processors,
         f"--worker-extension-cls {WORKER_EXTENSION}": extension == WORKER_EXTENSION,
     }
-    if steering.words or steering.dial:
-        given[f"--scheduler-cls {SCHEDULER}"] = has_scheduler(config)
+    if steering.words or steering.dial or not config.scheduler_config.scheduler_cls:
+        given[f"--scheduler-cls {SCHEDULER}"] = uses_our_scheduler(config)
     return [flag for flag, present in given.items() if not present]
 
 
 def _conflicts(config: Any) -> list[tuple[Any, str, str]]:
     parallel = config.parallel_config
-    one_token = "the guard follows one token a step"
+    one_token = "the guard needs each step to produce one token"
     return [
         (config.speculative_config, "speculative decoding", one_token),
         (config.model_config.is_diffusion, "a diffusion model", one_token),
@@ -78,7 +77,7 @@ def _conflicts(config: Any) -> list[tuple[Any, str, str]]:
 
 
 def _dial_conflicts(parallel: Any) -> list[tuple[Any, str, str]]:
-    reason = "the worker that samples would not hold the readings. Add --no-dial"
+    reason = "the worker that samples would not have the activations. Add --no-dial"
     return [
         (parallel.pipeline_parallel_size > 1, "a dial and pipeline stages", reason),
         (parallel.use_sequence_parallel_moe, "a dial and sequence parallelism", reason),
@@ -95,14 +94,16 @@ def _circuit_conflicts(config: Any) -> list[tuple[Any, str, str]]:
         (parallel.use_ubatching, "micro-batching", _MOVES_TOKENS),
         (context > 1, "context parallelism", _MOVES_TOKENS),
         (config.cache_config.kv_sharing_fast_prefill, "--kv-sharing-fast-prefill", _MOVES_TOKENS),
-        (config.kv_transfer_config, "a KV connector", "it may ignore the cache salt"),
+        (
+            config.kv_transfer_config,
+            "a KV connector",
+            "it may share cached prompts between steered and unsteered requests",
+        ),
     ]
 
 
-# The served model's tokenizer and vocabulary, read once in each of an engine's processes.
-
-
 def tokens_of(vllm_config: Any) -> tuple[Any, Vocabulary]:
+    """The served model's tokenizer and vocabulary. Each process reads them only once."""
     model = vllm_config.model_config
     return _read(model.tokenizer, model.tokenizer_revision, model.trust_remote_code)
 

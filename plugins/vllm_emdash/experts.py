@@ -1,4 +1,9 @@
-"""Steering the neurons of experts, with a strength for each token."""
+"""Steering the neurons of a mixture-of-experts layer, with a strength for each token.
+
+vLLM runs the experts in one fused kernel, which leaves no place to edit an activation. So the
+circuit's few neurons are computed a second time outside the kernel, and the difference that the
+edit makes is added to the layer's output.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -14,14 +19,15 @@ from emdash_guard.model.saving import StoredNames
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import CircuitNeuron
 
-# A few expert neurons' own weights, picked out of a checkpoint's tensors as they stream by.
-
 _MXFP4_BLOCK = 32
 _FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
-class ExpertRows:
-    """Kernels repack and shard their weights after loading, so the rows are kept beforehand."""
+class ExpertWeights:
+    """Keeps a copy of the weights of the circuit's expert neurons while the checkpoint loads.
+
+    They cannot be read later, because vLLM's kernels repack and shard the weights after loading.
+    """
 
     def __init__(self, neurons: Iterable[Neuron], layout: Layout) -> None:
         self._layout, self._stored = layout, StoredNames(layout.model)
@@ -32,7 +38,7 @@ class ExpertRows:
         }
         self._kept: dict[tuple[Neuron, str, int | None], Tensor] = {}
 
-    def see(self, name: str, tensor: Tensor) -> None:
+    def collect(self, name: str, tensor: Tensor) -> None:
         if not self._groups or not (stored := self._stored.find(name)):
             return
         module, _, parameter = stored.parameter.rpartition(".")
@@ -49,7 +55,7 @@ class ExpertRows:
                 self._kept[neuron, parameter, stored.part] = rows.to("cpu", copy=True)
 
     def of(self, neuron: Neuron) -> tuple[Tensor, Tensor, Tensor]:
-        """Gate and up weights [2, hidden], their biases [2], and the direction written [hidden]."""
+        """The gate and up weights [2, hidden], their biases [2], and the down weights [hidden]."""
         mlp = self._layout.mlp_of(neuron)
         assert isinstance(mlp, Experts)
 
@@ -57,7 +63,7 @@ class ExpertRows:
             if (neuron, parameter, part) not in self._kept:
                 raise SteeringError(
                     f"Neuron {neuron} was not steered: the checkpoint has no tensor that loads "
-                    f"plainly as {self._layout.names[mlp.module]}.{parameter}."
+                    f"directly as {self._layout.names[mlp.module]}.{parameter}."
                 )
             return self._kept[neuron, parameter, part]
 
@@ -75,7 +81,7 @@ class ExpertRows:
 
 
 def _rows(mlp: Experts, parameter: str, tensor: Tensor, index: int) -> Tensor:
-    """A neuron's part of one expert's tensor."""
+    """The part of one expert's tensor that belongs to the neuron at `index`."""
     match parameter:
         case "down_proj":
             return mlp.by_neuron(tensor)[index]
@@ -87,18 +93,13 @@ def _rows(mlp: Experts, parameter: str, tensor: Tensor, index: int) -> Tensor:
 
 
 def _unpack(blocks: Tensor, scales: Tensor) -> Tensor:
-    """MXFP4: two numbers a byte, the low half first, and one power of two for each block."""
+    """Decode MXFP4. A byte holds two numbers, low half first, and a block shares one exponent."""
     magnitudes = torch.tensor(_FP4_MAGNITUDES, dtype=torch.float32)
     codes = torch.stack([blocks & 0xF, blocks >> 4], -1).flatten(-2).long()
     return torch.cat([magnitudes, -magnitudes])[codes] * (scales[..., None].float() - 127).exp2()
 
 
-# Steering expert neurons token by token.
-#
-# A fused kernel offers no place between activation and down projection. So the few neurons are
-# computed again beside it, and the change in what they write is added to the layer's output.
-
-# vLLM's kernels fix these, whatever the configuration says.
+# vLLM's kernels always use these values, whatever the model's configuration says.
 _SWIGLU_ALPHA, _SWIGLU_LIMIT = 1.702, 7.0
 
 
@@ -116,7 +117,7 @@ _TOP_K_ROUTERS = ("FusedTopKRouter", "AiterSharedRoutedFusedMoERouter", "CPURout
 
 
 class ExpertMute(nn.Module):
-    """Gives what to add to the output of experts that are routed by a softmax's top few."""
+    """Computes the correction to a layer's output, for experts routed by softmax and top-k."""
 
     weights: Tensor
     biases: Tensor
@@ -131,7 +132,7 @@ class ExpertMute(nn.Module):
     def __init__(
         self,
         entries: Sequence[CircuitNeuron],
-        rows: ExpertRows,
+        rows: ExpertWeights,
         strengths: Tensor,
         activation: str,
         routed: int,
@@ -182,11 +183,11 @@ class ExpertMute(nn.Module):
         return weights[:, self.experts]
 
 
-def require_plain(runner: Any) -> None:
-    """Raise unless `ExpertMute` computes what this one of vLLM's `MoERunner`s does."""
+def require_supported(runner: Any) -> None:
+    """Raise unless `ExpertMute` can reproduce what this `MoERunner` of vLLM's computes."""
     experts = runner.routed_experts
-    obstacles = {
-        "a router of their own": experts.custom_routing_function is not None,
+    unsupported = {
+        "a custom router": experts.custom_routing_function is not None,
         "grouped, biased or sigmoid routing": experts.use_grouped_topk
         or experts.e_score_correction_bias is not None
         or experts.scoring_func != "softmax",
@@ -194,18 +195,18 @@ def require_plain(runner: Any) -> None:
         "scaled or projected outputs": runner.routed_output_transform is not None
         or {runner.routed_scaling_factor, experts.routed_scaling_factor} != {1},
         "outputs that are summed later": runner.moe_config.skip_final_all_reduce,
-        "another activation": experts.activation.value not in _ACTIVATIONS
+        "an unsupported activation": experts.activation.value not in _ACTIVATIONS
         or any((experts.swiglu_limit, experts.swiglu_alpha, experts.swiglu_beta)),
         "hashed or simulated routing": type(runner.router).__name__ not in _TOP_K_ROUTERS,
-        "a runner of their own": type(runner).__name__ != "MoERunner",
+        "a custom runner": type(runner).__name__ != "MoERunner",
     }
-    for obstacle, present in obstacles.items():
+    for feature, present in unsupported.items():
         if present:
-            raise SteeringError(f"Experts with {obstacle} cannot be steered per request.")
+            raise SteeringError(f"Experts with {feature} cannot be steered per request.")
 
 
 def mute_experts(
-    runner: Any, entries: Sequence[CircuitNeuron], rows: ExpertRows, strengths: Tensor
+    runner: Any, entries: Sequence[CircuitNeuron], rows: ExpertWeights, strengths: Tensor
 ) -> ExpertMute:
     """Attach a mute to one of vLLM's `MoERunner`s. Every rank corrects the summed output."""
     from vllm.distributed import get_tp_group
@@ -230,7 +231,7 @@ def _run_muted(
     **named: Any,
 ) -> Any:
     logits = router_logits if runner.gate is None else runner.gate(hidden_states)[0]
-    # Taken first, since a kernel may overwrite its input.
+    # This comes first, because the kernel may overwrite its input.
     change = runner.emdash_mute(hidden_states, logits, *part)
     output = type(runner).forward(runner, hidden_states, router_logits, *rest, **named)
     return output[:, : change.shape[1]] + change

@@ -1,4 +1,4 @@
-"""The guard on the device."""
+"""The guard on the device: its state for each request, and the Triton kernel that applies it."""
 
 from collections.abc import Sequence
 
@@ -12,21 +12,24 @@ from torch.nn.functional import pad
 from emdash_guard.errors import SteeringError
 from emdash_guard.steering.guard.modes import MODES
 from emdash_guard.steering.guard.runner import PENALTY, Guard
-from vllm_emdash.neurons import upload
-
-# The guard's state for each of an engine's request slots, advanced on the device.
+from vllm_emdash.buffers import upload
 
 _BANS_AT_ONCE = 2048
 _HEAD = 4
+"""How many numbers come before the avoided tokens in a slot's record."""
 _FIRST_WIDTH = 64
-"""Records only ever double, since Triton compiles anew for a width that 16 does not divide."""
+"""Records grow by doubling, since Triton recompiles for a width that is no multiple of 16."""
 
 
 class GuardRows:
-    """Does what `Guard.after` and `Guard.apply` do, in one launch over the banned tokens.
+    """Does the work of `Guard.after` and `Guard.apply` for a whole batch in one kernel launch.
 
-    A slot's record holds how many tokens it was admitted with, its state after them, the state
-    whose bans hold for the next token, how many tokens to avoid there, and then those tokens.
+    vLLM keeps each running request in a numbered slot. Each slot has a record on the device, with:
+
+    0. the number of tokens that the request had when it was admitted;
+    1. the guard's state after those tokens;
+    2. the state whose bans apply to the next token, which is stricter on a retry;
+    3. the number of tokens to avoid at that position, followed by those tokens.
     """
 
     def __init__(self, guard: Guard, slots: int) -> None:
@@ -53,19 +56,20 @@ class GuardRows:
         avoided: Sequence[int] = (),
         retries: bool = False,
     ) -> None:
-        """`tokens` go past the prompt when a preempted or a rewound request comes back.
+        """Prepare a slot's record, which `flush` then copies to the device.
 
-        `avoided` and `retries` are those of its `Draft`.
+        `tokens` go past the prompt when a preempted or rewound request resumes. `avoided` and
+        `retries` come from the request's `Draft`.
         """
         guard, was_guarded = self._guard, self.guarded[slot]
         self.guarded[slot] = bool(mode or avoided)
         if not (self.guarded[slot] or was_guarded):
             return
-        state = ruling = guard.off
+        state = ban_state = guard.off
         if mode is not None:
             state = guard.start(mode, tokens[:prompt_length], tokens[prompt_length:])
-            ruling = guard.retrying(state) if retries else state
-        self._staged[slot] = [len(tokens), state, ruling, len(avoided), *avoided]
+            ban_state = guard.retrying(state) if retries else state
+        self._staged[slot] = [len(tokens), state, ban_state, len(avoided), *avoided]
 
     def flush(self) -> None:
         while self._staged:
@@ -75,9 +79,9 @@ class GuardRows:
             upload(torch.tensor(record, device="cpu"), self._admitted[slot, : len(record)])
 
     def apply(self, logits: Tensor, slots: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
-        """Change float32 `logits` in place. Each row was fed its token at its position.
+        """Guard float32 `logits` in place. Each row's last input was its token at its position.
 
-        Gives each row's highest logit among the dashes that it banned.
+        Returns the highest logit that a banned dash had in each row.
         """
         guard, highest = self._guard, logits.new_empty(len(logits))
         guard_step[(len(logits),)](
@@ -96,7 +100,7 @@ class GuardRows:
         return highest
 
     def _require_effect(self, width: int) -> None:
-        """A kernel that cannot run here should stop the start-up, not the first request."""
+        """Run the kernel once, so that a failure stops the start-up and not the first request."""
         logits = torch.zeros(1, width, device=self._device)
         zero = torch.zeros(1, dtype=torch.long, device=self._device)
         self.admit(0, MODES[0], [0], 1, retries=True)
@@ -104,10 +108,9 @@ class GuardRows:
         self.apply(logits, zero, zero, zero)
         self.admit(0, None, [], 0)
         if not (logits < 0).any():
-            raise SteeringError("The guard's kernel ran, and banned nothing.")
-
-
-# One step of the guard for one row of logits.
+            raise SteeringError(
+                "The guard does not work on this device: a trial run banned nothing."
+            )
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -135,32 +138,36 @@ def guard_step(  # type: ignore[no-untyped-def]
     ban_block: tl.constexpr,
     head: tl.constexpr,
 ):
-    """`guard_rows.GuardRows` explains the arguments."""
+    """Advance the guard by one token for one row of logits, and apply its bans there.
+
+    `admitted` holds the records that `GuardRows` describes, and `followed` holds each slot's
+    current state. The other tables are those of `Guard`.
+    """
     row = tl.program_id(0).to(tl.int64)
     logits += row * row_stride
     slot = tl.load(slots + row)
     admitted += slot * record
-    state, ruling = tl.load(admitted + 1), tl.load(admitted + 2)
+    state, ban_state = tl.load(admitted + 1), tl.load(admitted + 2)
     is_first = tl.load(positions + row) < tl.load(admitted)
     most_banned = tl.full((ban_block,), -float("inf"), tl.float32)
     if state != off:
         if is_first == 0:
             written = tl.load(token_class + tl.load(tokens + row))
             state = tl.load(next_state + tl.load(followed + slot) * classes + written).to(tl.int64)
-            ruling = state
+            ban_state = state
         place = tl.arange(0, pool_block)
         offered = tl.load(logits + tl.load(pool + place, place < pooled, 0))
         # Every thread has read the old state and logits before any is overwritten.
         tl.debug_barrier()
         tl.store(followed + slot, state)
-        shares = tl.load(log_shares + ruling * pooled + place, place < pooled, -float("inf"))
+        shares = tl.load(log_shares + ban_state * pooled + place, place < pooled, -float("inf"))
         inherited = offered + shares
-        # A comma that someone else has ruled out stays out.
+        # If another processor has banned the comma, it stays banned.
         if tl.max(tl.where(place == 0, offered, -float("inf")), 0) > -float("inf"):
             most = tl.max(inherited, 0)
             tl.store(logits + tl.load(pool), most + tl.log(tl.sum(tl.exp(inherited - most), 0)))
         tl.debug_barrier()
-        start, end = tl.load(ban_spans + 2 * ruling), tl.load(ban_spans + 2 * ruling + 1)
+        start, end = tl.load(ban_spans + 2 * ban_state), tl.load(ban_spans + 2 * ban_state + 1)
         while start < end:
             listed = start + tl.arange(0, ban_block)
             banned = logits + tl.load(bans + listed, listed < end, 0)
@@ -168,8 +175,8 @@ def guard_step(  # type: ignore[no-untyped-def]
             tl.store(banned, values - penalty, listed < end)
             most_banned = tl.maximum(most_banned, values)
             start += ban_block
-    # A dash that was taken back has been counted already.
-    tl.store(highest + row, tl.where(ruling == state, tl.max(most_banned, 0), -float("inf")))
+    # On a retry, the metrics have already counted the dash that was taken back.
+    tl.store(highest + row, tl.where(ban_state == state, tl.max(most_banned, 0), -float("inf")))
     if is_first:
         tl.debug_barrier()
         left = tl.load(admitted + 3)

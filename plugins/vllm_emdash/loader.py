@@ -1,4 +1,4 @@
-"""The load format: vLLM's own loader, with the circuit applied and the model made steerable."""
+"""The `emdash` load format: vLLM's own loader, extended to apply the circuit to the model."""
 
 from collections.abc import Iterator
 from copy import copy
@@ -13,49 +13,51 @@ from emdash_guard.errors import SteeringError
 
 
 class SteeringLoader(DefaultModelLoader):
-    """Every vLLM in the environment imports this class, so the rest is imported on use."""
+    """Every vLLM in the environment imports this class, so it imports the rest only when used."""
 
     def __init__(self, load_config: Any) -> None:
         load_config = copy(load_config)
         load_config.load_format = "safetensors"
         super().__init__(load_config)
-        self._muting: Any = None
+        self._installer: Any = None
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         from vllm_emdash.config import checked_steering
-        from vllm_emdash.neurons import NeuronEdit
+        from vllm_emdash.neurons import CircuitInstaller
         from vllm_emdash.worker import make_steerable
 
         steering = checked_steering(vllm_config, rust_front_end=envs.VLLM_USE_RUST_FRONTEND)
         if steering.circuit:
-            config = self._fitting_config(steering.circuit, model_config)
+            config = self._checked_config(steering.circuit, model_config)
             layers = range(*model_config.get_layers_start_end_indices(vllm_config.parallel_config))
-            # A dial is read ahead of the edit, which edited weights do not allow.
+            # The dial shows unedited activations, so with a dial the weights must stay unedited.
             in_weights = steering.always_on and not steering.dial
-            self._muting = NeuronEdit(steering.circuit, config, layers, always_on=in_weights)
+            self._installer = CircuitInstaller(
+                steering.circuit, config, layers, always_on=in_weights
+            )
         model = super().load_model(
             vllm_config=vllm_config, model_config=model_config, prefix=prefix
         )
-        make_steerable(model, vllm_config, steering, self._muting)
+        make_steerable(model, vllm_config, steering, self._installer)
         return model
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Tensor]]:
-        if self._muting:
-            self._muting.locate(model)
+        if self._installer:
+            self._installer.locate(model)
         for name, tensor in super().get_all_weights(model_config, model):
-            yield name, self._muting.edit(name, tensor) if self._muting else tensor
+            yield name, self._installer.edit(name, tensor) if self._installer else tensor
 
     def reload_model(self, *_: Any, **__: Any) -> None:
         raise SteeringError("A steered model's weights cannot be reloaded. Restart the server.")
 
     def _prepare_weights(self, *args: Any, **named: Any) -> Any:
-        """Without Mistral's second copy of the weights, whose tensors have other names."""
+        """Leave out Mistral's second copy of the weights, whose tensors have other names."""
         folder, files, *rest = super()._prepare_weights(*args, **named)
         own = [file for file in files if not Path(file).name.startswith("consolidated")]
         return folder, own or files, *rest
 
-    def _fitting_config(self, circuit: Any, model_config: Any) -> Any:
-        """transformers' configuration of the model, once the circuit is known to fit it."""
+    def _checked_config(self, circuit: Any, model_config: Any) -> Any:
+        """The model's transformers configuration. Raises unless the circuit fits the model."""
         from emdash_guard.model.checkpoint import Checkpoint
         from emdash_guard.model.layout import shape_of
         from emdash_guard.steering.circuit import check_steerable
@@ -69,7 +71,10 @@ class SteeringLoader(DefaultModelLoader):
 
 
 def _as_stored(folder: str) -> Any:
-    """vLLM edits its configuration, and for some families gives AutoConfig a class of its own."""
+    """The configuration as the checkpoint stores it, or None for an unknown model type.
+
+    vLLM edits its own copy, and for some families it registers its own class with AutoConfig.
+    """
     import transformers
     from transformers.models.auto.configuration_auto import (  # type: ignore[attr-defined]
         CONFIG_MAPPING_NAMES,

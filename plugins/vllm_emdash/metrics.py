@@ -1,4 +1,4 @@
-"""The habit in production, as counters on vLLM's /metrics."""
+"""Counters on vLLM's /metrics, which show how often the habit appears in production."""
 
 from collections import Counter as Counts
 from collections.abc import Sequence
@@ -11,12 +11,14 @@ from emdash_guard.markers.marker import Marker
 from emdash_guard.steering.steering import Steering
 
 _STEERING = ["circuit", "guard", "words"]
-_REQUESTS = Counter("emdash_requests", "Requests admitted, by their steering.", _STEERING[:2])
-_ANSWERS = Counter("emdash_answers", "Answers that ended.", _STEERING)
-_CHARACTERS = Counter("emdash_characters", "Characters of prose in them.", _STEERING)
-_MARKS = Counter("emdash_marks", "Marks in that prose.", ["marker", *_STEERING])
+_REQUESTS = Counter("emdash_requests", "Requests accepted, by their steering.", _STEERING[:2])
+_ANSWERS = Counter("emdash_answers", "Finished answers.", _STEERING)
+_CHARACTERS = Counter("emdash_characters", "Characters of prose in finished answers.", _STEERING)
+_MARKS = Counter("emdash_marks", "Marks in finished answers.", ["marker", *_STEERING])
 _INTERVENTIONS = Counter(
-    "emdash_interventions", "Likeliest dashes banned, and marks taken back.", ["kind", *_STEERING]
+    "emdash_interventions",
+    "Times that the guard banned the likeliest token, or took back a dash or a word.",
+    ["kind", *_STEERING],
 )
 
 

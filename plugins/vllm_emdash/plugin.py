@@ -1,10 +1,10 @@
-"""The entry point, which every vLLM in the environment runs. It only names a load format."""
+"""The entry point, which every vLLM in the environment runs. It only registers a load format."""
 
 from emdash_guard.backends.vllm.launch import LOAD_FORMAT, vllm_problem
 
 
 def register() -> None:
-    # On another release the format stays unknown, so an engine that asks for it does not start.
+    # With an unsupported vLLM the format stays unknown, so an engine that asks for it won't start.
     if vllm_problem() is None:
         from vllm.model_executor.model_loader import register_model_loader
 

@@ -1,4 +1,4 @@
-"""The guard as a logits processor. Naming it to vLLM also turns on the check of each request."""
+"""The guard as a logits processor. Importing this module also installs the `admission` hooks."""
 
 from typing import Any
 
@@ -10,12 +10,12 @@ from vllm_emdash.admission import watch_requests
 from vllm_emdash.config import can_rewind, checked_steering, tokens_of
 from vllm_emdash.guard_rows import GuardRows
 
-# The front end imports this module as it starts, and only where its class was asked for.
+# The front end imports this module as it starts, but only if the command names `GuardProcessor`.
 watch_requests()
 
 
 class GuardProcessor(LogitsProcessor):
-    """vLLM shows a processor no prompt, so the model's state admits requests to `rows`."""
+    """vLLM does not show a processor the prompt, so `worker` adds each request to `rows`."""
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         checked_steering(vllm_config)

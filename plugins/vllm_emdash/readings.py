@@ -1,4 +1,13 @@
-"""The dial's readings, on their way from a worker to the client."""
+"""The dial's readings, on their way from a worker to the client.
+
+vLLM has no place for a plugin's output, so the readings travel in four steps:
+
+1. A worker takes them on the device (`StepReadings`).
+2. They leave the device with the sampled tokens, as *notes* on the step's output (`carry_notes`).
+   The scheduler then attaches each request's notes to that request's output.
+3. The front end turns the numbers into the fields that a client sees (`ReplyTracker`).
+4. Those fields are inserted into the HTTP response (`HttpExchange`).
+"""
 
 import json
 import re
@@ -7,7 +16,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -20,30 +29,32 @@ from vllm.logger import init_logger
 from vllm.v1.outputs import ModelRunnerOutput
 
 from emdash_guard.backends.vllm.steering import READINGS_KEY
-from emdash_guard.dial.readings import Describer, Figures, figure_rows
+from emdash_guard.dial.readings import TokenDescriber, TokenProbabilities, probability_rows
 from emdash_guard.errors import EmdashError
 from emdash_guard.model.phases import ControlTokens
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.steering import Steering
+from vllm_emdash.buffers import DialReader
 from vllm_emdash.config import tokens_of
-from vllm_emdash.experts import ExpertMute
 from vllm_emdash.metrics import count_answer, counted_markers
-from vllm_emdash.neurons import DenseMute, DialRows
 
-# A worker's readings of each step, taken only when a request in it has asked for them.
+if TYPE_CHECKING:  # the front end imports this module, and does not need the model's code
+    from vllm_emdash.neurons import Mute
 
 _LEVELS = (None, "on", "full")
 
 
-class Readings:
+class StepReadings:
+    """A worker's readings of each step. They are taken only if a request in it wants them."""
+
     def __init__(
         self,
         config: Any,
         circuit: Circuit,
-        mutes: Sequence[DenseMute | ExpertMute],
+        mutes: Sequence["Mute"],
         strengths: Tensor,
     ) -> None:
-        self._dial = DialRows(circuit, mutes, strengths, tensor_model_parallel_all_reduce)
+        self._dial = DialReader(circuit, mutes, strengths, tensor_model_parallel_all_reduce)
         self._levels = np.zeros(config.scheduler_config.max_num_seqs, dtype=np.int8)
         _, vocabulary = tokens_of(config)
         marks = vocabulary.whole_marks(circuit.dial_marker())
@@ -57,15 +68,15 @@ class Readings:
     def admit(self, slot: int, level: str | None) -> None:
         self._levels[slot] = _LEVELS.index(level)
 
-    def see(self, batch: Any, logits: Tensor) -> None:
-        """Ahead of the sampler, which may change the logits in place."""
+    def keep_probabilities(self, batch: Any, logits: Tensor) -> None:
+        """Call this before the sampler runs, because the sampler may change the logits in place."""
         wanted = self._level(batch) == "full"
         self._probabilities = logits.softmax(-1, dtype=torch.float32) if wanted else None
 
     def take(self, batch: Any, sampled: Tensor) -> dict[str, Tensor]:
         taken = {"dial": self._dial.read(batch.logits_indices)} if self._level(batch) else {}
         if self._probabilities is not None:
-            taken["figures"] = figure_rows(self._probabilities, sampled, *self._columns)
+            taken["figures"] = probability_rows(self._probabilities, sampled, *self._columns)
             self._probabilities = None
         return taken
 
@@ -73,12 +84,12 @@ class Readings:
         return _LEVELS[int(self._levels[batch.idx_mapping_np].max(initial=0))]
 
 
-# What a worker notes about each sampled token, and its way to the scheduler.
-#
-# Notes leave the device with the tokens themselves, so nothing waits for them.
-
 Notes = dict[str, NDArray[np.generic]]
-"""Tables with a row for each request of the step: `stepped_in`, `dial` and `figures`."""
+"""Up to three tables, each with a row for every request of the step.
+
+`dial` has the dial and the activations, and `figures` has the probabilities. `stepped_in` says
+whether the likeliest token was a dash that the guard banned.
+"""
 TakeNotes = Callable[[Tensor], dict[str, Tensor]]
 
 _due: list[tuple[list[str], TakeNotes]] = []
@@ -89,13 +100,16 @@ class NotedOutput(ModelRunnerOutput):
 
 
 def note_step(request_ids: list[str], take: TakeNotes) -> None:
-    """Have `take` called with the tokens that this step samples."""
+    """Arrange for `take` to be called with the tokens that this step samples."""
     _due[:] = [(request_ids, take)]
 
 
 @cache
 def carry_notes() -> None:
-    """vLLM's output has no field for a plugin, so the model runner gets a class that adds one."""
+    """Make vLLM's model runner copy the notes off the device together with the sampled tokens.
+
+    The worker therefore never has to wait for the device a second time.
+    """
     from vllm.v1.worker.gpu import model_runner
 
     stock: Any = model_runner.AsyncOutput
@@ -105,7 +119,7 @@ def carry_notes() -> None:
             request_ids, take = _due.pop() if _due else (None, None)
             is_due = take is not None and request_ids is model_runner_output.req_ids
             taken = take(sampler_output.sampled_token_ids) if take and is_due else {}
-            # Queued ahead of the event that `get_output` waits for.
+            # These copies are queued before the event that `get_output` waits for.
             self._notes = {name: t.to("cpu", non_blocking=True) for name, t in taken.items()}
             super().__init__(model_runner_output, sampler_output, **rest)
 
@@ -120,14 +134,12 @@ def carry_notes() -> None:
     model_runner.AsyncOutput = NotingOutput
 
 
-# Following each reply in vLLM's front end: its readings as they come, and its marks at the end.
-
 _PROMPT_TAIL = 256
-"""Tokens enough to tell whether a response begins inside reasoning."""
+"""This many of a prompt's last tokens are enough to tell if the reply begins inside reasoning."""
 
 
-class Replies:
-    """What all the replies of one engine share."""
+class ServedModel:
+    """What the front end knows of an engine's model and steering. All its replies share this."""
 
     def __init__(self, config: Any, served: Steering) -> None:
         self.served, self.markers = served, counted_markers(served)
@@ -139,57 +151,62 @@ class Replies:
         )
 
 
-class Reply:
-    """`readings` is where its readings go."""
+class ReplyTracker:
+    """Follows one reply while it is generated.
+
+    It appends each token's reading to `readings`, and counts the finished answer in the metrics.
+    """
 
     def __init__(
         self,
-        shared: Replies,
+        model: ServedModel,
         steering: Steering,
         prompt: list[int],
         choice: int,
         readings: list[dict[str, Any]],
     ) -> None:
-        self._shared, self._steering, self._choice = shared, steering, choice
-        self._tracker = shared.controls.follow(prompt[-_PROMPT_TAIL:])
-        self._describer = Describer(shared.vocabulary, shared.tokenizer, shared.neurons)
+        self._model, self._steering, self._choice = model, steering, choice
+        self._phase_tracker = model.controls.follow(prompt[-_PROMPT_TAIL:])
+        self._describer = TokenDescriber(model.vocabulary, model.tokenizer, model.neurons)
         self._interventions = Counter[str]()
         self.readings = readings
 
     def add(self, tokens: list[int], note: dict[str, Any]) -> None:
         for token in tokens:
-            self._tracker.add(token, markup=token in self._shared.controls.ends)
+            self._phase_tracker.add(token, markup=token in self._model.controls.ends)
             if "dial" in note:
                 dial, *activations = note["dial"]
-                reading = self._describer.briefly(token, self._tracker.phases[-1], dial)
+                reading = self._describer.brief_fields(token, self._phase_tracker.phases[-1], dial)
                 if figures := note.get("figures"):
-                    reading |= self._describer.in_full(token, Figures.of(figures), activations)
+                    reading |= self._describer.full_fields(
+                        token, TokenProbabilities.of(figures), activations
+                    )
                 self.readings.append({"choice": self._choice, **reading})
         if note:
             self._interventions.update(note.get("rewinds"), dashes=note.get("dashes", 0))
 
     def end(self) -> None:
-        answer = self._tracker.split().answer
+        answer = self._phase_tracker.split().answer
         try:
-            count_answer(self._steering, answer, self._shared.markers, self._interventions)
+            count_answer(self._steering, answer, self._model.markers, self._interventions)
         except EmdashError as error:  # a pattern that ran too long must not stop the server
             init_logger("vllm.emdash").error("An answer's marks were not counted: %s", error)
 
-
-# One HTTP request, as the code that serves it sees it. No other request can reach it.
 
 _OBJECT = re.compile(rb'(?:\A|^data: )\{(?=")', re.MULTILINE)
 
 
 @dataclass
-class Exchange:
+class HttpExchange:
+    """The state of one HTTP request and its response. No other request can reach it."""
+
     is_structured: bool = False
-    """Whether the client constrained the answer. A parser may add constraints of its own."""
+    """Whether the client asked for structured output. vLLM's parsers add constraints too."""
     readings: list[dict[str, Any]] | None = field(default=None, repr=False)
-    """Those that have not been sent yet. None unless it asked for the dial."""
+    """The readings that have not been sent yet. None unless the request asked for the dial."""
 
     def adding_readings(self, send: Send) -> Send:
-        """Puts them in a reply's JSON, or in the next event of its stream."""
+        """Wrap `send`, so that the readings go into the reply's JSON or its next stream event."""
         waiting: list[Message] = []
 
         async def sending(message: Message) -> None:
@@ -198,7 +215,7 @@ class Exchange:
                     waiting.append(message)
                     return
             elif self.readings is not None and (self.readings or waiting):
-                message = {**message, "body": self._spliced(message.get("body", b""))}
+                message = {**message, "body": self._with_readings(message.get("body", b""))}
                 for start in waiting:
                     MutableHeaders(scope=start)["content-length"] = str(len(message["body"]))
                     await send(start)
@@ -207,7 +224,7 @@ class Exchange:
 
         return sending
 
-    def _spliced(self, body: bytes) -> bytes:
+    def _with_readings(self, body: bytes) -> bytes:
         if self.readings is None or not (opening := _OBJECT.search(body)):
             return body
         member = json.dumps({READINGS_KEY: {"tokens": self.readings}}, separators=(",", ":"))
@@ -215,4 +232,4 @@ class Exchange:
         return b"%s%s,%s" % (body[: opening.end()], member[1:-1].encode(), body[opening.end() :])
 
 
-CURRENT: ContextVar[Exchange | None] = ContextVar("emdash_exchange", default=None)
+CURRENT_EXCHANGE: ContextVar[HttpExchange | None] = ContextVar("emdash_exchange", default=None)

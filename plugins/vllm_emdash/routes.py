@@ -1,4 +1,4 @@
-"""The server's side: its routes, and a 400 for what the engine would refuse too late."""
+"""The HTTP middleware: it adds the plugin's routes, and answers a bad request with a 400."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from emdash_guard.backends.vllm.steering import CIRCUIT_PATH, STATUS_PATH, from_
 from emdash_guard.errors import InputError
 from emdash_guard.steering.steering import Steering
 from vllm_emdash.config import can_rewind, checked_steering
-from vllm_emdash.readings import CURRENT, Exchange
+from vllm_emdash.readings import CURRENT_EXCHANGE, HttpExchange
 from vllm_emdash.status import status
 
 _WORTH_READING = re.compile(rb"emdash|use_beam_search|format|structured_outputs|tool_choice")
@@ -21,7 +21,11 @@ _CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar")
 
 
 class Routes:
-    """vLLM puts middleware outside its API key's check. So this only sets up, further in."""
+    """Sets up the routes and the request handler when the server starts.
+
+    vLLM runs a middleware before it checks the API key. So this class handles no request itself,
+    and installs the handler behind that check.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -43,7 +47,7 @@ async def _set_up(server: Any, send: Send) -> None:
         steering = checked_steering(engine.vllm_config)
         await report()
     except Exception as error:
-        # Left to itself, the server would take this for an app without start-up code, and serve.
+        # Without this message, the server would assume that the app has no start-up code, and run.
         await send({"type": "lifespan.startup.failed", "message": str(error)})
         raise
     server.add_api_route(f"/v1{STATUS_PATH}", report, methods=["GET"])
@@ -51,12 +55,14 @@ async def _set_up(server: Any, send: Send) -> None:
         circuit = steering.circuit.model_dump(mode="json", exclude_none=True)
         server.add_api_route(f"/v1{CIRCUIT_PATH}", lambda: circuit, methods=["GET"])
     is_harmony = engine.model_config.hf_config.model_type == "gpt_oss"
-    server.router.middleware_stack = _Exchanges(
+    server.router.middleware_stack = _RequestHandler(
         server.router.middleware_stack, steering, is_harmony
     )
 
 
-class _Exchanges:
+class _RequestHandler:
+    """Checks the body of each POST request, and adds the dial's readings to its response."""
+
     def __init__(self, app: ASGIApp, steering: Steering, is_harmony: bool) -> None:
         self._app, self._steering, self._is_harmony = app, steering, is_harmony
 
@@ -75,43 +81,43 @@ class _Exchanges:
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
 
-        exchange = Exchange(self._is_structured(fields))
-        token = CURRENT.set(exchange)
+        exchange = HttpExchange(self._is_structured(fields))
+        token = CURRENT_EXCHANGE.set(exchange)
         try:
             await self._app(scope, replay, exchange.adding_readings(send))
         finally:
-            CURRENT.reset(token)
+            CURRENT_EXCHANGE.reset(token)
 
     def _is_structured(self, fields: dict[str, Any]) -> bool:
-        """In the words of the chat, completions, Responses and Messages routes."""
+        """Whether a chat, completions, Responses or Messages request asks for structured output."""
         forms = [fields.get("response_format")]
-        forms += [_table(fields.get(key)).get("format") for key in ("text", "output_config")]
-        if any(_table(form).get("type") in ("json_object", "json_schema") for form in forms):
+        forms += [_as_dict(fields.get(key)).get("format") for key in ("text", "output_config")]
+        if any(_as_dict(form).get("type") in ("json_object", "json_schema") for form in forms):
             return True
-        if any(_table(fields.get("structured_outputs")).get(kind) for kind in _CONSTRAINTS):
+        if any(_as_dict(fields.get("structured_outputs")).get(kind) for kind in _CONSTRAINTS):
             return True
-        # Harmony's calls are told from its prose. Another model's forced call may have no tag.
+        # The guard recognises gpt-oss's tool calls. Another model's forced call may have no tag.
         choice = fields.get("tool_choice")
-        is_forced = _table(choice).get("type", choice) in ("required", "any", "function", "tool")
+        is_forced = _as_dict(choice).get("type", choice) in ("required", "any", "function", "tool")
         return is_forced and not self._is_harmony
 
 
 def _fields(body: bytes) -> dict[str, Any]:
     try:
-        return _table(json.loads(body))
+        return _as_dict(json.loads(body))
     except (ValueError, RecursionError):
-        return {}  # vLLM names what is malformed
+        return {}  # vLLM reports the malformed body itself
 
 
-def _table(value: Any) -> dict[str, Any]:
+def _as_dict(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
 def _check(steering: Steering, fields: dict[str, Any]) -> None:
-    """A stream has already answered 200 by the time that the engine checks its request."""
+    """Refuse a bad request now. By the time the engine checks it, a stream has answered 200."""
     if misplaced := [key for key in fields if key.startswith("emdash_")]:
         raise InputError(f"{misplaced[0][:40]!r} would be ignored. Put it inside vllm_xargs.")
-    asked = from_arguments(steering, _table(fields.get("vllm_xargs")))
+    asked = from_arguments(steering, _as_dict(fields.get("vllm_xargs")))
     if fields.get("use_beam_search") and (asked.guards or asked != from_arguments(steering, None)):
         raise InputError("Beam search ignores vllm_xargs and the guard, so it cannot be used here.")
     if asked.dial and fields.get("background"):

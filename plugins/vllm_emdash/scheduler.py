@@ -1,6 +1,8 @@
-"""vLLM's scheduler, which now passes notes on, and rewinds a request that wrote a guarded mark.
+"""vLLM's scheduler, extended to take back tokens for the guard and to pass readings on.
 
-A rewind is a preemption with the last tokens dropped, so the prefix cache holds most of the rest.
+When a request writes a guarded dash or word, it is rewound: the scheduler preempts it and drops its
+last tokens. Resuming is cheap, because the prefix cache holds most of what remains. Tokens that
+might still be taken back are held here, and the client never sees them.
 """
 
 import time
@@ -19,24 +21,29 @@ from emdash_guard.steering.guard.runner import Guard
 from vllm_emdash.config import can_rewind, tokens_of
 
 AVOIDED_KEY = "emdash_avoided"
-"""For the worker: a position, and a draft's `avoided` and `retries`. A client's own is refused."""
+"""The request argument that tells the worker about a rewind. A client may not set it.
+
+It holds a position, and the `avoided` and `retries` of the request's `Draft`.
+"""
 
 
 @dataclass
-class _Following:
+class _RequestState:
+    """What the scheduler keeps for one request."""
+
     dial: str | None
     draft: Draft | None
     held: list[Any] = field(default_factory=list)
-    """The outputs of the tokens that may still be taken back, one each."""
+    """One output for each token that may still be taken back."""
     sent: int = 0
     rewinds: Counter[str] = field(default_factory=Counter)
-    """By kind, since the last output that was sent."""
+    """The rewinds of each kind since the last output was sent."""
     prefill_stats: Any = None
 
 
 class SteeringScheduler(Scheduler):
     def __new__(cls, vllm_config: Any, *_: Any, **__: Any) -> Any:
-        """vLLM takes one name, whichever kind of scheduling it then settles on."""
+        """Pick the synchronous or the asynchronous class. A command can name only one."""
         is_async = vllm_config.scheduler_config.async_scheduling
         return object.__new__(_AsyncSteeringScheduler if is_async else cls)
 
@@ -59,7 +66,7 @@ class SteeringScheduler(Scheduler):
                 words=self._words if asked.words else None,
                 ends=[token for token in ends if 0 <= token < self._width],
             )
-        request.emdash = _Following(asked.dial, draft)
+        request.emdash = _RequestState(asked.dial, draft)
         super().add_request(request)
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
@@ -71,23 +78,23 @@ class SteeringScheduler(Scheduler):
             request = self.requests.get(name)
             if request is None or not tokens or not _is_wanted(request):
                 continue
-            following, draft = request.emdash, request.emdash.draft
+            state, draft = request.emdash, request.emdash.draft
             if notes or draft is not None:
-                rows[name] = row, following
+                rows[name] = row, state
             if draft is None:
                 continue
             if kind := draft.add(*tokens, is_last=self._ends(request, *tokens)):
-                following.rewinds[kind] += 1
+                state.rewinds[kind] += 1
                 self._rewind(request, draft)
         clients = super().update_from_output(scheduler_output, model_runner_output)
         for batch in clients.values():
             passed = []
             for output in batch.outputs:
                 if output.request_id in rows:
-                    row, following = rows[output.request_id]
+                    row, state = rows[output.request_id]
                     own = {name: table[row] for name, table in notes.items()}
-                    _attach(output, _note(following, own))
-                    passed += _released(output, following)
+                    _attach(output, _note(state, own))
+                    passed += _released(output, state)
                 else:
                     passed.append(output)
             batch.outputs = passed
@@ -103,11 +110,11 @@ class SteeringScheduler(Scheduler):
         )
 
     def _rewind(self, request: Any, draft: Draft) -> None:
-        """Ahead of vLLM's own update, which then drops this step's token and any in flight."""
-        following, dropped = request.emdash, request.num_output_tokens - len(draft)
+        """Call this before vLLM's own update, which drops this step's token and any in flight."""
+        state, dropped = request.emdash, request.num_output_tokens - len(draft)
         if request.status == RequestStatus.RUNNING:
             self.running.remove(request)
-            # It is not counted as a preemption, which tells operators that memory is short.
+            # Keep this out of the preemption count, which operators read as a lack of memory.
             counting, self.collect_stats = self.collect_stats, False  # type: ignore[has-type]
             self._preempt_request(request, time.monotonic(), drop_stale_output=True)
             self.collect_stats = counting
@@ -116,12 +123,13 @@ class SteeringScheduler(Scheduler):
         del request._all_token_ids[request.num_prompt_tokens + len(draft) :]
         request.truncate_block_hashes(self.hash_block_size, 0)
         structured = request.structured_output_request
-        if dropped and structured and structured.reasoning_ended:  # until then, it takes no tokens
+        # A grammar is fed no tokens until the reasoning has ended.
+        if dropped and structured and structured.reasoning_ended:
             structured.grammar.rollback(dropped)
-        for output in following.held[len(draft) - following.sent :]:
-            following.prefill_stats = output.prefill_stats or following.prefill_stats
+        for output in state.held[len(draft) - state.sent :]:
+            state.prefill_stats = output.prefill_stats or state.prefill_stats
             request.events[:0] = output.events or ()
-        del following.held[len(draft) - following.sent :]
+        del state.held[len(draft) - state.sent :]
         settings = request.sampling_params = copy(request.sampling_params)
         avoided = {AVOIDED_KEY: [request.num_tokens, draft.avoided, draft.retries]}
         settings.extra_args = (settings.extra_args or {}) | avoided
@@ -137,11 +145,11 @@ def _is_wanted(request: Any) -> bool:
     return not (is_stale or request.is_finished())
 
 
-def _note(following: _Following, row: dict[str, Any]) -> dict[str, Any]:
+def _note(state: _RequestState, row: dict[str, Any]) -> dict[str, Any]:
     note: dict[str, Any] = {}
-    if following.dial and "dial" in row:
+    if state.dial and "dial" in row:
         note["dial"] = row["dial"].tolist()
-    if following.dial == "full" and "figures" in row:
+    if state.dial == "full" and "figures" in row:
         note["figures"] = row["figures"].tolist()
     if row.get("stepped_in"):
         note["dashes"] = 1
@@ -149,22 +157,23 @@ def _note(following: _Following, row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _attach(output: Any, note: dict[str, Any]) -> None:
-    """In the one field that holds any data. The front end takes it out again."""
+    """Put the note in the only field that takes arbitrary data. The front end removes it again."""
     if note:
         data = output.kv_transfer_params or {}
         output.kv_transfer_params = data | {READINGS_KEY: data.get(READINGS_KEY, {}) | note}
 
 
-def _released(output: Any, following: _Following) -> list[Any]:
-    if following.draft is None:
+def _released(output: Any, state: _RequestState) -> list[Any]:
+    """Hold this output, and return the held outputs that can no longer be taken back."""
+    if state.draft is None:
         return [output]
-    output.prefill_stats = output.prefill_stats or following.prefill_stats
-    following.prefill_stats = None
-    following.held.append(output)
-    count = len(following.held) if output.finished else following.draft.settled - following.sent
-    released, following.held = following.held[:count], following.held[count:]
-    following.sent += count
-    if released and following.rewinds:
-        _attach(released[0], {"rewinds": dict(following.rewinds)})
-        following.rewinds.clear()
+    output.prefill_stats = output.prefill_stats or state.prefill_stats
+    state.prefill_stats = None
+    state.held.append(output)
+    count = len(state.held) if output.finished else state.draft.settled - state.sent
+    released, state.held = state.held[:count], state.held[count:]
+    state.sent += count
+    if released and state.rewinds:
+        _attach(released[0], {"rewinds": dict(state.rewinds)})
+        state.rewinds.clear()
     return released

@@ -1,4 +1,4 @@
-"""What the workers really applied."""
+"""The server's status: a report of the steering that its workers really applied."""
 
 from importlib.metadata import version
 from typing import Any
@@ -22,7 +22,7 @@ class WorkerStatus:
 def status(
     steering: Steering, workers: list[dict[str, Any]], takes_back: bool = True
 ) -> dict[str, Any]:
-    """The body of the status route. Raises unless the workers cover the whole steering."""
+    """The body of the status route. Raises if a neuron or the guard is missing from the workers."""
     circuit = None
     if steering.circuit:
         wanted = [str(neuron) for neuron in steering.circuit.addresses]

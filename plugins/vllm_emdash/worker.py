@@ -1,4 +1,7 @@
-"""Following requests through vLLM's model runner, by the state class that a model may name."""
+"""Steering inside a worker: following each request and each step through vLLM's model runner.
+
+vLLM lets a model supply its own state class, which the runner calls at every stage of a step.
+"""
 
 from typing import Any
 
@@ -9,10 +12,11 @@ from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 
 from emdash_guard.backends.vllm.steering import from_arguments
 from emdash_guard.steering.steering import Steering
-from vllm_emdash.config import has_scheduler
-from vllm_emdash.neurons import BypassCheck, NeuronEdit, Strengths
+from vllm_emdash.buffers import BypassCheck, Strengths
+from vllm_emdash.config import uses_our_scheduler
+from vllm_emdash.neurons import CircuitInstaller
 from vllm_emdash.processor import GuardProcessor
-from vllm_emdash.readings import Readings, carry_notes, note_step
+from vllm_emdash.readings import StepReadings, carry_notes, note_step
 from vllm_emdash.scheduler import AVOIDED_KEY
 
 
@@ -20,26 +24,28 @@ class WorkerSteering:
     """One worker's steering of the requests in its slots."""
 
     def __init__(
-        self, config: Any, device: Any, steering: Steering, muting: NeuronEdit | None
+        self, config: Any, device: Any, steering: Steering, installer: CircuitInstaller | None
     ) -> None:
-        self._steering, self._muting = steering, muting
+        self._steering, self._installer = steering, installer
         limits, graphs = config.scheduler_config, config.compilation_config
         tokens = max(limits.max_num_batched_tokens, graphs.max_cudagraph_capture_size or 0)
         self._strengths = Strengths(limits.max_num_seqs, tokens, config.model_config.dtype, device)
         per_token = self._strengths.per_token.fill_(steering.always_on)
         with torch.no_grad(), set_forward_context(None, config):
-            self._neurons = muting.finish(per_token) if muting else []
-        self.check = BypassCheck(muting.mutes, muting.remedy) if muting else BypassCheck([], "")
+            self._neurons = installer.finish(per_token) if installer else []
+        self.check = (
+            BypassCheck(installer.mutes, installer.remedy) if installer else BypassCheck([], "")
+        )
         self._request_ids: dict[int, str] = {}
         self._readings = None
-        if steering.circuit and muting and steering.dial:
-            self._readings = Readings(config, steering.circuit, muting.mutes, per_token)
-        self._takes_notes = has_scheduler(config)
+        if steering.circuit and installer and steering.dial:
+            self._readings = StepReadings(config, steering.circuit, installer.mutes, per_token)
+        self._takes_notes = uses_our_scheduler(config)
         if self._takes_notes:
             carry_notes()
         self._batch: Any = None
         self.guard: GuardProcessor | None = None
-        """Only the last pipeline stage samples."""
+        """None except in the last pipeline stage, which is the only one that samples."""
 
     def admit(self, slot: int, request: Any) -> None:
         arguments = dict(request.sampling_params.extra_args or {})
@@ -56,27 +62,28 @@ class WorkerSteering:
 
     def begin_step(self, batch: Any) -> None:
         self._batch = batch
-        # vLLM's trial runs have no requests, and may leave out attention and take other paths.
+        # vLLM's warm-up steps have no real requests, and they may take other code paths.
         is_real = self._request_ids.get(batch.idx_mapping_np[0]) == batch.req_ids[0]
         kind = is_real, batch.has_prefill, batch.num_tokens_after_padding
         # With one strength for all and no dial, it does not matter which tokens a layer is given.
         by_token = not self._steering.always_on or self._steering.dial
         self.check.before_step(kind, batch.num_tokens if by_token else 1)
-        if self._muting and not self._steering.always_on:
+        if self._installer and not self._steering.always_on:
             self._strengths.lay_out(batch.idx_mapping_np, batch.num_scheduled_tokens)
 
-    def see(self, logits: Tensor) -> None:
+    def before_sampling(self, logits: Tensor) -> None:
         self.check.after_step()
         if self._takes_notes and self.guard and self._batch is not None:
             self.guard.stepped_in = None
             if self._readings:
-                self._readings.see(self._batch, logits)
+                self._readings.keep_probabilities(self._batch, logits)
             note_step(self._batch.req_ids, self._notes)
 
     def applied(self) -> dict[str, Any]:
+        """This worker's entry in the server's status."""
         return {
             "neurons": [str(neuron) for neuron in self._neurons],
-            "in_weights": bool(self._muting and self._muting.in_weights),
+            "in_weights": bool(self._installer and self._installer.in_weights),
             "guard": self.guard is not None,
         }
 
@@ -87,8 +94,10 @@ class WorkerSteering:
         return notes
 
 
-def make_steerable(model: Any, config: Any, steering: Steering, muting: NeuronEdit | None) -> None:
-    own = WorkerSteering(config, next(model.parameters()).device, steering, muting)
+def make_steerable(
+    model: Any, config: Any, steering: Steering, installer: CircuitInstaller | None
+) -> None:
+    own = WorkerSteering(config, next(model.parameters()).device, steering, installer)
     stock: Any = resolve_model_state_cls(config, model)
 
     class SteeredState(stock):
@@ -111,7 +120,7 @@ def make_steerable(model: Any, config: Any, steering: Steering, muting: NeuronEd
             return super().prepare_dummy_inputs(num_reqs, num_tokens)
 
         def compute_sample_logits(self, hidden_states: Tensor) -> Any:
-            own.see(logits := super().compute_sample_logits(hidden_states))
+            own.before_sampling(logits := super().compute_sample_logits(hidden_states))
             return logits
 
     model.get_model_state_cls = lambda: SteeredState

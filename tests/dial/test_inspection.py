@@ -88,7 +88,7 @@ def test_a_saved_inspection_opens_in_the_app_without_torch():
 import sys
 from pathlib import Path
 from emdash_guard.dial.opening import open_path
-from emdash_tui.launch import InspectApp
+from emdash_tui.app import InspectApp
 
 async def visit(pilot):
     await pilot.press("n", "l")
@@ -96,6 +96,6 @@ async def visit(pilot):
 
 app = InspectApp(None, open_path(Path({str(SAVED)!r})))
 app.run(headless=True, auto_pilot=visit)
-assert app.session.view.lit and not {{"torch", "transformers"}} & sys.modules.keys()
+assert app.session.view.highlighted and not {{"torch", "transformers"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)

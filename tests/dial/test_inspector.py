@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from emdash_guard.dial.inspection import (
+    InspectedPassage,
     Inspection,
     InspectOptions,
-    ReadPassage,
     instructed,
     instructions,
     load_inspection,
@@ -44,13 +44,13 @@ def opened(architecture="llama", fingerprint="weights", other_weights=False, **s
 
 
 def written(inspector, kept=(), steering=UNSTEERED):
-    passage = ReadPassage(request=inspector.request("q/m"), edits=steering)
+    passage = InspectedPassage(request=inspector.request("q/m"), edits=steering)
     inspector.generate(inspector.setup, passage, kept, passage.tokens.extend)
     return passage
 
 
 def read(inspector, text, request=None):
-    passage = ReadPassage(request=request or inspector.request("Hi"))
+    passage = InspectedPassage(request=request or inspector.request("Hi"))
     tokens = inspector.encode(passage.request, text)
     inspector.read(inspector.setup, passage, tokens, passage.tokens.extend)
     return passage
@@ -139,7 +139,7 @@ def test_outsiders_are_the_strongest_and_one_can_be_added():
     push = MarkChoice(studied, BUILT_IN["em_dash"]).push
     order = (activations[6] * push).abs().argsort(descending=True).tolist()
     outside = [at for at in order if str(everyone[at]) not in inspector.setup.neurons]
-    found = inspector.outsiders(inspector.setup, passage, 6)
+    found = inspector.other_neurons(inspector.setup, passage, 6)
     assert [row.entry.neuron for row in found] == [everyone[at] for at in outside[:20]]
     column = inspector.activations(inspector.setup.adding(found[0].entry), passage, found[0].name)
     assert column == pytest.approx(activations[:, outside[0]].tolist(), abs=1e-4)
@@ -155,14 +155,14 @@ def test_a_replay_reads_the_same_text_under_another_prompt():
 
 
 def test_an_instruction_already_in_the_prompt_is_replaced():
-    typed = ReadPassage(request=ask("A slogan. Do not use em dashes."))
+    typed = InspectedPassage(request=ask("A slogan. Do not use em dashes."))
     assert instructed(typed, BUILT_IN["em_dash"], "").prompt == "A slogan."
-    tested = ReadPassage(request=ask("A slogan.\n\nGo easy."), instruction="Go easy.")
+    tested = InspectedPassage(request=ask("A slogan.\n\nGo easy."), instruction="Go easy.")
     assert instructions(tested, BUILT_IN["em_dash"])["the test's"] == "Go easy."
     assert instructed(tested, BUILT_IN["em_dash"], "No.").prompt == "A slogan.\n\nNo."
     raw = replace(typed.request, format="raw")
     assert (
-        instructed(ReadPassage(request=raw), BUILT_IN["em_dash"], "No.").prompt
+        instructed(InspectedPassage(request=raw), BUILT_IN["em_dash"], "No.").prompt
         == "No.\n\nA slogan."
     )
 
@@ -196,7 +196,7 @@ def test_a_runs_answer_in_the_models_own_mode_is_read_as_an_answer(architecture)
 @pytest.mark.parametrize("architecture", ["qwen3", "gpt_oss"])
 def test_a_runs_answer_is_read_after_its_reasoning(architecture):
     studied, circuit, inspector = opened(architecture)
-    passage = ReadPassage(request=ask(reasoning_tokens=2))
+    passage = InspectedPassage(request=ask(reasoning_tokens=2))
     tokens = inspector.encode(passage.request, "Rain, then sun.", "Think of rain.")
     inspector.read(inspector.setup, passage, tokens, passage.tokens.extend)
     reasoning, answer = (

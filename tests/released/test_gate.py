@@ -1,4 +1,4 @@
-"""Suites, runs, a cache, probe contexts and a command's JSON, all written by release 0.1.0.
+"""Suites, runs, a cache and a command's JSON, all written by release 0.1.0.
 
 `house` was a scripted model on loopback, and `serve-model` is a tiny random Qwen3.
 """
@@ -15,7 +15,6 @@ from emdash_guard.backends.endpoint.backend import EndpointBackend
 from emdash_guard.backends.local import TransformersBackend
 from emdash_guard.cli.app import app
 from emdash_guard.gate.run_folder import read_run
-from emdash_guard.gate.separation import load_contexts
 from tests.pytest_plugin.conftest import pytester as pytester
 
 HERE = Path(__file__).parent
@@ -92,11 +91,6 @@ def test_an_old_run_folder_can_be_written_in_again_and_is_kept(gate):
 def test_score_prints_every_key_and_figure_that_it_did():
     printed = CliRunner().invoke(app, ["score", str(HERE / "run/responses.jsonl"), "--json"])
     assert within(stored("score.json"), json.loads(printed.stdout))
-
-
-def test_probe_contexts_open_whole():
-    opened = load_contexts(HERE / "contexts.json")
-    assert within(stored("contexts.json"), json.loads(opened.model_dump_json()))
 
 
 SECOND = "4e998bd/gate"

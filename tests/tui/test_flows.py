@@ -11,7 +11,7 @@ from textual import events
 
 from emdash_guard.dial import opening
 from emdash_guard.dial.inspection import InspectOptions
-from emdash_guard.dial.inspector import Streaming
+from emdash_guard.dial.inspector import TokenStreamer
 from emdash_guard.dial.opening import open_path
 from emdash_guard.measuring.studied_model import load_studied_model
 from emdash_guard.model.checkpoint import find_checkpoint
@@ -43,7 +43,7 @@ async def test_on_the_demo_a_dash_is_found_explained_and_stopped():
         await ui.press("M", "r")
         with circuit.edit.applied(demo.layout):
             assert_readings_are_the_models(demo, circuit, ui.inspection.passage)
-        assert ui.view.twin == dash
+        assert ui.view.counterpart == dash
         assert ui.view.token.p_mark < dash.p_mark / 2
 
 
@@ -65,12 +65,12 @@ async def test_the_panel_follows_the_newest_token_until_the_cursor_moves(tiny, s
 @piloted
 async def test_keys_answer_while_the_model_works_and_escape_stops_it(tiny, monkeypatch):
     may_load, may_write = threading.Event(), threading.Semaphore(3)
-    find, observe = opening.find_checkpoint, Streaming.observe
+    find, observe = opening.find_checkpoint, TokenStreamer.observe
     monkeypatch.setattr(
         opening, "find_checkpoint", lambda name, **_: may_load.wait(60) and find(name)
     )
     monkeypatch.setattr(
-        Streaming, "observe", lambda *a: may_write.acquire(True, 60) and observe(*a)
+        TokenStreamer, "observe", lambda *a: may_write.acquire(True, 60) and observe(*a)
     )
     async with running(tiny, wait=False) as ui:
         await ui.pilot.press("H", "enter")

@@ -67,7 +67,8 @@ def test_mistrals_own_files_are_passed_over(tmp_path):
 
 def test_pytest_runs_a_suite_and_then_needs_no_engine(tmp_path, monkeypatch):
     monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")  # the engine gets a process, as for users
-    settings = steered_settings("qwen3", tmp_path)
+    # Not Qwen3: a random model can write its closing tag by chance, and is then taken to reason.
+    settings = steered_settings("mistral", tmp_path)
     body = "max_tokens: 8\ndecoding: {greedy: {temperature: 0}}\n"
     suite(tmp_path, prompts(3), body + "tests: [{name: none, share: {marker: em_dash, max: 0}}]")
     flags = [f"--emdash-{name}={value}" for name, value in settings.items()]

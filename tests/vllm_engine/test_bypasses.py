@@ -80,7 +80,7 @@ def test_a_layer_that_calls_its_experts_another_way(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Qwen3MoeSparseMoeBlock, "forward", forward)
     with (
-        pytest.raises(SteeringError, match="bypassed the mute on layer 0"),
+        pytest.raises(SteeringError, match="bypassed the circuit in layer 0"),
         engine(make_subject("qwen3_moe", tmp_path)) as llm,
     ):
         generate(llm, ASKS)

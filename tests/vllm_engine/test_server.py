@@ -22,7 +22,7 @@ from tests.vllm_engine.engines import (
     with_dials,
 )
 from tests.vllm_engine.servers import COMMAND, KEY, run, run_gate, serve, start
-from tests.vllm_plugin.subjects import StudiedModel, make_subject
+from tests.vllm_plugin.subjects import ReferenceModel, make_subject
 
 HELLO = [{"role": "user", "content": "The rain"}]
 SMALL = (
@@ -206,18 +206,18 @@ def test_verify_passes_a_sound_server(server):
     assert [line.split()[0] for line in result.stdout.splitlines()] == ["ok"] * 5
 
 
-def test_the_command_that_release_0_1_printed(tmp_path, monkeypatch):
+def test_the_command_that_4e998bd_printed(tmp_path, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[1] / "released")
-    program, *arguments = shlex.split(Path("serve-command.txt").read_text())
+    program, *arguments = shlex.split(Path("4e998bd/serve-command.txt").read_text())
     model = AutoModelForCausalLM.from_pretrained("serve-model", dtype="float32")
     tokenizer = AutoTokenizer.from_pretrained("serve-model")
-    subject = StudiedModel(
+    subject = ReferenceModel(
         Path("serve-model"), model, tokenizer, load_circuit("circuit-dense.yaml")
     )
     with start([Path(COMMAND).with_name(program), *arguments], SMALL.split(), tmp_path) as server:
         for ask in (Ask(prompt(9, 0), 1.0, tokens=2), Ask(prompt(9, 0), 0.0, tokens=2)):
             assert_matches(subject, ask, server.complete(ask))
         status = server.get("/v1/emdash/status").json()
-    digests = json.loads(Path("circuit-digests.json").read_text())
-    assert status["circuit"]["digest"] == digests["circuit-dense.yaml"]
-    assert (status["guard"]["default"], status["guard"]["takes_back"]) == ("ban", False)
+    released = json.loads(Path("4e998bd/status.json").read_text())
+    released["guard"]["takes_back"] = True
+    assert status | {"versions": None} == released | {"versions": None}

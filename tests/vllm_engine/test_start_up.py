@@ -1,16 +1,21 @@
 """An engine that could not steer does not start."""
 
+import json
 import os
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
+from vllm import LLM
+from vllm.distributed import cleanup_dist_env_and_memory
 
 from emdash_guard.backends.vllm.launch import engine_arguments
 from emdash_guard.errors import SteeringError
 from emdash_guard.steering.steering import Steering
-from tests.vllm_engine.engines import engine
+from tests.vllm_engine.engines import SMALL, Ask, assert_matches, engine, prompt
 from tests.vllm_plugin.subjects import make_subject
 
 
@@ -32,6 +37,29 @@ def subject(tmp_path_factory):
 def test_options_that_would_break_steering(subject, options, message):
     with pytest.raises(Exception, match=message), engine(subject, **options):
         pass
+
+
+def test_the_first_releases_command_must_be_printed_again():
+    """It names no scheduler."""
+    released = Path(__file__).parents[1] / "released"
+    words = shlex.split((released / "serve-command.txt").read_text())
+    given = {
+        flag[2:].replace("-", "_"): value
+        for flag, value in zip(words[3::2], words[4::2], strict=True)
+    }
+    del given["middleware"]
+    given["logits_processors"] = [given["logits_processors"]]
+    given["additional_config"] = json.loads(given["additional_config"])
+    try:
+        with pytest.raises(SteeringError, match=r"lacks --scheduler-cls .*serve --print` again"):
+            LLM(str(released / "serve-model"), **SMALL | given)
+    finally:
+        cleanup_dist_env_and_memory()
+
+
+def test_a_scheduler_of_the_users_own_still_steers(subject):
+    with engine(subject, scheduler_cls="vllm.v1.core.sched.async_scheduler.AsyncScheduler") as llm:
+        assert_matches(subject, llm, [Ask(prompt(9, 0), strength, tokens=2) for strength in (1, 0)])
 
 
 def test_a_circuit_for_other_weights(subject):

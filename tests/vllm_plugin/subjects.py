@@ -33,7 +33,7 @@ class Guarded(NamedTuple):
 
 
 @dataclass
-class StudiedModel:
+class ReferenceModel:
     folder: Path
     model: Any
     tokenizer: Any
@@ -107,7 +107,7 @@ def make_subject(kind, folder, clamp=1.5, **settings):
     if kind != "mxfp4":  # whose weights cannot hold a scale
         neurons[2]["scale"], neurons[3]["scale"] = -0.5, 2.5
     circuit = Circuit(model=str(folder), neurons=neurons)
-    return StudiedModel(Path(folder), model, tiny_tokenizer(architecture), circuit)
+    return ReferenceModel(Path(folder), model, tiny_tokenizer(architecture), circuit)
 
 
 def _pack(folder, model):

@@ -8,16 +8,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from vllm_emdash.experts import ExpertMute, ExpertRows
-from vllm_emdash.neurons import (
-    BypassCheck,
-    DenseMute,
-    DialRows,
-    NeuronEdit,
-    Strengths,
-    mute_dense,
-    shard_of,
-)
+from vllm_emdash.buffers import BypassCheck, DialReader, Strengths
+from vllm_emdash.experts import ExpertMute, ExpertWeights
+from vllm_emdash.neurons import CircuitInstaller, DenseMute, mute_dense, shard_of
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.model.layout import Layout
@@ -70,9 +63,9 @@ def steered_mlp(subject, strengths):
     if not layout.shape.experts:
         mute_dense(mlp.down_proj, layout.shape.neurons, entries, strengths.per_token)
         return lambda hidden, _: mlp(hidden)
-    rows = ExpertRows([entry.neuron for entry in entries], layout)
+    rows = ExpertWeights([entry.neuron for entry in entries], layout)
     for name, tensor in load_file(subject.folder / "model.safetensors").items():
-        rows.see(name, tensor)
+        rows.collect(name, tensor)
     router, activation = (mlp.router, "swigluoai") if hasattr(mlp, "router") else (mlp.gate, "silu")
     routing = config.num_experts_per_tok, getattr(config, "norm_topk_prob", True)
     mute = ExpertMute(entries, rows, strengths.per_token, activation, *routing)
@@ -131,7 +124,7 @@ def test_the_dial_is_read_ahead_of_the_edit_with_no_wait_for_the_device(device):
     entries = [CircuitNeuron(layer=0, index=at, at_mark=3.0, at_contrast=1.0) for at in (5, 2)]
     strengths = laid_out(device)
     mute = DenseMute(entries, range(8), strengths.per_token)
-    dial = DialRows(Circuit(model="tiny", neurons=entries), [mute], strengths.per_token)
+    dial = DialReader(Circuit(model="tiny", neurons=entries), [mute], strengths.per_token)
     activations, rows = torch.zeros(24, 8, device=device), torch.tensor([7, 23], device=device)
     step = partial(mute, activations)
     with ExitStack() as strictly:
@@ -190,9 +183,9 @@ def test_a_chunk_of_a_step_gets_its_own_tokens_strengths(tmp_path):
         torch.randn(24, 64),
         torch.randn(24, 4),
     )
-    rows = ExpertRows(subject.circuit.addresses, Layout(subject.model))
+    rows = ExpertWeights(subject.circuit.addresses, Layout(subject.model))
     for name, tensor in load_file(subject.folder / "model.safetensors").items():
-        rows.see(name, tensor)
+        rows.collect(name, tensor)
     mute = ExpertMute(first_layer(subject), rows, laid_out().per_token, "silu", 2, True)
     chunks = enumerate(zip(hidden.chunk(2), scores.chunk(2), strict=True))
     torch.testing.assert_close(
@@ -204,10 +197,10 @@ def test_an_mlp_that_bypasses_its_projection_is_refused(tmp_path):
     subject = make_subject("qwen3", tmp_path)
     mlp = subject.model.model.layers[0].mlp
     mlp.forward = lambda hidden: mlp.up_proj(hidden) @ mlp.down_proj.weight.T
-    muting = NeuronEdit(subject.circuit, subject.model.config, range(2), always_on=False)
-    muting.locate(subject.model)
+    installer = CircuitInstaller(subject.circuit, subject.model.config, range(2), always_on=False)
+    installer.locate(subject.model)
     with pytest.raises(SteeringError, match=r"bypasses.*--always-on"):
-        muting.finish(torch.zeros(4))
+        installer.finish(torch.zeros(4))
 
 
 def test_a_kind_of_step_is_checked_once_and_again_after_graphs_are_captured():
@@ -226,15 +219,15 @@ def test_a_kind_of_step_is_checked_once_and_again_after_graphs_are_captured():
 
 def test_an_mlp_that_the_served_model_lacks_is_refused(tmp_path):
     subject = make_subject("qwen3", tmp_path)
-    muting = NeuronEdit(subject.circuit, subject.model.config, range(2), always_on=False)
+    installer = CircuitInstaller(subject.circuit, subject.model.config, range(2), always_on=False)
     del subject.model.model.layers[1].mlp.down_proj
-    with pytest.raises(SteeringError, match=r"0 modules like model\.layers\.1\.mlp\.down_proj"):
-        muting.locate(subject.model)
+    with pytest.raises(SteeringError, match=r"like model\.layers\.1\.mlp\.down_proj, .* has 0"):
+        installer.locate(subject.model)
 
 
 def test_experts_that_never_came_by_are_refused(tmp_path):
     subject = make_subject("gpt_oss", tmp_path)
-    rows = ExpertRows(subject.circuit.addresses, Layout(subject.model))
+    rows = ExpertWeights(subject.circuit.addresses, Layout(subject.model))
     with pytest.raises(SteeringError, match="L0 E0 N0 was not steered"):
         rows.of(Neuron(0, 0, 0))
 
@@ -243,4 +236,4 @@ def test_experts_in_another_quantisation_are_refused(tmp_path):
     subject = make_subject("qwen3_moe", tmp_path)
     subject.model.config.quantization_config = {"quant_method": "fp8"}
     with pytest.raises(SteeringError, match="quantised with fp8"):
-        NeuronEdit(subject.circuit, subject.model.config, range(2), always_on=True)
+        CircuitInstaller(subject.circuit, subject.model.config, range(2), always_on=True)

@@ -1,5 +1,6 @@
 """Options that no CPU engine can be started with. Their names are checked on the real engine."""
 
+from dataclasses import replace
 from functools import reduce
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ from vllm_emdash.config import checked_steering
 
 from emdash_guard.backends.vllm.launch import engine_arguments
 from emdash_guard.errors import SteeringError
+from emdash_guard.markers.marker import custom_marker
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.steering import Steering
 
@@ -21,8 +23,8 @@ class Section(SimpleNamespace):
 
 def config(steering, path, value):
     arguments = engine_arguments(steering)
-    sections = ("model_config", "parallel_config", "load_config", "cache_config", "kernel_config")
-    whole = Section(**arguments, **{name: Section(**arguments) for name in sections})
+    sections = ("model", "parallel", "load", "cache", "kernel", "scheduler")
+    whole = Section(**arguments, **{f"{name}_config": Section(**arguments) for name in sections})
     *parents, name = path.split(".")
     setattr(reduce(getattr, parents, whole), name, value)
     return whole
@@ -46,6 +48,20 @@ def test_conflicts(path, message, needs_circuit):
         checked_steering(config(STEERING, path, 2))
     if needs_circuit:
         assert checked_steering(config(Steering(), path, 2)) == Steering()
+
+
+@pytest.mark.parametrize("steering", [STEERING, Steering(guard="ban")])
+def test_a_command_without_a_scheduler_must_be_printed_again(steering):
+    with pytest.raises(SteeringError, match=r"lacks --scheduler-cls .*serve --print` again"):
+        checked_steering(config(steering, "scheduler_config.scheduler_cls", None))
+
+
+def test_another_scheduler_is_refused_only_with_the_dial_or_words():
+    own = ("scheduler_config.scheduler_cls", "mine.Scheduler")
+    assert checked_steering(config(STEERING, *own)) == STEERING
+    for needs_ours in ({"dial": "on"}, {"words": (custom_marker("w", words=["delve"]),)}):
+        with pytest.raises(SteeringError, match="lacks --scheduler-cls"):
+            checked_steering(config(replace(STEERING, **needs_ours), *own))
 
 
 def test_the_rust_front_end():

@@ -1,1 +1,1 @@
-"""The Textual app behind `emdash-guard inspect`. It shows figures; the library makes them."""
+"""The Textual app behind `emdash-guard inspect`. It shows what `emdash_guard.dial` computes."""

@@ -25,8 +25,6 @@ from emdash_tui.main_screen import MainScreen
 from emdash_tui.session import Call, Session
 from emdash_tui.widgets.header import PromptBox
 
-# The app: what it opens and saves, its themes, and its command palette.
-
 _ANY_PROMPT = "Write a few lines."
 
 
@@ -36,14 +34,16 @@ class InspectApp(App[None]):
     BINDINGS = [
         Binding("ctrl+t,p", "paste", show=False, tooltip="Paste a text to read"),
         Binding("ctrl+o", "open", show=False, tooltip="Open a run or inspection"),
-        Binding("right_square_bracket", "turn(1)", show=False, tooltip="Run: next response"),
-        Binding("left_square_bracket", "turn(-1)", show=False, tooltip="Run: previous response"),
-        Binding("t", "tests", show=False, tooltip="Run: choose a test"),
-        Binding("e", "settings", show=False, tooltip="Seed, temperature, system"),
+        Binding("right_square_bracket", "turn(1)", show=False, tooltip="Next response of the run"),
+        Binding(
+            "left_square_bracket", "turn(-1)", show=False, tooltip="Previous response of the run"
+        ),
+        Binding("t", "tests", show=False, tooltip="Choose a test of the run"),
+        Binding("e", "settings", show=False, tooltip="Change the sampling settings"),
         Binding("s,ctrl+s", "save", show=False, tooltip="Save the inspection"),
         Binding("c", "save_circuit", show=False, tooltip="Save the circuit"),
         Binding("x", "save_screen", show=False, tooltip="Save the screen as SVG"),
-        Binding("d", "flip_theme", show=False, tooltip="Dark or light"),
+        Binding("d", "flip_theme", show=False, tooltip="Switch to dark or light"),
         Binding("question_mark,f1", "help", "Help", tooltip="Help"),
         Binding("q", "quit", show=False, tooltip="Quit"),
     ]
@@ -52,7 +52,7 @@ class InspectApp(App[None]):
         self, options: InspectOptions | None, opened: Opened | None = None, prompt: str = ""
     ) -> None:
         super().__init__()
-        self.session = Session(options, partial(self.call_later, self._apply), self._complain)
+        self.session = Session(options, partial(self.call_later, self._apply), self._show_error)
         self.main = MainScreen(self.session)
         self._opened, self._prompt = opened, prompt
         self._run: RunFolder | None = None
@@ -75,11 +75,11 @@ class InspectApp(App[None]):
         self.session.jobs.close(patience=0)
 
     async def run_action(self, action: Any, *args: Any, **kwargs: Any) -> bool:
-        """Any action may refuse with a message, and any may change what is shown."""
+        """Run an action, show its error if it raises one, and redraw the screen."""
         try:
             return await super().run_action(action, *args, **kwargs)
         except EmdashError as error:
-            self._complain(str(error))
+            self._show_error(str(error))
             return True
         finally:
             self.main.redraw()
@@ -92,7 +92,7 @@ class InspectApp(App[None]):
 
     def action_help(self) -> None:
         keys = [(self._key(binding), binding.tooltip) for _, binding in self._commands()]
-        self.push_screen(Help(keys, self.main.after.ink))
+        self.push_screen(Help(keys, self.main.after.colours))
 
     def action_flip_theme(self) -> None:
         self.theme = (LIGHT if self.current_theme.dark else DARK).name
@@ -116,7 +116,7 @@ class InspectApp(App[None]):
 
     def action_paste(self, text: str = "") -> None:
         self.session.require_weights("Reading a text")
-        self.clear_notifications()  # one would cover the key that submits
+        self.clear_notifications()  # a notification would hide the dialog's key hints
         dialog = PasteDialog(text, self.main.prompt_box.prompt or _ANY_PROMPT)
         self.push_screen(dialog, self._when_answered(lambda given: self._read(*given)))
 
@@ -180,10 +180,10 @@ class InspectApp(App[None]):
         try:
             call()
         except EmdashError as error:
-            self._complain(str(error))
+            self._show_error(str(error))
         self.main.redraw()
 
-    def _complain(self, message: str) -> None:
+    def _show_error(self, message: str) -> None:
         self.notify(printable(message), severity="error", timeout=8, markup=False)
 
     def _commands(self) -> Iterator[tuple[Any, Binding]]:
@@ -200,16 +200,13 @@ def _verdict(test: RunTest) -> str:
     return f"{'✓' if test.passed else '✗'} {one_line(test.name)}"
 
 
-# Running the app in a terminal.
-
-
 def launch(options: InspectOptions | None, opened: Opened | None, prompt: str) -> None:
-    # Loading draws progress bars. Making their lock may need the real stderr, which the app hides.
+    # tqdm may need the real stderr to create its lock, so do that before the app takes stderr over.
     tqdm.get_lock()
     app = InspectApp(options, opened, prompt)
     app.run()
     if not app.session.jobs.close():
-        # A download or a load cannot be interrupted, and Python would abort on exit beside it.
+        # A download or a load cannot be interrupted, and a normal exit would crash while one runs.
         sys.stdout.flush()
         os._exit(app.return_code or 0)
     sys.exit(app.return_code)

@@ -24,10 +24,8 @@ from emdash_guard.files import write_file
 from emdash_guard.report.blocks import counted, printable
 from emdash_guard.steering.circuit import save_circuit
 from emdash_guard.steering.steering import UNSTEERED
-from emdash_tui.formatting import NEWLINE, Ink, Scale, one_line
+from emdash_tui.formatting import NEWLINE, ColourScheme, Scale, one_line
 from emdash_tui.widgets.panels import NeuronTable
-
-# The questions that the app asks.
 
 Answer = TypeVar("Answer")
 
@@ -56,15 +54,15 @@ class Picker(Dialog[Answer]):
         self.dismiss(self._answers[event.option_index])
 
 
-class OutsiderPicker(Picker[Contribution]):
-    def __init__(self, outsiders: list[Contribution], ink: Ink) -> None:
-        table = NeuronTable(outsiders, 66, ink)
-        choices = [(table.line(row, UNSTEERED), row) for row in outsiders]
-        super().__init__("Add a neuron: the strongest at this token", table.heading(), choices)
+class NeuronPicker(Picker[Contribution]):
+    def __init__(self, other_neurons: list[Contribution], colours: ColourScheme) -> None:
+        table = NeuronTable(other_neurons, 66, colours)
+        choices = [(table.line(row, UNSTEERED), row) for row in other_neurons]
+        super().__init__("Add one of the strongest neurons at this token", table.heading(), choices)
 
 
 class PathDialog(Dialog[None]):
-    """Stays open, with the reason, until `use` takes the path."""
+    """Asks for a path. If `use` rejects it, the dialog stays open and shows the reason."""
 
     def __init__(self, title: str, note: str, path: str, use: Callable[[Path], None]) -> None:
         self._note = Label(note, markup=False)
@@ -102,7 +100,7 @@ class SaveDialog(PathDialog):
 
 
 class PasteDialog(Dialog[tuple[str, str]]):
-    """Answers with a text, and the prompt that it is to be read as the response to."""
+    """Asks for a text, and for the prompt that the text is to be read as a response to."""
 
     AUTO_FOCUS = "TextArea"
     BINDINGS = [Binding("ctrl+r", "read", show=False)]
@@ -110,7 +108,7 @@ class PasteDialog(Dialog[tuple[str, str]]):
     def __init__(self, text: str, prompt: str) -> None:
         self._text = TextArea(printable(text), compact=True, placeholder="Paste or type the text")
         self._prompt = Input(one_line(prompt), compact=True)
-        note = Label("Read as the response to this prompt, which bears on every reading:")
+        note = Label("The text is read as the answer to this prompt, which affects the readings:")
         super().__init__("Read a text", "ctrl+r reads it", self._text, note, self._prompt)
 
     @on(Input.Submitted)
@@ -132,7 +130,7 @@ class SettingsDialog(Dialog[tuple[float, int, str]]):
             "System prompt": Input(one_line(system), compact=True),
         }
         body = (part for name, field in self._fields.items() for part in (Label(name), field))
-        super().__init__("What is written next", "enter confirms", *body)
+        super().__init__("Settings for the next response", "enter confirms", *body)
         self.add_class("-form")
 
     @on(Input.Submitted)
@@ -145,7 +143,7 @@ class SettingsDialog(Dialog[tuple[float, int, str]]):
         self.dismiss((float(temperature), int(seed), system.replace(NEWLINE, "\n").strip()))
 
 
-# The dialogs that save an inspection, a circuit and the screen.
+# Saving an inspection, a circuit or the screen.
 
 
 def ask_to_save_inspection(app: App[None], inspection: Inspection | None) -> None:
@@ -156,19 +154,19 @@ def ask_to_save_inspection(app: App[None], inspection: Inspection | None) -> Non
 
 
 def screen_svg(app: App[None]) -> str:
-    """Without the rules by which a viewer would fetch a font from the web."""
+    """The screen as SVG, without the rules that would make a viewer download a font."""
     svg = re.sub(r"(?m)^ *@font-face \{[^}]*\}\n", "", app.export_screenshot(simplify=True))
     return svg.replace("<svg ", '<svg xml:space="preserve" ', 1)
 
 
 def ask_to_save_screen(app: App[None]) -> None:
     save = partial(write_file, text=screen_svg(app))
-    _ask(app, "the screen", "As SVG, without this dialog.", "inspect.svg", save)
+    _ask(app, "the screen", "It is saved as SVG, without this dialog.", "inspect.svg", save)
 
 
 def ask_to_save_circuit(app: App[None], inspection: Inspection | None) -> None:
     if not (inspection and inspection.setup.neurons):
-        raise InputError("There is no neuron to save. At a token, o lists some to add.")
+        raise InputError("There is no neuron to save. Move to a token and press o to add one.")
     setup, edits = inspection.setup, inspection.edits
 
     def ask_for_path(names: tuple[str, ...] | None) -> None:
@@ -210,47 +208,57 @@ _MOVING = [
     ("^p", "Command palette"),
 ]
 _TERMS = {
-    "dial": "The circuit's neurons, averaged: 1 where the model chose the mark, 0 where it "
-    "chose a comma or, against a word, anything else. It is read one position before the token, "
-    "and before any neuron is muted or scaled.",
-    "pale": "A token at which neither mark was in play. The thresholds do not apply there.",
-    "near miss": "A token written where the mark had a probability of 10% or more.",
-    "act": "The neuron's activation.",
-    "push": "How far one unit of it moves the output towards the mark and from its contrast.",
-    "contr": "Its contribution: push × (activation − its usual activation at the contrast).",
-    "accel": "Firing, it pulls towards the mark.",
-    "brake": "Firing, it holds the mark back. A brake that lets go contributes to the mark.",
+    "mark": "One occurrence of the habit, such as an em dash.",
+    "contrast": "What the model would write in place of the mark. For a dash it is a comma, and "
+    "for a word it is any other token.",
+    "dial": "How active the circuit is. It is about 1 where the model usually writes the mark, "
+    "and 0 where it writes the contrast. It is read at the position before the token, and before "
+    "any neuron is muted or scaled.",
+    "pale": "A token is pale if neither the mark nor the contrast was likely there. The dial's "
+    "thresholds do not apply to it.",
+    "near miss": "A token that was written where the mark had a probability of 10% or more.",
+    "activ.": "The neuron's activation at this token.",
+    "push": "How much one unit of activation favours the mark over the contrast.",
+    "effect": "How much the neuron favours the mark here. It is the push, times the difference "
+    "between the activation and its usual value at the contrast.",
+    "boost": "A neuron that makes the mark more likely when it fires.",
+    "brake": "A neuron that makes the mark less likely when it fires. When it stops firing, its "
+    "effect is in favour of the mark.",
 }
 
 
 class Help(Dialog[None]):
     BINDINGS = [Binding("question_mark,f1,q", "dismiss", show=False)]
 
-    def __init__(self, keys: Sequence[tuple[str, str]], ink: Ink) -> None:
-        parts = (Static(_legend(ink)), Static(_keys([*_MOVING, *keys], ink)), Static(_terms(ink)))
-        super().__init__("Help", "↓ for the terms", VerticalScroll(*parts))
+    def __init__(self, keys: Sequence[tuple[str, str]], colours: ColourScheme) -> None:
+        parts = (
+            Static(_legend(colours)),
+            Static(_keys([*_MOVING, *keys], colours)),
+            Static(_terms(colours)),
+        )
+        super().__init__("Help", "↓ for a glossary", VerticalScroll(*parts))
 
 
-def _legend(ink: Ink) -> Text:
+def _legend(colours: ColourScheme) -> Text:
     scale = Scale("dial", "dial", 1, 2, 3)
-    zones = ((" mark unlikely ", 0.7), (" either way ", 1.5), (" mark likely ", 3))
-    swatches = [Text(name, ink.heat(scale, value)) for name, value in zones]
-    return Text(" ").join([Text("Tokens:"), *swatches, Text(" cursor ", ink.cursor)])
+    zones = ((" mark unlikely ", 0.7), (" uncertain ", 1.5), (" mark likely ", 3))
+    swatches = [Text(name, colours.heat(scale, value)) for name, value in zones]
+    return Text(" ").join([Text("Tokens:"), *swatches, Text(" cursor ", colours.cursor)])
 
 
-def _keys(keys: Sequence[tuple[str, str]], ink: Ink) -> Table:
+def _keys(keys: Sequence[tuple[str, str]], colours: ColourScheme) -> Table:
     table, half = Table.grid(padding=(0, 1), expand=True), -(-len(keys) // 2)
     for _ in range(2):
-        table.add_column(style=ink.warm, justify="right", no_wrap=True)
+        table.add_column(style=colours.warm, justify="right", no_wrap=True)
         table.add_column(ratio=1)
     for row in range(half):
         table.add_row(*(Text(cell) for pair in keys[row::half] for cell in pair))
     return table
 
 
-def _terms(ink: Ink) -> Table:
+def _terms(colours: ColourScheme) -> Table:
     table = Table.grid(padding=(0, 1))
-    table.add_column(style=ink.strong, justify="right", no_wrap=True)
+    table.add_column(style=colours.strong, justify="right", no_wrap=True)
     for term, meaning in _TERMS.items():
         table.add_row(term, meaning)
     return table

@@ -9,13 +9,11 @@ from rich.style import Style
 from textual.color import Color
 from textual.theme import Theme
 
-from emdash_guard.dial.inspection import NEAR_MISS, ReadPassage, Setup, Token
+from emdash_guard.dial.inspection import NEAR_MISS, InspectedPassage, Setup, Token
 from emdash_guard.errors import SteeringError
 from emdash_guard.markers.built_in import ANY_TOKEN, token_marker
 from emdash_guard.report.blocks import printable
 from emdash_guard.steering.steering import Steering
-
-# Figures and models' text, as they are written on the screen.
 
 NEWLINE = "↵"
 _ANY_MARK = "●"
@@ -46,18 +44,18 @@ def one_line(text: str) -> str:
 
 
 def spelled(label: str) -> str:
-    """A token with its spaces in sight."""
+    """A token's label, with its spaces made visible."""
     return one_line(label).replace(" ", "·")
 
 
 def percent(probability: float) -> str:
-    """Never rounded to 0% or 100% from further off than a twentieth of a percent."""
+    """A percentage. It shows as 0% or 100% only if it is within 0.05 points of that."""
     decimals = 1 if 0.0005 <= probability < 0.0995 or 0.99 < probability < 0.9995 else 0
     return f"{probability:.{decimals}%}"
 
 
 def figure(value: float) -> str:
-    """With its sign, in about five characters."""
+    """A signed number in about five characters."""
     decimals = 2 if abs(value) < 9.995 else 1 if abs(value) < 99.95 else 0
     return f"{value:+z.{decimals}f}"
 
@@ -71,7 +69,7 @@ def described(steering: Steering) -> list[str]:
     return [part for part in parts if part]
 
 
-# How readings are coloured: the two themes, the scale of a reading, and its styles.
+# The two themes, and the colour that each reading gets.
 
 DARK = Theme(
     "emdash-dark",
@@ -105,13 +103,15 @@ _SHADES = 8
 
 @dataclass(frozen=True)
 class Scale:
+    """What tokens are coloured by, and the two values at which their colour changes."""
+
     kind: Literal["dial", "probability", "neuron"]
     name: str
     low: float
     high: float
     top: float
     calibrated: bool = False
-    """Whether `low` and `high` are the circuit's thresholds, or only steps of colour."""
+    """True if `low` and `high` are the circuit's measured thresholds, not arbitrary steps."""
 
     def value(self, token: Token) -> float:
         if self.kind == "neuron":
@@ -119,12 +119,12 @@ class Scale:
         return token.p_mark if self.kind == "probability" else token.dial or 0.0
 
     def zone(self, value: float) -> int:
-        """0 below the lower step, 2 above the higher, and 1 between."""
+        """0 for a value below `low`, 2 for one above `high`, and 1 between them."""
         return (value >= self.low) + (value > self.high)
 
 
 def dial_scale(setup: Setup) -> Scale:
-    """The dial, or the mark's probability where there is none."""
+    """The dial's scale, or that of the mark's probability if there is no dial."""
     if not (setup.circuit and setup.has_dial):
         return Scale("probability", f"P({symbol(setup.marker)})", NEAR_MISS, 0.5, 1.0)
     if dial := setup.circuit.dial:
@@ -132,45 +132,51 @@ def dial_scale(setup: Setup) -> Scale:
     return Scale("dial", "dial", 0.5, 1.0, 1.5)
 
 
-def neuron_scale(name: str, passages: Sequence[ReadPassage]) -> Scale:
+def neuron_scale(name: str, passages: Sequence[InspectedPassage]) -> Scale:
     sizes = (abs(token.activations.get(name, 0.0)) for side in passages for token in side.tokens)
     top = max(sizes, default=0.0) or 1.0
     return Scale("neuron", name, top / 3, 2 * top / 3, top)
 
 
-class Ink:
-    def __init__(self, paper: Color, dark: bool) -> None:
-        self._paper = paper
+class ColourScheme:
+    """The text styles that suit one background colour."""
+
+    def __init__(self, background: Color, dark: bool) -> None:
+        self._background = background
         self._heat = lru_cache(self._mix)
-        self._pen = Color.parse(str((DARK if dark else LIGHT).foreground))
-        *self._zones, self._lit = map(Color.parse, _HUES[dark])
+        self._foreground = Color.parse(str((DARK if dark else LIGHT).foreground))
+        *self._zones, self._highlight = map(Color.parse, _HUES[dark])
         self.zones = [Style(color=hue.rich_color) for hue in self._zones]
-        """For readings below, between and above the thresholds."""
+        """The styles of readings below, between and above the thresholds."""
         self.cool, self.warm, self.hot = self.zones
-        self.lit = Style(color=self._lit.rich_color)
-        self.quiet = Style(color=paper.blend(self._pen, 0.62).rich_color)
-        self.faint = Style(color=paper.blend(self._pen, 0.24).rich_color)
-        self.row = Style(bgcolor=paper.blend(self._pen, 0.12).rich_color)
-        self.strong = Style(color=self._pen.rich_color, bold=True)
-        self.cursor = Style(color=self._pen.rich_color, bgcolor=paper.rich_color)
+        self.highlighted = Style(color=self._highlight.rich_color)
+        self.quiet = Style(color=background.blend(self._foreground, 0.62).rich_color)
+        self.faint = Style(color=background.blend(self._foreground, 0.24).rich_color)
+        self.row = Style(bgcolor=background.blend(self._foreground, 0.12).rich_color)
+        self.strong = Style(color=self._foreground.rich_color, bold=True)
+        self.cursor = Style(color=self._foreground.rich_color, bgcolor=background.rich_color)
         self.cursor += Style(bold=True, reverse=True, underline=False)
 
     def of(self, scale: Scale, value: float) -> Style:
-        return self.lit if scale.kind == "neuron" else self.zones[scale.zone(value)]
+        return self.highlighted if scale.kind == "neuron" else self.zones[scale.zone(value)]
 
     def heat(self, scale: Scale, value: float, *, soft: bool = False) -> Style:
-        """A token's style. The zones differ in underline and weight too, not in colour alone."""
+        """A token's style. Zones also differ in underline and weight, so colour is not needed."""
         warmth = min(1.0, max(0.0, value / scale.low)) if scale.low > 0 else 0.0
         return self._heat(scale.zone(value), round(warmth * _SHADES), scale.kind == "neuron", soft)
 
-    def _mix(self, zone: int, shade: int, lit: bool, soft: bool) -> Style:
-        hue, paper = self._lit if lit else self._zones[zone], self._paper
+    def _mix(self, zone: int, shade: int, highlighted: bool, soft: bool) -> Style:
+        hue, background = self._highlight if highlighted else self._zones[zone], self._background
         if zone == 2 and not soft:
-            return Style(color=paper.rich_color, bgcolor=hue.rich_color, bold=True, underline=True)
+            return Style(
+                color=background.rich_color, bgcolor=hue.rich_color, bold=True, underline=True
+            )
         tint = 0.24 * shade / _SHADES if not zone else 0.08 + 0.1 * zone if soft else 0.5
-        return Style(bgcolor=paper.blend(hue, tint).rich_color, bold=zone == 2, underline=zone > 0)
+        return Style(
+            bgcolor=background.blend(hue, tint).rich_color, bold=zone == 2, underline=zone > 0
+        )
 
 
 @lru_cache
-def ink_for(paper: Color, dark: bool) -> Ink:
-    return Ink(paper, dark)
+def colour_scheme(background: Color, dark: bool) -> ColourScheme:
+    return ColourScheme(background, dark)

@@ -12,7 +12,7 @@ from emdash_guard.dial.inspection import Contribution
 from emdash_guard.errors import InputError
 from emdash_guard.steering.circuit import CircuitNeuron
 from emdash_guard.steering.steering import Steering
-from emdash_tui.dialogs import OutsiderPicker
+from emdash_tui.dialogs import NeuronPicker
 from emdash_tui.session import Session
 from emdash_tui.widgets.canvas import Canvas
 from emdash_tui.widgets.header import EXAMPLE, PromptBox, StatusBar
@@ -40,9 +40,9 @@ class MainScreen(Screen[None]):
         Binding("slash", "prompt", "Prompt", tooltip="Type a prompt"),
         Binding("n", "jump(1)", "Next", tooltip="Next mark or near miss"),
         Binding("N", "jump(-1)", show=False, tooltip="Previous mark or near miss"),
-        Binding("l", "light", show=False, tooltip="Light up the neuron's tokens"),
+        Binding("l", "light", show=False, tooltip="Colour tokens by the neuron"),
         Binding("m", "mute", "Mute", tooltip="Mute or unmute the neuron"),
-        Binding("M", "apply_all", show=False, tooltip="Apply the whole circuit"),
+        Binding("M", "apply_all", "Circuit", tooltip="Apply the whole circuit"),
         Binding("plus,equals_sign", "scale(1)", show=False, tooltip="Scale the neuron up"),
         Binding("minus", "scale(-1)", show=False, tooltip="Scale the neuron down"),
         Binding("u", "restore", show=False, tooltip="Restore the neuron"),
@@ -50,8 +50,8 @@ class MainScreen(Screen[None]):
         Binding("g", "guard", "Guard", tooltip="Guard: off, ban, redirect"),
         Binding("r", "regenerate", "Regenerate", tooltip="Regenerate from the cursor"),
         Binding("b", "drop_before", show=False, tooltip="Close the “before” side"),
-        Binding("i", "instruct", "Instruct", tooltip="Replay under instructions"),
-        Binding("o", "outsiders", "Others", tooltip="Add a neuron from outside"),
+        Binding("i", "instruct", "Instruct", tooltip="Replay with other instructions"),
+        Binding("o", "other_neurons", "Add", tooltip="Add another neuron"),
     ]
 
     def __init__(self, session: Session) -> None:
@@ -66,7 +66,7 @@ class MainScreen(Screen[None]):
 
     def compose(self) -> ComposeResult:
         yield StatusBar(self.session)
-        yield Horizontal(Label("❯"), self.prompt_box, id="asking")
+        yield Horizontal(Label("❯"), self.prompt_box, id="prompt-line")
         yield Horizontal(self.before, self.after, id="responses")
         yield Trace(self.session)
         with Horizontal(id="panels"):
@@ -100,7 +100,7 @@ class MainScreen(Screen[None]):
         self.post_message(PromptBox.Pasted("\n".join(event.text.splitlines())))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        """Keeps the footer from offering a key that would be typed instead."""
+        """Hide `/` from the footer while an input has the focus, since it would just be typed."""
         return not (action == "prompt" and isinstance(self.focused, Input))
 
     def action_generate(self) -> None:
@@ -109,7 +109,7 @@ class MainScreen(Screen[None]):
         self.begin(prompt)
 
     def begin(self, prompt: str) -> None:
-        """Turn to a new response."""
+        """Show this prompt, and move the focus to its new response."""
         self.prompt_box.show(prompt)
         self.remove_class("-instructing")
         self.after.focus()
@@ -119,7 +119,7 @@ class MainScreen(Screen[None]):
 
     def action_back(self) -> None:
         if not self.session.jobs.cancel():
-            self.view.lit = False
+            self.view.highlighted = False
             self.remove_class("-instructing")
             (self.before if self.view.on_before else self.after).focus()
 
@@ -143,7 +143,7 @@ class MainScreen(Screen[None]):
 
     def action_light(self) -> None:
         self._neuron()
-        self.view.lit = not self.view.lit
+        self.view.highlighted = not self.view.highlighted
 
     def action_mute(self) -> None:
         if self.session.is_remote:  # a server applies the whole circuit, or none of it
@@ -197,20 +197,20 @@ class MainScreen(Screen[None]):
     def action_replay(self) -> None:
         self.session.compare(self._own.value)
 
-    def action_outsiders(self) -> None:
-        def offer(outsiders: list[Contribution]) -> None:
-            self.app.push_screen(OutsiderPicker(outsiders, self.after.ink), add)
+    def action_other_neurons(self) -> None:
+        def offer(other_neurons: list[Contribution]) -> None:
+            self.app.push_screen(NeuronPicker(other_neurons, self.after.colours), add)
 
         def add(chosen: Contribution | None) -> None:
             if chosen:
                 self.session.add(chosen)
 
-        self.session.find_outsiders(offer)
+        self.session.find_other_neurons(offer)
 
     def _neuron(self) -> CircuitNeuron:
         """The picked neuron, which stays picked from now on."""
         if not (self.view.inspection and (name := self.view.picked)):
-            raise InputError("There is no neuron to pick. At a token, o lists some to add.")
+            raise InputError("There is no neuron to pick. Move to a token and press o to add one.")
         self.view.pick(name)
         return self.view.inspection.setup.neurons[name]
 

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 
 from emdash_guard.dial.inspection import (
     Contribution,
+    InspectedPassage,
     Inspection,
     InspectOptions,
     InstructionComparison,
-    ReadPassage,
     Setup,
     Token,
     instructions,
 )
-from emdash_guard.dial.opening import Recorded, load_inspector, require_local
+from emdash_guard.dial.opening import RunResponse, load_inspector, require_local
 from emdash_guard.dial.remote import NEEDS_THE_WEIGHTS, RemoteInspector
 from emdash_guard.errors import EmdashError, InputError
 from emdash_guard.model import progress
@@ -32,8 +32,6 @@ if TYPE_CHECKING:
 
     AnyInspector = Inspector | RemoteInspector
 
-# The one thread on which the model works.
-
 Call = Callable[[], object]
 
 
@@ -42,6 +40,8 @@ class _Cancelled(Exception):
 
 
 class Job:
+    """One piece of work for the model's thread."""
+
     def __init__(self, label: str, deliver: Callable[[Call], object], cancellable: bool) -> None:
         self.label, self.cancellable = label, cancellable
         self.started = time.monotonic()
@@ -49,14 +49,17 @@ class Job:
         self._deliver = deliver
 
     def post(self, call: Call) -> None:
-        """Have the UI thread make this call. A cancelled job ends here."""
+        """Have the UI thread make this call. If the job was cancelled, this ends it."""
         if self.cancelled:
             raise _Cancelled
         self._deliver(lambda: self.cancelled or call())
 
 
 class Jobs:
-    """`deliver` hands a call to the UI thread. Everything but `_work` runs there."""
+    """Runs jobs one at a time on the model's thread.
+
+    `deliver` hands a call to the UI thread. Every method except `_work` runs on the UI thread.
+    """
 
     def __init__(self, deliver: Callable[[Call], object], failed: Callable[[str], None]) -> None:
         self.pending: list[Job] = []
@@ -71,7 +74,7 @@ class Jobs:
         self._queue.put((job, work))
 
     def cancel(self) -> bool:
-        """Whether there was anything to cancel."""
+        """Cancel the jobs that allow it, and return whether there were any."""
         stopped = [job for job in self.pending if job.cancellable]
         for job in stopped:
             job.cancelled = True
@@ -79,7 +82,7 @@ class Jobs:
         return bool(stopped)
 
     def close(self, patience: float = 1.0) -> bool:
-        """Whether the thread has ended."""
+        """Stop the thread, and return whether it ended within `patience` seconds."""
         self.cancel()
         self._queue.put(None)
         if self._thread.is_alive():
@@ -97,7 +100,7 @@ class Jobs:
                 pass
             except EmdashError as error:
                 problem = str(error)
-            except Exception as error:  # torch raises many types, and the user's work must survive
+            except Exception as error:  # torch raises many types, and none may close the app
                 problem = f"The model failed: {type(error).__name__}: {error}"
             if not job.cancelled:
                 self._deliver(partial(self._finish, job, problem))
@@ -109,11 +112,11 @@ class Jobs:
                 self._failed(problem)
 
 
-# What the app asks of the model, and what it does with the answers.
-
-
 class Session:
-    """Called on the UI thread. A method that cannot start raises an InputError."""
+    """The app's use of the model. Call it on the UI thread.
+
+    Each method starts a job, or raises an InputError that says why it cannot.
+    """
 
     def __init__(
         self,
@@ -126,8 +129,8 @@ class Session:
         self.jobs = Jobs(deliver, self._fail)
         self.loading_step: int | None = None
         self.loading_note = ""
-        self._is_set = False
-        """Whether the user has changed the settings, which then hold for a run's responses too."""
+        self._settings_changed = False
+        """Once the user changes the settings, they also apply to regenerating a run's response."""
         self.load_problem: str | None = None
         self._inspector: AnyInspector | None = None
 
@@ -155,24 +158,24 @@ class Session:
 
     def generate(self, prompt: str) -> None:
         def work(model: "AnyInspector", job: Job) -> None:
-            passage = ReadPassage(request=self._as_set(model.request(prompt)))
+            passage = InspectedPassage(request=self._with_settings(model.request(prompt)))
             fresh = self._fresh(model, passage)
-            model.generate(fresh.setup, passage, [], self._filling(job, fresh, None))
+            model.generate(fresh.setup, passage, [], self._token_sink(job, fresh, None))
 
-        self._replace("Writing", work)
+        self._replace("Generating", work)
 
-    def read(self, text: str, source: str | Recorded, origin: str) -> None:
+    def read(self, text: str, source: str | RunResponse, origin: str) -> None:
         """Read text as the response to a prompt, or to a run's request."""
         self.require_weights("Reading a text")
 
         def work(inspector: "AnyInspector", job: Job) -> None:
             model, title = require_local(inspector, "Reading a text"), origin
             if isinstance(source, str):
-                passage = ReadPassage(request=self._as_set(model.request(source)))
+                passage = InspectedPassage(request=self._with_settings(model.request(source)))
             else:
                 if source.marker:
                     model = self._inspector = model.for_test(source.marker)
-                passage = ReadPassage(request=source.request, instruction=source.instruction)
+                passage = InspectedPassage(request=source.request, instruction=source.instruction)
                 if source.fingerprint is None:
                     title += f" · written by {one_line(source.model)}, not by these weights"
                 elif source.fingerprint != model.setup.fingerprint:
@@ -180,14 +183,14 @@ class Session:
             reasoning = "" if isinstance(source, str) else source.reasoning
             fresh = self._fresh(model, passage)
             tokens = model.encode(passage.request, text, reasoning)
-            model.read(fresh.setup, passage, tokens, self._filling(job, fresh, None, title))
+            model.read(fresh.setup, passage, tokens, self._token_sink(job, fresh, None, title))
             job.post(lambda: self.view.go_to_first_mark() if self.view.following else None)
 
         self._replace("Reading", work)
 
     def regenerate(self) -> None:
         inspection, source, position = self._at_cursor()
-        request = self._as_set(source.request) if self._is_set else source.request
+        request = self._with_settings(source.request) if self._settings_changed else source.request
         passage = source.model_copy(
             update={"request": request, "edits": inspection.edits, "tokens": []}
         )
@@ -195,16 +198,16 @@ class Session:
         fresh, kept = inspection.model_copy(update=changes), source.ids[:position]
 
         def work(model: "AnyInspector", job: Job) -> None:
-            model.generate(fresh.setup, passage, kept, self._filling(job, fresh, position))
+            model.generate(fresh.setup, passage, kept, self._token_sink(job, fresh, position))
 
-        self._replace("Writing", work)
+        self._replace("Generating", work)
 
     def change_settings(self, temperature: float, seed: int, system: str | None) -> None:
-        """For what is written from now on."""
+        """Change the settings of all later responses."""
         if options := self.options:
             sampling = replace(options.sampling, temperature=temperature)
             self.options = replace(options, sampling=sampling, seed=seed, system=system)
-            self._is_set = True
+            self._settings_changed = True
 
     def compare(self, own: str) -> None:
         self.require_weights("Replaying under instructions")
@@ -219,48 +222,49 @@ class Session:
 
         self._submit_locally("Replaying", work)
 
-    def find_outsiders(self, then: Callable[[list[Contribution]], object]) -> None:
+    def find_other_neurons(self, then: Callable[[list[Contribution]], object]) -> None:
         self.require_weights("Ranking other neurons")
         inspection, passage, position = self._at_cursor()
         if self.jobs.pending:
             raise InputError("The model is busy. Wait for it, or press Escape to stop it.")
 
         def work(model: "Inspector", job: Job) -> None:
-            job.post(partial(then, model.outsiders(inspection.setup, passage, position)))
+            job.post(partial(then, model.other_neurons(inspection.setup, passage, position)))
 
         self._submit_locally("Ranking neurons", work)
 
-    def add(self, outsider: Contribution) -> None:
+    def add(self, other: Contribution) -> None:
         inspection, _, _ = self._at_cursor()
-        setup, passages = inspection.setup.adding(outsider.entry), inspection.passages
+        setup, passages = inspection.setup.adding(other.entry), inspection.passages
 
         def adopt(columns: Sequence[list[float]]) -> None:
             for passage, column in zip(passages, columns, strict=True):
                 for token, activation in zip(passage.tokens, column, strict=True):
-                    token.activations[outsider.name] = activation
+                    token.activations[other.name] = activation
             inspection.setup = setup
-            self.view.pick(outsider.name)
+            self.view.pick(other.name)
 
         def work(model: "Inspector", job: Job) -> None:
-            job.post(partial(adopt, [model.activations(setup, p, outsider.name) for p in passages]))
+            job.post(partial(adopt, [model.activations(setup, p, other.name) for p in passages]))
 
-        self._submit_locally(f"Reading {outsider.name}", work)
+        self._submit_locally(f"Reading {other.name}", work)
 
-    def _at_cursor(self) -> tuple[Inspection, ReadPassage, int]:
+    def _at_cursor(self) -> tuple[Inspection, InspectedPassage, int]:
         self._require_model()
         view = self.view
         if not (view.inspection and view.passage and view.tokens):
             raise InputError("There is no response yet. Type a prompt, or press p to paste text.")
         if self._inspector is None:
             raise InputError("The model is still loading.")
-        if not _same_subject(view.inspection.setup, self._inspector.setup):
+        if not _same_model_and_marker(view.inspection.setup, self._inspector.setup):
             made_on = view.inspection.setup.model
             raise InputError(
-                f"This inspection is of other weights or marks ({made_on}): read only."
+                f"This inspection is read only. It was made on {made_on}, with other weights or "
+                "another marker than those that are loaded."
             )
         return view.inspection, view.passage, view.position
 
-    def _as_set(self, request: Request) -> Request:
+    def _with_settings(self, request: Request) -> Request:
         if (options := self.options) is None:
             return request
         turns = request.messages
@@ -269,18 +273,21 @@ class Session:
             turns = (*system, *(turn for turn in turns if turn.role != "system"))
         return replace(request, messages=turns, sampling=options.sampling, seed=options.seed)
 
-    def _fresh(self, model: "AnyInspector", passage: ReadPassage) -> Inspection:
+    def _fresh(self, model: "AnyInspector", passage: InspectedPassage) -> Inspection:
         """An inspection of a new response, with the neurons and edits of the one on screen."""
         shown = self.view.inspection
-        if shown is None or not _same_subject(shown.setup, model.setup):
+        if shown is None or not _same_model_and_marker(shown.setup, model.setup):
             shown = _blank(model)
         passage.edits = shown.edits
         return Inspection(setup=shown.setup, edits=shown.edits, passage=passage)
 
-    def _filling(
+    def _token_sink(
         self, job: Job, fresh: Inspection, position: int | None, origin: str = ""
     ) -> "Emit":
-        """What is on screen stays until the first tokens come, so a failure loses nothing."""
+        """A callback that shows the job's tokens as they arrive.
+
+        The old response stays on screen until the first token comes, so a failure loses nothing.
+        """
         passage = fresh.passages[-1]
 
         def take(tokens: list[Token]) -> None:
@@ -302,7 +309,7 @@ class Session:
         self._submit(label, lambda model, job: work(require_local(model, label), job))
 
     def _submit(self, label: str, work: Callable[["AnyInspector", Job], None]) -> None:
-        # Behind a load that failed there is no model, and that failure has been reported.
+        # If loading failed there is no model, and the user has already been told.
         self.jobs.submit(label, lambda job: work(self._inspector, job) if self._inspector else None)
 
     def _require_model(self) -> None:
@@ -329,9 +336,9 @@ class Session:
 
 
 def _blank(model: "AnyInspector") -> Inspection:
-    return Inspection(setup=model.setup, edits=model.usual_edits)
+    return Inspection(setup=model.setup, edits=model.default_edits)
 
 
-def _same_subject(one: Setup, other: Setup) -> bool:
+def _same_model_and_marker(one: Setup, other: Setup) -> bool:
     keys = ("fingerprint", "shape", "marker", "contrast", "markers")
     return all(getattr(one, key) == getattr(other, key) for key in keys)

@@ -1,8 +1,14 @@
-"""What is being looked at: an inspection, a token in it, and a neuron."""
+"""What the user is looking at: an inspection, the token under the cursor, and a neuron."""
 
 from collections.abc import Sequence
 
-from emdash_guard.dial.inspection import Contribution, Inspection, ReadPassage, Token, contributions
+from emdash_guard.dial.inspection import (
+    Contribution,
+    InspectedPassage,
+    Inspection,
+    Token,
+    contributions,
+)
 from emdash_guard.steering.steering import UNSTEERED, Steering
 from emdash_tui.formatting import Scale, dial_scale, neuron_scale
 
@@ -12,7 +18,7 @@ class View:
         self.inspection: Inspection | None = None
         self.on_before = False
         """Whether the cursor is in the earlier of two responses."""
-        self.lit = False
+        self.highlighted = False
         """Whether tokens are coloured by the picked neuron."""
         self.origin = ""
         """Where the text is from, when the model did not write it here."""
@@ -24,10 +30,10 @@ class View:
         self.inspection, self.on_before, self._position = inspection, False, position
         self.origin = origin
         if self._picked not in inspection.setup.neurons:
-            self._picked, self.lit = None, False
+            self._picked, self.highlighted = None, False
 
     def open(self, inspection: Inspection) -> None:
-        """At the token where before and after part, or else at the first mark or near miss."""
+        """Put the cursor where the two responses first differ, or else on the first mark."""
         self.show(inspection)
         pairs = zip(inspection.before.ids if inspection.before else (), self.tokens, strict=False)
         self.move_to(next((at for at, (old, new) in enumerate(pairs) if old != new.id), None))
@@ -35,14 +41,14 @@ class View:
             self.go_to_first_mark()
 
     def go_to_first_mark(self) -> None:
-        """Or, with none, to the first near miss."""
+        """If there is no mark, go to the first near miss."""
         self.move_to(next((at for at, t in enumerate(self.tokens) if t.wrote == "mark"), None))
         if self.following:
             self.jump(1)
 
     @property
     def steering(self) -> Steering:
-        """What the next response will be generated under."""
+        """The edits and the guard that will apply to the next response."""
         return self.inspection.edits if self.inspection else UNSTEERED
 
     @steering.setter
@@ -50,13 +56,13 @@ class View:
         if self.inspection:
             self.inspection.edits = steering
 
-    def side(self, before: bool) -> ReadPassage | None:
+    def side(self, before: bool) -> InspectedPassage | None:
         if self.inspection is None:
             return None
         return self.inspection.before if before else self.inspection.passage
 
     @property
-    def passage(self) -> ReadPassage | None:
+    def passage(self) -> InspectedPassage | None:
         return self.side(self.on_before)
 
     @property
@@ -77,8 +83,8 @@ class View:
         return self.tokens[self.position] if self.tokens else None
 
     @property
-    def twin(self) -> Token | None:
-        """The same decision in the other response, if both had the same text up to it."""
+    def counterpart(self) -> Token | None:
+        """The token at the same position in the other response, if the text before it matches."""
         other, at = self.side(not self.on_before), self.position
         if not (other and self.passage and self.tokens) or at >= len(other.tokens):
             return None
@@ -88,7 +94,7 @@ class View:
         self._position = None if position is None else max(0, min(position, len(self.tokens) - 1))
 
     def jump(self, step: int) -> bool:
-        """To the next mark or near miss in this direction, wrapping round. False if none is."""
+        """Move to the next mark or near miss in this direction, and return whether there is one."""
         count = len(self.tokens)
         for distance in range(1, count + 1):
             at = (self.position + step * distance) % count
@@ -116,6 +122,6 @@ class View:
         """What tokens are coloured by."""
         if self.inspection is None:
             return None
-        if self.lit and self._picked:
+        if self.highlighted and self._picked:
             return neuron_scale(self._picked, self.inspection.passages)
         return dial_scale(self.inspection.setup)

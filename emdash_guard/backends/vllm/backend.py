@@ -1,4 +1,4 @@
-"""vLLM in process. It is imported only when something must be generated."""
+"""The backend that runs vLLM in this process. It imports vLLM only when it has to generate."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Answering requests on a vLLM engine, with the budgets and records of the transformers backend."""
+"""Generating on a vLLM engine, with the same token limits and responses as on transformers."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ _AS_LONG_AS_FITS = -1
 _ENVIRONMENT = NO_TELEMETRY | {
     # Without an address, vLLM probes a public one to learn its own.
     "VLLM_HOST_IP": "127.0.0.1",
-    # As `vllm serve` does. On CUDA it would fork, from a process that already runs threads.
+    # `vllm serve` sets this too. The default forks, which is unsafe once threads are running.
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
 
@@ -69,7 +69,7 @@ class Engine:
                 for row in rows:
                     while row.forced is not None and not row.finished:
                         row.add(row.forced)
-                        if row.request.dial:  # markup, whose reading is never used
+                        if row.request.dial:  # a forced token is markup, so its reading is unused
                             row.readings.setdefault("dial", []).append(0.0)
                     if row.finished:
                         yield row.index, row.response()
@@ -92,13 +92,17 @@ class Engine:
         return DecodingSequence(index, request, prompt, self._controls, self._context)
 
     def _submit(self, row: DecodingSequence) -> str:
-        """Ask for the rest of a row. The guard judges an answer where it ends, so say where."""
+        """Ask vLLM for the rest of a sequence.
+
+        The token limit has to be exact, because the guard makes a last check where an answer ends.
+        """
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         name, request, tokens = next(self._names), row.request, [*row.prompt.tokens, *row.tokens]
         limit = request.max_tokens - row.phases.count(Phase.ANSWER)
         may_reason = not row.tokens and self._controls.is_likely_to_reason(tokens)
-        if may_reason or row.phase is not Phase.ANSWER:  # the row keeps to the two budgets
+        # The sequence itself enforces the separate limits on the reasoning and on the answer.
+        if may_reason or row.phase is not Phase.ANSWER:
             limit += request.reasoning_tokens
         parameters = SamplingParams(
             **vars(effective(request.sampling)),
@@ -114,7 +118,7 @@ class Engine:
         return name
 
     def _step(self, running: dict[str, DecodingSequence]) -> list[DecodingSequence]:
-        """Take out the rows that have finished, or whose reasoning must be closed for them."""
+        """Run one step. Return the sequences that have finished or used up their reasoning."""
         stopped: dict[str, DecodingSequence] = {}
         outputs: list[Any] = self._engine.step()
         for output in outputs:

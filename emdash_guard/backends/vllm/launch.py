@@ -1,4 +1,4 @@
-"""The arguments with which stock vLLM loads the plugin."""
+"""Starting stock vLLM with the plugin: the files that it loads, and its arguments."""
 
 import json
 import re
@@ -17,30 +17,8 @@ from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint, locate
 from emdash_guard.model.placement import place
 from emdash_guard.steering.steering import Steering
 
-# vLLM gets an adapter merged into its base. The result is kept for the next start.
-
-
-def merged(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
-    """A checkpoint of one folder that computes what this one does."""
-    if checkpoint.adapter is None:
-        return checkpoint
-    folder = user_cache_path("emdash-guard") / "merged" / f"{checkpoint.content_digest()}-{dtype}"
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():
-                from emdash_guard.model.saving import new_folder, save_checkpoint
-
-                with new_folder(folder) as draft:
-                    save_checkpoint(checkpoint, draft, dtype)
-    except (OSError, SafetensorError) as error:
-        raise BackendError(f"Cannot write the merged {checkpoint.name}: {error}") from error
-    return replace(checkpoint, base=folder, adapter=None)
-
-
-# The arguments with which stock vLLM loads the plugin, which is known here only by its names.
-
 SUPPORTED_VLLM = "0.35"
+# Users keep printed commands that hold these names, so they must not change.
 LOAD_FORMAT = "emdash"
 PROCESSOR = "vllm_emdash.processor:GuardProcessor"
 WORKER_EXTENSION = "vllm_emdash.status.WorkerStatus"
@@ -72,8 +50,29 @@ def require_vllm() -> None:
         raise BackendError(f"{problem}. Run: pip install 'emdash-guard[vllm]'")
 
 
+def merged(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
+    """The checkpoint with any adapter merged into its base. The result is cached on disk."""
+    if checkpoint.adapter is None:
+        return checkpoint
+    folder = user_cache_path("emdash-guard") / "merged" / f"{checkpoint.content_digest()}-{dtype}"
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():
+                from emdash_guard.model.saving import new_folder, save_checkpoint
+
+                with new_folder(folder) as draft:
+                    save_checkpoint(checkpoint, draft, dtype)
+    except (OSError, SafetensorError) as error:
+        raise BackendError(f"Cannot write the merged {checkpoint.name}: {error}") from error
+    return replace(checkpoint, base=folder, adapter=None)
+
+
 def prepare(checkpoint: Checkpoint, steering: Steering, dtype: str) -> tuple[Checkpoint, Steering]:
-    """The files that workers will load, and the circuit tied to just those, once it fits."""
+    """Check that the circuit fits, and return the checkpoint and the steering for the workers.
+
+    The circuit is given the fingerprint of the files to be served, so a worker refuses any others.
+    """
     if (circuit := steering.circuit) is None:
         return merged(checkpoint, dtype), steering
     from emdash_guard.steering.circuit import require_steerable
@@ -94,7 +93,7 @@ def checkpoint_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def engine_arguments(steering: Steering) -> dict[str, Any]:
-    """Keyword arguments for `vllm.LLM`. Each part refuses to start without the others."""
+    """Keyword arguments for `vllm.LLM`. The plugin refuses to start if one is missing."""
     return {
         "load_format": LOAD_FORMAT,
         "logits_processors": [PROCESSOR],
@@ -105,12 +104,13 @@ def engine_arguments(steering: Steering) -> dict[str, Any]:
 
 
 def allows_a_dial(own: Sequence[str]) -> bool:
-    """False if the user's arguments may rule it out. `--dial` then finds out for sure."""
+    """False if the user's own vLLM arguments might rule out the dial. `--dial` overrides this."""
     risky = ("scheduler_cls", "pipeline_parallel_size", "pp", "enable_expert_parallel", "ep")
     return set(map(_flag, risky)).isdisjoint(map(_flag, own))
 
 
 def check_own_arguments(own: Sequence[str], steering: Steering) -> None:
+    """Refuse a user's vLLM argument that would replace one that the plugin needs."""
     for name in engine_arguments(Steering()):
         is_needed = name != "scheduler_cls" or steering.words or steering.dial
         if is_needed and _flag(name) in map(_flag, own):
@@ -134,22 +134,22 @@ def serve_command(
         command += ["--served-model-name", model, *([] if checkpoint.adapter else [source])]
     for name, value in (checkpoint_arguments(served) | engine_arguments(steering)).items():
         if _flag(name) not in given:
-            command += [_flag(name), *_words(value)]
+            command += [_flag(name), *_flag_values(value)]
     if max(len(word.encode()) for word in command) > _LONGEST_ARGUMENT:
         raise InputError(
-            f"The circuit and the words are over the {_LONGEST_ARGUMENT:,} bytes that an argument "
-            "of a command can hold. That is about 20,000 entries."
+            "The circuit and the guarded words do not fit on a command line, where an argument "
+            f"holds at most {_LONGEST_ARGUMENT:,} bytes. Use fewer than about 20,000 words."
         )
     return [*command, "--middleware", MIDDLEWARE, *own]
 
 
-def _words(value: Any) -> list[str]:
-    """What follows a flag, for a keyword argument's value."""
+def _flag_values(value: Any) -> list[str]:
+    """A keyword argument's value, as the words that follow its flag on a command line."""
     if isinstance(value, dict):
         return [json.dumps(value, separators=(",", ":"))]
     return [] if value is True else value if isinstance(value, list) else [value]
 
 
 def _flag(argument: str) -> str:
-    """A flag's name, in any of the spellings that vLLM takes."""
+    """The standard form of a flag, given any of the spellings that vLLM accepts."""
     return "--" + re.split("[=.]", argument)[0].lstrip("-").replace("_", "-")

@@ -1,4 +1,4 @@
-"""Steering as vLLM carries it: in an engine's configuration, and in each request's arguments."""
+"""How steering is passed to vLLM: in an engine's configuration, and in a request's arguments."""
 
 import base64
 import json
@@ -18,18 +18,19 @@ from emdash_guard.steering.guard.modes import parse_guard
 from emdash_guard.steering.steering import Steering, parse_strength
 
 CONFIG_KEY = "emdash"
-"""Where the steering lies in vLLM's `additional_config`, which enters its compile cache's key."""
+"""The steering's key in `additional_config`. vLLM includes that in its compile cache's key."""
 _KEYS = ("emdash_circuit", "emdash_guard", "emdash_words", "emdash_dial")
 CIRCUIT_KEY, GUARD_KEY, WORDS_KEY, DIAL_KEY = _KEYS
 STATUS_PATH, CIRCUIT_PATH = "/emdash/status", "/emdash/circuit"
-"""Below /v1, which vLLM's API key covers."""
+"""Both routes are under /v1, so vLLM's API key protects them."""
 READINGS_KEY = "emdash"
-"""Where a reply holds its readings."""
-NEEDS_A_DIAL = "It needs `emdash-guard serve --dial`, with a circuit that has one."
+"""The key under which a reply holds the dial's readings."""
+NEEDS_A_DIAL = "Start it with `emdash-guard serve --dial` and a circuit that has a dial."
+PRINT_AGAIN = "Run `emdash-guard serve --print` again, and use the command that it prints."
 
 
 class _ConfigEntry(BaseModel):
-    """Printed commands hold this, so its keys stay."""
+    """Users keep printed commands that hold this entry, so its keys must not change."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -40,11 +41,11 @@ class _ConfigEntry(BaseModel):
     guard: str | None = None
     dial: str | None = None
     words: str | None = None
-    """Markers' definitions, compressed, since thousands of entries must fit a command line."""
+    """The guarded words, compressed so that thousands of them fit on a command line."""
 
 
 def as_config(steering: Steering) -> dict[str, Any]:
-    """An engine's `additional_config`. Its guard is that of a request that names none."""
+    """An engine's `additional_config`. Its guard applies to requests that do not choose one."""
     circuit, always_on, guard = steering.circuit, steering.always_on, steering.guard
     words = _packed(steering.words) if steering.words else None
     entry = _ConfigEntry(
@@ -57,7 +58,7 @@ def from_config(additional_config: Any) -> Steering:
     if not isinstance(additional_config, dict) or CONFIG_KEY not in additional_config:
         raise SteeringError(
             f"--additional-config has no '{CONFIG_KEY}' entry, so nothing would be steered. "
-            "`emdash-guard serve --print` writes the whole command."
+            f"{PRINT_AGAIN}"
         )
     try:
         entry = _ConfigEntry.model_validate(additional_config[CONFIG_KEY])
@@ -65,8 +66,7 @@ def from_config(additional_config: Any) -> Steering:
         first = error.errors()[0]
         raise SteeringError(
             f"The '{CONFIG_KEY}' entry of --additional-config cannot be read by emdash-guard "
-            f"{__version__} ({'.'.join(map(str, first['loc']))}: {first['msg']}). "
-            "`emdash-guard serve --print` writes it anew."
+            f"{__version__} ({'.'.join(map(str, first['loc']))}: {first['msg']}). {PRINT_AGAIN}"
         ) from error
     guard = None if entry.guard is None else parse_guard(entry.guard)
     words = _unpacked(entry.words) if entry.words else ()
@@ -87,13 +87,12 @@ def _unpacked(packed: str) -> tuple[Marker, ...]:
         return tuple(custom_marker(name, words=w, inflect=inflect) for name, (w, inflect) in lists)
     except (ValueError, zlib.error) as error:
         raise SteeringError(
-            "The words in --additional-config are damaged. `emdash-guard serve --print` writes "
-            "them anew."
+            f"The words in --additional-config are damaged. {PRINT_AGAIN}"
         ) from error
 
 
 def as_arguments(steering: Steering) -> dict[str, Any]:
-    """A request's `vllm_xargs`. What is not asked for is left to the server."""
+    """A request's `vllm_xargs`. The server's defaults apply to whatever is left out."""
     arguments: dict[str, Any] = {}
     if steering.circuit or steering.strength != 1 or "circuit" in steering.named:
         arguments[CIRCUIT_KEY] = float(steering.strength)
@@ -105,7 +104,7 @@ def as_arguments(steering: Steering) -> dict[str, Any]:
 
 
 def from_arguments(served: Steering, arguments: Mapping[str, Any] | None) -> Steering:
-    """How one request is steered. Raises if the engine cannot give just what it asks for."""
+    """How one request is steered. Raises if the engine cannot do exactly what it asks for."""
     arguments = arguments or {}
     for key in arguments:
         if key.casefold().startswith("emdash") and key not in _KEYS:
@@ -117,7 +116,7 @@ def from_arguments(served: Steering, arguments: Mapping[str, Any] | None) -> Ste
     if strength != 1 and served.always_on:
         raise InputError(f"This server's circuit is always on: {CIRCUIT_KEY} can only be 'on'.")
     guard = parse_guard(arguments.get(GUARD_KEY, served.guard or "off"), served.guard)
-    # Asking for no guard is asking for none of it.
+    # A request that turns the guard off turns the guarded words off too.
     usual = bool(served.words) and (guard is not None or GUARD_KEY not in arguments)
     words = _choice(arguments.get(WORDS_KEY, usual), WORDS_KEY, ("on",))
     if words and not served.words:
@@ -130,7 +129,7 @@ def from_arguments(served: Steering, arguments: Mapping[str, Any] | None) -> Ste
 
 
 def _choice(value: Any, key: str, choices: Sequence[str]) -> str | None:
-    """vLLM may hand a JSON boolean on as a number."""
+    """One of `choices`, or None for off. vLLM may have turned a JSON boolean into a number."""
     word = str(value).strip().casefold()
     word = {"true": "on", "1": "on", "false": "off", "0": "off"}.get(word, word)
     if word not in ("off", *choices):
@@ -139,7 +138,10 @@ def _choice(value: Any, key: str, choices: Sequence[str]) -> str | None:
 
 
 def cache_salt(steering: Steering, own_salt: str | None) -> str | None:
-    """Unsteered requests are tagged too, so that no client's own salt equals another's."""
+    """A salt that keeps each strength's cached prompts apart from those of the others.
+
+    Unsteered requests get one too, so that no client can choose a salt that matches a steered one.
+    """
     if steering.circuit is None:
         return own_salt
     return f"emdash:{steering.circuit.digest()}:{steering.strength!r}:{own_salt or ''}"

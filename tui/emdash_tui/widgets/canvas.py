@@ -12,13 +12,13 @@ from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
-from emdash_tui.formatting import Ink, Scale, ink_for
+from emdash_tui.formatting import ColourScheme, Scale, colour_scheme
 from emdash_tui.session import Session
-
-# A widget that draws the session as lines of text, and only the lines in sight.
 
 
 class Canvas(Widget):
+    """A widget whose `draw` returns its visible lines of text."""
+
     ALLOW_SELECT = False
 
     class Changed(Message):
@@ -33,18 +33,18 @@ class Canvas(Widget):
         self._titles = ("", "")
 
     @property
-    def ink(self) -> Ink:
-        return ink_for(self.background_colors[1], self.app.current_theme.dark)
+    def colours(self) -> ColourScheme:
+        return colour_scheme(self.background_colors[1], self.app.current_theme.dark)
 
     def draw(self, width: int, height: int) -> list[Text]:
         raise NotImplementedError
 
     def titles(self) -> tuple[str, str]:
-        """For the top and bottom borders. Never read as markup."""
+        """The titles of the top and bottom borders. They are never read as markup."""
         return "", ""
 
     def redraw(self) -> None:
-        """Soon, and once for any number of calls."""
+        """Ask for a redraw. Several calls in a row cause only one."""
         self._stale = True
         self.check_idle()
 
@@ -87,24 +87,23 @@ def fitted(text: Text, width: int) -> Text:
 
 
 def spread(left: Text, right: Text, width: int) -> Text:
-    """One at each end of a line. The left one gives way."""
+    """Put one text at each end of a line. If they do not fit, the left one is cut."""
     return Text.assemble(fitted(left, width - right.cell_len - 1), " ", right)
 
 
-# Bars, and the dial as a horizontal axis.
-
-
-def bar(share: float, width: int, style: Style, ink: Ink) -> Text:
+def bar(share: float, width: int, style: Style, colours: ColourScheme) -> Text:
     halves = round(2 * width * min(1.0, max(0.0, share)))
     filled = "━" * (halves // 2) + "╸" * (halves % 2)
-    return Text.assemble((filled, style), ("─" * (width - len(filled)), ink.faint))
+    return Text.assemble((filled, style), ("─" * (width - len(filled)), colours.faint))
 
 
 @dataclass(frozen=True)
 class Gauge:
+    """A scale drawn as a horizontal axis, `width` cells long."""
+
     scale: Scale
     width: int
-    ink: Ink
+    colours: ColourScheme
 
     @property
     def bottom(self) -> float:
@@ -115,19 +114,19 @@ class Gauge:
         return round(min(1.0, max(0.0, share)) * (self.width - 1))
 
     def track(self, glyphs: str, threshold: str, needle: float | None = None) -> Text:
-        """`glyphs` has one for each zone."""
-        scale, ink = self.scale, self.ink
+        """The axis itself. `glyphs` has one character for each of the three zones."""
+        scale, colours = self.scale, self.colours
         low, high = self.column(scale.low), self.column(scale.high)
         zones = [(x >= low) + (x > high) if scale.calibrated else 0 for x in range(self.width)]
-        cells = [(glyphs[zone], ink.zones[zone]) for zone in zones]
+        cells = [(glyphs[zone], colours.zones[zone]) for zone in zones]
         for column in (low, high) if scale.calibrated else ():
-            cells[column] = (threshold, ink.strong)
+            cells[column] = (threshold, colours.strong)
         if needle is not None:
-            cells[self.column(needle)] = (self.pointer(needle, "●"), ink.strong)
+            cells[self.column(needle)] = (self.pointer(needle, "●"), colours.strong)
         return Text.assemble(*cells)
 
     def pointer(self, value: float, glyph: str) -> str:
-        """An arrow instead, for a reading off the end."""
+        """The glyph for a reading, or an arrow if the reading is off the end of the axis."""
         return "◂" if value < self.bottom else "▸" if value > self.scale.top else glyph
 
     def marks(self, placed: Iterable[tuple[float, str, Style]]) -> Text:
@@ -139,15 +138,15 @@ class Gauge:
 
     def labels(self) -> Text:
         """The thresholds, then 0 and 1 where there is room."""
-        scale, ink = self.scale, self.ink
-        wanted = [(self.column(value), str(value), ink.quiet) for value in (0, 1)]
+        scale, colours = self.scale, self.colours
+        wanted = [(self.column(value), str(value), colours.quiet) for value in (0, 1)]
         if scale.calibrated:
             low, high = f"{scale.low:z.2f}", f"{scale.high:z.2f}"
             left, right = self.column(scale.low) - 2, self.column(scale.high) - 1
             crowding = max(0, left + len(low) + 1 - right)
             left = max(0, left - (crowding + 1) // 2)
             right = max(right, left + len(low) + 1)
-            wanted[:0] = [(left, low, ink.warm), (right, high, ink.hot)]
+            wanted[:0] = [(left, low, colours.warm), (right, high, colours.hot)]
         cells = [(" ", Style())] * self.width
         for start, label, style in wanted:
             if all(glyph == " " for glyph, _ in cells[max(0, start - 1) : start + len(label) + 1]):

@@ -12,14 +12,14 @@ from emdash_guard.report.blocks import counted
 from emdash_tui.formatting import NEWLINE, described, one_line
 from emdash_tui.widgets.canvas import Canvas, spread
 
-# The top line: the model, the edits in force, and what the model is doing.
-
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 
 
 class StatusBar(Canvas):
+    """Shows the model, the current edits, and what the model is doing."""
+
     def draw(self, width: int, height: int) -> list[Text]:
-        ink, inspection, options = self.ink, self.view.inspection, self.session.options
+        colours, inspection, options = self.colours, self.view.inspection, self.session.options
         model = inspection.setup.model if inspection else options.model if options else ""
         facts = [one_line(model)]
         if inspection:
@@ -29,30 +29,34 @@ class StatusBar(Canvas):
             )
         if passage := self.view.passage:
             request = passage.request
-            sampled = f"T {request.sampling.temperature:g} · seed {request.seed}"
+            sampled = f"temp {request.sampling.temperature:g} · seed {request.seed}"
             facts.append("greedy" if request.sampling.greedy else sampled)
-        name = Text.assemble(("em", ink.strong), ("—", ink.hot + ink.strong.without_color))
-        left = Text.assemble(name, ("dash guard", ink.strong), "  ", (" · ".join(facts), ink.quiet))
+        name = Text.assemble(
+            ("em", colours.strong), ("—", colours.hot + colours.strong.without_color)
+        )
+        left = Text.assemble(
+            name, ("dash guard", colours.strong), "  ", (" · ".join(facts), colours.quiet)
+        )
         return [spread(left, self._state(), width)]
 
     def _state(self) -> Text:
-        ink, inspection = self.ink, self.view.inspection
+        colours, inspection = self.colours, self.view.inspection
         edits = " · ".join(described(self.view.steering))
-        parts = [Text(edits, ink.warm)] if edits else []
+        parts = [Text(edits, colours.warm)] if edits else []
         if pending := self.session.jobs.pending:
             job = pending[0]
             seconds = time.monotonic() - job.started
             spinner = _SPINNER[int(seconds * 10) % len(_SPINNER)]
             detail = "esc stops" if job.cancellable else f"{seconds:.0f} s"
-            parts.append(Text.assemble((f"{spinner} {job.label} ", ink.cool), (detail, ink.quiet)))
+            parts.append(
+                Text.assemble((f"{spinner} {job.label} ", colours.cool), (detail, colours.quiet))
+            )
         elif self.session.options is None:
-            parts.append(Text("saved, no model", ink.quiet))
+            parts.append(Text("no model", colours.quiet))
         elif inspection and inspection.passage and inspection.passage.edits != inspection.edits:
-            parts.append(Text("r to apply", ink.strong))
+            parts.append(Text("press r to apply", colours.strong))
         return Text("  ").join(parts)
 
-
-# The line in which a prompt is typed.
 
 EXAMPLE = "In one punchy sentence, what is the secret of good coffee?"
 
@@ -66,7 +70,7 @@ class PromptBox(Input):
     ]
 
     class Pasted(Message):
-        """Several lines were pasted, of which a plain input would keep only the first."""
+        """Several lines were pasted. A plain input would keep only the first."""
 
         def __init__(self, text: str) -> None:
             super().__init__()

@@ -9,16 +9,14 @@ from rich.text import Text
 from textual import events
 from textual.binding import Binding
 
-from emdash_guard.dial.inspection import ReadPassage, Token
+from emdash_guard.dial.inspection import InspectedPassage, Token
 from emdash_guard.dial.opening import steps
 from emdash_guard.report.blocks import counted, printable
-from emdash_tui.formatting import NEWLINE, Ink, Scale, described, noun, one_line
+from emdash_tui.formatting import NEWLINE, ColourScheme, Scale, described, noun, one_line
 from emdash_tui.session import Session
 from emdash_tui.widgets.canvas import Canvas, bar
 
-# Laying tokens out in lines, as they arrive.
-
-# Terminals disagree on the width of joined emoji, so their joiners are shown instead of obeyed.
+# Terminals disagree on the width of joined emoji, so each joiner is shown as a symbol.
 _STAND_INS = str.maketrans({"\t": "    ", "\u200d": "◌", "\ufe0f": "◌"})
 
 
@@ -26,10 +24,12 @@ _STAND_INS = str.maketrans({"\t": "    ", "\u200d": "◌", "\ufe0f": "◌"})
 class Piece:
     text: str
     tokens: range
-    """More than one where a character is split across tokens."""
+    """The positions of its tokens. A character can be split across several."""
 
 
 class Wrapping:
+    """Wraps tokens into lines. `catch_up` places those that arrived since its last call."""
+
     def __init__(self, tokens: Sequence[Token], width: int) -> None:
         self.tokens, self.width = tokens, width
         self.lines: list[list[Piece]] = [[]]
@@ -53,7 +53,7 @@ class Wrapping:
         return sum(cell_len(piece.text) for piece in line if piece.tokens.stop <= position)
 
     def token_at(self, line: int, column: int) -> int:
-        """The nearest token to a place."""
+        """The position of the token nearest to this line and column."""
         nearest = len(self.tokens) - 1
         for piece in self.lines[max(0, min(line, len(self.lines) - 1))]:
             nearest, column = piece.tokens.start, column - cell_len(piece.text)
@@ -78,7 +78,7 @@ class Wrapping:
                 self._break(self._last_word(piece))
 
     def _last_word(self, newest: Piece) -> list[Piece]:
-        """Take off the line the word that `newest` is part of, unless the word fills a line."""
+        """Remove the word that `newest` ends from the line, unless it is longer than a line."""
         line = [*self.lines[-1], newest]
         start = next((i for i in range(len(line) - 1, 0, -1) if _starts_word(line, i)), 0)
         if not start or sum(cell_len(piece.text) for piece in line[start:]) > self.width:
@@ -108,9 +108,6 @@ def _starts_word(line: list[Piece], index: int) -> bool:
     return first == " " or cell_len(first) == 2 or line[index - 1].text[-1] in " —"
 
 
-# A response, with each token coloured by its reading.
-
-
 class ResponsePanel(Canvas, can_focus=True):
     BINDINGS = [
         Binding("up", "line(-1)", show=False),
@@ -131,7 +128,7 @@ class ResponsePanel(Canvas, can_focus=True):
         self._counts = ""
 
     @property
-    def passage(self) -> ReadPassage | None:
+    def passage(self) -> InspectedPassage | None:
         return self.view.side(self._before)
 
     def titles(self) -> tuple[str, str]:
@@ -146,21 +143,23 @@ class ResponsePanel(Canvas, can_focus=True):
         return " · ".join([name, *described(passage.edits)]), self._counts
 
     def draw(self, width: int, height: int) -> list[Text]:
-        scale, passage, ink = self.view.scale, self.passage, self.ink
+        scale, passage, colours = self.view.scale, self.passage, self.colours
         if not (scale and passage):
             return [
-                line for text in _welcome(self.session, ink) for line in self.paragraph(text, width)
+                line
+                for text in _welcome(self.session, colours)
+                for line in self.paragraph(text, width)
             ]
         wrapping = self._wrapped(width)
         self._scroll(wrapping, height)
-        if self._painted_for != (wrapping, scale, ink):
-            self._painted_for, self._painted = (wrapping, scale, ink), {}
+        if self._painted_for != (wrapping, scale, colours):
+            self._painted_for, self._painted = (wrapping, scale, colours), {}
         cursor = self.view.position if self.view.on_before == self._before else -1
         painted = {}
         for number, pieces in enumerate(wrapping.lines[self._top : self._top + height], self._top):
             here = pieces and pieces[0].tokens.start <= cursor < pieces[-1].tokens.stop
             key = (number, len(pieces), cursor if here else -1)
-            painted[key] = self._painted.get(key) or _line(pieces, passage, cursor, scale, ink)
+            painted[key] = self._painted.get(key) or _line(pieces, passage, cursor, scale, colours)
         self._painted = painted
         return list(painted.values())
 
@@ -208,7 +207,7 @@ class ResponsePanel(Canvas, can_focus=True):
         return self._wrapping
 
     def _scroll(self, wrapping: Wrapping, height: int) -> None:
-        """Bring the cursor into sight when it has moved, and otherwise leave the wheel be."""
+        """Scroll to the cursor if it has moved. Otherwise keep the mouse wheel's position."""
         if self._shown != (self.view.position, height):
             self._shown = (self.view.position, height)
             line, margin = wrapping.line_of(self.view.position), int(height > 3)
@@ -216,48 +215,50 @@ class ResponsePanel(Canvas, can_focus=True):
         self._top = max(0, min(self._top, len(wrapping.lines) - height))
 
 
-def _line(pieces: list[Piece], passage: ReadPassage, cursor: int, scale: Scale, ink: Ink) -> Text:
+def _line(
+    pieces: list[Piece], passage: InspectedPassage, cursor: int, scale: Scale, colours: ColourScheme
+) -> Text:
     line = Text()
     for piece in pieces:
         token = passage.tokens[piece.tokens.start]
-        style = ink.heat(
-            scale, scale.value(token), soft=scale.kind == "dial" and not token.at_break
+        style = colours.heat(
+            scale, scale.value(token), soft=scale.kind == "dial" and not token.is_choice_point
         )
         if token.phase != "answer":
-            style = ink.quiet if token.phase == "markup" else style + Style(italic=True)
-        line.append(piece.text, ink.cursor if cursor in piece.tokens else style)
+            style = colours.quiet if token.phase == "markup" else style + Style(italic=True)
+        line.append(piece.text, colours.cursor if cursor in piece.tokens else style)
     return line
 
 
-def _counts(passage: ReadPassage, marker: str) -> str:
+def _counts(passage: InspectedPassage, marker: str) -> str:
     marks = counted(sum(token.wrote == "mark" for token in passage.tokens), noun(marker))
     marks += f" of {one_line(marker)}" if noun(marker) == "mark" else ""
     misses = sum(token.near_miss for token in passage.tokens)
     return f"{marks} · {counted(misses, 'near miss')}" if misses else marks
 
 
-def _welcome(session: Session, ink: Ink) -> list[Text]:
-    """What stands in for a response before there is one."""
+def _welcome(session: Session, colours: ColourScheme) -> list[Text]:
+    """What the panel shows before there is a response."""
     model = one_line(session.options.model) if session.options else ""
     if session.load_problem:
         return [
-            Text(f"✗ Cannot inspect {model}", ink.hot + ink.strong.without_color),
+            Text(f"✗ Cannot inspect {model}", colours.hot + colours.strong.without_color),
             Text(printable(session.load_problem)),
-            Text("ctrl+q quits.", ink.quiet),
+            Text("ctrl+q quits.", colours.quiet),
         ]
     if (step := session.loading_step) is not None and session.options:
         names = steps(session.options)
-        progress = bar((step + 0.5) / len(names), 24, ink.cool, ink)
+        progress = bar((step + 0.5) / len(names), 24, colours.cool, colours)
         return [
-            Text(f"Loading {model}", ink.strong),
+            Text(f"Loading {model}", colours.strong),
             Text.assemble(progress, f"  {step + 1}/{len(names)} {names[step]}"),
-            Text(one_line(session.loading_note), ink.quiet),
-            Text("Type a prompt meanwhile. It runs as soon as the model is ready.", ink.quiet),
+            Text(one_line(session.loading_note), colours.quiet),
+            Text("Type a prompt meanwhile. It runs as soon as the model is ready.", colours.quiet),
         ]
     keys = (("enter", "answer the prompt"), ("ctrl+t", "paste text"), ("ctrl+o", "open a run"))
     shown = keys[:1] if session.is_remote else keys
     return [
-        Text("Why was that mark written, and what would have stopped it?", ink.strong),
+        Text("Why was that mark written, and what would have stopped it?", colours.strong),
         Text(),
-        Text("   ").join(Text.assemble((key, ink.warm), " ", does) for key, does in shown),
+        Text("   ").join(Text.assemble((key, colours.warm), " ", does) for key, does in shown),
     ]

@@ -1,4 +1,4 @@
-"""The reading along a whole response, as a bar for each token."""
+"""A bar chart of the reading at each token of a response."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _ROOM_FOR_WORDS = 5
 
 @dataclass(frozen=True)
 class Bar:
-    """The highest of some neighbouring tokens, so that no peak is lost in a long text."""
+    """One bar. In a long text it covers several tokens, and shows the highest of their readings."""
 
     tokens: range
     peak: int
@@ -29,7 +29,7 @@ class Bar:
 
 
 def bars(tokens: Sequence[Token], scale: Scale, most: int, length: int) -> list[Bar]:
-    """`length` tokens take the `most` bars, so that two responses can share an axis."""
+    """At most `most` bars, laid out for `length` tokens so that two responses share an axis."""
     values, count = [scale.value(token) for token in tokens], min(most, length)
     found = []
     for number in range(count):
@@ -74,10 +74,10 @@ class Trace(Canvas):
         feet = [self._marks(scale)]
         if self._step >= _ROOM_FOR_WORDS and height > 5:
             feet.insert(0, self._words())
-        # Among thin bars only the marker shows the cursor, so the rows need no redrawing.
+        # With thin bars only the ▲ below shows the cursor, so moving it redraws no rows.
         rows, cursor = height - len(feet), self.view.position if self._step > 1 else -1
         if self._plotted != (
-            plot := (self._bars, self._other_bars, scale, room, rows, cursor, self.ink)
+            plot := (self._bars, self._other_bars, scale, room, rows, cursor, self.colours)
         ):
             self._plotted = plot
             self._rows = [
@@ -92,12 +92,16 @@ class Trace(Canvas):
             self.post_message(self.Changed())
 
     def _row(self, scale: Scale, row: int, rows: int, room: int, position: int) -> Text:
-        ink = self.ink
-        label, rule, rule_style = (f"{scale.top:.3g}" if row == rows - 1 else ""), " ", ink.quiet
-        for threshold, style in ((scale.low, ink.warm), (scale.high, ink.hot)):
+        colours = self.colours
+        label, rule, rule_style = (
+            (f"{scale.top:.3g}" if row == rows - 1 else ""),
+            " ",
+            colours.quiet,
+        )
+        for threshold, style in ((scale.low, colours.warm), (scale.high, colours.hot)):
             if scale.calibrated and int(threshold / scale.top * rows) == row:
                 label, rule, rule_style = f"{threshold:z.2f}", "┄", style
-        line = Text.assemble((f"{label:>{_GUTTER - 2}.4} ", rule_style), ("│", ink.faint))
+        line = Text.assemble((f"{label:>{_GUTTER - 2}.4} ", rule_style), ("│", colours.faint))
         thickness = max(1, self._step - 1)
 
         def block(column: Bar | None) -> str:
@@ -108,33 +112,36 @@ class Trace(Canvas):
             drawn = block(own) * thickness
             if drawn:
                 line.append(
-                    drawn, ink.strong if position in own.tokens else ink.of(scale, own.value)
+                    drawn,
+                    colours.strong if position in own.tokens else colours.of(scale, own.value),
                 )
-            # The other response stands behind, and shows above a bar or in the gap beside it.
-            line.append((block(other) or rule) * (self._step - len(drawn)), ink.faint)
-        return line.append(rule * (room + _GUTTER - line.cell_len), ink.faint)
+            # The other response is drawn behind, so it shows above a bar or in the gap beside it.
+            line.append((block(other) or rule) * (self._step - len(drawn)), colours.faint)
+        return line.append(rule * (room + _GUTTER - line.cell_len), colours.faint)
 
     def _words(self) -> Text:
-        ink, line = self.ink, Text(" " * _GUTTER)
+        colours, line = self.colours, Text(" " * _GUTTER)
         for column in self._bars:
             label = one_line(self.view.tokens[column.peak].label).strip()
-            word = Text(label, ink.strong if column.peak == self.view.position else ink.quiet)
+            word = Text(
+                label, colours.strong if column.peak == self.view.position else colours.quiet
+            )
             word.truncate(self._step - 1, overflow="ellipsis")
             word.align("center", self._step - 1)
             line.append(word).append(" ")
         return line
 
     def _marks(self, scale: Scale) -> Text:
-        ink, position = self.ink, self.view.position
+        colours, position = self.colours, self.view.position
         # On a short screen there is no border to carry a title.
-        name = "" if self.styles.border_top[0] else "act" if self.view.lit else scale.name
-        line = Text.assemble((f"{name:>{_GUTTER - 2}.4}  ", ink.quiet))
+        name = "" if self.styles.border_top[0] else "act" if self.view.highlighted else scale.name
+        line = Text.assemble((f"{name:>{_GUTTER - 2}.4}  ", colours.quiet))
         mark = symbol(self.view.inspection.setup.marker)[0] if self.view.inspection else ""
         for column in self._bars:
             glyph, style = " ", None
             if position in column.tokens:
-                glyph, style = "▲", ink.strong
+                glyph, style = "▲", colours.strong
             elif column.wrote_mark or column.near_miss:
-                glyph, style = (mark, ink.hot) if column.wrote_mark else ("?", ink.warm)
+                glyph, style = (mark, colours.hot) if column.wrote_mark else ("?", colours.warm)
             line.append(glyph.center(max(1, self._step - 1)).ljust(self._step), style)
         return line
