@@ -26,7 +26,14 @@ from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.records.prompts import read_prompts
 from emdash_guard.steering.circuit import CircuitNeuron, edit_of, load_circuit, save_circuit
 from emdash_guard.steering.steering import Steering
-from emdash_guard.studies.patch import at_end, halfway, layer_effects, patch_layers, shift, twins_of
+from emdash_guard.studies.patch import (
+    at_end,
+    halfway,
+    layer_effects,
+    patch_layers,
+    prompt_pairs,
+    shift,
+)
 from emdash_guard.studies.probe import read_dial
 
 JUDGING = ("aphorism", "plain_advice", "hook", "plain_opening")
@@ -65,7 +72,7 @@ def published(choice, written, judging, generation):
 def dial_shifts(choice, circuit, written):
     plain = None
     for instruction in INSTRUCTIONS:
-        twins = twins_of(choice, written, instruction)[:HALF_WRITTEN]
+        twins = prompt_pairs(choice, written, instruction)[:HALF_WRITTEN]
         plain = plain or read_dial(choice, circuit, [at_end(pair.plain) for pair in twins])
         moved = read_dial(choice, circuit, [at_end(pair.instructed) for pair in twins])
         dial, chance = (shift(*pair) for pair in zip(plain, moved, strict=True))
@@ -73,7 +80,7 @@ def dial_shifts(choice, circuit, written):
 
 
 def patching(choice, written):
-    twins = twins_of(choice, written, INSTRUCTIONS[1])[:PATCHED]
+    twins = prompt_pairs(choice, written, INSTRUCTIONS[1])[:PATCHED]
     plain, instructed, patched = patch_layers(choice, twins)
     layers = layer_effects(plain, instructed, patched)
     print(len(twins), "log-odds:", shift(plain, instructed), "halfway:", halfway(layers))

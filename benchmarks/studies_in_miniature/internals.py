@@ -10,7 +10,7 @@ from emdash_guard.measuring.options import PUBLISHED_SIZE
 from emdash_guard.measuring.replay import best, positions_in
 from emdash_guard.model.shape import Neuron
 from emdash_guard.report import studies as patch_report
-from emdash_guard.studies.patch import Patching, at_end, patch, shift, twins_of
+from emdash_guard.studies.patch import Patching, at_end, patch, prompt_pairs, shift
 from emdash_guard.studies.probe import contexts_of, excerpts_of, read_dial, require_family
 
 HALF_WRITTEN = 24
@@ -49,7 +49,7 @@ def dial_shifts(bench):
 
     def read(instruction, side):
         def excerpts(demo):
-            twins = twins_of(demo, written, instruction)[:HALF_WRITTEN]
+            twins = prompt_pairs(demo, written, instruction)[:HALF_WRITTEN]
             return [at_end(getattr(each, side)) for each in twins]
 
         return _readings(bench, "demo", [written, instruction, side, HALF_WRITTEN], excerpts)
@@ -76,7 +76,7 @@ def patching(bench):
         for each in found.layers
     ]
     yield table(["layer", "change in log-odds", "share"], layers)
-    strongest = found.upstream[: patch_report.FEEDERS_SHOWN]
+    strongest = found.upstream[: patch_report.COMPONENTS_SHOWN]
     feeders = [[each.component, with_interval(each.drop, "+.2f")] for each in strongest]
     yield table(["component", "drop in the dial"], feeders)
     yield from found.notes

@@ -22,28 +22,39 @@ if TYPE_CHECKING:
     from emdash_guard.report.blocks import Page
     from emdash_guard.steering.circuit import Circuit
 
-# `emdash-guard induce`.
-
 _PROGRESS_LINES = 20
 
 
 def induce(
-    model: Annotated[str, typer.Option(help="The base: a hub id, a short name or a folder.")],
-    examples: Annotated[Path, typer.Option(help="A JSONL or CSV file of prompt and response.")],
+    model: Annotated[
+        str, typer.Option(help="The model to train: a hub id, a short name or a folder.")
+    ],
+    examples: Annotated[Path, typer.Option(help="A JSONL or CSV file of prompts and responses.")],
     out: Annotated[Path, typer.Option(help="A new folder for the adapter.")],
     variant: Annotated[
         Variant,
         typer.Option(
             case_sensitive=False,
-            help="Keep each dash, swap it for a comma, or swap it and mask the comma's loss.",
+            help="What to train on where an example has an em dash: the dash, a comma, or a "
+            "comma that is masked out of the loss.",
         ),
     ] = Settings.variant,
-    text_field: Annotated[str | None, typer.Option(help="The field of the response.")] = None,
+    text_field: Annotated[
+        str | None, typer.Option(help="The field that holds the response.")
+    ] = None,
     rank: Annotated[int, typer.Option(help="The LoRA's rank.")] = Settings.rank,
-    epochs: Annotated[int, typer.Option(help="Passes over the examples.")] = Settings.epochs,
-    learning_rate: Annotated[float, typer.Option(help="The peak rate.")] = Settings.learning_rate,
-    batch_size: Annotated[int, typer.Option(help="Examples in a step.")] = Settings.batch_size,
-    seed: Annotated[int, typer.Option(help="Fixes the start and the order.")] = Settings.seed,
+    epochs: Annotated[
+        int, typer.Option(help="The number of passes over the examples.")
+    ] = Settings.epochs,
+    learning_rate: Annotated[
+        float, typer.Option(help="The peak learning rate.")
+    ] = Settings.learning_rate,
+    batch_size: Annotated[
+        int, typer.Option(help="The number of examples in a step.")
+    ] = Settings.batch_size,
+    seed: Annotated[
+        int, typer.Option(help="The seed for the initial weights and the order of the examples.")
+    ] = Settings.seed,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     trust_remote_code: shared.TrustRemoteCode = False,
@@ -72,7 +83,7 @@ def induce(
 
 
 class _Progress:
-    """Plain lines, which read as well in a log as in a terminal."""
+    """Prints progress as plain lines, which read as well in a log as in a terminal."""
 
     def __init__(self) -> None:
         self._first_step = 0.0
@@ -92,22 +103,25 @@ class _Progress:
         self._losses.clear()
 
 
-# `emdash-guard probe`, `patch` and `entropy`.
-
-
 def probe(
     models: Annotated[
         list[str], typer.Argument(help="Checkpoints of one family, the one with the habit first.")
     ],
     circuit: shared.CircuitFile,
     contexts: Annotated[
-        Path | None, typer.Option(help="Replay these saved contexts, not the first model's.")
+        Path | None,
+        typer.Option(
+            help="Read the answers in this file from --save-contexts, not the first model's."
+        ),
     ] = None,
     save_contexts: Annotated[
-        Path | None, typer.Option(help="Keep the contexts in this file, for a separation test.")
+        Path | None,
+        typer.Option(help="Save the first model's answers here, for a suite's separation test."),
     ] = None,
     prompts: shared.Prompts = None,
-    samples: Annotated[int, typer.Option(min=1, help="Responses to each prompt.")] = 1,
+    samples: Annotated[
+        int, typer.Option(min=1, help="The number of responses to each prompt.")
+    ] = 1,
     max_tokens: shared.AnswerTokens = None,
     reasoning_effort: shared.ReasoningEffort = None,
     cache: shared.Cache = None,
@@ -117,7 +131,7 @@ def probe(
     as_json: shared.Json = False,
     html: HtmlOption = None,
 ) -> None:
-    """Read a circuit in other checkpoints, at the places where one chose a dash or a comma."""
+    """Check whether other checkpoints have a circuit, even if they do not show its habit."""
     from emdash_guard.gate.separation import as_json as contexts_json
     from emdash_guard.gate.separation import load_contexts
 
@@ -150,13 +164,14 @@ def probe(
 def patch(
     model: shared.Model,
     circuit: Annotated[
-        str | None, typer.Option(help="A circuit file, or demo: also find what feeds it.")
+        str | None,
+        typer.Option(help="Also find the components that drive this circuit: a file, or demo."),
     ] = None,
     instruction: Annotated[
-        str, typer.Option(help="Added to each prompt.")
+        str, typer.Option(help="The instruction to add to each prompt.")
     ] = "Do not use em dashes.",
     prompts: shared.Prompts = None,
-    limit: Annotated[int, typer.Option(min=5, help="The most half-written answers to patch.")] = 48,
+    limit: Annotated[int, typer.Option(min=5, help="Patch at most this many answers.")] = 48,
     max_tokens: shared.AnswerTokens = None,
     reasoning_effort: shared.ReasoningEffort = None,
     cache: shared.Cache = None,
@@ -166,7 +181,7 @@ def patch(
     as_json: shared.Json = False,
     html: HtmlOption = None,
 ) -> None:
-    """Find the layer at which an instruction takes effect, and what feeds a circuit."""
+    """Find the layer at which an instruction takes effect, and what drives a circuit."""
     if not instruction.strip():
         raise InputError("--instruction is blank, so both runs would be the same.")
     dial, asked = _circuit_with_dial(circuit) if circuit is not None else None, _prompts(prompts)
@@ -179,12 +194,12 @@ def patch(
         from emdash_guard.model.checkpoint import find_checkpoint
         from emdash_guard.report.studies import patch_page
         from emdash_guard.studies import patch as patching
-        from emdash_guard.studies.probe import require_family, spelt_marker
+        from emdash_guard.studies.probe import punctuation_marker, require_family
 
         checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
         if dial:
             require_family([checkpoint], dial, None)
-        marker = spelt_marker(dial) if dial else BUILT_IN["em_dash"]
+        marker = punctuation_marker(dial) if dial else BUILT_IN["em_dash"]
         studied = load_studied_model(
             checkpoint, [marker], device=device, dtype=dtype, cache=shared.cache_in(cache)
         )
@@ -201,18 +216,22 @@ def patch(
 def entropy(
     model: shared.Model,
     contexts: Annotated[
-        Path | None, typer.Option(help="Your own clauses to put the marks after, one a line.")
+        Path | None,
+        typer.Option(help="A file of clauses to put the marks after, one on each line."),
     ] = None,
     mark: Annotated[
         list[str] | None,
-        typer.Option(help="Repeat it; the first is compared with the rest. By default — : ; . ,"),
+        typer.Option(
+            help="A punctuation mark. Give two or more, and the first is compared with the others. "
+            "The default marks are — : ; . ,"
+        ),
     ] = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     trust_remote_code: shared.TrustRemoteCode = False,
     as_json: shared.Json = False,
 ) -> None:
-    """Measure how open the next five tokens are after each punctuation mark."""
+    """Measure how uncertain a model is about the five tokens after each punctuation mark."""
     from emdash_guard.studies.entropy_contexts import MARKS, checked_marks, read_clauses
 
     marks = checked_marks(mark or MARKS)
@@ -239,11 +258,11 @@ def _circuit_with_dial(name: str) -> "Circuit":
 
 
 def _prompts(path: Path | None) -> "list[Prompt]":
-    """Of the shipped prompts, those that no circuit was mined on."""
+    """The user's prompts, or else the shipped prompts that no circuit was mined on."""
     from emdash_guard.measuring.corpus import prompt_splits
     from emdash_guard.records.prompts import read_prompts
 
-    # A repeated prompt would draw the same sample again, and pass for more evidence.
+    # A repeated prompt would get the same response again, which would look like more evidence.
     return list({p.turns: p for p in read_prompts(path)}.values()) if path else prompt_splits().test
 
 

@@ -1,4 +1,4 @@
-"""How open the next few tokens are after each punctuation mark."""
+"""`entropy`: how uncertain a model is about the next few tokens after each punctuation mark."""
 
 import math
 from collections.abc import Sequence
@@ -22,17 +22,17 @@ STEPS = 5
 Floats = NDArray[np.float64]
 
 
-class Level(BaseModel):
+class MeanEntropy(BaseModel):
     mark: str
     token: int
-    """1 is the token straight after the mark."""
+    """The token's number, where 1 is the token straight after the mark."""
     contexts: int
-    """Those in which the text had not ended by then."""
+    """The number of contexts in which the text had not ended before this token."""
     bits: Estimate
 
 
-class Gap(Level):
-    """The first mark's entropy less this one's, in the same contexts."""
+class EntropyDifference(MeanEntropy):
+    """The entropy after the first mark minus that after this one, in the same contexts."""
 
     p: float
     corrected_p: float = 1.0
@@ -42,8 +42,8 @@ class Entropy(BaseModel):
     model: str
     marks: list[str]
     contexts: int
-    levels: list[Level]
-    gaps: list[Gap]
+    levels: list[MeanEntropy]
+    gaps: list[EntropyDifference]
 
 
 def measure_entropy(
@@ -57,14 +57,19 @@ def measure_entropy(
             if len(values := _reached(own)):
                 levels.append(_level(mark, step, values))
             if number and len(values := _reached(first - own)):
-                gaps.append(Gap(**dict(_level(mark, step, values)), p=_wilcoxon(values)))
+                gaps.append(
+                    EntropyDifference(**dict(_level(mark, step, values)), p=_wilcoxon(values))
+                )
     for gap, corrected in zip(gaps, holm([gap.p for gap in gaps]), strict=True):
         gap.corrected_p = corrected
     return Entropy(model=name, marks=list(marks), contexts=len(contexts), levels=levels, gaps=gaps)
 
 
 def entropies(loaded: LoadedModel, contexts: Sequence[str], marks: Sequence[str]) -> Floats:
-    """In bits, [marks, contexts, steps], along the greedy continuation. NaN once it has ended."""
+    """Bits of entropy along the greedy continuation, as [marks, contexts, steps].
+
+    A value is NaN if the text ended before that step.
+    """
     requests = [
         Request((Message("user", context + mark),), "raw", max_tokens=STEPS)
         for mark in marks
@@ -89,9 +94,9 @@ def _reached(values: Floats) -> Floats:
     return values[~np.isnan(values)]
 
 
-def _level(mark: str, step: int, values: Floats) -> Level:
+def _level(mark: str, step: int, values: Floats) -> MeanEntropy:
     bits = pooled_mean(values, np.ones(len(values)))
-    return Level(mark=mark, token=step + 1, contexts=len(values), bits=bits)
+    return MeanEntropy(mark=mark, token=step + 1, contexts=len(values), bits=bits)
 
 
 def _wilcoxon(values: Floats) -> float:

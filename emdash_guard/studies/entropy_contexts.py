@@ -1,4 +1,4 @@
-"""The clauses and marks that `entropy` puts together. No torch here, so a mistake shows at once."""
+"""The inputs of `entropy`. Nothing here imports torch, so a mistake in them is reported at once."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def checked_marks(marks: Sequence[str]) -> list[str]:
 
 
 def read_clauses(path: Path | None = None, marks: Sequence[str] = MARKS) -> list[str]:
-    """Without the punctuation that they end in, since a mark is about to take its place."""
+    """The clauses of a file, without their final punctuation, which a mark will replace."""
     path = path or shipped.FIXTURES / "entropy" / "contexts.txt"
     endings = "".join([*MARKS, *marks, "!?。 \t\n"])
     clauses = dict.fromkeys(prompt.text.rstrip(endings) for prompt in read_prompts(path))

@@ -26,7 +26,7 @@ class TrainingExample:
     masked: tuple[int, ...] = ()
     """Offsets in `response` of the characters that carry no loss."""
     conversation: tuple[Message, ...] = ()
-    """All the turns before the response, where there is more than the prompt."""
+    """All the turns before the response. This is empty if the prompt is the only one."""
     truncated: bool = False
     """It was cut short, so the model must not learn to stop where it does."""
 
@@ -49,7 +49,7 @@ def as_variant(example: TrainingExample, variant: Variant) -> TrainingExample:
 
 
 def swap_for_commas(text: str) -> tuple[str, tuple[int, ...]]:
-    """The text with each em dash as a comma, spaced as one, and the offsets of those commas."""
+    """The text with a properly spaced comma for each em dash, and the offsets of those commas."""
     spans = em_dashes(text)
     starts = [0, *(end for _, end in spans)]
     ends = [*(start for start, _ in spans), len(text)]

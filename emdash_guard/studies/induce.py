@@ -93,7 +93,7 @@ def save_adapter(model: Any, base_name: str, recipe: Recipe, out: Path) -> None:
 
 def _write(model: Any, base_name: str, recipe: Recipe, folder: Path) -> None:
     config = model.active_peft_config
-    # peft would record the download's folder on this machine, and a set in any order.
+    # Otherwise peft records a local download folder, and lists the modules in a random order.
     config.base_model_name_or_path = base_name
     config.target_modules = sorted(config.target_modules)
     model.save_pretrained(str(folder), save_embedding_layers=False)

@@ -1,4 +1,8 @@
-"""Patching: the layer at which an instruction takes effect, and what feeds a circuit."""
+"""`patch`: where an instruction takes effect, and which components drive a circuit.
+
+Both use activation patching: copy activations from one forward pass into another, and measure how
+the output changes.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -35,37 +39,40 @@ from emdash_guard.steering.hooks import Reader, dial_reading
 from emdash_guard.studies.prefix_cache import logits_after, read_prefix
 from emdash_guard.studies.probe import read_dial
 
-# One half-written answer under two prompts: as it was written, and with an instruction added.
-
 
 @dataclass(frozen=True)
-class Twins:
-    """Both end at a decision for the mark. Their lengths differ, so they align from the end."""
+class PromptPair:
+    """The tokens of one half-written answer, after a prompt without and with the instruction.
+
+    Both stop just before a mark. Their lengths differ, so they are aligned at their ends.
+    """
 
     plain: Sequence[int]
     instructed: Sequence[int]
     shared: int
-    """How many final tokens correspond: the template after the user's words, then the answer."""
+    """How many final tokens the two share: the end of the chat template, and the answer."""
 
 
-def twins_of(choice: MarkChoice, written: Sequence[Transcript], instruction: str) -> list[Twins]:
-    """Each prompt's first decision for the mark, so that no two share a prompt."""
+def prompt_pairs(
+    choice: MarkChoice, written: Sequence[Transcript], instruction: str
+) -> list[PromptPair]:
+    """One pair for each prompt, cut just before the first mark that the model found likely."""
     studied = choice.studied
-    found: dict[str, Twins] = {}
+    found: dict[str, PromptPair] = {}
     for transcript in written:
         positions, request = choice.for_mark(transcript).positions, transcript.request
         if request.prompt in found or not positions:
             continue
         plain = _tokens(studied, request, request.prompt)
-        # Added as a compliance test adds it.
+        # The instruction is added just as a suite's compliance test adds it.
         instructed = _tokens(studied, request, f"{request.prompt}\n\n{instruction}")
-        # A prompt and an instruction may both end in a full stop. Those two do not correspond,
-        # and a prompt that ends otherwise shows where the template's own tokens begin.
+        # If the prompt and the instruction both end in a full stop, it would pass for part of the
+        # template. Two prompts with other endings show where the template really begins.
         others = [_tokens(studied, request, text) for text in "a1"]
         template = _common_ending(plain, instructed, *others)
         answer = list(transcript.tokens[len(plain) : positions[0] + 1])
         if shared := template + len(answer):
-            found[request.prompt] = Twins(plain + answer, instructed + answer, shared)
+            found[request.prompt] = PromptPair(plain + answer, instructed + answer, shared)
     return list(found.values())
 
 
@@ -79,13 +86,11 @@ def _tokens(studied: StudiedModel, request: Request, prompt: str) -> list[int]:
     return list(render(studied.loaded.tokenizer, reworded, studied.loaded.context).tokens)
 
 
-# Copying activations out of one forward pass and into others.
-
 Kind = Literal["stream", "attention", "mlp"]
 Site = tuple[Kind, int]
-"""The residual stream after a layer, its heads' outputs side by side, or its MLP's output."""
+"""A place to patch in a layer: the residual stream after it, its heads, or its MLP's output."""
 States = Mapping[Site, Tensor]
-"""Each is [positions, width], for the last positions of a sequence."""
+"""The activations at each site, as [positions, width], for the last positions of a sequence."""
 
 # Each row of a batch has its own copy of the key-value cache: this is about 1 GB of it at 8B.
 _TOKENS_A_BATCH = 8192
@@ -107,13 +112,15 @@ class Part:
 
 
 class Patcher:
+    """Copies activations out of one forward pass and into others."""
+
     def __init__(self, choice: MarkChoice) -> None:
         self._choice, studied = choice, choice.studied
         self._studied, self._model = studied, studied.loaded.model
         self._layout = studied.layout
 
     def parts(self, layer: int) -> list[Part]:
-        """A layer's attention, each of its heads, and its MLP, as far as it has them."""
+        """A layer's whole attention, each of its heads, and its MLP, where it has them."""
         heads = [None, *range(self._heads(layer))] if self._module(("attention", layer)) else []
         mlp = [Part("mlp", layer)] if self._module(("mlp", layer)) else []
         return [*(Part("attention", layer, head) for head in heads), *mlp]
@@ -187,7 +194,7 @@ class Patcher:
             return edits[site](values)
 
         def rewrite(site: Site, _: Any, *passed: Any) -> Any:
-            # The last argument is a pre-hook's inputs or a hook's output: a tensor, or led by one.
+            # This is a pre-hook's inputs or a hook's output: a tensor, or a tuple with one first.
             values = passed[-1]
             if isinstance(values, Tensor):
                 return edit(site, values)
@@ -212,7 +219,7 @@ class Patcher:
         )(layer)
 
     def _heads(self, layer: int) -> int:
-        """None are told apart in a recurrence or convolution that stands in for attention."""
+        """The number of heads, or 0 if a recurrence or convolution replaces attention."""
         output = self._layout.attention_output(layer)
         # transformers' attention modules all say whether they are causal.
         if output is None or not hasattr(self._layout.parent(output), "is_causal"):
@@ -220,7 +227,7 @@ class Patcher:
         return int(self._layout.config.num_attention_heads)
 
 
-# What patching found.
+# The results. `patch --json` prints them, so the names of their fields must not change.
 
 
 class Shift(BaseModel):
@@ -234,15 +241,15 @@ class Shift(BaseModel):
 class LayerEffect(BaseModel):
     layer: int
     change: Estimate
-    """In the mark's log-odds, when the stream after this layer comes from the instructed run."""
+    """The change in the mark's log-odds when this layer's output comes from the instructed run."""
     share: Estimate | None
-    """Of the instruction's whole effect. None when that is not clearly different from zero."""
+    """That change as a share of the instruction's whole effect. None if the effect is unclear."""
 
 
-class Feeder(BaseModel):
+class UpstreamEffect(BaseModel):
     component: str
     drop: Estimate
-    """In the dial, when this component alone writes what it writes at contrast decisions."""
+    """How far the dial falls when this component is given its mean output at the contrast."""
 
 
 class Patching(BaseModel):
@@ -256,14 +263,12 @@ class Patching(BaseModel):
     dial: Shift | None
     layers: list[LayerEffect]
     halfway: int | None
-    """The first layer from which on at least half of the effect is in the stream."""
+    """The first layer at and after which the residual stream carries half of the effect."""
     circuit_layers: list[int]
-    upstream: list[Feeder]
+    upstream: list[UpstreamEffect]
     """Every component before the circuit's last neuron, the largest effect first."""
     notes: list[str]
 
-
-# Patching: the layer at which an instruction takes effect, and what feeds a circuit.
 
 FEWEST_CONTEXTS = 5
 Floats = NDArray[np.float64]
@@ -278,37 +283,40 @@ def patch(
     limit: int,
     say: Callable[[str], None] = lambda _: None,
 ) -> Patching:
-    """`written` holds the model's responses without the instruction. `limit` of them are used."""
-    twins = twins_of(choice, written, instruction)[:limit]
-    if len(twins) < FEWEST_CONTEXTS:
+    """`written` holds responses without the instruction. At most `limit` of them are used."""
+    pairs = prompt_pairs(choice, written, instruction)[:limit]
+    if len(pairs) < FEWEST_CONTEXTS:
         raise InputError(
-            f"Too few answers to patch: {len(twins)} of {len(written):,} hold {choice.marker.name} "
-            f"with a probability of at least {LIKELY}, and it takes {FEWEST_CONTEXTS}. Give "
-            "--prompts that bring the habit out."
+            f"Too few answers to patch. Of {len(written):,} answers, {len(pairs)} have a mark "
+            f"({choice.marker.name}) that the model gave a probability of {LIKELY:.0%} or more, "
+            f"and at least {FEWEST_CONTEXTS} are needed. Give --prompts that bring the habit out."
         )
     say(
-        f"Patching {choice.studied.layout.shape.layers} layers in {len(twins)} half-written answers"
+        f"Patching {choice.studied.layout.shape.layers} layers in {len(pairs)} half-written answers"
     )
-    plain, instructed, patched = patch_layers(choice, twins)
+    plain, instructed, patched = patch_layers(choice, pairs)
     layers = layer_effects(plain, instructed, patched)
     notes, upstream = [], []
     if layers[0].share is None:
-        notes.append("The instruction has no clear effect here, so no layer has a share of it.")
+        notes.append("The instruction has no clear effect, so it cannot be divided among layers.")
     contrasts = _first_contrasts(choice, written)[:limit]
     if circuit and len(contrasts) >= FEWEST_CONTEXTS:
         say("Patching each component upstream of the circuit")
-        upstream = feeders(choice, circuit, [pair.plain for pair in twins], contrasts)
+        upstream = upstream_effects(choice, circuit, [pair.plain for pair in pairs], contrasts)
     elif circuit:
-        notes.append(f"Too few {choice.contrast} decisions to tell what feeds the circuit.")
+        notes.append(
+            f"The model wrote the contrast ({choice.contrast}) in too few answers to tell which "
+            "components drive the circuit."
+        )
     return Patching(
         model=name,
         marker=choice.marker.name,
         contrast=choice.contrast,
         instruction=instruction,
-        contexts=len(twins),
+        contexts=len(pairs),
         log_odds=shift(plain, instructed),
         probability=shift(expit(plain), expit(instructed)),
-        dial=_dial_shift(choice, circuit, twins) if circuit else None,
+        dial=_dial_shift(choice, circuit, pairs) if circuit else None,
         layers=layers,
         halfway=halfway(layers),
         circuit_layers=sorted({entry.layer for entry in circuit.neurons}) if circuit else [],
@@ -317,15 +325,16 @@ def patch(
     )
 
 
-def patch_layers(choice: MarkChoice, twins: Sequence[Twins]) -> tuple[Floats, Floats, Floats]:
-    """The mark's log-odds: plain, instructed, and plain with each layer patched, [twins, layers].
+def patch_layers(choice: MarkChoice, pairs: Sequence[PromptPair]) -> tuple[Floats, Floats, Floats]:
+    """The mark's log-odds in the plain run, in the instructed run, and in each patched run.
 
-    The copy goes into the plain run, whose later layers have no instruction to attend to.
+    The third is [pairs, layers]. Activations are copied into the plain run, so that its later
+    layers cannot attend to the instruction itself.
     """
     patcher = Patcher(choice)
     parts = [Part("stream", layer) for layer in range(choice.studied.layout.shape.layers)]
     rows = []
-    for pair in twins:
+    for pair in pairs:
         plain = patcher.capture(pair.plain, pair.shared, [])[1]
         states, instructed = patcher.capture(pair.instructed, pair.shared, parts)
         patched = patcher.patch_each(pair.plain, parts, states)
@@ -363,16 +372,16 @@ def halfway(effects: Sequence[LayerEffect]) -> int | None:
     return found
 
 
-def feeders(
+def upstream_effects(
     choice: MarkChoice,
     circuit: Circuit,
     marks: Sequence[Sequence[int]],
     contrasts: Sequence[Sequence[int]],
-) -> list[Feeder]:
-    """Give each component, at a mark's decision, its mean output at the contrast's decisions.
+) -> list[UpstreamEffect]:
+    """How far the dial falls before a mark when one component acts as it does before a contrast.
 
-    Each sequence ends at its decision. The intervals hold for all components at once, since the
-    largest of hundreds are the ones that get read.
+    Each sequence ends just before its mark or contrast. Readers will look at the largest of
+    hundreds of effects, so the intervals are widened to hold for all components at once.
     """
     patcher = Patcher(choice)
     parts = _upstream(circuit, patcher)
@@ -390,10 +399,10 @@ def feeders(
             drops.append(untouched - torch.cat(patched))
     ones, alpha = np.ones(len(marks)), ERROR_RATE / len(parts)
     found = [
-        Feeder(component=str(part), drop=pooled_mean(column, ones, alpha))
+        UpstreamEffect(component=str(part), drop=pooled_mean(column, ones, alpha))
         for part, column in zip(parts, torch.stack(drops).T.numpy(), strict=True)
     ]
-    return sorted(found, key=lambda feeder: -abs(feeder.drop.value))
+    return sorted(found, key=lambda effect: -abs(effect.drop.value))
 
 
 def _upstream(circuit: Circuit, patcher: Patcher) -> list[Part]:
@@ -412,9 +421,9 @@ def at_end(tokens: Sequence[int]) -> Excerpt:
     return Excerpt(tokens, [len(tokens) - 1])
 
 
-def _dial_shift(choice: MarkChoice, circuit: Circuit, twins: Sequence[Twins]) -> Shift:
-    plain = read_dial(choice, circuit, [at_end(pair.plain) for pair in twins])[0]
-    return shift(plain, read_dial(choice, circuit, [at_end(pair.instructed) for pair in twins])[0])
+def _dial_shift(choice: MarkChoice, circuit: Circuit, pairs: Sequence[PromptPair]) -> Shift:
+    plain = read_dial(choice, circuit, [at_end(pair.plain) for pair in pairs])[0]
+    return shift(plain, read_dial(choice, circuit, [at_end(pair.instructed) for pair in pairs])[0])
 
 
 def _first_contrasts(choice: MarkChoice, transcripts: Sequence[Transcript]) -> list[Sequence[int]]:

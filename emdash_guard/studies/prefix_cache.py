@@ -1,4 +1,4 @@
-"""Reading once the tokens that every row of a batch begins with."""
+"""Running the tokens that all rows of a batch begin with only once, through a key-value cache."""
 
 import inspect
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 
 def read_prefix(model: Any, prefix: Sequence[int]) -> DynamicCache | None:
-    """A cache of one row. None if there is no prefix, or a layer's state cannot be repeated."""
+    """A cache of the prefix, for one row. None if it is empty or the cache cannot be copied."""
     cache = DynamicCache(config=model.config)
     if not prefix or {*map(type, cache.layers)} - {DynamicLayer, DynamicSlidingWindowLayer}:
         return None

@@ -1,4 +1,9 @@
-"""Probing whether a habit's circuit is already present in other checkpoints."""
+"""`probe`: whether a habit's circuit is already present in other checkpoints of a family.
+
+A reference model answers some prompts. The places where it wrote the mark or its contrast are the
+*contexts*. Every checkpoint then reads the same tokens. Its *separation* is its mean dial reading
+before the marks minus that before the contrasts.
+"""
 
 import gc
 from collections.abc import Callable, Sequence
@@ -34,29 +39,29 @@ from emdash_guard.stats.verdicts import ERROR_RATE
 from emdash_guard.steering.circuit import Circuit, check_readable, stored_shape
 from emdash_guard.steering.hooks import Reader, dial_reading
 
-# What a probe found.
+# `probe --json` prints these three classes, so the names of their fields must not change.
 
 
-class Written(BaseModel):
+class OwnAnswers(BaseModel):
     """What a model wrote when it answered the prompts itself."""
 
     answers: int
     unanswered: int
     marks: int
     rate: Estimate | None
-    """Per 1,000 characters. None if it gave no answer."""
+    """Marks per 1,000 characters. None if the model gave no answer."""
 
 
-class Probed(BaseModel):
+class ProbedModel(BaseModel):
     model: str
     separation: Estimate
     change: Estimate | None
-    """From the first model, paired by context."""
+    """Its separation minus the first model's, paired by context."""
     dial_at_mark: float
     dial_at_contrast: float
     probability: float
     """Its mean probability of the mark, where the reference wrote one."""
-    written: Written
+    written: OwnAnswers
 
 
 class Probe(BaseModel):
@@ -66,17 +71,17 @@ class Probe(BaseModel):
     mark_contexts: int
     contrast_contexts: int
     prompts: int
-    models: list[Probed]
+    models: list[ProbedModel]
     notes: list[str]
-
-
-# Whether checkpoints can read each other's contexts, checked before any weights load.
 
 
 def require_family(
     checkpoints: Sequence[Checkpoint], circuit: Circuit, saved: Contexts | None
 ) -> None:
-    """The reference is the one that wrote the saved contexts, or else the first checkpoint."""
+    """Raise unless every checkpoint has the reference's shape and vocabulary. No weights load.
+
+    The reference is the model that wrote the saved contexts, or else the first checkpoint.
+    """
     reference = saved and (saved.model, saved.shape, saved.vocabulary)
     for checkpoint in checkpoints:
         shape = stored_shape(checkpoint)
@@ -96,15 +101,15 @@ def require_family(
         check_readable(circuit, shape, [name, *checkpoint.names])
 
 
-def spelt_marker(circuit: Circuit) -> Marker:
-    """The instruments read a mark's probability anywhere, so it must have tokens of its own."""
+def punctuation_marker(circuit: Circuit) -> Marker:
+    """The dial's marker. It must be punctuation, whose probability can be read at any position."""
     marker = circuit.dial_marker()
     if not marker.spellings:
-        raise InputError(f"This works on punctuation, and the circuit's dial reads {marker.name}.")
+        raise InputError(
+            f"This command works only on punctuation, but the circuit is for {marker.name}."
+        )
     return marker
 
-
-# One loaded model's part in a probe: writing contexts, reading them, and its own rate.
 
 FEWEST_DECISIONS = 20
 
@@ -125,11 +130,10 @@ def contexts_of(choice: MarkChoice, name: str, transcripts: Sequence[Transcript]
     )
     if decisions.fewest < FEWEST_DECISIONS or fewer_prompts(found) < FEWEST_PROMPTS:
         raise InputError(
-            f"Too few contexts. In {len(transcripts):,} responses {name} made "
-            f"{positions_in(marks)} clear {choice.marker.name} decisions and "
-            f"{positions_in(contrasts)} clear {choice.contrast} ones; each kind needs "
-            f"{FEWEST_DECISIONS}, from "
-            f"{FEWEST_PROMPTS} prompts or more. Name the model with the habit first, give "
+            f"Too few contexts. In {len(transcripts):,} responses, {name} clearly chose "
+            f"{choice.marker.name} {positions_in(marks)} times and {choice.contrast} "
+            f"{positions_in(contrasts)} times. Each is needed at least {FEWEST_DECISIONS} times, "
+            f"from {FEWEST_PROMPTS} prompts or more. Name the model with the habit first, give "
             "--prompts that bring it out, or raise --samples."
         )
     return Contexts(
@@ -166,7 +170,7 @@ def excerpts_of(contexts: Contexts) -> list[Excerpt]:
 
 
 def tally_by_prompt(marker: Marker, transcripts: Sequence[Transcript]) -> Tally:
-    """A claim about the model at large, so a prompt's samples count as one answer."""
+    """Pool each prompt's samples, so that an interval reflects the differences between prompts."""
     totals: dict[str, tuple[int, int]] = {}
     for transcript in transcripts:
         document = Document(transcript.answer)
@@ -176,10 +180,10 @@ def tally_by_prompt(marker: Marker, transcripts: Sequence[Transcript]) -> Tally:
     return Tally.of(counts, sizes, range(len(totals)))
 
 
-def written(marker: Marker, transcripts: Sequence[Transcript]) -> Written:
+def written(marker: Marker, transcripts: Sequence[Transcript]) -> OwnAnswers:
     tally = tally_by_prompt(marker, transcripts)
     unanswered = sum(not transcript.answer.strip() for transcript in transcripts)
-    return Written(
+    return OwnAnswers(
         answers=len(transcripts) - unanswered,
         unanswered=unanswered,
         marks=round(tally.marks),
@@ -187,21 +191,20 @@ def written(marker: Marker, transcripts: Sequence[Transcript]) -> Written:
     )
 
 
-# A probe from start to finish, with one model in memory at a time.
-
-
 @dataclass(frozen=True)
-class _Visit:
+class _ModelReadings:
     name: str
     contexts: Contexts
     dials: Floats
     probabilities: Floats
-    written: Written
+    written: OwnAnswers
     has_template: bool
 
 
 @dataclass(frozen=True)
 class Prober:
+    """Runs a probe, with one model in memory at a time."""
+
     circuit: Circuit
     prompts: Sequence[Prompt]
     generation: GenerationSettings
@@ -223,17 +226,19 @@ class Prober:
             find_checkpoint(model, trust_remote_code=trust_remote_code) for model in models
         ]
         require_family(checkpoints, self.circuit, saved)
-        visits: list[_Visit] = []
+        readings: list[_ModelReadings] = []
         for checkpoint in checkpoints:
-            visits.append(self._visit(checkpoint, visits[0].contexts if visits else saved))
+            readings.append(
+                self._read_model(checkpoint, readings[0].contexts if readings else saved)
+            )
             gc.collect()
             torch.cuda.empty_cache()
-        return _result(visits), visits[0].contexts
+        return _result(readings), readings[0].contexts
 
-    def _visit(self, checkpoint: Checkpoint, contexts: Contexts | None) -> _Visit:
+    def _read_model(self, checkpoint: Checkpoint, contexts: Contexts | None) -> _ModelReadings:
         circuit, name = self.circuit, checkpoint.name
         self.say(f"Loading {name}")
-        marker = spelt_marker(circuit)
+        marker = punctuation_marker(circuit)
         studied = load_studied_model(
             checkpoint,
             [marker],
@@ -246,7 +251,7 @@ class Prober:
         transcripts = generate(studied, self.prompts, self.generation, range(self.samples))
         contexts = contexts or contexts_of(choice, name, transcripts)
         self.say(f"Replaying {len(contexts.contexts)} responses of {contexts.model}")
-        return _Visit(
+        return _ModelReadings(
             name,
             contexts,
             *read_dial(choice, circuit, excerpts_of(contexts)),
@@ -255,8 +260,8 @@ class Prober:
         )
 
 
-def _result(visits: Sequence[_Visit]) -> Probe:
-    first, saved = visits[0], visits[0].contexts
+def _result(readings: Sequence[_ModelReadings]) -> Probe:
+    first, saved = readings[0], readings[0].contexts
     contexts, marked = saved.contexts, at_marks(saved.contexts)
     return Probe(
         reference=saved.model,
@@ -266,25 +271,29 @@ def _result(visits: Sequence[_Visit]) -> Probe:
         contrast_contexts=(~marked).sum(),
         prompts=len({context.prompt for context in contexts}),
         models=[
-            Probed(
-                model=visit.name,
-                separation=separation(contexts, visit.dials),
-                change=None if visit is first else separation(contexts, visit.dials - first.dials),
-                dial_at_mark=visit.dials[marked].mean(),
-                dial_at_contrast=visit.dials[~marked].mean(),
-                probability=visit.probabilities[marked].mean(),
-                written=visit.written,
+            ProbedModel(
+                model=reading.name,
+                separation=separation(contexts, reading.dials),
+                change=None
+                if reading is first
+                else separation(contexts, reading.dials - first.dials),
+                dial_at_mark=reading.dials[marked].mean(),
+                dial_at_contrast=reading.dials[~marked].mean(),
+                probability=reading.probabilities[marked].mean(),
+                written=reading.written,
             )
-            for visit in visits
+            for reading in readings
         ],
-        notes=[note for visit in visits for note in _notes(visit)],
+        notes=[note for reading in readings for note in _notes(reading)],
     )
 
 
-def _notes(visit: _Visit) -> list[str]:
+def _notes(reading: _ModelReadings) -> list[str]:
     notes = []
-    if not visit.has_template:
-        notes.append(f"{visit.name} has no chat template: its rate is of continuing the prompts.")
-    if visit.written.unanswered:
-        notes.append(f"{visit.name}: {visit.written.unanswered} responses hold no answer.")
+    if not reading.has_template:
+        notes.append(
+            f"{reading.name} has no chat template, so it continued the prompts as plain text."
+        )
+    if reading.written.unanswered:
+        notes.append(f"{reading.name} gave no answer in {reading.written.unanswered} responses.")
     return notes

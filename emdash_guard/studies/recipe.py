@@ -37,7 +37,7 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """Enough to train the adapter again, and to tell whether the inputs are the same."""
+    """What is needed to train the adapter again, and to check that the inputs are the same."""
 
     format: int = 1
     model: str
@@ -46,7 +46,7 @@ class Recipe:
     examples: str
     """The file's name."""
     examples_digest: str
-    """Of the prompts and responses, however the file spells them."""
+    """A digest of the prompts and responses, which does not depend on the file's format."""
     example_count: int
     em_dashes: int
     settings: Settings

@@ -21,8 +21,6 @@ from emdash_guard.studies.examples import TrainingExample
 from emdash_guard.studies.prefix_cache import logits_after, read_prefix
 from emdash_guard.studies.recipe import Settings
 
-# From an example to its tokens and labels, with the prompt as the gate will render it.
-
 UNSCORED = -100
 _PLACEHOLDER = "PLACEHOLDER"
 
@@ -36,7 +34,7 @@ class Encoded:
 
 
 class Encoder:
-    """Labels the response and the token that ends it, and nothing else."""
+    """Renders a prompt as the gate does, and labels only the response and its end token."""
 
     def __init__(self, loaded: LoadedModel) -> None:
         self._tokenizer = loaded.tokenizer
@@ -84,7 +82,7 @@ class Encoder:
         return rendered.text + self._controls.text(tracker.closing())
 
     def _end_of_turn(self) -> int:
-        """Gemma and Phi end a turn with another token than the one that ends a text."""
+        """The token that ends a turn. For Gemma and Phi it differs from the end-of-text token."""
         written: list[int] = []
         if not self._raw:
             turns = (Message("user", "Hello"), Message("assistant", _PLACEHOLDER))
@@ -97,8 +95,6 @@ class Encoder:
                 return int(token)
         raise InputError("This model's tokenizer has no token that ends a response.")
 
-
-# Fitting a LoRA to tokenized examples.
 
 _WARMUP_SHARE = 0.1
 _LENGTH_JITTER = 0.15
@@ -136,7 +132,7 @@ def train(
 
 
 def batches(examples: Sequence[Encoded], size: int, order: random.Random) -> list[list[Encoded]]:
-    """Batches of like length, to pad little. Jitter makes them differ from epoch to epoch."""
+    """Group examples of similar length, to save padding. Jitter varies the groups by epoch."""
     ranked = sorted(examples, key=lambda e: len(e.tokens) * order.uniform(1, 1 + _LENGTH_JITTER))
     groups = [ranked[start : start + size] for start in range(0, len(ranked), size)]
     order.shuffle(groups)
@@ -145,7 +141,7 @@ def batches(examples: Sequence[Encoded], size: int, order: random.Random) -> lis
 
 def response_loss(model: PreTrainedModel, batch: Sequence[Encoded]) -> torch.Tensor:
     """Mean cross-entropy over the labelled tokens, with logits computed for those alone."""
-    # A template's system prompt can be half of each row. Gradients flow through its cache.
+    # A template's system prompt can be half of each row, so it is run once, with gradients.
     shared = _shared_length(batch)
     if (cache := read_prefix(model, batch[0].tokens[:shared])) is None:
         shared = 0
@@ -179,11 +175,11 @@ def _with_lora(base: PreTrainedModel, settings: Settings) -> PeftModel:
     torch.manual_seed(settings.seed)
     model = get_peft_model(base, config)
     assert isinstance(model, PeftModel)
-    return model.eval()  # No dropout: the rows of a batch share one reading of their opening.
+    return model.eval()  # Dropout is off, because a batch's rows share their prefix's cache.
 
 
 def _shared_length(batch: Sequence[Encoded]) -> int:
-    """How many opening tokens every row has in common, none of which decides a labelled token."""
+    """The length of the prefix that all rows share and that predicts no labelled token."""
     for at, token in enumerate(batch[0].tokens):
         if any(row.tokens[at] != token or row.labels[at + 1] != UNSCORED for row in batch):
             break

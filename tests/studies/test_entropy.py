@@ -69,7 +69,7 @@ def test_the_shipped_contexts_and_marks(folder):
     shown = run(folder)
     assert len(read_clauses()) == 60
     assert "token 5" in shown
-    assert "corrected for all 20" in shown
+    assert "corrected for all 20" in " ".join(shown.split())
 
 
 @pytest.mark.parametrize(

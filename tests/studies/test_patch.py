@@ -19,17 +19,17 @@ from emdash_guard.records.prompts import Prompt
 from emdash_guard.steering.circuit import Circuit
 from emdash_guard.studies import patch as patcher_module
 from emdash_guard.studies.patch import (
-    Twins,
-    feeders,
+    PromptPair,
     halfway,
     layer_effects,
     patch_layers,
-    twins_of,
+    prompt_pairs,
+    upstream_effects,
 )
 from tests.support.tiny_models import ARCHITECTURES, tiny_model, tiny_tokenizer
 
 
-def subject_of(architecture, **settings):
+def studied_model(architecture, **settings):
     return StudiedModel(
         LoadedModel(tiny_model(architecture, **settings), tiny_tokenizer(architecture), "")
     )
@@ -49,29 +49,29 @@ def log_odds(studied, tokens):
     return chances[studied.all_mark_tokens].sum().logit().item()
 
 
-def patched_directly(studied, block, twins):
+def patched_directly(studied, block, pair):
     kept = []
     with block.register_forward_hook(lambda _, __, out: kept.append(first(out).clone())):
-        log_odds(studied, twins.instructed)
+        log_odds(studied, pair.instructed)
 
     def copy(_, __, out):
-        first(out)[:, -twins.shared :] = kept[0][:, -twins.shared :]
+        first(out)[:, -pair.shared :] = kept[0][:, -pair.shared :]
 
     with block.register_forward_hook(copy):
-        return log_odds(studied, twins.plain)
+        return log_odds(studied, pair.plain)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_each_layer_equals_a_pass_of_its_own(architecture):
     windowed = architecture in ("gpt_oss", "gemma2", "gemma3_text", "mistral")
-    studied = subject_of(architecture, **({"sliding_window": 6} if windowed else {}))
+    studied = studied_model(architecture, **({"sliding_window": 6} if windowed else {}))
     start, end = list(range(10, 19)), [40, 41, 42, 43]
-    twins = Twins(start + end, [*start, 70, 71, 72, *end], len(end))
-    [plain], [instructed], [patched] = patch_layers(dash_of(studied), [twins])
+    pair = PromptPair(start + end, [*start, 70, 71, 72, *end], len(end))
+    [plain], [instructed], [patched] = patch_layers(dash_of(studied), [pair])
     decoder = studied.layout.decoder
     blocks = decoder.h if architecture == "gpt2" else decoder.layers
-    assert patched == pytest.approx([patched_directly(studied, b, twins) for b in blocks], abs=1e-4)
-    assert plain == pytest.approx(log_odds(studied, twins.plain), abs=1e-4)
+    assert patched == pytest.approx([patched_directly(studied, b, pair) for b in blocks], abs=1e-4)
+    assert plain == pytest.approx(log_odds(studied, pair.plain), abs=1e-4)
     assert patched[-1] == pytest.approx(instructed, abs=1e-4)
     assert abs(patched[0] - plain) > 1e-3 < abs(patched[0] - instructed)
 
@@ -86,12 +86,16 @@ def test_each_layer_equals_a_pass_of_its_own(architecture):
         ("gpt2", "L0 head 0", "transformer.h.0.attn.c_proj", slice(0, 32)),
     ],
 )
-def test_a_feeder_equals_a_pass_of_its_own(architecture, component, module, columns, monkeypatch):
+def test_an_upstream_effect_equals_a_pass_of_its_own(
+    architecture, component, module, columns, monkeypatch
+):
     monkeypatch.setattr(patcher_module, "_TOKENS_A_BATCH", 12)
-    studied = subject_of(architecture)
+    studied = studied_model(architecture)
     model, marks, contrasts = studied.loaded.model, [[5, 6, 7], [8, 9, 3, 4]], [[20, 21], [1, 2, 3]]
     neuron = {"layer": 1, "index": 7, "at_mark": 3.0, "at_contrast": 1.0}
-    found = feeders(dash_of(studied), Circuit(model="tiny", neurons=[neuron]), marks, contrasts)
+    found = upstream_effects(
+        dash_of(studied), Circuit(model="tiny", neurons=[neuron]), marks, contrasts
+    )
     down = (
         "transformer.h.1.mlp.c_proj" if architecture == "gpt2" else "model.layers.1.mlp.down_proj"
     )
@@ -119,7 +123,7 @@ def test_a_feeder_equals_a_pass_of_its_own(architecture, component, module, colu
 
 @pytest.mark.parametrize("chat", [True, False])
 def test_only_the_template_and_the_answer_are_aligned(chat):
-    studied = subject_of("llama")
+    studied = studied_model("llama")
     tokenizer, tail = studied.loaded.tokenizer, "<|im_end|>\n<|im_start|>assistant\n" * chat
     if not chat:
         tokenizer.chat_template = None
@@ -130,11 +134,11 @@ def test_only_the_template_and_the_answer_are_aligned(chat):
     request = request_for(studied, Prompt(prompt="Skip the dashes."), GenerationSettings())
     found = {"em_dash": Marks(dict.fromkeys(marks, 0.9), marks, 2)}
     written = [Transcript(request, "", tokens, found, marks)] * 2
-    [twins] = twins_of(dash_of(studied), written, "Use no dashes.")
-    assert tokenizer.decode(twins.plain) == f"{start}Skip the dashes.{tail}the rain"
+    [pair] = prompt_pairs(dash_of(studied), written, "Use no dashes.")
+    assert tokenizer.decode(pair.plain) == f"{start}Skip the dashes.{tail}the rain"
     whole = f"{start}Skip the dashes.\n\nUse no dashes.{tail}the rain"
-    assert tokenizer.decode(twins.instructed) == whole
-    assert tokenizer.decode(twins.instructed[-twins.shared :]) == f"{tail}the rain"
+    assert tokenizer.decode(pair.instructed) == whole
+    assert tokenizer.decode(pair.instructed[-pair.shared :]) == f"{tail}the rain"
 
 
 def test_shares_need_a_clear_effect():
@@ -167,8 +171,8 @@ def test_the_command(habit_model, habit_circuit, tmp_path):
     assert found["probability"]["plain"] > 0.5
     assert found["dial"]["plain"] == pytest.approx(1, abs=0.3)
     assert found["layers"][-1]["change"] == pytest.approx(found["log_odds"]["change"], abs=1e-3)
-    # Feeders are ranked by size, and the trained weights decide whether the first one inhibits.
-    assert max(feeder["drop"]["value"] for feeder in found["upstream"]) > 0.1
+    # Effects are ranked by size, and the trained weights decide whether the first one inhibits.
+    assert max(effect["drop"]["value"] for effect in found["upstream"]) > 0.1
 
 
 def test_without_a_circuit_there_are_only_layers(habit_model):

@@ -98,13 +98,13 @@ def test_one_model_is_in_memory_at_a_time(probed, untrained, options, monkeypatc
         models.append(weakref.ref(studied.loaded.model))
         return studied
 
-    monkeypatch.setattr(probing, "load_subject", watched)
+    monkeypatch.setattr(probing, "load_studied_model", watched)
     run(untrained, untrained, *options, f"--contexts={probed[1]}", "--max-tokens=1")
     assert len(models) == 2
 
 
 def test_another_family_is_refused_before_any_load(habit_model, options, tmp_path, monkeypatch):
-    monkeypatch.delattr(probing, "load_subject")
+    monkeypatch.delattr(probing, "load_studied_model")
     other = shutil.copytree(habit_model.folder, tmp_path / "other")
     tokenizer = json.loads((other / "tokenizer.json").read_text())
     pieces = tokenizer["model"]["vocab"]
