@@ -215,7 +215,7 @@ def test_the_command_that_4e998bd_printed(tmp_path, monkeypatch):
         Path("serve-model"), model, tokenizer, load_circuit("circuit-dense.yaml")
     )
     with start([Path(COMMAND).with_name(program), *arguments], SMALL.split(), tmp_path) as server:
-        for ask in (Ask(prompt(9, 0), 1.0, tokens=2), Ask(prompt(9, 0), 0.0, tokens=2)):
+        for ask in (Ask(prompt(9, 0), 1.0, dial="full"), Ask(prompt(9, 0), 0.0, tokens=2)):
             assert_matches(subject, ask, server.complete(ask))
         status = server.get("/v1/emdash/status").json()
     released = json.loads(Path("4e998bd/status.json").read_text())
