@@ -55,7 +55,8 @@ def score(
         list[UnitChoice] | None,
         typer.Option(
             case_sensitive=False,
-            help="Show rates per 1,000 of this unit. The default is chars and words. Repeatable.",
+            help="Show rates per 1,000 of this unit. The default is chars and words. "
+            "You can repeat this option.",
         ),
     ] = None,
     words: WordsOption = None,
@@ -111,8 +112,9 @@ def discover(
     against_where: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="F=V",
-            help="Like --where, but for the reference, which otherwise uses --where. Repeatable.",
+            metavar="FIELD=VALUE",
+            help="Like --where, but for the reference, which otherwise uses --where. "
+            "You can repeat this option.",
         ),
     ] = None,
     markers: MarkersOption = None,
@@ -189,7 +191,7 @@ def compare(
     ] = None,
     pair_by: Annotated[
         str | None,
-        typer.Option(metavar="F", help="Match prompts by this field, and not by their text."),
+        typer.Option(metavar="FIELD", help="Match prompts by this field, and not by their text."),
     ] = None,
     text_field: TextFieldOption = None,
     prompt_field: PromptFieldOption = None,
@@ -350,13 +352,17 @@ def audit(
             help="Preference or SFT data: a file, a folder, or a data set on the Hugging Face hub.",
         ),
     ],
-    chosen: Annotated[str | None, _text_option("F", "The field with the preferred answer.")] = None,
-    rejected: Annotated[
-        str | None, _text_option("F", "The field with the rejected answer.")
+    chosen: Annotated[
+        str | None, _text_option("FIELD", "The field with the preferred answer.")
     ] = None,
-    text_field: Annotated[str | None, _text_option("F", "Audit this field as SFT data.")] = None,
+    rejected: Annotated[
+        str | None, _text_option("FIELD", "The field with the rejected answer.")
+    ] = None,
+    text_field: Annotated[
+        str | None, _text_option("FIELD", "Audit this field as SFT data.")
+    ] = None,
     by: Annotated[
-        str | None, _text_option("F", "Print a table for each value of this field.")
+        str | None, _text_option("FIELD", "Print a table for each value of this field.")
     ] = None,
     prompt_field: PromptFieldOption = None,
     where: WhereOption = None,

@@ -39,7 +39,7 @@ def audit_page(audit: Audit) -> Page:
     paired = audit.kind == "preference"
     sections = [Section(g.name, list(_group(g, paired)), _summary(audit, g)) for g in audit.groups]
     sides = (
-        f"{side} from {field}" if paired else f"from {field}"
+        f"the {side} answers from {field}" if paired else f"from {field}"
         for side, field in audit.read_from.items()
         if field
     )

@@ -79,7 +79,7 @@ def discovery_notes(found: Discovery) -> Iterator[str]:
             "different topics, so some findings may be topics and not habits."
         )
     if (found.habits or found.enough_evidence) and found.needed * 10 > corpus.groups:
-        yield f"A habit that appears for under about {found.needed:,} prompts may be missed."
+        yield f"A habit that appears for fewer than {found.needed:,} prompts may be missed."
     if not corpus.prompt_tokens:
         yield "No prompts were found, so a word that they asked for may be listed as a habit."
     for label, side in zip(_SIDES, corpus.sides, strict=False):
