@@ -215,7 +215,8 @@ def test_the_command_that_4e998bd_printed(tmp_path, monkeypatch):
         Path("serve-model"), model, tokenizer, load_circuit("circuit-dense.yaml")
     )
     with start([Path(COMMAND).with_name(program), *arguments], SMALL.split(), tmp_path) as server:
-        for ask in (Ask(prompt(9, 0), 1.0, dial="full"), Ask(prompt(9, 0), 0.0, tokens=2)):
+        asks = [Ask(prompt(9, 0), strength, tokens=2) for strength in (1.0, 0.0)]
+        for ask in (*asks, Ask(prompt(9, 1), dial="full", tokens=1)):
             assert_matches(subject, ask, server.complete(ask))
         status = server.get("/v1/emdash/status").json()
     released = json.loads(Path("4e998bd/status.json").read_text())
