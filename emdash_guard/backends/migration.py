@@ -12,7 +12,6 @@ from typing import Any
 
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.cache import ResponseCache
-from emdash_guard.backends.vllm.steering import as_arguments
 from emdash_guard.model.digests import digest, effective
 from emdash_guard.model.request import Request, Response
 from emdash_guard.steering.circuit import Circuit
@@ -45,11 +44,12 @@ def find_responses(
     return found
 
 
-def endpoint_scopes(url: str, settings: BackendSettings) -> list[str]:
+def endpoint_scopes(url: str, settings: BackendSettings, arguments: Mapping[str, Any]) -> list[str]:
+    """`arguments` are those with which each request asks the server to steer."""
     steering = settings.steering
     if steering.guards:
         return []
-    steered = [as_arguments(steering), steering.circuit and steering.circuit.digest()]
+    steered = [arguments, steering.circuit and steering.circuit.digest()]
     scope: list[Any] = ["endpoint", url, settings.model, _VERSION, steered]
     if settings.server_sampling or settings.served_as:
         scope += [settings.server_sampling, settings.served_as]

@@ -33,25 +33,25 @@ from emdash_guard.model.checkpoint import SETTINGS, Checkpoint
 from emdash_guard.model.loading import load_model, load_tokenizer, reporting_bars
 from emdash_guard.model.placement import place
 
-# Which of a model's parameters a checkpoint's tensor becomes, by transformers' own rules.
-
-# Where PEFT moves a module that it wraps.
+# PEFT keeps a module that it wraps under one of these names.
 _WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A parameter as a checkpoint holds it, or the part of one that is a single expert's."""
+    """A tensor in a checkpoint, and its place in the model: a parameter, or an expert's part."""
 
     name: str
     parameter: str
     shape: tuple[int, ...] | None
-    """With its axes in the parameter's order. None where the model has no such parameter."""
+    """Its shape with the axes in the parameter's order, or None if there is no such parameter."""
     expert: int | None = None
     part: int | None = None
     """Which of the tensors that are joined into the parameter: 0 for a gate, 1 for an up."""
     swapped: tuple[int, int] | None = None
+    """Two axes that loading transposes."""
     only_if_needed: bool = False
+    """Whether loading transposes them only if the stored shape does not fit."""
 
     def turned(self, tensor: Tensor) -> Tensor:
         """A view with its axes in the parameter's order."""
@@ -60,7 +60,7 @@ class StoredTensor:
         return tensor
 
     def of_expert(self, tensor: Tensor, expert: int | None) -> Tensor | None:
-        """A view of one expert's part, if this tensor has it. With no expert, of the whole."""
+        """A view of one expert's part, if this tensor has it, or of the whole if none is named."""
         if self.expert not in (None, expert):
             return None
         tensor = self.turned(tensor)
@@ -73,6 +73,8 @@ class StoredTensor:
 
 
 class StoredNames:
+    """Finds the parameter that each stored tensor becomes, by transformers' own loading rules."""
+
     def __init__(self, model: Any) -> None:
         rules = get_model_conversion_mapping(model)
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
@@ -81,7 +83,7 @@ class StoredNames:
         self._shapes = {_WRAPPED.sub("", name): t.shape for name, t in model.state_dict().items()}
 
     def find(self, name: str) -> StoredTensor | None:
-        """None for a tensor that is changed otherwise than by renaming, stacking or turning."""
+        """None if loading does more to the tensor than rename, stack or transpose it."""
         known = self._shapes
         parameter, pattern = rename_source_key(
             name, self._renamings, self._converters, self._prefix, known
@@ -229,17 +231,17 @@ def _changes_tokenizer(checkpoint: Checkpoint) -> bool:
     if checkpoint.tokenizer == checkpoint.base:
         return False
     ours, theirs = load_tokenizer(checkpoint), load_tokenizer(replace(checkpoint, adapter=None))
-    return _meaning(ours) != _meaning(theirs)
+    return _behaviour(ours) != _behaviour(theirs)
 
 
-def _meaning(tokenizer: Any) -> object:
-    """Not the padding token, which trainers often set and which no response depends on."""
+def _behaviour(tokenizer: Any) -> object:
+    """What affects a response. The padding token does not, and trainers often change it."""
     tokens = tokenizer.get_vocab(), tokenizer.encode("A b."), tokenizer.bos_token
     return tokens, tokenizer.eos_token, tokenizer.chat_template
 
 
 def _shards(folder: Path) -> list[Path]:
-    """Those that transformers would load."""
+    """The files of weights that transformers would load."""
     if (folder / _SINGLE).is_file():
         return [folder / _SINGLE]
     index = folder / _INDEX
@@ -268,7 +270,7 @@ def _files_by_tensor(folder: Path) -> dict[str, Path]:
 
 
 def _stored_dtype(folder: Path) -> str:
-    """That of the first shard's matrices, or float32 if they differ."""
+    """The dtype of the first shard's matrices, or float32 if they have several."""
     with safe_open(_shards(folder)[0], "pt") as shard:
         parts = map(shard.get_slice, shard.keys())
         kinds = {part.get_dtype() for part in parts if len(part.get_shape()) == 2}
@@ -299,7 +301,7 @@ def _write_shard(
 
 
 def _write_index(source: Path, folder: Path) -> None:
-    """The base's own bytes, unless a tensor was added."""
+    """Copy the base's index of shards, and update it if a tensor was added."""
     shutil.copyfile(source, folder / _INDEX)
     index = json.loads(source.read_bytes())
     files = {name: path.name for name, path in _files_by_tensor(folder).items()}
@@ -337,7 +339,7 @@ class _Sample:
     columns: list[int]
     values: Tensor
     adapter_size: float = 0.0
-    """The most that an adapter adds to one of them. Its rounding shows even where the sum is 0."""
+    """The most that an adapter adds to a value. Its rounding shows even where the sum is 0."""
 
 
 class WeightSample:

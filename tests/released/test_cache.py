@@ -89,7 +89,7 @@ def test_a_fresh_run_on_a_server_replaces_its_old_responses_too(tmp_path):
     ):
         settings = replace(SERVED, endpoint=server.url)
         # The responses are copied to where that release would have kept this server's.
-        [old], [here] = (migration.endpoint_scopes(s.endpoint, s) for s in (SERVED, settings))
+        [old], [here] = (migration.endpoint_scopes(s.endpoint, s, {}) for s in (SERVED, settings))
         for key, response in db.get(old, db.keys(old)).items():
             db.put(here, key, response)
         with generator(settings, db.path.parent) as run:

@@ -350,7 +350,8 @@ class EndpointBackend(Backend):
         )
 
     def former_scopes(self) -> list[str]:
-        return migration.endpoint_scopes(self._address.url, self._settings)
+        arguments = as_arguments(self._settings.steering)
+        return migration.endpoint_scopes(self._address.url, self._settings, arguments)
 
     def most_spent_on(self, requests: Sequence[Request]) -> Limit:
         return self._ceiling.for_run(requests)
