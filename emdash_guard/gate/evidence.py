@@ -42,7 +42,7 @@ _MEANINGS: dict[Rule, str] = {
     "fault": "were refused, filtered or cut by a fault",
     "empty": "hold no answer (they are empty, or only reasoning)",
     "garbled": "are garbled",
-    "language": "are in {languages}, and the marker {marker} knows only English",
+    "language": "are in {languages}, and the marker {marker} works only in English",
     "code": "hold no answer in prose, only code",
     "loop": "repeat themselves in a loop",
     "echo": "only repeat their prompt",

@@ -156,7 +156,7 @@ def test_an_english_only_marker_gives_no_pass_on_another_language(judge, german,
 
     result = judge(answer, "unsettled: pass", "share: {marker: opener, max: 10%}")
     assert (result.passed, result.groups[0].answers) == (passed, 20 - german)
-    assert passed or "are in German, and the marker opener knows only English" in explain(result)
+    assert passed or "are in German, and the marker opener works only in English" in explain(result)
     assert judge(answer).groups[0].answers == 20, "a dash is a dash in any language"
 
 

@@ -1,7 +1,7 @@
 """Choosing vLLM for the gate, and holding a server to its status."""
 
 import pytest
-from pytest_emdash import gate
+from pytest_emdash import session
 
 from emdash_guard.backends import select
 from emdash_guard.backends.base import BackendSettings
@@ -64,7 +64,7 @@ def test_only_selected_tests_can_need_readings(pytester, monkeypatch, selected, 
     def refuse(settings):
         raise BackendError(f"needed: {settings.needs_readings}")
 
-    monkeypatch.setattr(gate, "open_backend", refuse)
+    monkeypatch.setattr(session, "open_backend", refuse)
     tests = """tests:
       - {name: counted, rate: {marker: em_dash, max: 1}}
       - {name: read, rate: {marker: em_dash, max: 1, expected: true}}"""
