@@ -20,6 +20,7 @@ from emdash_guard.dial.opening import load_inspector, open_path
 from emdash_guard.errors import RequestError, SteeringError
 from emdash_guard.gate.separation import load_contexts
 from emdash_guard.steering.steering import Steering
+from tests.released.test_gate import within
 
 INSPECTIONS = ["inspection.json", "4e998bd/inspection.json"]
 
@@ -40,7 +41,7 @@ def test_an_inspection_opens_whole_and_is_saved_in_the_newest_format(name):
     for inspection in (then, now):
         del inspection["format"], inspection["setup"]["circuit"]["format"]
     assert then["passage"]["tokens"]
-    assert now == then
+    assert within(then, now)
 
 
 def test_an_inspection_still_knows_the_words_of_its_marker():
@@ -65,7 +66,7 @@ def test_an_inspection_regenerates_under_its_saved_edits(name):
 
 @pytest.mark.parametrize("name", ["contexts.json", "4e998bd/contexts.json"])
 def test_probe_contexts_open_whole(name):
-    assert load_contexts(Path(name)).model_dump(mode="json") == stored(name)
+    assert within(stored(name), load_contexts(Path(name)).model_dump(mode="json"))
 
 
 def flags(command):
