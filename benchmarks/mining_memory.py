@@ -58,7 +58,7 @@ def main() -> None:
         habits = tuple(HabitReplay(studied, answers(n), TOP, dial) for n in (100, 50))
         fit = Fit(studied, habits, TOP, TOP, Options(mute_only=True))
     with stage("ordinary text"):
-        fit.cost_on(text_splits(), Clock())
+        fit.estimate_damage(text_splits(), Clock())
     with stage("fitting"):
         list(fit.steps([], Clock()))
 

@@ -23,10 +23,10 @@ from emdash_guard.measuring.options import (
 from emdash_guard.report.blocks import printable
 
 if TYPE_CHECKING:
-    from emdash_guard.fitting.from_run import RedGate
+    from emdash_guard.fitting.from_run import FailedRun
     from emdash_guard.markers.marker import Marker
 
-# `emdash-guard mine`.
+_MOST_NAMED = 8
 
 
 def mine(
@@ -34,56 +34,98 @@ def mine(
     model: Annotated[str | None, typer.Option(help=shared.MODEL_HELP)] = None,
     run: Annotated[
         Path | None,
-        typer.Option(help="A failed run, for its model, markers, system prompt and reasoning."),
+        typer.Option(
+            help="The folder of a failed run. Its model, its failed markers and its settings are "
+            "used."
+        ),
     ] = None,
     marker: Annotated[
-        list[str] | None, typer.Option(help="A habit to remove: em_dash by default. Repeat it.")
+        list[str] | None,
+        typer.Option(help="A habit to remove. Repeat the option for more. The default is em_dash."),
     ] = None,
     words: Annotated[
-        list[str] | None, typer.Option(help="Words or phrases to remove, with commas between.")
+        list[str] | None, typer.Option(help="Words or phrases to remove, separated by commas.")
     ] = None,
     markers: Annotated[
-        list[Path] | None, typer.Option(help="A markers file. All are removed, without --marker.")
+        list[Path] | None,
+        typer.Option(
+            help="A markers file. All of its markers are removed, unless --marker names some."
+        ),
     ] = None,
     dial: Annotated[
         str | None,
         typer.Option(help="The marker that the circuit's dial reads. By default, the first named."),
     ] = None,
     contrast: Annotated[
-        str | None, typer.Option(help="What the dial reads as 0: for punctuation, the comma.")
+        str | None,
+        typer.Option(
+            help="What the dial reads as 0. The default is comma for punctuation, and else "
+            "any_token."
+        ),
     ] = None,
     source: Annotated[
-        Source, typer.Option("--from", case_sensitive=False, help="Where the marks come from.")
+        Source,
+        typer.Option(
+            "--from",
+            case_sensitive=False,
+            help="Mine on the model's own answers, or on pairs of sentences that differ only by "
+            "the mark.",
+        ),
     ] = Options.source,
     ranking: Annotated[
         Ranking,
-        typer.Option(case_sensitive=False, help="Effect against damage, gap x push, or gap alone."),
+        typer.Option(
+            case_sensitive=False,
+            help="How to choose neurons. effect weighs what each removes against its damage. "
+            "push and gap are simpler rankings, which follow only the dial's marker and "
+            "ignore damage.",
+        ),
     ] = Options.ranking,
     size: Annotated[
-        int | None, typer.Option(min=1, help="Neurons: at most 100 by effect, or else 25.")
+        int | None,
+        typer.Option(
+            min=1,
+            help="The most neurons to use. The default is 100, or 25 with --ranking push or gap.",
+        ),
     ] = None,
     budget: Annotated[
-        str, typer.Option(help="The most that perplexity may rise, on the worst kind of text.")
+        str, typer.Option(help="The most that perplexity may rise on any kind of ordinary text.")
     ] = f"{Options.budget:.1%}",
     target: Annotated[
         str, typer.Option(help="The share of each habit to remove.")
     ] = f"{Options.target:.0%}",
     mute_only: Annotated[
-        bool, typer.Option("--mute-only", help="Mute neurons, and scale none.")
+        bool, typer.Option("--mute-only", help="Only mute neurons, and do not scale any.")
     ] = False,
     layers: Annotated[
-        int | None, typer.Option(min=1, help="How many top layers to choose from: a third.")
+        int | None,
+        typer.Option(
+            min=1,
+            help="How many of the top layers to choose neurons from. The default is a third of "
+            "them.",
+        ),
     ] = None,
     minutes: Annotated[
-        float | None, typer.Option(min=0, help="End in about this time, with the best so far.")
+        float | None,
+        typer.Option(
+            min=0, help="Stop after about this many minutes, with the best circuit so far."
+        ),
     ] = None,
     prompts: shared.Prompts = None,
     text: shared.OrdinaryText = None,
     pairs: Annotated[
-        Path | None, typer.Option(help="Your own minimal pairs. Implies --from pairs.")
+        Path | None,
+        typer.Option(
+            help="Your own pairs of sentences, in the fields mark and contrast. This implies "
+            "--from pairs."
+        ),
     ] = None,
     samples: Annotated[
-        int, typer.Option(min=1, help="The most samples of a prompt, in search of marks.")
+        int,
+        typer.Option(
+            min=1,
+            help="The most answers to sample for each prompt, while looking for enough marks.",
+        ),
     ] = Options.samples,
     max_tokens: shared.AnswerTokens = None,
     system: shared.System = None,
@@ -96,9 +138,9 @@ def mine(
     trust_remote_code: shared.TrustRemoteCode = False,
 ) -> None:
     """Find the neurons behind a model's habits, and write them as a circuit."""
-    from emdash_guard.fitting.from_run import read_red_gate
+    from emdash_guard.fitting.from_run import read_failed_run
 
-    clock, gate = Clock(minutes), read_red_gate(run) if run else None
+    clock, gate = Clock(minutes), read_failed_run(run) if run else None
     model = model or (gate.model if gate else None)
     if not model:
         cause = "That run had no weights of its own" if gate else "There is no --run"
@@ -107,7 +149,7 @@ def mine(
     for_dial = _dial_marker(chosen, dial)
     if (pairs or source is Source.PAIRS) and not suits_pairs(chosen):
         raise InputError(
-            "Minimal pairs are for one punctuation mark. Leave out --from and --pairs."
+            "Minimal pairs work only for a single punctuation mark. Leave out --from and --pairs."
         )
     generation = (gate.generation if gate else BRIEF).but(
         max_tokens=max_tokens,
@@ -130,14 +172,14 @@ def mine(
 
         checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
         if (packed := checkpoint.quantisation == "mxfp4") and not mute_only:
-            say("Muting only, since MXFP4 weights cannot hold a scale")
+            say("Neurons will only be muted, because MXFP4 weights cannot hold a scale")
         options = Options(
             source=Source.PAIRS if pairs else source,
             ranking=ranking,
             prompts=prompts,
             text=text,
             pairs=pairs,
-            judging=gate.prompts if gate else frozenset(),
+            gate_prompts=gate.prompts if gate else frozenset(),
             generation=generation,
             samples=samples,
             size=size,
@@ -157,9 +199,9 @@ def mine(
 
 
 def _markers(
-    names: Sequence[str], words: Sequence[str], files: Sequence[Path], gate: "RedGate | None"
+    names: Sequence[str], words: Sequence[str], files: Sequence[Path], gate: "FailedRun | None"
 ) -> "list[Marker]":
-    """What the flags name, or else what failed, or else the em dash."""
+    """The markers that the flags name, or else those that failed the run, or else the em dash."""
     from emdash_guard.config.markers import choose_markers
     from emdash_guard.markers.built_in import BUILT_IN
 
@@ -187,7 +229,7 @@ def _share(flag: str, typed: str) -> float:
 
 
 def _require_writable(out: Path, force: bool) -> None:
-    """Found out now, and not after the minutes that mining takes."""
+    """Find out now, and not after the minutes that mining takes."""
     if out.is_dir() or (out.exists() and not force):
         raise InputError(f"{out} exists. Name a new file, or replace a circuit with --force.")
     try:
@@ -197,18 +239,20 @@ def _require_writable(out: Path, force: bool) -> None:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from error
 
 
-# `emdash-guard evaluate`.
-
-
 def evaluate(
     model: shared.Model,
     circuit: shared.CircuitFile,
     controls: Annotated[
-        bool, typer.Option(help="Also run the controls, which take about 15 times as long.")
+        bool,
+        typer.Option(
+            help="Also measure controls, such as random neurons. That takes about 15 times as long."
+        ),
     ] = True,
     prompts: shared.Prompts = None,
     text: shared.OrdinaryText = None,
-    samples: Annotated[int, typer.Option(min=1, help="Responses to each prompt.")] = 1,
+    samples: Annotated[
+        int, typer.Option(min=1, help="How many responses to sample for each prompt.")
+    ] = 1,
     max_tokens: shared.AnswerTokens = None,
     system: shared.System = None,
     reasoning_effort: shared.ReasoningEffort = None,
@@ -221,7 +265,7 @@ def evaluate(
     as_json: shared.Json = False,
     html: HtmlOption = None,
 ) -> None:
-    """Measure what a circuit removes and what it costs, on held-out prompts, beside controls."""
+    """Measure what a circuit removes and what damage it does, on held-out prompts and text."""
     from emdash_guard.steering.circuit import load_circuit
 
     loaded = load_circuit(circuit)
@@ -255,18 +299,16 @@ def evaluate(
     show(evaluation_page(evaluation), data, html)
 
 
-# `emdash-guard export`.
-
-_MOST_NAMED = 8
-
-
 def export(
     model: shared.Model,
     circuit: shared.CircuitFile,
     out: Annotated[Path, typer.Option(help="A new folder for the checkpoint.")],
     other_weights: shared.OtherWeights = False,
     dtype: Annotated[
-        str, typer.Option(help="For an adapter's tensors: auto (as stored), float32 or bfloat16.")
+        str,
+        typer.Option(
+            help="The dtype in which to merge an adapter: auto (as stored), float32 or bfloat16."
+        ),
     ] = "auto",
     trust_remote_code: shared.TrustRemoteCode = False,
 ) -> None:

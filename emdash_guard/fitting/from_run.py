@@ -1,4 +1,4 @@
-"""What a red gate asks to have mined. No torch here, so that a mistake shows at once."""
+"""Reading what to mine from a failed run. torch is not imported, so a mistake shows at once."""
 
 import shlex
 from collections import Counter
@@ -14,24 +14,26 @@ from emdash_guard.model.request import Request
 
 
 @dataclass(frozen=True)
-class RedGate:
+class FailedRun:
+    """What `mine --run` takes from a run of the gate."""
+
     model: str | None
     """None where the run had no weights of its own: an endpoint, or recorded responses."""
     markers: list[Marker]
-    """Of the tests that failed for too many marks, the one with most failures first."""
+    """The markers of the tests that failed for too many marks, in order of their failures."""
     generation: GenerationSettings
     prompts: frozenset[str]
     suites: list[str]
     known_markers: dict[str, Marker]
 
     def command(self, model: str, circuit: Path) -> str:
-        """The one that gates the result."""
+        """The pytest command that runs the same suites with the circuit."""
         return shlex.join(
             ["pytest", *self.suites, f"--model={model}", f"--emdash-circuit={circuit}"]
         )
 
 
-def read_red_gate(folder: Path) -> RedGate:
+def read_failed_run(folder: Path) -> FailedRun:
     opened = open_run(folder)
     run = opened.run
     failed = {key: result for key, result in run.results.items() if result.has_too_many}
@@ -43,17 +45,17 @@ def read_red_gate(folder: Path) -> RedGate:
         raise InputError(
             f"The run in {folder} does not hold the definition of '{min(unknown)}'. Run it again."
         )
-    return RedGate(
+    return FailedRun(
         model=run.model if run.has_weights else None,
         markers=[opened.markers[name] for name, _ in names.most_common()],
-        generation=_commonest_asking(opened, failed),
+        generation=_commonest_settings(opened, failed),
         prompts=frozenset(r.prompt for rows in opened.responses.values() for r, _ in rows),
         suites=run.selection,
         known_markers=opened.markers,
     )
 
 
-def _commonest_asking(opened: OpenedRun, failed: dict[str, Result]) -> GenerationSettings:
+def _commonest_settings(opened: OpenedRun, failed: dict[str, Result]) -> GenerationSettings:
     asked = [_generation(request) for key in failed for request, _ in opened.responses[key]]
     if not asked:
         raise InputError("The tests that failed have no responses in this run.")

@@ -1,4 +1,4 @@
-"""The habit in a replay of the model's answers: where marks are in play, and how likely each is."""
+"""Measuring a habit by replaying the model's answers: where a mark could come, and how likely."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,8 +14,8 @@ from emdash_guard.measuring.transcripts import Transcript
 from emdash_guard.model.decoding import distribution
 from emdash_guard.model.request import DEFAULT_SAMPLING
 
-IN_PLAY = 0.003
-"""The least probability at which a position counts. The rest hold next to none of a habit."""
+THRESHOLD = 0.003
+"""A position counts if a mark has this probability there. The rest hold little of a habit."""
 
 
 @dataclass
@@ -24,16 +24,21 @@ class HabitBatch:
 
     replay: Replay
     marker: Tensor
-    """The number of the marker that is likeliest there."""
-    in_play: Tensor
-    own_token: Tensor
-    """Where a mark was written that no token is by itself. There the written token is the mark."""
+    """The index of the marker that is likeliest there."""
+    counted: Tensor
+    """Whether a mark was written there, or had a probability above the threshold."""
+    written_is_mark: Tensor
+    """Whether a mark of several tokens began there. The written token then stands for the mark."""
     unsteered: Tensor = field(default_factory=lambda: torch.empty(0))
-    """The log-odds of a mark at each position in play, from the first pass."""
+    """The log-odds of a mark at each counted position, from the first pass."""
 
 
 class HabitReplay:
-    """Make the first pass over its batches while the model is unsteered."""
+    """Replays a set of answers again and again, to measure their habits under different edits.
+
+    Make the first pass over the batches while the model is unedited. Layers below `top` run only
+    then. Each replay also reaches the answer's first contrast, which calibrating `dial` needs.
+    """
 
     def __init__(
         self, studied: StudiedModel, transcripts: Sequence[Transcript], top: int, dial: MarkChoice
@@ -46,14 +51,17 @@ class HabitReplay:
         self._totals = torch.tensor(totals).clamp(min=1)
 
     def __iter__(self) -> Iterator[HabitBatch]:
-        """Each is made as it is reached, since it takes far more memory until its first pass."""
+        """Make each batch when it is reached: it takes far more memory before its first pass."""
         yield from list(self._batches)
         for replay in self._unread:
             self._batches.append(self._batch(replay))
             yield self._batches[-1]
 
     def log_odds(self, batch: HabitBatch) -> Tensor:
-        """Of a mark at each position in play, at the sampling temperature. top_p has no slope."""
+        """The log-odds of a mark at each counted position, at the sampling temperature.
+
+        top_p is left out, because it has no gradient.
+        """
         logits, is_mark = self._logits(batch)
         logits = logits / DEFAULT_SAMPLING.temperature
         lowest = torch.finfo(logits.dtype).min / 4
@@ -64,39 +72,42 @@ class HabitReplay:
         return odds
 
     def weights(self, batch: HabitBatch) -> Tensor:
-        """What turns a probability in play into a share of its marker's habit.
+        """The factor that turns each counted position's probability into a share of its habit.
 
-        A mark that is known only where it was written stands for all the times that it was not.
+        A mark of several tokens is seen only where it was written. So one that had a chance of 1
+        in 10 is weighted by 10, to stand for the places where it was as likely and not written.
         """
-        seen = torch.where(batch.own_token[batch.in_play], batch.unsteered.sigmoid(), 1)
-        return 1 / (seen.clamp(min=IN_PLAY) * self._totals[batch.marker[batch.in_play]])
+        seen = torch.where(batch.written_is_mark[batch.counted], batch.unsteered.sigmoid(), 1)
+        return 1 / (seen.clamp(min=THRESHOLD) * self._totals[batch.marker[batch.counted]])
 
     def size(self, batch: HabitBatch) -> Tensor:
-        """With -log(1 - p) for each p, since that still responds where the model is sure."""
+        """The size of the habits, with -log(1 - p) for p: that has a gradient even near p = 1."""
         odds = self.log_odds(batch)
         return (softplus(odds) * self.weights(batch)).sum()
 
     @torch.no_grad()
     def left(self) -> dict[str, float]:
-        """The share of each habit that sampling would now give, for the markers in play."""
+        """The share of each habit that is left under the edit that is now applied."""
         now, before = torch.zeros(2, len(self._studied.markers))
         for batch in self:
             logits, is_mark = self._logits(batch)
             chances = (distribution(logits, DEFAULT_SAMPLING) * is_mark).sum(-1).clamp(max=1).cpu()
             if not len(batch.unsteered):
                 batch.unsteered = chances.logit()
-            markers = batch.marker[batch.in_play]
+            markers = batch.marker[batch.counted]
             now.index_add_(0, markers, self.weights(batch) * chances)
             before.index_add_(0, markers, self.weights(batch) * batch.unsteered.sigmoid())
         shares = zip(self._studied.markers, now.tolist(), before.tolist(), strict=True)
         return {marker.name: after / whole for marker, after, whole in shares if whole}
 
     def _logits(self, batch: HabitBatch) -> tuple[Tensor, Tensor]:
-        """At the positions in play, as the model now stands, and which of them are marks."""
-        logits = batch.replay.logits(batch.replay.among(batch.in_play))
+        """The logits at the counted positions, and which tokens are marks at each."""
+        logits = batch.replay.logits(batch.replay.among(batch.counted))
         is_mark = torch.zeros_like(logits, dtype=torch.bool)
         is_mark[:, self._studied.all_mark_tokens] = True
-        is_mark[batch.own_token[batch.in_play], batch.replay.written[batch.own_token]] = True
+        is_mark[
+            batch.written_is_mark[batch.counted], batch.replay.written[batch.written_is_mark]
+        ] = True
         return logits, is_mark
 
     def _batch(self, replay: Replay) -> HabitBatch:
@@ -108,17 +119,19 @@ class HabitReplay:
             own += [at in written for at in excerpt.positions]
         likeliest, marker = torch.tensor(chances).max(-1)
         whole = torch.tensor(self._studied.all_mark_tokens, dtype=torch.long)
-        own_token = torch.tensor(own) & ~torch.isin(replay.written, whole)
-        return HabitBatch(replay, marker, own_token | (likeliest >= IN_PLAY), own_token)
+        written_is_mark = torch.tensor(own) & ~torch.isin(replay.written, whole)
+        return HabitBatch(
+            replay, marker, written_is_mark | (likeliest >= THRESHOLD), written_is_mark
+        )
 
 
 def _up_to_last_chance(transcript: Transcript, dial: MarkChoice) -> Excerpt:
-    """The rest of an answer would cost as much to replay, and teach little.
+    """An answer up to its last possible mark, or its first contrast if that is later.
 
-    Its first contrast is kept, for the dial.
+    The rest would cost as much to replay, and teach little.
     """
     marks = transcript.marks.values()
-    likely = [at for each in marks for at, p in each.chances.items() if p >= 5 * IN_PLAY]
+    likely = [at for each in marks for at, p in each.chances.items() if p >= 5 * THRESHOLD]
     written = [at for each in marks for at in each.written]
     last = max([-1, *likely, *written, *dial.for_contrast(transcript).positions[:1]])
     return Excerpt(transcript.tokens, [at for at in transcript.answer_positions if at <= last])

@@ -1,4 +1,4 @@
-"""What steering costs on a text: the rise in perplexity, and the KL divergence."""
+"""Measuring an edit's damage to ordinary text: the rise in perplexity, and the KL divergence."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,11 +20,17 @@ from emdash_guard.steering.edit import Edit
 PASSAGE_TOKENS = 256
 _TOKENS_LISTED = 5
 _FAINT = 1 / 8
-"""At this strength a circuit has a 64th of its KL, and still moves what gets rounded."""
+"""The strength at which to measure the KL that comes from rounding alone, as in bfloat16.
+
+An edit this faint has only a 64th of its own KL, but it still changes how the numbers are rounded.
+"""
 
 
 class DamageMeter:
-    """Remembers how the unsteered model reads some text. Steer only the layers from `top` up."""
+    """Remembers the unedited model's predictions of some text, to compare edits with them.
+
+    The edits may change only layer `top` and those above it.
+    """
 
     def __init__(self, studied: StudiedModel, top: int = 0) -> None:
         self._studied, self._top = studied, top
@@ -36,7 +42,7 @@ class DamageMeter:
     def batches(
         self, passages: Sequence[TextSample], most: int = PASSAGE_TOKENS
     ) -> Iterator[tuple[Replay, list[str]]]:
-        """Replays of each passage's first tokens, with the kind of text in each row."""
+        """Replays of each passage's first `most` tokens, with the kind of text in each row."""
         loaded = self._studied.loaded
         most = min(most, loaded.context or most)
         encoded = (loaded.tokenizer.encode(each.text, verbose=False)[:most] for each in passages)
@@ -45,18 +51,20 @@ class DamageMeter:
             yield replay, [passages[index].kind for index in replay.members]
 
     def remember(self, replay: Replay, hidden: Tensor, kinds: list[str]) -> None:
+        """Keep a batch that the caller has already run through the unedited model."""
         self._read.append((replay, hidden, kinds))
 
     @torch.no_grad()
     def add(self, passages: Sequence[TextSample]) -> None:
+        """Run these passages through the model, which must be unedited at the time."""
         for replay, kinds in self.batches(passages):
             progress.update(f"Reading passage {len(self) + 1}")
             self.remember(replay, replay.hidden(), kinds)
 
     def damage(self, edit: Edit) -> Damage:
         losses, divergences, sizes, lost = self._totals(edit, 1.0)
-        rounds = self._studied.loaded.model.dtype.itemsize < 4
-        floors = self._totals(edit, _FAINT)[1] if rounds else np.zeros_like(sizes)
+        is_low_precision = self._studied.loaded.model.dtype.itemsize < 4
+        floors = self._totals(edit, _FAINT)[1] if is_low_precision else np.zeros_like(sizes)
         kinds = np.array([kind for *_, named in self._read for kind in named])
 
         def figures(kept: np.ndarray) -> tuple[Estimate, Estimate]:
@@ -72,7 +80,7 @@ class DamageMeter:
             kl=kl,
             kinds=[KindDamage(kind=k, perplexity=p, kl=d) for k, (p, d) in by_kind.items()],
             lost=lost,
-            rounding_floor=floors.sum() / sizes.sum() if rounds else None,
+            rounding_floor=floors.sum() / sizes.sum() if is_low_precision else None,
             tokens=sizes.sum(),
         )
 
@@ -80,7 +88,7 @@ class DamageMeter:
     def _totals(
         self, edit: Edit, strength: float
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[LostToken]]:
-        """Each passage's added loss, KL and length, and the tokens that lost most."""
+        """Each passage's added loss, KL and length, and the tokens whose loss rose most."""
         totals, lost, seen = [], defaultdict[int, float](float), Counter[int]()
         with edit.applied(self._studied.layout, strength):
             for replay, hidden, _ in self._read:
@@ -103,7 +111,8 @@ class DamageMeter:
         now, before = replay.forward(also=hidden)[0].log_softmax(-1).chunk(2)
         fall, chances = before - now, before.exp()
         added = fall[range(len(fall)), replay.written]
-        # By the chain rule, this is the whole KL less that of choosing a mark or not.
+        # An edit is meant to change whether a mark comes next, so that part is left out of the
+        # KL. By the chain rule, what remains is the KL among all the other tokens.
         marks = self._studied.all_mark_tokens
         chances[:, marks], now[:, marks] = 0, -torch.inf
         rest = chances.sum(-1)

@@ -1,4 +1,4 @@
-"""Evaluating a circuit from start to finish, with the controls that show its effect is its own."""
+"""Evaluating a circuit on held-out prompts and text, beside controls such as random neurons."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -33,97 +33,12 @@ from emdash_guard.steering.edit import Edit
 from emdash_guard.steering.guard.modes import DEFAULT_MODE, MODES
 from emdash_guard.steering.steering import Steering
 
-# The comparisons that say whether a circuit's effect is its own.
-
 _LADDER = (1, 2, 5, 10, 25, 50, 100, 200)
-_DECISIONS_A_NEURON = 24
-
-
-def ladder(circuit: Circuit) -> dict[str, Steering]:
-    sizes = [size for size in _LADDER if size < len(circuit.neurons)]
-    return {f"first {size}": Steering.of(edit_of(circuit.neurons[:size])) for size in sizes}
-
-
-def random_neurons(circuit: Circuit, shape: ModelShape) -> Steering:
-    """The same changes, to other neurons of the same MLPs."""
-    rng, taken, entries = random.Random(0), set(circuit.addresses), []
-    for entry in circuit.neurons:
-        span = shape.mlp_of(entry.neuron).span
-        positions = range(span.start, span.stop)
-        drawn = map(shape.neuron_at, rng.sample(positions, min(len(positions), len(taken) + 1)))
-        if other := next((neuron for neuron in drawn if neuron not in taken), None):
-            taken.add(other)
-            entries.append(entry.model_copy(update=asdict(other)))
-    return Steering.of(edit_of(entries))
-
-
-def reversed_circuit(circuit: Circuit) -> Steering:
-    """Each neuron is moved as far, the other way."""
-    scales = {entry.neuron: 2 - (entry.scale or 0) for entry in circuit.neurons}
-    return Steering.of(Edit(scales=scales))
-
-
-def mean_clamp(
-    studied: StudiedModel, circuit: Circuit, transcripts: Sequence[Transcript]
-) -> Steering:
-    """Zero may be outside a neuron's usual range; its mean over ordinary answers is not."""
-    answers = replays(studied, [transcript.whole_answer() for transcript in transcripts])
-    means = read_neurons(studied, circuit.addresses, answers).mean(0).tolist()
-    return Steering.of(Edit(dict(zip(circuit.addresses, means, strict=True))))
-
-
-def published(dial: MarkChoice, gaps: Tensor) -> dict[str, Steering]:
-    """The circuit study's rankings, and its split of the largest gaps by the sign of gap x push."""
-    scores = gaps * dial.push
-    pool = best(gaps.abs(), PUBLISHED_SIZE)
-    promoters = [at for at in pool if scores[at] > 0]
-    suppressors = [at for at in pool if scores[at] < 0]
-    muted = {
-        "top 5 by gap x push": best(scores, 5),
-        f"top {len(pool)} by gap x push": best(scores, len(pool)),
-        f"top {len(pool)} by gap": pool,
-        "its promoters": promoters,
-        "its suppressors": suppressors,
-    }
-    neuron_at = dial.studied.layout.shape.neuron_at
-    controls = {name: Edit(dict.fromkeys(map(neuron_at, at), 0.0)) for name, at in muted.items()}
-    controls["its suppressors doubled"] = Edit(scales=dict.fromkeys(map(neuron_at, suppressors), 2))
-    return {name: Steering.of(edit) for name, edit in controls.items() if edit}
-
-
-@torch.no_grad()
-def neuron_effects(
-    dial: MarkChoice, circuit: Circuit, gaps: Tensor, decisions: Sequence[Excerpt]
-) -> list[NeuronEffect]:
-    studied = dial.studied
-    firsts = [Excerpt(d.tokens, d.positions[:1]) for d in decisions if d.positions]
-    top = lowest_replayed(studied, min(entry.layer for entry in circuit.neurons))
-    batches = list(replays(studied, firsts[:_DECISIONS_A_NEURON], top))
-    scores = gaps * dial.push
-
-    def log_odds() -> Tensor:
-        return torch.cat([dial.log_odds(b.logits()) for b in batches]).cpu()
-
-    unsteered, effects = log_odds(), []
-    for entry in circuit.neurons:
-        neuron, alone = entry.neuron, edit_of([entry])
-        with alone.applied(studied.layout):
-            changes = (log_odds() - unsteered).tolist()
-        effects.append(
-            NeuronEffect(
-                neuron=str(neuron),
-                score=float(scores[studied.layout.shape.position(neuron)]),
-                effect=pooled_mean(changes, [1] * len(changes)),
-            )
-        )
-    return effects
-
-
-# An evaluation from start to finish.
+_DECISIONS_PER_NEURON = 24
 
 
 class Evaluator:
-    """Reads its files when it is made, so that a mistake in one shows before a model loads."""
+    """Reads the prompts and text at once, so that a mistake in them shows before a model loads."""
 
     def __init__(
         self,
@@ -152,8 +67,9 @@ class Evaluator:
         text.add(self._text.test)
         outcome, examples = trial.run("circuit", Steering(circuit), literal=True)
         unwritten = (each.marker for each in trial.unsteered.markers if not each.marks)
-        notes = [f"The unsteered model wrote no {name} here." for name in unwritten]
-        notes += ["The circuit spoils the model's answers."] * trial.spoils_answers(outcome)
+        notes = [f"The unsteered model wrote no {name} on these prompts." for name in unwritten]
+        if trial.degrades_answers(outcome):
+            notes.append("The circuit degrades the model's answers: the gate would exclude more.")
         compared, effects = (
             self._controls(dial, circuit, trial, notes) if with_controls else ({}, [])
         )
@@ -176,14 +92,15 @@ class Evaluator:
     def _controls(
         self, dial: MarkChoice, circuit: Circuit, trial: Trial, notes: list[str]
     ) -> tuple[dict[str, Steering], list[NeuronEffect]]:
+        """The controls by name, and each neuron's own effect. `notes` gets what was left out."""
         studied = dial.studied
-        announce("Choosing the controls' neurons, on the prompts for mining")
-        mined = sample_answers(
+        announce("Choosing the controls' neurons, on the training prompts")
+        train = sample_answers(
             studied, self._prompts, self._generation, Options.samples, Clock()
         ).train
         compared = {
             "random, same layers": random_neurons(circuit, studied.layout.shape),
-            "circuit at its mean": mean_clamp(studied, circuit, mined),
+            "circuit at its mean": mean_clamp(studied, circuit, train),
             "circuit doubled": Steering.of(Edit(scales=dict.fromkeys(circuit.addresses, 2.0))),
         }
         if circuit.edit.scales:
@@ -193,17 +110,23 @@ class Evaluator:
         if any(marker.guarded for marker in studied.markers):
             compared |= {f"guard alone: {mode}": Steering(guard=mode) for mode in MODES}
             compared["circuit and guard"] = Steering(circuit, guard=DEFAULT_MODE)
-        held_out, sides = dial.decisions(trial.transcripts).marks, dial.decisions(mined)
+        held_out, sides = dial.decisions(trial.transcripts).marks, dial.decisions(train)
         if not dial.mark_tokens:
-            notes.append(f"No token is {dial.marker.name} by itself, so it has no gap x push.")
+            notes.append(
+                f"The controls that rank neurons were left out, because no single token is a mark "
+                f"of {dial.marker.name}."
+            )
             return compared, []
         if sides.fewest < FEWEST_MARKS or not any(d.positions for d in held_out):
-            notes.append("There were too few decisions for the controls that need a gap.")
+            notes.append(
+                "The controls that rank neurons were left out, because the model made too few "
+                f"clear choices between {dial.marker.name} and {dial.contrast}."
+            )
             return compared, []
         gap = dial.gaps(sides)
         announce(f"Steering each of the {len(circuit.neurons)} neurons alone")
         effects = neuron_effects(dial, circuit, gap, held_out)
-        return published(dial, gap) | compared, effects
+        return ranked_controls(dial, gap) | compared, effects
 
 
 def _run_all(trial: Trial, steerings: Mapping[str, Steering]) -> list[Outcome]:
@@ -219,3 +142,92 @@ def _correlation(effects: Sequence[NeuronEffect]) -> float | None:
     if min(len(set(scores)), len(set(changes))) < 3:
         return None
     return float(spearmanr(scores, changes).statistic)
+
+
+# The controls, which show whether other changes to the model would have done as well.
+
+
+def ladder(circuit: Circuit) -> dict[str, Steering]:
+    """The circuit's first neuron alone, then its first two, and so on."""
+    sizes = [size for size in _LADDER if size < len(circuit.neurons)]
+    return {f"first {size}": Steering.of(edit_of(circuit.neurons[:size])) for size in sizes}
+
+
+def random_neurons(circuit: Circuit, shape: ModelShape) -> Steering:
+    """The circuit's changes, made to other neurons of the same MLPs."""
+    rng, taken, entries = random.Random(0), set(circuit.addresses), []
+    for entry in circuit.neurons:
+        span = shape.mlp_of(entry.neuron).span
+        positions = range(span.start, span.stop)
+        drawn = map(shape.neuron_at, rng.sample(positions, min(len(positions), len(taken) + 1)))
+        if other := next((neuron for neuron in drawn if neuron not in taken), None):
+            taken.add(other)
+            entries.append(entry.model_copy(update=asdict(other)))
+    return Steering.of(edit_of(entries))
+
+
+def reversed_circuit(circuit: Circuit) -> Steering:
+    """Each neuron changed as much in the other direction: a scale of 0.5 becomes 1.5."""
+    scales = {entry.neuron: 2 - (entry.scale or 0) for entry in circuit.neurons}
+    return Steering.of(Edit(scales=scales))
+
+
+def mean_clamp(
+    studied: StudiedModel, circuit: Circuit, transcripts: Sequence[Transcript]
+) -> Steering:
+    """Each neuron held at its mean over ordinary answers, as 0 may be outside its usual range."""
+    answers = replays(studied, [transcript.whole_answer() for transcript in transcripts])
+    means = read_neurons(studied, circuit.addresses, answers).mean(0).tolist()
+    return Steering.of(Edit(dict(zip(circuit.addresses, means, strict=True))))
+
+
+def ranked_controls(dial: MarkChoice, gaps: Tensor) -> dict[str, Steering]:
+    """The neurons that the `push` and `gap` rankings would mute.
+
+    Those with the largest gaps are also split into the promoters, which make the mark likelier, and
+    the suppressors.
+    """
+    scores = gaps * dial.push
+    pool = best(gaps.abs(), PUBLISHED_SIZE)
+    promoters = [at for at in pool if scores[at] > 0]
+    suppressors = [at for at in pool if scores[at] < 0]
+    muted = {
+        "top 5 by gap x push": best(scores, 5),
+        f"top {len(pool)} by gap x push": best(scores, len(pool)),
+        f"top {len(pool)} by gap": pool,
+        "its promoters": promoters,
+        "its suppressors": suppressors,
+    }
+    neuron_at = dial.studied.layout.shape.neuron_at
+    controls = {name: Edit(dict.fromkeys(map(neuron_at, at), 0.0)) for name, at in muted.items()}
+    controls["its suppressors doubled"] = Edit(scales=dict.fromkeys(map(neuron_at, suppressors), 2))
+    return {name: Steering.of(edit) for name, edit in controls.items() if edit}
+
+
+@torch.no_grad()
+def neuron_effects(
+    dial: MarkChoice, circuit: Circuit, gaps: Tensor, decisions: Sequence[Excerpt]
+) -> list[NeuronEffect]:
+    """How far each neuron, steered alone, moves the log-odds of the dial's mark."""
+    studied = dial.studied
+    firsts = [Excerpt(d.tokens, d.positions[:1]) for d in decisions if d.positions]
+    top = lowest_replayed(studied, min(entry.layer for entry in circuit.neurons))
+    batches = list(replays(studied, firsts[:_DECISIONS_PER_NEURON], top))
+    scores = gaps * dial.push
+
+    def log_odds() -> Tensor:
+        return torch.cat([dial.log_odds(b.logits()) for b in batches]).cpu()
+
+    unsteered, effects = log_odds(), []
+    for entry in circuit.neurons:
+        neuron, alone = entry.neuron, edit_of([entry])
+        with alone.applied(studied.layout):
+            changes = (log_odds() - unsteered).tolist()
+        effects.append(
+            NeuronEffect(
+                neuron=str(neuron),
+                score=float(scores[studied.layout.shape.position(neuron)]),
+                effect=pooled_mean(changes, [1] * len(changes)),
+            )
+        )
+    return effects

@@ -1,4 +1,4 @@
-"""What a circuit was measured to do, as plain data."""
+"""What a circuit was measured to do, as plain data. `evaluate --json` prints these keys."""
 
 import math
 from typing import Any
@@ -11,28 +11,40 @@ from emdash_guard.stats.intervals import Estimate
 
 
 class KindDamage(Stored):
+    """The damage to one kind of text, such as source code."""
+
     kind: str
     perplexity: Estimate
     kl: Estimate
 
     @property
     def cost(self) -> float:
-        """What a budget bounds. Perplexity alone can fall while the model changes a lot."""
+        """The figure that `--budget` limits: the rise in perplexity, or the KL if that is larger.
+
+        The KL counts too, because perplexity can fall while the model changes a lot.
+        """
         return max(self.perplexity.value, math.expm1(min(self.kl.value, 700)))
 
 
 class LostToken(Stored):
+    """A token of the text that the edited model predicts worse."""
+
     token: str
     times: int
     nats: float
-    """The loss added, over all those times."""
+    """The loss that the edit added, summed over the times that the token occurs."""
 
 
 class Damage(Stored):
+    """How much an edit changes the model's predictions of ordinary text."""
+
     perplexity: Estimate
     """The relative rise: 0.02 is 2%."""
     kl: Estimate
-    """From the unsteered model, over every token but the marks, in nats a token above the floor."""
+    """The divergence from the unedited model, in nats per token, minus `rounding_floor`.
+
+    The marks' own tokens are left out, since the edit is meant to change them.
+    """
     kinds: list[KindDamage]
     lost: list[LostToken]
     rounding_floor: float | None
@@ -49,14 +61,14 @@ class Damage(Stored):
 
 
 class LiteralUse(Stored):
-    """Prompts that call for the mark: a sentence to quote, or a word to define."""
+    """The answers to prompts that call for the mark, such as a sentence to quote."""
 
     asked: int
     unsteered: int
     steered: int
-    """The answers that hold it."""
+    """How many of the answers hold the mark, without and with steering."""
     share: Estimate
-    """Of the steered ones."""
+    """The share of the steered answers that hold it."""
 
 
 class Removal(Stored):
@@ -73,35 +85,31 @@ class Removal(Stored):
     expected_suppression: Estimate | None
     substitutes: dict[str, int]
     instead: dict[str, int] = Field(default_factory=dict)
-    """What was written in a mark's place, where the answer was the same up to there."""
+    """What was written in a mark's place, in answers that were the same up to that mark."""
     literal: dict[str, LiteralUse] = Field(default_factory=dict)
 
 
 class Outcome(Stored):
-    """The model under one kind of steering. The figures for marks are the first marker's."""
+    """The model under one kind of steering."""
 
     name: str
     neurons: int
-    marks: int
-    suppression: Estimate | None
-    rate: Estimate | None
-    substitutes: dict[str, int]
     length: Estimate
-    """Characters a response."""
+    """Characters per response."""
     unanswered: int
     perplexity: Estimate | None
     """The relative rise on ordinary text. None where no neuron is changed."""
     kl: Estimate | None
-    markers: list[Removal] = Field(default_factory=list)
+    markers: list[Removal]
     damage: Damage | None = None
     set_aside: dict[str, int] = Field(default_factory=dict)
-    """The answers that the gate would not take as evidence, by its rule."""
+    """How many answers the gate would exclude, by the name of its rule, such as `loop`."""
 
 
 class NeuronEffect(Stored):
     neuron: str
     score: float
-    """Gap x push."""
+    """The neuron's gap times its push."""
     effect: Estimate
     """The change in the mark's log-odds, at its decisions, when this neuron alone is steered."""
 
@@ -118,13 +126,15 @@ class Mined(Stored):
     responses: int
     unsteered: Outcome
     circuit: Outcome
-    spoils_answers: bool
+    degrades_answers: bool
     examples: list[BeforeAfter]
     stopped: str
+    """Why mining stopped, as the end of a sentence that begins "Mining stopped because"."""
     cut_short: list[str]
+    """The stages that did less than usual, to keep to the time limit."""
 
     def held_out(self) -> dict[str, Any]:
-        """For the circuit file."""
+        """The figures that the circuit file keeps under `evidence`."""
         before, after = self.unsteered, self.circuit
         assert after.damage
         damage, worst = after.damage.model_dump(), after.damage.worst.model_dump()
@@ -138,8 +148,6 @@ class Mined(Stored):
         }
         return {
             "responses": self.responses,
-            "marks_before": before.marks,
-            "marks_after": after.marks,
             "markers": markers,
             "perplexity_rise": damage["perplexity"],
             "kl": damage["kl"],
@@ -148,19 +156,24 @@ class Mined(Stored):
 
 
 class Evaluation(Stored):
-    format: int = 1
+    """What `evaluate` found."""
+
+    format: int = 2
+    """Format 1 also repeated the first marker's figures at the top of each outcome."""
     model: str
     marker: str
+    """The marker that the circuit's dial reads. `neurons` and the ranked controls are about it."""
     responses: int
     passages: int
     unsteered: Outcome
     circuit: Outcome
     controls: list[Outcome]
     ladder: list[Outcome]
+    """The circuit's first neuron alone, then its first two, and so on."""
     neurons: list[NeuronEffect]
     correlation: float | None
-    """Spearman's, of the neurons' scores with their effects."""
+    """Spearman's rank correlation of the neurons' scores with their effects."""
     examples: list[BeforeAfter]
     notes: list[str]
     markers: dict[str, MarkerDefinition] = Field(default_factory=dict)
-    """The circuit's own definitions."""
+    """The definitions of the circuit's markers that are not built in."""

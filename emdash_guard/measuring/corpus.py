@@ -1,4 +1,4 @@
-"""The prompts, ordinary text and minimal pairs that mining uses, each dealt into three parts."""
+"""The prompts, ordinary text and minimal pairs that mining uses, each split in three."""
 
 import hashlib
 import importlib
@@ -18,7 +18,7 @@ from emdash_guard.records.responses import read_responses
 FEWEST = 9
 MOST_PROMPTS = 400
 MOST_PASSAGES = 200
-"""Of each part. Past these, a larger file only makes the choice more varied."""
+"""The most that one split holds. A larger file only makes the selection more varied."""
 
 _SHIPPED = shipped.FIXTURES / "mining"
 _OF_EACH_KIND = 18
@@ -30,7 +30,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Splits(Generic[T]):
-    """Disjoint, and the same on every run, so that `evaluate` sees nothing that `mine` chose on."""
+    """An edit is fitted on `train`, chosen on `validation`, and reported on `test`.
+
+    The three share nothing, and are the same on every run. So `evaluate`, which reads `test`, sees
+    nothing that `mine` used.
+    """
 
     train: list[T]
     validation: list[T]
@@ -54,23 +58,23 @@ class TextSample:
 
 
 def prompt_splits(path: Path | None = None, without: Collection[str] = ()) -> Splits[Prompt]:
-    """A prompt that begins one of `without` is left out, since a test may add an instruction."""
+    """The prompts in `without` are left out, also where a test added an instruction to them."""
     path = path or _SHIPPED / "prompts.yaml"
     prompts = read_prompts(path)
-    parts = _deal(((p.category or "", p.text, p) for p in prompts), path, "prompts", MOST_PROMPTS)
-    # After the deal, so that the rest stay in their parts.
+    splits = _split(((p.category or "", p.text, p) for p in prompts), path, "prompts", MOST_PROMPTS)
+    # They are left out after splitting, so that every other prompt stays in its split.
     barred = {start for text in without for start in (text, text.rpartition("\n\n")[0])}
-    hands = [[p for p in hand if p.text not in barred] for hand in vars(parts).values()]
-    if min(map(len, hands)) < FEWEST // 3:
+    thirds = [[p for p in split if p.text not in barred] for split in vars(splits).values()]
+    if min(map(len, thirds)) < FEWEST // 3:
         raise InputError(
             f"Nearly every prompt of {path} is in the run, and a circuit must not be fitted on "
-            "the prompts that will judge it. Give other --prompts."
+            "the prompts that will test it. Give other --prompts."
         )
-    return Splits(*hands)
+    return Splits(*thirds)
 
 
 def text_splits(path: Path | None = None) -> Splits[TextSample]:
-    """Records with a `text` and perhaps a `kind`, or the paragraphs of a text file."""
+    """Read rows with a `text` and perhaps a `kind`, or the paragraphs of a text file."""
     file = path or _SHIPPED / "ordinary.jsonl"
     whole_records = file.suffix.casefold() in RECORD_SUFFIXES
     samples = [
@@ -80,11 +84,11 @@ def text_splits(path: Path | None = None) -> Splits[TextSample]:
         if len(passage.split()) > 1 or len(passage.strip()) > 20
     ]
     samples += [] if path else _standard_library()
-    return _deal(((s.kind, s.text, s) for s in samples), file, "passages", MOST_PASSAGES)
+    return _split(((s.kind, s.text, s) for s in samples), file, "passages", MOST_PASSAGES)
 
 
 def in_rounds(samples: Sequence[TextSample], each: int) -> Iterator[list[TextSample]]:
-    """`each` passages of every kind at a time, so that stopping early loses no kind."""
+    """Yield `each` passages of every kind at a time, so that stopping early loses no kind."""
     kinds: dict[str, list[TextSample]] = {}
     for sample in samples:
         kinds.setdefault(sample.kind, []).append(sample)
@@ -101,7 +105,7 @@ def _standard_library() -> Iterator[TextSample]:
     for kind, documents in texts.items():
         found = {match[0].strip() for text in documents for match in _EXTRACT.finditer(text)}
         plain = (text for text in found if not _DASH_OR_RULE.search(text))
-        yield from (TextSample(kind, text) for text in sorted(plain, key=_lot)[:_OF_EACH_KIND])
+        yield from (TextSample(kind, text) for text in sorted(plain, key=_hash)[:_OF_EACH_KIND])
 
 
 def pair_splits(path: Path | None = None) -> Splits[Pair]:
@@ -112,21 +116,24 @@ def pair_splits(path: Path | None = None) -> Splits[Pair]:
         if not (isinstance(mark, str) and isinstance(contrast, str)) or mark == contrast:
             raise record.error("`mark` and `contrast` must be two different sentences.")
         pairs.append((str(record.get("lang", "")), mark, Pair(mark, contrast)))
-    return _deal(pairs, path, "pairs", MOST_PROMPTS)
+    return _split(pairs, path, "pairs", MOST_PROMPTS)
 
 
-def _deal(items: Iterable[tuple[str, str, T]], path: Path, noun: str, most: int) -> Splits[T]:
-    """Deal (kind, text, item) like cards, kind by kind, so that every part has the same mix."""
-    distinct = {text: (kind, _lot(text), item) for kind, text, item in items}
+def _split(items: Iterable[tuple[str, str, T]], path: Path, noun: str, most: int) -> Splits[T]:
+    """Split (kind, text, item) rows in three, with the same mix of kinds in each split.
+
+    The rows are ordered by a hash of their text, so their order in the file does not matter.
+    """
+    distinct = {text: (kind, _hash(text), item) for kind, text, item in items}
     if len(distinct) < FEWEST:
         raise InputError(
-            f"{path} has {len(distinct)} different {noun}. They are split in three, for mining, "
-            f"choosing and the final figures, so give at least {FEWEST}; hundreds are better."
+            f"{path} has {len(distinct)} different {noun}. They are split in three, for training, "
+            f"validation and testing, so give at least {FEWEST}; hundreds are better."
         )
-    deck = sorted(distinct.values(), key=lambda card: card[:2])
-    hands = (sorted(deck[start::3], key=lambda card: card[1])[:most] for start in range(3))
-    return Splits(*([item for *_, item in hand] for hand in hands))
+    ordered = sorted(distinct.values(), key=lambda row: row[:2])
+    thirds = (sorted(ordered[start::3], key=lambda row: row[1])[:most] for start in range(3))
+    return Splits(*([item for *_, item in split] for split in thirds))
 
 
-def _lot(text: str) -> bytes:
+def _hash(text: str) -> bytes:
     return hashlib.sha256(text.encode(errors="replace")).digest()

@@ -18,15 +18,17 @@ from emdash_guard.model.request import Effort, Format, Request
 if TYPE_CHECKING:
     from emdash_guard.steering.circuit import Circuit
 
-# The choices that `mine` offers. No torch here: the command line reads the defaults.
-
 
 class Source(StrEnum):
+    """Where the marks to mine on come from: the model's own answers, or minimal pairs."""
+
     GENERATIONS = "generations"
     PAIRS = "pairs"
 
 
 class Ranking(StrEnum):
+    """How neurons are chosen: by effect against damage, by gap times push, or by gap alone."""
+
     EFFECT = "effect"
     PUSH = "push"
     GAP = "gap"
@@ -45,7 +47,7 @@ class GenerationSettings:
 
     @classmethod
     def of(cls, circuit: "Circuit") -> "GenerationSettings":
-        """As the circuit was mined, if its evidence says."""
+        """The settings that the circuit was mined with, if its file records them."""
         try:
             return TypeAdapter(cls).validate_python(circuit.evidence.get("asked", {}))
         except ValidationError as error:
@@ -54,7 +56,7 @@ class GenerationSettings:
             ) from error
 
     def but(self, **given: Any) -> "GenerationSettings":
-        """With the options that the user gave."""
+        """A copy with the options that the user gave. One that is None was not given."""
         return replace(self, **{key: value for key, value in given.items() if value is not None})
 
     def as_data(self) -> dict[str, Any]:
@@ -62,7 +64,7 @@ class GenerationSettings:
 
 
 BRIEF = GenerationSettings(reasoning_tokens=128)
-"""Sampling is the main cost of mining, and reasoning would be most of it."""
+"""The defaults for mining. Sampling is its main cost, and long reasoning would be most of that."""
 
 
 @dataclass(frozen=True)
@@ -72,15 +74,15 @@ class Options:
     prompts: Path | None = None
     text: Path | None = None
     pairs: Path | None = None
-    judging: frozenset[str] = frozenset()
-    """Prompts that will judge the circuit, and so are not used to find it."""
+    gate_prompts: frozenset[str] = frozenset()
+    """The prompts on which the gate will test the circuit. They are not used to find it."""
     generation: GenerationSettings = BRIEF
     samples: int = 8
     """The most samples of each prompt to draw, in search of enough marks."""
     size: int | None = None
-    """How many neurons: exactly, for the fixed rankings, and at most, for `effect`."""
+    """The number of neurons. For the `effect` ranking, it is the most that may be used."""
     budget: float = 0.005
-    """The most damage on any kind of text for choosing: the rise in perplexity, and the KL."""
+    """The most that perplexity may rise, and the largest KL, on any kind of validation text."""
     target: float = 0.99
     """The share of each habit to remove."""
     mute_only: bool = False
@@ -93,6 +95,7 @@ class Options:
 
 
 PUBLISHED_SIZE = 25
+"""How many neurons the `push` and `gap` rankings mute by default."""
 
 
 def suits_pairs(markers: Sequence[Marker]) -> bool:
@@ -108,17 +111,19 @@ T = TypeVar("T")
 class Stage(NamedTuple):
     name: str
     ends: float
-    """At this share of the time."""
+    """The share of the time limit at which the stage must end."""
 
 
 SAMPLING = Stage("sampling", 0.26)
-COSTING = Stage("reading ordinary text", 0.54)
+ORDINARY_TEXT = Stage("reading ordinary text", 0.54)
 FITTING = Stage("fitting", 0.68)
 HELD_OUT_TEXT = Stage("reading held-out text", 0.76)
 HELD_OUT_PROMPTS = Stage("sampling held-out prompts", 0.95)
 
 
 class Clock:
+    """Tells each stage when to stop. Without `minutes`, no stage is ever cut short."""
+
     def __init__(self, minutes: float | None = None) -> None:
         self._started = time.monotonic()
         self._seconds = math.inf if minutes is None else 60 * minutes
@@ -137,7 +142,7 @@ class Clock:
         return stage.name in self.cut_short
 
     def within(self, stage: Stage, items: Iterable[T]) -> Iterator[T]:
-        """The first item, and each later one that there is time for if it takes as long."""
+        """Yield the first item, then go on while there is time for another as slow as the last."""
         took = None
         for item in items:
             if took is not None and self.has_passed(stage, took):

@@ -1,4 +1,9 @@
-"""Running a model over text that is already written, and reading its logits and neurons."""
+"""Replaying text that is already written through a model, to read its logits and neurons.
+
+Two things make a replay cheaper than a plain forward pass. The tokens before the first position of
+interest are read once, and kept as keys and values. And where only the top layers change, the
+residual stream that enters them is kept, so that later passes skip the layers below.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,14 +27,9 @@ from emdash_guard.model.shape import MlpShape, Neuron
 from emdash_guard.steering.edit import require_fired
 from emdash_guard.steering.hooks import Reader
 
-# Running a model over text that is already written, and reading chosen positions.
-#
-# Two things make a replay cheaper than a plain pass. What comes before the first chosen position is
-# read once, and kept as keys and values. And where only the top layers change, the stream that
-# enters them is kept, so later passes skip the layers below.
-
-# Logits are positions x vocabulary, with several copies for a gradient: this keeps them near 1 GB.
-_TOKENS_A_BATCH = 512
+# A batch's logits are positions x vocabulary, and a gradient needs several copies of them.
+# This size keeps them near 1 GB.
+_TOKENS_PER_BATCH = 512
 _CONTEXT_TOKENS = 12_288
 
 
@@ -49,7 +49,7 @@ def positions_in(excerpts: Sequence[Excerpt]) -> int:
 class Replay:
     """A batch of excerpts, padded on the right, where padding cannot affect them.
 
-    After its first pass, a change to a layer below `top` has no effect.
+    Layers below `top` run only in the first pass, so a later change to them has no effect.
     """
 
     def __init__(
@@ -86,11 +86,11 @@ class Replay:
         return self.where.masked_scatter(self.where, kept)
 
     def logits(self, where: Tensor | None = None) -> Tensor:
-        """At the chosen positions, in float32."""
+        """The logits at the chosen positions, in float32."""
         return self.forward(where)[0]
 
     def hidden(self) -> Tensor:
-        """What the head is given at the chosen positions. It is not run on them."""
+        """The last hidden states at the chosen positions, without the cost of their logits."""
         return self.forward(head=False)[1]
 
     def forward(
@@ -98,8 +98,9 @@ class Replay:
     ) -> tuple[Tensor, Tensor]:
         """The logits, and the hidden states that they come from.
 
-        Hidden states from another pass, given as `also`, have their logits appended. They are far
-        smaller to keep than logits, and this way get whatever the model does after its head.
+        `also` takes the hidden states of an earlier pass, and their logits are appended. Hidden
+        states are far smaller to keep than logits, and passing them through the model again gives
+        them whatever it does after its head, such as scaling.
         """
         model, kept = self._studied.loaded.model, []
         chosen = self.where if where is None else where
@@ -138,7 +139,11 @@ class Replay:
 
 
 def replays(studied: StudiedModel, excerpts: Sequence[Excerpt], top: int = 0) -> Iterator[Replay]:
-    """Batches of like length. Each one's context is read under the steering of that moment."""
+    """Group the excerpts into batches of similar length.
+
+    The tokens before a batch's first position are read when the batch is made, under whatever edit
+    is applied at that moment.
+    """
     waiting = {index: excerpt for index, excerpt in enumerate(excerpts) if excerpt.positions}
     model = studied.loaded.model
     apart = ModelRunner(model).keeps_context and all(e.positions[0] for e in waiting.values())
@@ -151,7 +156,7 @@ def replays(studied: StudiedModel, excerpts: Sequence[Excerpt], top: int = 0) ->
             before = [tuple(waiting[i].tokens[: waiting[i].positions[0]]) for i in group]
             context = ModelRunner(model).read_context(before)
         while done < len(group):
-            count = max(1, _TOKENS_A_BATCH // len(_span(waiting[group[done]], apart)))
+            count = max(1, _TOKENS_PER_BATCH // len(_span(waiting[group[done]], apart)))
             rows, done = slice(done, done + count), done + count
             batch = {index: waiting[index] for index in group[rows]}
             yield Replay(studied, batch, context and context.of_rows(rows), top)
@@ -159,9 +164,9 @@ def replays(studied: StudiedModel, excerpts: Sequence[Excerpt], top: int = 0) ->
 
 @torch.no_grad()
 def lowest_replayed(studied: StudiedModel, layer: int) -> int:
-    """`layer` if a pass from there gives what a whole one does, or else 0.
+    """The layer at which replays can start: `layer` if that gives the right logits, or else 0.
 
-    Some models hand more than the stream from one layer to the next.
+    Some models pass more than the residual stream from one layer to the next.
     """
     tokens = torch.linspace(8, len(studied.vocabulary.spellings) / 2, 12).long().tolist()
     excerpts = [[Excerpt(tokens, range(start, 11))] for start in (0, 4)]
@@ -187,11 +192,11 @@ def read_neurons(
 
 
 def _span(excerpt: Excerpt, apart: bool) -> range:
-    """The tokens that a pass reads. None after the last chosen position is needed."""
+    """The tokens that a pass reads. With `apart`, those before the first position are cached."""
     return range(excerpt.positions[0] if apart else 0, excerpt.positions[-1] + 1)
 
 
-# Every neuron's activation and attribution in one forward pass, an MLP at a time.
+# Recording every neuron's activation and attribution in one forward pass.
 
 
 @dataclass(frozen=True)
@@ -261,8 +266,8 @@ class Recording:
 
     def _products(self, gradients: tuple[Tensor, ...]) -> Iterator[MlpValues]:
         for mlp, found, gradient in zip(self.mlps, self.activations(), gradients, strict=True):
-            slopes = mlp.gradients(self._inputs[mlp], self._chosen(mlp.terms(gradient)[0]))
-            yield replace(found, values=found.values * slopes)
+            by_neuron = mlp.gradients(self._inputs[mlp], self._chosen(mlp.terms(gradient)[0]))
+            yield replace(found, values=found.values * by_neuron)
 
     def _chosen(self, tensor: Tensor) -> Tensor:
         return tensor[self._where.flatten().to(tensor.device)]
@@ -285,9 +290,8 @@ def record(
         yield recording
 
 
-# What each neuron does in a replay: its activation, and the slope of a figure in its scale.
-#
-# A value for every neuron is in the order of `ModelShape.position`.
+# What each neuron does in a replay. A tensor with a value for every neuron of the model is in the
+# order of `ModelShape.position`.
 
 
 def mean_activations(studied: StudiedModel, excerpts: Sequence[Excerpt]) -> Tensor:
@@ -305,8 +309,9 @@ def effects(
 ) -> Tensor:
     """How much of a habit each neuron carries, to first order. Those below `lowest` get 0.
 
-    Each function runs its replay, and gives the habit there. One standard error is taken off the
-    size: among so many neurons, some look good by chance.
+    `habits` pairs each replay with a function that runs it and returns the size of the habit there.
+    Each effect is shrunk by one standard error, because among so many neurons some look good by
+    chance.
     """
     total, squares = (torch.zeros(studied.layout.shape.size) for _ in range(2))
     rows = 0
@@ -323,8 +328,11 @@ def effects(
     return total.sign() * (total.abs() - error).clamp(min=0)
 
 
-class Slopes:
-    """The slope of a figure in the scale of some neurons, position by position, steered or not."""
+class ScaleGradients:
+    """The gradient of a figure with respect to some neurons' scales, position by position.
+
+    It is right whether or not an edit is applied, even for a neuron that the edit mutes.
+    """
 
     def __init__(self, studied: StudiedModel, neurons: Sequence[Neuron]) -> None:
         self._reader = Reader(studied.layout, neurons)
@@ -337,7 +345,7 @@ class Slopes:
         self._order = [place[neuron] for neuron in neurons]
 
     def of(self, figure: Callable[[], Tensor], where: Tensor) -> Tensor:
-        """[positions, neurons]. `figure` makes one forward pass, of the shape of `where`."""
+        """[positions, neurons]. `figure` makes one forward pass, in the shape of `where`."""
         outputs: dict[Mlp, Tensor] = {}
 
         def keep(mlp: Mlp) -> Callable[[Any, Any, Tensor], None]:
@@ -349,20 +357,21 @@ class Slopes:
             scalar = figure()
         gradients = torch.autograd.grad(scalar, [outputs[mlp] for mlp in self._directions])
         chosen = where.flatten()
-        pulls = [
+        by_activation = [
             (mlp.terms(gradient)[0][chosen.to(gradient.device)].float() @ directions.T).cpu()
             for (mlp, directions), gradient in zip(self._directions.items(), gradients, strict=True)
         ]
-        return self._reader.activations().cpu()[where] * torch.cat(pulls, 1)[:, self._order]
+        return self._reader.activations().cpu()[where] * torch.cat(by_activation, 1)[:, self._order]
 
 
 def damage_probe(
     studied: StudiedModel, logits: Tensor, written: Tensor, generator: torch.Generator
 ) -> Tensor:
-    """A figure whose slopes, squared, average to the curvature of the damage at these logits.
+    """A random figure whose squared gradient averages to the damage's curvature at these logits.
 
-    Half is the Fisher information, from a random sign on every token. The other half is from the
-    written tokens' loss, which gives the rare ones the weight that they have in perplexity.
+    So one backward pass estimates what a change to each neuron would cost. Half of the estimate is
+    the Fisher information, which comes from giving every token a random sign. The other half comes
+    from the loss of the written tokens, so that rare tokens weigh as much as they do in perplexity.
     """
     with torch.no_grad():
         chances = logits.softmax(-1)
@@ -370,13 +379,14 @@ def damage_probe(
         rest = chances.sum(-1, keepdim=True).clamp(min=1e-12)
         # Each row's signs are the last one's, moved along by one, which saves drawing millions.
         signs = torch.randint(2, (sum(chances.shape) - 1,), generator=generator) * 2 - 1
-        pull = chances.sqrt().mul_(signs.to(chances).unfold(0, chances.shape[1], 1))
+        weights = chances.sqrt().mul_(signs.to(chances).unfold(0, chances.shape[1], 1))
         is_other = ~torch.isin(written, written.new_tensor(studied.all_mark_tokens))
-        pull[range(len(pull)), written] += is_other.to(pull)
-        pull.addcmul_(chances, -pull.sum(-1, keepdim=True) / rest)
-    return logits.flatten().dot(pull.flatten()) / math.sqrt(2)
+        weights[range(len(weights)), written] += is_other.to(weights)
+        weights.addcmul_(chances, -weights.sum(-1, keepdim=True) / rest)
+    return logits.flatten().dot(weights.flatten()) / math.sqrt(2)
 
 
 def best(scores: Tensor, count: int) -> list[int]:
+    """The positions of the highest scores, the highest first."""
     positions: list[int] = scores.topk(min(count, len(scores))).indices.tolist()
     return positions

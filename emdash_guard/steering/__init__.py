@@ -1,1 +1,1 @@
-"""The circuit file, neuron addressing per architecture, and the guard."""
+"""Changing what a model writes: edits to its neurons, the circuit file, and the guard."""

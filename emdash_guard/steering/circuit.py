@@ -1,4 +1,8 @@
-"""The circuit file, and whether a circuit fits a model."""
+"""The circuit file, and whether a circuit fits a model.
+
+A circuit is a few MLP neurons that drive a habit. Its file lists what to do to each of them, which
+makes an `Edit`, and the constants of its dial.
+"""
 
 import hashlib
 import json
@@ -14,9 +18,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    SerializerFunctionWrapHandler,
     field_validator,
-    model_serializer,
     model_validator,
 )
 
@@ -31,10 +33,8 @@ from emdash_guard.model.checkpoint import Checkpoint
 from emdash_guard.model.shape import ModelShape, Neuron
 from emdash_guard.steering.edit import Edit
 
-# The circuit file: a few neurons, their clamps or scales, and the constants of the dial.
-
 FORMAT = 2
-_KEYS_OF_FORMAT_2 = ("scale", "other_markers", "markers")
+"""Format 2 added the keys `scale`, `other_markers` and `markers`."""
 
 
 def _refuse_boolean(value: Any) -> Any:
@@ -50,12 +50,6 @@ _Number = Annotated[float, BeforeValidator(_refuse_boolean)]
 class _Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    @model_serializer(mode="wrap")
-    def _without_unused_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Cache keys cover a circuit's keys, so one that format 1 can hold has no others."""
-        fields = dump(self).items()
-        return {k: v for k, v in fields if k not in _KEYS_OF_FORMAT_2 or v or v == 0}
-
 
 class CircuitNeuron(_Section):
     """A neuron, what steering does to it, and its part in the dial."""
@@ -64,13 +58,15 @@ class CircuitNeuron(_Section):
     expert: _Count | None = None
     index: _Count
     clamp: _Number = 0.0
+    """The value at which the neuron is held. 0 mutes it."""
     scale: _Number | None = None
-    """What it is multiplied by, in place of being held at `clamp`."""
+    """If given, the neuron is multiplied by this, and is not held at `clamp`."""
     at_mark: _Number | None = None
     """Its mean activation where the model chose the mark."""
     at_contrast: _Number | None = None
     """Its mean activation where the model chose the contrast."""
     push: _Number | None = None
+    """Its direct effect on the mark's logit, minus that on the contrast's."""
 
     @property
     def neuron(self) -> Neuron:
@@ -112,31 +108,37 @@ class Dial(_Section):
 class Circuit(_Section):
     """A circuit file's content."""
 
-    format: _Count = 1
+    format: _Count = FORMAT
     model: Annotated[str, Field(min_length=1)]
     marker: str = "em_dash"
-    """The one that the dial reads."""
+    """The marker that the dial reads as 1. The circuit removes it, as it does `other_markers`."""
     contrast: str = "comma"
+    """What the dial reads as 0."""
     other_markers: tuple[str, ...] = ()
     markers: dict[str, MarkerDefinition] = Field(default_factory=dict)
-    """The definitions of those that are not built in, as in a markers file."""
+    """The definitions of the markers that are not built in, as in a markers file."""
     shape: ModelShape | None = None
     fingerprint: str | None = None
+    """A digest of the weights that the circuit was mined on."""
     neurons: Annotated[tuple[CircuitNeuron, ...], Field(min_length=1)]
     dial: Dial | None = None
     evidence: dict[str, Any] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
-    def _known_format(cls, data: Any) -> Any:
-        # Checked first, since a newer file's other keys would give misleading errors.
-        version = data.get("format", FORMAT) if isinstance(data, dict) else FORMAT
-        if isinstance(version, int) and not 1 <= version <= FORMAT:
+    def _migrated(cls, data: Any) -> Any:
+        """Bring a circuit of an earlier format up to date, wherever it was stored."""
+        version = data.get("format") if isinstance(data, dict) else None
+        if type(version) is not int:
+            return data
+        # This is checked first, since a newer file's other keys would give misleading errors.
+        if not 1 <= version <= FORMAT:
             advice = " Upgrade emdash-guard." if version > FORMAT else ""
             raise ValueError(
                 f"this is circuit format {version}, and this release reads up to {FORMAT}.{advice}"
             )
-        return data
+        # Every key of format 1 means the same in format 2.
+        return data | {"format": FORMAT}
 
     @field_validator("neurons")
     @classmethod
@@ -163,11 +165,6 @@ class Circuit(_Section):
     def edit(self) -> Edit:
         return edit_of(self.neurons)
 
-    @property
-    def least_format(self) -> int:
-        """The oldest that can hold it, so that earlier releases open all that they can."""
-        return 2 if self.edit.scales or self.other_markers or self.markers else 1
-
     def find_markers(self) -> list[Marker]:
         """Every marker that the circuit removes."""
         own = carried_markers(self.markers)
@@ -192,15 +189,16 @@ class Circuit(_Section):
         ]
 
     def digest(self) -> str:
-        """A hash of all that decides steering and readings. Names and evidence are left out."""
-        rows = sorted(
-            json.dumps(
-                [str(entry.neuron), entry.clamp, entry.at_mark, entry.at_contrast]
-                + ([] if entry.scale is None else [entry.scale])
-            )
-            for entry in self.neurons
-        )
-        return hashlib.sha256("\n".join(rows).encode()).hexdigest()
+        """Identifies the circuit's edit and its dial, whatever its names and evidence say.
+
+        Run records, baselines and a server's status name a circuit by this value, so it is a stored
+        format: computing it differently would part them from their circuits.
+        """
+        rows = []
+        for entry in self.neurons:
+            row = [str(entry.neuron), entry.clamp, entry.at_mark, entry.at_contrast]
+            rows.append(json.dumps(row if entry.scale is None else [*row, entry.scale]))
+        return hashlib.sha256("\n".join(sorted(rows)).encode()).hexdigest()
 
 
 def edit_of(entries: Collection[CircuitNeuron]) -> Edit:
@@ -225,18 +223,18 @@ def shipped_circuits() -> dict[str, Path]:
 
 
 def save_circuit(circuit: Circuit, path: str | Path) -> None:
-    """Write a circuit, one neuron a line. A failed write leaves an earlier file as it was."""
+    """Write a circuit, one neuron per line. A failed write leaves an earlier file as it was."""
     write_file(Path(path), _as_yaml(circuit))
 
 
 def _as_yaml(circuit: Circuit) -> str:
     lines = []
-    fields = circuit.model_dump(mode="json", exclude_none=True) | {"format": circuit.least_format}
+    fields = circuit.model_dump(mode="json", exclude_none=True)
     for key, value in fields.items():
         if key == "neurons":
             lines.append("neurons:")
             lines += [_neuron_line(entry) for entry in circuit.neurons]
-        elif value != {}:
+        elif value not in ({}, []):
             lines.append(_dump({key: value}, flow=None if isinstance(value, dict) else False))
     return "\n".join(lines) + "\n"
 
@@ -307,7 +305,7 @@ def check_steerable(
 def require_steerable(
     circuit: Circuit, checkpoint: Checkpoint, *, other_weights: bool = False
 ) -> ModelShape:
-    """Checked from the files alone, so that a circuit that does not fit costs no load."""
+    """`check_steerable` from a checkpoint's files, so that a misfit shows before weights load."""
     shape, fingerprint = stored_shape(checkpoint), checkpoint.fingerprint()
     check_steerable(circuit, shape, checkpoint.names, fingerprint, other_weights=other_weights)
     return shape
@@ -334,7 +332,10 @@ def _check_shape(circuit: Circuit, intended: ModelShape | None, shape: ModelShap
 def _intended_shape(
     circuit: Circuit, shape: ModelShape, names: Collection[str]
 ) -> ModelShape | None:
-    """Neurons of a small model are in range for a larger one, so the range alone proves little."""
+    """The shape of the model that the circuit is for, or None if that model cannot be found.
+
+    It is not enough that the neurons exist, since a larger model has all those of a smaller one.
+    """
     if circuit.shape is not None:
         return circuit.shape
     is_checkpoint = (Path(circuit.model) / "config.json").is_file()

@@ -1,6 +1,6 @@
 """An edit: what is done to a model's weights. torch is imported only to apply one."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,9 +21,9 @@ class Edit:
     For example, `Edit({a: 0}, {b: 2})` mutes neuron `a` and doubles neuron `b`.
     """
 
-    clamps: Mapping[Neuron, float] = field(default_factory=dict)
+    clamps: dict[Neuron, float] = field(default_factory=dict)
     """The value at which each of these neurons is held."""
-    scales: Mapping[Neuron, float] = field(default_factory=dict)
+    scales: dict[Neuron, float] = field(default_factory=dict)
     """The factor by which each of these neurons is multiplied."""
 
     def __post_init__(self) -> None:

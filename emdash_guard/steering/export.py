@@ -25,17 +25,15 @@ from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit, require_steerable, save_circuit
 from emdash_guard.steering.edit import Edit
 
-# A circuit as edits to a checkpoint's tensors, each made alone and in any order.
-
-# SiLU and GELU both return this unchanged, and dividing by it is exact.
+# A gate value that SiLU and GELU both return unchanged. Dividing by it is exact.
 _OPEN_GATE = 32.0
-# The most that gpt-oss's kernels let through.
+# The largest value of an up projection that gpt-oss's kernels let through.
 _EXPERT_UP = 7.0
 
 
 @dataclass(frozen=True, eq=False)
 class _Change:
-    """Sets, or multiplies, a neuron's part of one parameter. Experts' come one expert at a time."""
+    """Sets or multiplies a neuron's part of one parameter. `select` gets one expert's tensor."""
 
     module: nn.Module
     parameter: str
@@ -45,51 +43,54 @@ class _Change:
 
 
 class WeightEdits:
-    """Pass every tensor of a checkpoint through `apply`, then call `require_applied`."""
+    """Writes an edit into a checkpoint's tensors, one tensor at a time and in any order.
+
+    Pass every tensor through `apply`, then call `require_applied`.
+    """
 
     def __init__(self, edit: Edit, config: Any) -> None:
         self._layout = layout = Layout.from_config(config)
         self._stored = StoredNames(layout.model)
-        self._edits: dict[str, list[tuple[_Change, Neuron]]] = defaultdict(list)
+        self._changes: dict[str, list[tuple[_Change, Neuron]]] = defaultdict(list)
         self._unapplied: dict[_Change, Neuron] = {}
         for neuron in edit.neurons:
-            for change in _edits(layout, edit, neuron, quantisation(config)):
+            for change in _changes(layout, edit, neuron, quantisation(config)):
                 self._unapplied[change] = neuron
-                self._edits[self._name(change)].append((change, neuron))
+                self._changes[self._name(change)].append((change, neuron))
 
     def touches(self, name: str) -> bool:
-        return bool(self._edits_for(self._stored.find(name)))
+        return bool(self._changes_for(self._stored.find(name)))
 
     def apply(self, name: str, tensor: Tensor) -> Tensor:
-        """An edited copy of the tensor, or the tensor itself if no edit concerns it."""
+        """An edited copy of the tensor, or the tensor itself if the edit leaves it alone."""
         stored = self._stored.find(name)
-        if stored is None or not (edits := self._edits_for(stored)):
+        if stored is None or not (changes := self._changes_for(stored)):
             return tensor
         edited = tensor.clone()
-        for edit, neuron in edits:
+        for change, neuron in changes:
             if (own := stored.of_expert(edited, neuron.expert)) is not None:
-                part = edit.select(own)
-                part[...] = part * edit.value if edit.multiply else edit.value
-                self._unapplied.pop(edit, None)
+                part = change.select(own)
+                part[...] = part * change.value if change.multiply else change.value
+                self._unapplied.pop(change, None)
         return edited
 
     def require_applied(self, layers: range | None = None) -> None:
-        """Raise if an edit never met its tensor. A pipeline stage names its own `layers`."""
-        for edit, neuron in self._unapplied.items():
+        """Raise if a change never met its tensor. A pipeline stage names its own `layers`."""
+        for change, neuron in self._unapplied.items():
             if layers is None or neuron.layer in layers:
                 raise SteeringError(
                     f"Neuron {neuron} was not steered: the checkpoint has no tensor that loads "
-                    f"plainly as {self._name(edit)}."
+                    f"plainly as {self._name(change)}."
                 )
 
-    def _name(self, edit: _Change) -> str:
-        return f"{self._layout.names[edit.module]}.{edit.parameter}"
+    def _name(self, change: _Change) -> str:
+        return f"{self._layout.names[change.module]}.{change.parameter}"
 
-    def _edits_for(self, stored: StoredTensor | None) -> list[tuple[_Change, Neuron]]:
+    def _changes_for(self, stored: StoredTensor | None) -> list[tuple[_Change, Neuron]]:
         if stored is None or stored.part is not None:
             return []
-        edits = self._edits.get(stored.parameter, [])
-        return [(edit, neuron) for edit, neuron in edits if stored.expert in (None, neuron.expert)]
+        changes = self._changes.get(stored.parameter, [])
+        return [(change, n) for change, n in changes if stored.expert in (None, n.expert)]
 
 
 def quantisation(config: Any) -> str | None:
@@ -97,7 +98,7 @@ def quantisation(config: Any) -> str | None:
     return dict(settings).get("quant_method", "an unnamed method") if settings else None
 
 
-def _edits(layout: Layout, edit: Edit, neuron: Neuron, method: str | None) -> Iterator[_Change]:
+def _changes(layout: Layout, edit: Edit, neuron: Neuron, method: str | None) -> Iterator[_Change]:
     (scale, clamp), mlp = edit.scale_and_offset(neuron), layout.mlp_of(neuron)
     packed = method == "mxfp4" and isinstance(mlp, Experts) and mlp.has_bias
     if method and not packed:
@@ -113,20 +114,20 @@ def _edits(layout: Layout, edit: Edit, neuron: Neuron, method: str | None) -> It
     if scale:
         return iter([_direction(mlp, neuron)(scale, multiply=True)])
     if isinstance(mlp, Experts):
-        return _expert_edits(mlp, neuron, clamp, packed)
+        return _expert_changes(mlp, neuron, clamp, packed)
     assert isinstance(mlp, DenseMlp)
-    return _dense_edits(mlp, layout.parent(mlp.module), neuron, clamp)
+    return _dense_changes(mlp, layout.parent(mlp.module), neuron, clamp)
 
 
 def _direction(mlp: Mlp, neuron: Neuron) -> Callable[..., _Change]:
-    """Makes an edit to what the neuron writes."""
+    """Makes changes to the neuron's weights in the down projection."""
     down, index = mlp.module, neuron.index
     if isinstance(mlp, Experts):
         return partial(_Change, down, "down_proj", lambda weight: mlp.by_neuron(weight)[index])
     return partial(_Change, down, "weight", lambda weight: by_output(down, weight)[:, index])
 
 
-def _dense_edits(
+def _dense_changes(
     mlp: DenseMlp, owner: nn.Module, neuron: Neuron, clamp: float
 ) -> Iterator[_Change]:
     index, direction = neuron.index, _direction(mlp, neuron)
@@ -147,7 +148,7 @@ def _dense_edits(
 
 
 def _constant(mlp: DenseMlp, owner: nn.Module, biases: list[float]) -> float | None:
-    """The activation that the MLP's own code makes of these, if it depends on nothing else."""
+    """The activation when the up projections output `biases`, if it depends on nothing else."""
     projections = {weight for part in (*mlp.ups, mlp.module) for weight in part.parameters()}
     arguments = inspect.signature(owner.forward).parameters.values()
     if (
@@ -172,7 +173,7 @@ def _constant(mlp: DenseMlp, owner: nn.Module, biases: list[float]) -> float | N
     return float(found[0])
 
 
-def _expert_edits(mlp: Experts, neuron: Neuron, clamp: float, packed: bool) -> Iterator[_Change]:
+def _expert_changes(mlp: Experts, neuron: Neuron, clamp: float, packed: bool) -> Iterator[_Change]:
     module, index = mlp.module, neuron.index
     if not (clamp or packed):
         yield _direction(mlp, neuron)()
@@ -183,7 +184,7 @@ def _expert_edits(mlp: Experts, neuron: Neuron, clamp: float, packed: bool) -> I
     def row(parameter: str, which: int, value: float) -> _Change:
         return _Change(module, parameter, lambda t: mlp.up_rows(parameter, t)[index, which], value)
 
-    # Whole rows are zeroed, which MXFP4 holds exactly. A shut gate is enough to mute.
+    # Whole rows are zeroed, which MXFP4 holds exactly. A gate of 0 is enough to mute.
     weights = f"{mlp.up_name}_blocks" if packed else mlp.up_name
     for which, bias in enumerate(_expert_biases(mlp, neuron, clamp) if clamp else (0.0,)):
         yield row(weights, which, 0)

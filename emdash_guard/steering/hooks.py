@@ -17,7 +17,7 @@ from emdash_guard.steering.edit import require_fired
 
 
 class Reader:
-    """Reads chosen neurons, ahead of any clamp, in the forward passes inside its `with` block."""
+    """Reads chosen neurons inside its `with` block, as they are before any edit changes them."""
 
     def __init__(self, layout: Layout, neurons: Sequence[Neuron]) -> None:
         self._layout = layout

@@ -1,4 +1,4 @@
-"""Steering for people's own `generate` code: a circuit as a block."""
+"""Applying a circuit in users' own Python code, as `with steer(model, circuit):`."""
 
 import warnings
 import weakref
@@ -55,8 +55,8 @@ def steer(
             warnings.warn("Nothing was steered: the model did not run in this block.", stacklevel=3)
 
     manager = block()
-    complaint = "Nothing was steered: steer() works only as `with steer(model, circuit):`."
-    never_entered = weakref.finalize(manager, warnings.warn, complaint, stacklevel=3)
+    warning = "Nothing was steered: steer() works only as `with steer(model, circuit):`."
+    never_entered = weakref.finalize(manager, warnings.warn, warning, stacklevel=3)
     return manager
 
 
@@ -101,5 +101,5 @@ def _unwrapped(model: Any) -> PreTrainedModel:
 
 
 def _uncompiled() -> Any:
-    """Code compiled earlier would skip the hooks, and code compiled now would keep them."""
+    """Turn off compilation, which would either skip the hooks or keep them after the block."""
     return torch.compiler.set_stance("force_eager")

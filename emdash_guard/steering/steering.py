@@ -1,4 +1,4 @@
-"""How a model is steered, and the one reading of the words with which users ask for it."""
+"""How a model is steered, and reading the options with which users ask for it."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -15,7 +15,7 @@ from emdash_guard.steering.guard.modes import parse_guard
 
 @dataclass(frozen=True)
 class Steering:
-    """A circuit, a strength and a guard."""
+    """A circuit with its strength, which changes neurons, and a guard, which bans tokens."""
 
     circuit: Circuit | None = None
     strength: float = 1.0
@@ -26,11 +26,11 @@ class Steering:
     always_on: bool = False
     """Whether a vLLM engine puts the circuit in its weights, for every request."""
     named: frozenset[str] = frozenset()
-    """Which of `circuit` and `guard` the user named. A server keeps its default for the other."""
+    """Which of `circuit` and `guard` the user gave. A server uses its default for the rest."""
     words: tuple[Marker, ...] = ()
     """Lists of words and phrases that the guard keeps out."""
     dial: str | None = None
-    """How much of the circuit's readings a vLLM engine gives, or a request takes: on, or full."""
+    """The dial readings that a vLLM engine offers, or a request asks for: `on` or `full`."""
 
     @classmethod
     def parse(
@@ -42,7 +42,7 @@ class Steering:
         always_on: bool = False,
         words: Sequence[Marker] = (),
     ) -> "Steering":
-        """From options as typed. For a server's own circuit, `circuit` is on, off or a strength."""
+        """Read options as typed. `circuit` is a file. For a server, it may be a strength too."""
         if always_on and circuit is None:
             raise InputError("--always-on needs a --circuit.")
         typed = {"circuit": circuit, "guard": guard}
@@ -82,7 +82,7 @@ class Steering:
         return digest(sorted(forms)) if forms else None
 
     def require_own_circuit(self) -> None:
-        """Whoever loads the model has no circuit to switch on, off or part of the way."""
+        """Refuse on, off and a strength, which mean nothing unless a server has the circuit."""
         if "circuit" in self.named and self.circuit is None:
             raise InputError(
                 "Name a circuit file. On, off and a strength are for the circuit of a running "
@@ -94,6 +94,7 @@ UNSTEERED = Steering()
 
 
 def guardable(markers: Sequence[Marker]) -> tuple[Marker, ...]:
+    """The same markers. Raises unless each is a plain list of words and phrases."""
     for marker in markers:
         if not (phrasing := marker.phrasing) or phrasing.patterns or phrasing.at:
             what = "counts only at an answer's edge" if phrasing and phrasing.at else "is a pattern"

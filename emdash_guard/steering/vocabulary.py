@@ -20,16 +20,16 @@ _UNPRINTABLE = dict(enumerate(sorted(set(range(256)) - _PRINTABLE), start=0x100)
 @dataclass(frozen=True)
 class Vocabulary:
     spellings: tuple[bytes, ...]
-    """By token id. Special tokens and unused ids write nothing."""
+    """The bytes that each token writes, by its id. Special tokens and unused ids write nothing."""
     tags: dict[str, int]
     """Added tokens such as `<think>`, special or not."""
 
     def spelling(self, token: int) -> bytes:
-        """A model's head may have more rows than its tokenizer has tokens."""
+        """Empty for an id past the tokenizer's last, since a model's head may have more rows."""
         return self.spellings[token] if token < len(self.spellings) else b""
 
     def label(self, token: int) -> str:
-        """Its spelling, with the bytes of a split character as escapes."""
+        """A token's text, with the bytes of a split character as escapes."""
         return self.spelling(token).decode(errors="backslashreplace")
 
     def whole_marks(self, marker: Marker) -> list[int]:
@@ -42,6 +42,7 @@ class Vocabulary:
         return [at for at in range(len(self.spellings)) if is_whole_word(marker, self.label(at))]
 
     def contrast_tokens(self, contrast: str, marks: Collection[int]) -> list[int]:
+        """The tokens that spell a contrast, such as `comma`, without those among `marks`."""
         if contrast == ANY_TOKEN:
             tokens = [token for token, text in enumerate(self.spellings) if text]
         else:
@@ -49,7 +50,7 @@ class Vocabulary:
         return sorted(set(tokens).difference(marks))
 
     def marker_tokens(self, marker: str, *, bare: bool = False) -> list[int]:
-        """The tokens that hold a whole mark: one that `token_marker` knows.
+        """The tokens that hold a whole mark. `marker` is a name that `token_marker` knows.
 
         `bare` keeps only those with nothing else but spaces, so `—` and ` —` but not `—and`.
         """
@@ -66,7 +67,10 @@ class Vocabulary:
 
 
 def is_whole_word(marker: Marker, token: str) -> bool:
-    """With no space or capital before it, a token is more often the end of another word."""
+    """Whether the token is one of the marker's words.
+
+    It must begin with a space or a capital, or else it is more often the end of another word.
+    """
     if not (phrasing := marker.phrasing) or phrasing.at or token[:1].islower():
         return False
     return phrasing.word_list.entry(token) is not None

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from emdash_guard.cli.app import app
 from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.fitting import neurons
-from emdash_guard.fitting.from_run import read_red_gate
+from emdash_guard.fitting.from_run import read_failed_run
 from emdash_guard.fitting.mine import Miner
 from emdash_guard.harm.trial import Trial
 from emdash_guard.markers.built_in import BUILT_IN
@@ -39,6 +39,11 @@ def dash_of(studied):
     return MarkChoice(studied, BUILT_IN["em_dash"])
 
 
+def held_out_dashes(circuit):
+    """How many were written without the circuit, and how many with it."""
+    return circuit.evidence["held_out"]["markers"]["em_dash"]["written"]
+
+
 def mine(studied, options, clock=None):
     return Miner(options, clock).mine(studied, "tiny", dash_of(studied))
 
@@ -58,14 +63,14 @@ def options(habit_model):
     return Options(prompts=habit_model.prompts, text=habit_model.text, generation=SHORT, budget=0.1)
 
 
-@pytest.mark.parametrize("parts", [prompt_splits, text_splits, pair_splits])
-def test_the_shipped_parts_are_disjoint_and_even(parts):
-    hands = list(vars(parts()).values())
-    assert len(set().union(*hands)) == sum(map(len, hands))
-    assert max(map(len, hands)) - min(map(len, hands)) <= 1
+@pytest.mark.parametrize("splits", [prompt_splits, text_splits, pair_splits])
+def test_the_shipped_splits_are_disjoint_and_even(splits):
+    thirds = list(vars(splits()).values())
+    assert len(set().union(*thirds)) == sum(map(len, thirds))
+    assert max(map(len, thirds)) - min(map(len, thirds)) <= 1
 
 
-def test_parts_do_not_depend_on_the_order_of_the_file(tmp_path):
+def test_splits_do_not_depend_on_the_order_of_the_file(tmp_path):
     paragraphs = [f"Paragraph number {n}." for n in range(12)]
     (tmp_path / "a.txt").write_text("\n\n".join(paragraphs))
     (tmp_path / "b.md").write_text("\r\n\r\n".join(reversed(paragraphs)), newline="")
@@ -81,13 +86,13 @@ def test_the_shipped_text_has_kinds_that_people_wrote():
     assert not any("—" in sample.text for part in vars(text_splits()).values() for sample in part)
 
 
-def test_prompts_that_will_judge_are_left_out_even_with_an_instruction():
-    parts = prompt_splits()
-    one, other = parts.train[0], parts.test[0]
+def test_the_gates_prompts_are_left_out_even_with_an_instruction():
+    splits = prompt_splits()
+    one, other = splits.train[0], splits.test[0]
     kept = prompt_splits(without=[one.text, f"{other.text}\n\nDo not use em dashes."])
-    assert (kept.train, kept.test) == (parts.train[1:], parts.test[1:])
-    with pytest.raises(InputError, match="will judge it"):
-        prompt_splits(without=[prompt.text for prompt in parts.train])
+    assert (kept.train, kept.test) == (splits.train[1:], splits.test[1:])
+    with pytest.raises(InputError, match="will test it"):
+        prompt_splits(without=[prompt.text for prompt in splits.train])
 
 
 def test_a_transcripts_odds_are_those_that_decided_each_answer_token(studied, transcripts):
@@ -107,8 +112,8 @@ def test_a_transcripts_odds_are_those_that_decided_each_answer_token(studied, tr
 @dense_only
 def test_the_mined_circuit_removes_the_habit_within_its_budget(habit_circuit, studied):
     circuit = load_circuit(habit_circuit)
-    held_out, steps = circuit.evidence["held_out"], circuit.evidence["steps"]
-    assert held_out["marks_after"] < held_out["marks_before"] / 5
+    (before, after), steps = held_out_dashes(circuit), circuit.evidence["steps"]
+    assert after < before / 5
     chosen = [step for step in steps if step["neurons"] == len(circuit.neurons)]
     assert any(max(step["perplexity"], step["kl"]) <= 0.1 for step in chosen)
     assert circuit.format == 2
@@ -118,16 +123,22 @@ def test_the_mined_circuit_removes_the_habit_within_its_budget(habit_circuit, st
 
 @pytest.mark.parametrize("habit_model", ["gpt_oss"], indirect=True)
 def test_experts_neurons_are_fitted_too(studied, options, monkeypatch):
-    monkeypatch.setattr(Trial, "spoils_answers", lambda *_: False)
-    circuit, _ = mine(studied, replace(options, budget=0.5))
+    # So small a model's turns are fragile, and the circuit could be refused for that.
+    monkeypatch.setattr(Trial, "degrades_answers", lambda *_: False)
+    circuit, mined = mine(studied, replace(options, budget=0.5))
+    [held_out] = mined.circuit.markers
+    print(mined.model_dump_json(exclude={"examples"}))
+    # These are rates per character, so a circuit gains nothing by only breaking the answers.
+    assert held_out.suppression.value > 0.5
+    assert held_out.suppression.low > 0
     assert max(step["removed"] for step in circuit.evidence["steps"]) > 0.5
     assert all(neuron.expert is not None for neuron in circuit.edit.scales)
 
 
 @dense_only
-def test_muting_only_gives_a_file_that_the_first_release_opens(studied, options):
+def test_muting_only_scales_no_neuron(studied, options):
     circuit, _ = mine(studied, replace(options, mute_only=True, budget=0.5))
-    assert (circuit.format, circuit.edit.scales, set(circuit.edit.clamps.values())) == (1, {}, {0})
+    assert (circuit.edit.scales, set(circuit.edit.clamps.values())) == ({}, {0})
 
 
 @dense_only
@@ -155,13 +166,28 @@ def test_several_markers_share_a_circuit_that_carries_their_definitions(habit_mo
     assert max(step["removed"] for step in circuit.evidence["steps"]) > 0.5
     assert after[1]["literal"].keys() == {"quote", "define"}
     table = run("evaluate", *habit_model.options, "--circuit", out, "--no-controls").stdout
-    rows = ("ending falls by", "; words falls by", "circuit: ending", "circuit: words")
-    assert all(row in table for row in rows)
+    for each in after:
+        verdict = "falls by" if each["suppression"]["low"] > 0 else "shows no clear change"
+        assert f"{each['marker']} {verdict}" in " ".join(table.split())
+        assert f"circuit: {each['marker']}" in table
 
 
 @dense_only
-def test_a_red_gate_is_mined_on_other_prompts_and_its_command_turns_it_green(habit_model, pytester):
-    judging = [f"Go {number}" for number in range(30)]
+def test_the_order_of_the_markers_changes_nothing_once_the_dial_is_named(habit_model, tmp_path):
+    (tmp_path / "own.yaml").write_text("markers: {tree: {words: [oak]}}")
+    common = [*habit_model.options, f"--markers={tmp_path / 'own.yaml'}", "--dial=em_dash"]
+    circuits = []
+    for first, second in (("em_dash", "tree"), ("tree", "em_dash")):
+        out, markers = tmp_path / f"{first}.yaml", [f"--marker={first}", f"--marker={second}"]
+        run("mine", *common, *markers, "--budget=50%", "--size=5", "--samples=1", f"--out={out}")
+        circuits.append(load_circuit(out))
+    assert circuits[0] == circuits[1]
+    assert (circuits[1].marker, circuits[1].contrast) == ("em_dash", "comma")
+
+
+@dense_only
+def test_a_failed_run_is_mined_on_other_prompts_and_its_command_then_passes(habit_model, pytester):
+    gate_prompts = [f"Go {number}" for number in range(30)]
     body = """
         max_tokens: 24
         allow_answers: [alike, loop]
@@ -170,7 +196,7 @@ def test_a_red_gate_is_mined_on_other_prompts_and_its_command_turns_it_green(hab
           - {name: dashes, share: {marker: em_dash, max: 40%}}
           - {name: colons, share: {marker: colon, max: 40%}}
     """
-    suite(pytester.path, judging, body)
+    suite(pytester.path, gate_prompts, body)
     cache = f"--emdash-cache={pytester.path}"
     red = pytester.runpytest(f"--model={habit_model.folder}", "--emdash-out=red", cache)
     red.assert_outcomes(failed=1, passed=1)
@@ -185,7 +211,7 @@ def test_a_red_gate_is_mined_on_other_prompts_and_its_command_turns_it_green(hab
         files = [f"--prompts={habit_model.prompts}", f"--text={habit_model.text}", "--cache=."]
         said = run("mine", "--run=red", "--out=a circuit.yaml", "--budget=10%", *files).stdout
     assert asked
-    assert not set(asked) & set(judging)
+    assert not set(asked) & set(gate_prompts)
     assert [marker.name for marker in load_circuit("a circuit.yaml").find_markers()] == ["em_dash"]
     program, *arguments = shlex.split(said.splitlines()[-1])
     assert program == "pytest"
@@ -206,7 +232,7 @@ def test_a_run_gives_its_failed_markers_its_system_prompt_and_its_reasoning(pyte
     suite(pytester.path, asked := prompts(20), body)
     recorded = recording(pytester.path, dict.fromkeys(asked, DASHED))
     pytester.runpytest(f"--model={recorded}", "--emdash-out=red").assert_outcomes(failed=2)
-    gate = read_red_gate(pytester.path / "red")
+    gate = read_failed_run(pytester.path / "red")
     assert [marker.phrasing.words for marker in gate.markers] == [("bold claim",)]
     assert (gate.generation.system, gate.generation.reasoning_effort) == ("Be kind.", "default")
     assert gate.prompts == set(asked)
@@ -241,18 +267,18 @@ def test_with_no_time_it_returns_its_first_circuit_and_says_so(habit_model, opti
     circuit, mined = mine(studied, replace(options, target=1), Clock(0))
     assert mined.responses == 36
     assert {"sampling", "reading ordinary text"} < set(mined.cut_short)
-    assert circuit.evidence["held_out"]["marks_after"] < mined.unsteered.marks
+    assert held_out_dashes(circuit)[1] < mined.unsteered.markers[0].marks
 
 
 @dense_only
-def test_a_circuit_that_spoils_the_answers_is_refused(studied, options, monkeypatch):
+def test_a_circuit_that_degrades_the_answers_is_refused(studied, options, monkeypatch):
     def looping(studied, asked, generation, samples, steering=None):
         written = generate(studied, asked, generation, samples)
-        spoilt = "sun fog " * 40 if steering else None
-        return [replace(t, answer=spoilt or f"{t.answer} {n**9}") for n, t in enumerate(written)]
+        degraded = "sun fog " * 40 if steering else None
+        return [replace(t, answer=degraded or f"{t.answer} {n**9}") for n, t in enumerate(written)]
 
     monkeypatch.setattr("emdash_guard.harm.trial.generate", looping)
-    with pytest.raises(SteeringError, match="spoil the model's answers"):
+    with pytest.raises(SteeringError, match="degrade the model's answers"):
         mine(studied, options)
 
 
@@ -312,6 +338,7 @@ def test_too_few_marks_is_a_message_and_no_file(tmp_path):
         ("--budget=5", "like 2%"),
         ("--target=most", "like 2%"),
         ("--size=3", "exists"),
+        ("--dial=colon", r"markers to remove \(em_dash\)"),
         ("--marker=emdash", "em_dash"),
         ("--words=,", "needs 'words'"),
         ("--run=nowhere", "Give a run folder"),
@@ -329,12 +356,13 @@ def test_evaluate_sets_the_circuit_beside_its_controls(habit_model, habit_circui
     output = run("evaluate", *habit_model.options, "--circuit", habit_circuit, "--json").stdout
     evaluation = json.loads(output)
     controls = {control["name"]: control for control in evaluation["controls"]}
-    held_out = load_circuit(habit_circuit).evidence["held_out"]
-    assert evaluation["circuit"]["marks"] == held_out["marks_after"]
-    removed = evaluation["circuit"]["suppression"]
+    dashes = {name: control["markers"][0] for name, control in controls.items()}
+    [own] = evaluation["circuit"]["markers"]
+    assert own["marks"] == held_out_dashes(load_circuit(habit_circuit))[1]
+    removed = own["suppression"]
     assert removed["low"] < removed["value"] <= removed["high"]
-    assert controls["random, same layers"]["suppression"]["value"] < removed["value"] - 0.3
-    assert controls["guard alone: ban"]["marks"] == controls["circuit and guard"]["marks"] == 0
+    assert dashes["random, same layers"]["suppression"]["value"] < removed["value"] - 0.3
+    assert dashes["guard alone: ban"]["marks"] == dashes["circuit and guard"]["marks"] == 0
     assert {
         "top 25 by gap x push",
         "its promoters",

@@ -1,4 +1,4 @@
-"""Replays, slopes and damage, against plain forward passes of tiny random models."""
+"""Replays, gradients and damage, against plain forward passes of tiny random models."""
 
 import math
 
@@ -11,7 +11,13 @@ from emdash_guard.harm.divergence import DamageMeter
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.measuring.contrast import MarkChoice
 from emdash_guard.measuring.corpus import TextSample
-from emdash_guard.measuring.replay import Excerpt, Slopes, damage_probe, lowest_replayed, replays
+from emdash_guard.measuring.replay import (
+    Excerpt,
+    ScaleGradients,
+    damage_probe,
+    lowest_replayed,
+    replays,
+)
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.model.loading import LoadedModel, load_model
 from emdash_guard.model.shape import Neuron
@@ -29,7 +35,7 @@ TEXT = [
 ]
 
 
-def subject_of(architecture):
+def studied_model(architecture):
     return StudiedModel(LoadedModel(tiny_model(architecture), tiny_tokenizer(architecture), ""))
 
 
@@ -39,7 +45,7 @@ def plain(studied, excerpt):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_replay_of_the_top_layer_gives_the_whole_models_logits(architecture):
-    studied = subject_of(architecture)
+    studied = studied_model(architecture)
     top = studied.layout.shape.layers - 1
     assert lowest_replayed(studied, top) == top
     [replay] = replays(studied, EXCERPTS, top)
@@ -63,7 +69,7 @@ def test_a_layer_that_attends_to_an_image_keeps_no_context(tmp_path):
 
 
 def test_a_model_whose_layers_share_more_than_the_stream_is_replayed_whole():
-    studied, shared = subject_of("llama"), []
+    studied, shared = studied_model("llama"), []
     first, last = (mlp.module for mlp in studied.layout.mlps)
     first.register_forward_hook(lambda _, __, output: shared.append(output))
     last.register_forward_hook(lambda _, __, output: output + shared.pop())
@@ -72,8 +78,8 @@ def test_a_model_whose_layers_share_more_than_the_stream_is_replayed_whole():
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gpt_oss"])
 @pytest.mark.parametrize("scale", [1.0, 0.0])
-def test_a_slope_is_the_change_with_a_neurons_scale_even_where_it_is_muted(architecture, scale):
-    studied = subject_of(architecture)
+def test_a_gradient_is_the_change_with_a_neurons_scale_even_where_it_is_muted(architecture, scale):
+    studied = studied_model(architecture)
     neurons = busiest_neurons(studied.layout)[::-1]
     [replay] = replays(studied, [Excerpt(tokens, range(19)) for tokens in TOKENS])
 
@@ -89,26 +95,26 @@ def test_a_slope_is_the_change_with_a_neurons_scale_even_where_it_is_muted(archi
             return figure().item()
 
     with Edit(scales=dict.fromkeys(neurons, scale)).applied(studied.layout):
-        slopes = Slopes(studied, neurons).of(figure, replay.where).sum(0).tolist()
+        gradients = ScaleGradients(studied, neurons).of(figure, replay.where).sum(0).tolist()
     measured = [(at(neuron, 0.002) - at(neuron, -0.002)) / 0.004 for neuron in neurons]
-    assert slopes == pytest.approx(measured, rel=0.05, abs=0.01)
+    assert gradients == pytest.approx(measured, rel=0.05, abs=0.01)
 
 
-def test_the_probes_squared_slope_forecasts_the_kl():
-    studied, generator = subject_of("llama"), torch.Generator().manual_seed(0)
+def test_the_probes_squared_gradient_estimates_the_kl():
+    studied, generator = studied_model("llama"), torch.Generator().manual_seed(0)
     before = torch.randn(512, generator=generator).mul(2).repeat(4000, 1)
     change = torch.randn(512, generator=generator) / 20
     written = before.softmax(-1).multinomial(1, generator=generator)[:, 0]
     scales = torch.zeros(len(before), 1, requires_grad=True)
     probe = damage_probe(studied, before + scales * change, written, generator)
-    [slopes] = torch.autograd.grad(probe, scales)
+    [gradients] = torch.autograd.grad(probe, scales)
     logs = [(before[0] + shift).log_softmax(-1) for shift in (change, 0)]
     kl = kl_div(*logs, reduction="sum", log_target=True)
-    assert slopes.square().mean().item() / 2 == pytest.approx(kl.item(), rel=0.15)
+    assert gradients.square().mean().item() / 2 == pytest.approx(kl.item(), rel=0.15)
 
 
 def test_damage_is_the_change_in_the_models_own_loss_by_kind_and_by_token():
-    studied = subject_of("llama")
+    studied = studied_model("llama")
     model, meter = studied.loaded.model, DamageMeter(studied, 1)
     edit = Edit(scales={busiest_neurons(studied.layout)[-1]: 9})
 
@@ -131,17 +137,17 @@ def test_damage_is_the_change_in_the_models_own_loss_by_kind_and_by_token():
 
 
 def test_one_passage_of_a_kind_has_no_interval():
-    studied = subject_of("llama")
+    studied = studied_model("llama")
     meter = DamageMeter(studied)
     meter.add(list({text.kind: text for text in TEXT}.values()))
     damage = meter.damage(Edit(scales={busiest_neurons(studied.layout)[-1]: 9}))
     assert damage.worst.perplexity.high == math.inf
-    worst = [line for line in damage_lines(damage) if line.startswith("worst")]
-    assert [line.endswith("(too little text for an interval)") for line in worst] == [True, True]
+    worst = [line for line in damage_lines(damage) if line.startswith("Worst")]
+    assert [line.endswith("(too little text for an interval).") for line in worst] == [True, True]
 
 
 def test_losing_the_mark_is_no_kl():
-    studied = subject_of("llama")
+    studied = studied_model("llama")
     meter = DamageMeter(studied)
     meter.add(TEXT)
     lift = torch.zeros(512).index_fill(0, torch.tensor(studied.all_mark_tokens), -5.0)

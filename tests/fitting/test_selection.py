@@ -1,4 +1,4 @@
-"""Choosing neurons on a forecast whose best answer is known."""
+"""Choosing neurons on an estimate whose best answer is known."""
 
 import numpy as np
 import pytest
@@ -9,34 +9,34 @@ ACCELERATOR, BRAKE, HARMFUL = 0, 1, 2
 
 
 @pytest.fixture
-def forecast():
+def estimate():
     """Two neurons carry the habit cheaply, one at a high cost, and the rest are noise."""
-    slopes = np.random.default_rng(0).normal(0, 0.02, (200, 50))
-    slopes[:, :3] += [2, -2, 6]
+    gradients = np.random.default_rng(0).normal(0, 0.02, (200, 50))
+    gradients[:, :3] += [2, -2, 6]
     costs = np.array([0.001, 0.001, 10, *[0.01] * 47])
-    return LinearEstimate(np.full(200, -1.0), slopes, np.full(200, 1 / 53.8), np.diag(costs))
+    return LinearEstimate(np.full(200, -1.0), gradients, np.full(200, 1 / 53.8), np.diag(costs))
 
 
-def chosen(forecast, left=0.01, kl=0.02, neurons=20, mute_only=False):
-    return select(forecast, Goal(left, kl, neurons, mute_only, 0.01), np.zeros(50))
+def chosen(estimate, left=0.01, kl=0.02, neurons=20, mute_only=False):
+    return select(estimate, Goal(left, kl, neurons, mute_only, 0.01), np.zeros(50))
 
 
-def test_it_releases_the_accelerator_presses_the_brake_and_takes_no_more(forecast):
-    changes = chosen(forecast)
+def test_it_releases_the_accelerator_presses_the_brake_and_takes_no_more(estimate):
+    changes = chosen(estimate)
     assert np.flatnonzero(changes).tolist() == [ACCELERATOR, BRAKE]
     assert changes[ACCELERATOR] < -1 < 1 < changes[BRAKE]
-    assert 0.005 < forecast.left(changes) <= 0.01
+    assert 0.005 < estimate.left(changes) <= 0.01
 
 
-def test_muting_only_cannot_press_the_brake_and_does_not_buy_the_harmful_one(forecast):
-    changes = chosen(forecast, mute_only=True)
+def test_muting_only_cannot_press_the_brake_and_does_not_buy_the_harmful_one(estimate):
+    changes = chosen(estimate, mute_only=True)
     assert set(changes) == {0, -1}
     assert changes[:3].tolist() == [-1, 0, 0]
 
 
 @pytest.mark.parametrize("limits", [{"kl": 1e-4}, {"neurons": 1}])
-def test_a_limit_wins_over_the_goal(forecast, limits):
-    changes = chosen(forecast, left=1e-4, **limits)
-    assert forecast.kl(changes) <= limits.get("kl", 0.02)
+def test_a_limit_wins_over_the_goal(estimate, limits):
+    changes = chosen(estimate, left=1e-4, **limits)
+    assert estimate.kl(changes) <= limits.get("kl", 0.02)
     assert 0 < np.count_nonzero(changes) <= limits.get("neurons", 20)
-    assert 1e-4 < forecast.left(changes) < 0.7
+    assert 1e-4 < estimate.left(changes) < 0.7

@@ -13,6 +13,7 @@ from emdash_guard.steering.circuit import (
     load_circuit,
     save_circuit,
 )
+from emdash_guard.steering.edit import Edit
 
 MINIMAL = "format: 1\nmodel: org/small\nneurons:\n  - {layer: 1, index: 7}\n"
 SHAPE = ModelShape(architecture="llama", layers=2, hidden=64, neurons=96)
@@ -113,18 +114,24 @@ def test_a_typed_circuit_for_an_unknown_model_steers_only_its_namesake():
         check_steerable(typed, SHAPE, ["another"], "f")
 
 
-def test_format_2_is_written_only_for_what_format_1_cannot_hold(tmp_path):
-    plain = load(tmp_path, MINIMAL)
+def test_scales_and_several_markers_survive_saving(tmp_path):
     text = MINIMAL.replace("7}", "7, scale: 0}") + "marker: pets\nother_markers: [bold, ';']\n"
     new = load(tmp_path, text + "markers: {pets: {words: [vibrant, 'no'], inflect: true}}")
-    assert (new.edit.clamps, new.edit.scales) == ({}, {Neuron(1, 7): 0})
+    assert new.edit == Edit(scales={Neuron(1, 7): 0})
     assert [marker.name for marker in new.find_markers()] == ["pets", "bold", ";"]
-    assert not {"markers", "other_markers"} & plain.model_dump().keys()
-    for version, circuit in enumerate((plain, new), 1):
-        save_circuit(circuit, tmp_path / "saved.yaml")
-        assert load_circuit(tmp_path / "saved.yaml") == circuit.model_copy(
-            update={"format": version}
-        )
+    assert new.dial_marker().name == "pets"
+    save_circuit(new, tmp_path / "saved.yaml")
+    assert load_circuit(tmp_path / "saved.yaml") == new
+
+
+def test_an_edits_digest_follows_what_it_does_to_the_model():
+    a, b = Neuron(1, 7), Neuron(0, 2)
+    same = [Edit({a: 0, b: 0}), Edit({b: 0.0, a: 0.0}), Edit({a: 0}, {b: 0})]
+    others = [Edit(), Edit({a: 0}), Edit({b: 0}), Edit({a: 2}), Edit(scales={a: 2})]
+    assert len({edit.digest() for edit in same}) == 1
+    assert len({edit.digest() for edit in same + others}) == 1 + len(others)
+    with pytest.raises(SteeringError, match="L1 N7 cannot be both"):
+        Edit({a: 0}, {a: 2})
 
 
 def test_a_scale_is_part_of_the_digest(tmp_path):

@@ -285,7 +285,7 @@ def _in_margin(place: Margin, character: str) -> Place:
     if place.after == "nothing" and character == "{":
         return Json()
     if place.after == "nothing" and place.width < _CODE_INDENT and character == _EM_DASH:
-        return Prose()  # It is taken for no rule, since it may continue the prompt's last sentence.
+        return Prose()  # This is no horizontal rule: it may continue the prompt's last sentence.
     if (place, character) == (ANSWER_START, "-"):
         return FrontMatter(character)
     return _in_lead(Lead(indented=place.width == _CODE_INDENT and place.after != "text"), character)

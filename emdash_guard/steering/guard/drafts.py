@@ -94,7 +94,7 @@ class Draft:
         return self._guard.retrying(self._last.state) if self.retries else self._last.state
 
     def add(self, token: int, *, is_last: bool = False) -> Kind | None:
-        """The kind of mark that this token showed, if any. The draft then ends just before it."""
+        """Add a token. If that reveals a mark, go back to before the mark and return its kind."""
         before, step = self._last, self._read(token)
         self._held.append(step)
         self._held_text += step.text
@@ -132,7 +132,7 @@ class Draft:
         return _Step(token, text, data[used:], state, forced)
 
     def _may_hold_a_mark(self) -> bool:
-        """A quick test that spares the counter most tokens."""
+        """A quick test, so that the counter does not have to run for most tokens."""
         recent, words = (self._shown[-1:] or "\n") + self._held_text, self._words
         if self._dashes and dashes.POSSIBLE_DASH.search(recent, 1):
             return True
@@ -141,7 +141,7 @@ class Draft:
         return bool((self._dashes or words) and _ESCAPE.search(recent, 1))
 
     def _may_begin_a_mark(self) -> bool:
-        """Settled text must not end in one: after going back, "del" can still become "delve"."""
+        """Such text cannot settle yet: after going back, "del" can still become "delve"."""
         if self._last.unfinished or (self._dashes and self._held_text.endswith(" ")):
             return True
         recent = (self._shown[-1:] or "\n") + self._held_text
@@ -169,7 +169,7 @@ class Draft:
                 yield prose.source_offset(deciding_offset(text, start, end)), "words"
 
     def _go_back(self, offset: int, kind: Kind) -> bool:
-        """To the token with which a character of the held text begins, unless it has to stay."""
+        """Take back the held tokens from this character on. Returns False if they have to stay."""
         held = self._held
         at = bisect_right(list(accumulate(len(step.text) for step in held)), offset)
         while at and held[at - 1].unfinished:
@@ -212,6 +212,6 @@ class Draft:
 
 @lru_cache(maxsize=256)
 def _may_hold_prose(opening: str) -> bool:
-    """Whether the counter looks for prose in a fence that opens so. Code need not be held back."""
+    """Whether a code fence with this opening line can hold prose. Code need not be held back."""
     sample = f"{opening}\nThe rain did not stop—it only slowed."
     return bool(dashes.em_dashes(Prose(sample).text))

@@ -1,4 +1,4 @@
-"""The guard as a logits processor, for people's own `generate` code."""
+"""The guard as a logits processor, for users' own `generate` code."""
 
 from collections import OrderedDict
 from typing import Any

@@ -1,4 +1,4 @@
-"""The guard's tables on a device, run over a batch of rows without synchronising."""
+"""Running the guard over a batch of logits, without waiting for the device."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -23,9 +23,11 @@ PENALTY = 30_000.0
 
 
 class Guard:
-    """A row's whole state is one integer, its mode included, so a batch may mix modes.
+    """The guard's tables on a device.
 
-    `width` is that of the logits, which models pad beyond their tokenizer's last id. An em dash
+    A row's whole state is one integer, its mode included, so a batch may mix modes.
+
+    `width` is the number of logits, which may go beyond the tokenizer's last id. An em dash
     that is spelled in several byte tokens is left for a `Draft` to take back whole. A `bare` guard
     has no draft behind it, so it bans the last of those bytes.
     """
@@ -56,8 +58,8 @@ class Guard:
         if not masks.any():
             raise SteeringError("The guard found no token to ban in this vocabulary.")
         redirects = build_redirects(vocabulary.spellings[:width], tables)
-        only_itself = np.broadcast_to(redirects.inherits[self.off], redirects.inherits.shape)
-        inherits = [redirects.inherits if mode == "redirect" else only_itself for mode in MODES]
+        only_itself = np.broadcast_to(redirects.to_comma[self.off], redirects.to_comma.shape)
+        to_comma = [redirects.to_comma if mode == "redirect" else only_itself for mode in MODES]
 
         def put(values: object) -> Tensor:
             return torch.from_numpy(np.ascontiguousarray(values)).to(device)
@@ -72,7 +74,7 @@ class Guard:
         self.masks = put(masks)
         self.mask_number = put(np.tile(mask_number.ravel(), len(MODES)))
         self.pooled = put(redirects.tokens)
-        self.log_shares = put(np.concatenate(inherits)).float().log()
+        self.log_shares = put(np.concatenate(to_comma)).float().log()
         self._comma = redirects.tokens[0]
 
     def start(self, mode: str, prompt: Sequence[int], written: Sequence[int] = ()) -> int:
@@ -80,7 +82,7 @@ class Guard:
         return self._walk(self._after_prompt(prompt), written) + self.offset(mode)
 
     def offset(self, mode: str) -> int:
-        """From a state in the first mode to the same state in this one."""
+        """What to add to a state of the first mode, to get the same state in this mode."""
         return self._count * MODES.index(mode)
 
     def retrying(self, state: int) -> int:
@@ -144,7 +146,7 @@ class Guard:
 
 
 def _turn_starts(vocabulary: Vocabulary) -> set[int]:
-    """Tokens such that nothing before the last of them bears on the response."""
+    """The tokens that can begin a turn. Nothing before the last of them affects the guard."""
     if token_tags(vocabulary.tags) == Harmony.TAGS:
         return {vocabulary.tags[Harmony.START]}
     return set(vocabulary.tags.values())

@@ -1,4 +1,4 @@
-"""The guard's automaton, compiled for one vocabulary into tables."""
+"""The guard's automaton, compiled for one vocabulary into tables of state by token class."""
 
 import re
 from collections.abc import Sequence
@@ -25,9 +25,8 @@ from emdash_guard.steering.guard.automaton import (
 )
 from emdash_guard.steering.vocabulary import Vocabulary
 
-# The automaton compiled for one vocabulary, into tables of state x token class.
-
 _LEADS = range(0xC0, 0x100)
+"""The bytes that begin a character of several bytes in UTF-8."""
 
 _Effect = NDArray[np.int16]
 """For each state, twice the number of the next state, plus one if a ban was broken on the way."""
@@ -66,8 +65,11 @@ def build_tables(vocabulary: Vocabulary) -> Tables:
 
 
 class _Effects:
-    """Few tokens differ in effect, so remembering each effect-then-byte makes a token a few
-    look-ups, however many states there are."""
+    """Works out what each token does to every state, and numbers the distinct results.
+
+    Few tokens differ in effect. So it remembers what each effect becomes after one more byte, and
+    a token then takes a few look-ups, however many states there are.
+    """
 
     def __init__(self, byte_effects: _Effect) -> None:
         self._byte_effects = byte_effects
@@ -167,7 +169,7 @@ _AFTER_A_WORD = (State(Prose(Tail.WORD)), State(Retry(after_a_word=True)))
 class Redirects:
     tokens: list[int]
     """The comma, then every token that may hand its probability to it."""
-    inherits: NDArray[np.bool_]
+    to_comma: NDArray[np.bool_]
     """[state, token]: whether the token's probability counts as the comma's."""
 
 
@@ -177,7 +179,7 @@ def build_redirects(spellings: Sequence[bytes], tables: Tables) -> Redirects:
         raise SteeringError("The guard needs a token for ',', and there is none.")
     # SentencePiece lists its fallback bytes ahead of the ordinary pieces.
     tokens = [commas[-1], *(token for token, text in enumerate(spellings) if _BREAK.match(text))]
-    inherits = tables.banned[:, tables.token_class[tokens]]
-    inherits[[state not in _AFTER_A_WORD for state in tables.states]] = False
-    inherits[:, 0] = True
-    return Redirects(tokens, inherits)
+    to_comma = tables.banned[:, tables.token_class[tokens]]
+    to_comma[[state not in _AFTER_A_WORD for state in tables.states]] = False
+    to_comma[:, 0] = True
+    return Redirects(tokens, to_comma)
