@@ -249,7 +249,7 @@ def _outcomes_table(outcomes: Sequence[Outcome]) -> Table:
         ]
         for name, outcome, removal in _rows(outcomes)
     ]
-    return Table(["steering", "neurons", "marks", "removed", "perplexity", "KL", "length"], rows)
+    return Table(["steering", "size", "marks", "removed", "perplexity", "KL", "length"], rows)
 
 
 def _dots(

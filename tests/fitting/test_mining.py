@@ -122,17 +122,15 @@ def test_the_mined_circuit_removes_the_habit_within_its_budget(habit_circuit, st
 
 
 @pytest.mark.parametrize("habit_model", ["gpt_oss"], indirect=True)
-def test_experts_neurons_are_fitted_too(studied, options, monkeypatch):
-    # So small a model's turns are fragile, and the circuit could be refused for that.
-    monkeypatch.setattr(Trial, "degrades_answers", lambda *_: False)
-    circuit, mined = mine(studied, replace(options, budget=0.5))
+def test_experts_neurons_are_fitted_too_and_remove_the_habit_on_held_out_prompts(studied, options):
+    circuit, mined = mine(studied, replace(options, budget=0.02, target=0.7))
     [held_out] = mined.circuit.markers
-    print(mined.model_dump_json(exclude={"examples"}))
-    # These are rates per character, so a circuit gains nothing by only breaking the answers.
     assert held_out.suppression.value > 0.5
-    assert held_out.suppression.low > 0
+    assert held_out.expected_suppression.low > 0
+    # A model that gives no answer writes no dash either.
+    assert mined.circuit.unanswered == 0
     assert max(step["removed"] for step in circuit.evidence["steps"]) > 0.5
-    assert all(neuron.expert is not None for neuron in circuit.edit.scales)
+    assert all(neuron.expert is not None for neuron in circuit.edit.neurons)
 
 
 @dense_only
