@@ -28,7 +28,7 @@ from emdash_guard.measuring.transcripts import Transcript
 from emdash_guard.model.progress import announce
 from emdash_guard.model.shape import ModelShape
 from emdash_guard.stats.means import pooled_mean
-from emdash_guard.steering.circuit import Circuit, edit_of
+from emdash_guard.steering.circuit import Circuit, CircuitNeuron, edit_of
 from emdash_guard.steering.edit import Edit
 from emdash_guard.steering.guard.modes import DEFAULT_MODE, MODES
 from emdash_guard.steering.steering import Steering
@@ -150,7 +150,7 @@ def _correlation(effects: Sequence[NeuronEffect]) -> float | None:
 def ladder(circuit: Circuit) -> dict[str, Steering]:
     """The circuit's first neuron alone, then its first two, and so on."""
     sizes = [size for size in _LADDER if size < len(circuit.neurons)]
-    return {f"first {size}": Steering.of(edit_of(circuit.neurons[:size])) for size in sizes}
+    return {f"first {size}": _with_neurons(circuit, circuit.neurons[:size]) for size in sizes}
 
 
 def random_neurons(circuit: Circuit, shape: ModelShape) -> Steering:
@@ -163,7 +163,11 @@ def random_neurons(circuit: Circuit, shape: ModelShape) -> Steering:
         if other := next((neuron for neuron in drawn if neuron not in taken), None):
             taken.add(other)
             entries.append(entry.model_copy(update=asdict(other)))
-    return Steering.of(edit_of(entries))
+    return _with_neurons(circuit, entries)
+
+
+def _with_neurons(circuit: Circuit, entries: Sequence[CircuitNeuron]) -> Steering:
+    return Steering(circuit.model_copy(update={"neurons": tuple(entries)}))
 
 
 def reversed_circuit(circuit: Circuit) -> Steering:

@@ -68,6 +68,6 @@ def load_studied_model(
         files = TransformersBackend(settings)
         kept = ResponseCache(cache), files.identity()
     loaded = load_model(checkpoint, device=device, dtype=dtype, unpack=True)
-    subject = StudiedModel(loaded, markers)
-    subject.cache, subject.files = kept, files
-    return subject
+    studied = StudiedModel(loaded, markers)
+    studied.cache, studied.files = kept, files
+    return studied
