@@ -34,13 +34,13 @@ The gate runs in pytest, and `emdash-guard init` writes its suites to suites/.
 """
 
 # `--help` lists the commands under these headings, in this order.
-_COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "1. Diagnose: find a model's habits": [discover, score, compare, audit],
-    "2. Gate: test a release with pytest": [init, check, schema, report],
-    "3. Fix: find the neurons behind a habit": [mine, inspect],
-    "4. Prove: measure the effect and the damage": [evaluate],
-    "5. Ship: export or serve the steered model": [export, serve, verify],
-    "Research: study how a habit arises": [induce, probe, patch, entropy],
+_COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
+    "1. Diagnose: find a model's habits": (discover, score, compare, audit),
+    "2. Gate: test a release with pytest": (init, check, schema, report),
+    "3. Fix: find the neurons behind a habit": (mine, inspect),
+    "4. Prove: measure the effect and the damage": (evaluate,),
+    "5. Ship: export or serve the steered model": (export, serve, verify),
+    "Research: study how a habit arises": (induce, probe, patch, entropy),
 }
 
 
