@@ -14,7 +14,7 @@ from emdash_guard.cli.options import (
     CountingChoice,
     CountingOption,
     HtmlOption,
-    JsonOption,
+    Json,
     MarkersOption,
     PatternOption,
     PromptFieldOption,
@@ -62,7 +62,7 @@ def score(
     words: WordsOption = None,
     pattern: PatternOption = None,
     markers: MarkersOption = None,
-    as_json: JsonOption = False,
+    as_json: Json = False,
 ) -> None:
     """Count dashes and other style markers in existing text."""
     from emdash_guard.analysis.score import score_groups
@@ -118,7 +118,7 @@ def discover(
         ),
     ] = None,
     markers: MarkersOption = None,
-    as_json: JsonOption = False,
+    as_json: Json = False,
 ) -> None:
     """Find the words, phrases, openings, endings and punctuation that a model overuses."""
     from emdash_guard.analysis.discover import habits
@@ -214,7 +214,7 @@ def compare(
             "--every-step", help="With four or more stages, also print a table for each step."
         ),
     ] = False,
-    as_json: JsonOption = False,
+    as_json: Json = False,
     html: HtmlOption = None,
     prompts: Annotated[
         Path | None, _for_models("FILE", "Use these prompts, and not the built-in essay prompts.")
@@ -389,7 +389,7 @@ def audit(
     words: WordsOption = None,
     pattern: PatternOption = None,
     markers: MarkersOption = None,
-    as_json: JsonOption = False,
+    as_json: Json = False,
 ) -> None:
     """Show which markers preference data favours, or how often SFT data uses them."""
     from emdash_guard.analysis.audit import AuditOptions, audit_records, named_fields, read_source

@@ -189,7 +189,6 @@ MarkersOption = Annotated[
         help="Also count the markers that this file defines. You can repeat this option.",
     ),
 ]
-JsonOption = Json
 
 
 def chosen_markers(
