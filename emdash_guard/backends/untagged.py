@@ -4,6 +4,7 @@ If such reasoning is cut short, it looks like an answer. So the model is first s
 its reply shows whether it reasons in this way.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from emdash_guard.model.request import Request, Response, Sampling
 
 Generate = Callable[[Sequence[Request]], Iterator[tuple[int, Response]]]
 
+_CONTROL = re.compile("[\0-\x08\x0e-\x1f\x7f]")
 _GREETING_TOKENS = 512
 _CUT_SHORT = "its reasoning has no opening tag and was cut short, so raise max_tokens"
 
@@ -47,10 +49,14 @@ class UntaggedReasoning:
 
 def _is_untagged(greeting: Response) -> bool:
     """In a reply that never ends, or that is not even text, a closing tag may be chance."""
-    thought = "".join(greeting.reasoning.split())
-    is_text = thought.isprintable() and "\ufffd" not in thought
-    is_whole = bool(thought and greeting.answer.strip()) and not greeting.truncated
-    return is_text and is_whole and "reasoning_cut" not in greeting.details
+    is_whole = greeting.reasoning.strip() and greeting.answer.strip() and not greeting.truncated
+    was_tagged = "reasoning_cut" in greeting.details
+    return bool(is_whole) and not was_tagged and not is_noise(greeting.reasoning)
+
+
+def is_noise(text: str) -> bool:
+    """Whether it has control characters or broken bytes, which no model's reasoning does."""
+    return "\ufffd" in text.rstrip("\ufffd") or bool(_CONTROL.search(text))
 
 
 def _is_chat(request: Request) -> bool:

@@ -31,6 +31,7 @@ use_in from-wheel
 
 # What depends on transformers' insides, on that oldest release.
 cp -r "$checkout"/{tests,docs,fixtures,pyproject.toml} .
+mkdir benchmarks && cp -r "$checkout"/benchmarks/recorded benchmarks
 pytest -q -p no:cacheprovider tests/model tests/steering tests/fitting tests/studies/test_{induce,patch}.py
 
 pip uninstall --quiet --yes emdash-guard

@@ -60,10 +60,14 @@ def answers(backend, sampling, prompt="Name a thing.", samples=3, max_tokens=5):
 
 def test_temperature_and_the_seed_take_effect(url):
     # ollama caches the prompt, and a cached prompt rounds differently, so compare warm with warm.
-    assert len(set(answers(backend_at(url), Sampling(1e-4)))) == 1
-    hot = answers(backend_at(url), Sampling(HOT))
+    # One backend greets the model only once, and that greeting would push the prompt out.
+    backend = backend_at(url)
+    for _ in range(2):
+        answers(backend, Sampling())
+    assert len(set(answers(backend, Sampling(1e-4)))) == 1
+    hot = answers(backend, Sampling(HOT))
     assert len(set(hot)) == 3
-    assert answers(backend_at(url), Sampling(HOT)) == hot
+    assert answers(backend, Sampling(HOT)) == hot
 
 
 @pytest.mark.parametrize(("name", "value"), [("top_p", 0.001), ("top_k", 1), ("min_p", 1.0)])

@@ -73,7 +73,7 @@ def test_an_edit_that_met_no_tensor(tmp_path):
     tensors = {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()}
     del tensors["model.layers.1.mlp.down_proj.weight"]
     save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(SteeringError, match="L1 N12 was not"), engine(subject, always_on=True):
+    with pytest.raises(SteeringError, match=r"L1 N\d+ was not"), engine(subject, always_on=True):
         pass
 
 

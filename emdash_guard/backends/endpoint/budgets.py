@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from emdash_guard.backends.base import CapError, Limit
 from emdash_guard.backends.endpoint.replies import UNTAGGED, Refusal, answer_tokens, has_reasoned
+from emdash_guard.backends.untagged import is_noise
 from emdash_guard.model.digests import digest, request_key
 from emdash_guard.model.request import GREETING, Request, Response
 
@@ -124,7 +125,8 @@ class Allowances:
                 opening.changed.clear()
                 await opening.changed.wait()
             else:
-                await opening.learn_from(_greet(greeting, ask))
+                if is_noise((await opening.learn_from(_greet(greeting, ask))).answer):
+                    opening.untagged = False
                 opening.greeted = True
         if opening.untagged is None:
             return replace(response, fault=_NEVER_ENDS)

@@ -18,7 +18,9 @@ from emdash_guard.records.replies import CUT_SHORT, FINISHED
 _ECHOES = frozenset({"input", "flagged_input", "body", "request", "messages"})
 _NO_SUCH_FIELD = frozenset({"unknown_parameter", "unsupported_parameter", "extra_forbidden"})
 _ABOUT_BUDGET = re.compile(r"tokens\b|(token|output)[ _](limit|budget)|context[ _]", re.IGNORECASE)
-_TOO_LARGE = re.compile(r"context|too (large|long|high)|(input|prompt)s? tokens", re.IGNORECASE)
+_TOO_LARGE = re.compile(
+    r"context|too (large|long|high)|(input|prompt)s? tokens|fewer (output )?tokens", re.IGNORECASE
+)
 _LIMIT = re.compile(r"(?<![\w-])\d{3,7}(?![\w-])")
 _LEAST_LIMIT = 512
 
