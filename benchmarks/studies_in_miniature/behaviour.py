@@ -3,7 +3,7 @@
 import numpy as np
 from bench import CHINESE, MODELS, PLAIN, PUNCHY, table, with_interval
 
-from emdash_guard.analysis.compare.sides import script
+from emdash_guard.analysis.compare.counts import script
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.records.prompts import Prompt
 from emdash_guard.stats.means import pooled_mean

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 from bench import table, with_interval
 
-from emdash_guard.analysis.compare.sides import script
+from emdash_guard.analysis.compare.counts import script
 from emdash_guard.markers.sizes import count_morphemes
 from emdash_guard.records.responses import read_responses
 from emdash_guard.stats import intervals
