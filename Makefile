@@ -9,8 +9,10 @@ GATE := $(BIN)/pytest -q
 RATES := suites/rates.suite.yaml -k conversational
 STOCK := emdash-runs/demo-stock
 CAUGHT := emdash-runs/demo-caught
+# These are slow, so they have a target of their own.
+PLACEMENT := tests/test_device_placement.py
 
-.PHONY: demo test test-vllm test-servers test-installed gpu-report lint
+.PHONY: demo test test-placement test-vllm test-servers test-installed gpu-report lint
 
 demo: .venv/ready
 	@rm -rf $(STOCK) $(CAUGHT)
@@ -24,7 +26,11 @@ demo: .venv/ready
 	$(GATE) $(RATES) --model demo --emdash-circuit=demo
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile \
+		--ignore=$(PLACEMENT)
+
+test-placement: .venv/ready
+	$(BIN)/pytest $(PLACEMENT)
 
 test-vllm: .venv-vllm/ready
 	.venv-vllm/bin/pytest tests/vllm_engine tests/vllm_plugin/test_guard_rows.py
