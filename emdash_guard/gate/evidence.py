@@ -54,6 +54,11 @@ READABLE: tuple[Rule | None, ...] = (None, "language", *_REPEATED)
 """A response under these rules has text in which marks can be counted."""
 
 
+def is_counted(rule: Rule | None, marks: int) -> bool:
+    """A mark that was written stays counted, so that no rule can hide one."""
+    return rule is None or (rule in READABLE and marks > 0)
+
+
 class Evidence:
     """The responses to one group of prompts, and the rule that excludes each, if any does.
 

@@ -12,7 +12,7 @@ from emdash_guard.errors import BackendError
 from emdash_guard.gate.answers import is_right
 from emdash_guard.gate.assertions import Group
 from emdash_guard.gate.cases import Case
-from emdash_guard.gate.evidence import READABLE, Evidence
+from emdash_guard.gate.evidence import READABLE, Evidence, is_counted
 from emdash_guard.gate.result import Example, GroupSummary
 from emdash_guard.markers.document import Document
 from emdash_guard.model.request import Request, Response
@@ -90,11 +90,10 @@ class GroupAnswers:
         if self.case.test.answers:
             self.own_prose = self.answers = self.drawn  # a blank or broken answer is a wrong one
             return None
-        # A mark that was written stays counted, so that no rule can hide one.
         self.own_prose = self.answers = [
             answer
             for answer, rule in zip(self.drawn, self._evidence.rules, strict=True)
-            if rule is None or (rule in READABLE and answer.marks)
+            if is_counted(rule, answer.marks)
         ]
         if self.case.marker.at_ending:
             # Counting a cut answer as one without the mark would flatter.

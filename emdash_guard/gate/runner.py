@@ -19,7 +19,7 @@ from emdash_guard.gate.baseline import (
 )
 from emdash_guard.gate.cases import HALF, Case
 from emdash_guard.gate.decision import decide
-from emdash_guard.gate.evidence import READABLE, Evidence
+from emdash_guard.gate.evidence import Evidence, is_counted
 from emdash_guard.gate.planning import plan_run
 from emdash_guard.gate.replaying import judge_replay, replay_requests
 from emdash_guard.gate.result import Result
@@ -164,7 +164,7 @@ class Runner:
         if lack := evidence.lack():
             raise NoEvidenceError(f"No evidence: {lack}.")
         return [
-            text.text if rule is None or (rule in READABLE and text.count(case.marker)) else ""
+            text.text if is_counted(rule, text.count(case.marker)) else ""
             for text, rule in zip(documents, evidence.rules, strict=True)
         ]
 

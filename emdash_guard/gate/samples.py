@@ -21,7 +21,6 @@ from emdash_guard.model.request import Request, Response
 from emdash_guard.records.prompts import Prompt
 
 _NONE_CHOSEN = "no reply in the file has this test's tags, format, sampling and reasoning mode."
-_REPLIES_A_STEP = 1000
 
 
 class Samples:
@@ -250,8 +249,7 @@ class FileSamples(Samples):
                 self._add(each, number, prompt, Request(prompt.turns), reply.response)
             if groups:
                 self.judged.append(reply.number)
-            if len(self.judged) % _REPLIES_A_STEP == 0:
-                progress.update(f"Judged {len(self.judged):,} replies for {case.name}")
+            progress.update(f"Judged {len(self.judged):,} replies for {case.name}")
         if not all(each.drawn for each in self._groups):
             raise InputError(NO_EXPECTED if case.test.answers else _NONE_CHOSEN)
         prompts = {each.group.name: digest for each, digest in digests.items()}
