@@ -12,7 +12,7 @@ CAUGHT := emdash-runs/demo-caught
 # These are slow, so they have a target of their own.
 PLACEMENT := tests/test_device_placement.py
 
-.PHONY: demo test test-placement test-vllm test-servers test-installed gpu-report lint
+.PHONY: demo test test-placement test-integrations test-vllm test-servers test-installed gpu-report lint
 
 demo: .venv/ready
 	@rm -rf $(STOCK) $(CAUGHT)
@@ -31,6 +31,9 @@ test: lint
 
 test-placement: .venv/ready
 	$(BIN)/pytest $(PLACEMENT)
+
+test-integrations: .venv/ready
+	$(BIN)/pytest tests/integrations
 
 test-vllm: .venv-vllm/ready
 	.venv-vllm/bin/pytest tests/vllm_engine tests/vllm_plugin/test_guard_rows.py
