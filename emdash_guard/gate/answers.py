@@ -33,6 +33,17 @@ def is_right(expected: Expected, reply: str, prompt: str) -> bool:
     return any(_gives(option, reply, prompt) for option in options)
 
 
+def chance_of_guessing(expected: Expected, prompt: str) -> float:
+    """How often a blind choice is right. It is 0 unless the question offers choices."""
+    prompt, options = _plain(prompt), [_plain(option) for option in expected.options]
+    if not options:
+        return 0.0
+    if options[0].casefold() in _YES_OR_NO:
+        return 1 / 2
+    choices = len(_listed_choices(prompt)) or 1 + len(_rivals(options[0], prompt))
+    return 1 / choices if choices > 1 else 0.0
+
+
 def _gives(option: str, reply: str, prompt: str) -> bool:
     choices = _listed_choices(prompt)
     if letter := re.fullmatch(r"\(?([A-Za-z])\)?", option):

@@ -128,10 +128,15 @@ def share(tally: Tally, alpha: float | None) -> Estimate:
     hits, answers = tally.carrying, tally.answers
     if alpha is None:
         return Estimate(hits / answers, hits / answers, (hits or 1) / answers)
-    misses = answers - hits
+    return proportion(hits, answers, alpha)
+
+
+def proportion(hits: float, trials: float, alpha: float) -> Estimate:
+    """With the Clopper-Pearson interval."""
+    misses = trials - hits
     low = special.betaincinv(hits, misses + 1, alpha / 2) if hits else 0.0
     high = special.betaincinv(hits + 1, misses, 1 - alpha / 2) if misses else 1.0
-    return Estimate(hits / answers, float(low), float(high))
+    return Estimate(hits / trials, float(low), float(high))
 
 
 def mean(tally: Tally, alpha: float | None) -> Estimate:
