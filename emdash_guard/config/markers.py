@@ -229,6 +229,17 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_scalar("tag:yaml.org,2002:str", data, "'" if is_pattern else '"')
 
 
+def yaml_text(data: object, *, one_line: bool = False) -> str:
+    return yaml.dump(
+        data,
+        Dumper=_Dumper,
+        allow_unicode=True,
+        sort_keys=False,
+        width=sys.maxsize,
+        default_flow_style=one_line,
+    )
+
+
 def markers_yaml(
     markers: Iterable[Marker], header: str = "", comments: Mapping[str, str] | None = None
 ) -> str:
@@ -237,14 +248,11 @@ def markers_yaml(
     `header` is a comment for the top, and `comments` go above the markers that they name.
     """
     entries = "".join(
-        _comment((comments or {}).get(name, ""))
-        + yaml.dump(
-            {name: keys}, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=sys.maxsize
-        )
+        yaml_comment((comments or {}).get(name, "")) + yaml_text({name: keys})
         for name, keys in _own_definitions(markers).items()
     )
     body = "\n" + textwrap.indent(entries, "  ") if entries else " {}\n"
-    return f"{_comment(header)}version: {VERSION}\nmarkers:{body}"
+    return f"{yaml_comment(header)}version: {VERSION}\nmarkers:{body}"
 
 
 def _own_definitions(markers: Iterable[Marker]) -> dict[str, dict[str, Any]]:
@@ -278,7 +286,7 @@ def _one_or_list(texts: Sequence[str]) -> str | list[str]:
     return texts[0] if len(texts) == 1 else list(texts)
 
 
-def _comment(text: str) -> str:
+def yaml_comment(text: str) -> str:
     """A comment may quote a model, so any character that could end its line is replaced."""
     lines = ("".join(c if c.isprintable() else " " for c in line) for line in text.splitlines())
     return "".join(f"# {line}".rstrip() + "\n" for line in lines)

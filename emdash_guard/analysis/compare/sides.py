@@ -86,9 +86,7 @@ class ModelSource:
         self._backend = open_backend(settings)
         self._cache = generation.cache
         self._name = Path(settings.model)
-        checkpoint = find_checkpoint(settings.model, trust_remote_code=settings.trust_remote_code)
-        chats = _has_chat_template(checkpoint.tokenizer)
-        formats: Sequence[Format] = ("chat", "raw") if chats else ("raw",)
+        formats: Sequence[Format] = ("chat", "raw") if has_chat_template(settings) else ("raw",)
         asked = [request for form in formats for request in _requests(generation, form)]
         if not asked:
             raise InputError(
@@ -134,8 +132,9 @@ def _requests(generation: Generation, form: Format) -> Iterator[tuple[Request, d
         yield from ((replace(request, sample=n), labels) for n in range(generation.samples))
 
 
-def _has_chat_template(folder: Path) -> bool:
-    """Read from the files, so that a cached comparison need not import transformers."""
+def has_chat_template(settings: BackendSettings) -> bool:
+    """Read from the files, so that a cached run need not import transformers."""
+    folder = find_checkpoint(settings.model, trust_remote_code=settings.trust_remote_code).tokenizer
     if (folder / "chat_template.jinja").is_file():
         return True
     config = folder / "tokenizer_config.json"
