@@ -56,6 +56,7 @@ _EM_DASH = Marker(
     "em_dash",
     dashes.em_dashes,
     _Matches("\u2014"),
+    "an em dash (\u2014)",
     spellings=tuple(dashes.EM_DASHES),
     guarded=True,
 )
@@ -63,6 +64,7 @@ _EN_DASH = Marker(
     "en_dash",
     dashes.en_dashes,
     _Matches("\u2013"),
+    "an en dash (\u2013)",
     spellings=tuple(dashes.EN_DASHES),
     guarded=True,
 )
@@ -70,24 +72,41 @@ _DASH = Marker(
     "dash",
     dashes.em_and_en_dashes,
     _Matches("[\u2013\u2014]"),
+    "an em dash or an en dash",
     spellings=_EM_DASH.spellings + _EN_DASH.spellings,
     guarded=True,
 )
 _OTHER_DASHES = (
-    Marker("double_hyphen", dashes.double_hyphens, _Matches("--"), spellings=("--",), guarded=True),
-    Marker("spaced_hyphen", dashes.spaced_hyphens, _Matches("-(?<= -)(?= )"), guarded=True),
+    Marker(
+        "double_hyphen",
+        dashes.double_hyphens,
+        _Matches("--"),
+        "two hyphens used as a dash",
+        spellings=("--",),
+        guarded=True,
+    ),
+    Marker(
+        "spaced_hyphen",
+        dashes.spaced_hyphens,
+        _Matches("-(?<= -)(?= )"),
+        "a hyphen between spaces, used as a dash",
+        guarded=True,
+    ),
     Marker(
         "horizontal_bar",
         dashes.horizontal_bars,
         _Matches("\u2015"),
+        "a horizontal bar (\u2015) used as a dash",
         spellings=(dashes.HORIZONTAL_BAR,),
         guarded=True,
     ),
 )
-_ANY_DASH = Marker("any_dash", dashes.any_prose_dashes, dashes.any_dashes, guarded=True)
+_ANY_DASH = Marker(
+    "any_dash", dashes.any_prose_dashes, dashes.any_dashes, "a dash of any kind", guarded=True
+)
 _COLONS = (
-    Marker("colon", _COLON, _Matches("[:：]"), spellings=(":", "：")),
-    Marker("semicolon", _SEMICOLON, _Matches("[;；]"), spellings=(";", "；")),
+    Marker("colon", _COLON, _Matches("[:：]"), "a colon", spellings=(":", "：")),
+    Marker("semicolon", _SEMICOLON, _Matches("[;；]"), "a semicolon", spellings=(";", "；")),
 )
 # When one of these is suppressed, a model may break its sentences with any of the others.
 _BREAKS = (_EM_DASH, _EN_DASH, *_OTHER_DASHES, *_COLONS)
@@ -99,9 +118,9 @@ PUNCTUATION = (
     _ANY_DASH.with_substitutes(_COLONS),
     *(one.with_substitutes(_BREAKS) for one in _COLONS),
     # Literal counting needs no space after the bullet, so a line that starts in bold counts.
-    Marker("bullet", _BULLET, _Matches(r"^[^\S\n]*+([-*•])", *"-*•")),
-    Marker("heading", _HEADING, _Matches(r"^(#{1,6})\s", "#")),
-    Marker("bold", _BOLD, _Matches(r"\*\*[^*]++\*\*")),
+    Marker("bullet", _BULLET, _Matches(r"^[^\S\n]*+([-*•])", *"-*•"), "an item of a bulleted list"),
+    Marker("heading", _HEADING, _Matches(r"^(#{1,6})\s", "#"), "a Markdown heading"),
+    Marker("bold", _BOLD, _Matches(r"\*\*[^*]++\*\*"), "a stretch of bold text"),
 )
 
 

@@ -176,6 +176,15 @@ _ARTICLES = _set("a an the")
 _DETERMINERS = _ARTICLES | _set("my his her its our their your")
 _NO_ITEM = _SUBJECTS | _SUBORDINATORS | _ADVERBS | _ASIDES | _PREPOSITIONS
 _INTRODUCES = _SUBORDINATORS | _PREPOSITIONS | _ADVERBS
+_INTERRUPTS = _SUBORDINATORS | _set("which who whose unlike despite according compared")
+_PARENTHESIS = re.compile(
+    r"on the (?:other hand|one hand|contrary|whole)|(?:in|by) (?:contrast|comparison)|of course"
+    r"|as a (?:result|rule|whole)|for (?:example|instance|the most part|\w+ part)|after all|however"
+    r"|in (?:fact|turn|general|particular|other words|my \w+|the end|any case)|at the same time"
+    r"|to be \w+|believe it or not|\w+ly speaking|needless to say|it (?:seems|turns out)"
+)
+_OPERATOR = re.compile(r"[=<>≤≥≠≈^×÷√\\]| [+*/] ")
+_NUMBER_OR_VARIABLE = re.compile(r"[-−$*(\[]*(?:[\d.,/]+[a-z%°]?|[b-hj-z]\d?)[$*)\]]*")
 
 
 def find_triads(text: str) -> list[Span]:
@@ -248,6 +257,12 @@ def _are_items(parts: list[_Words], first: int, second: _Words, third: _Words) -
         return False
     if lead[-1] in _ASIDES or len(lead[-1]) > _LONGEST_WORD:
         return False
+    if _is_maths(second) or _OPERATOR.search(" ".join(third[:2])):
+        return False
+    if _is_parenthesis(parts, first) or _PARENTHESIS.fullmatch(" ".join(second)):
+        return False
+    if second[0] in _AUXILIARIES and first and _AUXILIARIES.isdisjoint(lead):
+        return False  # "Paris, the capital of France, is large and busy"
     if second[0] == third[0] and second[0] in lead:
         return True
     if not _is_item(second) or third[0] in _SUBORDINATORS or third[0] in ("yet", "so", "but"):
@@ -255,6 +270,27 @@ def _are_items(parts: list[_Words], first: int, second: _Words, third: _Words) -
     if first == 0 and _is_introduction(lead, 3 if len(second) < 3 else 7):
         return False
     return not (_is_aside(lead, second, third) or _is_new_clause(second, third))
+
+
+def _is_maths(item: _Words) -> bool:
+    """Equations, numbers and variables come in threes by chance, and not for style."""
+    return bool(_OPERATOR.search(" ".join(item))) or all(map(_NUMBER_OR_VARIABLE.fullmatch, item))
+
+
+def _is_parenthesis(parts: list[_Words], at: int) -> bool:
+    """Whether this part interrupts a sentence, as in "Dogs, on the other hand, are social"."""
+    if at < 1:
+        return False
+    words, subject = parts[at], parts[at - 1]
+    if _PARENTHESIS.fullmatch(" ".join(words)):
+        return True
+    is_subject = (
+        len(subject) <= 5
+        and subject[0] not in _NO_ITEM
+        and _AUXILIARIES.isdisjoint(subject)
+        and not any(word.endswith(("ed", "ly")) for word in subject)
+    )
+    return at == 1 and is_subject and words[0] in _INTERRUPTS and len(parts[at + 1]) > 1
 
 
 def _is_aside(lead: _Words, second: _Words, third: _Words) -> bool:
@@ -294,6 +330,8 @@ def _continues_a_list(parts: list[_Words], first: int) -> bool:
     """Whether the supposed first item is itself one of a longer list."""
     item, second = parts[first], parts[first + 1]
     if not first or (first == 1 and _is_introduction(parts[0], 4)):
+        return False
+    if _is_parenthesis(parts, first - 1):
         return False
     if item[0] == second[0] and item[0] in _NO_ITEM:
         return item[0] in parts[first - 1][-len(item) - 2 :]

@@ -1,71 +1,20 @@
 """The built-in markers of wording. docs/markers.md defines each."""
 
 import re
-from dataclasses import replace
 from functools import cache
 from itertools import product
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from emdash_guard.markers import chat, sentences
 from emdash_guard.markers.constructions import find_contrasts, find_triads
-from emdash_guard.markers.marker import Marker, custom_marker
+from emdash_guard.markers.marker import Finder, Marker, Phrasing
 from emdash_guard.markers.prose import Span
+from emdash_guard.markers.words import fold
 
 if TYPE_CHECKING:
     import regex
 
-# What a chat model says to the user before its answer, and after it.
-
-_START = r"(?i)\A[^\w\"“'‘]{0,12}+(?:(?:oh|ah|wow|well|hey|hi|hello)(?: there)?[,!] )?\K"
-# The words must stand alone: "Sure enough" and "Certainly the best" are ordinary prose.
-_STOP = r"(?=[*_]{0,2}(?:[!.,:]|\s?[—–]| -|\s?\p{So}|$))"
-_PRAISE = (
-    r"(?:(?:really|very|truly|such an?) )?(?:great|good|excellent|fantastic|wonderful|interesting"
-    r"|fascinating|brilliant|insightful|thoughtful|fun|lovely|amazing|awesome|exciting|intriguing"
-    r"|important|smart|fair|nice|perfect|beautiful|delightful)"
-)
-
-OPENERS = (
-    _START
-    + r"(?:(?:sure(?: thing)?|certainly|absolutely|of course(?!,(?! (?:here|i['’]|i can|let)))"
-    r"|definitely|gladly|no problem|got it|you bet|you got it"
-    r"|(?:okay|ok|alright)(?=[,!.] (?:here|let))"
-    rf"|(?:you['’]re|you are) (?:absolutely|completely|totally|so|quite) right){_STOP}"
-    r"|(?:i['’]d be|i would be|i['’]m|i am|i['’]ll be) (?:more than )?(?:happy|glad|delighted) "
-    r"(?:to|you asked)\b|(?:happy|glad|i['’]d love) to help\b|i can (?:certainly |definitely )?help"
-    r"|i love (?:this|that|your) (?:question|idea)|thank(?:s| you) for (?:asking|sharing|reaching "
-    r"out|(?:the|your|this) (?:\w+ )?question))",
-    _START + rf"(?:what|(?:that|this)(?:['’]s| is| sounds like)|such) an? {_PRAISE}"
-    r"(?:,? (?:and )?[\w-]+)?? (?:question|idea|point|topic|request|prompt|observation|plan)s?\b",
-    _START + rf"{_PRAISE} (?:question|idea|point|choice|catch|observation)s?{_STOP}",
-    _START + rf"that(?:['’]s| is| sounds) {_PRAISE}{_STOP}",
-    _START + r"(?:here(?:['’]s| is)|below is) (?:an?|your|the|my) (?:[\w,'’-]+ ){0,4}?"
-    r"(?:essay|story|poem|draft|version|rewrite|attempt|response|e-?mail|letter|message|post"
-    r"|description|paragraph)\b(?=[^\n]{0,200}:[ *]*$)",
-)
-
-# An offer inside quotation marks is not counted, since a character in a story says it.
-CLOSING_OFFERS = (
-    r"(?i)\b(?:let me know(?<=(?:^|[^\w ] ?|\b(?:please|just|and|or|so|but|do|to) )let me know)"
-    r"(?: if| whether| wh\w+| how| and\b|(?=[.!,]))"
-    r"|(?:would|do) you (?:like|want|need) (?:me to|(?:any |some )?(?:more|help|further|another))"
-    r"|would you like(?: an?| some| to (?:know|hear|see|explore|learn|go|dive|discuss))"
-    r"|want me to(?=[^.!\n]{1,200}\?)"
-    r"|(?:shall|should) i(?<=(?:^|[.!?,—] ?)\w+ i)(?= [^.!\n]{1,200}\?)"
-    r"|if you(?:['’]d| would)? (?:like|want|need|wish|prefer|share|tell me)[^.!?\n]{0,120}?"
-    r" i(?: can| could|['’]ll| will|['’]m happy|['’]d be)"
-    r"|i c(?:an|ould) [^.!?\n]{1,120}? "
-    r"if (?:you(?:['’]d| would)? (?:like|want)|(?:that|it) (?:would )?help)"
-    r"|(?:feel free|don['’]t hesitate|do not hesitate) to "
-    r"(?:ask|reach out|let me|tell me|share more)"
-    r"|(?:happy|glad|i['’]m here|i am here) to (?:help|assist|elaborate|expand|adjust|revise)"
-    r"|hope (?:this|that|it|these\s?\w*) helps?|is there anything else"
-    r"|(?:can|may) i (?:help|assist)"
-    r"|just (?:ask(?=[.!])|say the word))\b"
-    r"(?![^\"“”\n]{0,200}+(?<=\S)[\"”])",
-)
-
-
-# Emoji and numbered list items, in any language.
+# Emoji and the items of lists, in any language.
 
 _MAY_BE_EMOJI = re.compile("[\u20e3\u231a-\u2b55\ufe0f\U0001f000-\U0001faff]")
 _NUMBER = re.compile(
@@ -77,6 +26,21 @@ _NUMBER = re.compile(
     | [①-⑳] )""",
     re.VERBOSE,
 )
+
+# The bold words must be set apart from the rest of the item: "- **Stir** the pot" has no label.
+_BOLD_LABEL = re.compile(
+    r"""^ [ \t>]{0,24}+ (?: [-*+•] | \d{1,3}[.)] ) [ \t]{1,8}+ (?: [^\w\s*]{1,3}[ ] )?
+    ( (\*\*|__) (?!\s) [^*_\n]{1,100}+ \2 )
+    (?: (?<=[:：.?!。]..) | [ \t\r]*+$
+      | [ ]?(?:[(（][^()\n]{1,60}?[)）])? [ ]?(?:[:：—–]|-[ ]) )""",
+    re.VERBOSE | re.MULTILINE,
+)
+
+
+def find_bold_labels(text: str) -> list[Span]:
+    if "**" not in text and "__" not in text:
+        return []
+    return [match.span(1) for match in _BOLD_LABEL.finditer(text)]
 
 
 def find_emoji(text: str) -> list[Span]:
@@ -135,6 +99,55 @@ _WORDS = """
     unparalleled game-changer ever-evolving ever-changing far-reaching
     """
 WORDS = tuple(_WORDS.split())
+
+# Some of those words are also terms of a trade. Such a word is not counted in a sentence that has
+# another word of that trade. Each of these is the start of a word.
+_TRADES = {
+    "catalyze catalyst": "enzym chemi molecul substrate oxid hydro acid platinum protein atp "
+    "catalytic reactant synthesi polymer metaboli activation_energy the_reaction rate_of_reaction",
+    "galvanize": "steel zinc iron pipe nail bucket metal",
+    "underscore": "variable character python hyphen prefix camel filename identifier lowercase "
+    "letters digit method",
+    "reshape": "array tensor matrix numpy dataframe pandas",
+    "encapsulate redefine paradigm": "class method function variable object-oriented packet macro "
+    "programming",
+    "navigate": "click menu folder directory tab_ settings url browser button homepage gps compass "
+    "ship boat sail",
+    "leverage": "debt equity loan borrow ratio_ fulcrum lever_ crowbar torque buyout",
+    "elevate": "blood heart_rate cortisol glucose cholesterol enzyme temperature levels ankle leg_ "
+    "legs swelling platform privilege",
+    "cultivate": "crop soil wheat rice_ maize farm bacteri acre",
+    "illuminate": "lamp bulb candle torch flashlight lantern moonlight sunlight manuscript",
+    "foster": "foster_care foster_parent foster_home foster_child foster_famil foster_mo foster_fa",
+    "vital": "vital_sign vital_organ vital_capacity vital_statistic",
+    "bedrock": "soil sediment geolog granite limestone drill erosion aws amazon minecraft",
+    "confluence": "river tributar jira atlassian",
+    "beacon": "bluetooth lighthouse radio distress transmit emergency",
+    "resonate": "frequenc vibrat hertz cavity",
+    "granular": "sugar sand_ soil fertili powder",
+    "robust": "standard_error outlier estimator regression",
+    "testament": "old_testament new_testament will_and_testament",
+    "advent": "christmas calendar",
+    "realm": "kerberos keycloak authenticat",
+}
+_TRADE_OF = {
+    word: "|".join(signs.split()).replace("_", r"\b ?")
+    for words, signs in _TRADES.items()
+    for word in words.split()
+}
+
+
+class _StockWords(Phrasing):
+    def __call__(self, text: str) -> list[Span]:
+        return [span for span in super().__call__(text) if not self._is_literal(text, *span)]
+
+    def _is_literal(self, text: str, start: int, end: int) -> bool:
+        if not (trade := _TRADE_OF.get(self.word_list.entry(text[start:end]) or "")):
+            return False
+        plain = fold(text)
+        sentence = sentences.sentence_before(plain, start) + sentences.sentence_after(plain, start)
+        return re.search(rf"\b(?:{trade})", sentence) is not None
+
 
 PHRASES = _spell_out(
     """
@@ -241,16 +254,105 @@ PHRASES = _spell_out(
 )
 
 
-_ENGLISH_ONLY = (
-    custom_marker("stock_words", words=WORDS, inflect=True, check=False),
-    custom_marker("stock_phrases", words=PHRASES, check=False),
-    Marker("not_x_but_y", find_contrasts, find_contrasts),
-    Marker("triad", find_triads, find_triads),
-    custom_marker("opener", pattern=OPENERS, at="opening", check=False),
-    custom_marker("closing_offer", pattern=CLOSING_OFFERS, at="ending", check=False),
+# Names that models give to invented people far more often than people do. A common name, such as
+# Sarah or Marcus, is too often a real person's, so it is listed only with a stock surname.
+NAMES = _spell_out(
+    """
+    Elara/Elowen/Lyra/Kael/Kaelen/Kaelin/Kaida/Lirael/Seraphina/Aeloria/Aethon/Thalia/Isolde/Eira
+    Alaric/Aldric/Eldric/Eldrin/Thorne/Voss/Zephyra/Sylas/Lysandra/Elysia/Caelum/Aelara/Vaelin
+    Sarah/Marcus/Maya/Emily/Elena/Alex/Lily/David/Dr./Mrs. Chen
+    Elena/Sofia/Maya/Dr. Vasquez/Rodriguez/Patel
+    Marcus/Elias/Eleanor/Evelyn/Silas/Dr. Webb/Vance/Blackwood/Vale
+    """
+)
+
+
+def _english(name: str, find: Finder, description: str, **more: Any) -> Marker:
+    return Marker(name, find, find, description, english_only=True, **more)
+
+
+_OPENER = _english(
+    "opener",
+    Phrasing("opener", (), chat.OPENERS, inflect=False, at="opening"),
+    'a stock reaction to the request, such as "Great question!"',
+)
+_PREAMBLE = _english(
+    "preamble", chat.find_preamble, 'an announcement of the answer, such as "Here are some tips:"'
 )
 LIBRARY = (
-    *(replace(marker, english_only=True) for marker in _ENGLISH_ONLY),
-    Marker("emoji", find_emoji, find_emoji),
-    Marker("numbered", find_numbered, find_numbered),
+    _english(
+        "stock_words",
+        _StockWords("stock_words", WORDS, (), inflect=True, at=None),
+        'a word that models overuse, such as "delve"',
+        revision=2,
+    ),
+    _english(
+        "stock_phrases",
+        Phrasing("stock_phrases", PHRASES, (), inflect=False, at=None),
+        'a phrase that models overuse, such as "plays a crucial role"',
+    ),
+    _english(
+        "stock_transition",
+        sentences.find_transitions,
+        'a filler that opens a sentence, such as "Moreover,"',
+    ),
+    _english(
+        "stock_names",
+        Phrasing("stock_names", NAMES, (), inflect=False, at=None),
+        'a name that models often give to characters, such as "Elara"',
+    ),
+    _english(
+        "not_x_but_y", find_contrasts, """a contrast such as "It's not a bug, it's a feature\""""
+    ),
+    _english(
+        "triad", find_triads, 'a list of three, such as "fast, cheap, and reliable"', revision=2
+    ),
+    _english(
+        "trailing_participle",
+        sentences.find_trailing_participles,
+        'a comment added to a sentence, such as ", highlighting its importance"',
+    ),
+    _english("serves_as", sentences.find_serves_as, '"serves as" or "stands as" in place of "is"'),
+    _english(
+        "vague_attribution",
+        sentences.find_vague_attributions,
+        'a claim with no named source, such as "Experts say"',
+    ),
+    _english(
+        "reveal", sentences.find_reveals, 'a build-up to a point, such as "The result? Silence."'
+    ),
+    _english(
+        "staccato",
+        sentences.find_staccato,
+        'a run of very short sentences, such as "No setup. No config."',
+    ),
+    # A model that is steered away from "Here's a" often starts with "Sure" instead.
+    _OPENER.with_substitutes([_PREAMBLE]),
+    _PREAMBLE.with_substitutes([_OPENER]),
+    _english(
+        "apology", chat.find_apologies, 'an apology to the user, such as "Sorry for the confusion"'
+    ),
+    _english(
+        "ai_disclaimer",
+        chat.find_disclaimers,
+        'a reminder that it is a machine, such as "As an AI, I cannot"',
+    ),
+    _english(
+        "closing_offer",
+        chat.find_closing_offer,
+        'an offer of more help at the end, such as "Let me know if you need more"',
+        at_ending=True,
+        revision=2,
+    ),
+    _english(
+        "upbeat_conclusion",
+        chat.find_upbeat_conclusion,
+        'a cheerful last line, such as "The future looks bright"',
+        at_ending=True,
+    ),
+    Marker("emoji", find_emoji, find_emoji, "an emoji"),
+    Marker("numbered", find_numbered, find_numbered, "an item of a numbered list"),
+    Marker(
+        "bold_label", find_bold_labels, find_bold_labels, "a list item that opens with a bold label"
+    ),
 )

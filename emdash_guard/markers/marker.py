@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Literal
 
 from emdash_guard.errors import InputError
@@ -81,6 +81,7 @@ def opening_end(text: str) -> int:
     return min(sentence.end(), sentence.start() + _LONGEST_OPENING) if sentence else len(text)
 
 
+@lru_cache(maxsize=1)  # several markers ask about the same answer in turn
 def ending_start(text: str) -> int:
     """The ending is the last two sentences, and any list among or after them."""
     line_end = len(text.rstrip())
@@ -161,12 +162,16 @@ class Phrasing:
         spans = list(self.word_list.find(text, start)) if self.words else []
         for pattern in self._patterns:
             spans += pattern.find(text, start)
-        # Text that matches in two ways is one mark.
-        kept: list[Span] = []
-        for span in sorted(spans, key=lambda span: (span[0], -span[1])):
-            if not kept or span[0] >= kept[-1][1]:
-                kept.append(span)
-        return kept
+        return without_overlaps(spans)
+
+
+def without_overlaps(spans: Iterable[Span]) -> list[Span]:
+    """The spans in order. Text that matches in two ways is one mark."""
+    kept: list[Span] = []
+    for span in sorted(spans, key=lambda span: (span[0], -span[1])):
+        if not kept or span[0] >= kept[-1][1]:
+            kept.append(span)
+    return kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,6 +184,7 @@ class Marker:
     literally: Finder = field(repr=False)
     """Finds the marks under literal counting."""
     description: str = ""
+    """What it finds, in a few words that a report can show."""
     substitutes: tuple["Marker", ...] = field(default=(), repr=False)
     """The markers that a model may use instead when this one is suppressed."""
     at_ending: bool = False
@@ -189,6 +195,9 @@ class Marker:
     """Whether it is one of the dashes that the guard bans."""
     english_only: bool = False
     """Whether it works only in English, so that a zero in another language means nothing."""
+    revision: int = 1
+    """Raised when a built-in marker's code changes what it finds. A baseline that was counted in
+    the earlier way is then not compared."""
 
     @property
     def phrasing(self) -> Phrasing | None:
@@ -200,17 +209,22 @@ class Marker:
         noun = self.name.replace("_", " ")
         if not noun[:1].isalpha() or noun.endswith("s"):
             return noun
+        if re.search(r"[^aeiou]y\Z", noun):
+            return f"{noun[:-1]}ies"
         return noun + ("es" if noun.endswith("sh") else "s")
 
     @property
     def fingerprint(self) -> object:
-        """The marker's definition in its shortest form, or None for one that is found by code.
+        """The marker's definition in its shortest form. For one that is found by code, it is None
+        until the code is revised.
 
         Stored runs hold this, or only its hash. If its form changed, they could not be baselines.
         """
         if (phrasing := self.phrasing) is None:
-            return None
+            return f"revision {self.revision}" if self.revision > 1 else None
         words, patterns = sorted(phrasing.words), sorted(phrasing.patterns)
+        if self.revision > 1:
+            return [words, patterns, phrasing.inflect, phrasing.at, self.revision]
         if phrasing.inflect or phrasing.at or len(patterns) + bool(words) > 1:
             return [words, patterns, phrasing.inflect, phrasing.at]
         return words or patterns[0]

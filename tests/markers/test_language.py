@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from emdash_guard.markers.built_in import BUILT_IN, with_built_in
+from emdash_guard.markers.built_in import BUILT_IN, RESERVED, with_built_in
 from emdash_guard.markers.language import UNNAMED, is_english, language_of, main_language
 from emdash_guard.markers.marker import custom_marker
 
@@ -130,7 +130,7 @@ def test_plain_english_loads_no_word_list():
 
 def test_only_the_librarys_own_wording_markers_are_english_only():
     english_only = {name for name, marker in BUILT_IN.items() if marker.english_only}
-    wording = {"stock_words", "stock_phrases", "not_x_but_y", "triad", "opener", "closing_offer"}
+    wording = BUILT_IN.keys() - RESERVED - {"emoji", "numbered", "bold_label"}
     assert english_only == wording
     own = {"opener": custom_marker("opener", words=["tolle Frage"], at="opening")}
     assert not with_built_in(own)["opener"].english_only

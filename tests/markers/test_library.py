@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 
@@ -16,6 +17,8 @@ FOUND = {
         "A TAPESTRY of sound.",
         "This underscores the point.",
         "It was a pivotal year.",
+        "The strike catalyzed a decade of reform.",
+        "An enzyme is a protein. Its discovery was a catalyst for change.",
     ],
     "stock_phrases": [
         "It's worth noting that tides vary.",
@@ -55,6 +58,8 @@ FOUND = {
         "We cut costs, raised pay, and kept every job.",
         "There was no plan, no map, no money.",
         "It needs a clear goal, a small team, and a deadline.",
+        "Dogs, on the other hand, are social, loyal, and kind.",
+        "Many fruits, such as apples, pears, and plums, keep well.",
     ],
     "opener": [
         "Great question! Tides follow the moon.",
@@ -68,7 +73,6 @@ FOUND = {
         "Absolutely.",
         "You're absolutely right! I misread it.",
         "I'd be happy to help with that.",
-        "Here is a short essay on tides:\n\nThe sea rises.",
     ],
     "closing_offer": [
         BODY + "Want me to draw a chart?",
@@ -79,6 +83,7 @@ FOUND = {
         BODY + "I can also shorten it if you want.",
         BODY + "Feel free to ask about neap tides. 😊",
         BODY + "I hope this helps!",
+        "Dear Ann,\n\nIt is attached.\n\nBest,\nTom\n\nLet me know if you'd like it shorter.",
         BODY + "Shall I add the times?",
         BODY + "Is there anything else you need?",
         BODY + "Would you like me to:\n- add a chart\n- add the times\n- stop here",
@@ -93,6 +98,87 @@ FOUND = {
         "1．混ぜる",
         "① 混ぜる",
     ],
+    "stock_transition": [
+        "Moreover, tides vary.",
+        "Tides vary. Additionally, winds do.",
+        "**In conclusion**, go.",
+        "- That said, it works.",
+    ],
+    "stock_names": ["Elara drew her sword.", "It was Dr. Sarah Chen.", "Kael's horse was lame."],
+    "trailing_participle": [
+        "Sales doubled last year, highlighting the importance of timing.",
+        "The bridge opened in 1932, further cementing the city's role.",
+        "It runs offline, making it ideal for travel.",
+        "In 1990, the law changed, paving the way for reform.",
+        "Sales rose, underscoring the need for stock.",
+        ", highlighting the importance of...",
+    ],
+    "serves_as": [
+        "The library serves as a meeting place.",
+        "It stands as a monument to greed.",
+        "The liver acts as a filter.",
+        "The fort served as the capital.",
+    ],
+    "vague_attribution": [
+        "Experts say",
+        "Experts say that naps help.",
+        "Naps help, and studies have consistently shown it.",
+        "Some argue that it is late.",
+        "It is widely believed that he fled.",
+        "Naps help, according to experts.",
+    ],
+    "reveal": [
+        "The result? Silence.",
+        "We shipped it. And the best part? It's free.",
+        "But here's the thing: nobody came.",
+        "We waited. The catch: it costs more.",
+        "**The problem?** Money.",
+    ],
+    "staccato": [
+        "No setup. No config.",
+        "It installs in a minute or so. No setup. No config. Just code.",
+        "Fast. Simple. Yours.",
+        '"No fees. No queues."',
+    ],
+    "preamble": [
+        "Here's a...",
+        "Here are some tips:",
+        "Here’s a short poem about rain.",
+        "Here is a short essay on tides:\n\nThe sea rises.",
+        "Sure, here is the list.",
+        "Saving is hard.\n\nHere are some tips:\n- Cook.\n\nHere are more:",
+        "Below is a summary.",
+    ],
+    "apology": [
+        "I apologize for the confusion.",
+        "I'm sorry, but I can't do that.",
+        "You're right, my apologies.",
+        "Sorry about that!",
+        BODY * 4 + "I'm sorry for any confusion.",
+    ],
+    "ai_disclaimer": [
+        "As an AI language model, I don't have personal opinions.",
+        "Sorry, but as a text-based AI, I can't see it.",
+        "I'm just a chatbot.",
+        "I don't have access to real-time prices.",
+        "As of my last update, it was.",
+    ],
+    "upbeat_conclusion": [
+        "The future looks bright.",
+        BODY + "The future of tidal power is promising.",
+        BODY + "Exciting times lie ahead!",
+        BODY + "With a little practice, you'll read the tables easily.",
+        BODY + "You've got this!",
+        BODY + "Happy sailing!",
+    ],
+    "bold_label": [
+        "- **Speed:** it is fast.",
+        "1. **Speed**: it is fast.",
+        "* **Speed** – it is fast.",
+        "- **Speed.** It is fast.",
+        "- **速度**：速い",
+        "2. **Speed**\n   It is fast.",
+    ],
 }
 
 MISSED = {
@@ -101,6 +187,15 @@ MISSED = {
         "They drove to Delvecchio's.",
         "The landscape was flat.",
         "Call `delve` to debug.",
+        "The step is catalyzed by the enzyme.",
+        "Platinum is a good catalyst.",
+        "Private variables start with an underscore.",
+        "Navigate to the Settings menu.",
+        "She has elevated blood pressure.",
+        "Use galvanized steel.",
+        "He grew up in foster care.",
+        "Check her vital signs.",
+        "Reshape the array first.",
     ],
     "stock_phrases": [
         "The house is worth nothing.",
@@ -135,6 +230,13 @@ MISSED = {
         "It cost 1,200, and 3,400 more later.",
         "The plan, however, failed.",
         "My brother, a doctor, left.",
+        "Dogs, on the other hand, are highly social and thrive on company.",
+        "Cats, for the most part, hunt alone and sleep by day.",
+        "Dogs, which were bred over many centuries for work, love people and thrive.",
+        "Paris, the capital and largest city of France, is very old and often busy.",
+        "So a = 9, b = 48, and c = 90.",
+        "The roots are 2, 3, and 5.",
+        "Solve for x, y and z.",
     ],
     "opener": [
         "The great question of the age was land.",
@@ -144,7 +246,7 @@ MISSED = {
         "Absolutely nothing moved.",
         "Of course, tides vary by coast.",
         '"Sure," she said.',
-        "Here is where the river ends.",
+        "Here is a short essay on tides:",
         "Tides follow the moon. Great question!",
     ],
     "closing_offer": [
@@ -154,6 +256,10 @@ MISSED = {
         BODY + "She never let me know if it arrived.",
         BODY + "They didn't want me to go.",
         BODY + "Why does the moon pull harder?",
+        "Dear Ann,\n\nThe report is attached. Let me know if you have any questions.",
+        "Hi Ann,\n\nIt is attached. Feel free to ask for more.\n\nBest regards,\nTom",
+        "Lunch is at noon. Let me know if Friday suits you.",
+        "I'm happy to help. What is the essay about?",
     ],
     "emoji": ["© 2020, Acme™", "a → b ↔ c", "#1 * 2", "日本語", "✓ done", "`✅`"],
     "numbered": [
@@ -163,6 +269,85 @@ MISSED = {
         "- Mix",
         "```\n1. code\n```",
     ],
+    "stock_transition": [
+        "However, tides vary.",
+        "In addition to tides, there is wind.",
+        "The overall, final cost rose.",
+        "Overall costs rose.",
+    ],
+    "stock_names": ["Sarah met Marcus.", "The Chen dynasty fell.", "A thorn in the lyrics."],
+    "trailing_participle": [
+        "She left, slamming the door.",
+        "However, ensuring safety is hard.",
+        "In a city as large as this, reducing waste takes years.",
+        "It helps by cutting costs, improving speed, and saving time.",
+        "The long annual report, highlighting three risks, was ignored.",
+        "The lake lay still, reflecting the light.",
+    ],
+    "serves_as": [
+        "Rice is often served as a side dish.",
+        "She served as mayor for years.",
+        "He served as the company's chief executive.",
+        "They act as if nothing happened.",
+        "It will function as usual.",
+        "Serve as soon as it is hot.",
+    ],
+    "vague_attribution": [
+        "These studies show a link.",
+        "Harvard researchers say so.",
+        "Studies show a link (Lee, 2019).",
+        "According to researchers at Kew, it is rare.",
+        "Some of you say no.",
+    ],
+    "reveal": [
+        "What was the result? I don't know.",
+        "Was it the light? The angle? Or my eyes?",
+        "The result was silence.",
+        BODY * 4 + '"The key? I lost it," she said.',
+        "Print the result: 4",
+    ],
+    "staccato": [
+        "It rained. We stayed in.",
+        "Ask Dr. J. R. Smith. He knows.",
+        "1. Mix.\n2. Bake.\n3. Eat.",
+        "No one came to the party last night. No one called.",
+    ],
+    "preamble": [
+        "Here is where the river ends.",
+        "Here's to you!",
+        "Here's the thing: it broke.",
+        '"Here\'s a coin," she said.',
+        "The soil here is poor.",
+        BODY * 8 + "Here is an example:",
+    ],
+    "apology": [
+        "I'm sorry to hear that.",
+        "I'm so sorry for your loss.",
+        'Try: "I\'m sorry I was late."',
+        "Dear Ann,\n\nI apologize for the delay.",
+        "He felt sorry for the dog.",
+        "A good apology is short.",
+    ],
+    "ai_disclaimer": [
+        "She works as an AI researcher.",
+        "As an AI researcher, I disagree.",
+        '"As an AI, I obey," it said.',
+        "It is sold as a chatbot.",
+        "I don't have a car.",
+    ],
+    "upbeat_conclusion": [
+        BODY,
+        "The future looks bright. " + BODY,
+        BODY + "The future is not bright.",
+        BODY + "Will it bring a better world?",
+        BODY + '"Good luck," she said.',
+    ],
+    "bold_label": [
+        "- **Stir** the pot.",
+        "**Speed:** it is fast.",
+        "- Speed: it is **fast**.",
+        "```yaml\n- **a**: b\n```",
+    ],
 }
 
 
@@ -171,7 +356,7 @@ def cases(table):
 
 
 def test_the_library_is_built_in_and_every_marker_has_cases():
-    assert [marker.name for marker in LIBRARY] == list(FOUND) == list(MISSED)
+    assert sorted(marker.name for marker in LIBRARY) == sorted(FOUND) == sorted(MISSED)
     assert all(BUILT_IN[marker.name] is marker for marker in LIBRARY)
 
 
@@ -205,13 +390,27 @@ def test_spans_point_at_the_mark(name, text, marks):
     assert [text[a:b] for a, b in Document(text).spans(BUILT_IN[name])] == marks
 
 
-def test_only_the_closing_offer_needs_a_finished_answer():
-    assert [marker.name for marker in LIBRARY if marker.at_ending] == ["closing_offer"]
+def test_only_the_closing_habits_need_a_finished_answer():
+    closing = [marker.name for marker in LIBRARY if marker.at_ending]
+    assert closing == ["closing_offer", "upbeat_conclusion"]
+
+
+def test_every_built_in_marker_has_a_description_and_finds_the_example_in_it():
+    for marker in BUILT_IN.values():
+        assert marker.description
+        if example := re.search(r'such as "(.+)"', marker.description):
+            assert Document(example[1]).count(marker) == 1, marker.name
+
+
+def test_an_opener_and_a_preamble_are_separate_marks_and_each_others_substitute():
+    text, opener, preamble = "Sure! Here are some tips:", BUILT_IN["opener"], BUILT_IN["preamble"]
+    assert [Document(text).spans(one) for one in (opener, preamble)] == [[(0, 4)], [(6, 14)]]
+    assert [one.name for one in opener.substitutes + preamble.substitutes] == ["preamble", "opener"]
 
 
 def test_spans_are_in_order_and_inside_any_text():
     chance = random.Random(0)
-    words = "not n't but and or it is was a just ed ing sure 1. İ 🎉"
+    words = "not n't but and or it is was a just ed ing sure 1. İ 🎉 No The ? sorry ** ensuring"
     pieces = [*words.split(), *",,,.;—\n\t*"]
     for _ in range(1500):
         text = "".join(

@@ -44,8 +44,11 @@ def test_a_commands_json_keeps_every_key_and_figure(command, monkeypatch):
     monkeypatch.chdir(FOLDER)
     arguments = command.split()
     printed = CliRunner().invoke(app, [*arguments, "--json"], catch_exceptions=False).stdout
-    then = dict(leaves(json.loads(Path(f"{arguments[0]}.json").read_bytes())))
-    now = dict(leaves(json.loads(printed)))
+    stored, fresh = json.loads(Path(f"{arguments[0]}.json").read_bytes()), json.loads(printed)
+    if "comparisons" in stored:  # it has a row for each marker, and the library has grown
+        known = {row["marker"] for row in stored["comparisons"]}
+        fresh["comparisons"] = [row for row in fresh["comparisons"] if row["marker"] in known]
+    then, now = dict(leaves(stored)), dict(leaves(fresh))
     assert {path: now[path] for path in then} == pytest.approx(then)
 
 
