@@ -240,8 +240,10 @@ class Runner:
     def _note_marker(self, case: Case) -> None:
         """The run's folder keeps the user's own markers, under names that do not clash."""
         marker = case.marker
+        if marker is BUILT_IN.get(marker.name):
+            return
         if self._markers.get(marker.name, marker).fingerprint != marker.fingerprint:
             marker = replace(marker, name=f"{marker.name} in {case.suite}")
-        if marker.name not in self._markers and marker is not BUILT_IN.get(marker.name):
+        if marker.name not in self._markers:
             self._markers[marker.name] = marker
             self._findings.markers = markers_yaml(self._markers.values())

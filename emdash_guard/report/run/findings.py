@@ -22,6 +22,15 @@ _NAMES = {
     "stock_phrases": ("a stock phrase", "stock phrases"),
     "not_x_but_y": ('"not X, but Y"', 'uses of "not X, but Y"'),
     "opener": ("a stock opening", "stock openings"),
+    "stock_names": ("a stock character name", "stock character names"),
+    "serves_as": ('"serves as" in place of "is"', 'uses of "serves as" in place of "is"'),
+    "reveal": ('a reveal such as "The result? Silence"', 'reveals such as "The result? Silence"'),
+    "staccato": ("a run of very short sentences", "runs of very short sentences"),
+    "preamble": ('a preamble such as "Here is"', 'preambles such as "Here is"'),
+    "apology": ("an apology", "apologies"),
+    "ai_disclaimer": ("an AI disclaimer", "AI disclaimers"),
+    "upbeat_conclusion": ("an upbeat conclusion", "upbeat conclusions"),
+    "bold_label": ("a list item with a bold label", "list items with a bold label"),
     "emoji": ("an emoji", "emoji"),
     "bold": ("bold text", "stretches of bold text"),
     "numbered": ("a numbered list", "numbered items"),
@@ -226,7 +235,8 @@ def _guard_options(failed: list[Result], folder: Path) -> list[tuple[str, object
         if all(sum(group.words.values()) == group.marks for group in result.groups)
         if any(group.words for group in result.groups)
     }
-    own = any(name not in BUILT_IN for name in lists)
+    # A user's own list may have the name of a built-in one.
+    own = any(name not in BUILT_IN or (folder / MARKERS_FILE).is_file() for name in lists)
     return [
         *([("guard", "ban")] if dashes else []),
         *([("markers", folder / MARKERS_FILE)] if own else []),
