@@ -20,7 +20,7 @@ from emdash_guard.measuring.options import (
     Source,
     suits_pairs,
 )
-from emdash_guard.report.blocks import printable
+from emdash_guard.report.blocks import Command, printable
 
 if TYPE_CHECKING:
     from emdash_guard.fitting.from_run import FailedRun
@@ -167,7 +167,7 @@ def mine(
         from emdash_guard.measuring.contrast import MarkChoice
         from emdash_guard.measuring.studied_model import load_studied_model
         from emdash_guard.model.checkpoint import find_checkpoint
-        from emdash_guard.report.circuits import mined_page
+        from emdash_guard.report.evaluation import mined_page
         from emdash_guard.steering.circuit import save_circuit
 
         checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
@@ -195,7 +195,8 @@ def mine(
         circuit, mined = miner.mine(studied, model, MarkChoice(studied, for_dial, contrast))
         save_circuit(circuit, out)
         say(f"Wrote {out}")
-    show(mined_page(circuit, mined, gate.command(model, out) if gate else None))
+    then = Command("To gate the result", gate.command(model, out)) if gate else None
+    show(mined_page(circuit, mined, then))
 
 
 def _markers(
@@ -281,7 +282,7 @@ def evaluate(
         from emdash_guard.harm.evaluate import Evaluator
         from emdash_guard.measuring.studied_model import load_studied_model
         from emdash_guard.model.checkpoint import find_checkpoint
-        from emdash_guard.report.circuits import evaluation_page
+        from emdash_guard.report.evaluation import evaluation_page
         from emdash_guard.steering.circuit import require_steerable
 
         evaluator = Evaluator(generation, prompts, text, samples)

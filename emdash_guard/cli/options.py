@@ -215,20 +215,34 @@ def chosen_markers(
     return list(with_built_in(own | {marker.name: marker for marker in typed}).values())
 
 
-# Showing a command's results in the terminal, as JSON, or as an HTML page.
+# Showing a command's results in the terminal, as JSON, as an HTML page or in Markdown.
+
+
+def _check_report_path(path: Path, suffixes: tuple[str, ...], signature: str) -> None:
+    """This runs before the command, so that a long run does not end with nowhere to write."""
+    from emdash_guard.files import require_own, require_writable
+
+    if not path.parent.is_dir():
+        raise typer.BadParameter("its folder does not exist.")
+    if path.suffix.casefold() not in suffixes:
+        raise typer.BadParameter(f"give a name that ends in {suffixes[0]}.")
+    require_own(path, signature)
+    require_writable(path.parent)
 
 
 def _check_html_path(path: Path | None) -> Path | None:
-    """This runs before the command, so that a long run does not end with nowhere to write."""
-    if path and not path.parent.is_dir():
-        raise typer.BadParameter("its folder does not exist.")
-    if path and path.suffix.casefold() not in (".html", ".htm"):
-        raise typer.BadParameter("give a name that ends in .html.")
-    if path and path.exists():
-        from emdash_guard.files import require_own
+    if path:
         from emdash_guard.report.html import SIGNATURE
 
-        require_own(path, SIGNATURE)
+        _check_report_path(path, (".html", ".htm"), SIGNATURE)
+    return path
+
+
+def _check_markdown_path(path: Path | None) -> Path | None:
+    if path:
+        from emdash_guard.report.markdown import SIGNATURE
+
+        _check_report_path(path, (".md", ".markdown"), SIGNATURE)
     return path
 
 
@@ -243,9 +257,22 @@ HtmlOption = Annotated[
         help="Also write the results, with plots, to this HTML file.",
     ),
 ]
+MarkdownOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--markdown",
+        metavar="FILE",
+        dir_okay=False,
+        writable=True,
+        callback=_check_markdown_path,
+        help="Also write the results to this Markdown file, which fits a pull request.",
+    ),
+]
 
 
-def show(page: "Page", as_json: str | None = None, html: Path | None = None) -> None:
+def show(
+    page: "Page", as_json: str | None = None, html: Path | None = None, markdown: Path | None = None
+) -> None:
     from emdash_guard.report.terminal import print_page
 
     if as_json is None:
@@ -256,3 +283,7 @@ def show(page: "Page", as_json: str | None = None, html: Path | None = None) -> 
         from emdash_guard.report.html import write_page
 
         write_page(html, page)
+    if markdown:
+        from emdash_guard.report.markdown import write_markdown
+
+        write_markdown(markdown, page)

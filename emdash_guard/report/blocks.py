@@ -17,9 +17,11 @@ if TYPE_CHECKING:
     from emdash_guard.stats.intervals import Estimate
 
 _CONTEXT, _MARKS_SHOWN, _PROMPT_SHOWN = 70, 4, 160
+_LONGEST_BAR = 16
 
 Tone = Literal["plain", "good", "bad", "unsure", "muted", "strong"]
 Kind = Literal["bound", "baseline", "reference"]
+Highlight = Literal["", "mark", "change"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,20 @@ class Text:
 
 
 Cell = str | Text
+
+
+@dataclass(frozen=True)
+class Point:
+    """An item of a list. The tone colours its label, or its text if it has no label."""
+
+    label: str
+    text: str
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True)
+class Points:
+    items: Sequence[Point]
 
 
 @dataclass(frozen=True)
@@ -75,6 +91,35 @@ class DotPlot:
     rows: Sequence[Dot | str]
     """A string is a heading for the rows after it."""
     percent: bool = False
+    as_bars: bool = False
+
+
+@dataclass(frozen=True)
+class Bars:
+    """A bar chart in groups. It is the one plot that a terminal and Markdown show too."""
+
+    title: str
+    groups: Sequence[tuple[str, Sequence[Dot]]]
+    """Every group has bars with the same labels, such as "before" and "after"."""
+    percent: bool = False
+
+    def as_plot(self) -> DotPlot:
+        rows: list[Dot | str] = []
+        for name, bars in self.groups:
+            rows += [name, *bars]
+        return DotPlot(self.title, rows, self.percent, as_bars=True)
+
+    def as_table(self) -> Table:
+        most = max(bar.estimate.value for _, bars in self.groups for bar in bars) or 1
+
+        def drawn(bar: Dot) -> Text:
+            length = round(_LONGEST_BAR * bar.estimate.value / most)
+            shape = "█" * length or "▏" * bool(bar.estimate.value)
+            return Text(f"{shape} {bar.text}".lstrip(), bar.tone)
+
+        headings = [self.title, *(bar.label for bar in self.groups[0][1])]
+        rows: list[list[Cell]] = [[name, *map(drawn, bars)] for name, bars in self.groups]
+        return Table(headings, rows, words=len(headings))
 
 
 @dataclass(frozen=True)
@@ -122,19 +167,23 @@ class Passage:
     text: str
     spans: Sequence[tuple[int, int]] = ()
     tone: Tone = "plain"
+    changes: Sequence[tuple[int, int]] = ()
+    """Where it differs from the response beside it. A span is empty where only that has words."""
 
-    def pieces(self) -> Iterator[tuple[str, bool]]:
-        """The text in order, each piece with whether it is a mark."""
+    def pieces(self) -> Iterator[tuple[str, Highlight]]:
+        """The text in order. Plain pieces and highlighted ones alternate, and may be empty."""
+        highlights: list[tuple[int, int, Highlight]] = [(*span, "mark") for span in self.spans]
+        highlights += [(*span, "change") for span in self.changes]
         position = 0
-        for start, end in sorted(self.spans):
+        for start, end, highlight in sorted(highlights):
             if end > position:
-                yield self.text[position:start], False
-                yield self.text[max(start, position) : end], True
+                yield self.text[position:start], ""
+                yield self.text[max(start, position) : end], highlight
                 position = end
-        yield self.text[position:], False
+        yield self.text[position:], ""
 
-    def excerpt(self) -> Iterator[tuple[str, bool]]:
-        """`pieces` on one line: the first few marks, each with the text around it."""
+    def excerpt(self) -> Iterator[tuple[str, Highlight]]:
+        """`pieces` on one line: the first few highlights, each with the text around it."""
         pieces = [(re.sub(r"\s+", " ", text), marked) for text, marked in self.pieces()]
         *shown, (last, _) = pieces[: 2 * _MARKS_SHOWN + 1]
         for number, (text, marked) in enumerate(shown):
@@ -143,7 +192,7 @@ class Passage:
             yield text if number else text.lstrip(), marked
         room = _CONTEXT if shown else 2 * _CONTEXT
         is_cut = len(last) > room or len(pieces) > len(shown) + 1
-        yield _start(last, room).rstrip() + " ..." * is_cut, False
+        yield _start(last, room).rstrip() + " ..." * is_cut, ""
 
     @property
     def brief_prompt(self) -> str:
@@ -166,6 +215,7 @@ class SideBySide:
 
     first: Passage
     second: Passage
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -174,9 +224,12 @@ class Folded:
 
     title: str
     blocks: Sequence[Block]
+    is_open: bool = False
+    """The HTML report has room for these blocks, and shows them with no fold."""
 
 
-Block = Text | Command | Table | DotPlot | LinePlot | Grid | Passage | SideBySide | Folded
+Plot = DotPlot | Bars | LinePlot | Grid
+Block = Text | Points | Command | Table | Plot | Passage | SideBySide | Folded
 
 
 @dataclass(frozen=True)
@@ -196,6 +249,8 @@ class Page:
     sections: Sequence[Section]
     headline: Text | None = None
     facts: dict[str, str] = field(default_factory=dict)
+    lead: Sequence[Block] = ()
+    """What is read with the headline, before any section."""
 
 
 def spread(estimate: Estimate, spec: str = ".2f") -> str:

@@ -1,4 +1,4 @@
-"""Rendering a page in a terminal. Plots are left to the HTML, and what is folded stays shut."""
+"""Rendering a page in a terminal. Most plots are left to the HTML, and folds stay shut."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -10,11 +10,15 @@ from rich.padding import Padding
 from rich.text import Text as Styled
 
 from emdash_guard.report.blocks import (
+    Bars,
     Block,
     Cell,
     Command,
+    Highlight,
     Page,
     Passage,
+    Point,
+    Points,
     SideBySide,
     Table,
     Text,
@@ -30,11 +34,13 @@ _STYLES: dict[Tone, str] = {
     "muted": "dim",
     "strong": "bold",
 }
+_HIGHLIGHTS: dict[Highlight, str] = {"": "", "mark": "reverse", "change": "underline"}
 
 
 def print_page(page: Page, console: Console | None = None) -> None:
     console = console or Console()
-    parts: list[list[RenderableType]] = [[_styled(page.headline)]] if page.headline else []
+    parts: list[list[RenderableType]] = [[_styled(page.headline)]] if page.headline else [[]]
+    parts[0] += [part for block in page.lead for part in _shown(block, console.width)]
     for section in page.sections:
         body = [part for block in section.blocks for part in _shown(block, console.width)]
         if body and not section.is_detail:
@@ -54,6 +60,10 @@ def _shown(block: Block, width: int) -> Iterator[RenderableType]:
     match block:
         case Text():
             yield _styled(block)
+        case Points():
+            yield from map(_point, block.items)
+        case Bars():
+            yield from _shown(block.as_table(), width)
         case Command():
             yield _styled(Text(f"{block.purpose}:", "muted"))
             yield Styled(f"  {printable(block.line)}", "cyan", no_wrap=True)
@@ -67,6 +77,13 @@ def _shown(block: Block, width: int) -> Iterator[RenderableType]:
             yield from _passages([block.first, block.second])
 
 
+def _point(point: Point) -> Styled:
+    if not point.label:
+        return Styled.assemble("- ", _styled(Text(point.text, point.tone)))
+    label = _styled(Text(f"{point.label}: ", point.tone), "bold")
+    return Styled.assemble("- ", label, printable(point.text))
+
+
 def _passages(passages: list[Passage]) -> Iterator[RenderableType]:
     rows = rich_table.Table.grid(padding=(0, 1))
     rows.add_column(style="dim", justify="right")
@@ -74,7 +91,7 @@ def _passages(passages: list[Passage]) -> Iterator[RenderableType]:
     if passages[0].prompt:
         rows.add_row("prompt:", _styled(passages[0].brief_prompt))
     for passage in passages:
-        pieces = ((printable(text), "reverse" * marked) for text, marked in passage.excerpt())
+        pieces = ((printable(text), _HIGHLIGHTS[kind]) for text, kind in passage.excerpt())
         rows.add_row(_styled(f"{passage.title}:"), Styled.assemble(*pieces))
     yield Padding(rows, (0, 0, 0, 2), expand=False)
 

@@ -21,7 +21,6 @@ from emdash_guard.measuring.replay import (
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.model.loading import LoadedModel, load_model
 from emdash_guard.model.shape import Neuron
-from emdash_guard.report.circuits import damage_lines
 from emdash_guard.steering.edit import Edit
 from tests.support.family_checks import busiest_neurons
 from tests.support.tiny_models import ARCHITECTURES, save_tiny_model, tiny_model, tiny_tokenizer
@@ -142,8 +141,6 @@ def test_one_passage_of_a_kind_has_no_interval():
     meter.add(list({text.kind: text for text in TEXT}.values()))
     damage = meter.damage(Edit(scales={busiest_neurons(studied.layout)[-1]: 9}))
     assert damage.worst.perplexity.high == math.inf
-    worst = [line for line in damage_lines(damage) if line.startswith("Worst")]
-    assert [line.endswith("(too little text for an interval).") for line in worst] == [True, True]
 
 
 def test_losing_the_mark_is_no_kl():

@@ -9,7 +9,7 @@ import yaml
 from emdash_guard.gate.run_folder import read_run
 from emdash_guard.harm.outcome import Evaluation
 from emdash_guard.model.layout import Layout
-from emdash_guard.report.circuits import evaluation_page
+from emdash_guard.report.evaluation import evaluation_page
 from emdash_guard.report.html import render_page
 from emdash_guard.steering.circuit import FORMAT, check_readable, load_circuit, save_circuit
 from tests.support.tiny_models import tiny_model

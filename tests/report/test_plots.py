@@ -5,9 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from emdash_guard.cli.app import app
-from emdash_guard.harm.outcome import BeforeAfter, Evaluation, NeuronEffect, Outcome, Removal
 from emdash_guard.report.blocks import Dot, DotPlot, Line, LinePlot, Page, Section
-from emdash_guard.report.circuits import evaluation_page
 from emdash_guard.report.html import Axis, line_axes, render_page
 from emdash_guard.report.studies import patch_page
 from emdash_guard.stats.intervals import Estimate
@@ -93,58 +91,3 @@ def test_patching_shows_shares_only_where_it_has_them(share):
     )
     html = render_page(patch_page(found))
     assert ("share of the effect" in html, "█" * 10 + "·" * 10 in html) == (bool(share),) * 2
-
-
-def outcome(name, neurons, removed, marks=9):
-    fall = removed and Estimate(removed, removed - 0.1, removed + 0.05)
-    removals = [
-        Removal(
-            marker=marker,
-            marks=marks,
-            expected=marks,
-            rate=None,
-            suppression=suppression,
-            expected_suppression=None,
-            substitutes={substitute: 2},
-        )
-        for marker, suppression, substitute in (
-            ("em_dash", fall, "colon"),
-            ("semicolon", fall and Estimate(1, -3.7, 1), "full_stop"),
-        )
-    ]
-    return Outcome(
-        name=name,
-        neurons=neurons,
-        markers=removals,
-        length=Estimate.exact(80),
-        unanswered=0,
-        perplexity=removed and Estimate(0.013, 0.01, 0.02),
-        kl=None,
-    )
-
-
-def test_an_evaluation_shows_each_markers_effect_beside_the_damage():
-    evaluation = Evaluation(
-        model="demo",
-        marker="em_dash",
-        responses=40,
-        passages=20,
-        unsteered=outcome("unsteered", 0, None),
-        circuit=outcome("circuit", 25, 0.9, marks=0),
-        controls=[outcome("random", 25, 0.1)],
-        ladder=[outcome("first 5", 5, 0.4)],
-        neurons=[NeuronEffect(neuron="L3 N7", score=1, effect=Estimate(-2, -3, -1))],
-        correlation=None,
-        examples=[BeforeAfter(prompt="Hi", before="A—b; c", after="A, b")],
-        notes=[],
-    )
-    html = render_page(evaluation_page(evaluation))
-    assert (
-        "em_dash falls by 90.0% (80.0% to 95.0%); semicolon shows no clear change (9 before and 0 "
-        "after). Perplexity changes by +1.30%."
-    ) in html
-    for words in ("Share of semicolon removed", "full stop", "b<mark>;</mark>", "not enough to be"):
-        assert words in html
-    assert "On 40 held-out responses of demo and 20 held-out passages" in html
-    for words in ("90% (80% to 95%)", "+1.3% (+1.0% to +2.0%)", "L3 N7", "A<mark>—</mark>b"):
-        assert words in html

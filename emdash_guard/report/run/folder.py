@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from emdash_guard.backends.base import Backend
 from emdash_guard.config.markers import read_markers
 from emdash_guard.errors import EmdashError, InputError
-from emdash_guard.files import require_own, require_writable, write_file, write_lines, write_report
+from emdash_guard.files import require_own, require_writable, write_file, write_lines
 from emdash_guard.gate.run_folder import (
     KEPT_BASELINE_FILE,
     Run,
@@ -30,8 +30,7 @@ from emdash_guard.records.responses import (
     responses_file,
     run_markers,
 )
-from emdash_guard.report import html
-from emdash_guard.report.markdown import TITLE, render_markdown
+from emdash_guard.report import html, markdown
 from emdash_guard.report.run.page import run_page
 
 _MOST_NAMED = 5
@@ -39,7 +38,7 @@ _EARLIER = "earlier"
 _MARKERS_HEADER = "# The markers of this run."
 _RUN = r'\A\{\s*"format": \d+,\s*"emdash_guard"'
 _SIGNATURES = {
-    "report.md": rf"\A{TITLE}",
+    "report.md": markdown.SIGNATURE,
     "report.html": html.SIGNATURE,
     RESPONSES_FILE: r'\A\{"id": "[0-9a-f]{16}", "prompt": ',
     MARKERS_FILE: rf"\A{_MARKERS_HEADER}",
@@ -165,7 +164,7 @@ def write_reports(stored_at: Path, run: Run) -> tuple[Path, Path]:
     folder = stored_at.parent if (stored_at.parent / RESPONSES_FILE).is_file() else None
     report = run_page(run, folder and as_typed(folder))
     html.write_page(page, report)
-    write_report(summary, render_markdown(report))
+    markdown.write_markdown(summary, report)
     return page, summary
 
 
