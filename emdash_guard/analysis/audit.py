@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from emdash_guard.analysis.score import Score
 from emdash_guard.errors import InputError
 from emdash_guard.markers.document import Counting, Document, Unit
 from emdash_guard.markers.marker import Marker
 from emdash_guard.records.fields import PAIRS, Shape
-from emdash_guard.records.formats import INSTALL_DATA, RECORD_SUFFIXES, json_like, read_records
+from emdash_guard.records.formats import RECORD_SUFFIXES, datasets_library, json_like, read_records
 from emdash_guard.records.logs import join_turns
 from emdash_guard.records.prompt_fields import read_stored_prompt
 from emdash_guard.records.record import Record, Wanted, peek
@@ -137,7 +137,7 @@ def _is_hub_id(source: str) -> bool:
 
 
 def _stream(name: str, split: str | None, config: str | None) -> Iterator[Record]:
-    datasets = _library()
+    datasets = datasets_library()
     try:
         splits = datasets.load_dataset(name, config, streaming=True)
         split = split or (next(iter(splits)) if len(splits) == 1 else "train")
@@ -151,18 +151,6 @@ def _stream(name: str, split: str | None, config: str | None) -> Iterator[Record
         raise
     except Exception as error:  # the library raises those of its readers and HTTP client too
         raise InputError(f"cannot read the data set {name}: {error}") from error
-
-
-def _library() -> Any:
-    try:
-        import datasets
-    except ImportError:
-        raise InputError(f"reading a data set needs the datasets library: {INSTALL_DATA}") from None
-    # Earlier versions can run a data set's own script.
-    if int(datasets.__version__.partition(".")[0]) < 4:
-        raise InputError(f"streaming needs datasets 4 or later: {INSTALL_DATA}")
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    return datasets
 
 
 # Running totals over a group of training examples, and the verdicts that follow from them.

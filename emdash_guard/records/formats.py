@@ -184,13 +184,26 @@ def _check_names(names: list[str], where: str) -> None:
         seen.add(field_key(name))
 
 
-# Parquet files.
+# Parquet files, and the data sets of the Hugging Face hub.
 
 INSTALL_DATA = "pip install 'emdash-guard[data]'"
 _ROWS_AT_ONCE = 256
 _BYTES_AT_ONCE = 2**23
 _MOST_BYTES = 4 * MAX_RECORD_CHARS
 """No character takes more than four bytes."""
+
+
+def datasets_library() -> Any:
+    """Hugging Face's `datasets`, set up to run no data set's code and to report no download."""
+    try:
+        import datasets
+    except ImportError:
+        raise InputError(f"reading a data set needs the datasets library: {INSTALL_DATA}") from None
+    # Earlier versions can run a data set's own script.
+    if int(datasets.__version__.partition(".")[0]) < 4:
+        raise InputError(f"reading a data set needs datasets 4 or later: {INSTALL_DATA}")
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    return datasets
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
