@@ -210,7 +210,7 @@ class _Rule:
     """The gained answers that had been cut off, minus the lost answers that are now cut off."""
 
     def status(self, flips: Flips) -> Status:
-        if flips.p <= self.alpha and flips.loss().value > flips.trivial_loss(self.chance):
+        if flips.p <= self.alpha and not flips.is_trivial(self.chance):
             return "fail"
         # An edit that only shortens answers lets more of them fit, which could hide a real loss.
         earned = replace(flips, gained=max(flips.gained - max(self.gained_by_brevity, 0), 0))

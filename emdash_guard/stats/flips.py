@@ -44,6 +44,11 @@ class Flips:
         return cls(len(old), float(old.sum()), float(lost), float(gained), _exact_p(*table))
 
     @property
+    def net_loss(self) -> float:
+        """The fall in the share of right answers."""
+        return (self.lost - self.gained) / self.questions
+
+    @property
     def after(self) -> float:
         return self.before - self.lost + self.gained
 
@@ -54,13 +59,13 @@ class Flips:
         return Flips(self.questions * factor, self.before * factor, lost, gained, p)
 
     def loss(self, alpha: float = ERROR_RATE) -> Estimate:
-        """The fall in the share of right answers, with the score interval of Tango (1998).
+        """The net loss, with the score interval of Tango (1998).
 
         It is wider than it need be for questions with several samples.
         """
         lost, gained, n = self.lost, self.gained, self.questions
         low, high = -_upper_limit(gained, lost, n, alpha), _upper_limit(lost, gained, n, alpha)
-        return Estimate((lost - gained) / n, low, high)
+        return Estimate(self.net_loss, low, high)
 
     def margin(self, chance: float = 0) -> float:
         """The largest loss that counts as no harm: 5 points, or less for a low score.
@@ -70,9 +75,9 @@ class Flips:
         """
         return min(_MARGIN, _MARGIN_OF_SCORE * max(self.before / self.questions - chance, 0))
 
-    def trivial_loss(self, chance: float = 0) -> float:
-        """The largest loss that never fails: 1 point, or less for a low score."""
-        return _TRIVIAL * self.margin(chance)
+    def is_trivial(self, chance: float = 0) -> bool:
+        """Whether the loss is too small to fail: at most 1 point, or less for a low score."""
+        return self.net_loss <= _TRIVIAL * self.margin(chance)
 
 
 def _upper_limit(lost: float, gained: float, n: float, alpha: float) -> float:
@@ -105,7 +110,8 @@ def _exact_p(
     transform = np.ones(size // 2 + 1, dtype=complex)
     for (old, new, total), count in strata.items():
         x = np.arange(min(old, total) + 1)
-        ways = special.comb(old, x) * special.comb(new, total - x)
-        transform *= np.fft.rfft(ways / ways.sum(), size) ** count
+        # The hypergeometric chances, from factorials that would overflow outside logarithms.
+        cells = np.array([x, old - x, total - x, new - total + x])
+        transform *= np.fft.rfft(special.softmax(-special.gammaln(cells + 1).sum(0)), size) ** count
     chances = np.fft.irfft(transform, size)
     return float(np.clip(chances[before[varies].sum() :].sum(), 0, 1))
