@@ -8,16 +8,19 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, Self, TypeVar
 
+import numpy as np
+
 from emdash_guard.errors import InputError
 from emdash_guard.gate.assertions import ALL, Group
 from emdash_guard.gate.cases import Case
-from emdash_guard.gate.result import AgainstBaseline, Result, Rise, Scale
+from emdash_guard.gate.result import AgainstBaseline, Flipped, Result, Rise, Scale
 from emdash_guard.gate.run_folder import KEPT_BASELINE_FILE, Run, read_run, run_file
 from emdash_guard.model.digests import digest, effective
 from emdash_guard.model.request import Sampling
 from emdash_guard.records.prompts import Message
+from emdash_guard.stats.flips import Flips
 from emdash_guard.stats.intervals import PER
-from emdash_guard.stats.rise import Pairs, PerPrompt, bursts_to_show_doubling, most_bursts
+from emdash_guard.stats.rise import Floats, Pairs, PerPrompt, bursts_to_show_doubling, most_bursts
 from emdash_guard.stats.verdicts import ERROR_RATE
 
 T = TypeVar("T")
@@ -74,6 +77,14 @@ class BaselineComparison:
             for name, each in pairs.items()
         ]
         return AgainstBaseline(rises=rises)
+
+    def lost_questions(self, figures: GroupFigures) -> list[int]:
+        """The numbers of an `answers` test's questions that did worse, the largest fall first."""
+        if not (self._case.test.answers and self._pairs(figures)):
+            return []
+        then, now = self._stored[ALL], figures[ALL]
+        fall = np.where(then.answers > 0, _share_wrong(now) - _share_wrong(then), 0)
+        return np.argsort(-fall, kind="stable")[: np.count_nonzero(fall > 0)].tolist()
 
     def _pairs(self, figures: GroupFigures) -> dict[str, Pairs]:
         """Each group's prompts in both runs. Empty unless every group can be paired."""
@@ -144,14 +155,16 @@ class RiseRule:
     last_alpha: float
 
     @classmethod
-    def of(cls, case: Case, tests: int, rounds: int) -> Self:
+    def of(cls, case: Case, tests: int, rounds: int) -> "RiseRule":
         """The whole run has one chance of error, shared between all its comparisons."""
-        tolerance, groups = (
-            case.test.baseline_tolerance,
-            len(case.watched) + case.has_separate_groups,
-        )
+        test, groups = case.test, len(case.watched) + case.has_separate_groups
         alpha, early = ERROR_RATE / (tests * groups), _SPENT_EARLY * (rounds > 1)
-        return cls(tolerance, alpha * early / max(rounds - 1, 1), alpha * (1 - early))
+        alphas = alpha * early / max(rounds - 1, 1), alpha * (1 - early)
+        if not test.answers:
+            return cls(test.baseline_tolerance, *alphas)
+        # The default suits habits. A fifth more wrong answers can be most of a model's right ones.
+        is_given = "baseline_tolerance" in test.model_fields_set
+        return _FlipRule(test.baseline_tolerance * is_given, *alphas, allows_trivial=not is_given)
 
     def rose_early(self, pairs: Pairs) -> bool:
         return pairs.p_above(1 + self.tolerance) <= self.early_alpha
@@ -182,6 +195,51 @@ class RiseRule:
             visible=math.inf if scale == "share" and visible > 1 else visible * unit,
             rules_out_doubling=_rules_out_doubling(pairs),
         )
+
+
+@dataclass(frozen=True)
+class _FlipRule(RiseRule):
+    """The rule for an `answers` test, whose marks are its wrong answers."""
+
+    allows_trivial: bool
+
+    def rose_early(self, pairs: Pairs) -> bool:
+        rise = self.describe(ALL, "share", pairs, is_last=False)
+        return rise.real and rise.p <= self.early_alpha
+
+    def has_seen_enough(self, pairs: Pairs) -> bool:
+        if _has_outgrown(pairs) or not (pairs.before.marks.any() or pairs.after.marks.any()):
+            return True
+        flips = _flips(pairs)
+        return flips.loss(2 * _WRONG_EARLY_PASS).high <= flips.margin()
+
+    def describe(self, group: str, scale: Scale, pairs: Pairs, *, is_last: bool) -> Rise:
+        flips, fall = _flips(pairs), _share_wrong(pairs.after) - _share_wrong(pairs.before)
+        rise = super().describe(group, scale, pairs, is_last=is_last)
+        flipped = Flipped(
+            lost=int((fall > 0).sum()),
+            gained=int((fall < 0).sum()),
+            several_samples=bool(max(pairs.before.answers.max(), pairs.after.answers.max()) > 1),
+            loss=flips.loss(),
+            is_trivial=self.allows_trivial and flips.is_trivial(),
+        )
+        paired = {
+            "before": float(_share_wrong(pairs.before).mean()),
+            "after": float(_share_wrong(pairs.after).mean()),
+            "p": max(flips.p, rise.p) if self.tolerance else flips.p,
+            "flips": flipped,
+        }
+        return rise.model_copy(update=paired)
+
+
+def _flips(pairs: Pairs) -> Flips:
+    then, now = pairs.before, pairs.after
+    before, after = (np.maximum(side.answers - side.marks, 0) for side in (then, now))
+    return Flips.of(before, after, samples=(then.answers, now.answers))
+
+
+def _share_wrong(figures: PerPrompt) -> Floats:
+    return figures.marks / np.maximum(figures.answers, 1)
 
 
 def _has_outgrown(pairs: Pairs) -> bool:

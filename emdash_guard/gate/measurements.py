@@ -24,6 +24,7 @@ from emdash_guard.stats.verdicts import ERROR_RATE
 
 WORST_SHOWN = 3
 _MOST_CATEGORIES = 200
+_MOST_WRONG_KEPT = 2000
 
 # Tests share a model's responses, so they share what was counted in them.
 _document = lru_cache(maxsize=2**14)(Document)
@@ -57,6 +58,8 @@ class GroupAnswers:
         self._is_log = is_log
         self._evidence = Evidence(case.marker, case.test, is_log=is_log)
         self._worst: dict[int, tuple[tuple[float, int], Example]] = {}
+        self._wrong: dict[int, Example] = {}
+        """A wrong answer to each question, since a baseline may show that it used to be right."""
         self._prompts = 0
 
     def add(self, number: int, prompt: Prompt, request: Request, response: Response) -> None:
@@ -84,6 +87,8 @@ class GroupAnswers:
             self._evidence.add(number, request, response, document)
         if test.answers or (document.text.strip() and not response.fault):
             self._consider_example(answer, prompt, request, document)
+        if test.answers and answer.value and len(self._wrong) < _MOST_WRONG_KEPT:
+            self._wrong.setdefault(number, self._example(answer, prompt, request, document))
 
     def choose_answers(self) -> str | None:
         """Choose the answers to count. If they are too few for a verdict, return the reason."""
@@ -168,8 +173,13 @@ class GroupAnswers:
         }
         return summary.model_copy(update={"right": right, **no_marks})
 
-    def worst(self) -> list[Example]:
-        """The answers that weigh most against the test, one to a prompt, or else any one."""
+    def worst(self, lost: Sequence[int] = ()) -> list[Example]:
+        """The answers that weigh most against the test, one to a prompt, or else any one.
+
+        Those to the questions in `lost`, which did worse than in the baseline, weigh most.
+        """
+        if newly_wrong := [self._wrong[number] for number in lost if number in self._wrong]:
+            return newly_wrong
         ranked = sorted(self._worst.values(), key=lambda kept: kept[0])
         weighty = [example for (weight, _), example in ranked if weight < 0]
         return weighty or [example for _, example in ranked[:1]]
@@ -186,15 +196,19 @@ class GroupAnswers:
             if self._worst[rival][0] <= rank:
                 return
             del self._worst[rival]
+        self._worst[answer.prompt] = rank, self._example(answer, prompt, request, document)
+
+    def _example(
+        self, answer: _Measurement, prompt: Prompt, request: Request, document: Document
+    ) -> Example:
         wanted = prompt.expected if self.case.test.answers and answer.value else None
-        example = Example(
+        return Example(
             group=self.group.name,
             prompt=request.prompt,
             answer=document.text,
             spans=[] if self.case.test.answers else document.spans(self.case.marker),
             expected=" or ".join([*wanted.options, *wanted.patterns]) if wanted else None,
         )
-        self._worst[answer.prompt] = rank, example
 
     def _value(self, prompt: Prompt, request: Request, response: Response, marks: int) -> float:
         reading, marker = self.case.test.assertion.reading, self.case.marker

@@ -116,6 +116,20 @@ class GroupSummary(Stored):
     """In an `answers` test, how many of the answers were right."""
 
 
+class Flipped(Stored):
+    """An `answers` test against the baseline, question by question."""
+
+    lost: int
+    gained: int
+    """How many questions have a lower share of right answers now, and how many a higher one."""
+    several_samples: bool
+    """If false, each of those went from right to wrong, or from wrong to right."""
+    loss: Estimate
+    """The fall in the share of right answers. Its `high` end is the bound on the loss."""
+    is_trivial: bool
+    """The loss is too small to fail the test, however clear it is."""
+
+
 class Rise(Stored):
     """One group against the baseline, on the prompts that both runs answered."""
 
@@ -132,10 +146,12 @@ class Rise(Stored):
     visible: float
     """The lowest `after` that would be caught 9 times in 10. Infinite if none would."""
     rules_out_doubling: bool = False
+    flips: Flipped | None = None
+    """For an `answers` test, whose `before` and `after` are the shares of wrong answers."""
 
     @property
     def real(self) -> bool:
-        return self.p <= self.alpha
+        return self.p <= self.alpha and not (self.flips and self.flips.is_trivial)
 
     @property
     def could_miss_doubling(self) -> bool:

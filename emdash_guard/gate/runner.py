@@ -148,7 +148,12 @@ class Runner:
         figures = samples.figures()
         against = comparison.outcome(figures, is_last=size == rounds[-1]) if comparison else None
         is_weak = baseline_strength(case, figures, self._tests) == "weak"
-        return samples.result(decision, against, weak_baseline=is_weak and not samples.is_recorded)
+        return samples.result(
+            decision,
+            against,
+            lost=comparison.lost_questions(figures) if comparison else (),
+            weak_baseline=is_weak and not samples.is_recorded,
+        )
 
     def answers(self, case: Case) -> list[str]:
         """A case's first answers, in the order of its prompts. Excluded ones are blank."""

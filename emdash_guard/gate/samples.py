@@ -101,9 +101,11 @@ class Samples:
         decision: Decision,
         against: AgainstBaseline | None = None,
         *,
+        lost: Sequence[int] = (),
         no_evidence: str | None = None,
         weak_baseline: bool = False,
     ) -> Result:
+        """`lost` has the numbers of the questions that did worse than in the baseline."""
         case, test = self._case, self._case.test
         passed = decision.passed(test.unsettled) and (against is None or against.holds)
         passed = passed and not no_evidence
@@ -127,7 +129,7 @@ class Samples:
             checks=decision.checks,
             notes=notes + self._notes,
             groups=[each.summary() for each in self._groups],
-            worst=self._worst(1 if passed else WORST_SHOWN),
+            worst=self._worst(1 if passed else WORST_SHOWN, lost),
             prompt_set=Path(test.prompts).stem if isinstance(test.prompts, str) else None,
             conditions=self.conditions,
             baseline=against,
@@ -167,8 +169,9 @@ class Samples:
         decider = "the estimate" if policy == "estimate" else f"`unsettled: {policy}`"
         return f"Unsettled: {need}. So {decider} decided the verdict."
 
-    def _worst(self, most: int) -> list[Example]:
-        examples = [e for p in self._groups if not p.group.is_reference for e in p.worst()[:most]]
+    def _worst(self, most: int, lost: Sequence[int]) -> list[Example]:
+        judged = (each for each in self._groups if not each.group.is_reference)
+        examples = [example for each in judged for example in each.worst(lost)[:most]]
         return sorted(examples, key=lambda example: -len(example.spans))[:most]
 
 

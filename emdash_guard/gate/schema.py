@@ -149,7 +149,10 @@ class SuiteSettings(StrictModel):
     allow_answers: TextRules = Field(default_factory=list)
     """Count answers that are `alike`, `echo` the prompt or `loop`, where that is right."""
     baseline_tolerance: Share = 0.2
-    """With --emdash-baseline, a test fails when it is shown to have risen by more than this."""
+    """With --emdash-baseline, a test fails when it is shown to have risen by more than this.
+
+    An `answers` test uses it only where the suite gives it.
+    """
 
     @model_validator(mode="before")
     @classmethod

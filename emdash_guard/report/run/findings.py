@@ -125,7 +125,11 @@ def _answers_sentence(result: Result, rises: list[Rise]) -> str:
             "chat template and server before you trust any verdict on its style."
         )
     if check.holds and any(rise.real for rise in rises):
-        return f"The model gives more wrong answers: {right}; {before.removesuffix(', and ')}."
+        flips = "".join(
+            f", with {wording.flipped(rise.flips)} since" for rise in rises if rise.flips
+        )
+        before = before.removesuffix(", and ")
+        return f"The model gives more wrong answers: {right}; {before}{flips}."
     doubt = "" if check.settled else " That could still be chance."
     return f"The model was tested on known questions, and {right}; {before}{limit}.{doubt}"
 

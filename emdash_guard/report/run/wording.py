@@ -2,8 +2,8 @@
 
 import math
 
-from emdash_guard.gate.result import Check, Example, GroupSummary, Result, Rise, Scale
-from emdash_guard.report.blocks import Passage, printable
+from emdash_guard.gate.result import Check, Example, Flipped, GroupSummary, Result, Rise, Scale
+from emdash_guard.report.blocks import Passage, counted, printable
 from emdash_guard.stats.verdicts import Bound
 
 _UNITS = {"share": (100, "%"), "ratio": (1, "x")}
@@ -140,6 +140,8 @@ def _what_rose(result: Result, rise: Rise) -> str:
 
 def rise_summary(result: Result, rise: Rise) -> str:
     """For a table, under the test's own figures."""
+    if rise.flips:
+        return _flips_summary(rise, rise.flips)
     before, after = figure(rise.before, rise.scale), figure(rise.after, rise.scale)
     what = _what_rose(result, rise)
     if rise.real:
@@ -154,6 +156,33 @@ def rise_summary(result: Result, rise: Rise) -> str:
     return f"{change}. There are too few marks to rule out a doubling" if is_in_doubt else change
 
 
+def flipped(flips: Flipped) -> str:
+    if not (flips.lost or flips.gained):
+        return "no question lost or gained"
+    lost, gained = counted(flips.lost, "question"), f"{flips.gained:,}"
+    if flips.several_samples:
+        return f"{lost} right less often and {gained} more often"
+    return f"{lost} lost and {gained} gained"
+
+
+def _flips_summary(rise: Rise, flips: Flipped) -> str:
+    before, after = figure(1 - rise.before, "share"), figure(1 - rise.after, "share")
+    change = f"{'FELL since the baseline,' if rise.real else 'went'} from {before} to {after}"
+    change = f"stayed at {after}" if before == after and not rise.real else change
+    return f"right answers {change}, with {flipped(flips)}"
+
+
+def _flips_sentence(rise: Rise, flips: Flipped) -> str:
+    change, p = _flips_summary(rise, flips), f"p = {max(rise.p, 1e-12):.2g}"
+    if rise.real:
+        return f"{change}: a real loss ({p}, against {rise.alpha:.2g} after correction)"
+    if flips.loss.high <= 0:
+        return f"{change}: that is a gain, with 95% confidence"
+    shown = f"no loss was shown{' beyond the tolerance' * bool(rise.tolerance)}"
+    shown = "the loss is too small to fail the test" if rise.p <= rise.alpha else shown
+    return f"{change}: {shown}, and it could be at most {100 * flips.loss.high:.1f} points"
+
+
 def baseline_sentences(result: Result) -> list[str]:
     if result.baseline is None:
         return []
@@ -163,6 +192,8 @@ def baseline_sentences(result: Result) -> list[str]:
 
 
 def _rise_sentence(result: Result, rise: Rise) -> str:
+    if rise.flips:
+        return _flips_sentence(rise, rise.flips)
     unit = f" per 1,000 {result.per}" if rise.scale == "rate" else ""
     change = (
         f"{result.marker} {_what_rose(result, rise)}{unit} went from the baseline's "
