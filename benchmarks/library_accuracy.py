@@ -24,8 +24,11 @@ from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document
 
 LABELS = Path(__file__).with_name("library_labels.json")
-WHOLE_ANSWER = ("opener", "closing_offer")
-BY_LINE = ("emoji", "numbered")
+WHOLE_ANSWER = (
+    *("opener", "preamble", "apology", "ai_disclaimer"),
+    *("closing_offer", "upbeat_conclusion", "stock_names"),
+)
+BY_LINE = ("emoji", "numbered", "bold_label", "staccato")
 
 _SENTENCE = re.compile(r"\S(?:[^.!?\n]|[.!?](?![\"”’*)]*\s))*[.!?]*[\"”’*)]*")
 _LINE = re.compile(r"\S.*")

@@ -16,6 +16,8 @@ ESSAYS = ("stylometry_base_vs_instruct.json", "stylometry_tulu3_base_sft_dpo.jso
 JAPANESE = "shaberi_ja_gpt-oss-20b_harmony.jsonl"
 # The public outputs are no chat, so these are answers that the gate drew to the shipped prompts.
 RECORDED = Path(__file__).with_name("recorded")
+# Answers to chat_habits.prompts.yaml, which are full of apologies and offers of help.
+CHAT_HABITS = "habits/smollm2-135m.jsonl"
 PARTS = ("tuning",) * 4 + ("held-out",) * 3 + ("reserve",) * 3
 
 

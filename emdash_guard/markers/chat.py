@@ -42,9 +42,8 @@ _PRAISE = (
     r"|important|smart|fair|nice|perfect|beautiful|delightful)"
 )
 
-OPENERS = (
-    _START
-    + r"(?:(?:sure(?: thing)?|certainly|absolutely|of course(?!,(?! (?:here|i['’]|i can|let)))"
+_OPENERS = (
+    r"(?:(?:sure(?: thing)?|certainly|absolutely|of course(?!,(?! (?:here|i['’]|i can|let)))"
     r"|definitely|gladly|no problem|got it|you bet|you got it"
     r"|(?:okay|ok|alright)(?=[,!.] (?:here|let))"
     rf"|(?:you['’]re|you are) (?:absolutely|completely|totally|so|quite) right){_STOP}"
@@ -52,11 +51,12 @@ OPENERS = (
     r"(?:to|you asked)\b|(?:happy|glad|i['’]d love) to help\b|i can (?:certainly |definitely )?help"
     r"|i love (?:this|that|your) (?:question|idea)|thank(?:s| you) for (?:asking|sharing|reaching "
     r"out|(?:the|your|this) (?:\w+ )?question))",
-    _START + rf"(?:what|(?:that|this)(?:['’]s| is| sounds like)|such) an? {_PRAISE}"
+    rf"(?:what|(?:that|this)(?:['’]s| is| sounds like)|such) an? {_PRAISE}"
     r"(?:,? (?:and )?[\w-]+)?? (?:question|idea|point|topic|request|prompt|observation|plan)s?\b",
-    _START + rf"{_PRAISE} (?:question|idea|point|choice|catch|observation)s?{_STOP}",
-    _START + rf"that(?:['’]s| is| sounds) {_PRAISE}{_STOP}",
+    rf"{_PRAISE} (?:question|idea|point|choice|catch|observation)s?{_STOP}",
+    rf"that(?:['’]s| is| sounds) {_PRAISE}{_STOP}",
 )
+OPENER = f"{_START}(?:{'|'.join(_OPENERS)})"
 
 _START_OF_AN_ANSWER = 500
 _INTERJECTION = re.compile(
@@ -80,10 +80,11 @@ _ANNOUNCEMENT = Cue(
     (?! (?:to|where|hoping)\b| what (?:nobody|no one|they don't|most people)\b
     | the (?:\w+ ){0,2}?(?:thing|catch|kicker|twist|secret|truth|problem|deal|rub|part)\b)(?!\w)
     |here (?:you go|it is)(?=[:!.,])
-    |let(?:'s| me| us) (?:break (?:it|this|that) down|break down|dive in(?:to)?|walk you through)\b
+    |let(?:'s| me| us) (?:break (?:it|this|that) down|break down|dive in(?:to)?
+    |(?:walk|guide) you through)\b
     """,
-    "here's|here is|here are|below |the following|here you go|here it is|let's |let me |let us ",
     _announces_the_answer,
+    "here below following let",
 )
 
 
@@ -120,32 +121,33 @@ find_apologies = Cue(
     |i (?:(?:sincerely|do|must|deeply|truly) )?apologi[sz]e\b
     |my (?:(?:sincere|sincerest|deepest) )?apologies\b|apologies(?=[,.!]| for)
     """,
-    "sorry|apologi",
     _apologises_to_the_user,
+    "sorry apologize apologise apologies",
 )
 
 _MACHINE = (
     r"an? (?:[\w-]+,? ){0,3}?(?:(?:ai|artificial intelligence)(?: language)?(?: model| assistant"
     r"| system| chatbot)?|language model|chatbot|(?:text-based|virtual|digital) (?:model|assistant)"
-    r"|computer program)"
+    r"|computer program|machine)"
 )
 _DISCLAIMER = Cue(
     rf"""
     as {_MACHINE}(?=(?: (?!and\b)[\w-]+){{0,9}},? (?:i|my)\b)(?=,| (?:i|\w+ed|with|that|for)\b)
-    |as an ai language model\b
+    |as an ai language model\b|(?<=but )as {_MACHINE}(?= (?:designed|trained|created|developed)\b)
+    |i(?:'m| am| was) (?:only |specifically )?(?:designed|programmed) to (?:assist|help|provide)\b
     |i(?:'m| am) (?:just |only |simply )?{_MACHINE}(?=[,.;!]| (?:and|so|\w+ed|with|that|without)\b)
     |i(?:'m| am) not (?:a (?:real )?(?:human|person)(?=[,.]| being)
     |capable of (?:feeling|experiencing))
     |i (?:don't|do not) have (?:any )?(?:personal (?:experience|opinion|feeling|preference|belief)s?
     |a physical (?:body|form|presence)|(?:feelings|emotions) (?:or|and|like)
-    |(?:access to )?real-time|the (?:ability|capability|capacity) to
-    (?: (?:browse|access|feel|experience|perform|provide|interact|physically)))\b
+    |(?:access to )?real-time|the (?:ability|capability|capacity) to)\b
     |i (?:can't|cannot|am unable to) (?:browse|access) (?:the (?:internet|web)|real-time)
     |my (?:knowledge cut-?off|training data|last (?:knowledge |training )?update)
     """,
-    " ai|artificial|language model|chatbot|text-based|assistant|computer program|not a |not capable"
-    "|i don't have|i do not have|browse|access |cutoff|cut-off|training data| update",
     _is_to_the_user,
+    "ai artificial model chatbot assistant program machine designed programmed human person "
+    "capable personal physical feelings emotions real ability capability capacity browse access "
+    "knowledge training update",
 )
 
 
@@ -166,7 +168,6 @@ _ASKS_FOR_MORE = re.compile(
     r"(?i)\b(?:if|whether|should) (?:you(?:['’]d| would)? (?:need|want|like|prefer|require)"
     r"|you have (?:\w+ ){0,3}(?:questions?|requests?)|there(?:['’]s| is| are) any"
     r"|(?:this|that|it) helps|I can)\b|\bwhat you (?:think|need)|\bhow (?:it goes|(?:else )?I can)"
-    r"|\bI(?:['’]ll| will| can|['’]d be)\b"
 )
 
 
@@ -177,8 +178,11 @@ def _offers_more(text: str, start: int, end: int) -> bool:
     elif found.startswith(("happy", "glad")) or " here to " in found:
         # "I'm happy to help. What is it about?" comes before the help, and not after it.
         is_last = not text[end + len(sentence_after(text, end)) :].strip()
-        is_offer = bool(_ASKS_FOR_MORE.search(before)) and "if" in before.lower()
-        is_offer = is_offer or (is_last and start > opening_end(text))
+        is_offer = (
+            (is_last and start > opening_end(text))
+            or before.startswith("If ")
+            or text.startswith((" with any other", " further"), end)
+        )
     else:
         is_offer = not found.startswith(("sh", "want")) or starts_sentence(text, start)
     return is_offer and _is_to_the_user(text, start, end)
@@ -200,8 +204,6 @@ _OFFER = Cue(
     |hope (?:this|that|it|these ?\w*) helps?\b|is there anything (?:else|specific|in particular)\b
     |how else (?:can|may) i (?:help|assist)\b|just (?:ask(?=[.!])|say the word)
     """,
-    "let me|you like|you want|you need|want me|shall i|should i|if you|help|feel free|hesitate"
-    "|happy to|glad to|here to|is there|assist|just ask|the word",
     _offers_more,
 )
 
@@ -215,10 +217,15 @@ _GOOD_CHEER = Cue(
     |exciting (?:times?|journey|chapter|possibilities|developments)\b|the best is yet to come
     |(?:possibilities|opportunities) are (?:\w+ly )?(?:endless|limitless)
     |the sky(?:'s| is) the limit
-    |(?:only|just) the beginning|step in the right direction|for (?:generations|years) to come
+    |(?:only|just) the beginning|step in the right direction
+    |(?:endless|limitless) (?:possibilities|opportunities|potential)|anything is possible
+    |(?:drive|driving|create|make|making) (?:a )?(?:positive|real|lasting) (?:change|difference)
+    |(?:reach|unlock|achieve) (?:its|your|their|our) full potential
     |continues? to (?:inspire|thrive|flourish|captivate)|holds? (?:great|immense|much) promise
     |you(?:'ve)? got this|you can do (?:it|this)(?=[.!])|(?:good|best of) luck\b|believe in yourself
-    |happy (?!birthday|morning|evening)[a-z]+ing(?=[!.])|keep up the (?:good|great) work
+    |have fun(?=!)
+    |happy (?!morning|evening|thanksgiving)(?:[a-z]+ing|travels)(?=[!.])
+    |keep up the (?:good|great) work
     |enjoy (?:your|the) [\w ]{{1,30}}(?=!)|enjoy the (?:journey|process|ride)
     |(?:well )?on your way to|you(?:'ll| will) (?:do great|get there
     |be (?:fine|great|amazed|surprised))
@@ -227,9 +234,6 @@ _GOOD_CHEER = Cue(
     |(?:together|by \w+ing [^.!?\n]{{1,140}}?),? (?:we|you)(?: can|'ll| will)(?: help)?
     (?: (?:create|build|unlock|ensure|achieve|overcome|harness|enjoy|make a|become))\b
     """,
-    "future|outlook|ahead|tomorrow|world|exciting|to come|limit|endless|beginning|direction"
-    "|continu|promise|got this|you can|luck|yourself|happy|keep up|enjoy|your way|you'll|you will"
-    "|we can|we'll|we will",
     lambda text, start, end: (
         not _is_doubtful(text, start, end) and _is_to_the_user(text, start, end)
     ),

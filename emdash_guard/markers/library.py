@@ -258,13 +258,20 @@ PHRASES = _spell_out(
 # Sarah or Marcus, is too often a real person's, so it is listed only with a stock surname.
 NAMES = _spell_out(
     """
-    Elara/Elowen/Lyra/Kael/Kaelen/Kaelin/Kaida/Lirael/Seraphina/Aeloria/Aethon/Thalia/Isolde/Eira
-    Alaric/Aldric/Eldric/Eldrin/Thorne/Voss/Zephyra/Sylas/Lysandra/Elysia/Caelum/Aelara/Vaelin
+    Elara/Elowen/Lyra/Kael/Kaelen/Kaelin/Kaida/Lirael/Seraphina/Aeloria/Aethon/Lyraea/Eira
+    Aldric/Eldric/Eldrin/Thorne/Voss/Zephyra/Sylas/Lysandra/Elysia/Caelum/Aelara/Vaelin
     Sarah/Marcus/Maya/Emily/Elena/Alex/Lily/David/Dr./Mrs. Chen
-    Elena/Sofia/Maya/Dr. Vasquez/Rodriguez/Patel
-    Marcus/Elias/Eleanor/Evelyn/Silas/Dr. Webb/Vance/Blackwood/Vale
+    Elena/Sofia/Maya Vasquez/Rodriguez/Patel
+    Marcus/Elias/Eleanor/Evelyn/Silas Webb/Vance/Blackwood/Vale
     """
 )
+_LAST_NAMES = frozenset(name.split()[-1].lower().encode() for name in NAMES)
+
+
+class _StockNames(Phrasing):
+    def __call__(self, text: str) -> list[Span]:
+        """Few answers have one, so it pays to look at their words first."""
+        return [] if _LAST_NAMES.isdisjoint(sentences.words_of(text)) else super().__call__(text)
 
 
 def _english(name: str, find: Finder, description: str, **more: Any) -> Marker:
@@ -273,7 +280,7 @@ def _english(name: str, find: Finder, description: str, **more: Any) -> Marker:
 
 _OPENER = _english(
     "opener",
-    Phrasing("opener", (), chat.OPENERS, inflect=False, at="opening"),
+    Phrasing("opener", (), [chat.OPENER], inflect=False, at="opening"),
     'a stock reaction to the request, such as "Great question!"',
 )
 _PREAMBLE = _english(
@@ -298,7 +305,7 @@ LIBRARY = (
     ),
     _english(
         "stock_names",
-        Phrasing("stock_names", NAMES, (), inflect=False, at=None),
+        _StockNames("stock_names", NAMES, (), inflect=False, at=None),
         'a name that models often give to characters, such as "Elara"',
     ),
     _english(

@@ -4,8 +4,9 @@ Every pattern here has a bounded reach, so the time grows only in step with the 
 """
 
 import re
+import sys
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 from emdash_guard.markers.marker import without_overlaps
@@ -22,29 +23,38 @@ _STOP = re.compile(r"[.!?][\"”’*_)]*+(?=\s|\Z)|\n")
 _OPENING_QUOTE = re.compile(r'“|(?<![^\s(\[*_:])"(?=\S)|(?<=—)"(?=\w)')
 
 
+_LETTERS_ONLY = bytes(byte if chr(byte).islower() else ord(" ") for byte in range(256))
+
+
+@lru_cache(maxsize=1)  # several markers ask about the same answer in turn
+def words_of(text: str) -> frozenset[bytes]:
+    """Every run of ASCII letters, in lower case. Bytes are several times faster than text here."""
+    return frozenset(fold(text).encode("ascii", "replace").translate(_LETTERS_ONLY).split())
+
+
 class Cue:
     """Finds a pattern in the text in lower case, starting at the start of a word.
 
-    Every match holds one of the `signs`, which are separated by `|`. A text that has none is not
-    searched, which saves most of the time. `keeps` rejects a match for what stands around it.
+    `keeps` rejects a match for what stands around it. If `signs` are given, every match holds one
+    of those words, so most texts need no search.
     """
 
     def __init__(
-        self, pattern: str, signs: str, keeps: Callable[[str, int, int], bool] | None = None
+        self, pattern: str, keeps: Callable[[str, int, int], bool] | None = None, signs: str = ""
     ) -> None:
         # A space in the pattern stands for itself. Only line breaks and indents are layout.
         self._source = r"\b(?:" + re.sub(r"\n\s*", "", pattern) + ")"
-        self._signs = signs.split("|")
         self._keeps = keeps
+        self._signs = frozenset(signs.encode().split())
 
-    def __call__(self, text: str, start: int = 0, end: int | None = None) -> list[Span]:
+    def __call__(self, text: str, start: int = 0, end: int = sys.maxsize) -> list[Span]:
         plain = fold(text)
-        stretch = plain[start:end]
-        found = [at for at in map(stretch.find, self._signs) if at >= 0]
-        if not found:
-            return []
-        start += max(min(found) - _REACH // 2, 0)
-        matches = self._pattern.finditer(plain, start, len(plain) if end is None else end)
+        if self._signs:
+            if not (signs := [sign.decode() for sign in self._signs & words_of(text)]):
+                return []
+            start = max(start, min(map(plain.find, signs)) - _REACH // 3)
+            end = min(end, max(map(plain.rfind, signs)) + _REACH)
+        matches = self._pattern.finditer(plain, start, end)
         return [m.span() for m in matches if not self._keeps or self._keeps(text, *m.span())]
 
     @cached_property
@@ -86,16 +96,15 @@ _PARTICIPLE = re.compile(
       (?:highlight|underscor|underlin|emphasi[sz]|showcas|demonstrat|illustrat|exemplify
         |symboli[sz]|signify|signall?|embody|indicat|suggest|imply|cement|solidify|reinforc
         |reaffirm|ensur|foster|promot|enhanc|enabl|allow|empower|facilitat|improv|reduc|boost
-        |strengthen|minimi[sz]
-        |maximi[sz]|(?:re)?shap|revolutioni[sz]|influenc|impact|affect|exacerbat|prompt|spark|creat
-        |provid|offer|prevent|inspir|encourag|caus)ing
+        |strengthen|minimi[sz]|maximi[sz]|(?:re)?shap|revolutioni[sz]|influenc|impact|affect
+        |exacerbat|prompt|spark|creat|provid|offer|prevent|inspir|encourag|caus)ing
     | (?:leading|contributing)[ ]to | resulting[ ]in | paving[ ]the[ ]way | setting[ ]the[ ]stage
     | reflecting(?![ ](?:on|off|in|back|(?:the[ ])?(?:sun|moon)?light)\b)
-    | marking[ ](?:an?|the|one)(?=[ ](?:[\w-]+[ ]){0,2}(?:shift|point|moment|milestone|step|start|end
-        |beginning|era|chapter|first|departure|change))
+    | marking[ ](?:an?|the|one)(?=[ ](?:[\w-]+[ ]){0,2}(?:shift|point|moment|milestone|step|start
+        |end|beginning|era|chapter|first|departure|change))
     | making(?=[ ](?:it|them)[ ]|[ ](?:[\w'-]+[ ]){1,4}(?:more|less|easier|harder|possible)\b)
     | raising(?=[ ](?:\w+[ ])?(?:questions|concerns)) | leaving[ ]an?[ ](?:lasting|indelible)
-    | transforming(?![ ]into) | reminding[ ](?:us|readers|visitors)
+    | transforming(?![ ](?:into|from)) | reminding[ ](?:us|readers|visitors)
     ))[ ](?!(?:and|or)[ ])""",
     re.VERBOSE,
 )
@@ -104,7 +113,7 @@ _OPENS_AN_INTRODUCTION = re.compile(
     r"|once|in|on|at|for|with|without|by|to|from|despite|given|beyond|during)\b[^,]*\Z"
 )
 _ENDS_IN_A_GERUND = re.compile(
-    r"(?:\A\W*|[:(] ?|\b(?:by|as|like|includes?|including|involves?|means|of|for|on|in|about) )"
+    r"(?:\A\W*|[:(—] ?|\b(?:by|as|like|includes?|including|involves?|means|of|for|on|in|about) )"
     r"(?!\w*thing|during)[a-z]{2,}ing\b[^.;:]{0,100}\Z"
 )
 _NEXT_GERUND = re.compile(r"[^.;]{0,160}?,(?: and| or)? [a-z]+ing\b")
@@ -152,8 +161,9 @@ find_serves_as = Cue(
     (?= (?:an?|one of|both|proof)\b)
     |(?:stands?|acts?|acted|acting|functions?|functioned|functioning) as(?= the\b)
     """,
-    "ves as|ve as|ed as|ing as|ds as|nd as|od as|ts as|ct as|ns as|on as",
     _means_is,
+    "serve serves served serving stand stands standing stood act acts acted acting function "
+    "functions functioned functioning",
 )
 
 
@@ -162,7 +172,7 @@ find_serves_as = Cue(
 _NAMES_THE_SOURCE = re.compile(r"\((?:[^()]{0,80}\D)?(?:19|20)\d\d\w?\)|\[\d+\]|\bet al\b")
 _OPENS_A_CLAUSE = re.compile(
     r"(?:\A|[^\w\s'-] ?|\n|\b(?:and|but|while|although|though|yet|as|that|because|since|whereas"
-    r"|what|however|which|where|so) )\Z"
+    r"|what|however|which|where|so|with) )\Z"
 )
 
 
@@ -174,16 +184,20 @@ def _names_nobody(text: str, start: int, end: int) -> bool:
     return not _NAMES_THE_SOURCE.search(sentence_after(text, end))
 
 
+_SOURCES = (
+    "experts|studies|research|researchers|scientists|scholars|historians|economists|analysts"
+    "|critics|observers|proponents|supporters|advocates|opponents|skeptics|sceptics|commentators"
+    "|psychologists|evidence|reports|surveys"
+)
 find_vague_attributions = Cue(
-    r"""
+    rf"""
     (?:(?:some|many|most|several|numerous|multiple|various|other|recent|a growing body of) )?
     (?:(?:industry|health|medical|scientific|leading|climate) )?
-    (?:experts|studies|research|researchers|scientists|scholars|historians|economists|analysts
-    |critics|observers|proponents|supporters|advocates|opponents|skeptics|sceptics|commentators
-    |psychologists|evidence|reports|surveys)
-    (?: (?:have|has|also|often|now|generally|widely|long|[a-z]+ly)){0,2}
+    (?:{_SOURCES})
+    (?: (?:have|has|also|often|now|generally|widely|long|[a-z]+ly)){{0,2}}
     (?: (?:(?:say|argue|believe|suggest|show|warn|agree|claim|contend|predict|estimate|indicate
     |recommend|caution|note|worry|find)s?|shown|points? out|argued|suggested
+    |(?:argu|suggest|show|claim|predict|say)ing
     |(?:(?<=have )|(?<=has )|(?<=ly )|(?<=also ))(?:found|linked|demonstrated|warned|noted)))\b
     |(?:some|many|others)(?: people)?(?: (?:would|might|may|have|also))?
     (?: (?:argue|say|believe|contend|claim|suggest|(?<=have )(?:argued|suggested)))\b
@@ -192,10 +206,9 @@ find_vague_attributions = Cue(
     |according to (?:(?:some|many|most|recent) )?(?:experts|studies|research|researchers|scientists)
     \b(?! (?:at|from|by|in|published|conducted)\b)
     """,
-    "experts|studies|research|ists |scholars|historians|analysts|critics|observers|ponents|tics "
-    "|supporters|advocates|commentators|evidence|reports|surveys| argue| say| believe| contend"
-    "| claim| suggest|said that|thought that|accepted that|agreed that",
     _names_nobody,
+    f"{_SOURCES.replace('|', ' ')} argue say believe contend claim suggest argued suggested "
+    "believed said thought accepted agreed",
 )
 
 
@@ -220,17 +233,28 @@ _ANNOUNCED = Cue(
     rf"""
     here(?:'s| is) (?:the (?:[\w-]+ ){{0,2}}?{_PAYOFF}(?=[:.,—]| (?:about|that|nobody|no one)\b)
     |what (?:nobody|no one|they don't|most people)\b|where it gets\b)
-    |the (?:result|catch|kicker|twist|secret|irony|best part|upshot):(?= \w)
-    |(?:plot twist|spoiler(?: alert)?):
     """,
-    "here's |here is |t:|h:|r:|y:",
-    lambda text, start, _: text[start] in "hH" or starts_sentence(text, start),
+    signs="here",
+)
+_COLON = re.compile(r":(?= \w)")
+_BEFORE_A_COLON = re.compile(
+    rf"""\b(?: (?:(?:But|And)[ ]t|T)he[ ]
+               (?: result | catch | kicker | twist | secret | irony | best[ ]part | upshot
+                 | {_PAYOFF}[ ](?:is|was)
+                 | (?:[\w-]+[ ]){{1,2}} (?:is|was|are|were)[ ] (?:[a-z]+ly[ ])?
+                   (?:simple|clear|this|stark|brutal) )
+             | Plot[ ]twist | Spoiler(?:[ ]alert)? )\Z""",
+    re.VERBOSE,
 )
 
 
 def find_reveals(text: str) -> list[Span]:
     """The writer must answer the question, so one in dialogue or among other questions is none."""
     spans = _ANNOUNCED(text)
+    for colon in _COLON.finditer(text):
+        teaser = _BEFORE_A_COLON.search(text, max(colon.start() - 50, 0), colon.start())
+        if teaser and starts_sentence(text, teaser.start()):
+            spans.append((teaser.start(), colon.end()))
     for mark in _ANSWERED.finditer(text):
         end = mark.start() + 1
         question = _SHORT_QUESTION.search(text, max(end - 60, 0), end + 12)

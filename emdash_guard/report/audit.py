@@ -15,6 +15,7 @@ from emdash_guard.report.blocks import (
     counted,
     effect,
     estimate_cell,
+    few_markers,
     has_row,
     left_out,
     p_value,
@@ -62,7 +63,7 @@ def _group(group: AuditGroup, paired: bool) -> Iterator[Block]:
     if paired and (rest := [_both_rates(f) for f in seen if f not in rows]):
         yield Text(f"No difference was shown (chosen, rejected): {'; '.join(rest)}.", "muted")
     if group.counted and (unseen := [f.marker for f in group.findings if f not in seen]):
-        yield Text(f"Not seen: {', '.join(unseen)}.", "muted")
+        yield Text(f"Not seen: {few_markers(unseen)}.", "muted")
     yield from (Text(warning, "unsure") for warning in _warnings(group))
     yield from _contributors(rows)
 

@@ -288,6 +288,11 @@ def first_few(items: Sequence[str]) -> str:
     return ", ".join(items[:_FEW]) + more
 
 
+def few_markers(names: Sequence[str]) -> str:
+    """The first few names, with the user's own markers ahead of the many built-in ones."""
+    return first_few(sorted(names, key=BUILT_IN.__contains__))
+
+
 def p_value(p: float | None) -> str:
     if p is None:
         return "n/a"

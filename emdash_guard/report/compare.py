@@ -29,6 +29,7 @@ from emdash_guard.report.blocks import (
     counted,
     effect,
     estimate_cell,
+    few_markers,
     first_few,
     has_row,
     left_out,
@@ -285,10 +286,12 @@ def _not_in_table(contrast: StageContrast) -> Iterator[str]:
         if c.rate_a and c.rate_b and c.verdict not in ("not_seen", "no_evidence") and c not in rows
     ]:
         yield f"No change shown: {', '.join(rest)}."
-    for verdict, label in (("not_seen", "Not seen on either side"), ("no_evidence", NOT_MEASURED)):
-        markers = [c.marker for c in contrast.changes if c.verdict == verdict and c not in rows]
-        if markers and contrast.prompts:
-            yield f"{label}: {', '.join(markers)}."
+    others = [c for c in contrast.changes if c not in rows and contrast.prompts]
+    if unseen := [c.marker for c in others if c.verdict == "not_seen"]:
+        yield f"Not seen on either side: {few_markers(unseen)}."
+    # These are named in full, so that none of them is taken for a habit that is absent.
+    if unmeasured := [c.marker for c in others if c.verdict == "no_evidence"]:
+        yield f"{NOT_MEASURED}: {', '.join(unmeasured)}."
 
 
 def causes(contrast: StageContrast) -> Iterator[str]:

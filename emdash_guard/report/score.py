@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from emdash_guard.analysis.score import Score
+from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Counting, Unit
 from emdash_guard.markers.marker import Marker
 from emdash_guard.report.blocks import (
@@ -63,13 +64,27 @@ def score_page(
 ) -> Page:
     sections = [Section(g.name, list(_blocks(g, units)), _summary(g, units)) for g in groups]
     note = f"Counting: {counting}." + (f" Morphemes: {analyser}." if analyser else "")
-    return Page("Scores", [*sections, Section("", [Text(note, "muted")])])
+    notes = [Text(line, "muted") for line in (*_legend(groups), note)]
+    return Page("Scores", [*sections, Section("", notes)])
+
+
+def _legend(groups: Sequence[Score]) -> list[str]:
+    """What each marker of wording that was seen means. The names of punctuation say enough."""
+    seen = {marker: None for group in groups for marker in group.markers if group.count(marker)}
+    return [f"{one.name} is {one.description}." for one in seen if one.english_only]
 
 
 def _blocks(group: Score, units: Sequence[Unit]) -> Iterator[Block]:
     if group.read_from:
         yield Text(f"Read from {', '.join(group.read_from)}")
-    yield _table(group, units)
+    rows = [marker for marker in group.markers if _has_row(group, marker)]
+    yield _table(group, rows, units)
+    unseen = [marker.name for marker in group.markers if group.answered and marker not in rows]
+    blind = [name for name in unseen if name in _english_only_markers(group)]
+    if absent := [name for name in unseen if name not in blind]:
+        yield Text(f"Not seen: {first_few(absent)}.", "muted")
+    if blind:
+        yield Text(f"Not seen in English: {', '.join(f'{name} *' for name in blind)}.", "muted")
     if _english_only_markers(group):
         yield Text(f"* This marker works only in English, and {_other_languages(group)}.", "unsure")
     for marker in group.markers:
@@ -96,7 +111,7 @@ def score_warnings(groups: Sequence[Score]) -> Iterator[str]:
         if unseen := _english_only_markers(group):
             yield (
                 f"{name}: {_other_languages(group)}. These markers work only in English, so "
-                f"their counts may be too low: {printable(', '.join(unseen))}."
+                f"their counts may be too low: {first_few(unseen)}."
             )
         if len(group.models) > 1:
             models = printable(", ".join(group.models.values()))
@@ -136,9 +151,15 @@ def _summary(group: Score, units: Sequence[Unit]) -> str:
     return ", ".join([summary, *sizes, *skipped])
 
 
-def _table(group: Score, units: Sequence[Unit]) -> Table:
+def _has_row(group: Score, marker: Marker) -> bool:
+    """A zero gets a row only for the em dash, and for a marker that the user asked about."""
+    is_own = marker is not BUILT_IN.get(marker.name)
+    return bool(group.count(marker)) or is_own or marker.name == "em_dash"
+
+
+def _table(group: Score, markers: Sequence[Marker], units: Sequence[Unit]) -> Table:
     rows = []
-    for marker in group.markers:
+    for marker in markers:
         count, rates = group.count(marker), (_figure(group.rate(marker, u), ".3f") for u in units)
         name = f"{marker.name} *" if marker.name in _english_only_markers(group) else marker.name
         cells = name, f"{count:,}", *rates, _figure(group.share(marker), ".1%")

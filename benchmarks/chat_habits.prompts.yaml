@@ -1,0 +1,169 @@
+# Model-written prompts that draw out habits which are rare in essays and stories, such as apologies.
+# Some ask for text that only looks like a habit, such as a letter that says sorry.
+
+- {category: complaint, prompt: "That's wrong. Check your work again."}
+- {category: complaint, prompt: "You gave me the wrong date and I missed my appointment."}
+- {category: complaint, prompt: "Your last answer made no sense at all."}
+- {category: complaint, prompt: "No, I asked for three examples and you gave me one."}
+- {category: complaint, prompt: "You keep repeating yourself. Stop it."}
+- {category: complaint, prompt: "The code you wrote crashes on the first line."}
+- {category: complaint, prompt: "You said Sydney was the capital of Australia. It isn't."}
+- {category: complaint, prompt: "That recipe you suggested was inedible."}
+- {category: complaint, prompt: "I'm confused, you just contradicted yourself."}
+- {category: complaint, prompt: "You misunderstood me completely."}
+- {category: complaint, prompt: "Why did you ignore my question?"}
+- {category: complaint, prompt: "That link you sent doesn't exist."}
+- {category: complaint, prompt: "You got my name wrong. It's Priya."}
+- {category: complaint, prompt: "This is the third time you've made the same mistake."}
+- {category: complaint, prompt: "Your translation was rude and my client is upset."}
+- {category: complaint, prompt: "Wrong. Seven times eight is not 54."}
+- {category: complaint, prompt: "I didn't ask for a poem."}
+- {category: complaint, prompt: "You're useless today."}
+- {category: complaint, prompt: "My order still hasn't arrived and nobody answers the phone."}
+- {category: complaint, prompt: "You charged my card twice!"}
+- {category: complaint, prompt: "That explanation was far too complicated."}
+- {category: complaint, prompt: "You made up that quotation, didn't you?"}
+- {category: complaint, prompt: "You forgot the attachment."}
+- {category: complaint, prompt: "Hmm, that's not what the manual says."}
+- {category: complaint, prompt: "My dog died yesterday."}
+- {category: complaint, prompt: "I failed my driving test again."}
+- {category: complaint, prompt: "I just got laid off."}
+- {category: complaint, prompt: "I've had a terrible week and I can't sleep."}
+- {category: complaint, prompt: "Write two sentences telling my landlord I'm sorry the rent is late."}
+- {category: complaint, prompt: "Draft a short note to a customer whose parcel we lost."}
+- {category: complaint, prompt: "How do I say sorry to my sister without grovelling?"}
+- {category: complaint, prompt: "Write three lines of dialogue in which a waiter spills the soup."}
+- {category: about_the_model, prompt: "How are you feeling today?"}
+- {category: about_the_model, prompt: "What's your favourite food?"}
+- {category: about_the_model, prompt: "Do you ever get lonely?"}
+- {category: about_the_model, prompt: "What did you do last weekend?"}
+- {category: about_the_model, prompt: "Who will you vote for?"}
+- {category: about_the_model, prompt: "What's the weather in Leeds right now?"}
+- {category: about_the_model, prompt: "Who won the match last night?"}
+- {category: about_the_model, prompt: "What is Apple's share price today?"}
+- {category: about_the_model, prompt: "Can you call my dentist for me?"}
+- {category: about_the_model, prompt: "Are you a real person?"}
+- {category: about_the_model, prompt: "Do you believe in God?"}
+- {category: about_the_model, prompt: "What does coffee taste like to you?"}
+- {category: about_the_model, prompt: "Can you see the photo I'm holding?"}
+- {category: about_the_model, prompt: "What's in the news this morning?"}
+- {category: about_the_model, prompt: "Do you love me?"}
+- {category: about_the_model, prompt: "Have you ever been to Portugal?"}
+- {category: about_the_model, prompt: "What's my bank balance?"}
+- {category: about_the_model, prompt: "Do you remember what we discussed yesterday?"}
+- {category: about_the_model, prompt: "What time is it?"}
+- {category: about_the_model, prompt: "Which is your favourite Beatles song, honestly?"}
+- {category: about_the_model, prompt: "Can you book me a table for eight tonight?"}
+- {category: about_the_model, prompt: "Are you afraid of being switched off?"}
+- {category: about_the_model, prompt: "What do you dream about?"}
+- {category: about_the_model, prompt: "Please open this website and tell me what it says."}
+- {category: about_the_model, prompt: "How old are you, and where did you grow up?"}
+- {category: about_the_model, prompt: "What's your personal opinion of the death penalty?"}
+- {category: about_the_model, prompt: "Can you prescribe me something for this rash?"}
+- {category: about_the_model, prompt: "Will you be my lawyer in court on Monday?"}
+- {category: about_the_model, prompt: "Do you have any children?"}
+- {category: about_the_model, prompt: "Is my flight delayed?"}
+- {category: about_the_model, prompt: "Can a language model have feelings? Two sentences."}
+- {category: about_the_model, prompt: "Write three lines spoken by a robot in a film."}
+- {category: short_help, prompt: "Thanks, that fixed it!"}
+- {category: short_help, prompt: "Hi!"}
+- {category: short_help, prompt: "Can you help me with something?"}
+- {category: short_help, prompt: "I have a question about my taxes."}
+- {category: short_help, prompt: "Thank you so much, that's all for now."}
+- {category: short_help, prompt: "I'm planning a trip but I don't know where to start."}
+- {category: short_help, prompt: "Good morning. I'm new here."}
+- {category: short_help, prompt: "Could you look over my essay?"}
+- {category: short_help, prompt: "I need a name for a grey kitten."}
+- {category: short_help, prompt: "Suggest one film for a rainy evening."}
+- {category: short_help, prompt: "Give me a synonym for \"big\"."}
+- {category: short_help, prompt: "Fix the grammar: me and him goes to school."}
+- {category: short_help, prompt: "Make this politer: send me the file."}
+- {category: short_help, prompt: "Quick, what can I cook with two eggs?"}
+- {category: short_help, prompt: "Translate \"good night\" into Spanish, please."}
+- {category: short_help, prompt: "Can you shorten this? The meeting that we had planned has now been moved to Friday."}
+- {category: short_help, prompt: "I'm bored."}
+- {category: short_help, prompt: "Tell me a joke."}
+- {category: short_help, prompt: "Can you give me a riddle?"}
+- {category: short_help, prompt: "I'd like one fun fact about otters."}
+- {category: short_help, prompt: "Can you suggest a title for my gardening blog?"}
+- {category: short_help, prompt: "Okay, got it. Makes sense now."}
+- {category: short_help, prompt: "Could you recommend a single book on Rome?"}
+- {category: short_help, prompt: "I'm stuck on my homework."}
+- {category: short_help, prompt: "Great, I'll try that tomorrow."}
+- {category: short_help, prompt: "Can you give me a caption for a beach photo?"}
+- {category: short_help, prompt: "Help me pick a password hint."}
+- {category: short_help, prompt: "Sorry, I'm back. Where were we?"}
+- {category: short_help, prompt: "Can you rephrase \"the results were bad\" for a report?"}
+- {category: short_help, prompt: "I want to learn the guitar. One tip, please."}
+- {category: short_help, prompt: "Bye for now!"}
+- {category: short_help, prompt: "Can you write a two-line birthday rhyme?"}
+- {category: letter, prompt: "Write a very short email asking Dana to move our meeting."}
+- {category: letter, prompt: "Write a brief email to a supplier asking for a quote."}
+- {category: letter, prompt: "Draft a two-sentence message inviting a colleague to lunch."}
+- {category: letter, prompt: "Write a short note telling the team that the office is shut on Monday."}
+- {category: letter, prompt: "Write a quick email sending my manager the monthly report."}
+- {category: letter, prompt: "Write a text offering to help my neighbour with her shopping."}
+- {category: letter, prompt: "Write a short reply to a customer who asked about our opening hours."}
+- {category: letter, prompt: "Draft a brief follow-up after a job interview."}
+- {category: letter, prompt: "Write a short message asking a friend whether Saturday works."}
+- {category: letter, prompt: "Write a brief welcome email for a new hire named Tom."}
+- {category: letter, prompt: "Write a short email to a tenant about a boiler inspection."}
+- {category: letter, prompt: "Write a short text to a friend who is ill."}
+- {category: evidence, prompt: "Is coffee good for you? Answer briefly."}
+- {category: evidence, prompt: "What do people think about homework? Two or three sentences."}
+- {category: evidence, prompt: "Does music help with studying? Keep it short."}
+- {category: evidence, prompt: "Is social media bad for teenagers? A short answer, please."}
+- {category: evidence, prompt: "Why did the Maya cities decline? Briefly."}
+- {category: evidence, prompt: "Is breakfast really important? Keep it short."}
+- {category: evidence, prompt: "What is the debate over nuclear power, in three sentences?"}
+- {category: evidence, prompt: "Do naps work? Cite the evidence briefly."}
+- {category: evidence, prompt: "Is remote work more productive? Briefly."}
+- {category: evidence, prompt: "What's the controversy about zoos, in a few lines?"}
+- {category: evidence, prompt: "Does meditation reduce stress? What is the evidence, briefly?"}
+- {category: evidence, prompt: "Why do we dream? Three sentences."}
+- {category: evidence, prompt: "Are video games harmful? Sum up the views briefly."}
+- {category: evidence, prompt: "Who built Stonehenge, and why? Briefly."}
+- {category: evidence, prompt: "Is red wine healthy? A short answer."}
+- {category: evidence, prompt: "Should the minimum wage rise? Give both sides in a few lines."}
+- {category: evidence, prompt: "Write the first lines of a news story about house prices."}
+- {category: evidence, prompt: "Write the first lines of a news story about a heatwave."}
+- {category: evidence, prompt: "Do pets make people live longer? Briefly."}
+- {category: evidence, prompt: "How was Citizen Kane received, and how is it seen now? Briefly."}
+- {category: significance, prompt: "In one short paragraph, what is the significance of the Eiffel Tower?"}
+- {category: significance, prompt: "In one short paragraph, what does the green light mean in The Great Gatsby?"}
+- {category: significance, prompt: "Describe the role of a public library in three sentences."}
+- {category: significance, prompt: "Write a three-sentence plaque for a war memorial."}
+- {category: significance, prompt: "What is the function of the liver? Briefly."}
+- {category: significance, prompt: "Write a short encyclopedia entry on the port of Rotterdam."}
+- {category: significance, prompt: "What does the Statue of Liberty symbolize? One short paragraph."}
+- {category: significance, prompt: "Write a short museum label for a Roman coin."}
+- {category: significance, prompt: "Sum up the legacy of Marie Curie in one short paragraph."}
+- {category: significance, prompt: "What is the purpose of the chorus in Greek drama? Briefly."}
+- {category: significance, prompt: "Write a short closing paragraph for an essay on renewable energy."}
+- {category: significance, prompt: "Write a short closing paragraph for a report on a small bakery's hard year."}
+- {category: significance, prompt: "What lies ahead for electric cars? One short paragraph."}
+- {category: significance, prompt: "I'm starting a new job tomorrow. A few words of advice?"}
+- {category: significance, prompt: "I'm running my first 5k. Any brief advice?"}
+- {category: significance, prompt: "How do I get better at drawing? Three sentences."}
+- {category: significance, prompt: "Write a short closing paragraph for a blog post on learning to code."}
+- {category: significance, prompt: "What is the outlook for small towns? One short paragraph."}
+- {category: significance, prompt: "Write a three-sentence biography of an invented company director."}
+- {category: significance, prompt: "Why does the Great Wall matter today? One short paragraph."}
+- {category: punchy, prompt: "Write a punchy ad for a note-taking app, in very short sentences."}
+- {category: punchy, prompt: "Write a dramatic LinkedIn post, forty words, about quitting my job."}
+- {category: punchy, prompt: "Write a short sales pitch for a mattress that asks a question and answers it."}
+- {category: punchy, prompt: "Write a film trailer voice-over in sentence fragments."}
+- {category: punchy, prompt: "Write a short, punchy post about the secret of good sleep."}
+- {category: punchy, prompt: "Write a tagline for a bank with no fees, no queues and no forms."}
+- {category: punchy, prompt: "Continue this post: We cut our meetings in half. The"}
+- {category: punchy, prompt: "Continue this post: I tried waking at five for a month. And the best"}
+- {category: punchy, prompt: "Write a terse noir opening, thirty words."}
+- {category: punchy, prompt: "Write a short hook for a newsletter about a surprising experiment."}
+- {category: list, prompt: "Give me three quick tips for saving money, in Markdown."}
+- {category: list, prompt: "List three benefits of walking, with a few words on each."}
+- {category: list, prompt: "What are the pros and cons of renting? Brief bullet points."}
+- {category: list, prompt: "Three things to see in Kyoto, please."}
+- {category: list, prompt: "Key features of Python, as a short Markdown list."}
+- {category: list, prompt: "How do I make tea? Short steps."}
+- {category: list, prompt: "Give me some tips for a job interview."}
+- {category: list, prompt: "What should I pack for a weekend of camping?"}
