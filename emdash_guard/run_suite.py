@@ -104,7 +104,8 @@ def run_suite(
         for test, case in tests.items():
             runner.run(case, has_failed=not log.passed)
             log.add(test, runner.take_findings())
-        run = log.record(passed=log.passed, arguments=[str(suite)])
+        typed = log.options_for_the_model(options)
+        run = log.record(passed=log.passed, arguments=[str(suite)], model_options=typed)
         if folder:
             folder.save(run, log, runner.backend)
     return SuiteResult(run.passed, run.results, _summary(run, folder.path if folder else None))

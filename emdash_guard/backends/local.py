@@ -43,6 +43,7 @@ class CheckpointBackend(Backend):
         self._settings = settings
         self._placement = place(settings.device, settings.dtype)
         self._fingerprint: str | None = None
+        self._is_adapter = False
         self._reasoning_switch: bool | None = None
         self.notes: list[str] = []
         """What the run's summary should say about the backend."""
@@ -71,6 +72,7 @@ class CheckpointBackend(Backend):
             "backend": self.name,
             "model": self._settings.model,
             "fingerprint": self._fingerprint,
+            **({"adapter": True} if self._is_adapter else {}),
             "device": self._placement.device,
             "dtype": self._placement.dtype,
             "batch_size": self._settings.batch_size,
@@ -99,6 +101,7 @@ class CheckpointBackend(Backend):
     def _content(self) -> str:
         # These are kept so that `describe` never downloads, and still works after a failure.
         self._fingerprint = self._checkpoint.fingerprint()
+        self._is_adapter = self._checkpoint.adapter is not None
         content = self._checkpoint.content_digest()
         self._reasoning_switch = _has_reasoning_switch(
             self._tokenizer_files("tokenizer_config.json")

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,6 +16,7 @@ from emdash_guard.backends.recorded import RecordedBackend, RecordedRow
 from emdash_guard.config.markers import read_markers
 from emdash_guard.config.problems import first_problem
 from emdash_guard.errors import InputError
+from emdash_guard.gate.changes import Changes, changes_between
 from emdash_guard.gate.result import Example, Result, Stored
 from emdash_guard.markers.built_in import with_built_in
 from emdash_guard.markers.document import Document
@@ -30,6 +31,12 @@ from emdash_guard.records.responses import MARKERS_FILE, RESPONSES_FILE, RUN_FIL
 VERSION = 1
 RUNS_FOLDER = Path("emdash-runs")
 KEPT_BASELINE_FILE = "previous-run.json"
+# A run's record keeps these options. It leaves out api_key_env, where someone may type the key
+# itself, and trust_remote_code, which must be given again each time.
+_FOR_THE_MODEL = (
+    *("backend", "device", "dtype", "batch_size", "served_as", "server_sampling"),
+    *("circuit", "other_weights", "guard", "words", "markers", "marker"),
+)
 
 
 class BaselineUsed(Stored):
@@ -46,6 +53,9 @@ class BaselineUsed(Stored):
     """What this run overuses against it, and no test counts, in sentences."""
     examples: dict[str, Example] = Field(default_factory=dict)
     """By failed test, its answer to the prompt of that test's worst example."""
+    backend: dict[str, Any] = Field(default_factory=dict)
+    changes: Changes | None = None
+    """None in the records of earlier releases."""
 
 
 class Run(Stored):
@@ -186,6 +196,18 @@ class RunLog:
             **self._facts | outcome,
         )
 
+    def options_for_the_model(self, options: Mapping[str, Any]) -> list[str]:
+        """pytest's options that ask the model again as this run did."""
+        # The backend's own address holds no password.
+        given = {"endpoint": self.backend.get("endpoint")}
+        given |= {name.replace("_", "-"): options.get(name) for name in _FOR_THE_MODEL}
+        return [
+            f"--emdash-{name}" if each is True else f"--emdash-{name}={each}"
+            for name, values in given.items()
+            for each in (values if isinstance(values, list | tuple) else [values])
+            if each
+        ]
+
     def rows(self, backend: Backend | None) -> Iterator[dict[str, Any]]:
         """The lines of `responses.jsonl`. `backend` is needed if a file was judged whole."""
         yield from self._rows.values()
@@ -207,6 +229,8 @@ class RunLog:
             kept=is_replaced,
             all_samples=baseline.all_samples,
             model_options=baseline.model_options,
+            backend=baseline.backend,
+            changes=changes_between(baseline.results.values(), self.results.values()),
         )
 
 

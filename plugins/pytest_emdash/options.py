@@ -102,12 +102,6 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
 }
 _ALSO_CONFIGURABLE = ("model", "endpoint")
-# A run's record keeps these. It leaves out --emdash-api-key-env, where someone may type the key
-# itself, and --emdash-trust-remote-code, which must be given again each time.
-_FOR_THE_MODEL = (
-    *("backend", "device", "dtype", "batch-size", "served-as", "server-sampling"),
-    *("circuit", "other-weights", "guard", "words", "markers", "marker"),
-)
 
 
 def add_to(parser: pytest.Parser) -> None:
@@ -147,17 +141,6 @@ def path(config: pytest.Config, name: str) -> Path | None:
 def model(config: pytest.Config) -> str | None:
     name: str | None = value(config, "model")
     return name
-
-
-def for_the_model(config: pytest.Config, endpoint: str | None) -> list[str]:
-    """The options that ask the model again as this run did. `endpoint` must hold no password."""
-    given = {"endpoint": endpoint} | {n: value(config, n.replace("-", "_")) for n in _FOR_THE_MODEL}
-    return [
-        f"--emdash-{name}" if each is True else f"--emdash-{name}={each}"
-        for name, values in given.items()
-        for each in (values if isinstance(values, list) else [values])
-        if each
-    ]
 
 
 def model_path_warning(config: pytest.Config) -> str | None:

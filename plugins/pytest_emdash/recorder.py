@@ -164,7 +164,7 @@ class Recorder:
             finished=finished,
             partial=partial,
             arguments=[*paths, *filters],
-            model_options=options.for_the_model(config, self._log.backend.get("endpoint")),
+            model_options=self._log.options_for_the_model(options.values(config)),
         )
 
     def _partial(self) -> str | None:
