@@ -50,6 +50,7 @@ from emdash_guard.report.summary import (
     habit_names,
     has_fallen,
     label_of,
+    largest_loss,
     listed,
     percent,
 )
@@ -186,7 +187,8 @@ def _price(evaluation: Evaluation) -> str:
         "brings on another habit": harm.habits,
     }
     harms = [what for what, checks in failed.items() if any(c.status == "fail" for c in checks)]
-    return ", ".join(filter(None, [moved, f"but the model {listed(harms)}" * bool(harms)]))
+    also = f"{'. The' if moved else 'and the'} edited model {listed(harms)}"
+    return moved + also * bool(harms)
 
 
 def _reasons(harm: Harm) -> Iterator[Section]:
@@ -340,12 +342,8 @@ def _ability(ability: Ability) -> Point:
     if ability.status == "not shown":
         text += " That is too little evidence to rule out a loss."
     else:
-        text += f" The true loss could be up to {_bound(ability)} in 100 questions."
+        text += f" The true loss could be up to {largest_loss(ability.loss)} questions."
     return _checked(f"Right answers, {ability.name}", ability.status, text)
-
-
-def _bound(ability: Ability) -> str:
-    return f"{math.ceil(1000 * max(ability.loss.high, 0) - 1e-9) / 10:g}"
 
 
 def _writing(checks: Sequence[Writing]) -> Iterator[Point]:
@@ -479,7 +477,7 @@ def _by_question(abilities: Sequence[Ability]) -> Iterator[Block]:
             # One kind of question can fail, but need not have enough questions to pass.
             _status(each.status),
             *(f"{n:,}" for n in (each.questions, each.before, each.after, each.lost, each.gained)),
-            "" if each.status == "not shown" else f"{_bound(each)} in 100",
+            "" if each.status == "not shown" else largest_loss(each.loss),
         ]
         for each in abilities
     ]

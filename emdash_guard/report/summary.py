@@ -18,11 +18,11 @@ from emdash_guard.report.blocks import (
     Point,
     Points,
     Section,
-    SideBySide,
     Text,
     Tone,
     counted,
 )
+from emdash_guard.stats.intervals import Estimate
 
 _FEWEST_MARKS = 10
 """With fewer marks than this to begin with, a percentage would claim too much."""
@@ -38,6 +38,15 @@ _NAMES = {
     "not_x_but_y": ('"not X, but Y"', 'uses of "not X, but Y"'),
     "triad": ("a list of three", "lists of three"),
     "opener": ("a stock opening", "stock openings"),
+    "stock_names": ("a stock character name", "stock character names"),
+    "serves_as": ('"serves as" in place of "is"', 'uses of "serves as" in place of "is"'),
+    "reveal": ('a reveal such as "The result? Silence"', 'reveals such as "The result? Silence"'),
+    "staccato": ("a run of very short sentences", "runs of very short sentences"),
+    "preamble": ('a preamble such as "Here is"', 'preambles such as "Here is"'),
+    "apology": ("an apology", "apologies"),
+    "ai_disclaimer": ("an AI disclaimer", "AI disclaimers"),
+    "upbeat_conclusion": ("an upbeat conclusion", "upbeat conclusions"),
+    "bold_label": ("a list item with a bold label", "list items with a bold label"),
     "emoji": ("an emoji", "emoji"),
     "bold": ("bold text", "stretches of bold text"),
     "numbered": ("a numbered list", "numbered items"),
@@ -63,7 +72,7 @@ class Summary:
     cost: Sequence[Block]
     left: Sequence[Point]
     plotted: Sequence[Change]
-    examples: Sequence[SideBySide]
+    examples: Sequence[Block]
     examples_note: str
     """How the examples were chosen, or why there are none."""
 
@@ -154,6 +163,11 @@ def has_fallen(change: Change) -> bool:
     return bool(change.fall and change.fall.low > 0.01 and change.marks[0] >= _FEWEST_MARKS)
 
 
+def largest_loss(loss: Estimate) -> str:
+    """The bound on a fall in the share of right answers, rounded up."""
+    return f"{math.ceil(1000 * max(loss.high, 0) - 1e-9) / 10:g} in 100"
+
+
 def _rounded_down(share: float) -> str:
     return f"{math.floor(100 * share + 1e-9)}%"
 
@@ -177,10 +191,11 @@ def _gain(changes: Sequence[Change]) -> str:
         assert change.fall
         # To have seen none does not show that none is left.
         share = _rounded_down(change.fall.value if change.marks[1] else change.fall.low)
-        where = "from " if change.unit == "share" else ""
-        what = "answers that had them" if where else name_of(change)
-        amount = f"{'' if change.marks[1] else 'at least '}{share} of the {what}"
-        parts.append(f"the {name_of(change)} from {amount}" if where else amount)
+        amount = share if change.marks[1] else f"at least {share}"
+        if change.unit == "share":
+            parts.append(f"the {name_of(change)} from {amount} of the answers that had them")
+        else:
+            parts.append(f"{amount} of the {name_of(change)}")
     if more := len(fallen) - len(parts):
         parts.append(f"part of {counted(more, 'other habit')}")
     return f"It removes {listed(parts)}" if parts else "It is not shown to remove any habit"

@@ -27,6 +27,7 @@ def marked(before, after):
         (f"{START}<—>{ONE}", f"{START}[] {ONE}"),
         ("雨はやまなかった<—>私たちは待った", "雨はやまなかった[、]私たちは待った"),
         ("[Paris]", "[Rome]"),
+        (f"Yes, so {START}", f"[So be it, they said.] Yes, so {START}"),
     ],
 )
 def test_only_what_changed_is_marked(before, after):
@@ -45,3 +46,8 @@ def test_unlike_and_equal_answers_say_so():
     assert marked(ONE, OTHER)[:2] == (ONE, OTHER)
     assert "from the start" in marked(ONE, OTHER)[2]
     assert marked(ONE, ONE) == (ONE, ONE, "The two answers are the same.")
+
+
+def test_a_long_answer_that_loops_is_compared_to_its_end():
+    before, after, note = marked("so—on " * 600, "so, on " * 600)
+    assert (before.count("<—>"), after.count("[,]"), note) == (600, 600, "")

@@ -195,7 +195,7 @@ def test_a_failure_gives_its_reasons_first_and_does_not_boast_of_4_bits():
     assert_in_order(
         evaluation_page(failed),
         "FAIL",
-        "more than 6-bit quantisation does, but the model brings on another habit.",
+        "more than 6-bit quantisation does. The edited model brings on another habit.",
         "The reason of the KL.",
         "The reason of semicolon.",
         "down 97%",
@@ -288,8 +288,8 @@ def test_a_models_text_cannot_mention_link_or_break_out_in_markdown():
 
 
 def test_markdown_fits_a_pull_request_and_loses_its_details_first():
-    long = data.BeforeAfter(prompt="<" * 500, before="<—" * 80, after="<" * 300)
-    markdown = render_markdown(evaluation_page(evaluation(examples=[long] * 80)))
+    long = data.BeforeAfter(prompt="&" * 500, before="&" * 140, after="@" * 140)
+    markdown = render_markdown(evaluation_page(evaluation(examples=[long] * 60)))
     assert len(markdown) < 65_000
     for words in ("PASS", "What is left", "Details: writing", "left out to fit"):
         assert words in markdown

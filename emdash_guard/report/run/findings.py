@@ -3,64 +3,78 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from emdash_guard.gate.result import Check, Example, Result, Rise
 from emdash_guard.gate.run_folder import Run
-from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.markers.built_in import BUILT_IN, RESERVED
 from emdash_guard.records.responses import MARKERS_FILE
-from emdash_guard.report.blocks import Block, Command, Passage, Section, SideBySide, Text, counted
+from emdash_guard.report.blocks import (
+    Block,
+    Command,
+    Passage,
+    Point,
+    Points,
+    Section,
+    Text,
+    counted,
+)
+from emdash_guard.report.differences import side_by_side
 from emdash_guard.report.run import verdicts, wording
+from emdash_guard.report.summary import habit_names, listed
 
-_MOST_FINDINGS = _MOST_WORDS = 3
-_NAMES = {
-    "em_dash": ("an em dash", "em dashes"),
-    "en_dash": ("an en dash", "en dashes"),
-    "dash": ("an em or en dash", "em or en dashes"),
-    "any_dash": ("a dash of some kind", "dashes"),
-    "stock_words": ("a stock word", "stock words"),
-    "stock_phrases": ("a stock phrase", "stock phrases"),
-    "not_x_but_y": ('"not X, but Y"', 'uses of "not X, but Y"'),
-    "opener": ("a stock opening", "stock openings"),
-    "stock_names": ("a stock character name", "stock character names"),
-    "serves_as": ('"serves as" in place of "is"', 'uses of "serves as" in place of "is"'),
-    "reveal": ('a reveal such as "The result? Silence"', 'reveals such as "The result? Silence"'),
-    "staccato": ("a run of very short sentences", "runs of very short sentences"),
-    "preamble": ('a preamble such as "Here is"', 'preambles such as "Here is"'),
-    "apology": ("an apology", "apologies"),
-    "ai_disclaimer": ("an AI disclaimer", "AI disclaimers"),
-    "upbeat_conclusion": ("an upbeat conclusion", "upbeat conclusions"),
-    "bold_label": ("a list item with a bold label", "list items with a bold label"),
-    "emoji": ("an emoji", "emoji"),
-    "bold": ("bold text", "stretches of bold text"),
-    "numbered": ("a numbered list", "numbered items"),
-}
+_MOST_FINDINGS = 3
 
 
-def findings_section(run: Run) -> Section:
+def findings_section(run: Run, *, with_example: bool = True) -> Section:
     """Give one finding for each habit, from the test that shows it best."""
-    habits: dict[str, list[tuple[str, Result]]] = {}
-    for key, result in sorted(run.results.items(), key=lambda item: _priority(item[1])):
-        if not result.passed:
-            habits.setdefault(_habit(result), []).append((key, result))
+    habits = _failures(run)
     blocks: list[Block] = []
-    for number, [(key, result), *others] in enumerate(list(habits.values())[:_MOST_FINDINGS]):
+    for number, [(_, result), *others] in enumerate(habits[:_MOST_FINDINGS]):
         more = f", and {counted(len(others), 'more test')}" if others else ""
         blocks.append(Text(_sentence(result), "strong", f"({verdicts.name(result)}{more})"))
         if result.no_evidence:
             blocks.append(Text(f"The cause: {result.no_evidence}."))
-        if number == 0:
-            blocks += _example(result, run.baseline.examples.get(key) if run.baseline else None)
-    if rest := list(habits)[_MOST_FINDINGS:]:
-        blocks.append(Text(f"Also failed: {', '.join(rest)}."))
+        if number == 0 and with_example:
+            blocks += worst_example(run)
+    if rest := [Point("", _sentence(result)) for [(_, result), *_] in habits[_MOST_FINDINGS:]]:
+        blocks += [Text("Also failed:"), Points(rest)]
     for message, count in Counter(run.errors.values()).items():
         blocks.append(Text(f"No verdict in {counted(count, 'test')}: {message}", "strong"))
     return Section("What failed", blocks)
 
 
+def worst_example(run: Run) -> list[Block]:
+    """An answer that shows the first finding, beside the baseline's if that was kept."""
+    earlier = run.baseline.examples if run.baseline else {}
+    firsts = [tests[0] for tests in _failures(run)[:1]]
+    return [block for key, result in firsts for block in _example(result, earlier.get(key))]
+
+
 def next_section(run: Run, folder: Path | None) -> Section:
     """`folder` holds the run, if it was saved."""
     return Section("What to do next", [*_steering(run, folder), *_new_baseline(run)])
+
+
+def _failures(run: Run) -> list[list[tuple[str, Result]]]:
+    """The failed tests of each habit. The habit that readers meet most often comes first."""
+    habits: dict[str, list[tuple[str, Result]]] = {}
+    for key, result in sorted(run.results.items(), key=lambda item: _priority(item[1])):
+        if not result.passed:
+            habits.setdefault(_habit(result), []).append((key, result))
+    return sorted(habits.values(), key=lambda t: (_is_minor(t[0][1]), -_prevalence(t[0][1])))
+
+
+def _prevalence(result: Result) -> float:
+    """The share of the answers that have a mark. For a rate, it is the most that it could be."""
+    figures = [group.figures for group in result.groups if group.figures]
+    marked = sum(float(each.marks.clip(max=each.answers).sum()) for each in figures)
+    return marked / (sum(float(each.answers.sum()) for each in figures) or 1)
+
+
+def _is_minor(result: Result) -> tuple[bool, ...]:
+    return not result.looks_broken, not result.has_too_many, not result.settled
 
 
 def _habit(result: Result) -> str:
@@ -80,8 +94,7 @@ def _priority(result: Result) -> tuple[object, ...]:
     kinds = ("share", "rate", "compliance", "cliff")
     kind = kinds.index(result.assertion) if result.assertion in kinds else len(kinds)
     overshoot = max((c.estimate / c.max for c in result.checks if c.max), default=0)
-    is_minor = not result.looks_broken, not result.has_too_many, not result.settled
-    return *is_minor, kind, result.greedy, -overshoot
+    return *_is_minor(result), kind, result.greedy, -overshoot
 
 
 def _sentence(result: Result) -> str:
@@ -155,15 +168,8 @@ def _limit(check: Check) -> str:
 
 
 def _one_and_many(result: Result) -> tuple[str, str]:
-    marker = result.marker
-    if marker not in BUILT_IN:
-        words = sum((Counter(group.words) for group in result.groups), Counter[str]())
-        shown = [f'"{word}"' for word, _ in words.most_common(_MOST_WORDS)]
-        shown += ["..."] * (len(words) > _MOST_WORDS)
-        name = f"{marker} ({', '.join(shown)})" if shown else marker
-        return name, f"uses of {name}"
-    noun = marker.replace("_", " ")
-    return _NAMES.get(marker, (f"a {noun}", f"{noun}s"))
+    words = sum((Counter(group.words) for group in result.groups), Counter[str]())
+    return habit_names(result.marker, [word for word, _ in words.most_common()])
 
 
 def _claim(result: Result, check: Check, value: str) -> str:
@@ -196,26 +202,22 @@ def _example(result: Result, before: Example | None) -> Iterator[Block]:
             title = f"reply, where {worst.expected} was expected"
             yield Passage(title, worst.prompt, worst.answer or "(blank)", [], "bad")
         elif worst.spans and not result.no_evidence:
-            now = Passage(
-                "now" if before else "reply", worst.prompt, worst.answer, worst.spans, "bad"
-            )
+            now = Passage("reply", worst.prompt, worst.answer, worst.spans, "bad")
             if before is None:
                 yield now
             else:
-                yield SideBySide(
-                    now, Passage("last release", before.prompt, before.answer, before.spans)
-                )
+                then = Passage("before", before.prompt, before.answer, before.spans)
+                yield side_by_side(then, replace(now, title="after"))
 
 
-def _steering(run: Run, folder: Path | None) -> Iterator[Command]:
+def _steering(run: Run, folder: Path | None) -> Iterator[Block]:
     failed = [result for result in run.results.values() if result.has_too_many]
     if not (failed and folder) or any(result.looks_broken for result in run.results.values()):
         return
     weights = [] if run.has_weights else ["--model", "WEIGHTS"]
     where = " (WEIGHTS is the model's folder or hub id)" * bool(weights)
     yield _command(f"See why it writes them{where}", "emdash-guard", "inspect", folder, *weights)
-    mining = ("emdash-guard", "mine", "--run", folder, *weights, "--out", "circuit.yaml")
-    yield _command("Find the neurons, to turn them down", *mining)
+    yield from _mining(failed, folder, weights)
     if guard := _guard_options(failed, folder):
         if run.has_weights:
             added = (f"--emdash-{flag}={value}" for flag, value in guard)
@@ -229,6 +231,29 @@ def _steering(run: Run, folder: Path | None) -> Iterator[Command]:
     again = "If the limit is wrong, change it, and check the saved replies again without generating"
     if run.backend.get("backend") != "recorded":
         yield _command(again, *_pytest(run, folder))
+
+
+def _mining(failed: list[Result], folder: Path, weights: list[str]) -> Iterator[Block]:
+    suited = {result.marker: None for result in failed if _suits_mining(result.marker)}
+    others = {_one_and_many(r)[1]: None for r in failed if r.marker not in suited}
+    if suited:
+        # Unless markers are named, `mine` takes all that failed.
+        named = [word for name in suited if others for word in ("--marker", name)]
+        mining = ("emdash-guard", "mine", "--run", folder, *weights, *named)
+        yield _command("Find the neurons, to turn them down", *mining, "--out", "circuit.yaml")
+    if others:
+        yield Text(
+            f"Turning neurons down works badly for {listed(list(others))}, which no fixed words "
+            "spell. Try a system prompt, or training with habit_reward."
+        )
+
+
+def _suits_mining(name: str) -> bool:
+    """A circuit lowers the tokens that spell a mark. A turn of phrase can begin with any word."""
+    if name not in BUILT_IN or name in (*RESERVED, "emoji", "numbered", "bold_label"):
+        return True
+    phrasing = BUILT_IN[name].phrasing
+    return bool(phrasing and not phrasing.patterns)
 
 
 def _guard_options(failed: list[Result], folder: Path) -> list[tuple[str, object]]:

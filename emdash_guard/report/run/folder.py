@@ -31,6 +31,7 @@ from emdash_guard.records.responses import (
     run_markers,
 )
 from emdash_guard.report import html, markdown
+from emdash_guard.report.run.edit import answer_pairs, is_edited
 from emdash_guard.report.run.page import run_page
 
 _MOST_NAMED = 5
@@ -119,6 +120,8 @@ class RunFolder:
         kept = _responses_folder(self._baseline_file.parent, self._baseline)
         with suppress(InputError):  # The search for habits reports what is wrong with them.
             run.baseline.examples.update(earlier_answers(run, self.path, kept) if kept else {})
+            if kept and (changes := run.baseline.changes) and is_edited(run):
+                changes.examples.extend(answer_pairs(changes, kept, self.path))
         run.baseline.new_habits.extend(_new_habits(run, self.path, kept))
         write_run(self.path, run)
 

@@ -1,4 +1,4 @@
-"""The page of a gate run: what failed and what to do first, then the figures."""
+"""The page of a gate run: what failed or changed and what to do first, then the figures."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,6 +8,7 @@ from emdash_guard.gate.result import Result
 from emdash_guard.gate.run_folder import Run
 from emdash_guard.report.blocks import Block, Folded, Page, Passage, Section, Table, Text
 from emdash_guard.report.run import verdicts, wording
+from emdash_guard.report.run.edit import model_and_steering, run_summary, steering_notes
 from emdash_guard.report.run.findings import findings_section, next_section
 from emdash_guard.report.run.plots import (
     categories_section,
@@ -38,13 +39,18 @@ def run_page(run: Run, folder: Path | None = None, *, every_row: bool = False) -
             "Evidence", [Folded("Each verdict in words", [_evidence(results)])] * bool(results)
         ),
     ]
+    summary = run_summary(run)
+    notes = [Text(note, "muted") for note in footnotes(run, with_new_habits=summary is None)]
     sections = [
-        findings_section(run),
         next_section(run, folder),
-        Section("Verdicts" if results else "Notes", list(_verdicts(run, results, every_row))),
+        Section("Verdicts" if results else "Notes", [*_verdicts(run, results, every_row), *notes]),
         *(replace(section, is_detail=True) for section in details),
     ]
-    return Page(run.model, sections, verdicts.headline(run), verdicts.facts(run))
+    title, facts = model_and_steering(run), verdicts.facts(run)
+    if summary:
+        return summary.page(title, sections, facts)
+    sections.insert(0, findings_section(run))
+    return Page(title, sections, verdicts.headline(run), facts, steering_notes(run))
 
 
 def _verdicts(run: Run, results: list[Result], every_row: bool) -> Iterator[Block]:
@@ -59,7 +65,6 @@ def _verdicts(run: Run, results: list[Result], every_row: bool) -> Iterator[Bloc
         yield Folded("Why they failed", [_evidence(failed)])
     if run.errors:
         yield Folded("The tests that gave no verdict", [verdicts.errors(run)])
-    yield from (Text(note, "muted") for note in footnotes(run))
 
 
 def _evidence(results: list[Result]) -> Table:

@@ -9,7 +9,7 @@ from emdash_guard.report.blocks import Table, Text, Tone, counted
 from emdash_guard.report.run import wording
 
 _HEADINGS = ("", "test", "measure", "estimate", "interval", "bound", "n")
-_SETTINGS = ("backend", "endpoint", "device", "dtype", "circuit", "guard", "words")
+_SETTINGS = ("backend", "endpoint", "device", "dtype")
 Row = list[str | Text]
 
 
@@ -64,16 +64,12 @@ def _bracketed(caveats: Collection[str]) -> str:
 
 def facts(run: Run) -> dict[str, str]:
     known = {"Started": f"{run.started:%Y-%m-%d %H:%M %Z}"}
-    known |= {
-        key.capitalize(): _short(key, run.backend[key]) for key in _SETTINGS if run.backend.get(key)
-    }
+    known |= {key.capitalize(): str(run.backend[key]) for key in _SETTINGS if run.backend.get(key)}
+    if digest := run.backend.get("circuit"):
+        known["Circuit's digest"] = str(digest)[:12]
     if run.baseline:
         known["Baseline"] = f"{run.baseline.model}, {run.baseline.started:%Y-%m-%d}"
     return known
-
-
-def _short(key: str, value: object) -> str:
-    return str(value)[:12] if key in ("circuit", "words") else str(value)
 
 
 def table(results: list[Result]) -> Table:
@@ -128,7 +124,7 @@ _CAVEATS = {
 }
 
 
-def footnotes(run: Run) -> Iterator[str]:
+def footnotes(run: Run, *, with_new_habits: bool = True) -> Iterator[str]:
     results = list(run.results.values())
     if results:
         yield "Rates are per 1,000 characters unless a unit is shown. n counts answers."
@@ -148,7 +144,7 @@ def footnotes(run: Run) -> Iterator[str]:
     if run.partial:
         yield f"This was a partial run, not a release verdict: {run.partial}."
     yield from _source_notes(run)
-    yield from run.baseline.new_habits if run.baseline else ()
+    yield from run.baseline.new_habits if run.baseline and with_new_habits else ()
     if weak := [result for result in results if result.weak_baseline]:
         yield (
             f"As a baseline, this run has too few marks to catch a doubling in {_named(weak)}. "
