@@ -239,6 +239,7 @@ _GOOD_CHEER = Cue(
     ),
 )
 _DOUBT = re.compile(r"(?i)\b(?:not|no|never|whether|unless|fear|threat\w*|risks?)\b|n['’]t\b")
+_WARNING = re.compile(r"(?i)\b(?:but|however|yet|vigilant|cautio\w+|careful|must|uncertain\w*)\b")
 
 
 def _is_doubtful(text: str, start: int, end: int) -> bool:
@@ -251,8 +252,14 @@ def find_closing_offer(text: str) -> list[Span]:
 
 
 def find_upbeat_conclusion(text: str) -> list[Span]:
+    """An answer that stops in mid-sentence has no conclusion."""
+    last = text.rstrip()[-1:]
+    if len(text) > _FIRST_SENTENCES and (last.islower() or last == ","):
+        return []
     spans = _GOOD_CHEER(text, ending_start(text))
-    return [span for span in spans if not _is_in_a_list(text, span[0])][-1:]
+    return [(a, b) for a, b in spans if not (_is_in_a_list(text, a) or _WARNING.search(text, b))][
+        -1:
+    ]
 
 
 def _is_in_a_list(text: str, at: int) -> bool:

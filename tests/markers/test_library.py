@@ -339,6 +339,8 @@ MISSED = {
         BODY,
         "The future looks bright. " + BODY,
         BODY + "The future is not bright.",
+        BODY + "Ports continue to thrive. However, the sea is rising.",
+        BODY * 3 + "With practice, you'll learn the tables of",
         BODY + "Will it bring a better world?",
         BODY + '"Good luck," she said.',
     ],
