@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing
 from datetime import datetime, time
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice, tee, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +28,9 @@ _NULLS = ("\\N", "NULL")
 _Row = tuple[int, list[str]]
 
 
-def read_table(path: Path, wanted: Wanted) -> Iterator[Record]:
+def read_table(path: Path, wanted: Wanted, verbatim: bool = False) -> Iterator[Record]:
     skipped, separator = _find_header(path, wanted)
-    return _records(path, _rows(path, skipped, separator), wanted, separator)
+    return _records(path, _rows(path, skipped, separator, verbatim), wanted, separator, verbatim)
 
 
 def is_table(path: Path, wanted: Wanted) -> bool:
@@ -52,7 +52,7 @@ def is_table(path: Path, wanted: Wanted) -> bool:
     return len(widths) > 1 and (separator == "\t" or len(set(widths)) == 1)
 
 
-def read_workbook(path: Path, wanted: Wanted) -> Iterator[Record]:
+def read_workbook(path: Path, wanted: Wanted, verbatim: bool = False) -> Iterator[Record]:
     """The rows of each sheet that has a wanted column. With several sheets, a row gets `sheet`."""
     import openpyxl
 
@@ -67,7 +67,7 @@ def read_workbook(path: Path, wanted: Wanted) -> Iterator[Record]:
             tables = {sheet.title: _sheet_rows(sheet, wanted) for sheet in book.worksheets}
             chosen = [name for name, (fits, _) in tables.items() if fits] or list(tables)[:1]
             for name in chosen:
-                for record in _records(path, tables[name][1], wanted):
+                for record in _records(path, tables[name][1], wanted, verbatim=verbatim):
                     has_own = record.has("sheet") or len(tables) == 1
                     yield (
                         record
@@ -100,7 +100,11 @@ def _cell_text(value: Any) -> str:
 
 
 def _records(
-    path: Path, rows: Iterable[_Row], wanted: Wanted, separator: str | None = None
+    path: Path,
+    rows: Iterable[_Row],
+    wanted: Wanted,
+    separator: str | None = None,
+    verbatim: bool = False,
 ) -> Iterator[Record]:
     rows = iter(rows)
     top, header = next(rows, (1, []))
@@ -122,19 +126,40 @@ def _records(
                 f"Put double quotes around text that holds {separator!r}.{doubt}"
             )
         pairs = zip_longest(names, cells, fillvalue="")
-        yield Record({n: "" if cell in _NULLS else cell for n, cell in pairs if n}, path, line)
+        if verbatim:
+            yield Record(_every_cell(pairs, names), path, line)
+        else:
+            yield Record({n: "" if cell in _NULLS else cell for n, cell in pairs if n}, path, line)
 
 
-def _rows(path: Path, skipped: int, separator: str) -> Iterator[_Row]:
-    reader = csv.reader(
-        islice(read_lines(path), skipped, None),
-        delimiter=separator,
-        strict=True,
-        skipinitialspace=True,
-    )
-    line = skipped + 1
+def _every_cell(pairs: Iterable[tuple[str, str]], names: list[str]) -> dict[str, str]:
+    """A column with no name, such as a data frame's index, gets the one that pandas gives it."""
+    cells = {}
+    for at, (name, cell) in enumerate(pairs):
+        unnamed = f"Unnamed: {at}"
+        while unnamed in names:
+            unnamed += ".1"
+        if name or cell:
+            cells[name or unnamed] = cell
+    return cells
+
+
+def _rows(path: Path, skipped: int, separator: str, verbatim: bool = False) -> Iterator[_Row]:
+    lines, again = tee(islice(read_lines(path), skipped, None))
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
+    line, keeps_spaces, header = skipped + 1, verbatim, list[str]()
     try:
         for cells in reader:
+            written = list(islice(again, skipped + reader.line_num + 1 - line))
+            if keeps_spaces and any(map(str.strip, cells)):
+                spaced = next(csv.reader(written, delimiter=separator))
+                if line == skipped + 1:
+                    # A space that opens a cell is part of it, unless the header has those too.
+                    keeps_spaces, header = spaced == cells, cells
+                elif cells not in (header, ["```"]) and [c.lstrip(" ") for c in spaced] == [
+                    c.lstrip(" ") for c in cells
+                ]:
+                    cells = spaced
             yield line, cells
             line = skipped + reader.line_num + 1
     except csv.Error as error:
@@ -206,7 +231,7 @@ def datasets_library() -> Any:
     return datasets
 
 
-def read_parquet(path: Path) -> Iterator[Record]:
+def read_parquet(path: Path, verbatim: bool = False) -> Iterator[Record]:
     """A record's `line` is its row, from 1."""
     if not path.is_file():
         raise InputError(f"{path}: no such file.")
@@ -218,13 +243,13 @@ def read_parquet(path: Path) -> Iterator[Record]:
     try:
         # Without a buffer size, a whole row group is read at once, and that may be the file.
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            yield from _parquet_rows(file, path)
+            yield from _parquet_rows(file, path, verbatim)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"{path}: cannot be read as Parquet: {cause}") from None
 
 
-def _parquet_rows(file: Any, path: Path) -> Iterator[Record]:
+def _parquet_rows(file: Any, path: Path, verbatim: bool) -> Iterator[Record]:
     number = 0
     for group in range(file.num_row_groups):
         about = file.metadata.row_group(group)
@@ -239,7 +264,7 @@ def _parquet_rows(file: Any, path: Path) -> Iterator[Record]:
                     number += 1
                     if is_large and _size(row) > MAX_RECORD_CHARS:
                         raise record_too_long(f"{path}:{number}")
-                    yield Record(json_like(row), path, number)
+                    yield Record(row if verbatim else json_like(row), path, number)
 
 
 def _size(value: Any) -> int:
@@ -268,27 +293,34 @@ _AMBIGUOUS_SUFFIXES = (".txt", ".text", ".log", "")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
-def read_records(path: Path | str, wanted: Collection[str] | Wanted = ()) -> Iterator[Record]:
+def read_records(
+    path: Path | str, wanted: Collection[str] | Wanted = (), *, verbatim: bool = False
+) -> Iterator[Record]:
     """Yield each record, without holding the file in memory.
 
     `wanted` names fields of which the caller expects at least one. They tell a header from the
-    title above it, and the list of records from other lists.
+    title above it, and the list of records from other lists. `verbatim` gives the same records with
+    nothing tidied away, for a caller that writes them out again.
     """
     path = Path(path)
     wanted = wanted if callable(wanted) else named(wanted)
     if path.is_dir():
-        return (record for shard in _checked_shards(path) for record in read_records(shard, wanted))
+        return (
+            record
+            for shard in _checked_shards(path)
+            for record in read_records(shard, wanted, verbatim=verbatim)
+        )
     match _format(path, wanted):
         case ".json":
             return read_json(path, wanted)
         case ".jsonl" | ".ndjson":
             return read_json_lines(path)
         case ".csv" | ".tsv":
-            return read_table(path, wanted)
+            return read_table(path, wanted, verbatim)
         case ".xlsx":
-            return read_workbook(path, wanted)
+            return read_workbook(path, wanted, verbatim)
         case ".parquet":
-            return read_parquet(path)
+            return read_parquet(path, verbatim)
         case ".eval":
             return read_eval(path)
     raise unknown_format(path, RECORD_SUFFIXES)

@@ -93,7 +93,7 @@ def join_turns(
     A log gives one record for each assistant turn, or with `whole` one for each conversation.
     """
     head, records = peek(
-        Record(fields, record.path, record.line)
+        Record(fields, record.path, record.line, number=record.number)
         for record in records
         for fields in _spans(unflatten(record.fields))
     )
@@ -138,23 +138,26 @@ class _TurnRows:
 
     def threads(self, records: Iterable[Record]) -> Iterator[_Thread | Record]:
         """The rows of a conversation may lie anywhere in the file, so they are sorted on disk."""
-        with scratch("rows (thread, path, line, fields)") as database:
+        with scratch("rows (thread, path, line, number, fields)") as database:
             for record in records:
                 if not self._message(record):
                     is_own = _holds_an_exchange(record) and not _is_step(record)
                     yield record if is_own else _skipped(record, NOT_A_CHAT)
                     continue
                 thread = ascii(record.get(self.key) if self.key else record.path)
-                row = thread, json.dumps(str(record.path)), record.line
+                row = thread, json.dumps(str(record.path)), record.line, record.number
                 fields = json.dumps(record.fields, default=str)
-                database.execute("INSERT INTO rows VALUES (?, ?, ?, ?)", (*row, fields))
+                database.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", (*row, fields))
             database.execute("CREATE INDEX by_thread ON rows (thread)")
             ordered = database.execute(
                 "SELECT rows.* FROM (SELECT thread, min(rowid) AS first FROM rows GROUP BY thread)"
                 " JOIN rows USING (thread) ORDER BY first, rows.rowid"
             )
             for _, rows in groupby(ordered, key=lambda row: row[0]):
-                stored = (Record(json.loads(f), Path(json.loads(p)), n) for _, p, n, f in rows)
+                stored = (
+                    Record(json.loads(fields), Path(json.loads(path)), line, number=number)
+                    for _, path, line, number, fields in rows
+                )
                 yield from self._conversations(stored)
 
     def _conversations(self, records: Iterable[Record]) -> Iterator[_Thread | LogRecord]:
@@ -295,8 +298,8 @@ def _thread_records(thread: _Thread | Record, source: str, whole: bool) -> Itera
     if turns and (whole or not ends):
         ends = [len(turns) - 1]
     for at in ends:
-        record = thread[at][0]
-        yield LogRecord(record.fields, record.path, record.line, TurnPosition(source, turns, at))
+        record, place = thread[at][0], TurnPosition(source, turns, at)
+        yield LogRecord(record.fields, record.path, record.line, place, number=record.number)
 
 
 def _has_reply(thread: _Thread) -> bool:
@@ -405,7 +408,7 @@ def _is_id(value: Any) -> bool:
 
 
 def _skipped(record: Record, why: str) -> LogRecord:
-    return LogRecord(record.fields, record.path, record.line, skipped=why)
+    return LogRecord(record.fields, record.path, record.line, skipped=why, number=record.number)
 
 
 class Repeats:

@@ -5,7 +5,7 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
@@ -89,6 +89,8 @@ class Record:
     path: Path
     line: int
     """The line on which the record starts."""
+    number: int = field(default=0, kw_only=True, compare=False)
+    """Which row it is in a file of responses, from 1. Several rows may share a line."""
 
     @property
     def where(self) -> str:

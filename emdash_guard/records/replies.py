@@ -207,6 +207,8 @@ class StoredResponse:
     skipped: str | None = None
     """Why the row was never meant to hold a reply, such as that it only calls a tool."""
     place: TurnPosition | None = None
+    is_repeat: bool = False
+    """An earlier row held it too. A reader gives such a reply only if it is asked to."""
 
     @classmethod
     def blank(

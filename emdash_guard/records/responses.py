@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 
 from emdash_guard.errors import InputError
@@ -55,23 +55,21 @@ def read_responses(
     by: str | None = None,
     *,
     with_skipped: bool = False,
+    with_repeats: bool = False,
 ) -> Iterator[StoredResponse]:
     """Yield the responses in a file or a run folder, one at a time. Finding none is an error.
 
     `by` is the field by which the caller will group them. `with_skipped` also yields the rows
-    that were never meant to hold a reply.
+    that were never meant to hold a reply, and `with_repeats` the replies that an earlier row held.
     """
     path = responses_file(Path(path))
-    is_plain = False
-    if holds_records(path, wanted := reply_fields(text_field)):
-        records = read_records(path, wanted)
-    elif is_plain := suffix_of(path) in _PLAIN_SUFFIXES:
-        records = iter([Record({"text": read_text(path)}, path, 1)])
-    else:
-        raise unknown_format(path, (*RECORD_SUFFIXES, ".txt", ".md"))
+    is_plain = not holds_records(path, reply_fields(text_field))
+    records = read_rows(path, text_field)
     records = selected(join_turns(records, text_field, where, by), where, path, "responses")
     found, skipped = False, None
-    for record, replies in replies_by_record(records, text_field, prompt_field):
+    for record, replies in replies_by_record(
+        records, text_field, prompt_field, with_repeats=with_repeats
+    ):
         for reply in replies:
             found = found or not reply.skipped
             skipped = skipped or f"Line {record.line} was left out, as {reply.skipped}"
@@ -81,12 +79,26 @@ def read_responses(
         raise InputError(f"{path}: there are no responses in this file. {skipped}.")
 
 
+def read_rows(path: Path, text_field: str | None, *, verbatim: bool = False) -> Iterator[Record]:
+    """The numbered rows of a file of responses. `verbatim` is as for `read_records`."""
+    if holds_records(path, wanted := reply_fields(text_field)):
+        records = read_records(path, wanted, verbatim=verbatim)
+    elif suffix_of(path) in _PLAIN_SUFFIXES:
+        records = iter([Record({"text": read_text(path)}, path, 1)])
+    else:
+        raise unknown_format(path, (*RECORD_SUFFIXES, ".txt", ".md"))
+    for _, of_one_file in groupby(records, lambda record: record.path):
+        for number, record in enumerate(of_one_file, 1):
+            yield Record(record.fields, record.path, record.line, number=number)
+
+
 def replies_by_record(
     records: Iterable[Record],
     text_field: str | None,
     prompt_field: str | None,
     *,
     whole: bool = False,
+    with_repeats: bool = False,
 ) -> Iterator[tuple[Record, list[StoredResponse]]]:
     """Each record with the replies that no earlier one had. Give `whole` as to `join_turns`."""
     records, shape, refusal = iter(records), Shape(), None
@@ -109,7 +121,11 @@ def replies_by_record(
                     reply.shape, reply.prompt_field = own_shape, prompt_field
                 if any(reply.place and reply.place.includes_prompt for reply in replies):
                     name = conversation_id(record)
-                    replies = repeats.new(replies, name and str(record.get(name)))
+                    new = repeats.new(replies, name and str(record.get(name)))
+                    kept = set(map(id, new))
+                    for reply in replies:
+                        reply.is_repeat = id(reply) not in kept
+                    replies = replies if with_repeats else new
                 yield record, replies
     if refusal and not shape.reply:
         raise refusal
@@ -141,6 +157,7 @@ def grouped_responses(
     prompt_field: str | None = None,
     *,
     with_skipped: bool = False,
+    with_repeats: bool = False,
 ) -> Iterator[tuple[str, StoredResponse]]:
     """Each response with its group's name: its value of the field `by`, or else its file's name."""
     times_given = Counter(path.resolve() for path in paths)
@@ -150,7 +167,13 @@ def grouped_responses(
         if times_given[path.resolve()] > 1:
             raise InputError(f"{path}: this file is given twice.")
         responses = read_responses(
-            path, text_field, where, prompt_field, by, with_skipped=with_skipped
+            path,
+            text_field,
+            where,
+            prompt_field,
+            by,
+            with_skipped=with_skipped,
+            with_repeats=with_repeats,
         )
         if by is None:
             name = path.name if path.name and names[path.name] == 1 else str(path)
