@@ -1,7 +1,7 @@
 """Running totals of marks over many answers. Memory does not grow with their number."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from emdash_guard.markers.document import Counting, Document, Unit
@@ -49,13 +49,12 @@ class Score:
         self._sized = dict.fromkeys(units, 0)
         self._totals = {m.name: _MarkerTotals(dict.fromkeys(units, 0.0)) for m in markers}
 
-    def add_stored(self, response: StoredResponse, counting: Counting) -> None:
+    def add_stored(self, response: StoredResponse, answer: Document) -> None:
         if response.skipped:
             self.skipped += 1
             where = response.record.where
             self.first_skipped = self.first_skipped or f"{where}: {response.skipped}"
             return
-        answer = Document(response.answer, counting)
         self.add(answer, response.reasoning)
         if (language := language_of(answer.prose.text)) not in (None, ENGLISH):
             self.languages[language] += 1
@@ -123,13 +122,17 @@ def score_groups(
     markers: Sequence[Marker],
     units: Sequence[Unit],
     counting: Counting,
+    on_reply: Callable[[StoredResponse, Document], None] = lambda response, answer: None,
 ) -> list[Score]:
-    """A score for each name that the responses come with."""
+    """A score for each name that the responses come with. `on_reply` shares what is counted."""
     scores: dict[str, Score] = {}
     for name, response in responses:
         if name not in scores:
             scores[name] = Score(name, markers, units)
-        scores[name].add_stored(response, counting)
+        answer = Document(response.answer, counting)
+        on_reply(response, answer)
+        if not response.is_repeat:
+            scores[name].add_stored(response, answer)
     return list(scores.values())
 
 

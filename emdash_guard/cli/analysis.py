@@ -29,6 +29,7 @@ from emdash_guard.cli.options import (
 )
 from emdash_guard.errors import InputError
 from emdash_guard.model.request import Effort
+from emdash_guard.report.blocks import counted, printable
 
 if TYPE_CHECKING:
     from emdash_guard.analysis.compare.sides import ModelSource
@@ -61,30 +62,52 @@ def score(
     words: WordsOption = None,
     pattern: PatternOption = None,
     markers: MarkersOption = None,
+    rows: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="OUT.jsonl",
+            help="Also write each row of the input to this file, with the counts of its replies.",
+        ),
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace the file that --rows names, if it exists.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Count dashes and other style markers in existing text."""
+    from emdash_guard.analysis.rows import writing_rows
     from emdash_guard.analysis.score import score_groups
     from emdash_guard.markers.document import Unit
     from emdash_guard.markers.sizes import require_analyser
     from emdash_guard.records.responses import grouped_responses
     from emdash_guard.report.score import score_json, score_page, score_warnings
 
+    if force and not rows:
+        raise InputError("--force replaces the file that --rows names, and none is named.")
     always: list[Unit] = ["chars", "words"]
     asked: list[Unit] = [unit.value for unit in dict.fromkeys(per or ())]
     analyser = require_analyser() if "morphemes" in asked else None
-    groups = score_groups(
-        grouped_responses(files, text_field, where or (), by, prompt_field, with_skipped=True),
-        chosen_markers(words, pattern, markers, files),
-        always + asked,
-        counting.value,
+    chosen, units = chosen_markers(words, pattern, markers, files), always + asked
+    responses = grouped_responses(
+        files, text_field, where or (), by, prompt_field, with_skipped=True, with_repeats=bool(rows)
     )
+    if rows:
+        with writing_rows(
+            rows, files, chosen, units, text_field=text_field, has_where=bool(where), force=force
+        ) as written:
+            groups = score_groups(responses, chosen, units, counting.value, written.add)
+    else:
+        groups = score_groups(responses, chosen, units, counting.value)
     if as_json:
         print(json.dumps(score_json(groups, counting.value, analyser), indent=2))
     else:
         show(score_page(groups, asked or always, counting.value, analyser))
     for warning in score_warnings(groups):
         print(f"warning: {warning}", file=sys.stderr)
+    if rows:
+        kinds = ", ".join(f"{n:,} {status}" for status, n in written.statuses.most_common())
+        line = f"Wrote {counted(written.statuses.total(), 'row')} to {rows} ({kinds})."
+        print(printable(f"{line} The counts are in the field '{written.field}'."), file=sys.stderr)
 
 
 def _for_models(metavar: str, help: str, **limits: Any) -> Any:
