@@ -1,4 +1,4 @@
-"""The public Python API: running a suite, counting marks, and steering a model."""
+"""The public Python API: running a suite, counting marks, steering a model, and training one."""
 
 from collections.abc import Iterable, Mapping
 from importlib import import_module
@@ -18,11 +18,14 @@ if TYPE_CHECKING:
     from emdash_guard.run_suite import run_suite
     from emdash_guard.steering.guard.processor import GuardLogitsProcessor
     from emdash_guard.steering.own_generate import steer
+    from emdash_guard.training import HabitCallback, habit_reward
 
 __all__ = [
     "EmdashError",
     "GuardLogitsProcessor",
+    "HabitCallback",
     "count",
+    "habit_reward",
     "rate",
     "read_markers",
     "run_suite",
@@ -34,6 +37,8 @@ _LAZY = {
     "run_suite": "run_suite",
     "steer": "steering.own_generate",
     "GuardLogitsProcessor": "steering.guard.processor",
+    "HabitCallback": "training",
+    "habit_reward": "training",
 }
 
 Markers = str | Path | Iterable[str | Path] | Mapping[str, Marker] | None

@@ -114,7 +114,7 @@ def test_yaml_loads(text, tmp_path):
 
 def test_python_examples_run(pytester):
     # One needs a vLLM server. Those that need a local model have tests of their own.
-    elsewhere = "vllm_xargs|with steer|run_suite"
+    elsewhere = "vllm_xargs|with steer|run_suite|from trl"
     examples = [text for text in blocks("python") if not re.search(elsewhere, text)]
     pytester.makepyfile(test_examples="\n".join(examples))
     with LoopbackServer(lambda body: varied(CLEAN, body)) as server:
