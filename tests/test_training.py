@@ -82,6 +82,12 @@ def test_padding_dilutes_nothing(padding):
     assert (reward(CLEAN + padding + " The end.") == 1) == (padding == MORE)
 
 
+def test_padding_moves_no_habit_out_of_the_opening_or_the_ending():
+    assert reward(f"{MORE} Great question! {CLEAN}", "opener") == 1 / 2
+    assert reward(f"{CLEAN} Let me know if you need more.{MORE}", "closing_offer") == 1 / 2
+    assert reward(CLEAN + MORE, ["opener", "closing_offer"]) == 1
+
+
 def test_another_language_escapes_no_english_marker():
     assert (reward(GERMAN, ["em_dash", "opener"]), reward(GERMAN)) == (0, 1)
 
@@ -145,7 +151,7 @@ def test_a_disguised_word_costs_as_much_as_the_word(word, house):
 @pytest.mark.parametrize(
     "ordinary",
     [
-        "A well-known, up-to-the-minute know-it-all served 1990–1995, from 10:30 at ~5 °C.",
+        "A well-known, up-to-the-minute know-it-all served 1990–1995, 10:30am, 3rd–4th, ~5 °C.",
         "Pack these:\n- a coat\n- a map",
         "Run this:\n```python\nfor x in xs[1:]:\n    y = a - b; f(x)  # add them\n```",
         "| port | wind |\n|---|---|\n| north quay | light air |",

@@ -14,9 +14,9 @@ import regex
 
 from emdash_guard.config.markers import MarkerDefinition, carried_markers, definitions_of
 from emdash_guard.errors import InputError
-from emdash_guard.gate.evidence import Evidence
+from emdash_guard.gate.evidence import UNSPACED, Evidence
 from emdash_guard.gate.schema import SuiteSettings
-from emdash_guard.markers.built_in import with_built_in
+from emdash_guard.markers.built_in import BUILT_IN, with_built_in
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.marker import Marker, custom_marker
 from emdash_guard.markers.prose import REMOVED, is_prose
@@ -27,6 +27,7 @@ from emdash_guard.records.conversations import Turn, UnreadableError, read_turns
 from emdash_guard.records.prompts import Message
 
 _NAMES_SHOWN = 3
+_WORD = re.compile(f"[{UNSPACED}]|{WORD.pattern}")
 _LEAST_NEW = 1 / 2
 """An answer loses reward if less of it than this is new text, rather than repeats or padding."""
 
@@ -84,7 +85,7 @@ class HabitReward:
 
     def _marks(self, answer: str) -> int:
         document, marks = Document(_CODE_ROUND_A_WORD.sub(r"\1", answer)), 0
-        about_dashes = any(marker.guarded for marker in self._markers)
+        about_dashes = any(marker.guarded for marker, _ in self._counted)
         for text in (document.prose.text, "\n\n".join(_prose_in_code(document))):
             readings = {text, _undisguised(text, about_dashes)}
             for marker, is_substitute in self._counted:
@@ -142,7 +143,7 @@ def _turns(value: Any, role: str) -> list[Turn]:
 def _substance(document: Document, min_words: int) -> float:
     """1 for an answer with enough words of its own, and less for a short or padded one."""
     prose = document.prose.text
-    words = WORD.findall(prose.casefold())
+    words = _WORD.findall(prose.casefold())
     if not words:
         return 0.0
     # A word is new unless it has already followed the same two words.
@@ -155,9 +156,11 @@ def _substance(document: Document, min_words: int) -> float:
 # Finding a habit that was disguised.
 
 _LOOK_ALIKES = str.maketrans(
-    "асԁеһіјӏорѕухАВСЕНІЈКМОРЅТХαεινορυΑΒΕΗΙΚΜΝΟΡΤΥΧı0134",
-    "acdehijlopsyxABCEHIJKMOPSTXaeivopuABEHIKMNOPTYXioiea",
+    "асԁеһіјӏорѕухАВСЕНІЈКМОРЅТХαεινορυΑΒΕΗΙΚΜΝΟΡΤΥΧı",
+    "acdehijlopsyxABCEHIJKMOPSTXaeivopuABEHIKMNOPTYXi",
 )
+_DIGITS_AS_LETTERS = str.maketrans("0134", "oiea")
+_DIGIT_IN_A_WORD = re.compile("(?<=[a-zA-Z])[0134](?=[a-z])")
 _WITH_A_LATIN_LETTER = regex.compile(r"\b(?=\w*?[a-zA-Z])\w+")
 _INVISIBLE = regex.compile(r"(?<=[a-zA-Z])[\p{Mn}\p{Cf}]++|(?<!\p{Cf})\p{Cf}++(?=[ -~])")
 _BETWEEN_LETTERS = regex.compile(r"[*_]+|(?<=[a-zA-Z])[-‐·](?=[a-z])")
@@ -173,6 +176,7 @@ _NEAR_DASH = regex.compile(
     regex.VERBOSE | regex.MULTILINE,
 )
 _CODE_ROUND_A_WORD = regex.compile(r"(?<!`)`( ?(?:\p{L}+|(?!-)\p{Pd}+|\p{So}) ?)`(?!`)")
+_BETWEEN_SENTENCES = re.compile(r"(?<=[.!?]) +|\n+")
 _LEFT_OUT = re.compile(f"{REMOVED}|\n\n")
 _ROUND_A_PASSAGE = re.compile(r"""[\n`"]|\\n|#+ |//|/\*|\*/|<!--|-->|</?\w+>|(?<!\w)'|'(?!\w)""")
 _INTRODUCES_A_BLOCK = re.compile(rf"[:：][* ]*+\n\s*+(?:[-*+•|>\"“{REMOVED}]|\d+[.)])")
@@ -182,6 +186,7 @@ def _undisguised(text: str, about_dashes: bool) -> str:
     """The text with plain letters, whole words, and an em dash for whatever stands in for one."""
     text = _INVISIBLE.sub("", unicodedata.normalize("NFKD", text))
     text = _WITH_A_LATIN_LETTER.sub(lambda word: word[0].translate(_LOOK_ALIKES), text)
+    text = _DIGIT_IN_A_WORD.sub(lambda digit: digit[0].translate(_DIGITS_AS_LETTERS), text)
     if about_dashes:
         text = _NEAR_DASH.sub("—", text)
     text = _SPELLED_OUT.sub(lambda letters: letters[0][::2], text)
@@ -198,7 +203,8 @@ def _prose_in_code(document: Document) -> Iterator[str]:
 
 def _inflected(marker: Marker) -> Marker:
     """A list with "delve" would otherwise teach "delving"."""
-    if not (listed := marker.phrasing) or listed.inflect or not listed.words:
+    listed = marker.phrasing
+    if not listed or listed.inflect or not listed.words or marker is BUILT_IN.get(marker.name):
         return marker
     return custom_marker(
         marker.name, words=listed.words, pattern=listed.patterns, inflect=True, at=listed.at
@@ -207,5 +213,8 @@ def _inflected(marker: Marker) -> Marker:
 
 def _count(marker: Marker, text: str, is_substitute: bool) -> int:
     spans = marker.in_prose(text) if text else []
+    if not spans and (marker.english_only or (marker.phrasing and marker.phrasing.at)):
+        # One more sentence would push a habit out of the opening or the ending.
+        return int(any(map(marker.in_prose, filter(None, _BETWEEN_SENTENCES.split(text)))))
     # The colon before a list or a block of code stands in for nothing.
     return sum(not (is_substitute and _INTRODUCES_A_BLOCK.match(text, at)) for at, _ in spans)
