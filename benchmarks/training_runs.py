@@ -30,7 +30,7 @@ from emdash_guard.records.prompts import read_prompts
 SUITE = Path(__file__).with_name("training.suite.yaml")
 KEY = "habits/training/dashes/sampled/"
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCH, PLAIN_STEPS, DASHED_STEPS = 8, 16, 24
+BATCH, PLAIN_STEPS, DASHED_STEPS = 4, 16, 16
 
 
 class TimedCallback(HabitCallback):
@@ -59,7 +59,9 @@ def settings(folder, **more):
 
 
 def lora():
-    return LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=8, target_modules="all-linear")
+    """On the top 10 layers of 30, which keeps the backward pass short."""
+    top = r".*layers\.2\d\..*_proj"
+    return LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules=top)
 
 
 def asking(prompt):
@@ -85,7 +87,7 @@ def sft(folder, callback):
         folder,
         per_device_train_batch_size=BATCH,
         num_train_epochs=1,
-        learning_rate=1e-3,
+        learning_rate=2e-3,
         train_sampling_strategy="sequential",
     )
     return SFTTrainer(
@@ -110,7 +112,7 @@ def grpo(folder, callback, steps):
         max_completion_length=32,
         temperature=0.7,
         max_steps=steps,
-        learning_rate=5e-4,
+        learning_rate=1e-3,
     )
     return GRPOTrainer(
         loaded.model,
