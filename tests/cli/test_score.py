@@ -210,3 +210,13 @@ def test_the_stylometry_studys_figures():
         path, "--by=model", "--where=lang=ja", "--counting=literal", "--per=morphemes"
     )
     assert japanese["qwen3-nothink:latest"]["morphemes"] == 874
+
+
+def test_only_markers_that_were_seen_or_asked_for_have_a_row(tmp_path):
+    (tmp_path / "a.txt").write_text("Experts say that the tide is late.")
+    lines = run(tmp_path / "a.txt", "--words=ebb").stdout.splitlines()
+    rows = [line.split()[0] for line in lines if line.rstrip().endswith("%")]
+    assert rows == ["em_dash", "vague_attribution", "words:ebb"]
+    text = " ".join(" ".join(lines).split())
+    assert "Not seen: en_dash, dash," in text
+    assert 'vague_attribution is a claim with no named source, such as "Experts say".' in text
