@@ -9,11 +9,14 @@ import argparse
 import time
 
 from benchmarks.real_outputs import add_data_option, read_all
+from emdash_guard.markers import library
 from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.markers.marker import custom_marker
 from emdash_guard.markers.dashes import POSSIBLE_DASH
 from tests.support.guarded_text import SMOL, guarded, marks, without_marks
 
-WORDS = (BUILT_IN["stock_words"], BUILT_IN["stock_phrases"])
+# The guard blocks a stock word in every sense, so it is compared with a count of the plain list.
+WORDS = (custom_marker("words", words=library.WORDS, inflect=True), BUILT_IN["stock_phrases"])
 
 
 def main():

@@ -22,7 +22,7 @@ def log(tmp_path):
 
 
 def suite(path, marker, own=""):
-    test = f"{{name: it, share: {{marker: {marker}, max: 100%}}}}"
+    test = f"{{name: it, rate: {{marker: {marker}, max: 500}}}}"
     path.write_text(f"allow_answers: [alike]\nmarkers: {{{own}}}\ntests: [{test}]\n")
     return path
 
@@ -54,6 +54,6 @@ def test_a_users_marker_keeps_a_name_that_the_library_also_has(tmp_path, log):
     suite(suites / "a.suite.yaml", "apology", "apology: {words: [grey]}")
     suite(suites / "b.suite.yaml", "apology")
     results = run_suite(suites, log, out=tmp_path / "run").results.values()
-    assert [result.checks[0].estimate for result in results] == [1, 0]
+    assert [result.groups[0].marks for result in results] == [12, 0]
     saved = read_markers(tmp_path / "run/run.markers.yaml")
     assert count("I apologize. It is grey, so grey.", "apology", markers=saved) == 2
