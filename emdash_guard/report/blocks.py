@@ -93,6 +93,12 @@ class DotPlot:
     percent: bool = False
     as_bars: bool = False
 
+    @property
+    def has_intervals(self) -> bool:
+        return any(
+            row.estimate.low < row.estimate.high for row in self.rows if isinstance(row, Dot)
+        )
+
 
 @dataclass(frozen=True)
 class Bars:
@@ -241,6 +247,8 @@ class Section:
     intro: str = ""
     is_detail: bool = False
     """Only the HTML report shows it."""
+    is_folded: bool = False
+    """Markdown shows it only on a click, so that a pull request stays short."""
 
 
 @dataclass(frozen=True)

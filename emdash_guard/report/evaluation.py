@@ -71,6 +71,13 @@ _QUANTISATION = (
 _KL = "KL measures how far the model's predictions of the next word moved. 0 is no change."
 _AGREEMENT = "A token is a word or part of one, and the top token is the model's first choice."
 _TASKS = {"quote": "quote a text that has one", "define": "define the word"}
+_KINDS = {
+    OWN_ANSWERS: "its own answers",
+    "typeset": "typeset text",
+    "formatted": "formatted text",
+    "legal": "legal text",
+    "technical": "technical text",
+}
 _SUMS_OF_OTHERS = ("dash", "any_dash")
 _OTHERS_LEFT = 3
 
@@ -78,9 +85,9 @@ _OTHERS_LEFT = 3
 def evaluation_page(evaluation: Evaluation, next_command: Command | None = None) -> Page:
     """The report of `evaluate`."""
     rest = [
-        Section("", list(_details(evaluation))),
         Section("What to do next", list(filter(None, [next_command]))),
-        *control_sections(evaluation),
+        Section("Details", list(_details(evaluation))),
+        *(replace(section, is_folded=True) for section in control_sections(evaluation)),
     ]
     return _summary(evaluation).page(_title(evaluation), rest, _facts(evaluation))
 
@@ -111,8 +118,6 @@ def _summary(evaluation: Evaluation) -> Summary:
         for each in changes
         if each.marker in shares
     ]
-    notes = list(_lost_quoting(evaluation, changes))
-    notes += [Text(_QUANTISATION, "muted")] * bool(harm.divergence.rounded)
     own = carried_markers(evaluation.markers)
     markers = [circuit_marker(change.marker, own) for change in changes]
     return Summary(
@@ -121,7 +126,8 @@ def _summary(evaluation: Evaluation) -> Summary:
         after=_edited(evaluation),
         changes=changes,
         price=_price(evaluation),
-        notes=notes,
+        warnings=list(_lost_quoting(evaluation, changes)),
+        terms=[_QUANTISATION] * bool(harm.divergence.rounded),
         reasons=list(_reasons(harm)),
         cost=list(_cost(evaluation, changes)),
         left=[*_aims_left(changes), *map(_other_left, others)],
@@ -173,6 +179,7 @@ def _price(evaluation: Evaluation) -> str:
     finer = [each for each in divergence.rounded if bits is None or each.bits > bits]
     if bits and (divergence.status != "fail" or not finer):
         moved = f"and changes the model less than {bits}-bit quantisation does"
+        moved += ", but more than the budget allows" * (divergence.status == "fail")
     elif finer:
         nearest = min(finer, key=lambda each: each.bits)
         is_overall = damage.whole_kl > nearest.damage.whole_kl
@@ -256,7 +263,7 @@ def _aims_left(changes: Sequence[Change]) -> Iterator[Point]:
 
 def _other_left(change: Change) -> Point:
     before, after = percent(change.before.value), percent(change.after.value)
-    return Point(label_of(change), f"in {after} of answers, and {before} before.")
+    return Point(label_of(change), f"in {after} of answers now, and {before} before.")
 
 
 def _example(example: BeforeAfter, markers: Sequence[Marker]) -> SideBySide:
@@ -296,8 +303,8 @@ def _cost(evaluation: Evaluation, changes: Sequence[Change]) -> Iterator[Block]:
         ]
         for at, (name, damage) in enumerate(sides)
     ]
-    yield Table(["", "mean KL", "KL on the worst kind of text", "same top token"], rows)
     yield Text(f"{_KL} {_AGREEMENT}", "muted")
+    yield Table(["", "mean KL", "KL on the worst kind of text", "same top token"], rows)
     yield _divergence_plot(evaluation, sides)
 
 
@@ -412,7 +419,7 @@ def _quoting(evaluation: Evaluation, changes: Sequence[Change]) -> Iterator[Poin
 
 
 def _kind(kind: str) -> str:
-    return "the model's own answers" if kind == OWN_ANSWERS else kind.replace("_", " ")
+    return _KINDS.get(kind, kind.replace("_", " "))
 
 
 def _kl(value: float) -> str:
@@ -438,9 +445,7 @@ def _details(evaluation: Evaluation) -> Iterator[Block]:
         "Writing": list(_by_quality(harm.writing)),
         "Every habit": [*_by_habit(harm.habits), *_in_their_place(evaluation)],
     }
-    yield from (
-        Folded(f"Details: {title.lower()}", blocks) for title, blocks in folds.items() if blocks
-    )
+    yield from (Folded(title, blocks) for title, blocks in folds.items() if blocks)
 
 
 def _status(status: Status) -> Text:

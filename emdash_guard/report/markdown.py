@@ -51,12 +51,11 @@ def render_markdown(page: Page) -> str:
     parts += [f"**{escaped(page.headline.text)}**"] if page.headline else []
     parts += _blocks(page.lead)
     for section in page.sections:
-        if (body := list(_blocks(section.blocks))) and not section.is_detail:
-            parts += [
-                section.title and f"### {escaped(section.title)}",
-                escaped(section.intro),
-                *body,
-            ]
+        if section.is_folded and section.blocks:
+            parts += _blocks([Folded(section.title, [Text(section.intro), *section.blocks])])
+        elif (body := list(_blocks(section.blocks))) and not section.is_detail:
+            heading = section.title and f"### {escaped(section.title)}"
+            parts += [heading, escaped(section.intro), *body]
     parts.append(escaped("; ".join(f"{name}: {value}" for name, value in page.facts.items())))
     return "\n\n".join(_fitted(list(filter(None, parts)))) + "\n"
 
@@ -94,6 +93,8 @@ def _blocks(blocks: Sequence[Block]) -> Iterator[str]:
         match block:
             case Text(tone="muted"):
                 yield f"<sub>{_cell(block)}</sub>"
+            case Text(tone="unsure"):
+                yield f"> {_cell(block)}"
             case Text():
                 yield _cell(block)
             case Points():
@@ -109,7 +110,7 @@ def _blocks(blocks: Sequence[Block]) -> Iterator[str]:
                 yield f"> {_prompt(block)}\n>\n> *{escaped(block.title)}:* {_excerpt(block)}"
             case SideBySide():
                 yield _side_by_side(block)
-            case Folded() if body := "\n\n".join(_blocks(block.blocks)):
+            case Folded() if body := "\n\n".join(filter(None, _blocks(block.blocks))):
                 title = _as_html(_one_line(block.title))
                 yield f"{_FOLD}<summary>{title}</summary>\n\n{body}\n\n</details>"
 

@@ -51,6 +51,11 @@ _NAMES = {
     "bold": ("bold text", "stretches of bold text"),
     "numbered": ("a numbered list", "numbered items"),
 }
+_EDITS = {
+    " circuit": "A circuit turns a few of the model's neurons down or up.",
+    "the adapter": "An adapter is a small trained addition to a model's weights.",
+    "the guard": "The guard blocks the words or marks as the model writes.",
+}
 _RANGES = "A range shows where the true figure lies, with 95% confidence."
 _HIGHLIGHTS = "The habits are highlighted, and other changed words are underlined."
 
@@ -65,8 +70,9 @@ class Summary:
     """The habits that the edit may have been meant to remove."""
     price: str
     """The end of the first sentence, such as "but raises another habit". It may be empty."""
-    notes: Sequence[Text]
-    """Warnings and explanations that belong with the first sentence."""
+    warnings: Sequence[Text]
+    terms: Sequence[str]
+    """Sentences that explain the words in `price`."""
     reasons: Sequence[Section]
     """Why the verdict is not a pass."""
     cost: Sequence[Block]
@@ -91,7 +97,12 @@ class Summary:
             Section("Answers side by side", list(self._examples())),
             *rest,
         ]
-        lead = [Text(f"{gist}.", "strong"), *self.notes, sides]
+        terms = [
+            text for edit, text in _EDITS.items() if edit in self.after and edit not in self.before
+        ]
+        lead: list[Block] = [Text(f"{gist}.", "strong"), *self.warnings, sides]
+        if explained := " ".join([*terms, *self.terms]):
+            lead.append(Text(explained, "muted"))
         return Page(title, sections, self.verdict, facts, lead)
 
     def _examples(self) -> Iterator[Block]:
@@ -116,7 +127,10 @@ def habit_names(marker: str, words: Sequence[str] = ()) -> tuple[str, str]:
 
 
 def name_of(change: Change) -> str:
-    return habit_names(change.marker, change.words)[1]
+    # It often stands beside the em dash, where "dashes" alone would read as the same thing.
+    return habit_names(change.marker, change.words)[1] + " of any kind" * (
+        change.marker == "any_dash"
+    )
 
 
 def label_of(change: Change) -> str:
@@ -149,14 +163,13 @@ def level(change: Change, value: float) -> str:
     return f"{value:.2g}" if value < 10 else f"{value:.0f}"
 
 
-def unit_of(change: Change) -> str:
-    unit = {"chars": "characters"}.get(change.unit, change.unit)
-    return "of answers" if change.unit == "share" else f"per 1,000 {unit}"
+def unit_of(unit: str) -> str:
+    return "of answers" if unit == "share" else f"per 1,000 {unit.replace('chars', 'characters')}"
 
 
 def from_to(change: Change) -> str:
     before, after = (level(change, side.value) for side in (change.before, change.after))
-    return f"from {before} to {after} {unit_of(change)}"
+    return f"from {before} to {after} {unit_of(change.unit)}"
 
 
 def has_fallen(change: Change) -> bool:
@@ -186,19 +199,28 @@ def _fallen(changes: Sequence[Change]) -> list[Change]:
 
 
 def _gain(changes: Sequence[Change]) -> str:
-    parts = []
+    removed, cut = [], []
     for change in (fallen := _fallen(changes))[:_IN_THE_GIST]:
         assert change.fall
         # To have seen none does not show that none is left.
         share = _rounded_down(change.fall.value if change.marks[1] else change.fall.low)
         amount = share if change.marks[1] else f"at least {share}"
         if change.unit == "share":
-            parts.append(f"the {name_of(change)} from {amount} of the answers that had them")
+            cut.append(f"the {_answers_with(change)} by {amount}")
         else:
-            parts.append(f"{amount} of the {name_of(change)}")
-    if more := len(fallen) - len(parts):
-        parts.append(f"part of {counted(more, 'other habit')}")
-    return f"It removes {listed(parts)}" if parts else "It is not shown to remove any habit"
+            removed.append(f"{amount} of the {name_of(change)}")
+    parts = [f"{verb} {listed(of)}" for verb, of in (("removes", removed), ("cuts", cut)) if of]
+    if more := len(fallen[_IN_THE_GIST:]):
+        parts.append(f"reduces {counted(more, 'other habit')}")
+    return f"It {', and '.join(parts)}" if parts else "It is not shown to remove any habit"
+
+
+def _answers_with(change: Change) -> str:
+    return f"answers with {habit_names(change.marker, change.words)[0]}"
+
+
+def _counted_as(change: Change) -> str:
+    return "A" + _answers_with(change)[1:] if change.unit == "share" else label_of(change)
 
 
 def _improved(changes: Sequence[Change]) -> Iterator[Block]:
@@ -209,12 +231,12 @@ def _improved(changes: Sequence[Change]) -> Iterator[Block]:
             _rounded_down, (change.fall.value, change.fall.low, change.fall.high)
         )
         fall = f"{value} (range {low} to {high})" if change.marks[1] else f"at least {low}"
-        points.append(Point(label_of(change), f"down {fall}. {_counts(change)}.", "good"))
+        points.append(Point(_counted_as(change), f"down {fall}. {_counts(change)}.", "good"))
     for change in changes:
         if change not in fallen and change.after.value < 0.75 * change.before.value:
             (before, after), is_even = change.marks, len(set(change.answers)) == 1
             counts = f"{before:,} before and {after:,} after" if is_even else _counts(change)
-            points.append(Point(label_of(change), f"{counts}: too few to be sure.", "unsure"))
+            points.append(Point(_counted_as(change), f"{counts}: too few to be sure.", "unsure"))
     yield Points(at_most(points) or [Point("", "No habit clearly fell.")])
     if fallen:
         by_rate = any(change.unit != "share" for change in fallen)
@@ -225,7 +247,7 @@ def _plots(changes: Sequence[Change]) -> Iterator[Block]:
     shown = changes[:_LISTED]
     for unit in dict.fromkeys(change.unit for change in shown):
         alike = [change for change in shown if change.unit == unit]
-        title = "Answers with the habit" if unit == "share" else f"Uses {unit_of(alike[0])}"
+        title = "Answers with the habit" if unit == "share" else f"Uses {unit_of(unit)}"
         yield Bars(title, [(label_of(each), _bars(each)) for each in alike], unit == "share")
 
 

@@ -168,16 +168,17 @@ def test_every_form_tells_the_same_story_in_the_same_order():
         evaluation_page(evaluation(), Command("To ship it", "emdash-guard export")),
         "PASS",
         "It removes 97% of the em dashes, and changes the model less than 8-bit quantisation does.",
-        "Quantisation rounds",
         "demo with the circuit dashes.yaml",
+        "A circuit turns",
+        "Quantisation rounds",
         "down 97% (range 93% to 99%). 120 before and 3 after",
         "it uses 4% of the budget",
         "143 of 240 before, and 141 after. 5 became wrong, and 3 became right.",
         "up to 3.2 in 100",
         "from 412 to 409 characters",
-        "this edit 0.00040 0.00080 (typeset) 99.8%",
-        "6-bit quantisation 0.0100 0.0200 (typeset) 96.0%",
         "KL measures",
+        "this edit 0.00040 0.00080 (typeset text) 99.8%",
+        "6-bit quantisation 0.0100 0.0200 (typeset text) 96.0%",
         "3 left in 100 answers",
         "Lists of three: in 45% of answers",
         "Answers with the habit",
@@ -291,7 +292,7 @@ def test_markdown_fits_a_pull_request_and_loses_its_details_first():
     long = data.BeforeAfter(prompt="&" * 500, before="&" * 140, after="@" * 140)
     markdown = render_markdown(evaluation_page(evaluation(examples=[long] * 60)))
     assert len(markdown) < 65_000
-    for words in ("PASS", "What is left", "Details: writing", "left out to fit"):
+    for words in ("PASS", "What is left", "Every habit", "left out to fit"):
         assert words in markdown
 
 

@@ -68,6 +68,12 @@ def test_an_edited_run_opens_with_the_summary(mended):
     )
 
 
+def test_its_markdown_folds_the_table_of_verdicts(mended):
+    shown, _, folded = (mended[0] / "new/report.md").read_text("utf-8").partition("<details>")
+    assert ("What is left" in shown, "| interval |" in shown) == (True, False)
+    assert "| interval |" in folded
+
+
 def test_the_report_is_rebuilt_the_same_without_its_baseline(mended, tmp_path):
     folder = mended[0]
     shutil.move(folder / "old", tmp_path)

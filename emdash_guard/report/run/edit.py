@@ -52,8 +52,9 @@ _MANY_CUT = 0.25
 # Naming the edit.
 
 
-def model_and_steering(side: _Side) -> str:
-    model = f"the adapter {side.model}" if side.backend.get("adapter") else side.model
+def model_and_steering(side: _Side, *, as_title: bool = False) -> str:
+    is_adapter = side.backend.get("adapter") and not as_title
+    model = f"the adapter {side.model}" if is_adapter else side.model
     return f"{model}, with {listed(steering)}" if (steering := _steering(side)) else model
 
 
@@ -143,14 +144,15 @@ def run_summary(run: Run) -> Summary | None:
     if worst:
         chosen = "The first is the worst answer of a failed test."
     elif not pairs:
-        chosen = "There are none to show. They need the baseline's whole run folder."
+        chosen = "There are none to show. They need the whole folders of both runs."
     return Summary(
         verdict=verdicts.headline(run),
         before=f"{model_and_steering(before)} (the run of {before.started:%Y-%m-%d})",
         after=model_and_steering(run),
         changes=habits,
         price=_price(run, habits),
-        notes=[],
+        warnings=[],
+        terms=[],
         reasons=[findings_section(run, with_example=False)],
         cost=[
             Points([*_right_answers(compared), *_risen(compared, habits), *_writing(changes)]),
@@ -171,13 +173,17 @@ def _has_risen(result: Result) -> bool:
     return bool(result.baseline and any(rise.real for rise in result.baseline.rises))
 
 
+def _counts_marks(result: Result) -> bool:
+    return result.assertion not in ("answers", "dial", "separation")
+
+
 def _price(run: Run, habits: Sequence[Change]) -> str:
     results = run.results.values()
     risen = [result for result in results if _has_risen(result)]
-    names = [habit_names(r.marker)[1] for r in risen if r.assertion != "answers"]
+    names = [habit_names(result.marker)[1] for result in risen if _counts_marks(result)]
     harms = {
         "looks broken": any(result.looks_broken for result in results),
-        "gets fewer answers right": len(names) < len(risen),
+        "gets fewer answers right": any(result.assertion == "answers" for result in risen),
         f"writes more {listed(list(dict.fromkeys(names)))}": bool(names),
     }
     if not any(harms.values()):
@@ -202,7 +208,7 @@ def _right_answers(compared: Sequence[Result]) -> list[Point]:
 
 
 def _risen(compared: Sequence[Result], habits: Sequence[Change]) -> list[Point]:
-    of_habits = [result for result in compared if result.assertion != "answers"]
+    of_habits = list(filter(_counts_marks, compared))
     points = {}
     for habit in habits:
         if habit.fall and habit.fall.high < 0:
@@ -212,8 +218,9 @@ def _risen(compared: Sequence[Result], habits: Sequence[Change]) -> list[Point]:
         assert result.baseline
         rise = next(rise for rise in result.baseline.rises if rise.real)
         before, after = (wording.brief_figure(x, rise.scale) for x in (rise.before, rise.after))
+        unit = f" {unit_of('share' if rise.scale == 'share' else result.per)}"
+        text = f"up from {before} to {after}{unit}, in the test {verdicts.name(result)}."
         name = habit_names(result.marker)[1]
-        text = f"up from {before} to {after} in {verdicts.name(result)}."
         points[result.marker] = Point(f"{name[0].upper()}{name[1:]} (failed)", text, "bad")
     none = "no rise was shown."
     if any(map(wording.could_miss_doubling, of_habits)):
@@ -272,7 +279,7 @@ def _left(run: Run, habits: Sequence[Change]) -> Iterator[Point]:
         if habit.marks[1]:
             before, after = (level(habit, side.value) for side in (habit.before, habit.after))
             is_over = habit.marker in failed
-            text = f"{after} {unit_of(habit)}, and {before} before."
+            text = f"{after} {unit_of(habit.unit)} now, and {before} before."
             yield Point(
                 label_of(habit) + " (failed)" * is_over, text, "bad" if is_over else "plain"
             )

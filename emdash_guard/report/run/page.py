@@ -41,12 +41,13 @@ def run_page(run: Run, folder: Path | None = None, *, every_row: bool = False) -
     ]
     summary = run_summary(run)
     notes = [Text(note, "muted") for note in footnotes(run, with_new_habits=summary is None)]
+    figures = [*_verdicts(run, results, every_row), *notes]
     sections = [
         next_section(run, folder),
-        Section("Verdicts" if results else "Notes", [*_verdicts(run, results, every_row), *notes]),
+        Section("Verdicts" if results else "Notes", figures, is_folded=summary is not None),
         *(replace(section, is_detail=True) for section in details),
     ]
-    title, facts = model_and_steering(run), verdicts.facts(run)
+    title, facts = model_and_steering(run, as_title=True), verdicts.facts(run)
     if summary:
         return summary.page(title, sections, facts)
     sections.insert(0, findings_section(run))
