@@ -188,7 +188,7 @@ def _price(evaluation: Evaluation) -> str:
     else:
         moved = ""
     harm = evaluation.harm
-    failed = {
+    failed: dict[str, Sequence[Ability | Writing | Habit]] = {
         "gets fewer answers right": harm.ability,
         "writes worse": harm.writing,
         "brings on another habit": harm.habits,
