@@ -46,7 +46,6 @@ from emdash_guard.report.differences import side_by_side
 from emdash_guard.report.summary import (
     Summary,
     at_most,
-    from_to,
     habit_names,
     has_fallen,
     label_of,
@@ -70,6 +69,10 @@ _QUANTISATION = (
 )
 _KL = "KL measures how far the model's predictions of the next word moved. 0 is no change."
 _AGREEMENT = "A token is a word or part of one, and the top token is the model's first choice."
+_DECODINGS = (
+    "A greedy answer always takes the model's likeliest next word. A sampled one has some chance "
+    "in it."
+)
 _TASKS = {"quote": "quote a text that has one", "define": "define the word"}
 _KINDS = {
     OWN_ANSWERS: "its own answers",
@@ -203,7 +206,8 @@ def _reasons(harm: Harm) -> Iterator[Section]:
         return
     reasons = harm.reasons(harm.verdict)
     blocks: list[Block] = [Points([Point("", reason) for reason in reasons])]
-    blocks += [Text(_KL, "muted")] * any("KL" in reason for reason in reasons)
+    terms = {"KL": _KL, "greedy": _DECODINGS}
+    blocks += [Text(text, "muted") for term, text in terms.items() if term in " ".join(reasons)]
     if harm.verdict == "fail":
         yield Section("Why it failed", blocks)
     else:
@@ -367,9 +371,7 @@ def _writing(checks: Sequence[Writing]) -> Iterator[Point]:
             )
         else:
             names = listed(list(dict.fromkeys(check.name for check in new)))
-            text = (
-                f"{'no clear harm in' if status == 'pass' else 'too little evidence on'} {names}."
-            )
+            text = f"{'no large change was shown in' if status == 'pass' else 'too little evidence on'} {names}."
             text += f" {_moved(first['length'])}." if "length" in first else ""
         if new:
             yield _checked("Writing", status, text)
@@ -387,7 +389,10 @@ def _risen(habits: Sequence[Habit]) -> list[Point]:
             habit.change == "rose" and habit.marker not in _SUMS_OF_OTHERS
         ):
             change, failed = _as_change(habit), habit.status == "fail"
-            text = f"up {from_to(change)}{', with greedy decoding' * (habit.decoding == 'greedy')}."
+            answers = counted(
+                habit.answers, "greedy answer" if habit.decoding == "greedy" else "answer"
+            )
+            text = f"up from {habit.marks_before:,} to {habit.marks_after:,}, in {answers}."
             label = label_of(change) + " (failed)" * failed
             points.setdefault(habit.marker, Point(label, text, "bad" if failed else "unsure"))
     return at_most(list(points.values())) or [Point("Other habits", "none clearly rose.")]
@@ -491,8 +496,8 @@ def _by_question(abilities: Sequence[Ability]) -> Iterator[Block]:
         yield Table(["", "check", *headings, "largest likely loss"], rows, words=2)
     lost = {e.prompt: e for ability in abilities for e in ability.examples}
     for each in list(lost.values())[:_OTHERS_LEFT]:
-        right = Passage("right before", each.prompt, each.before)
-        yield side_by_side(right, Passage("wrong after", each.prompt, each.after or "(blank)"))
+        right = Passage("before (right)", each.prompt, each.before)
+        yield side_by_side(right, Passage("after (wrong)", each.prompt, each.after or "(blank)"))
 
 
 def _by_quality(checks: Sequence[Writing]) -> Iterator[Block]:
@@ -503,10 +508,7 @@ def _by_quality(checks: Sequence[Writing]) -> Iterator[Block]:
     ]
     if rows:
         yield Table(["quality", "decoding", "check", "unit", "before", "after"], rows, words=4)
-        yield Text(
-            "Greedy decoding always takes the top token, and sampled decoding draws one at random.",
-            "muted",
-        )
+        yield Text(_DECODINGS, "muted")
 
 
 def _by_habit(habits: Sequence[Habit]) -> Iterator[Block]:

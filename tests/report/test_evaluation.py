@@ -200,7 +200,7 @@ def test_a_failure_gives_its_reasons_first_and_does_not_boast_of_4_bits():
         "The reason of the KL.",
         "The reason of semicolon.",
         "down 97%",
-        "Semicolons (failed): up from 2% to 30% of answers.",
+        "Semicolons (failed): up from 2 to 30, in 100 answers.",
     )
 
 
