@@ -371,7 +371,8 @@ def _writing(checks: Sequence[Writing]) -> Iterator[Point]:
             )
         else:
             names = listed(list(dict.fromkeys(check.name for check in new)))
-            text = f"{'no large change was shown in' if status == 'pass' else 'too little evidence on'} {names}."
+            found = "no large change was shown in" if status == "pass" else "too little evidence on"
+            text = f"{found} {names}."
             text += f" {_moved(first['length'])}." if "length" in first else ""
         if new:
             yield _checked("Writing", status, text)
