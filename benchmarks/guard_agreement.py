@@ -11,8 +11,8 @@ import time
 from benchmarks.real_outputs import add_data_option, read_all
 from emdash_guard.markers import library
 from emdash_guard.markers.built_in import BUILT_IN
-from emdash_guard.markers.marker import custom_marker
 from emdash_guard.markers.dashes import POSSIBLE_DASH
+from emdash_guard.markers.marker import custom_marker
 from tests.support.guarded_text import SMOL, guarded, marks, without_marks
 
 # The guard blocks a stock word in every sense, so it is compared with a count of the plain list.

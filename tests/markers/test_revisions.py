@@ -8,7 +8,20 @@ from emdash_guard.api import count, read_markers, run_suite
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.model.digests import digest
 
-PLACES = "quay reef net mast pier cove buoy keel wreck tide dock hull".split()
+PLACES = [
+    "quay",
+    "reef",
+    "net",
+    "mast",
+    "pier",
+    "cove",
+    "buoy",
+    "keel",
+    "wreck",
+    "tide",
+    "dock",
+    "hull",
+]
 
 
 @pytest.fixture
