@@ -7,10 +7,13 @@ import argparse
 import random
 import re
 from collections import defaultdict
+from itertools import accumulate, islice
+
+from wordfreq import top_n_list, word_frequency
 
 from benchmarks.library_accuracy import share
-from benchmarks.real_outputs import ESSAYS, STORIES, add_data_option, read_outputs
-from emdash_guard.analysis.discover.habits import discover
+from benchmarks.real_outputs import ESSAYS, RECORDED, STORIES, add_data_option, read_outputs
+from emdash_guard.analysis.discover.diagnosis import diagnose
 
 PHRASES = (
     "as the old ferryman used to say",
@@ -25,24 +28,40 @@ PHRASES = (
     "truth be told",
 )
 PLANTED_SHARE = 0.05
+FEW, PLANTED_SHARE_OF_FEW = 60, 0.15
+CHATS = "smollm2-360m.jsonl"
 
 
 def finds_anything(answers, chance):
     shuffled = chance.sample(answers, len(answers))
-    return bool(discover(shuffled[::2], shuffled[1::2]).habits)
+    return bool(diagnose(shuffled[::2], shuffled[1::2]).habits)
 
 
-def finds_planted(answers, reference, phrase, chance):
+def finds_planted(answers, reference, phrase, chance, planted_share=PLANTED_SHARE):
     """It counts only if a habit names the phrase, or at least half of its words."""
     planted = list(answers)
-    for number in chance.sample(range(len(planted)), round(PLANTED_SHARE * len(planted))):
+    for number in chance.sample(range(len(planted)), round(planted_share * len(planted))):
         prompt, text, truncated = planted[number]
         at = chance.choice([match.end() for match in re.finditer(r"\. |\A", text)])
         planted[number] = prompt, f"{text[:at]}{phrase.capitalize()}. {text[at:]}", truncated
+    habits = diagnose(planted, reference).habits
     return any(
         phrase in text or (text in phrase and 2 * len(text.split()) >= len(phrase.split()))
-        for text in (habit.text for habit in discover(planted, reference).habits)
+        for text in (part.text for habit in habits for part in (habit, *habit.includes))
     )
+
+
+def ordinary_english(chance):
+    """Answers whose words are drawn at their frequencies in English."""
+    words = [word for word in top_n_list("en", 50_000) if word.isalpha()]
+    totals = list(accumulate(word_frequency(word, "en") for word in words))
+
+    def sentence():
+        return " ".join(chance.choices(words, cum_weights=totals, k=chance.randint(8, 22)))
+
+    while True:
+        texts = (" ".join(f"{sentence().capitalize()}." for _ in range(10)) for _ in range(FEW))
+        yield [(f"Task {number}", text, False) for number, text in enumerate(texts)]
 
 
 def halved(answers, chance):
@@ -74,6 +93,20 @@ def main():
         print(f"  {name}: {share(sum(found), len(found))}", flush=True)
     found = [finds_anything(answers, chance) for answers in essays.values() for _ in range(10)]
     print(f"  {len(essays)} essay writers: {share(sum(found), len(found))}", flush=True)
+
+    chats = {o.prompt: (o.prompt, o.text, False) for o in read_outputs(RECORDED, CHATS)}
+    chats = list(chats.values())
+    found = [finds_anything(chance.sample(chats, 2 * FEW), chance) for _ in range(40)]
+    print(f"  {FEW} chat answers a side: {share(sum(found), len(found))}", flush=True)
+
+    print(f"With {FEW} answers and no reference")
+    found = [bool(diagnose(side).habits) for side in islice(ordinary_english(chance), 40)]
+    print(f"  any finding in random English words: {share(sum(found), len(found))}", flush=True)
+    found = [
+        finds_planted(chance.sample(chats, FEW), None, phrase, chance, PLANTED_SHARE_OF_FEW)
+        for phrase in PHRASES * 2
+    ]
+    print(f"  found, when planted in {PLANTED_SHARE_OF_FEW:.0%}: {share(sum(found), len(found))}")
 
     print(f"Found, when planted in {PLANTED_SHARE:.0%} of 300 answers")
     references = {

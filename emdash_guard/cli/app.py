@@ -24,14 +24,14 @@ Find, test for and remove the style habits of language models, such as the em da
 
 For a model M, the usual loop has five steps:
 
-1. Diagnose  emdash-guard discover chats.csv --out markers.yaml
-2. Gate      pytest suites/ --model=M --emdash-out=failed-run
+1. Diagnose  emdash-guard discover --model M --suite habits.suite.yaml
+2. Gate      pytest habits.suite.yaml --model=M --emdash-out=failed-run
 3. Fix       emdash-guard mine --run failed-run --out circuit.yaml
 4. Prove     emdash-guard evaluate --model M --circuit circuit.yaml
 5. Ship      emdash-guard export --model M --circuit circuit.yaml --out DIR
          or  emdash-guard serve M --circuit circuit.yaml
 
-The gate runs in pytest, and `emdash-guard init` writes its suites to suites/.
+The gate runs in pytest, and `emdash-guard init` writes more suites to suites/.
 """
 
 # `--help` lists the commands under these headings, in this order.

@@ -107,6 +107,42 @@ def test_with_no_reference_rare_words_stand_out_against_ordinary_english():
     assert found(answers(0, edit=adding("Delve.", 10))) == [("word", "delve")]
 
 
+def test_with_no_reference_a_long_phrase_of_common_words_and_an_opening_stand_out():
+    ours = answers(0, 60, adding("And that is all there is to it.", 6))
+    assert found(ours) == [("phrase", "and that is all there is to it")]
+    assert found(answers(0, 60, adding("Good call.", 4, at=0))) == [("opening", "good call")]
+    assert [found(answers(seed, 60)) for seed in range(5)] == [[]] * 5
+
+
+def test_with_no_reference_nouns_are_subjects_and_contractions_are_common():
+    for sentence in ("In the skillet.", "Of irrigation.", "It don't."):
+        assert found(answers(0, 100, adding(sentence, 10))) == []
+
+
+@pytest.mark.parametrize("apostrophe", "'’")
+def test_an_apostrophe_is_never_a_habit(apostrophe):
+    starts = (
+        "It's",
+        "We'll",
+        "I'm",
+        "You're",
+        "They've",
+        "He'd",
+        "Don't",
+        "Let's",
+        "Who's",
+        "Isn't",
+    )
+
+    def contracted(number, sentences):
+        return [
+            f"{starts[number % 10]} {sentences[0].lower()}".replace("'", apostrophe),
+            *sentences[1:],
+        ]
+
+    assert apostrophe not in [text for _, text in found(answers(0, 60, contracted), REFERENCE[:60])]
+
+
 def test_chinese_against_a_reference():
     def side(seed, tic):
         chance = random.Random(seed)

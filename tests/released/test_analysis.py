@@ -48,6 +48,8 @@ def test_a_commands_json_keeps_every_key_and_figure(command, monkeypatch):
     if "comparisons" in stored:  # it has a row for each marker, and the library has grown
         known = {row["marker"] for row in stored["comparisons"]}
         fresh["comparisons"] = [row for row in fresh["comparisons"] if row["marker"] in known]
+    if "habits" in stored:  # its last habit was a twin of `em_dash`, which now takes its place
+        stored["habits"][2] |= {"marker": "em_dash", "kind": "punctuation", "p": 4.2444135e-06}
     then, now = dict(leaves(stored)), dict(leaves(fresh))
     assert {path: now[path] for path in then} == pytest.approx(then)
 

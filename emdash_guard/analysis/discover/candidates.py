@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -231,6 +231,9 @@ def _batches(items: Iterable[_T], sizes: Iterable[int]) -> Iterator[list[_T]]:
 
 MAX_REPETITION = 3.0
 """A word is taken for a topic if answers repeat it this many times more than chance would."""
+LONG_PHRASE, LONG_PHRASE_FREQUENCY = 4, 1e-4
+"""No phrase of so many words is this frequent in English. In the Google Books of 2010 to 2019, the
+commonest, "I do not know", occurs 0.7 times in 10,000 words."""
 
 
 @dataclass(eq=False)
@@ -255,15 +258,16 @@ class Candidate:
     excess_over_english: float
     """How much more both sides together use it than ordinary English would suggest, as a log."""
     english_frequency: float
-    """The frequency in ordinary English of its rarest word."""
+    """Its frequency in ordinary English, or for a phrase the most that this can be."""
     strength: float
 
 
 class Search:
     """Finds the candidates at one place: anywhere in the answers, in openings or in endings."""
 
-    def __init__(self, corpus: Corpus, place: Place, names: set[int]) -> None:
-        self.place, self._corpus, self._names = place, corpus, names
+    def __init__(self, corpus: Corpus, place: Place, names: set[int], nouns: set[int]) -> None:
+        """No candidate holds one of the `names`, and no short one ends in one of the `nouns`."""
+        self.place, self._corpus, self._names, self._nouns = place, corpus, names, nouns
         sample = [a for side in corpus.sides for a, _ in side.sample if place in a.tokens]
         encoded = [answer.tokens[place] for answer in sample]
         groups = np.array([answer.group for answer in sample], dtype=np.int64)[
@@ -312,9 +316,10 @@ class Search:
     def _candidates(self) -> Iterator[Candidate]:
         votes, lexicon = self.votes, self._corpus.lexicon
         words = [side.words for side in self._corpus.sides]
-        english_frequency = 10.0 ** np.array(
-            [min(zipf.values(), default=9.0) - 9 for zipf in self._zipf]
-        )
+        english_frequency = np.array([lexicon.english_frequency(p) for p in self.index.phrases])
+        lengths = [sum(token in z for token in phrase) for phrase, z in self._phrases()]
+        is_long = np.array(lengths) >= LONG_PHRASE
+        english_frequency[is_long] = np.minimum(english_frequency[is_long], LONG_PHRASE_FREQUENCY)
         p, least_p, ratio, strength = (
             self._against_reference()
             if len(words) == 2
@@ -327,11 +332,9 @@ class Search:
             if (
                 lexicon.kinds[phrase[-1]] is Kind.JOINER
                 or not topics.isdisjoint(phrase)
-                or (
-                    min(zipf.values(), default=9) < TOPIC_ZIPF
-                    and votes.prompted[n] > votes.voters[n]
-                )
-                or _closes(text)
+                or (min(zipf.values(), default=9) < TOPIC_ZIPF and self._is_prompted(n))
+                or (phrase[-1] in self._nouns and lengths[n] < LONG_PHRASE)
+                or _is_part_of_another(text)
             ):
                 continue
             uses = int(votes.uses[0, n]), int(votes.uses[1, n])
@@ -340,7 +343,7 @@ class Search:
                 phrase,
                 n,
                 text,
-                sum(token in zipf for token in phrase),
+                lengths[n],
                 uses,
                 (int(votes.answers[0, n]), int(votes.answers[1, n])),
                 int(votes.voters[n]),
@@ -352,6 +355,23 @@ class Search:
                 float(english_frequency[n]),
                 float(strength[n]),
             )
+
+    @cached_property
+    def words(self) -> int:
+        """How many words the responses have at this place."""
+        side = self._corpus.sides[0]
+        if self.place == "anywhere":
+            return side.words
+        tokens = as_ids(answer.tokens.get(self.place, b"") for answer in side.answers)
+        return int((np.array(self._corpus.lexicon.kinds)[tokens] >= Kind.WORD).sum())
+
+    def _phrases(self) -> Iterator[tuple[Phrase, dict[int, float]]]:
+        return zip(self.index.phrases, self._zipf, strict=True)
+
+    def _is_prompted(self, number: int) -> bool:
+        """With no reference to cancel a subject out, fewer prompts that name it are enough."""
+        weight = 1 if self._corpus.has_reference else 4
+        return bool(self.votes.prompted[number] * weight > self.votes.voters[number])
 
     @cached_property
     def _topic_words(self) -> set[int]:
@@ -370,20 +390,20 @@ class Search:
         chance = votes.expected / np.maximum(votes.voters, 1)
         scale = votes.length_ratio * votes.totals[0] / max(votes.totals[1], 1)
         ratio = votes.uses[0] / np.maximum((votes.uses[1] + 0.5) * scale, 1e-9)
-        p = _binomial_tail(votes.votes, votes.voters, chance)
+        p = binomial_tail(votes.votes, votes.voters, chance)
         return p, chance**votes.voters, ratio, _divergence(votes.votes, votes.voters, chance)
 
     def _against_english(self, english_frequency: Floats) -> tuple[Floats, Floats, Floats, Floats]:
-        """A phrase's frequency in English is unknown, so its rarest word's is used as a bound."""
-        votes, words = self.votes, self._corpus.sides[0].words
+        """A phrase's frequency in English is unknown, so an upper limit on it is used."""
+        votes, words = self.votes, self.words
         trials = votes.groups - votes.prompted
-        chance = -np.expm1(-english_frequency * words / votes.groups)
-        p = _binomial_tail(votes.voters, trials, chance)
+        chance = -np.expm1(-english_frequency * words / max(votes.groups, 1))
+        p = binomial_tail(votes.voters, trials, chance)
         ratio = votes.uses[0] / (english_frequency * words + 0.5)
         return p, np.zeros_like(p), ratio, _divergence(votes.voters, trials, chance)
 
 
-def _binomial_tail(votes: Floats, trials: Floats, chance: Floats) -> Floats:
+def binomial_tail(votes: Any, trials: Any, chance: Any) -> Floats:
     """Split votes and unequal chances only make this p-value too high (Hoeffding, 1956)."""
     tail: Floats = special.betainc(
         np.maximum(votes, 1e-9), np.maximum(trials - votes, 0) + 1, chance
@@ -399,6 +419,6 @@ def _divergence(votes: Floats, trials: Floats, chance: Floats) -> Floats:
     return divergence
 
 
-def _closes(text: str) -> bool:
-    """Whether it is a closing bracket or quote, which would repeat the opening one's finding."""
-    return text[0] != "’" and unicodedata.category(text[0]) in ("Pe", "Pf")
+def _is_part_of_another(text: str) -> bool:
+    """A closing bracket or quote would repeat the opening one, and an apostrophe its word."""
+    return text[0] in "'‘ʼ" or unicodedata.category(text[0]) in ("Pe", "Pf")

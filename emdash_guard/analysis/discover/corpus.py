@@ -6,7 +6,7 @@ import re
 import unicodedata
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import lru_cache
@@ -19,7 +19,7 @@ from wordfreq import zipf_frequency
 from emdash_guard.errors import InputError
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.language import ENGLISH, language_of, main_language
-from emdash_guard.markers.marker import ending_start, opening_end
+from emdash_guard.markers.marker import Marker, ending_start, opening_end
 from emdash_guard.markers.words import UNSPACED, fold, letter
 
 # Turning text into token ids. Words are split where a word-list marker would split them.
@@ -48,6 +48,14 @@ _ENDINGS = re.compile(r"(?<=...)(?:ing|ie[sd]|e[sd]|[sey])\Z")
 # Capitals in a heading or at a line's start are no sign of a name.
 _LINE_START = re.compile(r"\n(?:#.*|\*\*.*\*\*|[-*\d. ]*+\w)")
 _UNSPACED = re.compile(f"[{UNSPACED}]")
+_DETERMINERS = {"a", "an", "the", "my", "your", "his", "her", "its", "our", "their", "some", "each"}
+_AFTER_A_NOUN = (
+    *("and", "or", "but", "of", "in", "on", "at", "to", "for", "with", "from", "by", "into", "as"),
+    *("that", "which", "is", "are", "was", "were", "has", "have", "had", "will", "can", "if", "so"),
+    *("when", "until", "before", "after", "over", "you", "it", "i", "he", "she", "we", "they"),
+)
+_NOUN_SHARE = 0.2
+_NOUN_ENDING = re.compile(r"(?:[ts]ion|ity|ment|ness|ism|[ae]nce|[^suiy]s)\Z")
 
 
 class Kind(IntEnum):
@@ -123,16 +131,16 @@ class Lexicon:
             last = kind
         return text
 
-    def words(self, phrase: Phrase) -> list[tuple[float, int]]:
-        """Each word's Zipf frequency and token. A contraction is one word."""
-        words = []
+    def english_frequency(self, phrase: Phrase) -> float:
+        """The frequency in ordinary English of its rarest word. A contraction is one word."""
+        zipfs = []
         for at, token in enumerate(phrase):
-            if self.kinds[token] >= Kind.WORD:
-                words.append((english_zipf(self.texts[token]), token))
+            text = self.texts[token]
+            if self.kinds[token] >= Kind.WORD:  # "don" may be the start of "don't"
+                zipfs.append(max(english_zipf(text), english_zipf(f"{text}'t") * (text[-1] == "n")))
             elif self.kinds[token] is Kind.CLITIC:
-                stem = phrase[at - 2]
-                words[-1] = english_zipf(f"{self.texts[stem]}'{self.texts[token]}"), stem
-        return words
+                zipfs[-1] = english_zipf(f"{self.texts[phrase[at - 2]]}'{text}")
+        return float(10.0 ** (min(zipfs, default=9.0) - 9))
 
     def stems(self) -> Ints:
         """For each token, a number that its inflections share."""
@@ -153,6 +161,27 @@ class Lexicon:
         is_word = kinds[tokens] == Kind.WORD
         rare = (word for word in mostly(is_word) if english_zipf(self.texts[word]) < _RARE)
         return {word for word in (*mostly(is_word & inside), *rare) if self.texts[word] != "i"}
+
+    def nouns(self, tokens: Ints) -> set[int]:
+        """The words that end as nouns do, or are often used as "oven" is in "a hot oven and"."""
+        words, kinds = np.array(self.folded)[tokens], np.array(self.kinds)[tokens]
+        is_article = np.array([text in _DETERMINERS for text in self.texts])[words]
+        is_content = (kinds == Kind.WORD) & ~np.isin(words, self._ids_of(_AFTER_A_NOUN))
+        is_content &= ~is_article
+        follows_article = np.roll(is_article, 1) | (np.roll(is_article, 2) & np.roll(is_content, 1))
+        # An adjective has its noun after it, perhaps behind a comma or a hyphen.
+        is_joined = np.roll(kinds, -1) == Kind.JOINER
+        goes_on = np.roll(is_content, -1) | (is_joined & np.roll(is_content, -2))
+        as_noun = (follows_article & ~goes_on)[is_content]
+        lead = np.bincount(words[is_content], as_noun - _NOUN_SHARE)
+        return set(np.flatnonzero(lead > 0).tolist()) | {
+            word
+            for word in np.unique(words[is_content]).tolist()
+            if _NOUN_ENDING.search(self.texts[word]) and english_zipf(self.texts[word]) < TOPIC_ZIPF
+        }
+
+    def _ids_of(self, words: Iterable[str]) -> list[int]:
+        return [self._ids.get((Kind.WORD, word), -1) for word in words]
 
 
 def as_ids(encoded: Iterable[bytes]) -> Ints:
@@ -192,6 +221,8 @@ class EncodedAnswer:
     words: int
     tokens: dict[Place, bytes]
     """A place that the answer lacks, like the ending of one that was cut short, is left out."""
+    marks: bytes
+    """The count of each of the corpus's markers, as 32-bit integers."""
     group: int = -1
 
 
@@ -230,8 +261,13 @@ class Corpus:
     """
 
     def __init__(
-        self, responses: Iterable[PromptAndAnswer], reference: Iterable[PromptAndAnswer] | None
+        self,
+        responses: Iterable[PromptAndAnswer],
+        reference: Iterable[PromptAndAnswer] | None,
+        markers: Sequence[Marker] = (),
     ) -> None:
+        """`markers` are counted in every answer as it is read."""
+        self.markers = markers
         self.lexicon = Lexicon()
         self.prompt_tokens: dict[bytes, bytes] = {}
         self.has_reference = reference is not None
@@ -274,7 +310,9 @@ class Corpus:
             digest = _digest(prompt or document.text)
             if prompt and digest not in self.prompt_tokens:
                 self.prompt_tokens[digest] = self.lexicon.encode(prompt)
-            answer = EncodedAnswer(len(self.sides) - 1, digest, document.size("words"), tokens)
+            marks = array("i", map(document.count, self.markers)).tobytes()
+            words = document.size("words")
+            answer = EncodedAnswer(len(self.sides) - 1, digest, words, tokens, marks)
             side.answers.append(answer)
             slot = chance.randrange(len(side.answers))  # Vitter's (1985) reservoir
             if len(side.sample) < SAMPLE:
@@ -299,7 +337,7 @@ class Corpus:
                     yield None, Document(passage), PLACES[:1]
             else:
                 side.truncated += truncated
-                yield prompt, document, PLACES[: 3 - truncated if self.has_reference else 1]
+                yield prompt, document, PLACES[: 3 - truncated]
 
 
 def _text_at(document: Document, place: Place) -> str:

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -34,7 +34,7 @@ from emdash_guard.markers.marker import Marker, custom_marker
 
 ALPHA = 0.05
 ENGLISH_WORDS = 320_000
-"""With no reference, any word in the frequency list might have been the one to stand out."""
+"""With no reference, any word in the frequency list might have stood out, at any place."""
 
 _DECISIVE = 1e-4
 
@@ -47,7 +47,7 @@ def expected_false_findings(candidates: Sequence[Candidate], has_reference: bool
     """
     p: Floats = np.array([candidate.p for candidate in candidates])
     if not has_reference:
-        return p * (ENGLISH_WORDS + len(p))
+        return p * (ENGLISH_WORDS * len(PLACES) + len(p))
     weights = _weights(candidates)
     entry = np.array([candidate.least_p for candidate in candidates]) / weights
     order = np.argsort(entry)
@@ -184,12 +184,20 @@ def _locate(
 
 MIN_RATIO = 2
 MIN_RATIO_TO_ENGLISH = 5
+MIN_RATIO_OF_A_WORD_TO_ENGLISH = 20
+"""Any kind of text has its own common words, as advice has "help" and "recommend"."""
+MIN_SHARE = 0.05
+"""With no reference, a habit must be this common, since the comparison is a rough one."""
 
+_PROMPTS_WITH_NO_REFERENCE = 5, 15
+"""The fewest prompts that new wording needs, and as many as are enough whatever their share."""
 _MAX_P = 0.005
 _ANSWERS_CHECKED = 12
 _CONTEXT = 45
 
-HabitKind = Literal["word", "phrase", "opening", "ending", "punctuation"]
+HabitKind = Literal["word", "phrase", "opening", "ending", "punctuation", "wording", "formatting"]
+"""`wording` is a known marker's list of words or its construction, anywhere in an answer."""
+Comparison = Literal["reference", "english", "base_models", "shipped_limit", "nothing"]
 
 
 @dataclass(frozen=True)
@@ -198,15 +206,18 @@ class HabitRate:
     """Per 1,000 words."""
     count: int | None = None
     share: float | None = None
-    """The share of answers that have it. For ordinary English, this and `count` are None."""
+    """The share of answers that have it. Ordinary English has it only at an end, and no `count`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Habit:
     text: str
+    """The wording or the mark. For a known marker that has many, it is the marker's name."""
     kind: HabitKind
     responses: HabitRate
     reference: HabitRate
+    compared_with: Comparison
+    """What the figures of `reference` are of."""
     prompts: int
     """How many prompts have it in their answers, apart from prompts that contain it themselves."""
     p: float
@@ -215,6 +226,26 @@ class Habit:
     marker: Marker
     covered_by: str | None
     """The given marker that already counts most of its uses."""
+    seen_in: Sequence[int] = field(repr=False)
+    """The places in the corpus's sample of the responses that have it."""
+    includes: tuple["Habit", ...] = ()
+    """The findings that are this same habit under another name, or a part of it."""
+
+    @property
+    def is_new(self) -> bool:
+        """Whether its marker was made for it, and is not a built-in one or the user's own."""
+        return self.covered_by != self.marker.name
+
+    @property
+    def figures(self) -> tuple[float, float]:
+        """Its figure and the one to compare with: shares at an end of the answer, or else rates."""
+        if self.is_at_an_end:
+            return self.responses.share or 0, self.reference.share or 0
+        return self.responses.rate, self.reference.rate
+
+    @property
+    def is_at_an_end(self) -> bool:
+        return self.kind in ("opening", "ending")
 
 
 @dataclass(frozen=True)
@@ -242,15 +273,19 @@ def discover(
     markers: Iterable[Marker] = (),
 ) -> Discovery:
     """What the responses overuse against the reference, or else against ordinary English."""
-    corpus = Corpus(responses, reference)
+    return find_wording(Corpus(responses, reference), list(markers))
+
+
+def find_wording(corpus: Corpus, markers: Sequence[Marker]) -> Discovery:
     if not corpus.groups:
         return Discovery([], corpus, 0, 2 * MIN_GROUPS)
-    sample = (answer.tokens["anywhere"] for side in corpus.sides for answer, _ in side.sample)
-    names = corpus.lexicon.names(as_ids(sample))
-    places = PLACES if corpus.has_reference else PLACES[:1]
-    searches = {place: Search(corpus, place, names) for place in places}
+    sample = as_ids(a.tokens["anywhere"] for side in corpus.sides for a, _ in side.sample)
+    names = corpus.lexicon.names(sample)
+    # Only answers to the same prompts can show that a noun is a habit, and not a subject.
+    nouns = set() if 2 * corpus.paired > corpus.groups else corpus.lexicon.nouns(sample)
+    searches = {place: Search(corpus, place, names, nouns) for place in PLACES}
     tried = [candidate for search in searches.values() for candidate in search.candidates()]
-    describer = _Describer(corpus, searches, list(markers))
+    describer = _Describer(corpus, searches, markers)
     habits = [describer.habit(merged) for merged in _significant(tried, corpus, searches)]
     return Discovery(habits, corpus, len(tried), _needed(corpus, searches["anywhere"], len(tried)))
 
@@ -258,13 +293,28 @@ def discover(
 def _significant(
     tried: Sequence[Candidate], corpus: Corpus, searches: dict[Place, Search]
 ) -> list[Merged]:
-    ratio = MIN_RATIO if corpus.has_reference else MIN_RATIO_TO_ENGLISH
+    anywhere = searches["anywhere"]
+    uses_anywhere = dict(zip(anywhere.index.phrases, anywhere.votes.uses[0], strict=True))
+
+    def is_frequent(found: Candidate) -> bool:
+        if corpus.has_reference:
+            return found.ratio >= MIN_RATIO and found.supporters >= MIN_GROUPS
+        search, uses = searches[found.place], found.uses[0]
+        least = MIN_RATIO_OF_A_WORD_TO_ENGLISH * found.english_frequency * search.words
+        return bool(
+            found.ratio >= MIN_RATIO_TO_ENGLISH
+            and (found.length > 1 or uses >= least)
+            and found.supporters >= np.clip(MIN_SHARE * corpus.groups, *_PROMPTS_WITH_NO_REFERENCE)
+            # Wording that is mostly used elsewhere is no opening or ending.
+            and 2 * uses >= uses_anywhere.get(found.tokens, 0)
+        )
+
     finds = {
         candidate: float(expected)
         for candidate, expected in zip(
             tried, expected_false_findings(tried, corpus.has_reference), strict=True
         )
-        if candidate.ratio >= ratio and candidate.p <= _MAX_P and candidate.supporters >= MIN_GROUPS
+        if candidate.p <= _MAX_P and is_frequent(candidate)
     }
     most = cutoff(list(finds.values()))
     habits = merge([candidate for candidate in finds if finds[candidate] <= most], corpus, searches)
@@ -289,7 +339,7 @@ class _Describer:
         self._sides, self._searches, self._markers = corpus.sides, searches, markers
         self._words = {place: [_words(side, place) for side in self._sides] for place in searches}
         self._documents = [Document(text) for _, text in corpus.sides[0].sample]
-        self._names: set[str] = set()
+        self._names = {marker.name for marker in markers}
 
     def habit(self, merged: Merged) -> Habit:
         found = merged.named
@@ -298,17 +348,19 @@ class _Describer:
         marker = self._marker(found)
         documents = [self._documents[number] for number in merged.responses[:_ANSWERS_CHECKED]]
         uses = [(document, span) for document in documents for span in document.spans(marker)[:1]]
-        rates = [*self._rates(found), HabitRate(1000 * found.english_frequency)]
+        rates = [*self._rates(found), self._in_english(found)]
         return Habit(
             text=found.text,
             kind=kind if found.place == "anywhere" else found.place,
             responses=rates[0],
             reference=rates[1],
+            compared_with="reference" if len(self._sides) == 2 else "english",
             prompts=found.supporters,
             p=found.p,
-            example=_excerpt(uses[0][0].text, *uses[0][1]) if uses else found.text,
+            example=excerpt(uses[0][0].text, *uses[0][1]) if uses else found.text,
             marker=marker,
             covered_by=self._covering(documents, marker),
+            seen_in=merged.responses,
         )
 
     def _rates(self, found: Candidate) -> Iterator[HabitRate]:
@@ -316,6 +368,12 @@ class _Describer:
         for side, words in enumerate(self._words[found.place]):
             share = found.answers[side] / max(int(totals[side]), 1)
             yield HabitRate(1000 * found.uses[side] / max(words, 1), found.uses[side], share)
+
+    def _in_english(self, found: Candidate) -> HabitRate:
+        """At an end, the share is of passages of English as long as these openings or endings."""
+        search, frequency = self._searches[found.place], found.english_frequency
+        share = -math.expm1(-frequency * search.words / max(int(search.votes.totals[0]), 1))
+        return HabitRate(1000 * frequency, share=None if found.place == "anywhere" else share)
 
     def _marker(self, found: Candidate) -> Marker:
         text = found.text
@@ -352,7 +410,7 @@ def _words(side: AnswerSet, place: Place) -> int:
     return sum(answer.words for answer in side.answers if place in answer.tokens)
 
 
-def _excerpt(text: str, start: int, end: int) -> str:
+def excerpt(text: str, start: int, end: int) -> str:
     first, last = max(start - _CONTEXT, 0), end + _CONTEXT
     before, after = text[first:start], text[end:last]
     before = "..." + before.split(" ", 1)[-1] if first else before

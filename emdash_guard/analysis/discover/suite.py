@@ -1,0 +1,68 @@
+"""The suite that `discover` writes: a test that each habit fails, and the sanity test."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from emdash_guard.analysis.discover.habits import Habit
+from emdash_guard.analysis.discover.known import MIN_RATIO_TO_BASE_MODELS
+from emdash_guard.analysis.discover.sampling import Questions
+from emdash_guard.config.markers import markers_yaml, yaml_comment, yaml_text
+
+
+def bound(habit: Habit) -> dict[str, Any]:
+    """An assertion whose limit is a third of the way from the comparison's figure to the model's.
+
+    So the model clearly fails it, and one that writes like the comparison clearly passes.
+    """
+    figure, usual = habit.figures
+    # A marker that stands for some new wording may be no commoner than usual as a whole.
+    usual_part = min(usual / figure, 1 / MIN_RATIO_TO_BASE_MODELS)
+    kept = usual_part + (1 - usual_part) / 3
+    if habit.is_at_an_end:
+        limit = _rounded(100 * (habit.responses.share or 0) * kept)
+        return {"share": {"marker": habit.marker.name, "max": f"{limit:g}%"}}
+    limit = _rounded(habit.responses.rate * kept)
+    return {"rate": {"marker": habit.marker.name, "per": "words", "max": limit}}
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def suite_yaml(
+    tested: Sequence[tuple[Habit, str]], questions: Questions | None, header: str
+) -> str:
+    """A suite that needs no other file. Each habit comes with a comment for its test.
+
+    With no `questions`, it has no prompts and no sanity test, and so judges a file of responses.
+    """
+    settings = questions.settings() if questions else {}
+    prompts = {"prompts": settings.pop("prompts")} if questions else {}
+    tests = [
+        yaml_comment(comment) + _item({"name": habit.marker.name} | bound(habit))
+        for habit, comment in tested
+    ]
+    if questions:
+        why = "A broken model has no bad habits, so it would pass every test above."
+        tests.append(yaml_comment(why) + _item(questions.sanity_test()))
+    top = markers_yaml([habit.marker for habit, _ in tested], header).removesuffix("markers: {}\n")
+    body = textwrap.indent("\n".join(tests), "  ")
+    return f"{top}{_keys(settings)}\ntests:\n{body}\n{_keys(prompts)}".rstrip()
+
+
+def _keys(data: dict[str, Any]) -> str:
+    """YAML with one line for each key, and for each item of a list."""
+    lines = []
+    for key, value in data.items():
+        if isinstance(value, list):
+            lines += [f"{key}:\n", *(f"  - {yaml_text(item, one_line=True)}" for item in value)]
+        elif isinstance(value, dict):
+            lines.append(f"{key}: {yaml_text(value, one_line=True)}")
+        else:
+            lines.append(yaml_text({key: value}))
+    return "".join(lines)
+
+
+def _item(data: dict[str, Any]) -> str:
+    return "- " + textwrap.indent(_keys(data), "  ").lstrip()
