@@ -255,7 +255,7 @@ class _Rule:
         needed = self._questions_needed(flips)
         if needed is None:
             return f"{doubt}, and more questions of this kind are unlikely to settle it."
-        return f"{doubt}, and about {needed:,} questions would settle it."
+        return f"{doubt}, and about {needed:,} questions in all would settle it."
 
     def _questions_needed(self, flips: Flips) -> int | None:
         """How many would give a pass or a fail, if they flipped as often as these did."""

@@ -44,7 +44,7 @@ def whole(*counts, **fields):
         ((210, 140, 4, 4), 0, "pass", "stayed at 140 of 210, with 4 lost and 4 gained"),
         ((210, 140, 0, 12), 0, "pass", "That is a gain"),
         ((210, 140, 12, 1), 0, "fail", "from 140 of 210 to 129, with 12 lost and 1 gained"),
-        ((210, 140, 8, 3), 0, "not shown", "questions would settle it"),
+        ((210, 140, 8, 3), 0, "not shown", "questions in all would settle it"),
         ((210, 140, 30, 30), 0, "not shown", "could be as much as 7.3 points"),
         ((30, 30), 0, "not shown", "about 80 questions"),
         ((1, 1), 0, "not shown", "about 80 questions"),
