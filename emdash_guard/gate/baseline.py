@@ -84,7 +84,7 @@ class BaselineComparison:
             return []
         then, now = self._stored[ALL], figures[ALL]
         fall = np.where(then.answers > 0, _share_wrong(now) - _share_wrong(then), 0)
-        return np.argsort(-fall, kind="stable")[: np.count_nonzero(fall > 0)].tolist()
+        return [int(number) for number in np.argsort(-fall, kind="stable") if fall[number] > 0]
 
     def _pairs(self, figures: GroupFigures) -> dict[str, Pairs]:
         """Each group's prompts in both runs. Empty unless every group can be paired."""

@@ -235,7 +235,7 @@ class _Rule:
             why = ", mostly in answers that now run past the token limit" * cut
             return f"{figures} That is a loss of {_points(loss.value)}{why}, and is not chance."
         if status == "pass":
-            bound = f"Any loss is at most {_points(loss.high)}"
+            bound = f"Any loss is at most {_bound(loss.high)}"
             return f"{figures} {bound if loss.high > 0 else 'That is a gain'}, with 95% confidence."
         return f"{figures} {self._why_not_shown(flips)}"
 
@@ -249,7 +249,7 @@ class _Rule:
                 "the token limit, and they could hide a loss."
             )
         high, margin = flips.loss().high, flips.margin(self.chance)
-        doubt = f"The loss could be as much as {_points(high)}, where {_points(margin)} would pass"
+        doubt = f"The loss could be as much as {_bound(high)}, where {_points(margin)} would pass"
         if high <= margin:
             doubt = "The score before is not clearly above what luck could give"
         needed = self._questions_needed(flips)
@@ -268,6 +268,11 @@ class _Rule:
             if scaled.status(flips.times(factor)) != "not shown":
                 return needed
         return None
+
+
+def _bound(share: float) -> str:
+    """Rounded up, so that it does not flatter."""
+    return _points(math.ceil(1000 * share) / 1000)
 
 
 def _points(share: float) -> str:

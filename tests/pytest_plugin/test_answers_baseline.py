@@ -38,7 +38,7 @@ def test_equal_scores_show_their_flips(pytester):
     flips = result.baseline.rises[0].flips
     assert (run.ret, flips.lost, flips.gained, flips.loss.value) == (0, 6, 6, 0)
     assert 0.06 < flips.loss.high < 0.08
-    sentence = "right answers stayed at 80.0%, with 6 questions lost and 6 gained"
+    sentence = "right answers stayed at 80.0%, with 6 questions lost and 6 gained; any loss is at"
     assert sentence in run.stdout.str()
     assert sentence in (pytester.path / "new/report.md").read_text("utf-8")
 
@@ -55,10 +55,11 @@ def test_a_weak_model_that_loses_a_third_of_its_answers_fails(pytester, setting,
         run.stdout.fnmatch_lines(["*a real loss (p = 0.00098, *"])
 
 
-@pytest.mark.parametrize(("setting", "code"), [("", 0), ("baseline_tolerance: 0\n", 1)])
-def test_a_clear_but_trivial_loss_passes(pytester, setting, code):
-    run, _ = gate(pytester, lambda n, _: True, lambda n, _: n >= 5, setting, questions=510)
-    assert run.ret == code
+def test_a_clear_but_trivial_loss_passes_unless_the_suite_tolerates_none(pytester):
+    run, _ = gate(pytester, lambda n, _: True, lambda n, _: n >= 5, questions=510)
+    assert run.ret == 0
+    (pytester.path / "it.suite.yaml").write_text(f"baseline_tolerance: 0\n{TEST}")
+    assert pytester.runpytest("--model=new.jsonl", "--emdash-baseline=old").ret == 1
 
 
 def test_several_samples_of_a_question_are_compared_together(pytester):

@@ -169,18 +169,17 @@ def _flips_summary(rise: Rise, flips: Flipped) -> str:
     before, after = figure(1 - rise.before, "share"), figure(1 - rise.after, "share")
     change = f"{'FELL since the baseline,' if rise.real else 'went'} from {before} to {after}"
     change = f"stayed at {after}" if before == after and not rise.real else change
-    return f"right answers {change}, with {flipped(flips)}"
+    bound = f"; any loss is at most {math.ceil(1000 * max(flips.loss.high, 0)) / 10} points"
+    return f"right answers {change}, with {flipped(flips)}{bound * (not rise.real)}"
 
 
 def _flips_sentence(rise: Rise, flips: Flipped) -> str:
     change, p = _flips_summary(rise, flips), f"p = {max(rise.p, 1e-12):.2g}"
     if rise.real:
         return f"{change}: a real loss ({p}, against {rise.alpha:.2g} after correction)"
-    if flips.loss.high <= 0:
-        return f"{change}: that is a gain, with 95% confidence"
-    shown = f"no loss was shown{' beyond the tolerance' * bool(rise.tolerance)}"
-    shown = "the loss is too small to fail the test" if rise.p <= rise.alpha else shown
-    return f"{change}: {shown}, and it could be at most {100 * flips.loss.high:.1f} points"
+    if rise.p <= rise.alpha:
+        return f"{change}, and the loss is too small to fail the test"
+    return f"{change}, and none was shown{' beyond the tolerance' * bool(rise.tolerance)}"
 
 
 def baseline_sentences(result: Result) -> list[str]:
