@@ -197,6 +197,8 @@ def discover(
 
     if out:
         _write(out, reporting.markers_file(report), force)
+        if found.habits and not any(habit.is_new for habit in found.habits):
+            print("It defines no marker, since each habit has one already.", file=sys.stderr)
     if suite and (found.habits or questions):
         _write(suite, reporting.suite_file(report, questions), force)
         next_step = _run_the_suite(options, file)
@@ -223,6 +225,8 @@ def _file_to_read(options: "Options") -> Path | None:
     if "against_where" in options and "against" not in options:
         raise InputError("--against-where selects from a reference. Name one with --against.")
     file: Path | None = options.get("responses")
+    if file and (file / "config.json").is_file():
+        raise InputError(f"{file} holds a model. Name it with --model.")
     if file is None and "endpoint" not in options and options["model"].strip():
         file = stored_path(options["model"])
     if file:

@@ -117,6 +117,8 @@ def diagnosis_page(report: Report, next_step: Command) -> Page:
         if others := found.ordinary[_ORDINARY_SHOWN:]:
             rest.append(Text(f"    So are {first_few(list(map(habit_title, others)))}."))
     notes = [Text(report.conclusion), *(Text(note, "unsure") for note in report.notes)]
+    # A long list would push the first warning off the screen.
+    notes += [Text(report.doubt, "bad")] if report.doubt and found.habits else []
     sections: list[Sequence[Block]] = [read, habits, rest, notes, [next_step]]
     return Page("Habits", [Section("", blocks) for blocks in sections])
 

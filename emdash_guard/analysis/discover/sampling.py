@@ -32,6 +32,11 @@ from emdash_guard.records.prompts import Prompt, read_prompts
 MAX_TOKENS = 1024
 MAX_TOKENS_ON_A_CPU = 384
 
+_SAMPLED = {
+    "temperature": DEFAULT_SAMPLING.temperature,
+    "top_p": DEFAULT_SAMPLING.top_p,
+    "samples": 1,
+}
 # Each shipped file, the tags or categories to take from it (all if None), and how many prompts of
 # each category. That makes 80, which a small model can answer in one batch on a CPU.
 _MIX: tuple[tuple[str, set[str] | None, int], ...] = (
@@ -68,7 +73,6 @@ class Questions:
 
     def settings(self) -> dict[str, Any]:
         """As the keys of a suite."""
-        sampling = {"temperature": DEFAULT_SAMPLING.temperature, "top_p": DEFAULT_SAMPLING.top_p}
         distinct = {prompt.turns: prompt for prompt in self.prompts}.values()
         kept = {"prompt", "messages", "category"}
         keys = {
@@ -77,7 +81,7 @@ class Questions:
             "reasoning_effort": self.reasoning_effort,
             "reasoning_tokens": self.reasoning_tokens,
             "max_tokens": self.max_tokens,
-            "decoding": {"sampled": sampling | {"samples": 1}},
+            "decoding": {"sampled": _SAMPLED},
             "prompts": [
                 prompt.model_dump(mode="json", include=kept, exclude_none=True)
                 for prompt in distinct
@@ -86,14 +90,13 @@ class Questions:
         return {key: value for key, value in keys.items() if value}
 
     def sanity_test(self) -> dict[str, Any]:
-        """The shipped sanity test, complete in itself, under its sampled decoding."""
+        """The shipped sanity test, with its questions. It takes its decoding from `settings`."""
         suite = yaml.safe_load((shipped.SUITES / f"sanity{SUFFIX}").read_bytes())
         test: dict[str, Any] = suite["tests"][0]
         # A system prompt may rightly tell the model to refuse a quiz.
         return test | {
             **({"system": None} if self.system else {}),
             "max_tokens": suite["max_tokens"],
-            "decoding": {"sampled": suite["decoding"]["sampled"]},
             "prompts": yaml.safe_load((shipped.SUITES / suite["prompts"]).read_bytes()),
         }
 

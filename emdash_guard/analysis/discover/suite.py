@@ -13,11 +13,12 @@ from emdash_guard.config.markers import markers_yaml, yaml_comment, yaml_text
 def bound(habit: Habit) -> dict[str, Any]:
     """An assertion whose limit is a third of the way from the comparison's figure to the model's.
 
-    So the model clearly fails it, and one that writes like the comparison clearly passes.
+    So the model fails it, and one that writes like the comparison passes.
     """
     figure, usual = habit.figures
-    # A marker that stands for some new wording may be no commoner than usual as a whole.
-    usual_part = min(usual / figure, 1 / MIN_RATIO_TO_BASE_MODELS)
+    usual_part = usual / figure
+    if habit.includes:  # It may be listed for some of its wording, and be usual as a whole.
+        usual_part = min(usual_part, 1 / MIN_RATIO_TO_BASE_MODELS)
     kept = usual_part + (1 - usual_part) / 3
     if habit.is_at_an_end:
         limit = _rounded(100 * (habit.responses.share or 0) * kept)
