@@ -193,7 +193,7 @@ def discover(
     if stored and len(stored.models) > 1:
         remarks.append(_several_models(stored, is_refused=bool(suite and not questions)))
     fields = [stored.read_from if stored else "", *([reference.read_from] if reference else [])]
-    report = reporting.Report(found, names, fields, sampled and sampled.sanity, remarks)
+    report = reporting.Report(found, names, fields, sampled.sanity if sampled else None, remarks)
 
     if out:
         _write(out, reporting.markers_file(report), force)
@@ -279,7 +279,7 @@ def _questions(options: "Options", model: "LiveModel | None") -> "Questions":
     given = {name: options[name] for name in _TO_ASK[1:] if name in options}
     if not given.get("system", "any").strip():
         raise InputError("--system is blank. Give it a text, or leave it out.")
-    usual = {"max_tokens": model.usual_max_tokens} if model else {}
+    usual: dict[str, Any] = {"max_tokens": model.usual_max_tokens} if model else {}
     questions = sampling.Questions(prompts, is_raw=is_raw, **(usual | given))
     if "suite" in options and len(json.dumps(questions.settings())) > 0.9 * MAX_CHARS:
         raise InputError(f"{file} is too long to be copied into a suite. Give fewer prompts.")

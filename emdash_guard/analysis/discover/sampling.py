@@ -118,7 +118,7 @@ class Sanity:
 
 @dataclass(frozen=True)
 class Sampled:
-    answers: list[PromptAndAnswer]
+    answers: Sequence[PromptAndAnswer]
     """The answer of a failed request is blank."""
     sanity: Sanity
     first_fault: str | None
