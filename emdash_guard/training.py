@@ -40,7 +40,7 @@ def habit_reward(markers: _Markers | Iterable[_Markers], *, min_words: int = 8) 
     An answer of fewer than `min_words` words earns less, and one that says nothing earns 0.
     """
     given = [markers] if isinstance(markers, str | Path | Mapping) else list(markers or ())
-    files = [Path(one) for one in given if _is_a_file(one)]
+    files = [Path(str(one)) for one in given if _is_a_file(one)]
     own, names = read_markers(*files), []
     for one in given:
         if isinstance(one, Mapping) and all(isinstance(m, Marker) for m in one.values()):
