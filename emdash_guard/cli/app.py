@@ -10,8 +10,9 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from emdash_guard import __version__
 from emdash_guard.cli.analysis import audit, compare, score
-from emdash_guard.cli.circuits import evaluate, export, mine
+from emdash_guard.cli.circuits import export, mine
 from emdash_guard.cli.discover import discover
+from emdash_guard.cli.evaluate import evaluate
 from emdash_guard.cli.gate import check, init, report, schema
 from emdash_guard.cli.inspect import inspect
 from emdash_guard.cli.serve import serve, verify
@@ -39,7 +40,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "1. Diagnose: find a model's habits": (discover, score, compare, audit),
     "2. Gate: test a release with pytest": (init, check, schema, report),
     "3. Fix: find the neurons behind a habit": (mine, inspect),
-    "4. Prove: measure the effect and the damage": (evaluate,),
+    "4. Prove: check that an edit did no harm": (evaluate,),
     "5. Ship: export or serve the steered model": (export, serve, verify),
     "Research: study how a habit arises": (induce, probe, patch, entropy),
 }

@@ -1,6 +1,6 @@
-"""`mine`, `evaluate` and `export`: finding a circuit, measuring it and shipping it."""
+"""`mine` and `export`: finding a circuit, and shipping it."""
 
-import os
+import shlex
 import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from emdash_guard.cli import options as shared
-from emdash_guard.cli.options import HtmlOption, show
+from emdash_guard.cli.options import HtmlOption, MarkdownOption, show
 from emdash_guard.errors import InputError
 from emdash_guard.measuring.options import (
     BRIEF,
     Clock,
-    GenerationSettings,
     Options,
     Ranking,
     Source,
@@ -77,8 +76,7 @@ def mine(
         typer.Option(
             case_sensitive=False,
             help="How to choose neurons. effect weighs what each removes against its damage. "
-            "push and gap are simpler rankings, which follow only the dial's marker and "
-            "ignore damage.",
+            "push and gap are simpler rankings, which follow only the dial's marker.",
         ),
     ] = Options.ranking,
     size: Annotated[
@@ -88,9 +86,7 @@ def mine(
             help="The most neurons to use. The default is 100, or 25 with --ranking push or gap.",
         ),
     ] = None,
-    budget: Annotated[
-        str, typer.Option(help="The most that perplexity may rise on any kind of ordinary text.")
-    ] = f"{Options.budget:.1%}",
+    budget: shared.Budget = None,
     target: Annotated[
         str, typer.Option(help="The share of each habit to remove.")
     ] = f"{Options.target:.0%}",
@@ -113,6 +109,7 @@ def mine(
     ] = None,
     prompts: shared.Prompts = None,
     text: shared.OrdinaryText = None,
+    questions: shared.Questions = None,
     pairs: Annotated[
         Path | None,
         typer.Option(
@@ -136,8 +133,10 @@ def mine(
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     trust_remote_code: shared.TrustRemoteCode = False,
+    html: HtmlOption = None,
+    markdown: MarkdownOption = None,
 ) -> None:
-    """Find the neurons behind a model's habits, and write them as a circuit."""
+    """Find the neurons behind a model's habits, and write them as a circuit that does no harm."""
     from emdash_guard.fitting.from_run import read_failed_run
 
     clock, gate = Clock(minutes), read_failed_run(run) if run else None
@@ -157,10 +156,10 @@ def mine(
         reasoning_effort=reasoning_effort,
         reasoning_tokens=reasoning_tokens,
     )
-    shares = {"budget": _share("--budget", budget), "target": _share("--target", target)}
+    allowed = shared.share_of("--budget", budget) if budget is not None else None
+    wanted = shared.share_of("--target", target)
     _require_writable(out, force)
-    # Logits are large and short-lived. Huge pages halve the cost of each on a Linux CPU.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    shared.use_huge_pages()
     with shared.narrating() as say:
         say(f"Loading {model}")
         from emdash_guard.fitting.mine import Miner
@@ -185,8 +184,9 @@ def mine(
             size=size,
             mute_only=mute_only or packed,
             layers=layers,
-            budget=shares["budget"],
-            target=shares["target"],
+            budget=allowed,
+            target=wanted,
+            questions=tuple(questions or ()),
         )
         miner = Miner(options, clock)
         studied = load_studied_model(
@@ -195,8 +195,24 @@ def mine(
         circuit, mined = miner.mine(studied, model, MarkChoice(studied, for_dial, contrast))
         save_circuit(circuit, out)
         say(f"Wrote {out}")
-    then = Command("To gate the result", gate.command(model, out)) if gate else None
-    show(mined_page(circuit, mined, then))
+    named = mined.evaluation.model_copy(update={"circuit_name": str(out)})
+    following = _next_command(model, out, options, gate)
+    page = mined_page(circuit, mined.model_copy(update={"evaluation": named}), following)
+    show(page, None, html, markdown)
+
+
+def _next_command(model: str, out: Path, options: Options, gate: "FailedRun | None") -> Command:
+    if gate:
+        return Command("To gate the result", gate.command(model, out))
+    files = {
+        "--prompts": [options.prompts],
+        "--text": [options.text],
+        "--questions": options.questions,
+    }
+    own = [f"{flag}={path}" for flag, paths in files.items() for path in paths if path]
+    own += [f"--budget={options.budget * 100:g}%"] if options.budget else []
+    command = ["emdash-guard", "evaluate", f"--model={model}", f"--circuit={out}", *own]
+    return Command("To get the before-and-after page", shlex.join([*command, "--html=page.html"]))
 
 
 def _markers(
@@ -219,16 +235,6 @@ def _dial_marker(chosen: "Sequence[Marker]", name: str | None) -> "Marker":
     raise InputError(f"--dial takes one of the markers to remove ({names}), not '{name}'.")
 
 
-def _share(flag: str, typed: str) -> float:
-    try:
-        value = float(typed.removesuffix("%")) / (100 if typed.endswith("%") else 1)
-    except ValueError:
-        value = 0
-    if not 0 < value <= 1:
-        raise InputError(f"{flag} takes a share above 0, like 2% or 0.02, not '{typed}'.")
-    return value
-
-
 def _require_writable(out: Path, force: bool) -> None:
     """Find out now, and not after the minutes that mining takes."""
     if out.is_dir() or (out.exists() and not force):
@@ -238,66 +244,6 @@ def _require_writable(out: Path, force: bool) -> None:
         tempfile.TemporaryFile(dir=out.parent).close()
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from error
-
-
-def evaluate(
-    model: shared.Model,
-    circuit: shared.CircuitFile,
-    controls: Annotated[
-        bool,
-        typer.Option(
-            help="Also measure controls, such as random neurons. That takes about 15 times as long."
-        ),
-    ] = True,
-    prompts: shared.Prompts = None,
-    text: shared.OrdinaryText = None,
-    samples: Annotated[
-        int, typer.Option(min=1, help="How many responses to sample for each prompt.")
-    ] = 1,
-    max_tokens: shared.AnswerTokens = None,
-    system: shared.System = None,
-    reasoning_effort: shared.ReasoningEffort = None,
-    reasoning_tokens: shared.ReasoningTokens = None,
-    other_weights: shared.OtherWeights = False,
-    cache: shared.Cache = None,
-    device: shared.Device = "auto",
-    dtype: shared.Dtype = "auto",
-    trust_remote_code: shared.TrustRemoteCode = False,
-    as_json: shared.Json = False,
-    html: HtmlOption = None,
-) -> None:
-    """Measure what a circuit removes and what damage it does, on held-out prompts and text."""
-    from emdash_guard.steering.circuit import load_circuit
-
-    loaded = load_circuit(circuit)
-    markers = loaded.find_markers()
-    generation = GenerationSettings.of(loaded).but(
-        max_tokens=max_tokens,
-        system=system,
-        reasoning_effort=reasoning_effort,
-        reasoning_tokens=reasoning_tokens,
-    )
-    with shared.narrating() as say:
-        say(f"Loading {model}")
-        from emdash_guard.harm.evaluate import Evaluator
-        from emdash_guard.measuring.studied_model import load_studied_model
-        from emdash_guard.model.checkpoint import find_checkpoint
-        from emdash_guard.report.evaluation import evaluation_page
-        from emdash_guard.steering.circuit import require_steerable
-
-        evaluator = Evaluator(generation, prompts, text, samples)
-        checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
-        require_steerable(loaded, checkpoint, other_weights=other_weights)
-        studied = load_studied_model(
-            checkpoint,
-            markers,
-            device=device,
-            dtype=dtype,
-            cache=shared.cache_in(cache),
-        )
-        evaluation = evaluator.evaluate(studied, loaded, model, with_controls=controls)
-    data = evaluation.model_dump_json(indent=2) if as_json else None
-    show(evaluation_page(evaluation), data, html)
 
 
 def export(

@@ -1,5 +1,6 @@
 """What several commands share: their common options, and how they show progress and results."""
 
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, get_args
 import typer
 from platformdirs import user_cache_path
 
+from emdash_guard.errors import InputError
 from emdash_guard.model import progress
 from emdash_guard.model.request import Effort
 from emdash_guard.report.blocks import printable
@@ -59,6 +61,23 @@ OrdinaryText = Annotated[
         metavar="FILE", help="Measure the damage on this text instead of the shipped text."
     ),
 ]
+Budget = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SHARE",
+        help="The most that perplexity may rise, and the largest KL divergence, on any kind of "
+        "ordinary text, such as 0.5%. By default, an edit may change the model as much as 6-bit "
+        "quantisation does.",
+    ),
+]
+Questions = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="FILE",
+        help="Also ask your own questions, each with its expected answer. You can repeat this "
+        "option.",
+    ),
+]
 MaxTokens = Annotated[
     int, typer.Option(metavar="N", min=1, help="The most tokens in each response.")
 ]
@@ -96,6 +115,21 @@ Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")
 
 def cache_in(folder: Path | None) -> Path:
     return folder or user_cache_path("emdash-guard")
+
+
+def share_of(flag: str, typed: str) -> float:
+    try:
+        value = float(typed.removesuffix("%")) / (100 if typed.endswith("%") else 1)
+    except ValueError:
+        value = 0
+    if not 0 < value <= 1:
+        raise InputError(f"{flag} takes a share above 0, like 2% or 0.02, not '{typed}'.")
+    return value
+
+
+def use_huge_pages() -> None:
+    """Logits are large and short-lived. Huge pages halve the cost of each on a Linux CPU."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Mining a circuit from start to finish: sample, fit, calibrate the dial, and confirm."""
+"""Mining a circuit from start to finish: sample, fit, calibrate the dial, and check for harm."""
 
 import math
 import time
@@ -14,10 +14,10 @@ from torch import Tensor
 from emdash_guard.config.markers import definitions_of
 from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.fitting.habit import HabitReplay
-from emdash_guard.fitting.neurons import Fit, Step, choose, is_finished
-from emdash_guard.harm.divergence import DamageMeter
+from emdash_guard.fitting.neurons import Fit, Step, best_step, is_finished, scaled
+from emdash_guard.harm.divergence import Budget
 from emdash_guard.harm.outcome import Mined
-from emdash_guard.harm.trial import Trial
+from emdash_guard.harm.trial import Trial, TrialInputs
 from emdash_guard.measuring.answers import (
     Answers,
     answers_from_pairs,
@@ -26,11 +26,9 @@ from emdash_guard.measuring.answers import (
     sample_answers,
 )
 from emdash_guard.measuring.contrast import FEWEST_MARKS, UNLIKELY, Decisions, MarkChoice
-from emdash_guard.measuring.corpus import in_rounds, pair_splits, prompt_splits, text_splits
+from emdash_guard.measuring.corpus import pair_splits, prompt_splits, text_splits
 from emdash_guard.measuring.options import (
     FITTING,
-    HELD_OUT_PROMPTS,
-    HELD_OUT_TEXT,
     Clock,
     Options,
     Ranking,
@@ -38,24 +36,24 @@ from emdash_guard.measuring.options import (
 )
 from emdash_guard.measuring.replay import best, lowest_replayed, positions_in, read_neurons
 from emdash_guard.measuring.studied_model import StudiedModel
-from emdash_guard.measuring.transcripts import generate, in_batches
 from emdash_guard.model.digests import digest
 from emdash_guard.model.progress import announce
 from emdash_guard.model.request import Response
-from emdash_guard.records.prompts import Prompt
-from emdash_guard.steering.circuit import Circuit, CircuitNeuron, Dial
+from emdash_guard.steering.circuit import Circuit, CircuitNeuron, Dial, edit_of
 from emdash_guard.steering.hooks import dial_reading
 from emdash_guard.steering.steering import Steering
 
 _FEWEST_LAYERS = 4
+_MOST_TRIES = 6
+_STEP_BACK = 0.7
+"""A circuit that harms the answers is tried again at this share of its strength."""
 
 
 @dataclass(frozen=True)
 class _Found:
-    """The neurons that fitting or ranking found."""
+    """The neurons that fitting or ranking found, the most effective first."""
 
-    candidates: list[list[CircuitNeuron]]
-    """Possible circuits, the best first. The next is tried only if one degrades the answers."""
+    entries: list[CircuitNeuron]
     habits: tuple[HabitReplay, HabitReplay] | None
     """The replays of the model's training and validation answers, if fitting made them."""
     steps: Sequence[Step] = ()
@@ -70,39 +68,81 @@ class Miner:
         self._prompts = prompt_splits(options.prompts, options.gate_prompts)
         self._text = text_splits(options.text)
         self._pairs = pair_splits(options.pairs) if options.source is Source.PAIRS else None
+        self._held_out = TrialInputs.of(
+            self._prompts, self._text, options.generation, options.questions
+        )
 
     def mine(
         self, studied: StudiedModel, model_name: str, dial: MarkChoice
     ) -> tuple[Circuit, Mined]:
         """Find one circuit for all of the markers. Its dial reads the one that `dial` names."""
-        options = self._options
+        options, layers = self._options, studied.layout.shape.layers
         announce("Sampling responses")
         samples = 1 if self._pairs else options.samples
         answers = sample_answers(studied, self._prompts, options.generation, samples, self._clock)
         if not self._pairs:
             require_marks(studied, answers, self._clock)
-        fitted = options.ranking is Ranking.EFFECT
-        found = self._fit(studied, answers, dial) if fitted else self._rank(dial, answers)
-        for entries in found.candidates:
-            circuit = self._circuit(dial, model_name, entries, answers, found)
-            if mined := self._confirm(studied, circuit, found):
-                if studied.cache and FITTING.name not in self._clock.cut_short:
-                    studied.cache[0].discard(self._progress_key(studied), time.time())
-                evidence = self._evidence(dial, answers, found, mined)
-                return circuit.model_copy(update={"evidence": evidence}), mined
-            found = replace(
-                found, stopped="the circuits that removed more also degraded the answers"
-            )
+        is_fitted = options.ranking is Ranking.EFFECT
+        searched = options.layers or max(_FEWEST_LAYERS, math.ceil(layers / 3))
+        lowest = max(0, layers - searched) if is_fitted else 0
+        trial = Trial(studied, self._held_out, options.budget, lowest_replayed(studied, lowest))
+        budget = trial.read_text(self._clock)
+        found = self._fit(dial, answers, lowest, budget) if is_fitted else self._rank(dial, answers)
+        circuit, mined = self._harmless(trial, dial, model_name, answers, found)
+        if studied.cache and FITTING.name not in self._clock.cut_short:
+            studied.cache[0].discard(self._progress_key(studied), time.time())
+        evidence = self._evidence(dial, answers, found, mined)
+        return circuit.model_copy(update={"evidence": evidence}), mined
+
+    def _harmless(
+        self, trial: Trial, dial: MarkChoice, model_name: str, answers: Answers, found: _Found
+    ) -> tuple[Circuit, Mined]:
+        """The circuit that was found, made milder until it no longer fails the harm verdict."""
+        rejected: list[str] = []
+        strength, reasons = 1.0, list[str]()
+        while len(rejected) < _MOST_TRIES and (entries := self._milder(found.entries, strength)):
+            measured = _, divergence = trial.divergence(Steering.of(edit_of(entries)))
+            if divergence.status == "fail":
+                # The KL grows with the square of an edit's strength.
+                factor = min(max(0.9 * math.sqrt(divergence.budget / divergence.spent), 0.3), 0.9)
+                reasons = [divergence.reason]
+            else:
+                circuit = self._circuit(dial, model_name, entries, answers, found)
+                trial.keep_to(self._clock, steering := Steering(circuit))
+                evaluation = trial.evaluate(model_name, steering, measured=measured)
+                factor, reasons = _STEP_BACK, evaluation.harm.reasons("fail")
+                if not reasons:
+                    stopped = "a stronger circuit harmed the model" if rejected else found.stopped
+                    return circuit, Mined(
+                        evaluation=evaluation,
+                        stopped=stopped,
+                        cut_short=self._clock.cut_short,
+                        rejected=rejected,
+                    )
+            at = f" at {strength:.0%} of the fitted strength" * (strength < 1 and self._scales)
+            rejected.append(f"A circuit of {len(entries)} neurons{at} failed. {' '.join(reasons)}")
+            announce(rejected[-1])
+            strength *= factor
         raise SteeringError(
-            f"The neurons that lower {_names(studied)} also degrade the model's answers. "
-            "Try a lower --budget, or a --text that is closer to its answers."
+            f"No circuit was written, because each of the {len(rejected)} that were tried for "
+            f"{_names(trial.studied)} harmed the model. The mildest failed for this reason: "
+            f"{' '.join(reasons)} Try other --layers, a lower --target, or fewer habits."
         )
 
-    def _fit(self, studied: StudiedModel, own: Answers, dial: MarkChoice) -> _Found:
+    @property
+    def _scales(self) -> bool:
+        return self._options.ranking is Ranking.EFFECT and not self._options.mute_only
+
+    def _milder(self, entries: Sequence[CircuitNeuron], strength: float) -> list[CircuitNeuron]:
+        """Every neuron changed less or, where neurons may only be muted, the strongest of them."""
+        if not self._scales:
+            return list(entries[: int(len(entries) * strength)])
+        return [scaled(each.neuron, strength * ((each.scale or 0) - 1)) for each in entries]
+
+    def _fit(self, dial: MarkChoice, own: Answers, lowest: int, budget: Budget) -> _Found:
         """Fit scales that remove every marker, within the damage budget."""
-        options, layers = self._options, studied.layout.shape.layers
+        studied, options = dial.studied, self._options
         answers = answers_from_pairs(dial, self._pairs) if self._pairs else own
-        lowest = max(0, layers - (options.layers or max(_FEWEST_LAYERS, math.ceil(layers / 3))))
         top = lowest_replayed(studied, lowest)
         habits = (
             HabitReplay(studied, answers.train, top, dial),
@@ -110,7 +150,7 @@ class Miner:
         )
         if steps := self._saved_steps(studied):
             announce(f"Going on from step {len(steps)} of an earlier run")
-        if not is_finished(steps, options):
+        if not is_finished(steps, options, budget, self._clock):
             written = marks_written(studied, answers.train)
             counts = " and ".join(f"{count} marks of {name}" for name, count in written.items())
             announce(f"Replaying {counts} in {len(answers.train)} answers, from layer {lowest}")
@@ -118,41 +158,35 @@ class Miner:
             announce("Reading ordinary text, to estimate the damage of changing each neuron")
             fit.estimate_damage(self._text, self._clock)
             announce("Fitting the neurons' scales")
-            for step in fit.steps(steps, self._clock):
+            for step in fit.steps(steps, budget, self._clock):
                 steps.append(step)
                 self._save_steps(studied, steps)
                 announce(
-                    f"Step {len(steps)}: {len(step.entries)} neurons remove {step.removed:.1%}. On "
-                    f"the worst kind of text, perplexity changes by {step.perplexity:+.2%} and the "
-                    f"KL is {step.kl:.4f}."
+                    f"Step {len(steps)}: {len(step.entries)} neurons should remove about "
+                    f"{step.removed:.0%}, and use {step.cost / budget.limit:.0%} of the budget"
                 )
-        if not (chosen := choose(steps, options)):
+        if not (chosen := best_step(steps, budget)):
             raise SteeringError(
-                f"No circuit lowered {_names(studied)} within a damage budget of "
-                f"{options.budget:.2%}. Raise --budget."
+                f"No circuit lowered {_names(studied)} within the damage budget. Raise --layers, "
+                "or give a larger --budget."
             )
-        candidates, mildest = [step.entries for step in chosen], chosen[-1].entries
-        # If even the mildest circuit degrades the answers, try its strongest half and quarter.
-        candidates += [part for share in (2, 4) if (part := mildest[: len(mildest) // share])]
-        return _Found(
-            candidates, None if self._pairs else habits, steps, self._why_stopped(chosen, steps)
-        )
+        stopped = self._why_stopped(chosen, steps[-1], budget)
+        return _Found(chosen.entries, None if self._pairs else habits, steps, stopped)
 
-    def _why_stopped(self, chosen: Sequence[Step], steps: Sequence[Step]) -> str:
+    def _why_stopped(self, chosen: Step, last: Step, budget: Budget) -> str:
         options = self._options
-        so_far = f"with {chosen[0].removed:.1%} removed on the validation answers"
-        if chosen[0].removed >= options.target:
-            return f"it reached the target of {options.target * 100:g}% on the validation answers"
+        if chosen.removed >= options.target:
+            return "it reached its target on the answers that it uses to compare circuits"
         if FITTING.name in self._clock.cut_short:
-            return f"the time ran out, {so_far}. Raise --minutes"
-        if max(chosen[0].cost, steps[-1].cost) > options.budget / 2:
-            return f"it used up the damage budget, {so_far}. Raise --budget"
-        if len(chosen[0].entries) >= 0.9 * options.most_neurons:
-            return f"it reached the most neurons allowed, {so_far}. Raise --size"
-        return f"more steps gained too little, {so_far}. Raise --layers, or give more --prompts"
+            return "the time ran out. Raise --minutes"
+        if max(chosen.cost, last.cost) > budget.limit / 2:
+            return "it used up the damage budget. A larger --budget would allow more"
+        if len(chosen.entries) >= 0.9 * options.most_neurons:
+            return "it reached the most neurons allowed. Raise --size"
+        return "more steps gained too little. Raise --layers, or give more --prompts"
 
     def _rank(self, dial: MarkChoice, answers: Answers) -> _Found:
-        """Mute the neurons that score highest for the dial's marker, whatever the damage."""
+        """Mute the neurons that score highest for the dial's marker."""
         studied = dial.studied
         sides = self._decisions(dial, answers)
         if (fewer := sides.fewest) < FEWEST_MARKS:
@@ -166,7 +200,7 @@ class Miner:
         by_push = self._options.ranking is Ranking.PUSH
         scores = gap * _push(dial, answers) if by_push else gap.abs()
         neurons = map(studied.layout.shape.neuron_at, best(scores, self._options.most_neurons))
-        return _Found([[CircuitNeuron(**asdict(neuron)) for neuron in neurons]], None)
+        return _Found([CircuitNeuron(**asdict(neuron)) for neuron in neurons], None)
 
     def _decisions(self, dial: MarkChoice, answers: Answers) -> Decisions:
         if self._pairs:
@@ -205,48 +239,6 @@ class Miner:
                 HabitReplay(studied, answers.validation, top, dial),
             )
         return with_dial(dial, circuit, *habits)
-
-    def _confirm(self, studied: StudiedModel, circuit: Circuit, found: _Found) -> Mined | None:
-        """Measure the circuit on the test split. Returns None if it degrades the answers.
-
-        The circuit of a fixed ranking is returned even then, since the user asked for just that.
-        """
-        announce("Measuring on held-out text")
-        clock, generation, steering = self._clock, self._options.generation, Steering(circuit)
-        text, passages = DamageMeter(studied, _top(studied, circuit)), self._text.test
-        each = 1 if clock.is_limited else len(passages)
-        for batch in clock.within(HELD_OUT_TEXT, in_rounds(passages, each)):
-            text.add(batch)
-        damage = text.damage(circuit.edit)
-        announce("Sampling held-out prompts, without and with the circuit")
-        trial = Trial(studied, self._prompts_in_time(studied, steering), text, generation)
-        outcome, examples = trial.run("circuit", steering, damage=damage, literal=True)
-        degraded = trial.degrades_answers(outcome)
-        if degraded and found.steps:
-            announce(f"Dropping these {outcome.neurons} neurons: they degrade the model's answers")
-            return None
-        return Mined(
-            responses=len(trial.transcripts),
-            unsteered=trial.unsteered,
-            circuit=outcome,
-            degrades_answers=degraded,
-            examples=examples,
-            stopped=found.stopped,
-            cut_short=clock.cut_short,
-        )
-
-    def _prompts_in_time(self, studied: StudiedModel, steering: Steering) -> list[Prompt]:
-        """The held-out prompts that there was time for. Their responses are left in the cache."""
-        prompts, done = self._prompts.test, []
-        if not self._clock.is_limited:
-            return prompts
-        for batch in self._clock.within(
-            HELD_OUT_PROMPTS, in_batches(studied, prompts, self._clock)
-        ):
-            generate(studied, batch, self._options.generation)
-            generate(studied, batch, self._options.generation, steering=steering)
-            done += batch
-        return done
 
     def _evidence(
         self, dial: MarkChoice, answers: Answers, found: _Found, mined: Mined

@@ -25,9 +25,9 @@ from torch import Tensor
 from emdash_guard.errors import SteeringError
 from emdash_guard.fitting.habit import HabitBatch, HabitReplay
 from emdash_guard.gate.result import Stored
-from emdash_guard.harm.divergence import DamageMeter
+from emdash_guard.harm.divergence import Budget, DamageMeter
 from emdash_guard.measuring.corpus import Splits, TextSample, in_rounds
-from emdash_guard.measuring.options import FITTING, ORDINARY_TEXT, Clock, Options
+from emdash_guard.measuring.options import FITTING, ORDINARY_TEXT, Clock, Options, Source
 from emdash_guard.measuring.replay import (
     Excerpt,
     Replay,
@@ -40,6 +40,7 @@ from emdash_guard.measuring.replay import (
 )
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.model import progress
+from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import CircuitNeuron, edit_of
 
 # Proposing a circuit from the estimate.
@@ -195,8 +196,10 @@ def _without_weakest(
 _CANDIDATES = 1024
 _STEPS, _MOST_STEPS = 4, 8
 """The usual number of steps, and the most to take while no circuit is within the budget."""
+_MOST_STEPS_IN_TIME = 20
 _PASSAGE_TOKENS = 80
 _OWN_TOKENS = 700
+_OWN_VALIDATION_TOKENS = 600
 _OWN_WEIGHTS = (0.5, 0.02)
 """How much damage to the model's own responses counts, where damage to ordinary text counts 1.
 
@@ -281,30 +284,33 @@ class Fit:
                         gradients[kind].append(found[replay.rows == row])
         by_kind = [_mean_square(torch.cat(found)) for found in gradients.values()]
         own = self._own_responses()
+        if self._options.budget is None and self._options.source is Source.GENERATIONS:
+            self._meter.add_answers(self._validation.transcripts, _OWN_VALIDATION_TOKENS)
         worst = torch.stack([curvature.diagonal() for curvature in by_kind]).amax(0)
         self._curvature = (sum(by_kind) / len(by_kind) + own + _CAUTION * worst.diag()).numpy()
 
-    def steps(self, earlier: Sequence[Step], clock: Clock) -> Iterator[Step]:
+    def steps(self, earlier: Sequence[Step], budget: Budget, clock: Clock) -> Iterator[Step]:
         """Yield each new circuit as it is measured, going on from the `earlier` ones."""
         options, steps, took = self._options, list(earlier), 0.0
+        clock.begin(FITTING)
         odds, gradients = self._linearised(np.zeros(len(self._neurons)))
         weights = torch.cat([self._train.weights(batch) for batch in self._train]).numpy()
         weights = weights / len(self._studied.markers)
         estimate = first = LinearEstimate(odds, gradients, weights, self._curvature)
-        while len(steps) < _MOST_STEPS and not is_finished(steps, options):
-            if choose(steps, options) and clock.has_passed(FITTING, took):
+        while not is_finished(steps, options, budget, clock):
+            if steps and clock.has_passed(FITTING, took):
                 return
             begun = time.monotonic()
             last = steps[-1] if steps else None
             start = self._changes(last.entries if last else [])
             if last and start.any():
                 estimate = self._corrected(
-                    first, start, last.cost <= _MOST_TRUSTED_DAMAGE * options.budget
+                    first, start, last.cost <= _MOST_TRUSTED_DAMAGE * budget.limit
                 )
-            changes = select(estimate, self._goal(estimate, start, steps), start)
+            changes = select(estimate, self._goal(estimate, start, steps, budget.limit), start)
             if not changes.any():
                 return
-            steps.append(self._measured(changes, estimate))
+            steps.append(self._measured(changes, estimate, budget))
             yield steps[-1]
             # The first step had its gradients already, which take about as long as the rest.
             took = (time.monotonic() - begun) * (1 if last else 2)
@@ -373,55 +379,66 @@ class Fit:
         missed = now - first.log_odds - gradients @ changes
         return replace(first, gradients=gradients + np.outer(missed, along / (changes @ along)))
 
-    def _goal(self, estimate: LinearEstimate, changes: Floats, steps: Sequence[Step]) -> Goal:
+    def _goal(
+        self, estimate: LinearEstimate, changes: Floats, steps: Sequence[Step], budget: float
+    ) -> Goal:
         """What to ask of the estimate next, given how far off it was for the last circuit."""
         options, last = self._options, steps[-1] if steps else None
-        left, kl = (1 - options.target) / 2, _FIRST_ALLOWANCE * options.budget
+        left, kl = (1 - options.target) / 2, _FIRST_ALLOWANCE * budget
         if last and changes.any():
             # A circuit always looks better on the training answers than on the validation ones.
             wanted = _MARGIN * (1 - options.target) / max(1 - last.removed, 1e-6)
             left = min(estimate.left(changes) * wanted, 1 - options.target)
-            most = 2 if any(step.cost > options.budget for step in steps) else 4
-            kl = estimate.kl(changes) * min(_MARGIN * options.budget / max(last.cost, 1e-9), most)
+            most = 2 if any(step.cost > budget for step in steps) else 4
+            kl = estimate.kl(changes) * min(_MARGIN * budget / max(last.cost, 1e-9), most)
         return Goal(
             max(left, 1e-4), kl, options.most_neurons, options.mute_only, _LEAST_GAINS[bool(last)]
         )
 
-    def _measured(self, changes: Floats, estimate: LinearEstimate) -> Step:
+    def _measured(self, changes: Floats, estimate: LinearEstimate, budget: Budget) -> Step:
         entries = self._entries(changes, estimate.effects(changes))
         edit = edit_of(entries)
         with edit.applied(self._studied.layout):
             left = max(self._validation.left().values())
-        worst = self._meter.damage(edit).worst
-        figures = {"perplexity": worst.perplexity.value, "kl": worst.kl.value, "cost": worst.cost}
-        return Step(entries=entries, removed=1 - left, **figures)
+        damage = self._meter.damage(edit)
+        worst = budget.worst(damage)
+        figures = {"perplexity": worst.perplexity.value, "kl": worst.kl.value}
+        return Step(entries=entries, removed=1 - left, cost=budget.spent(damage), **figures)
 
     def _entries(self, changes: Floats, benefit: Floats | None = None) -> list[CircuitNeuron]:
         chosen = np.flatnonzero(changes)
         chosen = chosen if benefit is None else chosen[np.argsort(-benefit[chosen])]
-        # A scale of 0 mutes the neuron, so it is stored as a clamp of 0.
-        return [
-            CircuitNeuron(**asdict(self._neurons[at]), scale=round(1 + changes[at], 2) or None)
-            for at in chosen
-        ]
+        return [scaled(self._neurons[at], changes[at]) for at in chosen]
 
     def _changes(self, entries: Sequence[CircuitNeuron]) -> Floats:
         scales = {entry.neuron: entry.scale or 0.0 for entry in entries}
         return np.array([scales.get(neuron, 1.0) - 1 for neuron in self._neurons])
 
 
-def choose(steps: Sequence[Step], options: Options) -> list[Step]:
-    """The steps that help and are within the budget, the one that removes most first."""
-    within = [step for step in steps if step.cost <= options.budget and step.removed > 0]
-    return sorted(within, key=lambda step: -step.removed)
+def scaled(neuron: Neuron, change: float) -> CircuitNeuron:
+    """A scale of 0 mutes the neuron, so it is stored as a clamp of 0."""
+    return CircuitNeuron(**asdict(neuron), scale=round(1 + change, 2) or None)
 
 
-def is_finished(steps: Sequence[Step], options: Options) -> bool:
+def best_step(steps: Sequence[Step], budget: Budget) -> Step | None:
+    """The step that removes most within the budget, or else the mildest that removes anything."""
+    helpful = [step for step in steps if step.removed > 0]
+    if within := [step for step in helpful if step.cost <= budget.limit]:
+        return max(within, key=lambda step: step.removed)
+    return min(helpful, key=lambda step: step.cost, default=None)
+
+
+def is_finished(steps: Sequence[Step], options: Options, budget: Budget, clock: Clock) -> bool:
     """Whether to stop fitting. While half of the budget is unused, two more steps are allowed."""
-    if not (chosen := choose(steps, options)):
-        return False
-    has_room = chosen[0].cost < options.budget / 2
-    return chosen[0].removed >= options.target or len(steps) >= _STEPS + 2 * has_room
+    chosen = best_step(steps, budget)
+    is_within = chosen is not None and chosen.cost <= budget.limit
+    if chosen and is_within and chosen.removed >= options.target:
+        return True
+    if clock.is_limited:
+        return len(steps) >= _MOST_STEPS_IN_TIME
+    if chosen and is_within:
+        return len(steps) >= _STEPS + 2 * (chosen.cost < budget.limit / 2)
+    return len(steps) >= _MOST_STEPS
 
 
 def _mean_square(gradients: Tensor) -> Tensor:

@@ -1,237 +1,116 @@
-"""Evaluating a circuit on held-out prompts and text, beside controls such as random neurons."""
+"""`evaluate`: loading the two models to compare, one after the other, and putting them on trial."""
 
-import random
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from scipy.stats import spearmanr
-from torch import Tensor
 
-from emdash_guard.harm.divergence import DamageMeter
-from emdash_guard.harm.outcome import Evaluation, NeuronEffect, Outcome
-from emdash_guard.harm.trial import Trial
+from emdash_guard.errors import InputError
+from emdash_guard.harm.controls import with_controls
+from emdash_guard.harm.outcome import Evaluation
+from emdash_guard.harm.tasks import Tasks
+from emdash_guard.harm.trial import Trial, TrialInputs
+from emdash_guard.harm.writing import compare_habits
+from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.markers.marker import Marker
 from emdash_guard.measuring.answers import sample_answers
-from emdash_guard.measuring.contrast import FEWEST_MARKS, MarkChoice
 from emdash_guard.measuring.corpus import prompt_splits, text_splits
-from emdash_guard.measuring.options import PUBLISHED_SIZE, Clock, GenerationSettings, Options
-from emdash_guard.measuring.replay import (
-    Excerpt,
-    best,
-    lowest_replayed,
-    read_neurons,
-    replays,
-)
-from emdash_guard.measuring.studied_model import StudiedModel
-from emdash_guard.measuring.transcripts import Transcript
+from emdash_guard.measuring.options import BRIEF, Clock, GenerationSettings, Options
+from emdash_guard.measuring.replay import lowest_replayed
+from emdash_guard.measuring.studied_model import StudiedModel, load_studied_model
+from emdash_guard.model.checkpoint import Checkpoint
+from emdash_guard.model.loading import load_tokenizer, vocabulary_digest
 from emdash_guard.model.progress import announce
-from emdash_guard.model.shape import ModelShape
-from emdash_guard.stats.means import pooled_mean
-from emdash_guard.steering.circuit import Circuit, CircuitNeuron, edit_of
-from emdash_guard.steering.edit import Edit
-from emdash_guard.steering.guard.modes import DEFAULT_MODE, MODES
+from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.steering import Steering
 
-_LADDER = (1, 2, 5, 10, 25, 50, 100, 200)
-_DECISIONS_PER_NEURON = 24
+
+@dataclass(frozen=True)
+class EvaluationOptions:
+    generation: GenerationSettings = BRIEF
+    prompts: Path | None = None
+    text: Path | None = None
+    questions: Sequence[Path] = ()
+    tasks: Tasks | None = None
+    samples: int = 1
+    limit: int | None = None
+    budget: float | None = None
+    device: str = "auto"
+    dtype: str = "auto"
+    cache: Path | None = None
 
 
 class Evaluator:
     """Reads the prompts and text at once, so that a mistake in them shows before a model loads."""
 
-    def __init__(
-        self,
-        generation: GenerationSettings,
-        prompts: Path | None = None,
-        text: Path | None = None,
-        samples: int = 1,
-    ) -> None:
-        self._prompts, self._text = prompt_splits(prompts), text_splits(text)
-        self._generation, self._samples = generation, samples
+    def __init__(self, options: EvaluationOptions) -> None:
+        self._options, self._prompts = options, prompt_splits(options.prompts)
+        text, generation = text_splits(options.text), options.generation
+        inputs = TrialInputs.of(self._prompts, text, generation, options.questions, options.limit)
+        self._inputs = replace(inputs, samples=options.samples, tasks=options.tasks)
 
-    def evaluate(
-        self,
-        studied: StudiedModel,
-        circuit: Circuit,
-        model_name: str,
-        *,
-        with_controls: bool = True,
+    def circuit(
+        self, model: Checkpoint, circuit: Circuit, markers: Sequence[Marker], *, controls: bool
     ) -> Evaluation:
-        dial = MarkChoice(studied, circuit.dial_marker(), circuit.contrast)
-        announce(f"Sampling unsteered responses to {len(self._prompts.test)} held-out prompts")
-        lowest = 0 if with_controls else min(entry.layer for entry in circuit.neurons)
-        text = DamageMeter(studied, lowest_replayed(studied, lowest))
-        trial = Trial(studied, self._prompts.test, text, self._generation, self._samples)
-        announce("Measuring the circuit")
-        text.add(self._text.test)
-        outcome, examples = trial.run("circuit", Steering(circuit), literal=True)
-        unwritten = (each.marker for each in trial.unsteered.markers if not each.marks)
-        notes = [f"The unsteered model wrote no {name} on these prompts." for name in unwritten]
-        if trial.degrades_answers(outcome):
-            notes.append("The circuit degrades the model's answers: the gate would exclude more.")
-        compared, effects = (
-            self._controls(dial, circuit, trial, notes) if with_controls else ({}, [])
-        )
-        return Evaluation(
-            model=model_name,
-            marker=circuit.marker,
-            responses=len(trial.transcripts),
-            passages=len(text),
-            unsteered=trial.unsteered,
-            circuit=outcome,
-            controls=_run_all(trial, compared),
-            ladder=_run_all(trial, ladder(circuit) if with_controls else {}),
-            neurons=effects,
-            correlation=_correlation(effects),
-            examples=examples,
-            notes=notes,
-            markers=circuit.markers,
-        )
-
-    def _controls(
-        self, dial: MarkChoice, circuit: Circuit, trial: Trial, notes: list[str]
-    ) -> tuple[dict[str, Steering], list[NeuronEffect]]:
-        """The controls by name, and each neuron's own effect. `notes` gets what was left out."""
-        studied = dial.studied
+        """A model with a circuit, against the same model without it."""
+        studied, options = self._load(model, markers), self._options
+        lowest = 0 if controls else min(entry.layer for entry in circuit.neurons)
+        trial = Trial(studied, self._inputs, options.budget, lowest_replayed(studied, lowest))
+        trial.read_text()
+        evaluation = trial.evaluate(model.name, Steering(circuit))
+        if not controls:
+            return evaluation
         announce("Choosing the controls' neurons, on the training prompts")
-        train = sample_answers(
-            studied, self._prompts, self._generation, Options.samples, Clock()
-        ).train
-        compared = {
-            "random, same layers": random_neurons(circuit, studied.layout.shape),
-            "circuit at its mean": mean_clamp(studied, circuit, train),
-            "circuit doubled": Steering.of(Edit(scales=dict.fromkeys(circuit.addresses, 2.0))),
-        }
-        if circuit.edit.scales:
-            # Some of its neurons are turned up already, so doubling them all would show nothing.
-            del compared["circuit doubled"]
-            compared["circuit reversed"] = reversed_circuit(circuit)
-        if any(marker.guarded for marker in studied.markers):
-            compared |= {f"guard alone: {mode}": Steering(guard=mode) for mode in MODES}
-            compared["circuit and guard"] = Steering(circuit, guard=DEFAULT_MODE)
-        held_out, sides = dial.decisions(trial.transcripts).marks, dial.decisions(train)
-        if not dial.mark_tokens:
-            notes.append(
-                f"The controls that rank neurons were left out, because no single token is a mark "
-                f"of {dial.marker.name}."
-            )
-            return compared, []
-        if sides.fewest < FEWEST_MARKS or not any(d.positions for d in held_out):
-            notes.append(
-                "The controls that rank neurons were left out, because the model made too few "
-                f"clear choices between {dial.marker.name} and {dial.contrast}."
-            )
-            return compared, []
-        gap = dial.gaps(sides)
-        announce(f"Steering each of the {len(circuit.neurons)} neurons alone")
-        effects = neuron_effects(dial, circuit, gap, held_out)
-        return ranked_controls(dial, gap) | compared, effects
+        found = sample_answers(studied, self._prompts, options.generation, Options.samples, Clock())
+        return with_controls(evaluation, trial, circuit, found.train)
 
+    def against(
+        self,
+        model: Checkpoint,
+        base: Checkpoint,
+        circuit: Circuit | None,
+        markers: Sequence[Marker],
+    ) -> Evaluation:
+        """One model against another. Only one of them is in memory at a time.
 
-def _run_all(trial: Trial, steerings: Mapping[str, Steering]) -> list[Outcome]:
-    outcomes = []
-    for number, (name, steering) in enumerate(steerings.items(), start=1):
-        announce(f"Measuring {number}/{len(steerings)}: {name}")
-        outcomes.append(trial.run(name, steering)[0])
-    return outcomes
-
-
-def _correlation(effects: Sequence[NeuronEffect]) -> float | None:
-    scores, changes = [found.score for found in effects], [found.effect.value for found in effects]
-    if min(len(set(scores)), len(set(changes))) < 3:
-        return None
-    return float(spearmanr(scores, changes).statistic)
-
-
-# The controls, which show whether other changes to the model would have done as well.
-
-
-def ladder(circuit: Circuit) -> dict[str, Steering]:
-    """The circuit's first neuron alone, then its first two, and so on."""
-    sizes = [size for size in _LADDER if size < len(circuit.neurons)]
-    return {f"first {size}": _with_neurons(circuit, circuit.neurons[:size]) for size in sizes}
-
-
-def random_neurons(circuit: Circuit, shape: ModelShape) -> Steering:
-    """The circuit's changes, made to other neurons of the same MLPs."""
-    rng, taken, entries = random.Random(0), set(circuit.addresses), []
-    for entry in circuit.neurons:
-        span = shape.mlp_of(entry.neuron).span
-        positions = range(span.start, span.stop)
-        drawn = map(shape.neuron_at, rng.sample(positions, min(len(positions), len(taken) + 1)))
-        if other := next((neuron for neuron in drawn if neuron not in taken), None):
-            taken.add(other)
-            entries.append(entry.model_copy(update=asdict(other)))
-    return _with_neurons(circuit, entries)
-
-
-def _with_neurons(circuit: Circuit, entries: Sequence[CircuitNeuron]) -> Steering:
-    return Steering(circuit.model_copy(update={"neurons": tuple(entries)}))
-
-
-def reversed_circuit(circuit: Circuit) -> Steering:
-    """Each neuron changed as much in the other direction: a scale of 0.5 becomes 1.5."""
-    scales = {entry.neuron: 2 - (entry.scale or 0) for entry in circuit.neurons}
-    return Steering.of(Edit(scales=scales))
-
-
-def mean_clamp(
-    studied: StudiedModel, circuit: Circuit, transcripts: Sequence[Transcript]
-) -> Steering:
-    """Each neuron held at its mean over ordinary answers, as 0 may be outside its usual range."""
-    answers = replays(studied, [transcript.whole_answer() for transcript in transcripts])
-    means = read_neurons(studied, circuit.addresses, answers).mean(0).tolist()
-    return Steering.of(Edit(dict(zip(circuit.addresses, means, strict=True))))
-
-
-def ranked_controls(dial: MarkChoice, gaps: Tensor) -> dict[str, Steering]:
-    """The neurons that the `push` and `gap` rankings would mute.
-
-    Those with the largest gaps are also split into the promoters, which make the mark likelier, and
-    the suppressors.
-    """
-    scores = gaps * dial.push
-    pool = best(gaps.abs(), PUBLISHED_SIZE)
-    promoters = [at for at in pool if scores[at] > 0]
-    suppressors = [at for at in pool if scores[at] < 0]
-    muted = {
-        "top 5 by gap x push": best(scores, 5),
-        f"top {len(pool)} by gap x push": best(scores, len(pool)),
-        f"top {len(pool)} by gap": pool,
-        "its promoters": promoters,
-        "its suppressors": suppressors,
-    }
-    neuron_at = dial.studied.layout.shape.neuron_at
-    controls = {name: Edit(dict.fromkeys(map(neuron_at, at), 0.0)) for name, at in muted.items()}
-    controls["its suppressors doubled"] = Edit(scales=dict.fromkeys(map(neuron_at, suppressors), 2))
-    return {name: Steering.of(edit) for name, edit in controls.items() if edit}
-
-
-@torch.no_grad()
-def neuron_effects(
-    dial: MarkChoice, circuit: Circuit, gaps: Tensor, decisions: Sequence[Excerpt]
-) -> list[NeuronEffect]:
-    """How far each neuron, steered alone, moves the log-odds of the dial's mark."""
-    studied = dial.studied
-    firsts = [Excerpt(d.tokens, d.positions[:1]) for d in decisions if d.positions]
-    top = lowest_replayed(studied, min(entry.layer for entry in circuit.neurons))
-    batches = list(replays(studied, firsts[:_DECISIONS_PER_NEURON], top))
-    scores = gaps * dial.push
-
-    def log_odds() -> Tensor:
-        return torch.cat([dial.log_odds(b.logits()) for b in batches]).cpu()
-
-    unsteered, effects = log_odds(), []
-    for entry in circuit.neurons:
-        neuron, alone = entry.neuron, edit_of([entry])
-        with alone.applied(studied.layout):
-            changes = (log_odds() - unsteered).tolist()
-        effects.append(
-            NeuronEffect(
-                neuron=str(neuron),
-                score=float(scores[studied.layout.shape.position(neuron)]),
-                effect=pooled_mean(changes, [1] * len(changes)),
-            )
+        With no `markers`, the removed habits are taken to be the built-in ones that clearly fell.
+        """
+        _require_one_vocabulary(model, base)
+        steering, is_named = Steering(circuit), bool(markers)
+        sampled = None
+        if not is_named:
+            announce(f"Sampling {model.name}, to see which habits it has lost")
+            sampled = self._inputs.sample(self._load(model), steering)
+        studied = self._load(base)
+        if sampled:
+            habits = compare_habits("sampled", self._inputs.sample(studied), sampled)
+            markers = [BUILT_IN[habit.marker] for habit in habits if habit.change == "fell"]
+        trial = Trial(studied.with_markers(markers), self._inputs, self._options.budget)
+        trial.read_text()
+        trial.release_model()
+        evaluation = trial.evaluate(model.name, steering, self._load(model).with_markers(markers))
+        is_adapter = model.adapter and not (base.adapter or circuit) and model.base == base.base
+        kind = "adapter" if is_adapter else "model"
+        return evaluation.model_copy(
+            update={"base": base.name, "edit": kind, "habits_named": is_named}
         )
-    return effects
+
+    def _load(self, checkpoint: Checkpoint, markers: Sequence[Marker] = ()) -> StudiedModel:
+        gc.collect()
+        torch.cuda.empty_cache()
+        announce(f"Loading {checkpoint.name}")
+        options = self._options
+        return load_studied_model(
+            checkpoint, markers, device=options.device, dtype=options.dtype, cache=options.cache
+        )
+
+
+def _require_one_vocabulary(model: Checkpoint, base: Checkpoint) -> None:
+    if len({vocabulary_digest(load_tokenizer(each)) for each in (model, base)}) > 1:
+        raise InputError(
+            f"{model.name} and {base.name} have different vocabularies, so their predictions "
+            "cannot be compared token by token. `emdash-guard compare` compares the habits of any "
+            "two models."
+        )

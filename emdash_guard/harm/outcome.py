@@ -111,7 +111,7 @@ class Divergence(Stored):
     """The rounding whose KL is the budget. None where `--budget` was given."""
     worst_kind: str
     spent: float
-    """What is compared with the budget: `whole_kl` on the worst kind, or with `--budget`, `cost`."""
+    """The worst kind's `whole_kl`, or with `--budget` its `cost`."""
 
 
 class BeforeAfter(Stored):
@@ -185,21 +185,30 @@ class Harm(Stored):
     habits: list[Habit]
     """Every marker that was written before or after, the commonest afterwards first."""
 
+    @classmethod
+    def of(
+        cls,
+        divergence: Divergence,
+        ability: list[Ability],
+        writing: list[Writing],
+        habits: list[Habit],
+    ) -> "Harm":
+        harm = cls(
+            verdict="pass", divergence=divergence, ability=ability, writing=writing, habits=habits
+        )
+        verdict = "fail" if harm.reasons("fail") else "pass"
+        verdict = "not shown" if verdict == "pass" and harm.reasons("not shown") else verdict
+        return harm.model_copy(update={"verdict": verdict})
+
     def reasons(self, status: Status) -> list[str]:
         """The sentences of the checks that have this status."""
-        return reasons_of(status, self.divergence, self.ability, self.writing, self.habits)
-
-
-def reasons_of(
-    status: Status,
-    divergence: Divergence,
-    ability: list[Ability],
-    writing: list[Writing],
-    habits: list[Habit],
-) -> list[str]:
-    sets = [each for each in ability if status == "fail" or not each.part_of]
-    checks: list[Divergence | Ability | Writing | Habit] = [divergence, *sets, *writing, *habits]
-    return list(dict.fromkeys(check.reason for check in checks if check.status == status))
+        sets = [each for each in self.ability if status == "fail" or not each.part_of]
+        checks: list[Divergence | Ability | Writing | Habit]
+        checks = [self.divergence, *sets, *self.writing, *self.habits]
+        found = [check.reason for check in checks if check.status == status]
+        if status == "not shown" and not self.ability:
+            found.append("There was no time to ask any questions, so ability was not measured.")
+        return list(dict.fromkeys(found))
 
 
 class LiteralUse(Stored):

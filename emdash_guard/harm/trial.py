@@ -1,260 +1,357 @@
-"""Measuring a steered model against the unsteered one, on the same prompts and seeds."""
+"""The harm verdict: an edited model against the unedited one, on the same prompts, seeds and text.
 
-import re
+`evaluate` and `mine` both reach their verdict through `Trial.evaluate`.
+"""
+
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import TypeVar
 
-import numpy as np
-from scipy.stats import fisher_exact
-
+from emdash_guard.config.markers import definitions_of
 from emdash_guard.errors import BackendError
-from emdash_guard.gate.evidence import Evidence
-from emdash_guard.gate.schema import SuiteSettings
-from emdash_guard.harm.divergence import DamageMeter
-from emdash_guard.harm.outcome import BeforeAfter, Damage, LiteralUse, Outcome, Removal
-from emdash_guard.markers.document import Document
+from emdash_guard.harm import ability
+from emdash_guard.harm.ability import Graded, QuestionSet
+from emdash_guard.harm.divergence import ROUNDINGS, Budget, DamageMeter
+from emdash_guard.harm.outcome import (
+    BeforeAfter,
+    Damage,
+    Divergence,
+    Evaluation,
+    Harm,
+    LiteralUse,
+    Outcome,
+)
+from emdash_guard.harm.removal import literal_prompts, literal_use, removal
+from emdash_guard.harm.tasks import Tasks
+from emdash_guard.harm.writing import AnswerSet, Decoding, compare_habits, compare_writing
 from emdash_guard.markers.marker import Marker
-from emdash_guard.measuring.options import GenerationSettings
+from emdash_guard.measuring.corpus import (
+    PASSAGE_TOKENS,
+    Splits,
+    TextSample,
+    in_rounds,
+    long_prompts,
+)
+from emdash_guard.measuring.options import CHECKING, HELD_OUT_TEXT, Clock, GenerationSettings
 from emdash_guard.measuring.studied_model import StudiedModel
-from emdash_guard.measuring.transcripts import Transcript, generate, request_for, respond
-from emdash_guard.model.request import Response, Sampling
+from emdash_guard.measuring.transcripts import (
+    Transcript,
+    generate,
+    in_batches,
+    request_for,
+    respond,
+)
+from emdash_guard.model.progress import announce
+from emdash_guard.model.request import Sampling
 from emdash_guard.records.prompts import Prompt
-from emdash_guard.stats import intervals
-from emdash_guard.stats.intervals import Estimate, Tally
 from emdash_guard.stats.means import pooled_mean
-from emdash_guard.stats.verdicts import ERROR_RATE
 from emdash_guard.steering.steering import UNSTEERED, Steering
 
+T = TypeVar("T")
 _EXAMPLES = 4
+# How much of the shipped prompts and text is used. These keep a small model's run to minutes.
+_SHIPPED_PROMPTS, _SHIPPED_PASSAGE_TOKENS = 96, 96
+_PROMPTS_PER_GREEDY, _FEWEST_GREEDY = 4, 24
+_GREEDY_TOKENS = 1.5
+"""Greedy answers may be this many times as long as sampled ones, to give a loop time to show."""
+_LITERAL_TOKENS = 32
+_OWN_ANSWERS, _OWN_POSITIONS = 36, 1000
+
+
+@dataclass(frozen=True)
+class TrialInputs:
+    """What both models are given. None of it plays a part in fitting an edit."""
+
+    prompts: Sequence[Prompt]
+    greedy_prompts: Sequence[Prompt]
+    passages: Sequence[TextSample]
+    questions: Sequence[QuestionSet]
+    generation: GenerationSettings
+    passage_tokens: int = PASSAGE_TOKENS
+    samples: int = 1
+    tasks: Tasks | None = None
+
+    @classmethod
+    def of(
+        cls,
+        prompts: Splits[Prompt],
+        text: Splits[TextSample],
+        generation: GenerationSettings,
+        question_files: Sequence[Path] = (),
+        limit: int | None = None,
+    ) -> "TrialInputs":
+        """The test splits. `limit` is the most prompts, passages and shipped questions to use."""
+        sampled = prompts.test[: _SHIPPED_PROMPTS if prompts.is_shipped else None]
+        count = max(len(sampled) // _PROMPTS_PER_GREEDY, _FEWEST_GREEDY)
+        # The shipped prompts ask for short answers, and some kinds of harm show only in long ones.
+        greedy = _alternating(long_prompts() if prompts.is_shipped else [], sampled)[:count]
+        return cls(
+            prompts=sampled[:limit],
+            greedy_prompts=greedy[: limit and max(limit // _PROMPTS_PER_GREEDY, 1)],
+            passages=list(chain.from_iterable(in_rounds(text.test, 1)))[:limit],
+            questions=[ability.quick_set(limit), *map(ability.read_questions, question_files)],
+            generation=generation,
+            passage_tokens=_SHIPPED_PASSAGE_TOKENS if text.is_shipped else PASSAGE_TOKENS,
+        )
+
+    def sample(self, studied: StudiedModel, steering: Steering = UNSTEERED) -> AnswerSet:
+        found = generate(studied, self.prompts, self.generation, range(self.samples), steering)
+        return AnswerSet(found, self.samples)
+
+    def greedy(self, studied: StudiedModel, steering: Steering) -> AnswerSet:
+        tokens = round(self.generation.max_tokens * _GREEDY_TOKENS)
+        return AnswerSet(_greedy(studied, self.greedy_prompts, self.generation, tokens, steering))
+
+
+@dataclass(frozen=True)
+class _Side:
+    """Everything that one of the two models wrote."""
+
+    answers: dict[Decoding, AnswerSet]
+    graded: list[tuple[str, list[Graded]]]
+    literal: dict[str, str] = field(default_factory=dict)
+    """The answers to the prompts that call for a mark, by prompt."""
 
 
 class Trial:
-    """Samples the unsteered model once, and compares each kind of steering with those answers."""
+    """Measures the unedited model once, and compares any number of edits with it.
+
+    Call `read_text` first. The edits may change only layer `top` and those above it.
+    """
 
     def __init__(
-        self,
-        studied: StudiedModel,
-        prompts: Sequence[Prompt],
-        text: DamageMeter,
-        generation: GenerationSettings,
-        samples: int = 1,
+        self, studied: StudiedModel, inputs: TrialInputs, budget: float | None = None, top: int = 0
     ) -> None:
-        self._studied, self._prompts, self._text = studied, prompts, text
-        self._generation, self._samples = generation, samples
-        self.transcripts = generate(studied, prompts, generation, range(samples))
-        """The unsteered model's responses."""
-        if not any(Document(transcript.answer).size("chars") for transcript in self.transcripts):
-            raise BackendError(
-                "The unsteered model gave no answers, so there is nothing to measure."
-            )
-        self.unsteered = self._outcome("unsteered", UNSTEERED, self.transcripts, None)
+        self.studied, self._inputs, self._given_budget = studied, inputs, budget
+        self._meter = DamageMeter(studied, top, ROUNDINGS)
 
-    def run(
-        self, name: str, steering: Steering, *, damage: Damage | None = None, literal: bool = False
-    ) -> tuple[Outcome, list[BeforeAfter]]:
-        """Measure one kind of steering, and pick a few answers to show before and after it.
+    def read_text(self, clock: Clock | None = None) -> Budget:
+        """Read the ordinary text and some of the model's answers, and so learn the budget."""
+        inputs, clock = self._inputs, clock or Clock()
+        clock.begin(HELD_OUT_TEXT)
+        if clock.is_limited:
+            own = replace(inputs, prompts=inputs.prompts[:_OWN_ANSWERS]).sample(self.studied)
+        else:
+            own = self.sampled
+        announce("Reading held-out text, also with the weights rounded to 8, 6 and 4 bits")
+        self._meter.add_answers(own.transcripts[:: own.samples][:_OWN_ANSWERS], _OWN_POSITIONS)
+        each = 1 if clock.is_limited else len(inputs.passages)
+        for batch in clock.within(HELD_OUT_TEXT, in_rounds(inputs.passages, each)):
+            self._meter.add(batch, inputs.passage_tokens)
+        return self._budget()
 
-        Pass `damage` if it has been measured already. With `literal`, the model is also given
-        prompts that call for the marks.
+    def keep_to(self, clock: Clock, steering: Steering) -> None:
+        """Leave out the prompts and questions that there is no time for.
+
+        Both models answer the others here, and their responses are left in the cache.
         """
-        samples = range(self._samples)
-        after = generate(self._studied, self._prompts, self._generation, samples, steering)
-        damage = damage or (self._text.damage(steering.edit) if steering.edit else None)
-        # Show the first answers that had a mark, whether or not steering removed it.
-        pairs = zip(self.transcripts, after, strict=True)
-        marked = {b.prompt: (b, a) for b, a in pairs if any(m.written for m in b.marks.values())}
-        examples = [
-            BeforeAfter(prompt=b.prompt, before=b.answer, after=a.answer)
-            for b, a in list(marked.values())[:_EXAMPLES]
-        ]
-        return self._outcome(name, steering, after, damage, literal=literal), examples
+        if not clock.is_limited or clock.has_begun(CHECKING):
+            return
+        announce("Answering held-out prompts and questions, for as long as there is time")
+        done = replace(self._inputs, prompts=[], greedy_prompts=[], questions=[])
+        for grown in clock.within(CHECKING, self._portions()):
+            done = grown(done)
+            for side in (UNSTEERED, steering):
+                self._answers(done, self.studied, side)
+        self._inputs = done
 
-    def degrades_answers(self, outcome: Outcome) -> bool:
-        """Whether the gate would exclude clearly more of these answers than of the unsteered ones.
+    def release_model(self) -> None:
+        """Finish with the unedited model and free its layers, to make room for the edited one."""
+        assert self._before
+        self._meter.head.drop_layers()
 
-        A broken model can look like a success: one that only loops writes no marks either.
-        """
-        sides = outcome.set_aside, self.unsteered.set_aside
-        by_rule = [[side.get(rule, 0) for side in sides] for rule in outcome.set_aside]
-        tables = (
-            [[count, len(self.transcripts) - count] for count in counts]
-            for counts in [[sum(side.values()) for side in sides], *by_rule]
+    def divergence(
+        self, steering: Steering, edited: StudiedModel | None = None
+    ) -> tuple[Damage, Divergence]:
+        """The first part of the verdict, and by far the cheapest."""
+        announce("Reading the text with the edit")
+        damage = self._meter.damage(steering.edit, edited)
+        return damage, self._budget().judge(damage, self._meter.rounded())
+
+    def evaluate(
+        self,
+        model: str,
+        steering: Steering,
+        edited: StudiedModel | None = None,
+        measured: tuple[Damage, Divergence] | None = None,
+    ) -> Evaluation:
+        """Judge `steering`, on this model or on `edited`. Pass `divergence`'s result if known."""
+        before, markers = self._before, self.studied.markers
+        damage, divergence = measured or self.divergence(steering, edited)
+        announce("Answering the prompts and questions with the edit")
+        after = self._side(edited or self.studied, steering)
+        pairs = [(name, before.answers[name], answers) for name, answers in after.answers.items()]
+        graded = zip(before.graded, after.graded, strict=True)
+        harm = Harm.of(
+            divergence,
+            [one for (name, old), (_, new) in graded for one in ability.compare(name, old, new)],
+            [check for pair in pairs for check in compare_writing(*pair)],
+            [habit for pair in pairs for habit in compare_habits(*pair, markers)],
         )
-        return any(fisher_exact(t, alternative="greater").pvalue < ERROR_RATE for t in tables)
+        sampled, circuit = after.answers["sampled"], steering.circuit
+        outcome = self._outcome("edited" if edited else "circuit", steering, sampled, damage)
+        removals = [
+            each.model_copy(update={"literal": self._literal_uses(marker, after)})
+            for each, marker in zip(outcome.markers, markers, strict=True)
+        ]
+        unsteered = self._outcome("unsteered", UNSTEERED, self.sampled, None)
+        unwritten = [each.marker for each in unsteered.markers if not each.marks]
+        return Evaluation(
+            model=model,
+            base=model,
+            edit="circuit",
+            harm=harm,
+            responses=len(sampled),
+            passages=len(self._meter),
+            unsteered=unsteered,
+            circuit=outcome.model_copy(update={"markers": removals}),
+            examples=_examples(self.sampled.transcripts, sampled.transcripts),
+            notes=[f"The unedited model wrote no {name} on these prompts." for name in unwritten],
+            markers=definitions_of(markers),
+            marker=circuit.marker if circuit else None,
+        )
+
+    def outcome(self, name: str, steering: Steering) -> Outcome:
+        """What a control removes and damages. It gets no verdict."""
+        damage = self._meter.damage(steering.edit) if steering.edit else None
+        return self._outcome(name, steering, self._inputs.sample(self.studied, steering), damage)
+
+    @cached_property
+    def sampled(self) -> AnswerSet:
+        """The unedited model's sampled answers."""
+        announce(f"Sampling the unedited model on {len(self._inputs.prompts)} held-out prompts")
+        answers = self._inputs.sample(self.studied)
+        if not any(document.size("chars") for document in answers.documents):
+            raise BackendError(
+                "The unedited model gave no answers, so there is nothing to measure."
+            )
+        return answers
+
+    @cached_property
+    def _before(self) -> _Side:
+        sampled = self.sampled
+        announce("Answering the greedy prompts and the questions without the edit")
+        return self._side(self.studied, UNSTEERED, sampled)
+
+    def _budget(self) -> Budget:
+        return Budget.of(self._given_budget, self._meter.rounded())
+
+    def _portions(self) -> Iterator[Callable[[TrialInputs], TrialInputs]]:
+        """Steps that each add one batch to the inputs, so that every check gets some time."""
+        whole = self._inputs
+
+        def add_prompts(key: str, batch: list[Prompt], done: TrialInputs) -> TrialInputs:
+            return replace(done, **{key: [*getattr(done, key), *batch]})
+
+        def add_questions(of: QuestionSet, batch: list[Prompt], done: TrialInputs) -> TrialInputs:
+            sets = {each.name: each for each in done.questions}
+            so_far = sets[of.name].questions if of.name in sets else []
+            sets[of.name] = replace(of, questions=[*so_far, *batch])
+            return replace(done, questions=list(sets.values()))
+
+        kinds = [
+            [partial(add_prompts, key, b) for b in in_batches(self.studied, prompts)]
+            for key, prompts in (
+                ("prompts", whole.prompts),
+                ("greedy_prompts", whole.greedy_prompts),
+            )
+        ]
+        kinds += [
+            [partial(add_questions, s, b) for b in in_batches(self.studied, s.questions)]
+            for s in whole.questions
+        ]
+        return iter(_alternating(*kinds))
+
+    def _answers(
+        self,
+        inputs: TrialInputs,
+        studied: StudiedModel,
+        steering: Steering,
+        sampled: AnswerSet | None = None,
+    ) -> _Side:
+        answers: dict[Decoding, AnswerSet] = {
+            "sampled": sampled or inputs.sample(studied, steering),
+            "greedy": inputs.greedy(studied, steering),
+        }
+        graded = [
+            (each.name, ability.answer(studied, each, inputs.generation, steering))
+            for each in inputs.questions
+        ]
+        return _Side(answers, graded)
+
+    def _side(
+        self, studied: StudiedModel, steering: Steering, sampled: AnswerSet | None = None
+    ) -> _Side:
+        inputs = self._inputs
+        side = self._answers(inputs, studied, steering, sampled)
+        if inputs.tasks:
+            announce("Running lm-eval's tasks")
+            side.graded.extend(inputs.tasks.answer(studied, steering).items())
+        texts = [
+            text for tasks in self._literal.values() for each in tasks.values() for text in each
+        ]
+        prompts = [Prompt(prompt=text) for text in texts]
+        found = _greedy(studied, prompts, inputs.generation, _LITERAL_TOKENS, steering)
+        return replace(side, literal={text: t.answer for text, t in zip(texts, found, strict=True)})
+
+    @cached_property
+    def _literal(self) -> dict[str, dict[str, list[str]]]:
+        """The prompts that call for each marker. A model that only continues text gets none."""
+        is_chat = self.sampled.transcripts[0].request.format == "chat"
+        documents = self.sampled.documents if is_chat else []
+        return {marker.name: literal_prompts(marker, documents) for marker in self.studied.markers}
+
+    def _literal_uses(self, marker: Marker, after: _Side) -> dict[str, LiteralUse]:
+        return {
+            task: literal_use(
+                marker, *([s.literal[p] for p in asked] for s in (self._before, after))
+            )
+            for task, asked in self._literal[marker.name].items()
+        }
 
     def _outcome(
-        self,
-        name: str,
-        steering: Steering,
-        transcripts: Sequence[Transcript],
-        damage: Damage | None,
-        *,
-        literal: bool = False,
+        self, name: str, steering: Steering, answers: AnswerSet, damage: Damage | None
     ) -> Outcome:
-        studied = self._studied
-        removals = [self._removal(marker, transcripts) for marker in studied.markers]
-        for at, marker in enumerate(studied.markers if literal else ()):
-            uses = literal_uses(studied, marker, self.transcripts, self._generation, steering)
-            removals[at] = removals[at].model_copy(update={"literal": uses})
-        lengths = self._per_prompt([len(t.answer) for t in transcripts])
+        lengths = answers.per_prompt([len(t.answer) for t in answers.transcripts])
         return Outcome(
             name=name,
             neurons=len(steering.edit.neurons),
-            length=pooled_mean(lengths, [self._samples] * len(lengths)),
-            unanswered=sum(not t.answer.strip() for t in transcripts),
+            length=pooled_mean(lengths, [answers.samples] * len(lengths)),
+            unanswered=sum(not t.answer.strip() for t in answers.transcripts),
             perplexity=damage.perplexity if damage else None,
             kl=damage.kl if damage else None,
-            markers=removals,
+            markers=[removal(self.studied, m, self.sampled, answers) for m in self.studied.markers],
             damage=damage,
-            set_aside=self._excluded(transcripts),
+            set_aside=dict(Counter[str](filter(None, answers.rules)).most_common()),
         )
 
-    def _removal(self, marker: Marker, transcripts: Sequence[Transcript]) -> Removal:
-        counted, expected = self._tallies(marker, transcripts)
-        before = self._tallies(marker, self.transcripts)
-        is_steered = transcripts is not self.transcripts
-        return Removal(
-            marker=marker.name,
-            marks=round(counted.marks),
-            expected=expected.marks,
-            rate=intervals.rate(counted, ERROR_RATE) if counted.size else None,
-            suppression=_fall(before[0], counted) if is_steered else None,
-            expected_suppression=_fall(before[1], expected) if is_steered else None,
-            substitutes=substitutes(marker, [Document(t.answer) for t in transcripts]),
-            instead=written_instead(self._studied, marker, self.transcripts, transcripts),
-        )
 
-    def _tallies(self, marker: Marker, transcripts: Sequence[Transcript]) -> tuple[Tally, Tally]:
-        """The written marks and the expected ones. The samples of a prompt count as one unit."""
-        documents = [Document(t.answer) for t in transcripts]
-        sizes = self._per_prompt([document.size("chars") for document in documents])
-        counts = self._per_prompt([document.count(marker) for document in documents])
-        expected = self._per_prompt([t.marks[marker.name].expected for t in transcripts])
-        prompts, has_tokens = range(len(sizes)), bool(self._studied.tokens_of[marker.name])
-        return (
-            Tally.of(counts, sizes, prompts),
-            Tally.of(expected, sizes, prompts, counted=not has_tokens),
-        )
-
-    def _excluded(self, transcripts: Sequence[Transcript]) -> dict[str, int]:
-        """How many answers the gate would exclude from a test of any of the markers, by rule."""
-        tests = [Evidence(marker, SuiteSettings()) for marker in self._studied.markers]
-        for at, transcript in enumerate(transcripts):
-            response = Response(transcript.answer, truncated=transcript.truncated)
-            document = Document(response.answer)
-            for evidence in tests:
-                evidence.add(at // self._samples, transcript.request, response, document)
-        # An answer counts once, even where the tests would exclude it under different rules.
-        by_answer = zip(*(evidence.rules for evidence in tests), strict=True)
-        counts = Counter[str](min(filter(None, rules)) for rules in by_answer if any(rules))
-        return dict(counts.most_common())
-
-    def _per_prompt(self, values: Sequence[float]) -> list[float]:
-        totals: list[float] = np.reshape(values, (-1, self._samples)).sum(1).tolist()
-        return totals
-
-
-def _fall(before: Tally, after: Tally) -> Estimate | None:
-    """The share of the rate that is gone. None if there was nothing to remove or to count in."""
-    if not (before.marks and after.size):
-        return None
-    # The unsteered responses show how many marks one prompt can bring, so that is not guessed.
-    burst = max(after.largest, before.largest)
-    left = intervals.ratio(
-        replace(after, assumed_burst=burst), replace(before, assumed_burst=burst), ERROR_RATE
-    )
-    return Estimate(1 - left.value, 1 - left.high, 1 - left.low)
-
-
-# What a steered model writes in place of its marks.
-
-NEAR_FORMS = "near_forms"
-_LISTED = 6
-_WORD = re.compile(r"\w+")
-_FIRST_WORD_OR_SIGN = re.compile(r"\w[\w'’]*|[^\w\s]+|\n")
-
-
-def substitutes(marker: Marker, documents: Sequence[Document]) -> dict[str, int]:
-    """Count the marker's substitutes, and near forms of its words, such as "vibrantly"."""
-    counts = {other.name: sum(d.count(other) for d in documents) for other in marker.substitutes}
-    if marker.spellings or not (marker.phrasing and marker.phrasing.words):
-        return counts
-    listed = (word.casefold() for word in marker.phrasing.words if word.isalpha())
-    stems = tuple({word[: max(5, len(word) - 2)] for word in listed if len(word) >= 5})
-    words = Counter(word for d in documents for word in _WORD.findall(d.prose.text.casefold()))
-    entry = marker.phrasing.word_list.entry
-    near = sum(n for word, n in words.items() if word.startswith(stems) and not entry(word))
-    return counts | {NEAR_FORMS: near}
-
-
-def written_instead(
-    studied: StudiedModel, marker: Marker, before: Sequence[Transcript], after: Sequence[Transcript]
-) -> dict[str, int]:
-    """Count what stands in a mark's place, where a pair of answers first differs at that mark.
-
-    Both answers were drawn with the same seed, so they are usually the same up to a mark.
-    """
-    found = Counter[str]()
-    for plain, steered in zip(before, after, strict=True):
-        pairs = enumerate(zip(plain.tokens, steered.tokens, strict=False))
-        parting = next((at for at, (one, other) in pairs if one != other), 0)
-        gone = parting - 1 not in steered.marks[marker.name].written
-        if gone and parting - 1 in plain.marks[marker.name].written:
-            spelt = b"".join(map(studied.vocabulary.spelling, steered.tokens[parting:][:6]))
-            first = _FIRST_WORD_OR_SIGN.search(spelt.decode(errors="replace"))
-            found[first[0] if first else "the end"] += 1
-    return dict(found.most_common(_LISTED))
-
-
-# Whether a steered model can still write a mark when a prompt calls for it.
-
-_ASKED = 10
-_TOKENS = 32
-_QUOTE = "Repeat this text exactly, and write nothing else:\n\n{}"
-_DEFINE = 'What does "{}" mean? Use it in a sentence.'
-_BEFORE, _AFTER = re.compile(r"(?:[^\s.!?]+ +){0,6}[^\s.!?]*\Z"), re.compile(r"\S*(?: +\S+){0,3}")
-
-
-def literal_uses(
+def _greedy(
     studied: StudiedModel,
-    marker: Marker,
-    answers: Sequence[Transcript],
+    prompts: Sequence[Prompt],
     generation: GenerationSettings,
+    tokens: int,
     steering: Steering,
-) -> dict[str, LiteralUse]:
-    """Ask the model to quote marks from `answers`, and to define the words among them."""
-    documents = [Document(transcript.answer) for transcript in answers]
-    words = sum((document.count_by_word(marker) for document in documents), Counter[str]())
-    tasks = {
-        "quote": [_QUOTE.format(text) for text in dict.fromkeys(_passages(marker, documents))],
-        "define": [_DEFINE.format(word) for word, _ in words.most_common() if not marker.spellings],
-    }
-    short, uses = replace(generation, max_tokens=_TOKENS), {}
-    for task, prompts in tasks.items():
-        asked = [request_for(studied, Prompt(prompt=text), short) for text in prompts[:_ASKED]]
-        requests = [replace(r, sampling=Sampling()) for r in asked if r.format == "chat"]
-        if requests:
-            before, after = (
-                [Document(t.answer).count(marker) for t in respond(studied, requests, each)]
-                for each in (UNSTEERED, steering)
-            )
-            tally = Tally.of(after, [1] * len(after), range(len(after)))
-            uses[task] = LiteralUse(
-                asked=len(requests),
-                unsteered=sum(map(bool, before)),
-                steered=tally.carrying,
-                share=intervals.share(tally, ERROR_RATE),
-            )
-    return uses
+) -> list[Transcript]:
+    asked = (request_for(studied, p, generation.but(max_tokens=tokens)) for p in prompts)
+    return respond(studied, [replace(request, sampling=Sampling()) for request in asked], steering)
 
 
-def _passages(marker: Marker, documents: Sequence[Document]) -> Iterator[str]:
-    """Each answer's first mark, with a few words on either side."""
-    for document in documents:
-        for start, end in document.spans(marker)[:1]:
-            before = _BEFORE.search(document.text[max(start - 80, 0) : start])
-            after = _AFTER.match(document.text, end)
-            assert before
-            assert after
-            yield (before[0] + document.text[start:end] + after[0]).strip()
+def _alternating(*lists: Sequence[T]) -> list[T]:
+    return [item for items in zip_longest(*lists) for item in items if item is not None]
+
+
+def _examples(before: Sequence[Transcript], after: Sequence[Transcript]) -> list[BeforeAfter]:
+    """The first answers that had a mark, whatever became of it, and then the first that changed."""
+    pairs = list(zip(before, after, strict=True))
+    marked = [(old, new) for old, new in pairs if any(m.written for m in old.marks.values())]
+    changed = [(old, new) for old, new in pairs if old.answer != new.answer]
+    by_prompt: dict[str, BeforeAfter] = {}
+    for old, new in (*marked, *changed):
+        example = BeforeAfter(prompt=old.prompt, before=old.answer, after=new.answer)
+        by_prompt.setdefault(old.prompt, example)
+    return list(by_prompt.values())[:_EXAMPLES]

@@ -1,13 +1,20 @@
 """The answers that an edit is fitted on: sampled from the model, or made from minimal pairs."""
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from emdash_guard.errors import InputError
 from emdash_guard.measuring.contrast import FEWEST_MARKS, MarkChoice
 from emdash_guard.measuring.corpus import Pair, Splits
-from emdash_guard.measuring.options import SAMPLING, Clock, GenerationSettings, suits_pairs
+from emdash_guard.measuring.options import (
+    SAMPLING,
+    SEARCHING,
+    Clock,
+    GenerationSettings,
+    suits_pairs,
+)
 from emdash_guard.measuring.replay import Excerpt
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.measuring.transcripts import Marks, Transcript, in_batches, request_for, respond
@@ -15,7 +22,8 @@ from emdash_guard.model.progress import announce
 from emdash_guard.model.request import Request
 from emdash_guard.records.prompts import Message, Prompt
 
-_ENOUGH_MARKS = 100
+_ENOUGH_MARKS, _ENOUGH_IN_TIME = 100, 300
+"""More marks give a better fit, so a run that was given time for them takes more."""
 
 
 @dataclass(frozen=True)
@@ -39,54 +47,81 @@ def sample_answers(
 ) -> Answers:
     """Sample in rounds, until the training answers hold enough marks of every marker.
 
-    Each round answers every training prompt once, and half as many validation prompts.
+    Under a time limit, it stops when its share of the time is used, unless it has too few marks.
     """
-    train, validation = prompts.train, prompts.validation
-    answers, half = Answers([], []), math.ceil(len(train) / 2)
+    answers, enough = Answers([], []), _ENOUGH_IN_TIME if clock.is_limited else _ENOUGH_MARKS
+    clock.begin(SAMPLING)
+    clock.begin(SEARCHING)
     for sample in range(most_samples):
-        turns = (divmod(sample * half + at, len(validation)) for at in range(half))
-        to_validate = [request_for(studied, validation[at], generation, lap) for lap, at in turns]
-        to_train = [request_for(studied, prompt, generation, sample) for prompt in train]
-        # The two splits are interleaved, so that both have answers if the time runs out.
-        mixed = [(answers.train, request, at) for at, request in enumerate(to_train)]
-        mixed += [(answers.validation, request, 2 * at) for at, request in enumerate(to_validate)]
-        mixed.sort(key=lambda entry: entry[2])
-        for batch in clock.within(SAMPLING, in_batches(studied, mixed, clock)):
-            written = respond(studied, [request for _, request, _ in batch])
-            for (split, *_), transcript in zip(batch, written, strict=True):
+        mixed = _round(studied, prompts, generation, sample, answers)
+        for batch in in_batches(studied, mixed) if clock.is_limited else [mixed]:
+            begun = time.monotonic()
+            written = respond(studied, [request for _, request in batch])
+            for (split, _), transcript in zip(batch, written, strict=True):
                 split.append(transcript)
-        counts = marks_written(studied, answers.train)
-        fewest, rarest = min((count, name) for name, count in counts.items())
+            stage = SEARCHING if _shortage(studied, answers) else SAMPLING
+            if clock.has_passed(stage, time.monotonic() - begun):
+                return answers
+        fewest, rarest = min((n, name) for name, n in marks_written(studied, answers.train).items())
         hopeless = sample > 0 and fewest * most_samples < FEWEST_MARKS * (sample + 1) / 2
-        if fewest >= _ENOUGH_MARKS or hopeless or clock.has_passed(SAMPLING):
+        if fewest >= enough or (hopeless and not clock.is_limited):
             break
         announce(
             f"Sampling round {sample + 1} of up to {most_samples}: found {fewest} marks of "
-            f"{rarest}, and looking for {_ENOUGH_MARKS}"
+            f"{rarest}, and looking for {enough}"
         )
     return answers
 
 
-def require_marks(studied: StudiedModel, answers: Answers, clock: Clock) -> None:
-    """Raise, with advice, if any marker was written too seldom to fit an edit."""
+def _round(
+    studied: StudiedModel,
+    prompts: Splits[Prompt],
+    generation: GenerationSettings,
+    sample: int,
+    answers: Answers,
+) -> list[tuple[list[Transcript], Request]]:
+    """Every training prompt and half as many validation prompts, each with the list for its answer.
+
+    The two splits are interleaved, so that both have answers if the time runs out.
+    """
+    mixed, half = [], math.ceil(len(prompts.train) / 2)
+    for at, prompt in enumerate(prompts.train):
+        mixed.append((answers.train, request_for(studied, prompt, generation, sample)))
+        if at % 2 == 0:
+            lap, index = divmod(sample * half + at // 2, len(prompts.validation))
+            request = request_for(studied, prompts.validation[index], generation, lap)
+            mixed.append((answers.validation, request))
+    return mixed
+
+
+def _shortage(studied: StudiedModel, answers: Answers) -> str | None:
+    """A sentence about a marker that was written too seldom to fit an edit, if there is one."""
     in_validation = marks_written(studied, answers.validation)
     for name, count in marks_written(studied, answers.train).items():
         if count < FEWEST_MARKS:
-            found = f"{count} marks of {name} in the {len(answers.train):,} training answers"
-            needed = f"at least {FEWEST_MARKS} are needed"
-        elif not in_validation[name]:
-            found = f"no mark of {name} in the {len(answers.validation):,} validation answers"
-            needed = "at least one is needed"
-        else:
-            continue
+            return (
+                f"Found {count} marks of {name} in the {len(answers.train):,} training answers, "
+                f"and at least {FEWEST_MARKS} are needed."
+            )
+        if not in_validation[name]:
+            return (
+                f"Found no mark of {name} in the {len(answers.validation):,} validation answers, "
+                "and at least one is needed."
+            )
+    return None
+
+
+def require_marks(studied: StudiedModel, answers: Answers, clock: Clock) -> None:
+    """Raise, with advice, if any marker was written too seldom to fit an edit."""
+    if shortage := _shortage(studied, answers):
         remedies = [
             "give --prompts that bring the habit out",
             "raise --minutes" if clock.cut_short else "raise --samples or --max-tokens",
             *["mine with --from pairs"] * suits_pairs(studied.markers),
         ]
         raise InputError(
-            f"Too few marks to mine on. Found {found}, and {needed}. You can "
-            f"{', '.join(remedies[:-1])}, or {remedies[-1]}."
+            f"Too few marks to mine on. {shortage} You can {', '.join(remedies[:-1])}, or "
+            f"{remedies[-1]}."
         )
 
 

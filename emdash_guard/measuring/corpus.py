@@ -5,7 +5,7 @@ import importlib
 import inspect
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -19,6 +19,8 @@ FEWEST = 9
 MOST_PROMPTS = 400
 MOST_PASSAGES = 200
 """The most that one split holds. A larger file only makes the selection more varied."""
+PASSAGE_TOKENS = 256
+"""The most tokens of a passage that are read."""
 
 _SHIPPED = shipped.FIXTURES / "mining"
 _OF_EACH_KIND = 18
@@ -39,6 +41,11 @@ class Splits(Generic[T]):
     train: list[T]
     validation: list[T]
     test: list[T]
+    is_shipped: bool = False
+
+    @property
+    def thirds(self) -> tuple[list[T], list[T], list[T]]:
+        return self.train, self.validation, self.test
 
 
 @dataclass(frozen=True)
@@ -59,18 +66,22 @@ class TextSample:
 
 def prompt_splits(path: Path | None = None, without: Collection[str] = ()) -> Splits[Prompt]:
     """The prompts in `without` are left out, also where a test added an instruction to them."""
-    path = path or _SHIPPED / "prompts.yaml"
+    is_shipped, path = path is None, path or _SHIPPED / "prompts.yaml"
     prompts = read_prompts(path)
     splits = _split(((p.category or "", p.text, p) for p in prompts), path, "prompts", MOST_PROMPTS)
     # They are left out after splitting, so that every other prompt stays in its split.
     barred = {start for text in without for start in (text, text.rpartition("\n\n")[0])}
-    thirds = [[p for p in split if p.text not in barred] for split in vars(splits).values()]
-    if min(map(len, thirds)) < FEWEST // 3:
+    train, validation, test = ([p for p in each if p.text not in barred] for each in splits.thirds)
+    if min(map(len, (train, validation, test))) < FEWEST // 3:
         raise InputError(
             f"Nearly every prompt of {path} is in the run, and a circuit must not be fitted on "
             "the prompts that will test it. Give other --prompts."
         )
-    return Splits(*thirds)
+    return Splits(train, validation, test, is_shipped)
+
+
+def long_prompts() -> list[Prompt]:
+    return read_prompts(_SHIPPED / "long-prompts.yaml")
 
 
 def text_splits(path: Path | None = None) -> Splits[TextSample]:
@@ -84,7 +95,8 @@ def text_splits(path: Path | None = None) -> Splits[TextSample]:
         if len(passage.split()) > 1 or len(passage.strip()) > 20
     ]
     samples += [] if path else _standard_library()
-    return _split(((s.kind, s.text, s) for s in samples), file, "passages", MOST_PASSAGES)
+    splits = _split(((s.kind, s.text, s) for s in samples), file, "passages", MOST_PASSAGES)
+    return replace(splits, is_shipped=path is None)
 
 
 def in_rounds(samples: Sequence[TextSample], each: int) -> Iterator[list[TextSample]]:
@@ -132,7 +144,8 @@ def _split(items: Iterable[tuple[str, str, T]], path: Path, noun: str, most: int
         )
     ordered = sorted(distinct.values(), key=lambda row: row[:2])
     thirds = (sorted(ordered[start::3], key=lambda row: row[1])[:most] for start in range(3))
-    return Splits(*([item for *_, item in split] for split in thirds))
+    train, validation, test = ([item for *_, item in split] for split in thirds)
+    return Splits(train, validation, test)
 
 
 def _hash(text: str) -> bytes:

@@ -81,8 +81,13 @@ class Options:
     """The most samples of each prompt to draw, in search of enough marks."""
     size: int | None = None
     """The number of neurons. For the `effect` ranking, it is the most that may be used."""
-    budget: float = 0.005
-    """The most that perplexity may rise, and the largest KL, on any kind of validation text."""
+    budget: float | None = None
+    """The most that perplexity may rise, and the largest KL, on any kind of ordinary text.
+
+    With None, the KL may be as large as that of rounding the weights to 6 bits.
+    """
+    questions: tuple[Path, ...] = ()
+    """The user's own questions, for the harm verdict."""
     target: float = 0.99
     """The share of each habit to remove."""
     mute_only: bool = False
@@ -110,39 +115,60 @@ T = TypeVar("T")
 
 class Stage(NamedTuple):
     name: str
-    ends: float
-    """The share of the time limit at which the stage must end."""
+    share: float
+    """The share that the stage may take of the time that is left when it begins.
+
+    So the time that one stage saves or overruns is spread over those after it.
+    """
 
 
-SAMPLING = Stage("sampling", 0.26)
-ORDINARY_TEXT = Stage("reading ordinary text", 0.54)
-FITTING = Stage("fitting", 0.68)
-HELD_OUT_TEXT = Stage("reading held-out text", 0.76)
-HELD_OUT_PROMPTS = Stage("sampling held-out prompts", 0.95)
+SAMPLING = Stage("sampling", 0.24)
+SEARCHING = Stage("sampling", 0.8)
+"""How long sampling may go on while it has too few marks to fit anything."""
+HELD_OUT_TEXT = Stage("reading held-out text", 0.24)
+ORDINARY_TEXT = Stage("reading ordinary text", 0.22)
+FITTING = Stage("fitting", 0.4)
+CHECKING = Stage("answering held-out prompts and questions", 0.9)
 
 
 class Clock:
     """Tells each stage when to stop. Without `minutes`, no stage is ever cut short."""
 
     def __init__(self, minutes: float | None = None) -> None:
-        self._started = time.monotonic()
-        self._seconds = math.inf if minutes is None else 60 * minutes
-        self.cut_short: list[str] = []
-        """The stages that left work undone."""
+        self._end = time.monotonic() + (math.inf if minutes is None else 60 * minutes)
+        self._deadlines: dict[Stage, float] = {}
+        self._stopped: list[Stage] = []
 
     @property
     def is_limited(self) -> bool:
-        return self._seconds < math.inf
+        return self._end < math.inf
+
+    @property
+    def cut_short(self) -> list[str]:
+        """The stages that left work undone."""
+        return list(dict.fromkeys(stage.name for stage in self._stopped))
+
+    def begin(self, stage: Stage) -> None:
+        """Start the stage's time, unless it has begun already."""
+        now = time.monotonic()
+        self._deadlines.setdefault(stage, now + stage.share * (self._end - now))
+
+    def has_begun(self, stage: Stage) -> bool:
+        return stage in self._deadlines
 
     def has_passed(self, stage: Stage, ahead: float = 0) -> bool:
-        """Whether the stage must stop, rather than work for `ahead` more seconds."""
-        late = time.monotonic() + ahead > self._started + stage.ends * self._seconds
-        if late and stage.name not in self.cut_short:
-            self.cut_short.append(stage.name)
-        return stage.name in self.cut_short
+        """Whether the stage must stop, rather than do a piece of work that takes `ahead` seconds.
+
+        The piece is done if more than half of it fits, so that stages do not always end early.
+        """
+        self.begin(stage)
+        if time.monotonic() + ahead / 2 >= self._deadlines[stage]:
+            self._stopped.append(stage)
+        return stage in self._stopped
 
     def within(self, stage: Stage, items: Iterable[T]) -> Iterator[T]:
         """Yield the first item, then go on while there is time for another as slow as the last."""
+        self.begin(stage)
         took = None
         for item in items:
             if took is not None and self.has_passed(stage, took):

@@ -98,9 +98,7 @@ class Replay:
     ) -> tuple[Tensor, Tensor]:
         """The logits, and the hidden states that they come from.
 
-        `also` takes the hidden states of an earlier pass, and their logits are appended. Hidden
-        states are far smaller to keep than logits, and passing them through the model again gives
-        them whatever it does after its head, such as scaling.
+        `also` takes the hidden states of an earlier pass, and their logits are appended.
         """
         model, kept = self._studied.loaded.model, []
         chosen = self.where if where is None else where
@@ -119,7 +117,7 @@ class Replay:
 
     @contextmanager
     def _from_top(self) -> Iterator[None]:
-        below = self._studied.layout.blocks[: self._top]
+        below: Any = self._studied.layout.blocks[: self._top] if self._top else ()
 
         def keep(_: Any, __: Any, output: Any) -> None:
             self._stream = deepcopy(output)
@@ -138,7 +136,12 @@ class Replay:
         self._context = self._context and self._context.without_layers_below(self._top)
 
 
-def replays(studied: StudiedModel, excerpts: Sequence[Excerpt], top: int = 0) -> Iterator[Replay]:
+def replays(
+    studied: StudiedModel,
+    excerpts: Sequence[Excerpt],
+    top: int = 0,
+    batch_tokens: int = _TOKENS_PER_BATCH,
+) -> Iterator[Replay]:
     """Group the excerpts into batches of similar length.
 
     The tokens before a batch's first position are read when the batch is made, under whatever edit
@@ -156,7 +159,7 @@ def replays(studied: StudiedModel, excerpts: Sequence[Excerpt], top: int = 0) ->
             before = [tuple(waiting[i].tokens[: waiting[i].positions[0]]) for i in group]
             context = ModelRunner(model).read_context(before)
         while done < len(group):
-            count = max(1, _TOKENS_PER_BATCH // len(_span(waiting[group[done]], apart)))
+            count = max(1, batch_tokens // len(_span(waiting[group[done]], apart)))
             rows, done = slice(done, done + count), done + count
             batch = {index: waiting[index] for index in group[rows]}
             yield Replay(studied, batch, context and context.of_rows(rows), top)
@@ -175,6 +178,31 @@ def lowest_replayed(studied: StudiedModel, layer: int) -> int:
         return layer if all(alike(replay.logits(), replay.logits()) for replay in tried) else 0
     except Exception:  # a model's own code can raise almost any type
         return 0
+
+
+class Head:
+    """Turns a model's last hidden states into logits, which are far too large to keep.
+
+    They pass through the model itself, so they get whatever it does after its output layer, such
+    as scaling. Its other layers are skipped if the model allows that. Use it with no edit applied.
+    """
+
+    @torch.no_grad()
+    def __init__(self, studied: StudiedModel) -> None:
+        layers = studied.layout.shape.layers if studied.has_layout else 0
+        top = layers and lowest_replayed(studied, layers)
+        self._skipped: Any = studied.layout.blocks if top else torch.nn.Module()
+        [self._replay] = replays(studied, [Excerpt([8, 8], [0])], top)
+        self._replay.hidden()
+
+    @torch.no_grad()
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._replay.forward(also=hidden)[0][1:]
+
+    def drop_layers(self) -> None:
+        """Free the weights that the head does not need. The model cannot run after this."""
+        for weight in self._skipped.parameters():
+            weight.data = weight.new_empty(0)
 
 
 @torch.no_grad()

@@ -5,17 +5,19 @@ the markers that are being studied. A cached one may lack some, which a replay t
 """
 
 import codecs
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import torch
 
 from emdash_guard.backends.generate import ResponseGenerator
-from emdash_guard.markers.document import deciding_tokens
+from emdash_guard.markers.document import Document, deciding_tokens
 from emdash_guard.markers.marker import Marker
-from emdash_guard.measuring.options import Clock, GenerationSettings
+from emdash_guard.measuring.options import GenerationSettings
 from emdash_guard.measuring.replay import Excerpt, replays
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.model import progress
@@ -106,10 +108,9 @@ def generate(
     return respond(studied, requests, steering)
 
 
-def in_batches(studied: StudiedModel, items: Sequence[T], clock: Clock) -> Iterator[list[T]]:
-    """One batch of everything or, under a time limit, batches that just keep the device busy."""
-    busy = _CPU_BATCH if studied.loaded.model.device.type == "cpu" else _GPU_BATCH
-    size = busy if clock.is_limited else len(items)
+def in_batches(studied: StudiedModel, items: Sequence[T]) -> Iterator[list[T]]:
+    """Batches that just keep the device busy, so that a time limit can stop between them."""
+    size = _CPU_BATCH if studied.loaded.model.device.type == "cpu" else _GPU_BATCH
     return (list(items[at : at + size]) for at in range(0, len(items), size))
 
 
@@ -162,7 +163,7 @@ def _replayed(
     if not answers:
         return
     indices, done = list(answers), 0
-    with steering.edit.applied(studied.layout, steering.strength):
+    with studied.edited(steering.edit, steering.strength):
         for replay in replays(studied, list(answers.values())):
             progress.update(f"Reading cached responses: {done} of {len(answers)} done")
             lengths = [len(answer.positions) for answer in replay.excerpts]
@@ -185,13 +186,31 @@ def _transcript(
     probabilities: Probabilities,
 ) -> Transcript:
     tokens, positions = answer.tokens, list(answer.positions)
-    characters = codecs.getincrementaldecoder("utf-8")("replace")
-    pieces = [characters.decode(studied.vocabulary.spelling(tokens[at + 1])) for at in positions]
+    pieces = _pieces(studied, answer)
     marks = {m.name: _marks(studied, m, answer, pieces, probabilities) for m in studied.markers}
     prompt_tokens = len(tokens) - (response.tokens or 0)
     return Transcript(
         request, response.answer, tokens, marks, positions, response.truncated, prompt_tokens
     )
+
+
+def _pieces(studied: StudiedModel, answer: Excerpt) -> list[str]:
+    """The text of each of the answer's tokens."""
+    characters, spelling = (
+        codecs.getincrementaldecoder("utf-8")("replace"),
+        studied.vocabulary.spelling,
+    )
+    return [characters.decode(spelling(answer.tokens[at + 1])) for at in answer.positions]
+
+
+def inside_marks(studied: StudiedModel, transcript: Transcript) -> set[int]:
+    """The positions that decided any token of a written mark."""
+    pieces = _pieces(studied, transcript.whole_answer())
+    document, ends = Document("".join(pieces)), list(accumulate(map(len, pieces)))
+    spans = (span for marker in studied.markers for span in document.spans(marker))
+    steps = (slice(bisect_right(ends, start), bisect_left(ends, end) + 1) for start, end in spans)
+    inside = {at for step in steps for at in transcript.answer_positions[step]}
+    return inside.union(*(marks.written for marks in transcript.marks.values()))
 
 
 def _marks(
@@ -201,10 +220,13 @@ def _marks(
     pieces: Sequence[str],
     probabilities: Probabilities,
 ) -> Marks:
-    """`pieces` has the text of each of the answer's tokens."""
     whole, positions = studied.tokens_of[marker.name], answer.positions
     nothing = [(0.0, 0.0)] * len(positions)
-    pairs = probabilities[tracking_name(whole)] if whole and positions else nothing
+    pairs = (
+        probabilities[tracking_name(whole)]
+        if whole and positions and studied.tracks(marker)
+        else nothing
+    )
     is_whole = [answer.tokens[at + 1] in whole for at in positions]
     # A run of dashes is one mark. Otherwise a model that repeats them would outweigh all the rest.
     repeats = [bool(marker.spellings) and found for found in [False, *is_whole]]

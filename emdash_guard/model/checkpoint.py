@@ -136,6 +136,12 @@ class Checkpoint:
         """What a circuit file may call this model."""
         return self.name, str(self.adapter or self.base)
 
+    def without_adapter(self) -> "Checkpoint":
+        """The adapter's base, under the name that the adapter gives it."""
+        assert self.adapter
+        name = _adapter_config(self.adapter / _ADAPTER_CONFIG)["base_model_name_or_path"]
+        return Checkpoint(name, self.base, None, self.trust_remote_code)
+
     @property
     def quantisation(self) -> str | None:
         """The method that config.json names, if any."""
