@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, GptOssConfig
 
 from emdash_guard.fitting.habit import HabitReplay
 from emdash_guard.fitting.neurons import Fit
+from emdash_guard.harm.divergence import Budget
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.measuring.contrast import MarkChoice
 from emdash_guard.measuring.corpus import prompt_splits, text_splits
@@ -56,11 +57,11 @@ def main() -> None:
         generate(studied, prompt_splits().train, BRIEF)
     with stage("replay of 150 responses"):
         habits = tuple(HabitReplay(studied, answers(n), TOP, dial) for n in (100, 50))
-        fit = Fit(studied, habits, TOP, TOP, Options(mute_only=True))
+        fit = Fit(studied, habits, TOP, TOP, Options(mute_only=True, budget=0.005))
     with stage("ordinary text"):
         fit.estimate_damage(text_splits(), Clock())
     with stage("fitting"):
-        list(fit.steps([], Clock()))
+        list(fit.steps([], Budget(0.005), Clock()))
 
 
 if __name__ == "__main__":

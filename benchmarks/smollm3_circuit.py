@@ -14,8 +14,7 @@ from emdash_guard import shipped
 from emdash_guard.cli.options import cache_in, narrating
 from emdash_guard.fitting.habit import HabitReplay
 from emdash_guard.fitting.mine import with_dial
-from emdash_guard.harm.divergence import DamageMeter
-from emdash_guard.harm.trial import Trial
+from emdash_guard.harm.trial import Trial, TrialInputs
 from emdash_guard.measuring.contrast import MarkChoice
 from emdash_guard.measuring.corpus import text_splits
 from emdash_guard.measuring.options import GenerationSettings
@@ -62,11 +61,10 @@ def published(choice, written, judging, generation):
     chosen = map(studied.layout.shape.neuron_at, best(choice.gaps(sides) * choice.push, 5))
     entries = [CircuitNeuron(**asdict(neuron)) for neuron in chosen]
     print("Decisions:", *map(positions_in, sides), "Five:", *(e.neuron for e in entries))
-    text = DamageMeter(studied, top_of(studied, entries))
-    text.add(text_splits().test)
-    trial = Trial(studied, judging, text, generation)
-    outcome, _ = trial.run("published five", Steering.of(edit_of(entries)))
-    print(trial.unsteered.model_dump_json(), outcome.model_dump_json(), sep="\n")
+    inputs = TrialInputs(judging, [], text_splits().test, [], generation)
+    trial = Trial(studied, inputs, top=top_of(studied, entries))
+    trial.read_text()
+    print(trial.outcome("published five", Steering.of(edit_of(entries))).model_dump_json())
 
 
 def dial_shifts(choice, circuit, written):

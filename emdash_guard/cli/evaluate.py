@@ -64,8 +64,8 @@ def evaluate(
         typer.Option(
             metavar="N",
             min=1,
-            help="Use at most N prompts, N passages, N of the shipped questions and N items of "
-            "each task. The run is quicker, and can show less.",
+            help="Use up to N prompts, N passages, N of the shipped questions and N items of each "
+            "task. A small number is quicker, and 1000 uses all that is shipped.",
         ),
     ] = None,
     controls: Annotated[
@@ -130,7 +130,7 @@ def evaluate(
             prompts=prompts,
             text=text,
             questions=questions or (),
-            tasks=Tasks(names, None, limit, trust_remote_code) if tasks else None,
+            tasks=Tasks(names, limit=limit, trust_remote_code=trust_remote_code) if tasks else None,
             samples=samples,
             limit=limit,
             budget=allowed,

@@ -199,7 +199,6 @@ _STEPS, _MOST_STEPS = 4, 8
 _MOST_STEPS_IN_TIME = 20
 _PASSAGE_TOKENS = 80
 _OWN_TOKENS = 700
-_OWN_VALIDATION_TOKENS = 600
 _OWN_WEIGHTS = (0.5, 0.02)
 """How much damage to the model's own responses counts, where damage to ordinary text counts 1.
 
@@ -285,7 +284,7 @@ class Fit:
         by_kind = [_mean_square(torch.cat(found)) for found in gradients.values()]
         own = self._own_responses()
         if self._options.budget is None and self._options.source is Source.GENERATIONS:
-            self._meter.add_answers(self._validation.transcripts, _OWN_VALIDATION_TOKENS)
+            self._meter.add_answers(self._validation.transcripts)
         worst = torch.stack([curvature.diagonal() for curvature in by_kind]).amax(0)
         self._curvature = (sum(by_kind) / len(by_kind) + own + _CAUTION * worst.diag()).numpy()
 

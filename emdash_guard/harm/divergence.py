@@ -36,6 +36,7 @@ ROUNDINGS = (8, 6, 4)
 _BUDGET_BITS = 6
 _FEWEST_TOKENS = 500
 _TOKENS_LISTED = 5
+_OWN_POSITIONS, _OWN_ANSWERS = 500, 14
 _FAINT = 1 / 8
 """The strength at which to measure the KL that comes from computing in 16 bits.
 
@@ -103,8 +104,8 @@ class DamageMeter:
         kept = list(replays(self._studied, excerpts, self._top, _TOKENS_PER_PASS))
         self._add(_Group(excerpts, kinds, _hidden(kept), self._studied.all_mark_tokens, kept))
 
-    def add_answers(self, transcripts: Sequence[Transcript], most: int) -> None:
-        """Add about `most` positions of the model's own responses, leaving out its marks.
+    def add_answers(self, transcripts: Sequence[Transcript]) -> None:
+        """Add the first few of the model's own responses, leaving out its marks.
 
         A token that began a mark in any of the answers is one that the edit is meant to change.
         """
@@ -114,7 +115,7 @@ class DamageMeter:
             tokens, marked = transcript.tokens, inside_marks(studied, transcript)
             every = transcript.whole_response().positions
             away = [at for at in every if at not in marked and tokens[at + 1] not in whole]
-            if away and positions_in(excerpts) < most:
+            if away and positions_in(excerpts) < _OWN_POSITIONS and len(excerpts) < _OWN_ANSWERS:
                 excerpts.append(Excerpt(tokens, away))
         began = {
             t.tokens[at + 1] for t in transcripts for m in t.marks.values() for at in m.written
@@ -316,7 +317,10 @@ def _matrices(model: Any) -> dict[nn.Module, list[nn.Parameter]]:
     """The weights to round. As in most quantisers, embeddings, the head and routers are not."""
     found = {
         module: [
-            w for w in module.parameters(recurse=False) if w.ndim > 1 and w.is_floating_point()
+            weight
+            for kind, weight in module.named_parameters(recurse=False)
+            # Experts stack their biases in a matrix.
+            if weight.ndim > 1 and weight.is_floating_point() and "bias" not in kind
         ]
         for name, module in model.named_modules()
         if not isinstance(module, nn.Embedding)

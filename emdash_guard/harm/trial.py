@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import chain, zip_longest
+from itertools import chain
 from pathlib import Path
-from typing import TypeVar
 
 from emdash_guard.config.markers import definitions_of
 from emdash_guard.errors import BackendError
@@ -34,6 +33,7 @@ from emdash_guard.measuring.corpus import (
     Splits,
     TextSample,
     in_rounds,
+    in_turn,
     long_prompts,
 )
 from emdash_guard.measuring.options import CHECKING, HELD_OUT_TEXT, Clock, GenerationSettings
@@ -51,15 +51,16 @@ from emdash_guard.records.prompts import Prompt
 from emdash_guard.stats.means import pooled_mean
 from emdash_guard.steering.steering import UNSTEERED, Steering
 
-T = TypeVar("T")
 _EXAMPLES = 4
-# How much of the shipped prompts and text is used. These keep a small model's run to minutes.
-_SHIPPED_PROMPTS, _SHIPPED_PASSAGE_TOKENS = 96, 96
-_PROMPTS_PER_GREEDY, _FEWEST_GREEDY = 4, 24
-_GREEDY_TOKENS = 1.5
+# How much of the shipped prompts and text is used by default. This keeps a small model's run to
+# three minutes on a CPU.
+_SHIPPED_PROMPTS, _SHIPPED_OF_EACH_KIND, _SHIPPED_PASSAGE_TOKENS = 64, 4, 80
+_PROMPTS_PER_GREEDY, _USUAL_GREEDY = 4, 24
+_GREEDY_TOKENS = 4 / 3
 """Greedy answers may be this many times as long as sampled ones, to give a loop time to show."""
 _LITERAL_TOKENS = 32
-_OWN_ANSWERS, _OWN_POSITIONS = 36, 1000
+_OWN_ANSWERS = 36
+"""The marks are looked for in this many answers, which is one batch on a CPU."""
 
 
 @dataclass(frozen=True)
@@ -85,14 +86,18 @@ class TrialInputs:
         limit: int | None = None,
     ) -> "TrialInputs":
         """The test splits. `limit` is the most prompts, passages and shipped questions to use."""
-        sampled = prompts.test[: _SHIPPED_PROMPTS if prompts.is_shipped else None]
-        count = max(len(sampled) // _PROMPTS_PER_GREEDY, _FEWEST_GREEDY)
+        sampled = prompts.test[: limit or (_SHIPPED_PROMPTS if prompts.is_shipped else None)]
+        greedy_count = max((limit or len(sampled)) // _PROMPTS_PER_GREEDY, 1)
+        if not limit or limit >= _SHIPPED_PROMPTS:
+            greedy_count = max(greedy_count, _USUAL_GREEDY)
         # The shipped prompts ask for short answers, and some kinds of harm show only in long ones.
-        greedy = _alternating(long_prompts() if prompts.is_shipped else [], sampled)[:count]
+        greedy = in_turn([long_prompts() if prompts.is_shipped else [], sampled])
+        rounds = list(in_rounds(text.test, 1))
+        rounds = rounds[:_SHIPPED_OF_EACH_KIND] if text.is_shipped and not limit else rounds
         return cls(
-            prompts=sampled[:limit],
-            greedy_prompts=greedy[: limit and max(limit // _PROMPTS_PER_GREEDY, 1)],
-            passages=list(chain.from_iterable(in_rounds(text.test, 1)))[:limit],
+            prompts=sampled,
+            greedy_prompts=greedy[:greedy_count],
+            passages=list(chain.from_iterable(rounds))[:limit],
             questions=[ability.quick_set(limit), *map(ability.read_questions, question_files)],
             generation=generation,
             passage_tokens=_SHIPPED_PASSAGE_TOKENS if text.is_shipped else PASSAGE_TOKENS,
@@ -138,7 +143,7 @@ class Trial:
         else:
             own = self.sampled
         announce("Reading held-out text, also with the weights rounded to 8, 6 and 4 bits")
-        self._meter.add_answers(own.transcripts[:: own.samples][:_OWN_ANSWERS], _OWN_POSITIONS)
+        self._meter.add_answers(own.transcripts[:: own.samples][:_OWN_ANSWERS])
         each = 1 if clock.is_limited else len(inputs.passages)
         for batch in clock.within(HELD_OUT_TEXT, in_rounds(inputs.passages, each)):
             self._meter.add(batch, inputs.passage_tokens)
@@ -264,7 +269,7 @@ class Trial:
             [partial(add_questions, s, b) for b in in_batches(self.studied, s.questions)]
             for s in whole.questions
         ]
-        return iter(_alternating(*kinds))
+        return iter(in_turn(kinds))
 
     def _answers(
         self,
@@ -339,10 +344,6 @@ def _greedy(
 ) -> list[Transcript]:
     asked = (request_for(studied, p, generation.but(max_tokens=tokens)) for p in prompts)
     return respond(studied, [replace(request, sampling=Sampling()) for request in asked], steering)
-
-
-def _alternating(*lists: Sequence[T]) -> list[T]:
-    return [item for items in zip_longest(*lists) for item in items if item is not None]
 
 
 def _examples(before: Sequence[Transcript], after: Sequence[Transcript]) -> list[BeforeAfter]:

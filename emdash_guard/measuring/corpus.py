@@ -6,6 +6,7 @@ import inspect
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -106,6 +107,11 @@ def in_rounds(samples: Sequence[TextSample], each: int) -> Iterator[list[TextSam
         kinds.setdefault(sample.kind, []).append(sample)
     for start in range(0, max(map(len, kinds.values())), each):
         yield [sample for kind in kinds.values() for sample in kind[start : start + each]]
+
+
+def in_turn(lists: Iterable[Sequence[T]]) -> list[T]:
+    """The first item of each list, then the second of each, and so on."""
+    return [item for turn in zip_longest(*lists) for item in turn if item is not None]
 
 
 def _standard_library() -> Iterator[TextSample]:

@@ -14,12 +14,20 @@ from emdash_guard.fitting.from_run import read_failed_run
 from emdash_guard.fitting.mine import Miner
 from emdash_guard.harm.trial import Trial
 from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.measuring.answers import require_marks, sample_answers
 from emdash_guard.measuring.contrast import MarkChoice
 from emdash_guard.measuring.corpus import pair_splits, prompt_splits, text_splits
-from emdash_guard.measuring.options import Clock, GenerationSettings, Options, Ranking, Source
+from emdash_guard.measuring.options import (
+    Clock,
+    GenerationSettings,
+    Options,
+    Ranking,
+    Source,
+    Stage,
+)
 from emdash_guard.measuring.replay import read_neurons, replays
 from emdash_guard.measuring.studied_model import load_studied_model
-from emdash_guard.measuring.transcripts import generate
+from emdash_guard.measuring.transcripts import Marks, generate, respond
 from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.model.decoding import Decoder
 from emdash_guard.steering.circuit import load_circuit
@@ -65,7 +73,7 @@ def options(habit_model):
 
 @pytest.mark.parametrize("splits", [prompt_splits, text_splits, pair_splits])
 def test_the_shipped_splits_are_disjoint_and_even(splits):
-    thirds = list(vars(splits()).values())
+    thirds = splits().thirds
     assert len(set().union(*thirds)) == sum(map(len, thirds))
     assert max(map(len, thirds)) - min(map(len, thirds)) <= 1
 
@@ -81,9 +89,9 @@ def test_splits_do_not_depend_on_the_order_of_the_file(tmp_path):
 
 
 def test_the_shipped_text_has_kinds_that_people_wrote():
-    kinds = [{sample.kind for sample in part} for part in vars(text_splits()).values()]
+    kinds = [{sample.kind for sample in part} for part in text_splits().thirds]
     assert kinds[0] == kinds[1] == kinds[2] > {"python_manual", "python_source", "typeset"}
-    assert not any("—" in sample.text for part in vars(text_splits()).values() for sample in part)
+    assert not any("—" in sample.text for part in text_splits().thirds for sample in part)
 
 
 def test_the_gates_prompts_are_left_out_even_with_an_instruction():
@@ -124,11 +132,11 @@ def test_the_mined_circuit_removes_the_habit_within_its_budget(habit_circuit, st
 @pytest.mark.parametrize("habit_model", ["gpt_oss"], indirect=True)
 def test_experts_neurons_are_fitted_too_and_remove_the_habit_on_held_out_prompts(studied, options):
     circuit, mined = mine(studied, replace(options, budget=0.02, target=0.7))
-    [held_out] = mined.circuit.markers
+    [held_out] = mined.evaluation.circuit.markers
     assert held_out.suppression.value > 0.5
     assert held_out.expected_suppression.low > 0
     # A model that gives no answer writes no dash either.
-    assert mined.circuit.unanswered == 0
+    assert mined.evaluation.circuit.unanswered == 0
     assert max(step["removed"] for step in circuit.evidence["steps"]) > 0.5
     assert all(neuron.expert is not None for neuron in circuit.edit.neurons)
 
@@ -144,7 +152,7 @@ def test_tight_limits_are_kept_and_named(studied, options):
     circuit, mined = mine(studied, replace(options, budget=0.02, size=30))
     steps = [s for s in circuit.evidence["steps"] if s["neurons"] == len(circuit.neurons) <= 30]
     within = [step["removed"] for step in steps if max(step["perplexity"], step["kl"]) <= 0.02]
-    assert ("reached the target" in mined.stopped) == (max(within) >= 0.99)
+    assert ("reached its target" in mined.stopped) == (max(within) >= 0.99)
 
 
 @dense_only
@@ -163,11 +171,7 @@ def test_several_markers_share_a_circuit_that_carries_their_definitions(habit_mo
     assert sum(each["expected"] for each in after) < sum(each["expected"] for each in before)
     assert max(step["removed"] for step in circuit.evidence["steps"]) > 0.5
     assert after[1]["literal"].keys() == {"quote", "define"}
-    table = run("evaluate", *habit_model.options, "--circuit", out, "--no-controls").stdout
-    for each in after:
-        verdict = "falls by" if each["suppression"]["low"] > 0 else "shows no clear change"
-        assert f"{each['marker']} {verdict}" in " ".join(table.split())
-        assert f"circuit: {each['marker']}" in table
+    assert json.loads(shown.stdout)["harm"]["verdict"] != "fail"
 
 
 @dense_only
@@ -247,7 +251,7 @@ def test_a_killed_run_goes_on_from_its_responses_and_its_steps(habit_model, opti
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trial, "run", killed)
+        patch.setattr(Trial, "evaluate", killed)
         with pytest.raises(KeyboardInterrupt):
             mine(load(), options)
     with pytest.MonkeyPatch.context() as patch:
@@ -263,21 +267,83 @@ def test_a_killed_run_goes_on_from_its_responses_and_its_steps(habit_model, opti
 def test_with_no_time_it_returns_its_first_circuit_and_says_so(habit_model, options, tmp_path):
     studied = load_studied_model(find_checkpoint(str(habit_model.folder)), cache=tmp_path)
     circuit, mined = mine(studied, replace(options, target=1), Clock(0))
-    assert mined.responses == 36
+    assert mined.evaluation.responses == 36
     assert {"sampling", "reading ordinary text"} < set(mined.cut_short)
-    assert held_out_dashes(circuit)[1] < mined.unsteered.markers[0].marks
+    assert held_out_dashes(circuit)[1] < mined.evaluation.unsteered.markers[0].marks
+
+
+def looping_under(is_harmful):
+    """Sampling in which the circuits that `is_harmful` picks make every answer loop."""
+
+    def looping(studied, asked, generation, samples, steering):
+        written = generate(studied, asked, generation, samples, steering)
+        loops = steering.circuit and is_harmful(steering.circuit)
+        return [replace(t, answer="sun fog " * 40) if loops else t for t in written]
+
+    return looping
 
 
 @dense_only
-def test_a_circuit_that_degrades_the_answers_is_refused(studied, options, monkeypatch):
-    def looping(studied, asked, generation, samples, steering=None):
-        written = generate(studied, asked, generation, samples)
-        degraded = "sun fog " * 40 if steering else None
-        return [replace(t, answer=degraded or f"{t.answer} {n**9}") for n, t in enumerate(written)]
+def test_no_circuit_comes_of_it_if_every_one_harms_the_answers(studied, options, monkeypatch):
+    monkeypatch.setattr("emdash_guard.harm.trial.generate", looping_under(lambda _: True))
+    monkeypatch.setattr("emdash_guard.fitting.mine._MOST_TRIES", 2)
+    with pytest.raises(SteeringError, match=r"No circuit was written.*stuck in a loop"):
+        mine(studied, replace(options, samples=1, target=0.5))
 
-    monkeypatch.setattr("emdash_guard.harm.trial.generate", looping)
-    with pytest.raises(SteeringError, match="degrade the model's answers"):
-        mine(studied, options)
+
+@dense_only
+def test_it_steps_back_from_a_circuit_that_harms_the_answers(studied, options, monkeypatch):
+    tried = []
+
+    def is_first(circuit):
+        tried.append(circuit)
+        return circuit is tried[0]
+
+    monkeypatch.setattr("emdash_guard.harm.trial.generate", looping_under(is_first))
+    circuit, mined = mine(studied, replace(options, samples=1, target=0.5))
+    first, kept = ([abs((n.scale or 0) - 1) for n in c.neurons] for c in (tried[0], circuit))
+    assert kept == pytest.approx([0.7 * change for change in first], abs=0.01)
+    assert "stuck in a loop" in mined.rejected[0]
+    assert mined.evaluation.harm.verdict == circuit.evidence["held_out"]["harm"] != "fail"
+
+
+@dense_only
+def test_it_steps_back_until_the_held_out_damage_is_within_the_budget(studied, options):
+    """A ranking pays no heed to damage, so only the held-out text can stop it."""
+    circuit, mined = mine(studied, replace(options, ranking=Ranking.PUSH, size=40, budget=0.01))
+    assert "over the budget of 1.00%" in mined.rejected[0]
+    assert len(circuit.neurons) < 40
+    assert mined.evaluation.circuit.damage.worst.cost <= 0.01
+
+
+@dense_only
+def test_short_of_marks_it_samples_on_while_there_is_time(studied, options, monkeypatch):
+    now = [0.0]
+
+    def slow_and_unmarked_at_first(studied, requests):
+        now[0] += 10
+        written = respond(studied, requests)
+        unmarked = [replace(t, marks={"em_dash": Marks({}, [], 0)}) for t in written]
+        return unmarked if now[0] <= 50 else written
+
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    monkeypatch.setattr("emdash_guard.measuring.answers.respond", slow_and_unmarked_at_first)
+    prompts = prompt_splits(options.prompts)
+    require_marks(studied, sample_answers(studied, prompts, SHORT, 8, clock := Clock(2)), clock)
+    # Its usual share of the two minutes ended at 29 seconds.
+    assert 50 < now[0] <= 70
+
+
+def test_a_stage_that_overruns_takes_its_time_from_all_the_later_ones(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    clock, ends = Clock(10), []
+    for stage, overrun in ((Stage("one", 0.25), 150), (Stage("two", 0.5), 0), (Stage("end", 1), 0)):
+        for _ in clock.within(stage, range(1000)):
+            now[0] += 10
+        now[0] += overrun
+        ends.append(now[0])
+    assert ends == [300, 450, 600]
 
 
 @dense_only
@@ -347,39 +413,3 @@ def test_mistakes_are_found_before_a_model_loads(tmp_path, option, advice):
     with pytest.raises(InputError, match=advice):
         run("mine", "--model=./nowhere", "--out", tmp_path / "c.yaml", option)
     assert (tmp_path / "c.yaml").read_text() == "mine"
-
-
-@dense_only
-def test_evaluate_sets_the_circuit_beside_its_controls(habit_model, habit_circuit):
-    output = run("evaluate", *habit_model.options, "--circuit", habit_circuit, "--json").stdout
-    evaluation = json.loads(output)
-    controls = {control["name"]: control for control in evaluation["controls"]}
-    dashes = {name: control["markers"][0] for name, control in controls.items()}
-    [own] = evaluation["circuit"]["markers"]
-    assert own["marks"] == held_out_dashes(load_circuit(habit_circuit))[1]
-    removed = own["suppression"]
-    assert removed["low"] < removed["value"] <= removed["high"]
-    assert dashes["random, same layers"]["suppression"]["value"] < removed["value"] - 0.3
-    assert dashes["guard alone: ban"]["marks"] == dashes["circuit and guard"]["marks"] == 0
-    assert {
-        "top 25 by gap x push",
-        "its promoters",
-        "circuit at its mean",
-        "circuit reversed",
-    } < set(controls)
-    assert [step["neurons"] for step in evaluation["ladder"]][:2] == [1, 2]
-    assert len(evaluation["neurons"]) == evaluation["circuit"]["neurons"]
-
-
-def test_evaluate_prints_tables_and_examples(habit_model, habit_circuit):
-    output = run(
-        "evaluate", *habit_model.options, "--circuit", habit_circuit, "--no-controls"
-    ).stdout
-    assert all(word in output for word in ("perplexity", "substitutes", "before: ", "—"))
-
-
-def test_evaluate_refuses_a_circuit_from_other_weights(habit_model, habit_circuit, tmp_path):
-    architecture = load_circuit(habit_circuit).shape.architecture
-    other = save_tiny_model(architecture, tmp_path / "other")
-    with pytest.raises(SteeringError, match="--other-weights"):
-        run("evaluate", "--model", other, "--circuit", habit_circuit)

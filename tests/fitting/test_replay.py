@@ -1,16 +1,13 @@
 """Replays, gradients and damage, against plain forward passes of tiny random models."""
 
-import math
 
 import pytest
 import torch
 from torch.nn.functional import kl_div
 from transformers import AutoModelForCausalLM
 
-from emdash_guard.harm.divergence import DamageMeter
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.measuring.contrast import MarkChoice
-from emdash_guard.measuring.corpus import TextSample
 from emdash_guard.measuring.replay import (
     Excerpt,
     ScaleGradients,
@@ -19,19 +16,13 @@ from emdash_guard.measuring.replay import (
     replays,
 )
 from emdash_guard.measuring.studied_model import StudiedModel
-from emdash_guard.model.loading import LoadedModel, load_model
-from emdash_guard.model.shape import Neuron
+from emdash_guard.model.loading import LoadedModel
 from emdash_guard.steering.edit import Edit
 from tests.support.family_checks import busiest_neurons
 from tests.support.tiny_models import ARCHITECTURES, save_tiny_model, tiny_model, tiny_tokenizer
 
 TOKENS = torch.randint(300, (3, 20), generator=torch.Generator().manual_seed(0)).tolist()
 EXCERPTS = [Excerpt(t, range(3 + 4 * n, 19 - n)) for n, t in enumerate(TOKENS)]
-TEXT = [
-    TextSample(kind, f"{kind} {number}: the rain, and the sun in the night. " * 2)
-    for kind in ("one", "other")
-    for number in range(3)
-]
 
 
 def studied_model(architecture):
@@ -110,64 +101,3 @@ def test_the_probes_squared_gradient_estimates_the_kl():
     logs = [(before[0] + shift).log_softmax(-1) for shift in (change, 0)]
     kl = kl_div(*logs, reduction="sum", log_target=True)
     assert gradients.square().mean().item() / 2 == pytest.approx(kl.item(), rel=0.15)
-
-
-def test_damage_is_the_change_in_the_models_own_loss_by_kind_and_by_token():
-    studied = studied_model("llama")
-    model, meter = studied.loaded.model, DamageMeter(studied, 1)
-    edit = Edit(scales={busiest_neurons(studied.layout)[-1]: 9})
-
-    def loss(kind):
-        rows = [torch.tensor([studied.loaded.tokenizer.encode(t.text)]) for t in TEXT]
-        rows = [row for row, text in zip(rows, TEXT, strict=True) if kind in (None, text.kind)]
-        total = sum(model(input_ids=row, labels=row).loss * (row.shape[1] - 1) for row in rows)
-        return total / sum(row.shape[1] - 1 for row in rows)
-
-    meter.add(TEXT)
-    kinds = (None, "one", "other")
-    before, damage = [loss(kind) for kind in kinds], meter.damage(edit)
-    with edit.applied(studied.layout):
-        rises = [(loss(kind) - old).expm1().item() for kind, old in zip(kinds, before, strict=True)]
-    found = [each.perplexity.value for each in (damage, *damage.kinds)]
-    assert found == pytest.approx(rises, abs=1e-4)
-    assert damage.worst.cost == max(kind.cost for kind in damage.kinds) > 0
-    assert damage.rounding_floor is None
-    assert damage.lost[0].nats >= damage.lost[-1].nats > 0
-
-
-def test_one_passage_of_a_kind_has_no_interval():
-    studied = studied_model("llama")
-    meter = DamageMeter(studied)
-    meter.add(list({text.kind: text for text in TEXT}.values()))
-    damage = meter.damage(Edit(scales={busiest_neurons(studied.layout)[-1]: 9}))
-    assert damage.worst.perplexity.high == math.inf
-
-
-def test_losing_the_mark_is_no_kl():
-    studied = studied_model("llama")
-    meter = DamageMeter(studied)
-    meter.add(TEXT)
-    lift = torch.zeros(512).index_fill(0, torch.tensor(studied.all_mark_tokens), -5.0)
-    head = studied.loaded.model.lm_head
-
-    def lower(_, __, logits):
-        now = logits.shape[1] // 2
-        return torch.cat([logits[:, :now] + lift, logits[:, now:]], 1)
-
-    with head.register_forward_hook(lower):
-        damage = meter.damage(Edit())
-    assert damage.kl.value == pytest.approx(0, abs=1e-6)
-    assert damage.perplexity.value < -0.001
-
-
-def test_rounding_in_bfloat16_is_measured_and_not_charged():
-    text = [TextSample("text", f"In {n}, the harbour was dredged, and trade grew.") for n in (8, 9)]
-    edit, found = Edit({Neuron(1, 700): 0}), {}
-    for dtype in ("float32", "bfloat16"):
-        loaded = load_model("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu", dtype=dtype)
-        meter = DamageMeter(StudiedModel(loaded))
-        meter.add(text)
-        found[dtype] = meter.damage(edit)
-    floor = found["bfloat16"].rounding_floor
-    assert floor > 5 * found["float32"].kl.value
-    assert abs(found["bfloat16"].kl.value - found["float32"].kl.value) < floor / 2

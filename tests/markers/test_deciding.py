@@ -2,7 +2,7 @@
 
 import pytest
 
-from emdash_guard.harm.trial import substitutes
+from emdash_guard.harm.removal import substitutes
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.document import Document, deciding_tokens
 from emdash_guard.markers.marker import custom_marker

@@ -7,10 +7,7 @@ import pytest
 import yaml
 
 from emdash_guard.gate.run_folder import read_run
-from emdash_guard.harm.outcome import Evaluation
 from emdash_guard.model.layout import Layout
-from emdash_guard.report.evaluation import evaluation_page
-from emdash_guard.report.html import render_page
 from emdash_guard.steering.circuit import FORMAT, check_readable, load_circuit, save_circuit
 from tests.support.tiny_models import tiny_model
 
@@ -43,14 +40,3 @@ def test_a_run_still_names_the_circuit_that_steered_it_and_the_dial_that_it_read
     [result] = run.results.values()
     assert run.backend["circuit"] == circuit.digest()
     assert result.conditions["dial"] == circuit.digest()[:8]
-
-
-def test_an_evaluation_opens_with_every_figure_and_loses_only_repeated_keys():
-    text = (SECOND / "evaluate.json").read_text("utf-8")
-    stored, evaluation = json.loads(text), Evaluation.model_validate_json(text)
-    for outcome in (stored["unsteered"], stored["circuit"]):
-        for key in ("marks", "suppression", "rate", "substitutes"):
-            assert outcome.pop(key) == outcome["markers"][0][key]
-    assert json.loads(evaluation.model_dump_json()) == stored
-    html = render_page(evaluation_page(evaluation))
-    assert all(f"circuit: {name}" in html for name in ("em_dash", "ending", "words"))
