@@ -25,11 +25,21 @@ def habit_circuit(habit_model):
     from typer.testing import CliRunner
 
     from emdash_guard.cli.app import app
+    from tests.support.habit_models import toy_verdict
 
     out = habit_model.folder.parent / "circuit.yaml"
     arguments = ["mine", *habit_model.options, f"--out={out}", "--budget=10%"]
     if "gpt_oss" in str(habit_model.folder):
         # So small a model's turns are fragile, and a fitted circuit can be refused for that.
         arguments += ["--ranking=push", "--size=10"]
-    CliRunner().invoke(app, arguments, catch_exceptions=False)
+    with toy_verdict():
+        CliRunner().invoke(app, arguments, catch_exceptions=False)
     return out
+
+
+@pytest.fixture
+def toy_checks():
+    from tests.support.habit_models import toy_verdict
+
+    with toy_verdict():
+        yield

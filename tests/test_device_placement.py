@@ -123,13 +123,16 @@ def prompts(tmp_path):
     return path
 
 
+@pytest.mark.usefixtures("toy_checks")
 def test_mining_and_evaluating(habit_model, on_gpus, prompts, tmp_path):
     options = [*habit_model.options, f"--prompts={prompts}", f"--cache={tmp_path}"]
     options += ["--device=cpu", "--samples=1"]
     out, briefly = tmp_path / "circuit.yaml", ["--size=3", "--target=5%", "--budget=50%"]
     on_gpus(2, lambda: command("mine", *options, f"--out={out}", *briefly))
     options += [f"--circuit={out}", "--no-controls", "--json"]
-    assert json.loads(on_gpus(2, lambda: command("evaluate", *options)))
+    assert json.loads(on_gpus(2, lambda: command("evaluate", *options, "--budget=50%")))
+    against = [f"--against={habit_model.folder}", "--budget=50%"]
+    assert json.loads(on_gpus(2, lambda: command("evaluate", *options, *against)))
 
 
 @pytest.mark.parametrize("name", ["inspect", "probe", "patch", "entropy"])

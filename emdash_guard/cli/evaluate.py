@@ -157,10 +157,11 @@ def evaluate(
 
 
 def _next_command(evaluation: "Evaluation", other_weights: bool) -> Command | None:
-    model, circuit = evaluation.model, evaluation.circuit_name
-    if evaluation.harm.verdict == "fail":
+    model, circuit, verdict = evaluation.model, evaluation.circuit_name, evaluation.harm.verdict
+    if verdict == "fail":
         return None
     if circuit is None:
         return Command("To gate this model", shlex.join(["pytest", "suites/", f"--model={model}"]))
     flags = ["--model", model, "--circuit", circuit, *["--other-weights"] * other_weights]
-    return Command("To ship it", shlex.join(["emdash-guard", "export", *flags, "--out", "steered"]))
+    purpose = "To ship it" + ", if you accept what was not shown" * (verdict == "not shown")
+    return Command(purpose, shlex.join(["emdash-guard", "export", *flags, "--out", "steered"]))

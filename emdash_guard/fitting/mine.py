@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.fitting.habit import HabitReplay
 from emdash_guard.fitting.neurons import Fit, Step, best_step, is_finished, scaled
 from emdash_guard.harm.divergence import Budget
-from emdash_guard.harm.outcome import Mined
+from emdash_guard.harm.outcome import Ability, Harm, Mined, Writing
 from emdash_guard.harm.trial import Trial, TrialInputs
 from emdash_guard.measuring.answers import (
     Answers,
@@ -97,8 +97,13 @@ class Miner:
     def _harmless(
         self, trial: Trial, dial: MarkChoice, model_name: str, answers: Answers, found: _Found
     ) -> tuple[Circuit, Mined]:
-        """The circuit that was found, made milder until it no longer fails the harm verdict."""
+        """The circuit that was found, made milder until it no longer fails the harm verdict.
+
+        A check that has failed once must then pass. Otherwise the tries would end as soon as the
+        same harm was merely too faint to prove.
+        """
         rejected: list[str] = []
+        failed: set[Hashable] = set()
         strength, reasons = 1.0, list[str]()
         while len(rejected) < _MOST_TRIES and (entries := self._milder(found.entries, strength)):
             measured = _, divergence = trial.divergence(Steering.of(edit_of(entries)))
@@ -110,7 +115,7 @@ class Miner:
                 circuit = self._circuit(dial, model_name, entries, answers, found)
                 trial.keep_to(self._clock, steering := Steering(circuit))
                 evaluation = trial.evaluate(model_name, steering, measured=measured)
-                factor, reasons = _STEP_BACK, evaluation.harm.reasons("fail")
+                factor, reasons = _STEP_BACK, _objections(evaluation.harm, failed)
                 if not reasons:
                     stopped = "a stronger circuit harmed the model" if rejected else found.stopped
                     return circuit, Mined(
@@ -281,6 +286,15 @@ class Miner:
             studied.cache[0].put(
                 self._progress_key(studied), "steps", Response("", details=details)
             )
+
+
+def _objections(harm: Harm, failed: set[Hashable]) -> list[str]:
+    """The reasons to reject a circuit. `failed` holds the checks that earlier ones failed."""
+    checks: dict[Hashable, Ability | Writing] = {(c.name, c.decoding): c for c in harm.writing}
+    checks |= {each.name: each for each in harm.ability if not each.part_of}
+    failed |= {key for key, check in checks.items() if check.status == "fail"}
+    unproven = [c.reason for key, c in checks.items() if key in failed and c.status != "pass"]
+    return list(dict.fromkeys([*harm.reasons("fail"), *unproven]))
 
 
 def _push(dial: MarkChoice, answers: Answers) -> Tensor:

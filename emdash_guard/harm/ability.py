@@ -3,16 +3,16 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from emdash_guard.config.yaml_file import load_yaml
 from emdash_guard.errors import InputError
 from emdash_guard.gate.answers import chance_of_guessing, is_right
 from emdash_guard.harm.outcome import Ability, BeforeAfter, Status
+from emdash_guard.measuring.corpus import in_turn
 from emdash_guard.measuring.options import GenerationSettings
 from emdash_guard.model.request import Sampling
 from emdash_guard.records.prompts import Expected, Message, Prompt, parse_expected, read_prompts
@@ -25,7 +25,6 @@ from emdash_guard.steering.steering import UNSTEERED, Steering
 if TYPE_CHECKING:
     from emdash_guard.measuring.studied_model import StudiedModel
 
-T = TypeVar("T")
 
 # The questions.
 
@@ -45,11 +44,7 @@ def quick_set(limit: int | None = None) -> QuestionSet:
     kinds = defaultdict(list)
     for kind in load_yaml(FIXTURES / "ability" / "questions.yaml").validate(list[dict[str, Any]]):
         kinds[kind["category"]].append(_questions_of(kind))
-    return QuestionSet(QUICK_SET, _in_turn(map(_in_turn, kinds.values()))[:limit], _QUICK_TOKENS)
-
-
-def _in_turn(lists: Iterable[Sequence[T]]) -> list[T]:
-    return [item for turn in zip_longest(*lists) for item in turn if item is not None]
+    return QuestionSet(QUICK_SET, in_turn(map(in_turn, kinds.values()))[:limit], _QUICK_TOKENS)
 
 
 def _questions_of(kind: dict[str, Any]) -> list[Prompt]:

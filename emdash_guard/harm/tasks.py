@@ -128,7 +128,7 @@ class Tasks:
         from emdash_guard.model.loading import left_unchanged
 
         model = studied.loaded.model
-        with left_unchanged(model), steering.edit.applied(studied.layout, steering.strength):
+        with left_unchanged(model), studied.edited(steering.edit, steering.strength):
             # lm-eval would tie the output head to the embeddings, and so undo an adapter on it.
             model.tie_weights = lambda: None
             tokenizer = deepcopy(studied.loaded.tokenizer)  # lm-eval sets its padding

@@ -13,6 +13,7 @@ from emdash_guard.fitting import neurons
 from emdash_guard.fitting.from_run import read_failed_run
 from emdash_guard.fitting.mine import Miner
 from emdash_guard.harm.trial import Trial
+from emdash_guard.harm.writing import _CHECKS as EVERY_CHECK
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.measuring.answers import require_marks, sample_answers
 from emdash_guard.measuring.contrast import MarkChoice
@@ -36,6 +37,7 @@ from tests.support.gate_runs import DASHED, prompts, recording, suite, write_row
 from tests.support.tiny_models import save_tiny_model
 
 SHORT = GenerationSettings(max_tokens=24)
+pytestmark = pytest.mark.usefixtures("toy_checks")
 dense_only = pytest.mark.parametrize("habit_model", ["llama"], indirect=True)
 
 
@@ -284,11 +286,11 @@ def looping_under(is_harmful):
 
 
 @dense_only
-def test_no_circuit_comes_of_it_if_every_one_harms_the_answers(studied, options, monkeypatch):
-    monkeypatch.setattr("emdash_guard.harm.trial.generate", looping_under(lambda _: True))
+def test_no_circuit_comes_of_it_if_every_one_breaks_words(studied, options, monkeypatch):
+    monkeypatch.setattr("emdash_guard.harm.writing._CHECKS", EVERY_CHECK)
     monkeypatch.setattr("emdash_guard.fitting.mine._MOST_TRIES", 2)
-    with pytest.raises(SteeringError, match=r"No circuit was written.*stuck in a loop"):
-        mine(studied, replace(options, samples=1, target=0.5))
+    with pytest.raises(SteeringError, match=r"No circuit was written.*misspelt"):
+        mine(studied, options)
 
 
 @dense_only

@@ -1,6 +1,5 @@
 """Replays, gradients and damage, against plain forward passes of tiny random models."""
 
-
 import pytest
 import torch
 from torch.nn.functional import kl_div

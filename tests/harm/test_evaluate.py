@@ -17,6 +17,7 @@ from tests.support.bad_edits import Edits
 from tests.support.gate_runs import write_rows
 from tests.support.tiny_models import save_tiny_model, tiny_tokenizer
 
+pytestmark = pytest.mark.usefixtures("toy_checks")
 dense_only = pytest.mark.parametrize("habit_model", ["llama"], indirect=True)
 RELEASED = Path(__file__).parents[1] / "released" / "4e998bd" / "circuits" / "evaluate.json"
 

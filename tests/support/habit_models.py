@@ -2,11 +2,14 @@
 
 import json
 import random
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 
+from emdash_guard.harm import ability, writing
 from emdash_guard.model.sequence import render
 from tests.support.asking import ask
 from tests.support.tiny_models import tiny_model, tiny_tokenizer
@@ -29,6 +32,21 @@ class HabitModel:
         """For `mine` and `evaluate`."""
         files = [f"--model={self.folder}", f"--prompts={self.prompts}", f"--text={self.text}"]
         return [*files, "--max-tokens=24", f"--cache={self.folder.parent}"]
+
+
+@contextmanager
+def toy_verdict():
+    """The harm verdict as it suits these models, which know eight words and can answer no question.
+
+    They have nothing to write in a dash's place but stray letters, so a circuit that removes their
+    habit really does break words. `test_mining.py` shows that once, with that check left in.
+    """
+    few = ability.quick_set(5)
+    checks = [check for check in writing._CHECKS if check.name != "broken words"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ability, "quick_set", lambda limit: few)
+        patch.setattr(writing, "_CHECKS", checks)
+        yield
 
 
 def _sentence(rng, mood):
