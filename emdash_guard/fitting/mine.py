@@ -14,7 +14,7 @@ from torch import Tensor
 from emdash_guard.config.markers import definitions_of
 from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.fitting.habit import HabitReplay
-from emdash_guard.fitting.neurons import Fit, Step, best_step, is_finished, scaled
+from emdash_guard.fitting.neurons import Fit, Step, best_step, has_levelled_off, is_finished, scaled
 from emdash_guard.harm.divergence import Budget
 from emdash_guard.harm.outcome import Ability, Harm, Mined, Writing
 from emdash_guard.harm.trial import Trial, TrialInputs
@@ -170,21 +170,22 @@ class Miner:
                     f"Step {len(steps)}: {len(step.entries)} neurons should remove about "
                     f"{step.removed:.0%}, and use {step.cost / budget.limit:.0%} of the budget"
                 )
-        if not (chosen := best_step(steps, budget)):
+        if not (chosen := best_step(steps, options, budget)):
             raise SteeringError(
                 f"No circuit lowered {_names(studied)} within the damage budget. Raise --layers, "
                 "or give a larger --budget."
             )
-        stopped = self._why_stopped(chosen, steps[-1], budget)
+        stopped = self._why_stopped(chosen, steps, budget)
         return _Found(chosen.entries, None if self._pairs else habits, steps, stopped)
 
-    def _why_stopped(self, chosen: Step, last: Step, budget: Budget) -> str:
+    def _why_stopped(self, chosen: Step, steps: Sequence[Step], budget: Budget) -> str:
         options = self._options
         if chosen.removed >= options.target:
             return "it reached its target on the answers that it uses to compare circuits"
         if FITTING.name in self._clock.cut_short:
             return "the time ran out. Raise --minutes"
-        if max(chosen.cost, last.cost) > budget.limit / 2:
+        is_level = has_levelled_off(steps, budget)
+        if max(chosen.cost, steps[-1].cost) > budget.limit / 2 and not is_level:
             return "it used up the damage budget. A larger --budget would allow more"
         if len(chosen.entries) >= 0.9 * options.most_neurons:
             return "it reached the most neurons allowed. Raise --size"

@@ -197,6 +197,8 @@ _CANDIDATES = 1024
 _STEPS, _MOST_STEPS = 4, 8
 """The usual number of steps, and the most to take while no circuit is within the budget."""
 _MOST_STEPS_IN_TIME = 20
+_LEAST_PROGRESS = 0.005
+"""Removing this much more of a habit is not worth more damage."""
 _PASSAGE_TOKENS = 80
 _OWN_TOKENS = 700
 _OWN_WEIGHTS = (0.5, 0.02)
@@ -419,25 +421,35 @@ def scaled(neuron: Neuron, change: float) -> CircuitNeuron:
     return CircuitNeuron(**asdict(neuron), scale=round(1 + change, 2) or None)
 
 
-def best_step(steps: Sequence[Step], budget: Budget) -> Step | None:
-    """The step that removes most within the budget, or else the mildest that removes anything."""
+def best_step(steps: Sequence[Step], options: Options, budget: Budget) -> Step | None:
+    """The step that removes most within the budget, or else the mildest that removes anything.
+
+    Among steps that remove about as much, it is the one with the least damage.
+    """
     helpful = [step for step in steps if step.removed > 0]
     if within := [step for step in helpful if step.cost <= budget.limit]:
-        return max(within, key=lambda step: step.removed)
+        most = max(step.removed for step in within)
+        enough = options.target if most >= options.target else most - _LEAST_PROGRESS
+        helpful = [step for step in within if step.removed >= enough]
     return min(helpful, key=lambda step: step.cost, default=None)
+
+
+def has_levelled_off(steps: Sequence[Step], budget: Budget) -> bool:
+    """Whether the last three steps were within the budget, and removed about the same."""
+    last = [step.removed for step in steps[-3:] if step.cost <= budget.limit]
+    return len(last) == 3 and max(last) - min(last) < _LEAST_PROGRESS
 
 
 def is_finished(steps: Sequence[Step], options: Options, budget: Budget, clock: Clock) -> bool:
     """Whether to stop fitting. While half of the budget is unused, two more steps are allowed."""
-    chosen = best_step(steps, budget)
-    is_within = chosen is not None and chosen.cost <= budget.limit
-    if chosen and is_within and chosen.removed >= options.target:
+    chosen = best_step(steps, options, budget)
+    if not chosen or chosen.cost > budget.limit:
+        most = _MOST_STEPS
+    elif chosen.removed >= options.target or has_levelled_off(steps, budget):
         return True
-    if clock.is_limited:
-        return len(steps) >= _MOST_STEPS_IN_TIME
-    if chosen and is_within:
-        return len(steps) >= _STEPS + 2 * (chosen.cost < budget.limit / 2)
-    return len(steps) >= _MOST_STEPS
+    else:
+        most = _STEPS + 2 * (chosen.cost < budget.limit / 2)
+    return len(steps) >= (_MOST_STEPS_IN_TIME if clock.is_limited else most)
 
 
 def _mean_square(gradients: Tensor) -> Tensor:

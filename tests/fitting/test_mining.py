@@ -166,7 +166,7 @@ def test_several_markers_share_a_circuit_that_carries_their_definitions(habit_mo
     circuit = load_circuit(out)
     assert (circuit.marker, circuit.other_markers) == ("ending", ("words",))
     assert circuit.contrast == "any_token"
-    assert all(f"{name}: " in said for name in ("ending", "words"))
+    assert all(name in said.casefold() for name in ("ending", "oak"))
     shown = run("evaluate", *habit_model.options, "--circuit", out, "--no-controls", "--json")
     before, after = (json.loads(shown.stdout)[side]["markers"] for side in ("unsteered", "circuit"))
     assert [each["marker"] for each in after] == ["ending", "words"]

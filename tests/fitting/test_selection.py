@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from emdash_guard.fitting.neurons import Goal, LinearEstimate, select
+from emdash_guard.fitting.neurons import Goal, LinearEstimate, Step, best_step, is_finished, select
+from emdash_guard.harm.divergence import Budget
+from emdash_guard.measuring.options import Clock, Options
 
 ACCELERATOR, BRAKE, HARMFUL = 0, 1, 2
 
@@ -40,3 +42,18 @@ def test_a_limit_wins_over_the_goal(estimate, limits):
     assert estimate.kl(changes) <= limits.get("kl", 0.02)
     assert 0 < np.count_nonzero(changes) <= limits.get("neurons", 20)
     assert 1e-4 < estimate.left(changes) < 0.7
+
+
+def steps_of(*figures):
+    return [Step(entries=[], removed=r, cost=cost, kl=cost, perplexity=0) for r, cost in figures]
+
+
+def test_more_damage_is_not_spent_on_a_gain_too_small_to_matter():
+    level, budget = steps_of((0.972, 0.2), (0.973, 0.3), (0.975, 0.9)), Budget(1)
+    assert best_step(level, Options(), budget) is level[0]
+    assert best_step(level, Options(target=0.975), budget) is level[2]
+    assert is_finished(level, Options(), budget, Clock(60))
+    rising = steps_of((0.5, 0.2), (0.99, 3), (0.6, 0.3), (0.7, 0.9))
+    assert best_step(rising, Options(), budget) is rising[3]
+    assert is_finished(rising, Options(), budget, Clock())
+    assert not is_finished(rising, Options(), budget, Clock(60))
