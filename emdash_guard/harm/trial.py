@@ -54,10 +54,8 @@ from emdash_guard.steering.steering import UNSTEERED, Steering
 _EXAMPLES = 4
 # How much of the shipped prompts and text is used by default. This keeps a small model's run to
 # three minutes on a CPU.
-_SHIPPED_PROMPTS, _SHIPPED_OF_EACH_KIND, _SHIPPED_PASSAGE_TOKENS = 64, 4, 80
+_SHIPPED_PROMPTS, _SHIPPED_OF_EACH_KIND, _SHIPPED_PASSAGE_TOKENS = 48, 3, 80
 _PROMPTS_PER_GREEDY, _USUAL_GREEDY = 4, 24
-_GREEDY_TOKENS = 4 / 3
-"""Greedy answers may be this many times as long as sampled ones, to give a loop time to show."""
 _LITERAL_TOKENS = 32
 _OWN_ANSWERS = 36
 """The marks are looked for in this many answers, which is one batch on a CPU."""
@@ -108,8 +106,7 @@ class TrialInputs:
         return AnswerSet(found, self.samples)
 
     def greedy(self, studied: StudiedModel, steering: Steering) -> AnswerSet:
-        tokens = round(self.generation.max_tokens * _GREEDY_TOKENS)
-        return AnswerSet(_greedy(studied, self.greedy_prompts, self.generation, tokens, steering))
+        return AnswerSet(_greedy(studied, self.greedy_prompts, self.generation, steering))
 
 
 @dataclass(frozen=True)
@@ -300,7 +297,9 @@ class Trial:
             text for tasks in self._literal.values() for each in tasks.values() for text in each
         ]
         prompts = [Prompt(prompt=text) for text in texts]
-        found = _greedy(studied, prompts, inputs.generation, _LITERAL_TOKENS, steering)
+        found = _greedy(
+            studied, prompts, inputs.generation.but(max_tokens=_LITERAL_TOKENS), steering
+        )
         return replace(side, literal={text: t.answer for text, t in zip(texts, found, strict=True)})
 
     @cached_property
@@ -339,10 +338,9 @@ def _greedy(
     studied: StudiedModel,
     prompts: Sequence[Prompt],
     generation: GenerationSettings,
-    tokens: int,
     steering: Steering,
 ) -> list[Transcript]:
-    asked = (request_for(studied, p, generation.but(max_tokens=tokens)) for p in prompts)
+    asked = (request_for(studied, p, generation) for p in prompts)
     return respond(studied, [replace(request, sampling=Sampling()) for request in asked], steering)
 
 
