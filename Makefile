@@ -22,7 +22,7 @@ demo: .venv/ready
 	@echo "\n2. The demo model has an induced habit, so the conversational rate tests must fail."
 	$(GATE) $(RATES) --model demo --tb=no -rN --emdash-out=$(CAUGHT); test $$? = 1
 	@grep -q '"errors": {}' $(CAUGHT)/run.json
-	@echo "\n3. The same tests, with its circuit muted."
+	@echo "\n3. The same tests, with its circuit applied."
 	$(GATE) $(RATES) --model demo --emdash-circuit=demo
 
 test: lint

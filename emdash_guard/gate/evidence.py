@@ -204,15 +204,15 @@ class _Wording:
 
     @cached_property
     def _words(self) -> list[str]:
-        return _words(self.text)
+        return words_in(self.text)
 
     @cached_property
     def _asked(self) -> list[str]:
-        return _words(" ".join(self._turns))
+        return words_in(" ".join(self._turns))
 
     @cached_property
     def is_echo(self) -> bool:
-        return any(self._words == _words(turn) for turn in self._turns[-1:]) or (
+        return any(self._words == words_in(turn) for turn in self._turns[-1:]) or (
             len(self._turns) > 1 and self._words == self._asked
         )
 
@@ -255,7 +255,7 @@ class _Wording:
         return sum(at in covered for at in own) >= _ALIKE * len(own)
 
 
-def _words(text: str) -> list[str]:
+def words_in(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
 
 

@@ -163,7 +163,7 @@ class Trial:
 
     def release_model(self) -> None:
         """Finish with the unedited model and free its layers, to make room for the edited one."""
-        assert self._before
+        _ = self._before
         self._meter.head.drop_layers()
 
     def divergence(

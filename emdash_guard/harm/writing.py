@@ -14,11 +14,11 @@ from typing import Any, Literal
 import numpy as np
 from wordfreq import zipf_frequency
 
-from emdash_guard.gate.evidence import UNSPACED, Evidence
+from emdash_guard.gate.evidence import Evidence, words_in
 from emdash_guard.gate.result import Rule
 from emdash_guard.gate.schema import SuiteSettings
 from emdash_guard.harm.outcome import Habit, Status, Writing
-from emdash_guard.markers.built_in import BUILT_IN
+from emdash_guard.markers.built_in import BUILT_IN, SUMS
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.language import is_english
 from emdash_guard.markers.marker import Marker
@@ -34,7 +34,6 @@ Decoding = Literal["sampled", "greedy"]
 _CLEAR, _SUSPECT = 0.01, 0.1
 """A large change fails below the first p-value, and is "not shown" below the second."""
 _FEWEST_PROMPTS = 16
-_WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")
 _PLAIN_WORD = re.compile(r"(?<![\w'’-])[a-z]{3,}(?![\w'’-])")
 
 
@@ -74,7 +73,7 @@ def _characters(answers: AnswerSet, _: AnswerSet) -> Counts:
 
 def _new_phrases(answers: AnswerSet, _: AnswerSet) -> Counts:
     """The share of each answer's runs of three words that occur nowhere else."""
-    words = (_WORD.findall(document.text.casefold()) for document in answers.documents)
+    words = (words_in(document.text) for document in answers.documents)
     phrases = [list(zip(each, each[1:], each[2:], strict=False)) for each in words]
     times = Counter(phrase for each in phrases for phrase in each)
     return [(sum(times[p] == 1 for p in each) / len(each) if each else 1, 1) for each in phrases]
@@ -200,8 +199,6 @@ def _brief(value: float) -> str:
 
 # Habits that fell or rose.
 
-_SUMS = ("dash", "any_dash")
-"""These markers only add up others."""
 _LARGE_FACTOR, _LARGE_PER_ANSWER, _LARGE_OF_REMOVED = 1.5, 0.15, 0.5
 """A rise fails if it reaches all three. The last lets a few semicolons replace many dashes."""
 
@@ -210,7 +207,7 @@ def compare_habits(
     decoding: Decoding, before: AnswerSet, after: AnswerSet, removed: Sequence[Marker] = ()
 ) -> list[Habit]:
     """Each built-in marker, and each of those to be `removed`, that either side wrote."""
-    every = {m.name: m for m in (*(m for m in BUILT_IN.values() if m.name not in _SUMS), *removed)}
+    every = {m.name: m for m in (*(m for m in BUILT_IN.values() if m.name not in SUMS), *removed)}
     counts = {
         name: [[document.count(marker) for document in side.documents] for side in (before, after)]
         for name, marker in every.items()

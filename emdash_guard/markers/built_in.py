@@ -131,6 +131,8 @@ BUILT_IN: Mapping[str, Marker] = MappingProxyType(
 )
 RESERVED = frozenset(one.name for one in PUNCTUATION)
 """Users cannot define markers with these names. They may redefine any other built-in marker."""
+SUMS = (_DASH.name, _ANY_DASH.name)
+"""The markers that only add up others."""
 EXPECTED_MARKERS = tuple(one.name for one in PUNCTUATION if set(map(len, one.spellings)) == {1})
 """The markers that are single characters. Token probabilities give their expected rates."""
 ANY_TOKEN = "any_token"

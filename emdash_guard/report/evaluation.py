@@ -18,7 +18,7 @@ from emdash_guard.harm.outcome import (
     Status,
     Writing,
 )
-from emdash_guard.markers.built_in import circuit_marker
+from emdash_guard.markers.built_in import SUMS, circuit_marker
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.marker import Marker
 from emdash_guard.report.blocks import (
@@ -81,7 +81,6 @@ _KINDS = {
     "legal": "legal text",
     "technical": "technical text",
 }
-_SUMS_OF_OTHERS = ("dash", "any_dash")
 _OTHERS_LEFT = 3
 
 
@@ -113,7 +112,7 @@ def _summary(evaluation: Evaluation) -> Summary:
         _as_change(habit)
         for habit in harm.habits
         if habit.decoding == "sampled" and habit.marks_after
-        if habit.marker not in (*aimed_at, *_SUMS_OF_OTHERS)
+        if habit.marker not in (*aimed_at, *SUMS)
     ][:_OTHERS_LEFT]
     shares = {h.marker: _as_change(h) for h in harm.habits if h.decoding == "sampled"}
     plotted = [
@@ -386,9 +385,7 @@ def _moved(check: Writing) -> str:
 def _risen(habits: Sequence[Habit]) -> list[Point]:
     points: dict[str, Point] = {}
     for habit in sorted(habits, key=lambda h: (h.status != "fail", h.decoding != "sampled")):
-        if habit.status == "fail" or (
-            habit.change == "rose" and habit.marker not in _SUMS_OF_OTHERS
-        ):
+        if habit.status == "fail" or (habit.change == "rose" and habit.marker not in SUMS):
             change, failed = _as_change(habit), habit.status == "fail"
             answers = counted(
                 habit.answers, "greedy answer" if habit.decoding == "greedy" else "answer"
