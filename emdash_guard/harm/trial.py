@@ -57,8 +57,8 @@ _EXAMPLES = 4
 _SHIPPED_PROMPTS, _SHIPPED_OF_EACH_KIND, _SHIPPED_PASSAGE_TOKENS = 48, 3, 80
 _PROMPTS_PER_GREEDY, _USUAL_GREEDY = 4, 24
 _LITERAL_TOKENS = 32
-_OWN_ANSWERS = 36
-"""The marks are looked for in this many answers, which is one batch on a CPU."""
+_FIRST_PROMPTS = 16
+"""However short a time limit is, this many prompts are sampled."""
 
 
 @dataclass(frozen=True)
@@ -136,11 +136,11 @@ class Trial:
         inputs, clock = self._inputs, clock or Clock()
         clock.begin(HELD_OUT_TEXT)
         if clock.is_limited:
-            own = replace(inputs, prompts=inputs.prompts[:_OWN_ANSWERS]).sample(self.studied)
+            own = replace(inputs, prompts=inputs.prompts[:_FIRST_PROMPTS]).sample(self.studied)
         else:
             own = self.sampled
         announce("Reading held-out text, also with the weights rounded to 8, 6 and 4 bits")
-        self._meter.add_answers(own.transcripts[:: own.samples][:_OWN_ANSWERS])
+        self._meter.add_answers(own.transcripts[:: own.samples])
         each = 1 if clock.is_limited else len(inputs.passages)
         for batch in clock.within(HELD_OUT_TEXT, in_rounds(inputs.passages, each)):
             self._meter.add(batch, inputs.passage_tokens)
@@ -255,13 +255,12 @@ class Trial:
             sets[of.name] = replace(of, questions=[*so_far, *batch])
             return replace(done, questions=list(sets.values()))
 
-        kinds = [
-            [partial(add_prompts, key, b) for b in in_batches(self.studied, prompts)]
-            for key, prompts in (
-                ("prompts", whole.prompts),
-                ("greedy_prompts", whole.greedy_prompts),
-            )
-        ]
+        first, rest = list(whole.prompts[:_FIRST_PROMPTS]), whole.prompts[_FIRST_PROMPTS:]
+        batches = {
+            "prompts": [first, *in_batches(self.studied, rest)],
+            "greedy_prompts": list(in_batches(self.studied, whole.greedy_prompts)),
+        }
+        kinds = [[partial(add_prompts, key, b) for b in each] for key, each in batches.items()]
         kinds += [
             [partial(add_questions, s, b) for b in in_batches(self.studied, s.questions)]
             for s in whole.questions

@@ -24,6 +24,8 @@ from emdash_guard.records.prompts import Message, Prompt
 
 _ENOUGH_MARKS, _ENOUGH_IN_TIME = 100, 300
 """More marks give a better fit, so a run that was given time for them takes more."""
+_BATCHES_TO_FINISH = 4.5
+"""The least time that fitting and checking a circuit take, in batches of sampling."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ def sample_answers(
     answers, enough = Answers([], []), _ENOUGH_IN_TIME if clock.is_limited else _ENOUGH_MARKS
     clock.begin(SAMPLING)
     clock.begin(SEARCHING)
+    was_short = False
     for sample in range(most_samples):
         mixed = _round(studied, prompts, generation, sample, answers)
         for batch in in_batches(studied, mixed) if clock.is_limited else [mixed]:
@@ -59,9 +62,15 @@ def sample_answers(
             written = respond(studied, [request for _, request in batch])
             for (split, _), transcript in zip(batch, written, strict=True):
                 split.append(transcript)
-            stage = SEARCHING if _shortage(studied, answers) else SAMPLING
-            if clock.has_passed(stage, time.monotonic() - begun):
+            took, is_short = time.monotonic() - begun, bool(_shortage(studied, answers))
+            if was_short and not is_short and clock.needs_fresh_start(_BATCHES_TO_FINISH * took):
+                raise InputError(
+                    "Finding enough marks took most of --minutes, and left too little time to fit "
+                    "and check a circuit. The answers are cached, so run the same command again."
+                )
+            if clock.has_passed(SEARCHING if is_short else SAMPLING, took):
                 return answers
+            was_short = is_short
         fewest, rarest = min((n, name) for name, n in marks_written(studied, answers.train).items())
         hopeless = sample > 0 and fewest * most_samples < FEWEST_MARKS * (sample + 1) / 2
         if fewest >= enough or (hopeless and not clock.is_limited):

@@ -123,7 +123,7 @@ class Stage(NamedTuple):
 
 
 SAMPLING = Stage("sampling", 0.24)
-SEARCHING = Stage("sampling", 0.8)
+SEARCHING = Stage("sampling", 0.95)
 """How long sampling may go on while it has too few marks to fit anything."""
 HELD_OUT_TEXT = Stage("reading held-out text", 0.24)
 ORDINARY_TEXT = Stage("reading ordinary text", 0.22)
@@ -135,7 +135,8 @@ class Clock:
     """Tells each stage when to stop. Without `minutes`, no stage is ever cut short."""
 
     def __init__(self, minutes: float | None = None) -> None:
-        self._end = time.monotonic() + (math.inf if minutes is None else 60 * minutes)
+        self._seconds = math.inf if minutes is None else 60 * minutes
+        self._end = time.monotonic() + self._seconds
         self._deadlines: dict[Stage, float] = {}
         self._stopped: list[Stage] = []
 
@@ -152,6 +153,11 @@ class Clock:
         """Start the stage's time, unless it has begun already."""
         now = time.monotonic()
         self._deadlines.setdefault(stage, now + stage.share * (self._end - now))
+
+    def needs_fresh_start(self, seconds: float) -> bool:
+        """Whether work this long would run over by a fifth now, but would fit in a new run."""
+        is_late = time.monotonic() + seconds > self._end + self._seconds / 5
+        return is_late and seconds <= self._seconds
 
     def has_begun(self, stage: Stage) -> bool:
         return stage in self._deadlines

@@ -372,7 +372,9 @@ def _writing(checks: Sequence[Writing]) -> Iterator[Point]:
             names = listed(list(dict.fromkeys(check.name for check in new)))
             found = "no large change was shown in" if status == "pass" else "too little evidence on"
             text = f"{found} {names}."
-            text += f" {_moved(first['length'])}." if "length" in first else ""
+            # There may have been no time for any greedy answer.
+            lengths = [c for c in (*new, *checks) if c.name == "length" and c.before]
+            text += f" {_moved(lengths[0])}." if "length" in first and lengths else ""
         if new:
             yield _checked("Writing", status, text)
 

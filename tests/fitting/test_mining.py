@@ -269,7 +269,7 @@ def test_a_killed_run_goes_on_from_its_responses_and_its_steps(habit_model, opti
 def test_with_no_time_it_returns_its_first_circuit_and_says_so(habit_model, options, tmp_path):
     studied = load_studied_model(find_checkpoint(str(habit_model.folder)), cache=tmp_path)
     circuit, mined = mine(studied, replace(options, target=1), Clock(0))
-    assert mined.evaluation.responses == 36
+    assert mined.evaluation.responses == 16
     assert {"sampling", "reading ordinary text"} < set(mined.cut_short)
     assert held_out_dashes(circuit)[1] < mined.evaluation.unsteered.markers[0].marks
 
@@ -334,6 +334,9 @@ def test_short_of_marks_it_samples_on_while_there_is_time(studied, options, monk
     require_marks(studied, sample_answers(studied, prompts, SHORT, 8, clock := Clock(2)), clock)
     # Its usual share of the two minutes ended at 29 seconds.
     assert 50 < now[0] <= 70
+    now[0] = -50
+    with pytest.raises(InputError, match="run the same command again"):
+        sample_answers(studied, prompts, SHORT, 8, Clock(2))
 
 
 def test_a_stage_that_overruns_takes_its_time_from_all_the_later_ones(monkeypatch):
