@@ -61,7 +61,7 @@ class RowWriter:
                 0 if is_answer(answer, marker) and not is_blind else None
             )
 
-        reply = {
+        reply: dict[str, object] = {
             "status": status,
             "note": note or (f"it is in {language}" if is_foreign else ""),
             "field": response.place.field if response.place else response.read_from,

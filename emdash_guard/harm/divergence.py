@@ -182,7 +182,7 @@ class DamageMeter:
         kinds = np.array([kind for group in self._groups for kind in group.kinds])
         rows, by_position = np.repeat(range(len(sizes)), sizes), torch.cat([*figures], 1).numpy()
         losses, divergences, agreed = (np.bincount(rows, x, len(sizes)) for x in by_position)
-        floors = np.zeros(len(sizes))
+        floors: np.ndarray = np.zeros(len(sizes))
         if faint:
             floors = np.bincount(rows, torch.cat([*faint], 1)[1].numpy(), len(sizes))
 

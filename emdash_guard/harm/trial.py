@@ -246,8 +246,11 @@ class Trial:
         """Steps that each add one batch to the inputs, so that every check gets some time."""
         whole = self._inputs
 
-        def add_prompts(key: str, batch: list[Prompt], done: TrialInputs) -> TrialInputs:
-            return replace(done, **{key: [*getattr(done, key), *batch]})
+        def add_prompts(batch: list[Prompt], done: TrialInputs) -> TrialInputs:
+            return replace(done, prompts=[*done.prompts, *batch])
+
+        def add_greedy(batch: list[Prompt], done: TrialInputs) -> TrialInputs:
+            return replace(done, greedy_prompts=[*done.greedy_prompts, *batch])
 
         def add_questions(of: QuestionSet, batch: list[Prompt], done: TrialInputs) -> TrialInputs:
             sets = {each.name: each for each in done.questions}
@@ -256,11 +259,10 @@ class Trial:
             return replace(done, questions=list(sets.values()))
 
         first, rest = list(whole.prompts[:_FIRST_PROMPTS]), whole.prompts[_FIRST_PROMPTS:]
-        batches = {
-            "prompts": [first, *in_batches(self.studied, rest)],
-            "greedy_prompts": list(in_batches(self.studied, whole.greedy_prompts)),
-        }
-        kinds = [[partial(add_prompts, key, b) for b in each] for key, each in batches.items()]
+        kinds = [
+            [partial(add_prompts, b) for b in (first, *in_batches(self.studied, rest))],
+            [partial(add_greedy, b) for b in in_batches(self.studied, whole.greedy_prompts)],
+        ]
         kinds += [
             [partial(add_questions, s, b) for b in in_batches(self.studied, s.questions)]
             for s in whole.questions

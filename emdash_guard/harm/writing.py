@@ -224,7 +224,8 @@ def compare_habits(
     habits = []
     for name, (old, new) in counts.items():
         # Shorter answers have fewer marks of every kind, so the rate must move as the count does.
-        expected, change = sum(old) * new_size / max(old_size, 1), None
+        expected = sum(old) * new_size / max(old_size, 1)
+        change: Literal["fell", "rose"] | None = None
         if p_values[name] < ERROR_RATE and sum(new) < min(sum(old), expected / _LARGE_FACTOR):
             change = "fell"
         elif p_values[name] < ERROR_RATE and sum(new) > max(sum(old), expected):

@@ -167,7 +167,7 @@ def test_several_markers_share_a_circuit_that_carries_their_definitions(habit_mo
     assert (circuit.marker, circuit.other_markers) == ("ending", ("words",))
     assert circuit.contrast == "any_token"
     assert all(name in said.casefold() for name in ("ending", "oak"))
-    shown = run("evaluate", *habit_model.options, "--circuit", out, "--no-controls", "--json")
+    shown = run("evaluate", *habit_model.options, "--circuit", out, "--budget=50%", "--json")
     before, after = (json.loads(shown.stdout)[side]["markers"] for side in ("unsteered", "circuit"))
     assert [each["marker"] for each in after] == ["ending", "words"]
     assert sum(each["expected"] for each in after) < sum(each["expected"] for each in before)

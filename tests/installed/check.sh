@@ -32,7 +32,8 @@ use_in from-wheel
 # What depends on transformers' insides, on that oldest release.
 cp -r "$checkout"/{tests,docs,fixtures,pyproject.toml} .
 mkdir benchmarks && cp -r "$checkout"/benchmarks/recorded benchmarks
-pytest -q -p no:cacheprovider tests/model tests/steering tests/fitting tests/studies/test_{induce,patch}.py
+pytest -q -p no:cacheprovider tests/model tests/steering tests/fitting tests/harm/test_{divergence,evaluate}.py \
+    tests/studies/test_{induce,patch}.py
 
 pip uninstall --quiet --yes emdash-guard
 # A repository of its own, so that uncommitted work is what gets installed.
