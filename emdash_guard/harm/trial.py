@@ -53,7 +53,7 @@ from emdash_guard.steering.steering import UNSTEERED, Steering
 
 _EXAMPLES = 4
 # How much of the shipped prompts and text is used by default. This keeps a small model's run to
-# three minutes on a CPU.
+# a few minutes on a CPU.
 _SHIPPED_PROMPTS, _SHIPPED_OF_EACH_KIND, _SHIPPED_PASSAGE_TOKENS = 48, 3, 80
 _PROMPTS_PER_GREEDY, _USUAL_GREEDY = 4, 24
 _LITERAL_TOKENS = 32
