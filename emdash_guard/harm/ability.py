@@ -14,7 +14,6 @@ from emdash_guard.gate.answers import chance_of_guessing, is_right
 from emdash_guard.harm.outcome import Ability, BeforeAfter, Status
 from emdash_guard.measuring.corpus import in_turn
 from emdash_guard.measuring.options import GenerationSettings
-from emdash_guard.model.request import Sampling
 from emdash_guard.records.prompts import Expected, Message, Prompt, parse_expected, read_prompts
 from emdash_guard.shipped import FIXTURES
 from emdash_guard.stats.flips import Flips
@@ -114,12 +113,11 @@ def answer(
     steering: Steering = UNSTEERED,
 ) -> list[Graded]:
     """The model's greedy answer to each question."""
-    from emdash_guard.measuring.transcripts import request_for, respond
+    from emdash_guard.measuring.transcripts import generate_greedily
 
     generation = generation.but(max_tokens=questions.max_tokens)
     asked = questions.questions
-    requests = [replace(request_for(studied, q, generation), sampling=Sampling()) for q in asked]
-    replies = respond(studied, requests, steering)
+    replies = generate_greedily(studied, asked, generation, steering)
     return [grade(q, r.answer, r.truncated) for q, r in zip(asked, replies, strict=True)]
 
 

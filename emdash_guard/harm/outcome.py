@@ -85,10 +85,6 @@ class Damage(Stored):
     def worst_by_kl(self) -> KindDamage:
         return max(self.every_kind, key=lambda kind: kind.whole_kl)
 
-    @property
-    def worst_by_perplexity(self) -> KindDamage:
-        return max(self.kinds, key=lambda kind: kind.perplexity.value)
-
 
 class Rounded(Stored):
     """The damage of rounding the unedited model's weights, as quantisation does."""

@@ -41,12 +41,10 @@ from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.measuring.transcripts import (
     Transcript,
     generate,
+    generate_greedily,
     in_batches,
-    request_for,
-    respond,
 )
 from emdash_guard.model.progress import announce
-from emdash_guard.model.request import Sampling
 from emdash_guard.records.prompts import Prompt
 from emdash_guard.stats.means import pooled_mean
 from emdash_guard.steering.steering import UNSTEERED, Steering
@@ -106,7 +104,7 @@ class TrialInputs:
         return AnswerSet(found, self.samples)
 
     def greedy(self, studied: StudiedModel, steering: Steering) -> AnswerSet:
-        return AnswerSet(_greedy(studied, self.greedy_prompts, self.generation, steering))
+        return AnswerSet(generate_greedily(studied, self.greedy_prompts, self.generation, steering))
 
 
 @dataclass(frozen=True)
@@ -298,7 +296,7 @@ class Trial:
             text for tasks in self._literal.values() for each in tasks.values() for text in each
         ]
         prompts = [Prompt(prompt=text) for text in texts]
-        found = _greedy(
+        found = generate_greedily(
             studied, prompts, inputs.generation.but(max_tokens=_LITERAL_TOKENS), steering
         )
         return replace(side, literal={text: t.answer for text, t in zip(texts, found, strict=True)})
@@ -333,16 +331,6 @@ class Trial:
             damage=damage,
             set_aside=dict(Counter[str](filter(None, answers.rules)).most_common()),
         )
-
-
-def _greedy(
-    studied: StudiedModel,
-    prompts: Sequence[Prompt],
-    generation: GenerationSettings,
-    steering: Steering,
-) -> list[Transcript]:
-    asked = (request_for(studied, p, generation) for p in prompts)
-    return respond(studied, [replace(request, sampling=Sampling()) for request in asked], steering)
 
 
 def _examples(before: Sequence[Transcript], after: Sequence[Transcript]) -> list[BeforeAfter]:

@@ -8,7 +8,7 @@ import codecs
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -23,7 +23,7 @@ from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.model import progress
 from emdash_guard.model.decoding import distribution
 from emdash_guard.model.phases import Phase
-from emdash_guard.model.request import DEFAULT_SAMPLING, Request, Response
+from emdash_guard.model.request import DEFAULT_SAMPLING, Request, Response, Sampling
 from emdash_guard.records.prompts import Message, Prompt
 from emdash_guard.steering.decoding import DRAWN, token_probabilities, tracking_name
 from emdash_guard.steering.steering import UNSTEERED, Steering
@@ -106,6 +106,16 @@ def generate(
     """All samples of the first prompt, then of the second, and so on. Each has a fixed seed."""
     requests = [request_for(studied, p, generation, sample) for p in prompts for sample in samples]
     return respond(studied, requests, steering)
+
+
+def generate_greedily(
+    studied: StudiedModel,
+    prompts: Sequence[Prompt],
+    generation: GenerationSettings,
+    steering: Steering,
+) -> list[Transcript]:
+    asked = (request_for(studied, p, generation) for p in prompts)
+    return respond(studied, [replace(request, sampling=Sampling()) for request in asked], steering)
 
 
 def in_batches(studied: StudiedModel, items: Sequence[T]) -> Iterator[list[T]]:
