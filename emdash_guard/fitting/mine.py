@@ -16,7 +16,7 @@ from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.fitting.habit import HabitReplay
 from emdash_guard.fitting.neurons import Fit, Step, best_step, has_levelled_off, is_finished, scaled
 from emdash_guard.harm.divergence import Budget
-from emdash_guard.harm.outcome import Ability, Harm, Mined, Writing
+from emdash_guard.harm.outcome import Ability, Fitted, Harm, Writing
 from emdash_guard.harm.trial import Trial, TrialInputs
 from emdash_guard.measuring.answers import (
     Answers,
@@ -74,7 +74,7 @@ class Miner:
 
     def mine(
         self, studied: StudiedModel, model_name: str, dial: MarkChoice
-    ) -> tuple[Circuit, Mined]:
+    ) -> tuple[Circuit, Fitted]:
         """Find one circuit for all of the markers. Its dial reads the one that `dial` names."""
         options, layers = self._options, studied.layout.shape.layers
         announce("Sampling responses")
@@ -96,7 +96,7 @@ class Miner:
 
     def _harmless(
         self, trial: Trial, dial: MarkChoice, model_name: str, answers: Answers, found: _Found
-    ) -> tuple[Circuit, Mined]:
+    ) -> tuple[Circuit, Fitted]:
         """The circuit that was found, made milder until it no longer fails the harm verdict.
 
         A check that has failed once must then pass. Otherwise the tries would end as soon as the
@@ -118,7 +118,7 @@ class Miner:
                 factor, reasons = _STEP_BACK, _objections(evaluation.harm, failed)
                 if not reasons:
                     stopped = "a stronger circuit harmed the model" if rejected else found.stopped
-                    return circuit, Mined(
+                    return circuit, Fitted(
                         evaluation=evaluation,
                         stopped=stopped,
                         cut_short=self._clock.cut_short,
@@ -247,7 +247,7 @@ class Miner:
         return with_dial(dial, circuit, *habits)
 
     def _evidence(
-        self, dial: MarkChoice, answers: Answers, found: _Found, mined: Mined
+        self, dial: MarkChoice, answers: Answers, found: _Found, mined: Fitted
     ) -> dict[str, Any]:
         """How the circuit was mined and what it does, for the `evidence` of its file."""
         options, sides = self._options, self._decisions(dial, answers)

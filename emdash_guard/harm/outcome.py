@@ -266,7 +266,7 @@ class NeuronEffect(Stored):
 
 
 class Evaluation(Stored):
-    """What `evaluate` found, or what `mine` found on the prompts and text that it held out."""
+    """What `evaluate` found, or what fitting found on the prompts and text that it held out."""
 
     format: int = 2
     """Format 1 also repeated the first marker's figures at the top of each outcome."""
@@ -298,16 +298,22 @@ class Evaluation(Stored):
     """Spearman's rank correlation of the neurons' scores with their effects."""
 
 
-class Mined(Stored):
-    """How `mine` ended."""
+class Fitted(Stored):
+    """How `mine` or `fix` ended."""
 
     evaluation: Evaluation
     stopped: str
-    """Why mining stopped, as the end of a sentence that begins "Mining stopped because"."""
+    """Why fitting stopped, as the end of a sentence that begins "Fitting stopped because"."""
     cut_short: list[str]
     """The stages that did less than usual, to keep to the time limit."""
     rejected: list[str]
-    """A sentence for each stronger circuit that failed the harm verdict, with the reason."""
+    """A sentence for each stronger edit that failed the harm verdict, with the reason."""
+    rounds: int = 1
+    """How many times the model was sampled and the edit was fitted."""
+    left: dict[str, str] = Field(default_factory=dict)
+    """For each marker that was not removed as far as the target, whole sentences that say why."""
+    replacements: list[str] = Field(default_factory=list)
+    """The words and openings that began to take a habit's place, and were then held down too."""
 
     def held_out(self) -> dict[str, Any]:
         """The figures that the circuit file keeps under `evidence`."""

@@ -1,4 +1,4 @@
-"""The reports of `evaluate` and `mine`: what an edit removes, beside what it costs."""
+"""The reports of `evaluate`, `mine` and `fix`: what an edit removes, beside what it costs."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,9 +12,9 @@ from emdash_guard.harm.outcome import (
     BeforeAfter,
     Damage,
     Evaluation,
+    Fitted,
     Habit,
     Harm,
-    Mined,
     Status,
     Writing,
 )
@@ -39,6 +39,7 @@ from emdash_guard.report.blocks import (
     Text,
     Tone,
     counted,
+    first_few,
     spread,
 )
 from emdash_guard.report.controls import control_sections
@@ -94,14 +95,30 @@ def evaluation_page(evaluation: Evaluation, next_command: Command | None = None)
     return _summary(evaluation).page(_title(evaluation), rest, _facts(evaluation))
 
 
-def mined_page(circuit: Circuit, mined: Mined, next_command: Command | None = None) -> Page:
-    """The report of `mine`. It has no plot, which would give each habit a second figure."""
-    evaluation = mined.evaluation
-    rest = [
-        Section("How mining ended", list(_mining(circuit, mined))),
-        Section("What to do next", list(filter(None, [next_command]))),
-    ]
-    summary = replace(_summary(evaluation), plotted=[])
+def mined_page(
+    circuit: Circuit, mined: Fitted, next_command: Command | None = None, fix: str | None = None
+) -> Page:
+    """The report of `mine`. `fix` is the command that fits an adapter for the same habits."""
+    following: list[Block] = list(filter(None, [next_command]))
+    if mined.left:
+        purpose = "Neurons did not remove everything. An adapter usually removes more"
+        following.append(Command(purpose, fix or "emdash-guard fix --help"))
+    return _fitted_page(
+        mined, Section("How mining ended", list(_mining(circuit, mined))), following
+    )
+
+
+def adapter_page(fitted: Fitted, notes: Sequence[Text], next_commands: Sequence[Block]) -> Page:
+    """The report of `fix`. `notes` say how the habits were chosen and what was written."""
+    ended = [Text(f"Fitting stopped because {fitted.stopped}."), *_fitting(fitted), *notes]
+    return _fitted_page(fitted, Section("How it was made", ended), next_commands)
+
+
+def _fitted_page(fitted: Fitted, ended: Section, next_commands: Sequence[Block]) -> Page:
+    """It has no plot, which would give each habit a second figure."""
+    evaluation = fitted.evaluation
+    summary = replace(_summary(evaluation), plotted=[], unfixed=fitted.left)
+    rest = [ended, Section("What to do next", next_commands)]
     return summary.page(_title(evaluation), rest, _facts(evaluation))
 
 
@@ -541,19 +558,29 @@ def _in_their_place(evaluation: Evaluation) -> Iterator[Text]:
             yield Text(f"The usual substitutes for {name}: {'; '.join(moved)}.")
 
 
-# What only `mine` reports.
+# What only `mine` and `fix` report.
 
 
-def _mining(circuit: Circuit, mined: Mined) -> Iterator[Block]:
+def _mining(circuit: Circuit, mined: Fitted) -> Iterator[Block]:
     counts = {"mutes": len(circuit.edit.clamps), "scales": len(circuit.edit.scales)}
     changes = listed([f"{verb} {count}" for verb, count in counts.items() if count])
     yield Text(f"Mining stopped because {mined.stopped}. The circuit {changes} of the neurons.")
-    if mined.cut_short:
-        yield Text(f"To keep to --minutes, it cut these short: {', '.join(mined.cut_short)}.")
-    if mined.rejected:
-        yield Text("It stepped back from stronger circuits that failed the same checks:")
-        yield Points([Point("", sentence) for sentence in mined.rejected])
+    yield from _fitting(mined)
     yield Text(_dial_line(circuit))
+
+
+def _fitting(fitted: Fitted) -> Iterator[Block]:
+    if fitted.rounds > 1:
+        yield Text(f"It took {fitted.rounds} rounds of sampling the model and fitting again.")
+    if fitted.replacements:
+        words = first_few([f'"{text.strip()}"' for text in fitted.replacements])
+        yield Text(f"These began to take a habit's place, so they were held down too: {words}.")
+    if fitted.cut_short:
+        yield Text(f"To keep to --minutes, it cut these short: {', '.join(fitted.cut_short)}.")
+    if fitted.rejected:
+        edits = f"{fitted.evaluation.edit}s"
+        yield Text(f"It stepped back from stronger {edits} that failed the same checks:")
+        yield Points([Point("", sentence) for sentence in fitted.rejected])
 
 
 def _dial_line(circuit: Circuit) -> str:

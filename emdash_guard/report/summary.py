@@ -1,10 +1,10 @@
 """The before-and-after summary of an edit, for a reader who is no specialist.
 
-`evaluate`, `mine` and a gate run with a baseline all open with it.
+`evaluate`, `mine`, `fix` and a gate run with a baseline all open with it.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from emdash_guard.gate.changes import Change
@@ -81,17 +81,24 @@ class Summary:
     examples: Sequence[Block]
     examples_note: str
     """How the examples were chosen, or why there are none."""
+    unfixed: Mapping[str, str] | None = None
+    """For an edit that was just made, why each habit that it fell short on is left, by marker.
+
+    The user named those habits, so the page then gives the figures of every one.
+    """
 
     def page(self, title: str, rest: Iterable[Section], facts: dict[str, str]) -> Page:
         """`rest` are the sections that follow the summary."""
         gist = ", ".join(filter(None, [_gain(self.changes), self.price]))
         sides = Points([Point("Before", self.before), Point("After", self.after)])
-        left = at_most(self.left) or [
+        shorten = at_most if self.unfixed is None else list
+        left = shorten(self.left) or [
             Point("", "No habit that was counted is left in these answers.")
         ]
         sections = [
             *self.reasons,
-            Section("What improved", list(_improved(self.changes))),
+            Section("What improved", list(_improved(self.changes, shorten))),
+            Section("Where it fell short", list(self._fell_short())),
             Section("What it cost", self.cost),
             Section("What is left", [Points(left), *_plots(self.plotted)]),
             Section("Answers side by side", list(self._examples())),
@@ -104,6 +111,11 @@ class Summary:
         if explained := " ".join([*terms, *self.terms]):
             lead.append(Text(explained, "muted"))
         return Page(title, sections, self.verdict, facts, lead)
+
+    def _fell_short(self) -> Iterator[Block]:
+        labels = {change.marker: label_of(change) for change in self.changes}
+        if reasons := self.unfixed:
+            yield Points([Point(labels.get(m, m), why, "unsure") for m, why in reasons.items()])
 
     def _examples(self) -> Iterator[Block]:
         if self.examples or self.examples_note:
@@ -223,7 +235,9 @@ def _counted_as(change: Change) -> str:
     return "A" + _answers_with(change)[1:] if change.unit == "share" else label_of(change)
 
 
-def _improved(changes: Sequence[Change]) -> Iterator[Block]:
+def _improved(
+    changes: Sequence[Change], shorten: Callable[[Sequence[Point]], list[Point]]
+) -> Iterator[Block]:
     points = []
     for change in (fallen := _fallen(changes)):
         assert change.fall
@@ -237,7 +251,7 @@ def _improved(changes: Sequence[Change]) -> Iterator[Block]:
             (before, after), is_even = change.marks, len(set(change.answers)) == 1
             counts = f"{before:,} before and {after:,} after" if is_even else _counts(change)
             points.append(Point(_counted_as(change), f"{counts}: too few to be sure.", "unsure"))
-    yield Points(at_most(points) or [Point("", "No habit clearly fell.")])
+    yield Points(shorten(points) or [Point("", "No habit clearly fell.")])
     if fallen:
         by_rate = any(change.unit != "share" for change in fallen)
         yield Text("A fall is measured on equal amounts of text. " * by_rate + _RANGES, "muted")

@@ -266,7 +266,7 @@ def test_the_tables_for_specialists_are_folded_or_last():
 
 
 def test_mining_gives_each_habit_one_figure_and_says_how_it_ended():
-    mined = data.Mined(
+    mined = data.Fitted(
         evaluation=evaluation(),
         stopped="it met its target",
         cut_short=[],
@@ -275,6 +275,12 @@ def test_mining_gives_each_habit_one_figure_and_says_how_it_ended():
     page = mined_page(load_circuit("demo"), mined, Command("To gate it", "pytest"))
     assert_in_order(page, "120 before and 3 after", "because it met its target", "Nine failed.")
     assert not any(figure in text for text in forms(page) for figure in ("55", "33.3", "60%"))
+    assert "emdash-guard fix" not in in_terminal(page)
+
+    more = {"rounds": 3, "left": {"em_dash": "The budget ran out."}, "replacements": [" Indeed"]}
+    page = mined_page(load_circuit("demo"), mined.model_copy(update=more))
+    shown = "Em dashes", "The budget ran out.", "3 rounds", "Indeed", "emdash-guard fix"
+    assert_in_order(page, "Where it fell short", *shown)
 
 
 def test_a_models_text_cannot_mention_link_or_break_out_in_markdown():
