@@ -30,7 +30,7 @@ def evaluate(
         typer.Option(
             metavar="MODEL",
             help="The unedited model, if --model is a quantised or retrained copy of it. An "
-            "adapter is compared with its own base by default.",
+            "adapter is compared with its base by default, and a fix with the model that it fixed.",
         ),
     ] = None,
     marker: Annotated[
@@ -38,7 +38,8 @@ def evaluate(
         typer.Option(
             metavar="NAME",
             help="A habit that the edit is meant to remove. Repeat the option for more. By "
-            "default, they are the circuit's, or else the built-in ones that clearly fell.",
+            "default, they are the circuit's or the fix's, or else the built-in ones that clearly "
+            "fell.",
         ),
     ] = None,
     words: Annotated[
@@ -95,6 +96,7 @@ def evaluate(
 ) -> None:
     """Check whether a circuit, an adapter or a changed copy harmed a model. Exits 1 if it did."""
     from emdash_guard.config.markers import choose_markers
+    from emdash_guard.measuring.fix_record import read_fix
     from emdash_guard.model.checkpoint import find_checkpoint
     from emdash_guard.steering.circuit import load_circuit
 
@@ -102,15 +104,6 @@ def evaluate(
         raise InputError("--controls is for a --circuit on its own model, without --against.")
     allowed = shared.share_of("--budget", budget) if budget is not None else None
     loaded = load_circuit(circuit) if circuit is not None else None
-    own = {each.name: each for each in loaded.find_markers()} if loaded else {}
-    named = choose_markers(marker or [], words or [], markers or [], own)
-    habits = list((own | {each.name: each for each in named}).values())
-    generation = (GenerationSettings.of(loaded) if loaded else BRIEF).but(
-        max_tokens=max_tokens,
-        system=system,
-        reasoning_effort=reasoning_effort,
-        reasoning_tokens=reasoning_tokens,
-    )
     shared.use_huge_pages()
     with shared.narrating():
         edited = find_checkpoint(model, trust_remote_code=trust_remote_code)
@@ -119,6 +112,20 @@ def evaluate(
                 f"{model} is not an adapter, so say what to compare it with: give a --circuit to "
                 "apply to it, or the model that it was made from with --against."
             )
+        fixed = None if loaded else read_fix(edited.adapter)
+        made_for = loaded or fixed
+        own = {each.name: each for each in made_for.find_markers()} if made_for else {}
+        named = choose_markers(marker or [], words or [], markers or [], own)
+        habits = list((own | {each.name: each for each in named}).values())
+        usual = GenerationSettings.of(loaded) if loaded else fixed.generation if fixed else BRIEF
+        generation = usual.but(
+            max_tokens=max_tokens,
+            system=system,
+            reasoning_effort=reasoning_effort,
+            reasoning_tokens=reasoning_tokens,
+        )
+        if fixed and fixed.is_on_adapter and not against:
+            against = _fitted_on(fixed.model, model, trust_remote_code)
         from emdash_guard.harm.evaluate import EvaluationOptions, Evaluator
         from emdash_guard.harm.tasks import Tasks
         from emdash_guard.report.evaluation import evaluation_page
@@ -154,6 +161,20 @@ def evaluate(
     )
     if evaluation.harm.verdict == "fail":
         raise typer.Exit(1)
+
+
+def _fitted_on(earlier: str, model: str, trust_remote_code: bool) -> str:
+    """Against the bare base, the earlier adapter's own changes would count as the fix's harm."""
+    from emdash_guard.model.checkpoint import find_checkpoint
+
+    try:
+        find_checkpoint(earlier, trust_remote_code=trust_remote_code)
+    except InputError as error:
+        raise InputError(
+            f"{model} is a fix of the adapter {earlier}, which cannot be found. Name the model to "
+            "compare it with in --against."
+        ) from error
+    return earlier
 
 
 def _next_command(evaluation: "Evaluation", other_weights: bool) -> Command | None:
