@@ -10,9 +10,10 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from emdash_guard import __version__
 from emdash_guard.cli.analysis import audit, compare, score
-from emdash_guard.cli.circuits import export, mine
+from emdash_guard.cli.circuits import mine
 from emdash_guard.cli.discover import discover
 from emdash_guard.cli.evaluate import evaluate
+from emdash_guard.cli.export import export
 from emdash_guard.cli.gate import check, init, report, schema
 from emdash_guard.cli.inspect import inspect
 from emdash_guard.cli.serve import serve, verify

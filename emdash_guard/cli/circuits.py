@@ -1,8 +1,8 @@
-"""`mine` and `export`: finding a circuit, and shipping it."""
+"""`mine`: finding a circuit."""
 
 import shlex
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,13 +19,11 @@ from emdash_guard.measuring.options import (
     Source,
     suits_pairs,
 )
-from emdash_guard.report.blocks import Command, printable
+from emdash_guard.report.blocks import Command
 
 if TYPE_CHECKING:
     from emdash_guard.fitting.from_run import FailedRun
     from emdash_guard.markers.marker import Marker
-
-_MOST_NAMED = 8
 
 
 def mine(
@@ -244,47 +242,3 @@ def _require_writable(out: Path, force: bool) -> None:
         tempfile.TemporaryFile(dir=out.parent).close()
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from error
-
-
-def export(
-    model: shared.Model,
-    circuit: shared.CircuitFile,
-    out: Annotated[Path, typer.Option(help="A new folder for the checkpoint.")],
-    other_weights: shared.OtherWeights = False,
-    dtype: Annotated[
-        str,
-        typer.Option(
-            help="The dtype in which to merge an adapter: auto (as stored), float32 or bfloat16."
-        ),
-    ] = "auto",
-    trust_remote_code: shared.TrustRemoteCode = False,
-) -> None:
-    """Write an ordinary checkpoint with a circuit in its weights, which any runtime can serve."""
-    from emdash_guard.steering.circuit import load_circuit
-
-    loaded = load_circuit(circuit)
-    with shared.narrating() as say:
-        say(f"Exporting {model}")
-        # A mistake in the circuit file is reported before torch takes seconds to import.
-        from emdash_guard.steering import export as exporting
-
-        exporting.export(
-            model,
-            loaded,
-            out,
-            other_weights=other_weights,
-            dtype=dtype,
-            trust_remote_code=trust_remote_code,
-        )
-    changes = [
-        f"{_named(neurons)} {how}"
-        for how, neurons in (("clamped", loaded.edit.clamps), ("scaled", loaded.edit.scales))
-        if neurons
-    ]
-    print(printable(f"Wrote {out}, with {' and '.join(changes)}."))
-
-
-def _named(neurons: Collection[object]) -> str:
-    return (
-        ", ".join(map(str, neurons)) if len(neurons) <= _MOST_NAMED else f"{len(neurons)} neurons"
-    )
