@@ -133,6 +133,8 @@ def _identity(model: dict[str, Any], steering: Steering) -> str:
         # A cached run never checks that the circuit fits, so what that check reads is included.
         fit = circuit.model_dump(include={"model", "shape", "fingerprint"}, exclude_none=True)
         steered["circuit"] = [circuit.digest(), steering.strength, fit, steering.other_weights]
+    if steering.lora:
+        steered["lora"] = [steering.lora.digest(), steering.strength]
     if steering.guards:
         steered["guard"] = [steering.guard, RULES, steering.words_digest]
     return digest([GENERATION_VERSION, model, steered])
@@ -150,7 +152,7 @@ class TransformersBackend(CheckpointBackend):
     def __init__(self, settings: BackendSettings) -> None:
         super().__init__(settings)
         self._decoder: SteeredDecoder | None = None
-        self._unpack = bool(self.circuit) or settings.needs_readings
+        self._unpack = bool(settings.steering.edit) or settings.needs_readings
 
     def describe(self) -> dict[str, Any]:
         # Running out of memory lowers the batch size.

@@ -58,7 +58,7 @@ def endpoint_scopes(url: str, settings: BackendSettings, arguments: Mapping[str,
 
 def local_scopes(model: Mapping[str, Any], steering: Steering) -> list[str]:
     """`model` is what `CheckpointBackend.model_key` gives."""
-    if steering.guards:
+    if steering.guards or steering.lora:
         return []
     versions = {"emdash-guard": _VERSION, **model["versions"]}
     how = [model["device"], model["dtype"], model["trust_remote_code"], versions]
@@ -73,7 +73,7 @@ def local_scopes(model: Mapping[str, Any], steering: Steering) -> list[str]:
 
 def mining_scopes(model: Mapping[str, Any], steering: Steering) -> list[str]:
     """Mining kept its responses apart from those of the gate."""
-    if steering.guards:
+    if steering.guards or steering.lora:
         return []
     # It always unpacked quantised weights, but its scope could say that they were packed.
     models = [model, {**model, "weights": "packed"}] if model["weights"] else [model]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from emdash_guard.errors import SteeringError
 from emdash_guard.model.digests import digest
 from emdash_guard.model.shape import Neuron
+from emdash_guard.steering.lora import Lora
 
 if TYPE_CHECKING:
     from emdash_guard.model.layout import Layout
@@ -16,22 +17,25 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Edit:
-    """Holds some MLP neurons at a value, and multiplies others. An empty edit changes nothing.
+    """Holds some MLP neurons at a value, multiplies others, and adds a low-rank adapter.
 
-    For example, `Edit({a: 0}, {b: 2})` mutes neuron `a` and doubles neuron `b`.
+    For example, `Edit({a: 0}, {b: 2})` mutes neuron `a` and doubles neuron `b`. An empty edit
+    changes nothing.
     """
 
     clamps: dict[Neuron, float] = field(default_factory=dict)
     """The value at which each of these neurons is held."""
     scales: dict[Neuron, float] = field(default_factory=dict)
     """The factor by which each of these neurons is multiplied."""
+    lora: Lora | None = None
+    """An adapter. The neurons are changed in the model that has it."""
 
     def __post_init__(self) -> None:
         if both := self.clamps.keys() & self.scales.keys():
             raise SteeringError(f"Neuron {both.pop()} cannot be both clamped and scaled.")
 
     def __bool__(self) -> bool:
-        return bool(self.clamps or self.scales)
+        return bool(self.clamps or self.scales or self.lora)
 
     @property
     def neurons(self) -> list[Neuron]:
@@ -45,7 +49,8 @@ class Edit:
 
     def digest(self) -> str:
         """Equal for edits that change a model in the same way, however they are written."""
-        return digest({str(neuron): self.scale_and_offset(neuron) for neuron in self.neurons})
+        neurons = {str(neuron): self.scale_and_offset(neuron) for neuron in self.neurons}
+        return digest([neurons, self.lora.digest()] if self.lora else neurons)
 
     @contextmanager
     def applied(self, layout: "Layout", strength: float = 1.0) -> Iterator[None]:
@@ -55,13 +60,19 @@ class Edit:
         weight applies, so the change acts only on the tokens that are routed to that expert.
         Raises if a forward pass bypasses the edit, or if the model never runs inside the block.
         """
-        import torch
-
         if not 0 <= strength <= 1:
             raise SteeringError(f"The strength must be from 0 to 1, not {strength}.")
-        if not self:
+        with ExitStack() as hooks:
+            if self.lora:
+                hooks.enter_context(self.lora.applied(layout.model, strength))
+            if self.neurons:
+                hooks.enter_context(self._neurons_changed(layout, strength))
             yield
-            return
+
+    @contextmanager
+    def _neurons_changed(self, layout: "Layout", strength: float) -> Iterator[None]:
+        import torch
+
         groups = layout.by_mlp(self.neurons)
         silent, has_run = set(groups), False
 

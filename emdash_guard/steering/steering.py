@@ -1,7 +1,7 @@
 """How a model is steered, and reading the options with which users ask for it."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from emdash_guard.model.digests import digest
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron, load_circuit
 from emdash_guard.steering.edit import Edit
 from emdash_guard.steering.guard.modes import parse_guard
+from emdash_guard.steering.lora import Lora
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Steering:
     """Lists of words and phrases that the guard keeps out."""
     dial: str | None = None
     """The dial readings that a vLLM engine offers, or a request asks for: `on` or `full`."""
+    lora: Lora | None = None
+    """An adapter in memory. Only transformers can apply it, and `strength` scales it too."""
 
     @classmethod
     def parse(
@@ -64,13 +67,13 @@ class Steering:
             *(CircuitNeuron(**asdict(n), clamp=clamp) for n, clamp in edit.clamps.items()),
             *(CircuitNeuron(**asdict(n), scale=scale) for n, scale in edit.scales.items()),
         )
-        return cls(
-            Circuit(model="the loaded model", neurons=entries) if edit else None, guard=guard
-        )
+        circuit = Circuit(model="the loaded model", neurons=entries) if entries else None
+        return cls(circuit, guard=guard, lora=edit.lora or None)
 
     @cached_property
     def edit(self) -> Edit:
-        return self.circuit.edit if self.circuit else Edit()
+        edit = self.circuit.edit if self.circuit else Edit()
+        return replace(edit, lora=self.lora) if self.lora else edit
 
     @property
     def guards(self) -> bool:
