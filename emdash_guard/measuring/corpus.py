@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from emdash_guard import shipped
+from emdash_guard.config.yaml_file import load_yaml
 from emdash_guard.errors import InputError
 from emdash_guard.records.formats import RECORD_SUFFIXES, read_records
 from emdash_guard.records.prompts import Prompt, read_prompts
@@ -79,6 +80,28 @@ def prompt_splits(path: Path | None = None, without: Collection[str] = ()) -> Sp
             "the prompts that will test it. Give other --prompts."
         )
     return Splits(train, validation, test, is_shipped)
+
+
+def everyday_splits() -> Splits[Prompt]:
+    """Requests for essays, explanations, advice, stories and business writing.
+
+    Any stretch of a split has the same mix of them, with as few repeated forms as can be.
+    """
+    kinds = load_yaml(_SHIPPED / "requests.yaml").validate(list[dict[str, Any]])
+    splits = []
+    for third in range(3):
+        placed = []
+        for kind in kinds:
+            forms, subjects = kind["forms"][third::3], kind["subjects"][third::3]
+            texts = [
+                form.format(subjects[(lap + 5 * at) % len(subjects)])
+                for lap in range(len(subjects))
+                for at, form in enumerate(forms)
+            ]
+            for at, text in enumerate(texts):
+                placed.append((at / len(texts), Prompt(prompt=text, category=kind["category"])))
+        splits.append([prompt for _, prompt in sorted(placed, key=lambda pair: pair[0])])
+    return Splits(*splits, is_shipped=True)
 
 
 def long_prompts() -> list[Prompt]:
