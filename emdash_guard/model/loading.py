@@ -268,7 +268,10 @@ def _load_weights(checkpoint: Checkpoint, placement: Placement, unpack: bool) ->
             if weight.dtype == torch.bfloat16:
                 weight.data = weight.data.to(dtype)
     _notice_offload(checkpoint, network, placement.kind, refuse=unpack)
-    return _with_adapter(network, checkpoint.adapter) if checkpoint.adapter else network
+    if checkpoint.adapter is None:
+        return network
+    progress.update("Merging the adapter")
+    return attach_adapter(network, checkpoint.adapter).merge_and_unload()
 
 
 def _device_map(placement: Placement) -> str:
@@ -373,12 +376,11 @@ def _reported(step: str, items: Collection[Any]) -> Iterator[Any]:
             glibc.malloc_trim(0)  # give back the memory that converting the tensor freed
 
 
-def _with_adapter(network: Any, adapter: Path) -> Any:
-    progress.update("Merging the adapter")
+def attach_adapter(network: Any, adapter: Path) -> Any:
+    """Add the adapter's layers to the model, without merging them. Returns PEFT's wrapper."""
     from peft import PeftModel
 
     with warnings.catch_warnings():
         # Otherwise an adapter that does not fit would leave the base model to be tested.
         warnings.filterwarnings("error", message=".*missing adapter keys")
-        adapted = PeftModel.from_pretrained(network, str(adapter))
-    return adapted.merge_and_unload()
+        return PeftModel.from_pretrained(network, str(adapter))
