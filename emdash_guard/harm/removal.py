@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from emdash_guard.harm.outcome import LiteralUse, Removal
 from emdash_guard.harm.writing import AnswerSet
@@ -12,7 +11,7 @@ from emdash_guard.markers.marker import Marker
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.measuring.transcripts import Transcript
 from emdash_guard.stats import intervals
-from emdash_guard.stats.intervals import Estimate, Tally
+from emdash_guard.stats.intervals import Tally
 from emdash_guard.stats.verdicts import ERROR_RATE
 
 
@@ -26,8 +25,10 @@ def removal(studied: StudiedModel, marker: Marker, before: AnswerSet, after: Ans
         marks=round(counted.marks),
         expected=expected.marks if is_tracked else None,
         rate=intervals.rate(counted, ERROR_RATE) if counted.size else None,
-        suppression=_fall(old[0], counted) if is_edited else None,
-        expected_suppression=_fall(old[1], expected) if is_edited and is_tracked else None,
+        suppression=intervals.fall(old[0], counted, ERROR_RATE) if is_edited else None,
+        expected_suppression=intervals.fall(old[1], expected, ERROR_RATE)
+        if is_edited and is_tracked
+        else None,
         substitutes=substitutes(marker, after.documents),
         instead=written_instead(studied, marker, before.transcripts, after.transcripts),
     )
@@ -48,18 +49,6 @@ def _tallies(studied: StudiedModel, marker: Marker, answers: AnswerSet) -> tuple
         Tally.of(counts, sizes, prompts),
         Tally.of(expected, sizes, prompts, counted=not has_tokens),
     )
-
-
-def _fall(before: Tally, after: Tally) -> Estimate | None:
-    """The share of the rate that is gone. None if there was nothing to remove or to count in."""
-    if not (before.marks and after.size):
-        return None
-    # The unsteered responses show how many marks one prompt can bring, so that is not guessed.
-    burst = max(after.largest, before.largest)
-    left = intervals.ratio(
-        replace(after, assumed_burst=burst), replace(before, assumed_burst=burst), ERROR_RATE
-    )
-    return Estimate(1 - left.value, 1 - left.high, 1 - left.low)
 
 
 # What an edited model writes in place of its marks.

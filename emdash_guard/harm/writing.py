@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from wordfreq import zipf_frequency
@@ -22,12 +22,14 @@ from emdash_guard.markers.built_in import BUILT_IN, SUMS
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.language import is_english
 from emdash_guard.markers.marker import Marker
-from emdash_guard.measuring.transcripts import Transcript
 from emdash_guard.model.request import Response
 from emdash_guard.stats import intervals
 from emdash_guard.stats.intervals import Estimate, Tally
 from emdash_guard.stats.significance import Floats, paired_test
 from emdash_guard.stats.verdicts import ERROR_RATE
+
+if TYPE_CHECKING:  # It imports torch, which the search for a system prompt does without.
+    from emdash_guard.measuring.transcripts import Transcript
 
 Decoding = Literal["sampled", "greedy"]
 
@@ -40,7 +42,7 @@ _PLAIN_WORD = re.compile(r"(?<![\w'’-])[a-z]{3,}(?![\w'’-])")
 class AnswerSet:
     """One model's answers under one decoding: `samples` of the first prompt, then of the next."""
 
-    def __init__(self, transcripts: Sequence[Transcript], samples: int = 1) -> None:
+    def __init__(self, transcripts: Sequence["Transcript"], samples: int = 1) -> None:
         self.transcripts, self.samples = transcripts, samples
         self.documents = [Document(transcript.answer) for transcript in transcripts]
 

@@ -131,6 +131,7 @@ BUILT_IN: Mapping[str, Marker] = MappingProxyType(
 )
 RESERVED = frozenset(one.name for one in PUNCTUATION)
 """Users cannot define markers with these names. They may redefine any other built-in marker."""
+FORMATTING = ("bullet", "heading", "bold", "bold_label", "numbered", "emoji")
 SUMS = (_DASH.name, _ANY_DASH.name)
 """The markers that only add up others."""
 EXPECTED_MARKERS = tuple(one.name for one in PUNCTUATION if set(map(len, one.spellings)) == {1})

@@ -166,6 +166,16 @@ def ratio(top: Tally, bottom: Tally, alpha: float | None) -> Estimate:
     return Estimate(value, low, high)
 
 
+def fall(before: Tally, after: Tally, alpha: float) -> Estimate | None:
+    """The share of the rate that is gone. None if there was nothing to remove or to count in."""
+    if not (before.marks and after.size):
+        return None
+    # The earlier responses show how many marks one prompt can bring, so that is not guessed.
+    burst = max(after.largest, before.largest)
+    left = ratio(replace(after, assumed_burst=burst), replace(before, assumed_burst=burst), alpha)
+    return Estimate(1 - left.value, 1 - left.high, 1 - left.low)
+
+
 def _least_ratio(top: Tally, bottom: Tally, alpha: float | None) -> float:
     if alpha is None or not top.marks:
         return top.marks / (bottom.marks or 1)

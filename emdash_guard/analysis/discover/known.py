@@ -20,7 +20,7 @@ from emdash_guard.analysis.discover.habits import (
     HabitRate,
     excerpt,
 )
-from emdash_guard.markers.built_in import BUILT_IN, RESERVED
+from emdash_guard.markers.built_in import BUILT_IN, FORMATTING, RESERVED
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.marker import Marker
 
@@ -29,8 +29,6 @@ USUAL_FIGURES = shipped.FIXTURES / "discover" / "usual.json"
 `python -m benchmarks.discover_usual` writes it."""
 MIN_RATIO_TO_BASE_MODELS = 1.5
 
-_FORMATTING = ("bullet", "heading", "bold", "bold_label", "numbered", "emoji")
-
 
 def kind_of(marker: Marker) -> HabitKind:
     is_built_in = marker is BUILT_IN.get(marker.name)
@@ -38,7 +36,7 @@ def kind_of(marker: Marker) -> HabitKind:
         return "ending"
     if (marker.phrasing and marker.phrasing.at) or (is_built_in and marker.name == "preamble"):
         return "opening"
-    if is_built_in and marker.name in _FORMATTING:
+    if is_built_in and marker.name in FORMATTING:
         return "formatting"
     return "punctuation" if marker.name in RESERVED else "wording"
 
