@@ -1,14 +1,24 @@
 """Fused experts, plain and MXFP4. Weights are [experts, outputs, inputs]."""
 
+from contextvars import ContextVar
+
 import torch
 from torch.nn import functional
 
+ADAPTERS = ContextVar("adapters", default=None)
+"""vLLM's `MoELoRAContext` for the layer that is running."""
+
 
 def run_plain(out, hidden, w13, w2, w13_bias, w2_bias, weights, ids, activation, *_):
-    total = torch.zeros(hidden.shape)
+    total, adapters = torch.zeros(hidden.shape), ADAPTERS.get()
     for expert in range(len(w13)):
         both = _project(hidden, w13, w13_bias, expert)
-        written = _project(_ACTIVATIONS[activation](both), w2, w2_bias, expert)
+        if adapters:
+            both += _adapted(hidden, adapters, "w13", expert, both.shape[1])
+        active = _ACTIVATIONS[activation](both)
+        written = _project(active, w2, w2_bias, expert)
+        if adapters:
+            written += _adapted(active, adapters, "w2", expert, written.shape[1])
         total += (weights * (ids == expert)).sum(-1, keepdim=True) * written
     out.copy_(total)
 
@@ -28,6 +38,20 @@ def _unpacked(packed, scales):
 def _project(rows, weights, biases, expert):
     bias = None if biases is None else biases[expert].float()
     return functional.linear(rows.float(), weights[expert].float(), bias)
+
+
+def _adapted(rows, adapters, name, expert, width):
+    """What each token's adapter adds. A and B are [adapters, experts, outputs, inputs]."""
+    slots = adapters.punica_wrapper.token_lora_indices[: len(rows)]
+    if not len(slots):  # a warm-up
+        return 0
+    pairs = [getattr(adapters, f"{name}_lora_{side}_stacked") for side in "ab"]
+    parts = []
+    for a, b in zip(*pairs, strict=True):
+        a, b = a[slots, expert].float(), b[slots, expert].float()
+        part = torch.einsum("ti,tri,tor->to", rows[:, : a.shape[2]].float(), a, b)
+        parts.append(functional.pad(part, (0, width // len(pairs[0]) - part.shape[1])))
+    return torch.cat(parts, 1) * (slots >= 0)[:, None]
 
 
 def _silu(both):

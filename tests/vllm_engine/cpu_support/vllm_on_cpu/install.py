@@ -1,5 +1,9 @@
 """Puts the stand-ins in place. The scheduler, caches, runner, sampler and server stay vLLM's."""
 
+import gc
+from dataclasses import replace
+from functools import cache
+
 import torch
 
 from vllm_on_cpu import attention, experts
@@ -18,8 +22,12 @@ def install():
     ops.cpu_fused_moe = experts.run_plain
     ops.fused_experts_cpu = experts.run_mxfp4
     _allow_mxfp4()
+    _allow_adapters_on_experts()
+    _inspect_models_in_this_process()
     _blank_warm_up_attention()
     _mend_the_interpreter()
+    _speed_up_the_interpreter()
+    _collect_only_young_garbage()
     _truncate_in_pytorch()
     _choose_greedily_in_pytorch()
     _default_to_what_runs()
@@ -32,6 +40,31 @@ def _allow_mxfp4():
     cpu_moe.prepare_mxfp4_moe_layer_for_cpu = lambda *tensors: tensors
     cpu_moe.CPUExpertsMxfp4._supports_current_device = staticmethod(lambda: True)
     Mxfp4Config.get_supported_act_dtypes = classmethod(lambda _: [torch.bfloat16, torch.float32])
+
+
+def _allow_adapters_on_experts():
+    """vLLM reads, packs and stacks the adapters. Only its GPU kernels could then apply them."""
+    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+    from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
+    from vllm.model_executor.layers.fused_moe.oracle import unquantized
+
+    class WithAdapters(LoRAExpertsMixin):
+        def apply(self, *arguments, **named):
+            experts.ADAPTERS.set(self._lora_context)
+            return super().apply(*arguments, **named)
+
+    for name in ("CPUUnquantizedExperts", "CPUExpertsMxfp4"):
+        setattr(cpu_moe, name, type(name, (WithAdapters, getattr(cpu_moe, name)), {}))
+    oracle, on_cpu = unquantized.UnquantizedMoEKernelOracle, unquantized.UnquantizedMoeBackend.CPU
+    choose = oracle.return_or_raise
+    oracle.return_or_raise = lambda self, *_, **__: choose(self, on_cpu)
+
+
+def _inspect_models_in_this_process():
+    """vLLM starts a Python for each architecture, only to keep CUDA from being initialised."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()
 
 
 def _blank_warm_up_attention():
@@ -62,14 +95,38 @@ def _mend_the_interpreter():
     InterpreterBuilder.create_masked_store = create_masked_store
 
 
+def _speed_up_the_interpreter():
+    """Over a third of its time goes to work that cannot change a result."""
+    from triton.language.core import is_builtin
+    from triton.runtime import interpreter
+
+    # It computes each sum twice to look for overflow, and reports that only in debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+    @cache
+    def builtins_of(package):
+        return [name for name in dir(package) if is_builtin(getattr(package, name, None))]
+
+    def patch_builtin(package, builder, scope):  # it searches these packages again at every call
+        for name in builtins_of(package):
+            if is_builtin(member := getattr(package, name)):
+                interpreter._patch_attr(package, name, member, builder, scope)
+
+    interpreter._patch_builtin = patch_builtin
+
+
+def _collect_only_young_garbage():
+    """To measure memory, each engine asks for ten full collections, which take four seconds."""
+    collect = gc.collect
+    gc.collect = lambda generation=1: collect(generation)
+
+
 def _truncate_in_pytorch():
-    """The interpreter cannot run the top-k and top-p kernel, so vLLM's own fallback does."""
+    """Top-k and top-p are a C++ function on a CPU, so vLLM's own fallback runs instead."""
     from vllm.v1.sample.ops import topk_topp_sampler as sampler
 
-    def truncate(logits, k, p, **_):
-        return sampler.apply_top_k_top_p_pytorch(logits, k, p)
-
-    sampler.apply_top_k_top_p_triton = truncate
+    sampler.apply_top_k_top_p_cpu = sampler.apply_top_k_top_p_pytorch
 
 
 def _choose_greedily_in_pytorch():
