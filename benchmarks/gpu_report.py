@@ -17,7 +17,7 @@ TEST_SECONDS, BENCHMARK_SECONDS = 170, 290
 ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join(str(ROOT / part) for part in ("", "plugins", "tui")),
     **dict.fromkeys(("HF_HUB_OFFLINE", "VLLM_NO_USAGE_STATS", "DO_NOT_TRACK"), "1"),
-    **dict.fromkeys(("VLLM_HOST_IP", "VLLM_LOOPBACK_IP"), "127.0.0.1"),
+    "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
 PYTEST = ["-m", "pytest", "-q", "-rs", "--tb=short", "-p", "no:cacheprovider"]

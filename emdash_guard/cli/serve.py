@@ -85,7 +85,7 @@ def serve(
         return
     # vLLM replaces this process, so it gets the signals and sets the exit status.
     arguments = [sys.executable, "-m", "vllm.entrypoints.cli.main", *command[1:]]
-    os.execve(sys.executable, arguments, launch.NO_TELEMETRY | dict(os.environ))
+    os.execve(sys.executable, arguments, launch.environment(own))
 
 
 def verify(

@@ -9,10 +9,13 @@ import time
 from collections import Counter
 from copy import copy
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
+import numpy as np
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import RequestStatus
 
 from emdash_guard.backends.vllm.steering import READINGS_KEY, from_arguments, from_config
@@ -27,14 +30,21 @@ It holds a position, and the `avoided` and `retries` of the request's `Draft`.
 """
 
 
+class _Step(NamedTuple):
+    """A request's output from one step, with the logprobs of its token if it asked for them."""
+
+    output: Any
+    logprobs: Any
+
+
 @dataclass
 class _RequestState:
     """What the scheduler keeps for one request."""
 
     dial: str | None
     draft: Draft | None
-    held: list[Any] = field(default_factory=list)
-    """One output for each token that may still be taken back."""
+    held: list[_Step] = field(default_factory=list)
+    """One step for each token that may still be taken back."""
     sent: int = 0
     rewinds: Counter[str] = field(default_factory=Counter)
     """The rewinds of each kind since the last output was sent."""
@@ -87,17 +97,19 @@ class SteeringScheduler(Scheduler):
                 state.rewinds[kind] += 1
                 self._rewind(request, draft)
         clients = super().update_from_output(scheduler_output, model_runner_output)
-        for batch in clients.values():
-            passed = []
-            for output in batch.outputs:
+        for batch in clients.values() if rows else ():
+            packed, passed = batch.packed_logprobs, []
+            for position, output in enumerate(batch.outputs):
+                step = _Step(output, packed and packed.slice_request(position))
                 if output.request_id in rows:
                     row, state = rows[output.request_id]
                     own = {name: table[row] for name, table in notes.items()}
                     _attach(output, _note(state, own))
-                    passed += _released(output, state)
+                    passed += _released(step, state)
                 else:
-                    passed.append(output)
-            batch.outputs = passed
+                    passed.append(step)
+            batch.outputs = [step.output for step in passed]
+            batch.packed_logprobs = _packed([step.logprobs for step in passed])
         return clients
 
     def _ends(self, request: Any, token: int) -> bool:
@@ -126,7 +138,7 @@ class SteeringScheduler(Scheduler):
         # A grammar is fed no tokens until the reasoning has ended.
         if dropped and structured and structured.reasoning_ended:
             structured.grammar.rollback(dropped)
-        for output in state.held[len(draft) - state.sent :]:
+        for output, _ in state.held[len(draft) - state.sent :]:
             state.prefill_stats = output.prefill_stats or state.prefill_stats
             request.events[:0] = output.events or ()
         del state.held[len(draft) - state.sent :]
@@ -163,17 +175,42 @@ def _attach(output: Any, note: dict[str, Any]) -> None:
         output.kv_transfer_params = data | {READINGS_KEY: data.get(READINGS_KEY, {}) | note}
 
 
-def _released(output: Any, state: _RequestState) -> list[Any]:
-    """Hold this output, and return the held outputs that can no longer be taken back."""
+def _released(step: _Step, state: _RequestState) -> list[_Step]:
+    """Hold this step, and return the held steps that can no longer be taken back."""
     if state.draft is None:
-        return [output]
+        return [step]
+    output = step.output
     output.prefill_stats = output.prefill_stats or state.prefill_stats
     state.prefill_stats = None
-    state.held.append(output)
+    state.held.append(step)
     count = len(state.held) if output.finished else state.draft.settled - state.sent
     released, state.held = state.held[:count], state.held[count:]
     state.sent += count
     if released and state.rewinds:
-        _attach(released[0], {"rewinds": dict(state.rewinds)})
+        _attach(released[0].output, {"rewinds": dict(state.rewinds)})
         state.rewinds.clear()
     return released
+
+
+def _packed(slices: list[Any]) -> Any:
+    """The logprobs of a batch of outputs. The front end finds an output's rows by its position.
+
+    A step's table is as wide as its widest request, so rows from different steps are padded to one
+    width. The front end reads only as many columns as each request asked for.
+    """
+    counts = [len(own.logprobs) if own else 0 for own in slices]
+    filled = [own for own, count in zip(slices, counts, strict=True) if count]
+    if not filled:
+        return None
+    width = max(own.logprobs.shape[1] for own in filled)
+
+    def widened(table: Any) -> Any:
+        missing = width - table.shape[1]
+        return np.pad(table, ((0, 0), (0, missing)), "edge") if missing else table
+
+    return LogprobsLists(
+        logprob_token_ids=np.concatenate([widened(own.logprob_token_ids) for own in filled]),
+        logprobs=np.concatenate([widened(own.logprobs) for own in filled]),
+        sampled_token_ranks=np.concatenate([own.sampled_token_ranks for own in filled]),
+        cu_num_generated_tokens=list(accumulate(counts[:-1], initial=0)),
+    )

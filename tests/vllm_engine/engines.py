@@ -1,5 +1,6 @@
 """Starting the real engine in this process, and holding its logprobs against transformers'."""
 
+import gc
 import random
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -37,6 +38,8 @@ class Ask:
     bias: dict = field(default_factory=dict)
     salt: str | None = None
     dial: str = "off"
+    top: int | None = 8
+    """How many logprobs it asks for."""
 
     @property
     def arguments(self):
@@ -53,6 +56,7 @@ def prompt(length, seed):
 def engine(subject, always_on=False, circuit=None, dial=None, words=(), **options):
     steering = Steering(circuit or subject.circuit, always_on=always_on, dial=dial, words=words)
     with ExitStack() as ending:
+        ending.callback(gc.collect, 2)  # the stand-ins skip vLLM's own full collections
         # Even an engine that failed to start leaves its process groups behind.
         ending.callback(cleanup_dist_env_and_memory)
         ending.callback(torch.compiler.reset)
@@ -72,7 +76,7 @@ def generate(llm, asks):
             temperature=0,
             max_tokens=ask.tokens,
             ignore_eos=True,
-            logprobs=8,
+            logprobs=ask.top,
             logit_bias=ask.bias or None,
             extra_args=ask.arguments,
         )

@@ -13,7 +13,15 @@ from vllm.sampling_params import StructuredOutputsParams
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.marker import custom_marker
 from tests.support.guarded_text import marks
-from tests.vllm_engine.engines import Ask, assert_readings, engine, generate, prompt
+from tests.vllm_engine.engines import (
+    TOLERANCE,
+    Ask,
+    assert_readings,
+    engine,
+    generate,
+    output_error,
+    prompt,
+)
 from tests.vllm_plugin.subjects import make_subject
 
 LISTED = custom_marker("listed", words=["q", "qq", "zq", "qz", "z z", "the", "rain"])
@@ -69,6 +77,32 @@ def test_a_batch_is_rewound_as_in_transformers_and_keeps_its_readings(running):
         assert all(token in step for token, step in zip(expected, result.logprobs, strict=True))
         assert_readings(subject, ask, expected, output.emdash)
     assert counted_rewinds() - before == rewinds >= 5
+
+
+def test_each_request_of_a_mixed_batch_gets_its_own_logprobs(running):
+    """vLLM packs a step's logprobs by position, and the guard holds some outputs back.
+
+    The request with the most logprobs ends first, so held rows differ in width from later ones.
+    """
+    subject, llm = running
+    bias = leaning(subject, "q", "z", " ", " the", " rain")
+    asks = [
+        Ask(prompt(3, 3), 1.0, "ban", tokens=8, bias=bias, top=3),
+        Ask(prompt(4, 4), 0.0, tokens=2, top=12),
+        Ask(prompt(5, 5), 0.0, "ban", tokens=6, bias=bias, top=None),
+        Ask(prompt(6, 6), 1.0, tokens=8, top=2),
+        Ask(prompt(7, 7), 0.5, "ban", tokens=6, bias=bias, top=5),
+    ]
+    before = counted_rewinds()
+    for ask, output in zip(asks, generate(llm, asks), strict=True):
+        [result] = output.outputs
+        if ask.top is None:
+            assert result.logprobs is None
+            continue
+        assert output_error(subject, ask, output, words=[LISTED]) < TOLERANCE
+        for token, step in zip(result.token_ids, result.logprobs, strict=True):
+            assert (len(step), step[token].rank) == (ask.top, 1)
+    assert counted_rewinds() - before >= 2
 
 
 def test_dashes_are_taken_back_as_in_transformers(running):

@@ -39,7 +39,7 @@ class ReferenceModel:
     tokenizer: Any
     circuit: Circuit
 
-    def logprobs(self, prompt, written, strength=0.0, guard=None, bias=None):
+    def logprobs(self, prompt, written, strength=0.0, guard=None, bias=None, words=()):
         """The distribution that each written token was drawn from, [written, vocabulary].
 
         With a guard, the tokens must have been drawn greedily, so that its rewinds can be retraced.
@@ -52,7 +52,7 @@ class ReferenceModel:
         for token, amount in (bias or {}).items():
             logits[:, token] += amount
         if guard:
-            rulings = self.guarded(prompt, len(written), strength, guard, bias).rulings
+            rulings = self.guarded(prompt, len(written), strength, guard, bias, words).rulings
             for scores, (state, avoided) in zip(logits, rulings, strict=True):
                 self._guard.apply(scores[None], torch.tensor([state]))
                 scores[avoided] -= PENALTY

@@ -22,13 +22,13 @@ CIRCUIT = Circuit(model="m", neurons=[{"layer": 0, "index": 1}])
 @pytest.mark.parametrize(
     ("device", "installed", "settings", "chosen"),
     [
-        ("cuda", "0.35.0", {}, "vllm"),
-        ("cuda", "0.35.0", {"steering": Steering(guard="ban"), "dtype": "bfloat16"}, "vllm"),
-        ("cuda", "0.35.0", {"needs_readings": True}, "transformers"),
-        ("cuda", "0.35.0", {"device": "cuda:1"}, "transformers"),
-        ("cuda", "0.34.0", {}, "transformers"),
-        ("cpu", "0.35.0", {}, "transformers"),
-        ("cpu", "0.35.0", {"backend": "vLLM"}, "vllm"),
+        ("cuda", "0.36.0", {}, "vllm"),
+        ("cuda", "0.36.0", {"steering": Steering(guard="ban"), "dtype": "bfloat16"}, "vllm"),
+        ("cuda", "0.36.0", {"needs_readings": True}, "transformers"),
+        ("cuda", "0.36.0", {"device": "cuda:1"}, "transformers"),
+        ("cuda", "0.35.0", {}, "transformers"),
+        ("cpu", "0.36.0", {}, "transformers"),
+        ("cpu", "0.36.0", {"backend": "vLLM"}, "vllm"),
     ],
 )
 def test_the_fastest_backend_that_can_run_the_tests(
@@ -41,7 +41,7 @@ def test_the_fastest_backend_that_can_run_the_tests(
 
 @pytest.mark.parametrize(
     ("installed", "backend", "said"),
-    [("0.36.1", None, 1), ("0.36.1", "transformers", 0), (None, None, 0)],
+    [("0.37.1", None, 1), ("0.37.1", "transformers", 0), (None, None, 0)],
 )
 def test_a_gpu_run_says_why_it_passed_over_vllm(installed, backend, said, monkeypatch):
     monkeypatch.setattr(select, "place", lambda: Placement("cuda", "bfloat16"))
@@ -50,11 +50,11 @@ def test_a_gpu_run_says_why_it_passed_over_vllm(installed, backend, said, monkey
     with progress.listen((lines := []).append):
         chosen = select.open_backend(BackendSettings("gpt-oss-20b", backend=backend))
     assert chosen.describe().get("notes", []) == lines
-    assert ["because vLLM 0.36.1 is installed" in line for line in lines] == [True] * said
+    assert ["because vLLM 0.37.1 is installed" in line for line in lines] == [True] * said
 
 
 def test_asking_for_a_vllm_that_cannot_run_gives_the_install_command(monkeypatch):
-    monkeypatch.setattr(launch, "version", lambda _: "0.34.0")
+    monkeypatch.setattr(launch, "version", lambda _: "0.35.0")
     with pytest.raises(BackendError, match=r"emdash-guard\[vllm\]"):
         select.open_backend(BackendSettings("gpt-oss-20b", backend="vllm"))
 

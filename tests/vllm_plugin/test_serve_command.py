@@ -80,8 +80,8 @@ def test_mistakes_are_named(subject, arguments, message):
 
 
 def test_another_release_of_vllm_is_named_with_the_install_command(subject, monkeypatch):
-    monkeypatch.setattr(launch, "version", lambda _: "0.36.0")
-    with pytest.raises(BackendError, match=r"0\.36\.0.*emdash-guard\[vllm\]"):
+    monkeypatch.setattr(launch, "version", lambda _: "0.35.0")
+    with pytest.raises(BackendError, match=r"0\.35\.0.*emdash-guard\[vllm\].*export --format lora"):
         CliRunner().invoke(app, ["serve", str(subject.folder)], catch_exceptions=False)
 
 

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.vllm.launch import NO_TELEMETRY, checkpoint_arguments, engine_arguments
+from emdash_guard.backends.vllm.launch import checkpoint_arguments, engine_arguments, environment
 from emdash_guard.backends.vllm.steering import DIAL_KEY, READINGS_KEY
 from emdash_guard.errors import BackendError, EmdashError
 from emdash_guard.model.checkpoint import Checkpoint
@@ -19,20 +19,15 @@ from emdash_guard.model.request import Request, Response
 from emdash_guard.model.sequence import DecodingSequence, render
 
 _AS_LONG_AS_FITS = -1
-_ENVIRONMENT = NO_TELEMETRY | {
-    # Without an address, vLLM probes a public one to learn its own.
-    "VLLM_HOST_IP": "127.0.0.1",
-    # `vllm serve` sets this too. The default forks, which is unsafe once threads are running.
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-}
 
 
 class Engine:
     def __init__(
         self, checkpoint: Checkpoint, placement: Placement, settings: BackendSettings
     ) -> None:
-        for name, value in _ENVIRONMENT.items():
-            os.environ.setdefault(name, value)
+        os.environ.update(environment())
+        # `vllm serve` sets this too. The default forks, which is unsafe once threads are running.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         steering, self._tokenizer = settings.steering, load_tokenizer(checkpoint)
         options = {
             "dtype": placement.dtype,

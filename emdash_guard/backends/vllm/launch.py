@@ -1,7 +1,9 @@
 """Starting stock vLLM with the plugin: the files that it loads, and its arguments."""
 
 import json
+import os
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
@@ -17,7 +19,7 @@ from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint, locate
 from emdash_guard.model.placement import place
 from emdash_guard.steering.steering import Steering
 
-SUPPORTED_VLLM = "0.35"
+SUPPORTED_VLLM = "0.36"
 # Users keep printed commands that hold these names, so they must not change.
 LOAD_FORMAT = "emdash"
 PROCESSOR = "vllm_emdash.processor:GuardProcessor"
@@ -26,7 +28,12 @@ SCHEDULER = "vllm_emdash.scheduler.SteeringScheduler"
 MIDDLEWARE = "vllm_emdash.routes.Routes"
 STATUS_METHOD = "emdash_status"
 _LONGEST_ARGUMENT = 131_000
-NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1"}
+# With any of these, vLLM may have to be reached from other machines.
+_CLUSTER_ARGUMENTS = (
+    *("nnodes", "n", "distributed_executor_backend", "headless", "config"),
+    *("data_parallel_address", "dpa", "data_parallel_backend", "dpb"),
+    *("kv_transfer_config", "kv_events_config", "ec_transfer_config", "weight_transfer_config"),
+)
 
 
 def vllm_version() -> str | None:
@@ -47,7 +54,24 @@ def vllm_problem() -> str | None:
 
 def require_vllm() -> None:
     if problem := vllm_problem():
-        raise BackendError(f"{problem}. Run: pip install 'emdash-guard[vllm]'")
+        raise BackendError(
+            f"{problem}. Run: pip install 'emdash-guard[vllm]'. Or serve without the plugin, on "
+            "any version of vLLM: `emdash-guard export --format lora` writes a circuit as an "
+            "ordinary LoRA adapter."
+        )
+
+
+def environment(own: Sequence[str] = ()) -> dict[str, str]:
+    """The variables to start vLLM with, given the user's `own` arguments. Those already set win.
+
+    vLLM sends no usage statistics. On one machine, its processes also talk to each other only over
+    loopback. Without an address, it would open a socket to a public one to learn its own.
+    """
+    defaults = {"VLLM_NO_USAGE_STATS": "1"}
+    if not _has_any(own, _CLUSTER_ARGUMENTS):
+        defaults["VLLM_HOST_IP"] = "127.0.0.1"
+        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    return defaults | dict(os.environ)
 
 
 def merged(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
@@ -106,7 +130,7 @@ def engine_arguments(steering: Steering) -> dict[str, Any]:
 def allows_a_dial(own: Sequence[str]) -> bool:
     """False if the user's own vLLM arguments might rule out the dial. `--dial` overrides this."""
     risky = ("scheduler_cls", "pipeline_parallel_size", "pp", "enable_expert_parallel", "ep")
-    return set(map(_flag, risky)).isdisjoint(map(_flag, own))
+    return not _has_any(own, risky)
 
 
 def check_own_arguments(own: Sequence[str], steering: Steering) -> None:
@@ -148,6 +172,11 @@ def _flag_values(value: Any) -> list[str]:
     if isinstance(value, dict):
         return [json.dumps(value, separators=(",", ":"))]
     return [] if value is True else value if isinstance(value, list) else [value]
+
+
+def _has_any(own: Sequence[str], names: Sequence[str]) -> bool:
+    flags = (_flag(word) for word in own if word.startswith("-"))
+    return not set(map(_flag, names)).isdisjoint(flags)
 
 
 def _flag(argument: str) -> str:
