@@ -14,12 +14,12 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
-    PlainSerializer,
-    PlainValidator,
+    GetPydanticSchema,
     ValidationError,
     ValidationInfo,
     model_validator,
 )
+from pydantic_core import core_schema
 
 from emdash_guard.config.markers import MarkerDefinition, carried_markers
 from emdash_guard.config.problems import first_problem
@@ -146,7 +146,11 @@ def _to_saved(steering: Steering) -> dict[str, Any]:
     }
 
 
-_Steering = Annotated[Steering, PlainValidator(_from_saved), PlainSerializer(_to_saved)]
+# pydantic's `PlainValidator` would look inside `Steering`, whose adapter is made of torch's types.
+_SAVED_STEERING = core_schema.with_info_plain_validator_function(
+    _from_saved, serialization=core_schema.plain_serializer_function_ser_schema(_to_saved)
+)
+_Steering = Annotated[Steering, GetPydanticSchema(lambda *_: _SAVED_STEERING)]
 
 
 class Alternative(_Data):
