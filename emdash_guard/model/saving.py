@@ -4,10 +4,11 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -213,10 +214,9 @@ class _MergedTensors:
 def _copy_settings(checkpoint: Checkpoint, folder: Path) -> None:
     """Copy all but weights. A runtime might prefer a second, unedited copy of those."""
     files = _files(checkpoint.base, [*SETTINGS, "*.py", "LICENSE*", "NOTICE*"])
-    if _changes_tokenizer(checkpoint):
+    if own := own_tokenizer(checkpoint):
         progress.announce("The adapter has a tokenizer or chat template of its own, which is kept")
-        files -= _files(checkpoint.base, _TOKENIZER)
-        files |= _files(checkpoint.tokenizer, _TOKENIZER)
+        files = files - _files(checkpoint.base, _TOKENIZER) | own
     for path in files:
         if not path.name.endswith(".index.json") and path.name != "params.json":
             shutil.copyfile(path, folder / path.name)
@@ -226,12 +226,16 @@ def _files(folder: Path, patterns: Iterable[str]) -> set[Path]:
     return {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
 
 
-def _changes_tokenizer(checkpoint: Checkpoint) -> bool:
-    """Trainers save the tokenizer beside an adapter, rewritten, whether it changed or not."""
+def own_tokenizer(checkpoint: Checkpoint) -> set[Path]:
+    """The files of an adapter's tokenizer, if it behaves unlike the base's.
+
+    Trainers save the tokenizer beside an adapter, rewritten, whether it changed or not.
+    """
     if checkpoint.tokenizer == checkpoint.base:
-        return False
+        return set()
     ours, theirs = load_tokenizer(checkpoint), load_tokenizer(replace(checkpoint, adapter=None))
-    return _behaviour(ours) != _behaviour(theirs)
+    is_changed = _behaviour(ours) != _behaviour(theirs)
+    return _files(checkpoint.tokenizer, _TOKENIZER) if is_changed else set()
 
 
 def _behaviour(tokenizer: Any) -> object:
@@ -263,6 +267,11 @@ def stored_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
         with safe_open(path, "pt") as shard:
             for name in shard.keys():  # noqa: SIM118
                 yield name, shard.get_tensor(name)
+
+
+def tensor_readers(folder: Path) -> dict[str, Callable[[], Tensor]]:
+    """For each tensor of a checkpoint, a function that reads it."""
+    return {name: partial(_read, file, name) for name, file in _files_by_tensor(folder).items()}
 
 
 def _files_by_tensor(folder: Path) -> dict[str, Path]:

@@ -1,7 +1,10 @@
-"""Writing a circuit into a checkpoint's weights."""
+"""Writing a circuit into a checkpoint's weights, and exporting an edit in each format."""
 
 import inspect
+import json
 import math
+import shutil
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -16,14 +19,21 @@ from torch import Tensor, nn
 
 from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.files import check_destination
-from emdash_guard.model.checkpoint import find_checkpoint
+from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint, locate
 from emdash_guard.model.layout import Layout
 from emdash_guard.model.loading import read_config
 from emdash_guard.model.mlps import DenseMlp, Experts, Mlp, by_output, linear_sizes
-from emdash_guard.model.saving import StoredNames, StoredTensor, new_folder, save_checkpoint
+from emdash_guard.model.saving import (
+    StoredNames,
+    StoredTensor,
+    new_folder,
+    own_tokenizer,
+    save_checkpoint,
+)
 from emdash_guard.model.shape import Neuron
 from emdash_guard.steering.circuit import Circuit, require_steerable, save_circuit
 from emdash_guard.steering.edit import Edit
+from emdash_guard.steering.lora_export import ExportedLora
 
 # A gate value that SiLU and GELU both return unchanged. Dividing by it is exact.
 _OPEN_GATE = 32.0
@@ -109,7 +119,7 @@ def _changes(layout: Layout, edit: Edit, neuron: Neuron, method: str | None) -> 
     if scale and packed:
         raise SteeringError(
             f"Neuron {neuron} is scaled by {scale:g}, which MXFP4 weights cannot hold. "
-            "Mine with --mute-only."
+            "Mine with --mute-only, or export with --format lora."
         )
     if scale:
         return iter([_direction(mlp, neuron)(scale, multiply=True)])
@@ -215,32 +225,107 @@ def _refuse_clamp(neuron: Neuron, clamp: float, reason: str) -> NoReturn:
     )
 
 
-# Writing an ordinary checkpoint that has a circuit in its weights.
+# Writing an edit in each format, and the command that serves it.
 
 CIRCUIT_COPY = "emdash-circuit.yaml"
+_DEFAULT_VLLM_RANK = 16
 
 
 def export(
     model: str,
-    circuit: Circuit,
+    circuit: Circuit | None,
     out: Path,
     *,
+    format: str = "checkpoint",
     other_weights: bool = False,
     dtype: str = "auto",
     trust_remote_code: bool = False,
-) -> None:
-    """Write `model` to the new folder `out`, steered by `circuit`.
+) -> list[str]:
+    """Write `model`, steered by `circuit`, to `out`. Returns the command that serves it.
 
-    `dtype` applies only to the tensors that an adapter changes.
+    `out` is a new file for the format "gguf", and a new folder for "checkpoint" and "lora".
+    `dtype` applies only to the tensors of a checkpoint that an adapter changes.
     """
+    if format != "checkpoint" and dtype != "auto":
+        raise InputError("--dtype is only for --format checkpoint, which merges an adapter.")
+    if format == "gguf" and out.is_dir():
+        raise InputError(f"{out} is a folder. With --format gguf, name a file, such as fix.gguf.")
     check_destination(out)
     checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
-    require_steerable(circuit, checkpoint, other_weights=other_weights)
-    edits = WeightEdits(circuit.edit, read_config(checkpoint))
+    if circuit:
+        require_steerable(circuit, checkpoint, other_weights=other_weights)
+    elif not checkpoint.adapter:
+        raise InputError(
+            f"{model} is not an adapter, so there is no edit to export. Add --circuit, or give "
+            "--model the folder that `emdash-guard fix` wrote."
+        )
     try:
+        if format == "gguf":
+            return _write_gguf(checkpoint, circuit, out)
         with new_folder(out) as folder:
-            save_checkpoint(checkpoint, folder, dtype, edits)
-            edits.require_applied()
-            save_circuit(circuit, folder / CIRCUIT_COPY)
+            if format == "lora":
+                command = _write_lora(checkpoint, circuit, folder, out)
+            else:
+                _write_checkpoint(checkpoint, circuit, folder, dtype)
+                command = ["vllm", "serve", str(out)]
+            if circuit:
+                save_circuit(circuit, folder / CIRCUIT_COPY)
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot export to {out}: {error}") from error
+    return command + ["--trust-remote-code"] * trust_remote_code
+
+
+def _write_checkpoint(
+    checkpoint: Checkpoint, circuit: Circuit | None, folder: Path, dtype: str
+) -> None:
+    edits = WeightEdits(circuit.edit, read_config(checkpoint)) if circuit else None
+    save_checkpoint(checkpoint, folder, dtype, edits)
+    if edits:
+        edits.require_applied()
+
+
+def _write_lora(
+    checkpoint: Checkpoint, circuit: Circuit | None, folder: Path, out: Path
+) -> list[str]:
+    lora = ExportedLora(checkpoint, circuit.edit if circuit else Edit())
+    base, revision = _base(checkpoint)
+    lora.save(folder, base, revision)
+    command = ["vllm", "serve", base, *(["--revision", revision] if revision else [])]
+    if tokenizer := own_tokenizer(checkpoint):
+        for file in tokenizer:
+            shutil.copyfile(file, folder / file.name)
+        command += ["--tokenizer", str(out)]
+    command += ["--enable-lora"]
+    if lora.rank > _DEFAULT_VLLM_RANK:
+        command += ["--max-lora-rank", str(lora.rank)]
+    adapter: dict[str, Any] = {"name": out.resolve().name, "path": str(out)}
+    # vLLM expects stacked experts only in a few families, unless it is told.
+    if lora.stacks_experts and lora.family != "gpt_oss":
+        command += ["--enable-mixed-moe-lora-format"]
+        adapter["is_3d_lora_weight"] = True
+    is_simple = len(adapter) == 2 and not set(",=") & set(str(out.resolve()))
+    spec = "=".join(adapter.values()) if is_simple else json.dumps(adapter)
+    return [*command, "--lora-modules", spec]
+
+
+def _write_gguf(checkpoint: Checkpoint, circuit: Circuit | None, out: Path) -> list[str]:
+    if own_tokenizer(checkpoint):
+        raise SteeringError(
+            f"{checkpoint.name} has a tokenizer or chat template of its own, which a GGUF LoRA "
+            "cannot hold. Use --format checkpoint, and convert the result."
+        )
+    lora = ExportedLora(checkpoint, circuit.edit if circuit else Edit())
+    base, _ = _base(checkpoint)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="unfinished-", dir=out.parent) as scratch:
+        lora.save_gguf(Path(scratch) / "lora.gguf", base)
+        (Path(scratch) / "lora.gguf").rename(out)
+    return ["llama-server", "--model", f"{Path(base).name}.gguf", "--lora", str(out)]
+
+
+def _base(checkpoint: Checkpoint) -> tuple[str, str | None]:
+    """The base's hub id and commit, or its folder, so that it is found from anywhere."""
+    place = locate((checkpoint.without_adapter() if checkpoint.adapter else checkpoint).name)
+    if isinstance(place, Path):
+        return str(place.resolve()), None
+    return place, checkpoint.base.name  # the hub's cache names a folder after its commit

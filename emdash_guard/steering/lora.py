@@ -23,10 +23,15 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-# The values that vLLM's --max-lora-rank takes.
-_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+"""The values that vLLM's --max-lora-rank takes."""
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _USUAL_MODULE = re.compile(r"model\.layers\.(\d+)\.(?:self_attn|mlp)\.(\w+_proj)")
+# SGLang joins these projections. It passes over the first, or fails, unless the others are there.
+_PARTNERS = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), ("q_proj", "v_proj")),
+    "up_proj": ("gate_proj",),
+}
 _HEADS = ("lm_head", "embed_out")
 # PEFT names each variant of LoRA with a setting `use_*` or `*_config`, or with one of these.
 _VARIANT = re.compile(
@@ -68,13 +73,25 @@ class Lora:
         """The highest rank in any layer."""
         return max((len(a) for a, _ in self.factors.values()), default=0)
 
-    @property
-    def saved_rank(self) -> int:
-        """The rank to which `save` pads every layer."""
-        return next((rank for rank in _RANKS if rank >= self.rank), self.rank)
-
     def scaled(self, factor: float) -> "Lora":
         return Lora({name: (a, b * factor) for name, (a, b) in self.factors.items()})
+
+    def completed(self, model: "nn.Module") -> "Lora":
+        """The same change, with the empty factors that SGLang needs, such as q_proj beside v_proj.
+
+        Save this form of an adapter that is to be served.
+        """
+        from emdash_guard.model.mlps import linear_sizes
+
+        factors = dict(self.factors)
+        for name, (a, b) in self.factors.items():
+            parent, _, own = name.rpartition(".")
+            for partner in _PARTNERS.get(own, ()):
+                inputs, outputs = linear_sizes(getattr(model.get_submodule(parent), partner, None))
+                if inputs:
+                    empty = a.new_zeros(0, inputs), b.new_zeros(outputs, 0)
+                    factors.setdefault(f"{parent}.{partner}", empty)
+        return Lora(factors)
 
     def digest(self) -> str:
         """A digest of the factors as they are now, whatever device they are on."""
@@ -135,7 +152,7 @@ class Lora:
         Every layer has the same rank, and alpha equals it, since some runtimes ignore PEFT's
         patterns. Other files in the folder are left alone.
         """
-        rank = self.saved_rank
+        rank = saved_rank(self.rank)
         pairs = {name: padded(a, b, rank) for name, (a, b) in self.factors.items()}
         write_adapter(folder, pairs, rank, targets(self.factors), base, revision)
 
@@ -176,6 +193,11 @@ def _hook(
         return output.add(change.to(output.dtype), alpha=strength)
 
     return hook
+
+
+def saved_rank(rank: int) -> int:
+    """The rank to which every layer of an adapter is padded in its file."""
+    return next((allowed for allowed in RANKS if allowed >= rank), rank)
 
 
 def padded(a: "Tensor", b: "Tensor", rank: int) -> tuple["Tensor", "Tensor"]:
