@@ -73,6 +73,10 @@ class Lora:
         """The highest rank in any layer."""
         return max((len(a) for a, _ in self.factors.values()), default=0)
 
+    @property
+    def saved_rank(self) -> int:
+        return saved_rank(self.rank)
+
     def scaled(self, factor: float) -> "Lora":
         return Lora({name: (a, b * factor) for name, (a, b) in self.factors.items()})
 
@@ -152,7 +156,7 @@ class Lora:
         Every layer has the same rank, and alpha equals it, since some runtimes ignore PEFT's
         patterns. Other files in the folder are left alone.
         """
-        rank = saved_rank(self.rank)
+        rank = self.saved_rank
         pairs = {name: padded(a, b, rank) for name, (a, b) in self.factors.items()}
         write_adapter(folder, pairs, rank, targets(self.factors), base, revision)
 
