@@ -136,6 +136,19 @@ class Checkpoint:
         """What a circuit file may call this model."""
         return self.name, str(self.adapter or self.base)
 
+    @property
+    def lasting_name(self) -> str:
+        """A name that finds this model from any working directory."""
+        is_shipped = self.name.strip().casefold() == "demo"
+        place = "demo" if is_shipped else locate(self.name)
+        return place if isinstance(place, str) else str(place.resolve())
+
+    @property
+    def lasting_base(self) -> tuple[str, str | None]:
+        """What a new adapter must call the base: its full path, or its hub id and its commit."""
+        place = locate((self.without_adapter() if self.adapter else self).name)
+        return (place, self.base.name) if isinstance(place, str) else (str(place.resolve()), None)
+
     def without_adapter(self) -> "Checkpoint":
         """The adapter's base, under the name that the adapter gives it."""
         assert self.adapter
