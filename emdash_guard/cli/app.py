@@ -14,6 +14,7 @@ from emdash_guard.cli.circuits import mine
 from emdash_guard.cli.discover import discover
 from emdash_guard.cli.evaluate import evaluate
 from emdash_guard.cli.export import export
+from emdash_guard.cli.fix import fix
 from emdash_guard.cli.gate import check, init, report, schema
 from emdash_guard.cli.inspect import inspect
 from emdash_guard.cli.serve import serve, verify
@@ -22,25 +23,28 @@ from emdash_guard.errors import EmdashError
 from emdash_guard.report.blocks import printable
 
 _INTRODUCTION = """\
-Find, test for and remove the style habits of language models, such as the em dash.
+Find, test for and remove the style habits of language models, such as stock words
+and the em dash.
 
 For a model M, the usual loop has five steps:
 
 1. Diagnose  emdash-guard discover --model M --suite habits.suite.yaml
 2. Gate      pytest habits.suite.yaml --model=M --emdash-out=failed-run
-3. Fix       emdash-guard mine --run failed-run --out circuit.yaml
-4. Prove     emdash-guard evaluate --model M --circuit circuit.yaml
-5. Ship      emdash-guard export --model M --circuit circuit.yaml --out DIR
-         or  emdash-guard serve M --circuit circuit.yaml
+3. Fix       emdash-guard fix --run failed-run --out fixed
+4. Prove     pytest habits.suite.yaml --model=fixed
+        and  emdash-guard evaluate --model fixed
+5. Ship      emdash-guard export --model fixed --format gguf --out fix.gguf
+         or  emdash-guard serve M --adapter plain=fixed
 
-The gate runs in pytest, and `emdash-guard init` writes more suites to suites/.
+`emdash-guard fix --model M --out fixed` also works by itself. It finds the
+habits, removes them with a small adapter, and checks that this did no harm.
 """
 
 # `--help` lists the commands under these headings, in this order.
 _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "1. Diagnose: find a model's habits": (discover, score, compare, audit),
     "2. Gate: test a release with pytest": (init, check, schema, report),
-    "3. Fix: find the neurons behind a habit": (mine, inspect),
+    "3. Fix: remove habits with an adapter, or with a few neurons": (fix, mine, inspect),
     "4. Prove: check that an edit did no harm": (evaluate,),
     "5. Ship: export or serve the steered model": (export, serve, verify),
     "Research: study how a habit arises": (induce, probe, patch, entropy),

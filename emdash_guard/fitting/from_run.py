@@ -1,4 +1,4 @@
-"""Reading what to mine from a failed run. torch is not imported, so a mistake shows at once."""
+"""Reading what to fix from a failed run. torch is not imported, so a mistake shows at once."""
 
 import shlex
 from collections import Counter
@@ -15,10 +15,12 @@ from emdash_guard.model.request import Request
 
 @dataclass(frozen=True)
 class FailedRun:
-    """What `mine --run` takes from a run of the gate."""
+    """What `fix --run` and `mine --run` take from a run of the gate."""
 
     model: str | None
     """None where the run had no weights of its own: an endpoint, or recorded responses."""
+    served_model: str | None
+    """The model's name on its server, if the run asked one."""
     markers: list[Marker]
     """The markers of the tests that failed for too many marks, in order of their failures."""
     generation: GenerationSettings
@@ -39,7 +41,7 @@ def read_failed_run(folder: Path) -> FailedRun:
     failed = {key: result for key, result in run.results.items() if result.has_too_many}
     if not failed:
         cause = "passed" if run.passed else "has no test that failed for too many marks"
-        raise InputError(f"The run in {folder} {cause}, so there is nothing to mine.")
+        raise InputError(f"The run in {folder} {cause}, so there is nothing to mine or fix.")
     names = Counter(result.marker for result in failed.values())
     if unknown := names.keys() - opened.markers.keys():
         raise InputError(
@@ -47,6 +49,7 @@ def read_failed_run(folder: Path) -> FailedRun:
         )
     return FailedRun(
         model=run.model if run.has_weights else None,
+        served_model=run.model if run.backend.get("backend") == "endpoint" else None,
         markers=[opened.markers[name] for name, _ in names.most_common()],
         generation=_commonest_settings(opened, failed),
         prompts=frozenset(r.prompt for rows in opened.responses.values() for r, _ in rows),

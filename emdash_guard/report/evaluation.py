@@ -85,10 +85,10 @@ _KINDS = {
 _OTHERS_LEFT = 3
 
 
-def evaluation_page(evaluation: Evaluation, next_command: Command | None = None) -> Page:
+def evaluation_page(evaluation: Evaluation, *next_commands: Command) -> Page:
     """The report of `evaluate`."""
     rest = [
-        Section("What to do next", list(filter(None, [next_command]))),
+        Section("What to do next", next_commands),
         Section("Details", list(_details(evaluation))),
         *(replace(section, is_folded=True) for section in control_sections(evaluation)),
     ]
@@ -123,7 +123,7 @@ def _fitted_page(fitted: Fitted, ended: Section, next_commands: Sequence[Block])
 
 
 def _summary(evaluation: Evaluation) -> Summary:
-    harm, changes = evaluation.harm, _changes(evaluation)
+    harm, changes = evaluation.harm, aimed_changes(evaluation)
     aimed_at = {change.marker for change in changes}
     others = [
         _as_change(habit)
@@ -149,9 +149,9 @@ def _summary(evaluation: Evaluation) -> Summary:
         terms=[_QUANTISATION] * bool(harm.divergence.rounded),
         reasons=list(_reasons(harm)),
         cost=list(_cost(evaluation, changes)),
-        left=[*_aims_left(changes), *map(_other_left, others)],
+        left=[*aims_left(changes), *map(_other_left, others)],
         plotted=plotted + others,
-        examples=[_example(each, markers) for each in evaluation.examples],
+        examples=[example_sides(each, markers) for each in evaluation.examples],
         examples_note="These were not chosen for how well the edit did."
         * bool(evaluation.examples),
     )
@@ -233,7 +233,7 @@ def _reasons(harm: Harm) -> Iterator[Section]:
 # The habits.
 
 
-def _changes(evaluation: Evaluation) -> list[Change]:
+def aimed_changes(evaluation: Evaluation) -> list[Change]:
     """The habits that the edit is meant to remove."""
     none = Estimate.exact(0)
     return [
@@ -271,7 +271,7 @@ def _as_change(habit: Habit) -> Change:
     )
 
 
-def _aims_left(changes: Sequence[Change]) -> Iterator[Point]:
+def aims_left(changes: Sequence[Change]) -> Iterator[Point]:
     for change in changes:
         before, after = change.marks
         text = f"{after:,} left in {counted(change.answers[1], 'answer')}"
@@ -286,7 +286,7 @@ def _other_left(change: Change) -> Point:
     return Point(label_of(change), f"in {after} of answers now, and {before} before.")
 
 
-def _example(example: BeforeAfter, markers: Sequence[Marker]) -> SideBySide:
+def example_sides(example: BeforeAfter, markers: Sequence[Marker]) -> SideBySide:
     def passage(title: str, text: str) -> Passage:
         document = Document(text)
         spans = sorted(span for marker in markers for span in document.spans(marker))
@@ -305,9 +305,9 @@ def _cost(evaluation: Evaluation, changes: Sequence[Change]) -> Iterator[Block]:
     yield Points(
         [
             _checked("Change to the model", harm.divergence.status, _spending(evaluation)),
-            *(list(map(_ability, sets)) or [unmeasured]),
-            *_writing(harm.writing),
-            *_risen(harm.habits),
+            *(list(map(ability_point, sets)) or [unmeasured]),
+            *writing_points(harm.writing),
+            *risen_points(harm.habits),
             *_quoting(evaluation, changes),
             *(Point("Note", note, "unsure") for note in evaluation.notes),
         ]
@@ -361,7 +361,7 @@ def _spending(evaluation: Evaluation) -> str:
     )
 
 
-def _ability(ability: Ability) -> Point:
+def ability_point(ability: Ability) -> Point:
     text = (
         f"{ability.before:,} of {ability.questions:,} before, and {ability.after:,} after. "
         f"{ability.lost:,} became wrong, and {ability.gained:,} became right."
@@ -373,7 +373,7 @@ def _ability(ability: Ability) -> Point:
     return _checked(f"Right answers, {ability.name}", ability.status, text)
 
 
-def _writing(checks: Sequence[Writing]) -> Iterator[Point]:
+def writing_points(checks: Sequence[Writing]) -> Iterator[Point]:
     """One point for each status. A quality counts under its worst status in any decoding."""
     seen: set[str] = set()
     status: Status
@@ -401,7 +401,7 @@ def _moved(check: Writing) -> str:
     return f"{check.name.capitalize()} went {figures}"
 
 
-def _risen(habits: Sequence[Habit]) -> list[Point]:
+def risen_points(habits: Sequence[Habit]) -> list[Point]:
     points: dict[str, Point] = {}
     for habit in sorted(habits, key=lambda h: (h.status != "fail", h.decoding != "sampled")):
         if habit.status == "fail" or (habit.change == "rose" and habit.marker not in SUMS):

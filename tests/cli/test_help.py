@@ -22,16 +22,17 @@ def test_version():
 
 def test_help_opens_with_the_loop_as_commands_that_parse():
     introduction = printed("--help").partition("Options")[0]
-    steps = re.findall(r"^ *(?:\d\. (\w+)|or) +(?:emdash-guard )?(.*)", introduction, re.MULTILINE)
+    steps = re.findall(r"(?m)^ *(?:\d\. (\w+)|or|and) +(?:emdash-guard )?(.*)", introduction)
     assert [(step, line.split()[0]) for step, line in steps] == [
         ("Diagnose", "discover"),
         ("Gate", "pytest"),
-        ("Fix", "mine"),
-        ("Prove", "evaluate"),
+        ("Fix", "fix"),
+        ("Prove", "pytest"),
+        ("", "evaluate"),
         ("Ship", "export"),
         ("", "serve"),
     ]
-    for name, *arguments in (line.split() for step, line in steps if step != "Gate"):
+    for name, *arguments in (line.split() for _, line in steps if "pytest" not in line):
         with COMMANDS[name].make_context(name, arguments) as context:
             assert not context.args
 

@@ -128,10 +128,10 @@ class LiveModel:
     """A model to ask. Making one loads no weights and contacts no server."""
 
     def __init__(self, settings: BackendSettings, cache: Path | None) -> None:
-        self._backend = open_backend(settings)
+        self.backend = open_backend(settings)
         self._settings = settings
         self._run = RunSettings(server_sampling=settings.server_sampling, cache=cache)
-        described = self._backend.describe()
+        described = self.backend.describe()
         self.endpoint: str | None = described.get("endpoint")
         """The server's address without any password, if the model is on a server."""
         self.usual_max_tokens = (
@@ -142,33 +142,46 @@ class LiveModel:
     def chats(self) -> bool:
         return self.endpoint is not None or has_chat_template(self._settings)
 
+    @property
+    def reasons(self) -> bool:
+        """Whether a local model's chat template has a setting for reasoning."""
+        self.backend.identity()  # This reads the template.
+        return bool(self.backend.describe().get("reasoning_switch"))
+
+    def requests(self, questions: Questions) -> list[Request]:
+        """One for each prompt, without the sanity test."""
+        return list(self._run.applied_to(questions.cases()[0]).requests(1))
+
     def ask(self, questions: Questions) -> Sampled:
-        habits, sanity = map(self._run.applied_to, questions.cases())
-        asked, quiz = list(habits.requests(1)), list(sanity.requests(1))
-        with closing(ResponseGenerator(self._backend, self._run.cache)) as generator:
+        sanity = self._run.applied_to(questions.cases()[1])
+        asked, quiz = self.requests(questions), list(sanity.requests(1))
+        with closing(ResponseGenerator(self.backend, self._run.cache)) as generator:
             missing = generator.unknown([*asked, *quiz])
             progress.announce(self._plan(len(asked), len(quiz), missing))
             # Asked apart, the short answers do not split the long ones into two slow batches.
             outcome = _sanity(sanity, generator.respond(quiz, partial(_show, "easy questions")))
             responses = generator.respond(asked, partial(_show, "prompts"))
-        answers = [
-            (request.prompt, "" if response.fault else response.answer, response.truncated)
-            for request, response in zip(asked, responses, strict=True)
-        ]
         faults = (response.fault for response in responses)
-        return Sampled(answers, outcome, next(filter(None, faults), None))
+        return Sampled(answers_of(asked, responses), outcome, next(filter(None, faults), None))
 
     def _plan(self, prompts: int, quiz: int, missing: Sequence[Request]) -> str:
         plan = f"Asking {prompts:,} prompts, and {quiz} easy questions to see that the model works."
         if cached := prompts + quiz - len(missing):
             plan += f" {cached:,} of the answers are in the cache."
         if self.endpoint and missing:
-            most = self._backend.most_spent_on(missing)
+            most = self.backend.most_spent_on(missing)
             plan += (
                 f" This sends {len(missing):,} requests to {self.endpoint}. With retries, it is at "
                 f"most {most.requests:,} requests and {most.tokens:,} written tokens."
             )
         return plan
+
+
+def answers_of(requests: Sequence[Request], responses: Sequence[Response]) -> list[PromptAndAnswer]:
+    return [
+        (request.prompt, "" if response.fault else response.answer, response.truncated)
+        for request, response in zip(requests, responses, strict=True)
+    ]
 
 
 def _show(what: str, done: int, total: int) -> None:

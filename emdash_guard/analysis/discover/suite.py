@@ -1,13 +1,14 @@
 """The suite that `discover` writes: a test that each habit fails, and the sanity test."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from emdash_guard.analysis.discover.habits import Habit
 from emdash_guard.analysis.discover.known import MIN_RATIO_TO_BASE_MODELS
 from emdash_guard.analysis.discover.sampling import Questions
 from emdash_guard.config.markers import markers_yaml, yaml_comment, yaml_text
+from emdash_guard.markers.marker import Marker
 
 
 def bound(habit: Habit) -> dict[str, Any]:
@@ -38,18 +39,31 @@ def suite_yaml(
 
     With no `questions`, it has no prompts and no sanity test, and so judges a file of responses.
     """
-    settings = questions.settings() if questions else {}
-    prompts = {"prompts": settings.pop("prompts")} if questions else {}
-    tests = [
-        yaml_comment(comment) + _item({"name": habit.marker.name} | bound(habit))
-        for habit, comment in tested
+    tests = [(habit.marker, bound(habit), comment) for habit, comment in tested]
+    if questions is None:
+        return suite_text(tests, {}, None, header)
+    return suite_text(tests, questions.settings(), questions.sanity_test(), header)
+
+
+def suite_text(
+    tests: Sequence[tuple[Marker, dict[str, Any], str]],
+    settings: Mapping[str, Any],
+    sanity: dict[str, Any] | None,
+    header: str,
+) -> str:
+    """Each test is a marker, an assertion about it and a comment. The prompts are written last."""
+    prompts = {key: value for key, value in settings.items() if key == "prompts"}
+    others = {key: value for key, value in settings.items() if key != "prompts"}
+    items = [
+        yaml_comment(comment) + _item({"name": marker.name} | assertion)
+        for marker, assertion, comment in tests
     ]
-    if questions:
+    if sanity:
         why = "A broken model has no bad habits, so it would pass every test above."
-        tests.append(yaml_comment(why) + _item(questions.sanity_test()))
-    top = markers_yaml([habit.marker for habit, _ in tested], header).removesuffix("markers: {}\n")
-    body = textwrap.indent("\n".join(tests), "  ")
-    return f"{top}{_keys(settings)}\ntests:\n{body}\n{_keys(prompts)}".rstrip()
+        items.append(yaml_comment(why) + _item(sanity))
+    top = markers_yaml([marker for marker, *_ in tests], header).removesuffix("markers: {}\n")
+    body = textwrap.indent("\n".join(items), "  ")
+    return f"{top}{_keys(others)}\ntests:\n{body}\n{_keys(prompts)}".rstrip()
 
 
 def _keys(data: dict[str, Any]) -> str:
