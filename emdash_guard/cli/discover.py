@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from emdash_guard.cli.next_steps import fix_command, flags, operand
 from emdash_guard.cli.options import (
     MODEL_HELP,
     Json,
@@ -208,7 +209,8 @@ def discover(
         otherwise = _ASK_THE_MODEL if file and not report.enough_evidence else _USE_SHIPPED_SUITES
         next_step = _write_a_suite(options) if found.habits else otherwise
     data = json.dumps(reporting.diagnosis_json(report, next_step), indent=2) if as_json else None
-    show(reporting.diagnosis_page(report, next_step), data)
+    fixing = [] if file or report.doubt else _remove_them(options, found)
+    show(reporting.diagnosis_page(report, *fixing, next_step), data)
     if as_json and (report.doubt or not (found.habits or report.enough_evidence)):
         print(f"warning: {report.doubt or report.conclusion}", file=sys.stderr)
 
@@ -363,38 +365,41 @@ _USE_SHIPPED_SUITES = Command(
 def _run_the_suite(options: "Options", file: Path | None) -> Command:
     purpose = "Next, run the suite"
     if file is None:
-        model, flags = options["model"], _flags(options, _TO_REACH, "emdash-")
+        model, typed = options["model"], _flags(options, _TO_REACH, "emdash-")
         if "endpoint" in options:
             purpose += ". To judge these same answers without paying again, add "
             purpose += "--emdash-reuse-endpoint"
     elif "prompts" in options:
-        model, flags = "YOUR_MODEL", []
+        model, typed = "YOUR_MODEL", []
     else:
-        model, flags = file, _flags(options, _TO_READ, "emdash-")
-    words = ["pytest", _operand(options["suite"]), f"--model={model}", *flags]
+        model, typed = file, _flags(options, _TO_READ, "emdash-")
+    words = ["pytest", operand(options["suite"]), f"--model={model}", *typed]
     return Command(purpose, shlex.join(words))
 
 
 def _write_a_suite(options: "Options") -> Command:
-    source = [_operand(options["responses"])] if "responses" in options else []
-    flags = _flags(options, ("model", *_TO_READ, *_TO_COMPARE, *_TO_ASK, *_TO_REACH))
-    flags += ["--reuse-endpoint"] * ("endpoint" in options)
-    words = ["emdash-guard", "discover", *source, *flags, "--suite=habits.suite.yaml"]
+    source = [operand(options["responses"])] if "responses" in options else []
+    typed = _flags(options, ("model", *_TO_READ, *_TO_COMPARE, *_TO_ASK, *_TO_REACH))
+    typed += ["--reuse-endpoint"] * ("endpoint" in options)
+    words = ["emdash-guard", "discover", *source, *typed, "--suite=habits.suite.yaml"]
     return Command("Next, write a suite that tests for these habits", shlex.join(words))
 
 
+def _remove_them(options: "Options", found: "Diagnosis") -> list[Command]:
+    """`fix` finds the same habits by itself, unless they came from a file or a comparison."""
+    from emdash_guard.analysis.discover.to_fix import is_wording_or_dash
+
+    if options.keys() & {*_TO_READ, *_TO_COMPARE} or not any(map(is_wording_or_dash, found.habits)):
+        return []
+    shared = [name for name in (*_TO_ASK, *_TO_REACH) if name not in ("backend", "batch_size")]
+    given = {name: options[name] for name in shared if name in options}
+    line = fix_command(options["model"], **given, reuse_endpoint="endpoint" in options)
+    return [Command("To remove the overused wording and dashes straight away", line)]
+
+
 def _flags(options: "Options", names: Iterable[str], prefix: str = "") -> list[str]:
-    return [
-        _flag(prefix + name) + ("" if value is True else f"={value}")
-        for name in names
-        if name in options
-        for value in (options[name] if isinstance(options[name], list) else [options[name]])
-    ]
+    return flags({name: options.get(name) for name in names}, prefix)
 
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def _operand(path: Path) -> str:
-    return f"./{path}" if str(path).startswith("-") else str(path)

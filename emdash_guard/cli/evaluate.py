@@ -1,12 +1,14 @@
 """`evaluate`: whether an edit harmed a model."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from emdash_guard.cli import options as shared
+from emdash_guard.cli.next_steps import fix_command, operand, shipping_commands
 from emdash_guard.cli.options import HtmlOption, MarkdownOption, show
 from emdash_guard.errors import InputError
 from emdash_guard.measuring.options import BRIEF, GenerationSettings
@@ -14,6 +16,8 @@ from emdash_guard.report.blocks import Command
 
 if TYPE_CHECKING:
     from emdash_guard.harm.outcome import Evaluation
+    from emdash_guard.markers.marker import Marker
+    from emdash_guard.model.checkpoint import Checkpoint
 
 
 def evaluate(
@@ -156,9 +160,8 @@ def evaluate(
             evaluation = evaluator.against(edited, base or edited.without_adapter(), loaded, habits)
     evaluation = evaluation.model_copy(update={"circuit_name": circuit})
     data = evaluation.model_dump_json(indent=2) if as_json else None
-    show(
-        evaluation_page(evaluation, _next_command(evaluation, other_weights)), data, html, markdown
-    )
+    following = _next_commands(evaluation, edited, habits, other_weights)
+    show(evaluation_page(evaluation, *following), data, html, markdown)
     if evaluation.harm.verdict == "fail":
         raise typer.Exit(1)
 
@@ -177,12 +180,21 @@ def _fitted_on(earlier: str, model: str, trust_remote_code: bool) -> str:
     return earlier
 
 
-def _next_command(evaluation: "Evaluation", other_weights: bool) -> Command | None:
+def _next_commands(
+    evaluation: "Evaluation", edited: "Checkpoint", habits: "Sequence[Marker]", other_weights: bool
+) -> list[Command]:
+    from emdash_guard.fitting.fix_folder import SUITE_FILE
+
     model, circuit, verdict = evaluation.model, evaluation.circuit_name, evaluation.harm.verdict
     if verdict == "fail":
-        return None
+        purpose = "To remove the same habits within the budget"
+        return [Command(purpose, fix_command(evaluation.base, habits))] if habits else []
     if circuit is None:
-        return Command("To gate this model", shlex.join(["pytest", "suites/", f"--model={model}"]))
+        own = edited.adapter and edited.adapter / SUITE_FILE
+        suite = operand(own) if own and own.is_file() else "suites/"
+        gate = Command("To gate this model", shlex.join(["pytest", suite, f"--model={model}"]))
+        shipping = shipping_commands(model, trust_remote_code=edited.trust_remote_code)
+        return [gate, *shipping] if edited.adapter else [gate]
     flags = ["--model", model, "--circuit", circuit, *["--other-weights"] * other_weights]
     purpose = "To ship it" + ", if you accept what was not shown" * (verdict == "not shown")
-    return Command(purpose, shlex.join(["emdash-guard", "export", *flags, "--out", "steered"]))
+    return [Command(purpose, shlex.join(["emdash-guard", "export", *flags, "--out", "steered"]))]

@@ -93,7 +93,7 @@ def habit_rates(habit: Habit) -> str:
     return f"{share}, {_rate(ours)} per 1,000 words {against} {_rate(theirs)} in {source}"
 
 
-def diagnosis_page(report: Report, next_step: Command) -> Page:
+def diagnosis_page(report: Report, *next_steps: Command) -> Page:
     found = report.found
     sides = zip(_SIDES, report.sources, report.fields, found.corpus.sides, strict=False)
     read = [
@@ -119,7 +119,7 @@ def diagnosis_page(report: Report, next_step: Command) -> Page:
     notes = [Text(report.conclusion), *(Text(note, "unsure") for note in report.notes)]
     # A long list would push the first warning off the screen.
     notes += [Text(report.doubt, "bad")] if report.doubt and found.habits else []
-    sections: list[Sequence[Block]] = [read, habits, rest, notes, [next_step]]
+    sections: list[Sequence[Block]] = [read, habits, rest, notes, next_steps]
     return Page("Habits", [Section("", blocks) for blocks in sections])
 
 

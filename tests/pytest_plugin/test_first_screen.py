@@ -42,7 +42,7 @@ def test_it_says_what_failed_beside_the_last_release(pytester):
             sentence,
             "A bold claim",
             "last release",
-            "emdash-guard mine --run new",
+            "emdash-guard fix --run new",
             "interval",
         ]
         places = [text.replace("\\", "").find(part, text.find(sentence)) for part in parts]

@@ -158,7 +158,7 @@ def test_an_old_steered_record_says_that_it_was_steered():
     assert_in_order(run_page(run), "This run was steered with")
 
 
-def test_every_failed_habit_has_its_figure_and_only_some_are_sent_to_mining(tmp_path):
+def test_every_failed_habit_has_its_figure_and_all_are_sent_to_fix(tmp_path):
     markers = ("em_dash", "semicolon", "colon", "bold", "triad")
     listed = ", ".join(f"{{name: {m}, share: {{marker: {m}, max: 1%}}}}" for m in markers[:-1])
     tests = f"tests: [{listed}, {{name: triad, rate: {{marker: triad, max: 1}}}}]"
@@ -169,6 +169,5 @@ def test_every_failed_habit_has_its_figure_and_only_some_are_sent_to_mining(tmp_
     findings = said.partition("What failed\n")[2].partition("What to do next")[0]
     assert "lists of three" in findings.splitlines()[0]
     assert findings.count("20% of replies have") == 4
-    [mine] = [line for line in said.splitlines() if "emdash-guard mine" in line]
-    assert [f"--marker {name}" in mine for name in markers] == [True] * 4 + [False]
-    assert "works badly for lists of three" in said
+    [fix] = [line.strip() for line in said.splitlines() if "emdash-guard fix" in line]
+    assert fix == f"emdash-guard fix --run {tmp_path / 'red'} --model WEIGHTS --out fixed"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from emdash_guard.gate.result import Check, Example, Result, Rise
 from emdash_guard.gate.run_folder import Run
-from emdash_guard.markers.built_in import BUILT_IN, RESERVED
+from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.records.responses import MARKERS_FILE
 from emdash_guard.report.blocks import (
     Block,
@@ -22,9 +22,10 @@ from emdash_guard.report.blocks import (
 )
 from emdash_guard.report.differences import side_by_side
 from emdash_guard.report.run import verdicts, wording
-from emdash_guard.report.summary import habit_names, listed
+from emdash_guard.report.summary import habit_names
 
 _MOST_FINDINGS = 3
+_TO_REACH = ("--emdash-endpoint=", "--emdash-served-as=", "--emdash-server-sampling")
 
 
 def findings_section(run: Run, *, with_example: bool = True) -> Section:
@@ -216,8 +217,12 @@ def _steering(run: Run, folder: Path | None) -> Iterator[Block]:
         return
     weights = [] if run.has_weights else ["--model", "WEIGHTS"]
     where = " (WEIGHTS is the model's folder or hub id)" * bool(weights)
-    yield _command(f"See why it writes them{where}", "emdash-guard", "inspect", folder, *weights)
-    yield from _mining(failed, folder, weights)
+    fix, out = ("emdash-guard", "fix", "--run", folder), ("--out", "fixed")
+    yield _command(f"Remove the habits with a small adapter{where}", *fix, *weights, *out)
+    reach = [o.replace("--emdash-", "--", 1) for o in run.model_options if o.startswith(_TO_REACH)]
+    if reach:
+        yield _command("Or, without the weights, find a system prompt", *fix, *reach, *out)
+    yield _command("See why it writes them", "emdash-guard", "inspect", folder, *weights)
     if guard := _guard_options(failed, folder):
         if run.has_weights:
             added = (f"--emdash-{flag}={value}" for flag, value in guard)
@@ -231,29 +236,6 @@ def _steering(run: Run, folder: Path | None) -> Iterator[Block]:
     again = "If the limit is wrong, change it, and check the saved replies again without generating"
     if run.backend.get("backend") != "recorded":
         yield _command(again, *_pytest(run, folder))
-
-
-def _mining(failed: list[Result], folder: Path, weights: list[str]) -> Iterator[Block]:
-    suited = {result.marker: None for result in failed if _suits_mining(result.marker)}
-    others = {_one_and_many(r)[1]: None for r in failed if r.marker not in suited}
-    if suited:
-        # Unless markers are named, `mine` takes all that failed.
-        named = [word for name in suited if others for word in ("--marker", name)]
-        mining = ("emdash-guard", "mine", "--run", folder, *weights, *named)
-        yield _command("Find the neurons, to turn them down", *mining, "--out", "circuit.yaml")
-    if others:
-        yield Text(
-            f"Turning neurons down works badly for {listed(list(others))}, which no fixed words "
-            "spell. Try a system prompt, or training with habit_reward."
-        )
-
-
-def _suits_mining(name: str) -> bool:
-    """A circuit lowers the tokens that spell a mark. A turn of phrase can begin with any word."""
-    if name not in BUILT_IN or name in (*RESERVED, "emoji", "numbered", "bold_label"):
-        return True
-    phrasing = BUILT_IN[name].phrasing
-    return bool(phrasing and not phrasing.patterns)
 
 
 def _guard_options(failed: list[Result], folder: Path) -> list[tuple[str, object]]:
