@@ -68,18 +68,7 @@ class Layout:
     @classmethod
     def from_config(cls, config: Any) -> "Layout":
         """The layout of a model whose weights are not loaded."""
-        # A configuration of the model's own making has been trusted already.
-        trusted = type(config).__module__.startswith("transformers_modules")
-        try:
-            with torch.device("meta"):
-                model = auto_class(config).from_config(deepcopy(config), trust_remote_code=trusted)
-        except Exception as error:  # a model's constructor can raise almost any type
-            cause = str(error).strip().partition("\n")[0]
-            raise SteeringError(
-                f"transformers cannot build this '{config.model_type}' model as a text generator, "
-                f"so its neurons cannot be found: {cause}"
-            ) from error
-        return cls(model, prove=False)
+        return cls(empty_model(config), prove=False)
 
     def mlp_of(self, neuron: Neuron) -> Mlp:
         """Raises unless the model has this neuron."""
@@ -266,6 +255,21 @@ class Layout:
         for mlp in self.mlps:
             if any(turns.get(module, -1) > turns[mlp.module] for module in _modules(mlp)):
                 self.refuse(f"{self.names[mlp.module]} is not the last projection of its MLP")
+
+
+def empty_model(config: Any) -> Any:
+    """A model with its layers and their sizes, but no weights."""
+    # A configuration of the model's own making has been trusted already.
+    trusted = type(config).__module__.startswith("transformers_modules")
+    try:
+        with torch.device("meta"):
+            return auto_class(config).from_config(deepcopy(config), trust_remote_code=trusted)
+    except Exception as error:  # a model's constructor can raise almost any type
+        cause = str(error).strip().partition("\n")[0]
+        raise SteeringError(
+            f"transformers cannot build this '{config.model_type}' model as a text generator, "
+            f"so its neurons cannot be found: {cause}"
+        ) from error
 
 
 def shape_of(config: Any) -> ModelShape:
