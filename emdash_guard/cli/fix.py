@@ -386,7 +386,7 @@ def _fit_adapter(
         figures=fitted.held_out() | fitted.model_dump(exclude={"evaluation"}),
     )
     with new_fix(out, record, force=job.force) as folder:
-        whole.save(folder, *checkpoint.lasting_base)
+        whole.completed(studied.loaded.model).save(folder, *checkpoint.lasting_base)
         for file in own_tokenizer(checkpoint):
             shutil.copyfile(file, folder / file.name)
         _write_beside(folder, record, suite, page)
