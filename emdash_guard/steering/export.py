@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.files import check_destination
-from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint, locate
+from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint
 from emdash_guard.model.layout import Layout
 from emdash_guard.model.loading import read_config
 from emdash_guard.model.mlps import DenseMlp, Experts, Mlp, by_output, linear_sizes
@@ -288,7 +288,7 @@ def _write_lora(
     checkpoint: Checkpoint, circuit: Circuit | None, folder: Path, out: Path
 ) -> list[str]:
     lora = ExportedLora(checkpoint, circuit.edit if circuit else Edit())
-    base, revision = _base(checkpoint)
+    base, revision = checkpoint.lasting_base
     lora.save(folder, base, revision)
     command = ["vllm", "serve", base, *(["--revision", revision] if revision else [])]
     if tokenizer := own_tokenizer(checkpoint):
@@ -315,17 +315,9 @@ def _write_gguf(checkpoint: Checkpoint, circuit: Circuit | None, out: Path) -> l
             "cannot hold. Use --format checkpoint, and convert the result."
         )
     lora = ExportedLora(checkpoint, circuit.edit if circuit else Edit())
-    base, _ = _base(checkpoint)
+    base, _ = checkpoint.lasting_base
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="unfinished-", dir=out.parent) as scratch:
         lora.save_gguf(Path(scratch) / "lora.gguf", base)
         (Path(scratch) / "lora.gguf").rename(out)
     return ["llama-server", "--model", f"{Path(base).name}.gguf", "--lora", str(out)]
-
-
-def _base(checkpoint: Checkpoint) -> tuple[str, str | None]:
-    """The base's hub id and commit, or its folder, so that it is found from anywhere."""
-    place = locate((checkpoint.without_adapter() if checkpoint.adapter else checkpoint).name)
-    if isinstance(place, Path):
-        return str(place.resolve()), None
-    return place, checkpoint.base.name  # the hub's cache names a folder after its commit

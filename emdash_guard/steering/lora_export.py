@@ -31,7 +31,7 @@ _CHECKPOINT = "Use --format checkpoint instead."
 # names of the MLP, and of an expert's gate, up and down projections.
 _EXPERTS_APART = {
     **dict.fromkeys(
-        ("qwen2_moe", "qwen3_moe", "olmoe", "glm4_moe", "deepseek_v3"),
+        ("qwen2_moe", "qwen3_moe", "olmoe", "glm4_moe"),
         ("mlp", "gate_proj", "up_proj", "down_proj"),
     ),
     "mixtral": ("block_sparse_moe", "w1", "w3", "w2"),
@@ -115,8 +115,7 @@ class ExportedLora:
     def _zeros(self, inputs: int, outputs: int, experts: int = 1) -> Factors:
         return torch.zeros(experts * self.rank, inputs), torch.zeros(outputs, experts * self.rank)
 
-    def save(self, folder: Path, base: str, revision: str | None) -> None:
-        """Write a PEFT adapter. The runtimes want a gate and an up beside each expert's down."""
+    def _require_servable(self) -> None:
         if self.rank > RANKS[-1]:
             raise SteeringError(
                 f"This edit needs a LoRA of rank {self.rank}, and vLLM serves at most {RANKS[-1]}. "
@@ -127,6 +126,15 @@ class ExportedLora:
                 f"The experts of a '{self.family}' model cannot be written as a LoRA, because it "
                 f"is not known how each runtime names them. {_CHECKPOINT}"
             )
+        if self.family == "phi3" and any(n.endswith("qkv_proj") for n in self._linear.factors):
+            raise SteeringError(
+                "The adapter changes qkv_proj, which vLLM leaves unchanged in a 'phi3' model. Use "
+                "--format checkpoint or --format gguf instead."
+            )
+
+    def save(self, folder: Path, base: str, revision: str | None) -> None:
+        """Write a PEFT adapter. The runtimes want a gate and an up beside each expert's down."""
+        self._require_servable()
         linear = self._linear.completed(self._layout.model).factors
         pairs = {name: padded(a, b, self.rank) for name, (a, b) in linear.items()}
         # Among experts, PEFT would take the short name `down_proj` to mean theirs too.

@@ -7,6 +7,7 @@ from emdash_guard.steering.lora_export import GGUF_ARCHITECTURES
 from tests.servers.tiny_gguf import write_gguf
 from tests.support.loras import EVERY, TinyBase, random_lora
 from tests.support.programs import free_port, running
+from tests.support.tiny_configs import VOCAB_SIZE
 from tests.support.tiny_models import tiny_tokenizer
 
 TOKENS = tiny_tokenizer().encode("The rain in the night, and a sun of the well is to it")
@@ -71,7 +72,7 @@ def test_ollama(family, ollama, tmp_path):
     tokenizer = tiny_tokenizer()
     # ollama gives a token's text, and no id.
     by_text = {tokenizer.decode([token]): token for token in range(len(tokenizer))}
-    by_text |= {f"[{token}]": token for token in range(len(tokenizer), base.model.vocab_size)}
+    by_text |= {f"[{token}]": token for token in range(len(tokenizer), VOCAB_SIZE)}
     by_text = {text: token for text, token in by_text.items() if text and text.isascii()}
     # It gives no logprobs for a lone byte of UTF-8, so the prompt ends where none comes next.
     following = zip(

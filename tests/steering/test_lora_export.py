@@ -47,7 +47,7 @@ def base(tmp_path):
     "family",
     [
         *("llama", "gpt2", "gemma3", "gpt_oss", "granitemoe", "mixtral"),
-        *("qwen2_moe", "qwen3_moe", "olmoe", "glm4_moe", "deepseek_v3"),
+        *("qwen2_moe", "qwen3_moe", "olmoe", "glm4_moe"),
     ],
 )
 def test_a_circuit_on_an_adapter_becomes_one_lora(family, tmp_path):
@@ -107,6 +107,12 @@ def test_the_command_needs_no_circuit_for_an_adapter_and_says_how_to_serve(base,
     ]:
         with pytest.raises(EmdashError, match=message):
             command(out, *flags)
+
+
+def test_an_adapter_that_vllm_would_apply_in_part_is_refused(tmp_path):
+    base = TinyBase.save("phi3", tmp_path)
+    with pytest.raises(EmdashError, match=r"qkv_proj.*--format gguf"):
+        base.export("out", "lora", random_lora(base.model, ("qkv_proj",)))
 
 
 def test_an_adapters_own_template_is_served_or_refused(base, tmp_path):
