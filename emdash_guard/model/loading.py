@@ -6,6 +6,7 @@ import os
 import platform
 import unicodedata
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy, deepcopy
@@ -271,7 +272,9 @@ def _load_weights(checkpoint: Checkpoint, placement: Placement, unpack: bool) ->
     if checkpoint.adapter is None:
         return network
     progress.update("Merging the adapter")
-    return attach_adapter(network, checkpoint.adapter).merge_and_unload()
+    adapted = attach_adapter(network, checkpoint.adapter)
+    _unshare_weights(adapted)
+    return adapted.merge_and_unload()
 
 
 def _device_map(placement: Placement) -> str:
@@ -384,3 +387,21 @@ def attach_adapter(network: Any, adapter: Path) -> Any:
         # Otherwise an adapter that does not fit would leave the base model to be tested.
         warnings.filterwarnings("error", message=".*missing adapter keys")
         return PeftModel.from_pretrained(network, str(adapter))
+
+
+def _unshare_weights(adapted: nn.Module) -> None:
+    """Give each adapted layer its own weights, so that merging into it changes no other layer.
+
+    An output head may share the embedding's weights, and repeated layers share all of theirs.
+    """
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    users = Counter(w.data_ptr() for _, w in adapted.named_parameters(remove_duplicate=False))
+    for layer in adapted.modules():
+        # PEFT means trained tokens to change both the embedding and the head.
+        if isinstance(layer, BaseTunerLayer) and not isinstance(layer, TrainableTokensLayer):
+            base = layer.get_base_layer()
+            for name, weight in list(base.named_parameters(recurse=False)):
+                if users[weight.data_ptr()] > 1 and not weight.is_meta:
+                    setattr(base, name, nn.Parameter(weight.detach().clone(), requires_grad=False))
