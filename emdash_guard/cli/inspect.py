@@ -32,9 +32,29 @@ def inspect(
         typer.Option(help="The circuit to read: a file that `mine` wrote. The demo has its own."),
     ] = None,
     marker: Annotated[
-        str | None,
-        typer.Option(help="The marker to follow. By default, that of the circuit or the test."),
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="The marker to follow. By default, those of the circuit, the fix or the test. "
+            "For an adapter, you can repeat this option.",
+        ),
     ] = None,
+    words: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A,B", help="Follow these words or phrases, as one marker."),
+    ] = None,
+    markers: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="Follow this file's markers, or those of them that --marker names."
+        ),
+    ] = None,
+    no_base: Annotated[
+        bool,
+        typer.Option(
+            "--no-base", help="Show an adapter without its base model, to explore its neurons."
+        ),
+    ] = False,
     prompt: Annotated[str | None, typer.Option(help="Start by answering this prompt.")] = None,
     system: shared.System = None,
     temperature: Annotated[
@@ -52,13 +72,12 @@ def inspect(
         typer.Option("--json", help="Print the readings for --prompt as JSON, without the app."),
     ] = False,
 ) -> None:
-    """See token by token why a model wrote a mark, and try out what would have stopped it."""
+    """See token by token why a model wrote a mark, or what an adapter changed."""
     from emdash_guard.backends.base import BackendSettings
     from emdash_guard.backends.endpoint.address import read_address
-    from emdash_guard.config.markers import carried_markers
+    from emdash_guard.config.markers import carried_markers, choose_markers
     from emdash_guard.dial.inspection import Inspection, InspectOptions
     from emdash_guard.dial.opening import RunFolder, open_path
-    from emdash_guard.markers.built_in import circuit_marker
     from emdash_guard.model.checkpoint import locate
     from emdash_guard.steering.circuit import load_circuit
 
@@ -67,7 +86,8 @@ def inspect(
     opened = open_path(path) if path else None
     if prompt and isinstance(opened, Inspection | RunFolder):
         raise InputError(f"{path} has its own prompts. Leave out --prompt.")
-    if endpoint and (model or circuit or marker or reasoning_effort):
+    names_markers = marker or words or markers
+    if endpoint and (model or circuit or names_markers or no_base or reasoning_effort):
         raise InputError(
             "A server has its own model, circuit and reasoning mode. Give --endpoint by itself."
         )
@@ -89,16 +109,19 @@ def inspect(
         circuit = circuit or ("demo" if model.strip().casefold() == "demo" else None)
         mined = load_circuit(circuit) if circuit else None
         own = carried_markers(mined.markers) if mined else {}
-        followed = circuit_marker(marker, own) if marker else None
-        options = replace(common, model=model, circuit=mined, marker=followed)
+        followed = tuple(choose_markers(marker or (), words or (), markers or (), own))
+        if isinstance(opened, Inspection):  # show the model as it was shown then
+            no_base = no_base or not opened.setup.base
+            followed = followed or opened.setup.habit_markers
+        options = replace(
+            common, model=model, circuit=mined, markers=followed, with_base=not no_base
+        )
         options = replace(options, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
-    elif as_json or circuit or marker or not isinstance(opened, Inspection):
+    elif as_json or circuit or names_markers or not isinstance(opened, Inspection):
         raise InputError(
             "Name a model, such as --model demo, or an --endpoint, or open a saved inspection."
         )
     if as_json:
-        if not (options and prompt):
-            raise InputError("--json needs a --prompt to answer.")
         _print_readings(options, prompt, opened if isinstance(opened, str) else None)
         return
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
@@ -108,18 +131,23 @@ def inspect(
     launch(options, opened, prompt or "")
 
 
-def _print_readings(options: "InspectOptions", prompt: str, answer: str | None) -> None:
+def _print_readings(
+    options: "InspectOptions | None", prompt: str | None, answer: str | None
+) -> None:
     from emdash_guard.dial.inspection import InspectedPassage, Inspection, as_json
-    from emdash_guard.dial.opening import load_inspector, require_local
+    from emdash_guard.dial.opening import generate, load_inspector, require_local
 
+    if not (options and prompt):
+        raise InputError("--json needs a --prompt to answer.")
     with shared.narrating():
         inspector = load_inspector(options)
     setup, edits = inspector.setup, inspector.default_edits
     passage = InspectedPassage(request=inspector.request(prompt), edits=edits)
+    inspection = Inspection(setup=setup, edits=edits, passage=passage)
     if answer is None:
-        inspector.generate(setup, passage, [], passage.tokens.extend)
+        generate(inspector, inspection, [], lambda side: side.tokens.extend)
     else:
         local = require_local(inspector, "Reading a text")
         tokens = local.encode(passage.request, answer)
         local.read(setup, passage, tokens, passage.tokens.extend)
-    typer.echo(as_json(Inspection(setup=setup, edits=edits, passage=passage)))
+    typer.echo(as_json(inspection))

@@ -36,7 +36,7 @@ from emdash_guard.steering.edit import Edit
 from emdash_guard.steering.steering import UNSTEERED, Steering
 from emdash_guard.steering.vocabulary import is_whole_word
 
-FORMAT = 2
+FORMAT = 3
 DIGITS = 5
 NEAR_MISS = 0.1
 """A token is a near miss if the mark had at least this probability there but was not written."""
@@ -58,14 +58,21 @@ class InspectOptions:
     device: str = "auto"
     dtype: str = "auto"
     trust_remote_code: bool = False
-    marker: Marker | None = None
-    """The marker to follow, in place of the circuit's or a test's."""
+    markers: tuple[Marker, ...] = ()
+    """The markers that the user chose. Only an adapter beside its base can have several."""
     endpoint: str | None = None
     """A steered server that runs the model. `model` is then only a label until it answers."""
     api_key_env: str = "OPENAI_API_KEY"
     system: str | None = None
     reasoning_effort: Effort | None = None
-    """None means the mode that the circuit was mined in, or else the model's default."""
+    """None means the mode that the circuit or the fix was made in, or else the model's default."""
+    with_base: bool = True
+    """Whether an adapter that has no circuit is shown beside its base model."""
+
+    @property
+    def marker(self) -> Marker | None:
+        """The marker to follow, in place of the circuit's or a test's."""
+        return self.markers[0] if self.markers else None
 
 
 class _Data(BaseModel):
@@ -77,7 +84,8 @@ class Setup(_Data):
 
     model: str
     fingerprint: str
-    shape: ModelShape
+    shape: ModelShape | None
+    """None for an adapter beside its base, where no neuron is read."""
     marker: str
     contrast: str
     circuit: Circuit | None
@@ -85,12 +93,20 @@ class Setup(_Data):
     """Neurons that the user added from outside the circuit. They do not count towards the dial."""
 
     markers: dict[str, MarkerDefinition] = Field(default={}, exclude_if=lambda given: not given)
-    """The marker's definition, if it is not built in."""
+    """The definitions of the marker and the habits, unless they are built in."""
+    base: str | None = Field(default=None, exclude_if=lambda given: not given)
+    """If `model` is an adapter that is shown beside its base model, that model's name."""
+    habits: tuple[str, ...] = Field(default=(), exclude_if=lambda given: not given)
+    """The markers whose probabilities are compared between the base and the adapter."""
 
     @model_validator(mode="after")
     def _has_known_marks(self) -> Self:
         try:
-            _ = self.followed, self.contrast == ANY_TOKEN or token_marker(self.contrast)
+            _ = (
+                self.followed,
+                self.habit_markers,
+                self.contrast == ANY_TOKEN or token_marker(self.contrast),
+            )
         except EmdashError as error:
             raise ValueError(str(error).rstrip(".")) from error
         return self
@@ -98,6 +114,11 @@ class Setup(_Data):
     @property
     def followed(self) -> Marker:
         return circuit_marker(self.marker, carried_markers(self.markers))
+
+    @property
+    def habit_markers(self) -> tuple[Marker, ...]:
+        own = carried_markers(self.markers)
+        return tuple(circuit_marker(name, own) for name in self.habits)
 
     @cached_property
     def neurons(self) -> dict[str, CircuitNeuron]:
@@ -158,6 +179,23 @@ class Alternative(_Data):
     probability: Probability
 
 
+class HabitReading(_Data):
+    """One habit at one token. `habits.py` says how its probability is found."""
+
+    base: Probability
+    adapter: Probability
+    marks: Annotated[int, Field(ge=0)]
+    """How many marks start in this token."""
+    in_mark: bool
+
+
+class OtherModel(_Data):
+    """What the model that did not write a token makes of the same context."""
+
+    probability: Probability
+    alternatives: tuple[Alternative, ...]
+
+
 class Token(_Data):
     """A token with the readings that decided it, which come from the position before it."""
 
@@ -178,6 +216,9 @@ class Token(_Data):
     alternatives: tuple[Alternative, ...]
     activations: dict[str, float]
     """Each neuron's activation, before any edit to that neuron."""
+    habits: dict[str, HabitReading] = Field(default={}, exclude_if=lambda given: not given)
+    """Only for an adapter beside its base, and only in the answer."""
+    other_model: OtherModel | None = Field(default=None, exclude_if=lambda given: not given)
 
     @property
     def is_choice_point(self) -> bool:
@@ -252,6 +293,11 @@ class InspectedPassage(_Data):
     def text(self) -> str:
         return "".join(token.text for token in self.tokens if token.phase == "answer")
 
+    @property
+    def is_compared(self) -> bool:
+        """Whether an adapter and its base have both read it, so that its tokens have habits."""
+        return bool(self.tokens and self.tokens[-1].other_model)
+
 
 class InstructionResult(_Data):
     """The readings at one position, with another instruction in the prompt."""
@@ -277,7 +323,7 @@ class Inspection(_Data):
     """The edits that will apply to the next response."""
     passage: InspectedPassage | None = None
     before: InspectedPassage | None = None
-    """The response that `passage` was regenerated from."""
+    """The response that `passage` was regenerated from, or that of an adapter's base model."""
     comparison: InstructionComparison | None = None
 
     @property
@@ -318,8 +364,8 @@ def load_inspection(path: Path) -> Inspection:
 
 
 def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
-    """Format 2 only added optional keys, so a file of format 1 needs just the new number."""
-    return stored | {"format": FORMAT} if stored.get("format") == 1 else stored
+    """Formats 2 and 3 only added optional keys, so an older file needs just the new number."""
+    return stored | {"format": FORMAT} if stored.get("format") in (1, 2) else stored
 
 
 class MarkFinder:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -46,13 +46,18 @@ from emdash_guard.steering.decoding import Together, guarding
 from emdash_guard.steering.hooks import Reader, dial_reading
 from emdash_guard.steering.steering import UNSTEERED, Steering
 
+Listener = Callable[[Tensor, int], None]
+"""A callback that gets the probabilities at each position, and the token that was written."""
+
 
 class TokenReader:
     """Turns logits and activations into a `Token`. Give it the tokens of one response in order."""
 
-    def __init__(self, choice: MarkChoice, setup: Setup, reader: Reader | None) -> None:
+    def __init__(
+        self, choice: MarkChoice, setup: Setup, reader: Reader | None, listener: Listener | None
+    ) -> None:
         studied = choice.studied
-        self._setup, self._reader = setup, reader
+        self._setup, self._reader, self._listener = setup, reader, listener
         self._describer = TokenDescriber(
             studied.vocabulary, studied.loaded.tokenizer, [*setup.neurons]
         )
@@ -70,6 +75,8 @@ class TokenReader:
         probabilities = logits.float().softmax(-1).cpu()
         if not (probabilities.isfinite().all() and activations.isfinite().all()):
             raise BackendError("The model's output is NaN or infinite. Try --dtype float32.")
+        if self._listener:
+            self._listener(probabilities, token)
         written = torch.tensor([token])
         [row] = probability_rows(probabilities[None], written, self.mark_tokens, self._contrasts)
         return Token(
@@ -123,11 +130,21 @@ class Inspector:
 
     default_edits = UNSTEERED
 
-    def __init__(self, choice: MarkChoice, options: InspectOptions) -> None:
+    def __init__(
+        self,
+        choice: MarkChoice,
+        options: InspectOptions,
+        setup: Setup | None = None,
+        listener: Listener | None = None,
+    ) -> None:
         self._choice, self._studied, self._options = choice, choice.studied, options
-        self._push = choice.push
+        self._listener = listener
         self._guards: dict[str, Callable[[], Observer]] = {}
-        self.setup = self._first_setup()
+        self.setup = setup or self._first_setup()
+
+    @cached_property
+    def _push(self) -> Tensor:
+        return self._choice.push
 
     def for_test(self, marker: Marker) -> "Inspector":
         """An inspector for a test's marker. The em dash's dial is kept for a test of all dashes."""
@@ -144,11 +161,11 @@ class Inspector:
         studied = StudiedModel(self._studied.loaded, [marker])
         return Inspector(MarkChoice(studied, marker, contrast), self._options)
 
-    def request(self, prompt: str) -> Request:
-        """A request with the system prompt and reasoning mode that the circuit was mined with."""
+    def request(self, prompt: str, generation: GenerationSettings | None = None) -> Request:
+        """By default, it has the system prompt and reasoning mode that the circuit was mined in."""
         options, circuit = self._options, self._options.circuit
-        generation = GenerationSettings.of(circuit) if circuit else GenerationSettings()
-        generation = generation.but(
+        usual = GenerationSettings.of(circuit) if circuit else GenerationSettings()
+        generation = (generation or usual).but(
             max_tokens=options.max_tokens,
             system=options.system,
             reasoning_effort=options.reasoning_effort,
@@ -221,7 +238,7 @@ class Inspector:
         self, setup: Setup, passage: InspectedPassage, position: int, count: int = 20
     ) -> list[Contribution]:
         """The unlisted neurons with the largest activation times push at one token."""
-        studied, shape = self._studied, setup.shape
+        studied, shape = self._studied, self._studied.layout.shape
         tokens = self._within_context(
             studied.decoder.begin(passage.request), passage.ids[:position]
         )
@@ -289,12 +306,12 @@ class Inspector:
             if steering.edit:
                 self._require_steerable(setup)
                 hooks.enter_context(steering.edit.applied(studied.layout))
-            yield TokenReader(self._choice, setup, reader)
+            yield TokenReader(self._choice, setup, reader, self._listener)
 
     def _require_steerable(self, setup: Setup) -> None:
         if setup.circuit and not self._options.other_weights:
-            loaded = self._studied.loaded
-            check_steerable(setup.circuit, setup.shape, loaded.names, loaded.fingerprint)
+            loaded, shape = self._studied.loaded, self._studied.layout.shape
+            check_steerable(setup.circuit, shape, loaded.names, loaded.fingerprint)
 
     def _first_setup(self) -> Setup:
         studied, options, circuit = self._studied, self._options, self._options.circuit

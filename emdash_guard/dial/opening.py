@@ -1,11 +1,16 @@
 """Opening what `inspect` was given: a saved inspection, a text or a run, and then the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
-from emdash_guard.dial.inspection import Inspection, InspectOptions, load_inspection
+from emdash_guard.dial.inspection import (
+    InspectedPassage,
+    Inspection,
+    InspectOptions,
+    load_inspection,
+)
 from emdash_guard.dial.remote import NEEDS_THE_WEIGHTS, RemoteInspector
 from emdash_guard.errors import InputError
 from emdash_guard.files import read_text
@@ -18,7 +23,10 @@ from emdash_guard.records.json_formats import read_json_lines
 from emdash_guard.records.responses import RESPONSES_FILE, RUN_FILE
 
 if TYPE_CHECKING:
-    from emdash_guard.dial.inspector import Inspector
+    from emdash_guard.dial.adapter import AdapterInspector
+    from emdash_guard.dial.inspector import Emit, Inspector
+
+    AnyInspector = Inspector | AdapterInspector | RemoteInspector
 
 
 @dataclass(frozen=True)
@@ -109,26 +117,63 @@ def steps(options: InspectOptions) -> tuple[str, ...]:
     return ("Asking the server for its circuit",) if options.endpoint else local
 
 
-def require_local(inspector: "Inspector | RemoteInspector", what: str) -> "Inspector":
+def require_local(inspector: "AnyInspector", what: str) -> "Inspector | AdapterInspector":
     if isinstance(inspector, RemoteInspector):
         raise InputError(f"{what} {NEEDS_THE_WEIGHTS}")
     return inspector
 
 
+def require_neurons(inspector: "AnyInspector", what: str) -> "Inspector":
+    if inspector.setup.base:
+        raise InputError(f"{what} needs the adapter by itself. Start inspect again with --no-base.")
+    return cast("Inspector", require_local(inspector, what))
+
+
+def generate(
+    inspector: "AnyInspector",
+    inspection: Inspection,
+    kept: Sequence[int],
+    sink: Callable[[InspectedPassage], "Emit"],
+) -> None:
+    """Write the inspection's passage, and for an adapter that of its base too.
+
+    `sink` gives the callback that takes a passage's tokens.
+    """
+    passage = inspection.passages[-1]
+    if inspection.setup.base:
+        before = inspection.before = InspectedPassage(request=passage.request)
+        both = cast("AdapterInspector", inspector)
+        both.generate_both(passage.request, kept, sink(before), sink(passage))
+    else:
+        one = cast("Inspector | RemoteInspector", inspector)
+        one.generate(inspection.setup, passage, kept, sink(passage))
+
+
 def load_inspector(
     options: InspectOptions, begun: Callable[[int], None] = lambda _: None
-) -> "Inspector | RemoteInspector":
+) -> "AnyInspector":
     """Load the model, or connect to its server. `begun` is called with each step's number."""
     begun(0)
     if options.endpoint:
         return RemoteInspector(options)
     checkpoint = find_checkpoint(options.model, trust_remote_code=options.trust_remote_code)
+    beside_base = checkpoint.adapter and options.with_base and not options.circuit
+    if len(options.markers) > 1 and not beside_base:
+        names = ", ".join(marker.name for marker in options.markers)
+        raise InputError(
+            f"Choose one of {names} with --marker. Several markers can be followed at once only "
+            "for an adapter beside its base model."
+        )
     begun(1)
+    from emdash_guard.dial.adapter import AdapterInspector
     from emdash_guard.dial.inspector import Inspector
     from emdash_guard.measuring.contrast import MarkChoice
     from emdash_guard.measuring.studied_model import load_studied_model
     from emdash_guard.steering.circuit import check_readable, stored_shape
 
+    if beside_base:
+        begun(2)
+        return AdapterInspector(checkpoint, options)
     marker = options.marker or BUILT_IN["em_dash"]
     contrast = usual_contrast(marker)
     if circuit := options.circuit:

@@ -68,7 +68,7 @@ def test_an_inspection_survives_saving(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data | {"format": 3, "novel": 1}, "format 3. Upgrade"),
+        (lambda data: data | {"format": 4, "novel": 1}, "format 4. Upgrade"),
         (lambda data: data | {"edits": {"muted": ["L0 N0"]}}, "L0 N0 is edited"),
         (lambda data: data | {"passage": {"request": {"messages": []}}}, "has no prompt"),
         (lambda data: data | {"passage": {"tokens": 3}}, "damaged at passage.request"),

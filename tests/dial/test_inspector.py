@@ -82,7 +82,7 @@ def test_it_follows_a_phrase_and_a_saved_file_still_knows_it(tmp_path):
     assert not inspector.setup.has_dial, "the circuit's dial reads dashes"
     save_inspection(Inspection(setup=inspector.setup, passage=passage), tmp_path / "i.json")
     saved = load_inspection(tmp_path / "i.json")
-    assert (saved.format, saved.setup.followed.phrasing.words) == (2, ("the night", "sun"))
+    assert (saved.format, saved.setup.followed.phrasing.words) == (3, ("the night", "sun"))
     assert dashes.for_test(BUILT_IN["any_dash"]) is dashes
     assert inspector.for_test(BUILT_IN["em_dash"]).setup.has_dial
 

@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 
 import torch
 from emdash_tui.app import InspectApp
+from peft import get_peft_model
+from transformers import AutoModelForCausalLM
 
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.measuring.contrast import MarkChoice
@@ -21,6 +23,17 @@ def tiny_circuit(model="tiny", expert=None, **fields):
         CircuitNeuron(layer=1, index=20, expert=expert),
     )
     return Circuit(model=str(model), neurons=neurons, dial=Dial(low=0.5, high=0.8), **fields)
+
+
+def save_any_adapter(base, folder, config):
+    """An adapter of any kind, with every weight that it trains moved at random."""
+    torch.manual_seed(0)
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    for weight in adapted.parameters():
+        if weight.requires_grad:
+            weight.data += 0.2 * torch.randn_like(weight)
+    adapted.save_pretrained(folder)
+    return folder
 
 
 @torch.no_grad()

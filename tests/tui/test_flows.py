@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 from emdash_tui.formatting import figure, percent
+from peft import LoraConfig
 from textual import events
 
 from emdash_guard.dial import opening
@@ -18,7 +19,12 @@ from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.steering.circuit import load_circuit, require_steerable
 from emdash_guard.steering.edit import Edit
 from tests.support import gate_runs
-from tests.support.inspecting import assert_readings_are_the_models, piloted, running
+from tests.support.inspecting import (
+    assert_readings_are_the_models,
+    piloted,
+    running,
+    save_any_adapter,
+)
 
 
 @pytest.fixture(scope="module")
@@ -215,6 +221,32 @@ async def test_with_no_circuit_it_shows_probabilities_and_how_to_mine(tiny):
         await ui.press("enter")
         await ui.press("m", "r")
         assert len(ui.inspection.passage.edits.edit.clamps) == 1
+
+
+@piloted
+async def test_an_adapter_is_shown_beside_its_base(tiny, tmp_path):
+    folder = save_any_adapter(tiny.model, tmp_path / "a", LoraConfig(target_modules=["o_proj"]))
+    options = replace(tiny, model=str(folder), circuit=None, max_tokens=8)
+    async with running(options, "So fraught with rain—and sun", "Hi") as ui:
+        assert ui.view.token.habits["stock_phrases"].marks == 1
+        await ui.press("j", "n")
+        dash = ui.view.token.habits["em_dash"]
+        assert dash.in_mark
+        [line] = [line for line in ui.screen.splitlines() if "▸em_dash" in line]
+        assert line.split()[1:4] == ["1", percent(dash.base), percent(dash.adapter)]
+
+        kept = ui.inspection.passage.ids[: ui.view.position]
+        await ui.press("M", "r")
+        before, after = ui.inspection.passages
+        assert before.ids[: len(kept)] == after.ids[: len(kept)] == kept
+        assert before.tokens[len(kept)].habits["em_dash"].base == pytest.approx(dash.base, abs=1e-4)
+        assert "Before · base model" in ui.screen
+        assert "not measured" not in ui.screen
+        side = ui.view.on_before
+        await ui.press("a", "s")
+        await ui.enter(tmp_path / "i.json")
+        assert ui.view.on_before != side
+        assert open_path(tmp_path / "i.json") == ui.inspection
 
 
 @piloted

@@ -84,6 +84,9 @@ class InspectApp(App[None]):
         finally:
             self.main.redraw()
 
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return self.main.offers(action)
+
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         for owner, binding in self._commands():
             run = partial(self.run_action, binding.action, owner)
@@ -92,7 +95,7 @@ class InspectApp(App[None]):
 
     def action_help(self) -> None:
         keys = [(self._key(binding), binding.tooltip) for _, binding in self._commands()]
-        self.push_screen(Help(keys, self.main.after.colours))
+        self.push_screen(Help(keys, self.main.after.colours, self.session.view.compares))
 
     def action_flip_theme(self) -> None:
         self.theme = (LIGHT if self.current_theme.dark else DARK).name
@@ -189,7 +192,9 @@ class InspectApp(App[None]):
     def _commands(self) -> Iterator[tuple[Any, Binding]]:
         for owner in (self.main, self):
             for binding in owner.BINDINGS:
-                if isinstance(binding, Binding) and binding.tooltip:
+                if not (isinstance(binding, Binding) and binding.tooltip):
+                    continue
+                if self.main.offers(binding.action.partition("(")[0]):
                     yield owner, binding
 
     def _key(self, binding: Binding) -> str:

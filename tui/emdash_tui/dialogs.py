@@ -24,7 +24,7 @@ from emdash_guard.files import write_file
 from emdash_guard.report.blocks import counted, printable
 from emdash_guard.steering.circuit import save_circuit
 from emdash_guard.steering.steering import UNSTEERED
-from emdash_tui.formatting import NEWLINE, ColourScheme, Scale, one_line
+from emdash_tui.formatting import NEWLINE, ColourScheme, HabitScale, Scale, one_line
 from emdash_tui.widgets.panels import NeuronTable
 
 Answer = TypeVar("Answer")
@@ -202,7 +202,7 @@ def _ask(app: App[None], what: str, note: str, name: str, save: Callable[[Path],
 _MOVING = [
     ("←→↑↓", "Move over tokens, or click"),
     ("end", "Follow the newest token"),
-    ("j k", "Pick a neuron, or click"),
+    ("j k", "Pick a {}, or click"),
     ("tab", "Next panel"),
     ("esc", "Stop the model, or go back"),
     ("^p", "Command palette"),
@@ -225,23 +225,40 @@ _TERMS = {
     "brake": "A neuron that makes the mark less likely when it fires. When it stops firing, its "
     "effect is in favour of the mark.",
 }
+_ADAPTER_TERMS = {
+    "mark": "One occurrence of a habit, such as an em dash or a stock phrase.",
+    "P": "An estimate of the chance of a mark at this token, before the temperature is applied. "
+    "Both models read the same text up to the cursor, whichever of them wrote it.",
+    "how": "Each of a model's 20 likeliest next tokens counts if the text would gain a mark by "
+    "ending with it. A token that is a mark by itself always counts, and so does the opening sign "
+    "of bold or a list item. Where a mark of several tokens is written, P includes the chance of "
+    "the rest of that very mark.",
+    "limit": "A mark of several tokens that was not written is seen only at its last token, so P "
+    "can be too low. One answer proves little: the evaluate command counts the marks in many.",
+    "near miss": "A token that is no mark, where P is 10% or more for either model.",
+}
 
 
 class Help(Dialog[None]):
     BINDINGS = [Binding("question_mark,f1,q", "dismiss", show=False)]
 
-    def __init__(self, keys: Sequence[tuple[str, str]], colours: ColourScheme) -> None:
-        parts = (
-            Static(_legend(colours)),
-            Static(_keys([*_MOVING, *keys], colours)),
-            Static(_terms(colours)),
-        )
-        super().__init__("Help", "↓ for a glossary", VerticalScroll(*parts))
+    def __init__(
+        self, keys: Sequence[tuple[str, str]], colours: ColourScheme, compares: bool
+    ) -> None:
+        picked = "habit" if compares else "neuron"
+        moving = [(key, does.format(picked)) for key, does in _MOVING]
+        parts = [_keys([*moving, *keys], colours), _terms(colours, compares)]
+        shown = map(Static, [_legend(colours, compares), *parts[:: -1 if compares else 1]])
+        below = "the keys" if compares else "a glossary"
+        super().__init__("Help", f"↓ for {below}", VerticalScroll(*shown))
 
 
-def _legend(colours: ColourScheme) -> Text:
+def _legend(colours: ColourScheme, compares: bool) -> Text:
     scale = Scale("dial", "dial", 1, 2, 3)
-    zones = ((" mark unlikely ", 0.7), (" uncertain ", 1.5), (" mark likely ", 3))
+    zones = [(" mark unlikely ", 0.7), (" uncertain ", 1.5), (" mark likely ", 3)]
+    if compares:
+        scale = HabitScale.of(None)
+        zones = [(" P under 10% ", 0.07), (" near miss ", 0.3), (" mark ", 1)]
     swatches = [Text(name, colours.heat(scale, value)) for name, value in zones]
     return Text(" ").join([Text("Tokens:"), *swatches, Text(" cursor ", colours.cursor)])
 
@@ -256,9 +273,9 @@ def _keys(keys: Sequence[tuple[str, str]], colours: ColourScheme) -> Table:
     return table
 
 
-def _terms(colours: ColourScheme) -> Table:
+def _terms(colours: ColourScheme, compares: bool) -> Table:
     table = Table.grid(padding=(0, 1))
     table.add_column(style=colours.strong, justify="right", no_wrap=True)
-    for term, meaning in _TERMS.items():
+    for term, meaning in (_ADAPTER_TERMS if compares else _TERMS).items():
         table.add_row(term, meaning)
     return table

@@ -9,21 +9,21 @@ from rich.style import Style
 from textual.color import Color
 from textual.theme import Theme
 
-from emdash_guard.dial.inspection import NEAR_MISS, InspectedPassage, Setup, Token
+from emdash_guard.dial.inspection import NEAR_MISS, HabitReading, InspectedPassage, Setup, Token
 from emdash_guard.errors import SteeringError
 from emdash_guard.markers.built_in import ANY_TOKEN, token_marker
 from emdash_guard.report.blocks import printable
 from emdash_guard.steering.steering import Steering
 
 NEWLINE = "↵"
-_ANY_MARK = "●"
+ANY_MARK = "●"
 
 
 @cache
 def symbol(marker: str) -> str:
     if signs := _signs(marker):
         return printable(signs[0])
-    return "other" if marker == ANY_TOKEN else _ANY_MARK
+    return "other" if marker == ANY_TOKEN else ANY_MARK
 
 
 def noun(marker: str) -> str:
@@ -118,9 +118,48 @@ class Scale:
             return abs(token.activations.get(self.name, 0.0))
         return token.p_mark if self.kind == "probability" else token.dial or 0.0
 
+    def starts_mark(self, token: Token) -> bool:
+        return token.wrote == "mark"
+
+    def near_miss(self, token: Token) -> bool:
+        return token.near_miss
+
     def zone(self, value: float) -> int:
         """0 for a value below `low`, 2 for one above `high`, and 1 between them."""
         return (value >= self.low) + (value > self.high)
+
+
+MODELS = ("base", "adapter")
+
+
+@dataclass(frozen=True)
+class HabitScale(Scale):
+    """A habit's probability. Of several habits, or both models, it takes the highest."""
+
+    habit: str | None = None
+    """None stands for every habit."""
+    model: str | None = None
+
+    @classmethod
+    def of(cls, habit: str | None) -> "HabitScale":
+        return cls("probability", "", NEAR_MISS, 0.5, 1.0, habit=habit)
+
+    def value(self, token: Token) -> float:
+        models = [self.model] if self.model else MODELS
+        found = (getattr(one, model) for one in self._readings(token) for model in models)
+        return max(found, default=0.0)
+
+    def in_mark(self, token: Token) -> bool:
+        return any(one.in_mark for one in self._readings(token))
+
+    def starts_mark(self, token: Token) -> bool:
+        return any(one.marks for one in self._readings(token))
+
+    def near_miss(self, token: Token) -> bool:
+        return self.value(token) >= NEAR_MISS and not self.in_mark(token)
+
+    def _readings(self, token: Token) -> list[HabitReading]:
+        return [one for name, one in token.habits.items() if self.habit in (None, name)]
 
 
 def dial_scale(setup: Setup) -> Scale:
@@ -164,6 +203,13 @@ class ColourScheme:
         """A token's style. Zones also differ in underline and weight, so colour is not needed."""
         warmth = min(1.0, max(0.0, value / scale.low)) if scale.low > 0 else 0.0
         return self._heat(scale.zone(value), round(warmth * _SHADES), scale.kind == "neuron", soft)
+
+    def of_token(self, scale: Scale, token: Token) -> Style:
+        """Beside an adapter's base, only a written mark gets the strongest colour."""
+        value = scale.value(token)
+        if isinstance(scale, HabitScale):
+            return self.heat(scale, scale.top if scale.in_mark(token) else min(value, scale.high))
+        return self.heat(scale, value, soft=scale.kind == "dial" and not token.is_choice_point)
 
     def _mix(self, zone: int, shade: int, highlighted: bool, soft: bool) -> Style:
         hue, background = self._highlight if highlighted else self._zones[zone], self._background

@@ -15,12 +15,18 @@ from emdash_guard.steering.steering import Steering
 from emdash_tui.dialogs import NeuronPicker
 from emdash_tui.session import Session
 from emdash_tui.widgets.canvas import Canvas
+from emdash_tui.widgets.habits import Habits, HabitTrace, Likeliest, Meaning
 from emdash_tui.widgets.header import EXAMPLE, PromptBox, StatusBar
 from emdash_tui.widgets.panels import DecisionPanel, Instructions, Neurons
 from emdash_tui.widgets.response import ResponsePanel
 from emdash_tui.widgets.trace import Trace
 
 _FACTORS = (-1.0, 0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 5.0)
+_NEURON_ACTIONS = {
+    *("pick", "light", "mute", "apply_all", "scale", "restore", "restore_all", "guard"),
+    *("drop_before", "instruct", "other_neurons", "save_circuit"),
+}
+"""The actions that do not apply to an adapter beside its base model."""
 
 
 class MainScreen(Screen[None]):
@@ -36,6 +42,9 @@ class MainScreen(Screen[None]):
         Binding("end", "follow", show=False),
         Binding("j", "pick(1)", show=False),
         Binding("k", "pick(-1)", show=False),
+        Binding("j", "pick_habit(1)", "Habit"),
+        Binding("k", "pick_habit(-1)", show=False),
+        Binding("a", "other_answer", "Other answer", tooltip="Move to the other answer"),
         Binding("escape", "back", show=False),
         Binding("slash", "prompt", "Prompt", tooltip="Type a prompt"),
         Binding("n", "jump(1)", "Next", tooltip="Next mark or near miss"),
@@ -63,12 +72,14 @@ class MainScreen(Screen[None]):
             ResponsePanel(session, before=False),
         )
         self._own = Input(placeholder="your own instruction, then enter", compact=True, id="own")
+        self._on_before = False
 
     def compose(self) -> ComposeResult:
         yield StatusBar(self.session)
         yield Horizontal(Label("❯"), self.prompt_box, id="prompt-line")
         yield Horizontal(self.before, self.after, id="responses")
-        yield Trace(self.session)
+        yield Trace(self.session, id="trace")
+        yield HabitTrace(self.session)
         with Horizontal(id="panels"):
             yield DecisionPanel(self.session)
             yield Neurons(self.session)
@@ -76,6 +87,10 @@ class MainScreen(Screen[None]):
                 panel.border_title = "Same sentence, other instructions"
                 yield Instructions(self.session)
                 yield self._own
+        with Horizontal(id="habit-panels"):
+            yield Habits(self.session)
+            yield Likeliest(self.session)
+        yield Meaning(self.session)
         yield Footer(compact=True, show_command_palette=False)
 
     def on_mount(self) -> None:
@@ -83,8 +98,18 @@ class MainScreen(Screen[None]):
 
     @on(Canvas.Changed)
     def redraw(self) -> None:
-        self.before.display = self.view.side(before=True) is not None
-        self.query_one(Trace).display = bool(self.view.tokens)
+        view = self.view
+        self.before.display = view.side(before=True) is not None
+        self.query_one("#trace").display = bool(view.tokens) and not view.compares
+        self.query_one(HabitTrace).display = bool(view.tokens) and view.compares
+        if view.compares != self.has_class("-adapter"):
+            self.set_class(view.compares, "-adapter")
+            self.refresh_bindings()
+        # The cursor changes sides by itself, as the base and then the adapter answer.
+        if self._on_before != view.on_before:
+            self._on_before = view.on_before
+            if isinstance(self.focused, ResponsePanel):
+                self.set_focus(self._side)
         for canvas in self.query(Canvas):
             canvas.redraw()
 
@@ -101,7 +126,13 @@ class MainScreen(Screen[None]):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """Hide `/` from the footer while an input has the focus, since it would just be typed."""
-        return not (action == "prompt" and isinstance(self.focused, Input))
+        return self.offers(action) and not (action == "prompt" and isinstance(self.focused, Input))
+
+    def offers(self, action: str) -> bool:
+        """Whether the action applies to the kind of inspection that is shown."""
+        if action in ("pick_habit", "other_answer"):
+            return self.view.compares
+        return not (self.view.compares and action in _NEURON_ACTIONS)
 
     def action_generate(self) -> None:
         prompt = self.prompt_box.prompt or EXAMPLE
@@ -112,7 +143,8 @@ class MainScreen(Screen[None]):
         """Show this prompt, and move the focus to its new response."""
         self.prompt_box.show(prompt)
         self.remove_class("-instructing")
-        self.after.focus()
+        self.redraw()
+        self.set_focus(self._side if self.view.compares else self.after)
 
     def action_prompt(self) -> None:
         self.prompt_box.focus()
@@ -121,7 +153,7 @@ class MainScreen(Screen[None]):
         if not self.session.jobs.cancel():
             self.view.highlighted = False
             self.remove_class("-instructing")
-            (self.before if self.view.on_before else self.after).focus()
+            self._side.focus()
 
     def action_step(self, step: int) -> None:
         self.view.move_to(self.view.position + step)
@@ -140,6 +172,14 @@ class MainScreen(Screen[None]):
         names = [row.name for row in self.view.contributions]
         if (picked := self.view.picked) and picked in names:
             self.view.pick(names[max(0, min(names.index(picked) + step, len(names) - 1))])
+
+    def action_pick_habit(self, step: int) -> None:
+        choices = self.view.habit_choices
+        self.view.habit = choices[(choices.index(self.view.habit) + step) % len(choices)]
+
+    def action_other_answer(self) -> None:
+        if self.view.side(not self.view.on_before):
+            self.view.on_before = not self.view.on_before
 
     def action_light(self) -> None:
         self._neuron()
@@ -177,7 +217,7 @@ class MainScreen(Screen[None]):
     def action_regenerate(self) -> None:
         self.session.regenerate()
         self.remove_class("-instructing")
-        self.after.focus()
+        (self._side if self.view.compares else self.after).focus()
 
     def action_drop_before(self) -> None:
         if inspection := self.view.inspection:
@@ -206,6 +246,10 @@ class MainScreen(Screen[None]):
                 self.session.add(chosen)
 
         self.session.find_other_neurons(offer)
+
+    @property
+    def _side(self) -> ResponsePanel:
+        return self.before if self.view.on_before else self.after
 
     def _neuron(self) -> CircuitNeuron:
         """The picked neuron, which stays picked from now on."""

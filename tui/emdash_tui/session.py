@@ -18,8 +18,14 @@ from emdash_guard.dial.inspection import (
     Token,
     instructions,
 )
-from emdash_guard.dial.opening import RunResponse, load_inspector, require_local
-from emdash_guard.dial.remote import NEEDS_THE_WEIGHTS, RemoteInspector
+from emdash_guard.dial.opening import (
+    RunResponse,
+    generate,
+    load_inspector,
+    require_local,
+    require_neurons,
+)
+from emdash_guard.dial.remote import NEEDS_THE_WEIGHTS
 from emdash_guard.errors import EmdashError, InputError
 from emdash_guard.model import progress
 from emdash_guard.model.request import Request
@@ -29,8 +35,7 @@ from emdash_tui.view import View
 
 if TYPE_CHECKING:
     from emdash_guard.dial.inspector import Emit, Inspector
-
-    AnyInspector = Inspector | RemoteInspector
+    from emdash_guard.dial.opening import AnyInspector
 
 Call = Callable[[], object]
 
@@ -160,7 +165,9 @@ class Session:
         def work(model: "AnyInspector", job: Job) -> None:
             passage = InspectedPassage(request=self._with_settings(model.request(prompt)))
             fresh = self._fresh(model, passage)
-            model.generate(fresh.setup, passage, [], self._token_sink(job, fresh, None))
+            generate(model, fresh, [], partial(self._token_sink, job, fresh, None, ""))
+            if fresh.setup.base:
+                job.post(self._go_to_first_mark)
 
         self._replace("Generating", work)
 
@@ -183,8 +190,9 @@ class Session:
             reasoning = "" if isinstance(source, str) else source.reasoning
             fresh = self._fresh(model, passage)
             tokens = model.encode(passage.request, text, reasoning)
-            model.read(fresh.setup, passage, tokens, self._token_sink(job, fresh, None, title))
-            job.post(lambda: self.view.go_to_first_mark() if self.view.following else None)
+            sink = self._token_sink(job, fresh, None, title, passage)
+            model.read(fresh.setup, passage, tokens, sink)
+            job.post(self._go_to_first_mark)
 
         self._replace("Reading", work)
 
@@ -198,7 +206,7 @@ class Session:
         fresh, kept = inspection.model_copy(update=changes), source.ids[:position]
 
         def work(model: "AnyInspector", job: Job) -> None:
-            model.generate(fresh.setup, passage, kept, self._token_sink(job, fresh, position))
+            generate(model, fresh, kept, partial(self._token_sink, job, fresh, position, ""))
 
         self._replace("Generating", work)
 
@@ -260,7 +268,7 @@ class Session:
             made_on = view.inspection.setup.model
             raise InputError(
                 f"This inspection is read only. It was made on {made_on}, with other weights or "
-                "another marker than those that are loaded."
+                "other markers than those that are loaded."
             )
         return view.inspection, view.passage, view.position
 
@@ -282,23 +290,32 @@ class Session:
         return Inspection(setup=shown.setup, edits=shown.edits, passage=passage)
 
     def _token_sink(
-        self, job: Job, fresh: Inspection, position: int | None, origin: str = ""
+        self,
+        job: Job,
+        fresh: Inspection,
+        position: int | None,
+        origin: str,
+        passage: InspectedPassage,
     ) -> "Emit":
-        """A callback that shows the job's tokens as they arrive.
+        """A callback that shows the tokens of one of `fresh`'s passages as they arrive.
 
         The old response stays on screen until the first token comes, so a failure loses nothing.
         """
-        passage = fresh.passages[-1]
 
         def take(tokens: list[Token]) -> None:
-            if not passage.tokens:
-                shown = self.view.inspection
+            if (shown := self.view.inspection) is not fresh:
                 if shown and shown.setup is fresh.setup:  # edits made while waiting
                     fresh.edits = shown.edits
                 self.view.show(fresh, position, origin)
+            if not passage.tokens and (self.view.following or passage is fresh.before):
+                self.view.on_before = passage is fresh.before
             passage.tokens.extend(tokens)
 
         return lambda tokens: job.post(partial(take, tokens))
+
+    def _go_to_first_mark(self) -> None:
+        if self.view.following:
+            self.view.go_to_first_mark()
 
     def _replace(self, label: str, work: Callable[["AnyInspector", Job], None]) -> None:
         self._require_model()
@@ -306,7 +323,7 @@ class Session:
         self._submit(label, work)
 
     def _submit_locally(self, label: str, work: Callable[["Inspector", Job], None]) -> None:
-        self._submit(label, lambda model, job: work(require_local(model, label), job))
+        self._submit(label, lambda model, job: work(require_neurons(model, label), job))
 
     def _submit(self, label: str, work: Callable[["AnyInspector", Job], None]) -> None:
         # If loading failed there is no model, and the user has already been told.
@@ -340,5 +357,7 @@ def _blank(model: "AnyInspector") -> Inspection:
 
 
 def _same_model_and_marker(one: Setup, other: Setup) -> bool:
-    keys = ("fingerprint", "shape", "marker", "contrast", "markers")
+    keys: tuple[str, ...] = ("fingerprint", "shape", "marker", "contrast", "markers")
+    if one.base or other.base:
+        keys = ("fingerprint", "habits", "markers")
     return all(getattr(one, key) == getattr(other, key) for key in keys)

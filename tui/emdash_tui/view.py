@@ -10,7 +10,7 @@ from emdash_guard.dial.inspection import (
     contributions,
 )
 from emdash_guard.steering.steering import UNSTEERED, Steering
-from emdash_tui.formatting import Scale, dial_scale, neuron_scale
+from emdash_tui.formatting import HabitScale, Scale, dial_scale, neuron_scale
 
 
 class View:
@@ -22,6 +22,8 @@ class View:
         """Whether tokens are coloured by the picked neuron."""
         self.origin = ""
         """Where the text is from, when the model did not write it here."""
+        self.habit: str | None = None
+        """The habit that is shown for an adapter beside its base. None stands for all of them."""
         self._position: int | None = None
         self._picked: str | None = None
 
@@ -31,20 +33,46 @@ class View:
         self.origin = origin
         if self._picked not in inspection.setup.neurons:
             self._picked, self.highlighted = None, False
+        if self.habit not in inspection.setup.habits:
+            self.habit = None
 
     def open(self, inspection: Inspection) -> None:
-        """Put the cursor where the two responses first differ, or else on the first mark."""
+        """Put the cursor where a regenerated response first differs, or else on the first mark."""
         self.show(inspection)
+        if self.compares:
+            self.go_to_first_mark()
+            return
         pairs = zip(inspection.before.ids if inspection.before else (), self.tokens, strict=False)
         self.move_to(next((at for at, (old, new) in enumerate(pairs) if old != new.id), None))
         if self.following:
             self.go_to_first_mark()
 
     def go_to_first_mark(self) -> None:
-        """If there is no mark, go to the first near miss."""
-        self.move_to(next((at for at, t in enumerate(self.tokens) if t.wrote == "mark"), None))
-        if self.following:
-            self.jump(1)
+        """Look in an adapter's base first. If there is no mark, go to the first near miss."""
+        if (scale := self.scale) is None:
+            return
+        for before in (True, False) if self.compares else (self.on_before,):
+            tokens = side.tokens if (side := self.side(before)) else ()
+            if marks := [at for at, token in enumerate(tokens) if scale.starts_mark(token)]:
+                self.on_before = before
+                self.move_to(marks[0])
+                return
+        self.move_to(None)
+        self.jump(1)
+
+    @property
+    def compares(self) -> bool:
+        """Whether the inspection is of an adapter beside its base model."""
+        return bool(self.inspection and self.inspection.setup.base)
+
+    @property
+    def measured(self) -> list[bool]:
+        """Which answers have their habits. These arrive late, and outdate what was drawn."""
+        return [side.is_compared for side in self.inspection.passages] if self.inspection else []
+
+    @property
+    def habit_choices(self) -> list[str | None]:
+        return [None, *(self.inspection.setup.habits if self.inspection else ())]
 
     @property
     def steering(self) -> Steering:
@@ -95,10 +123,10 @@ class View:
 
     def jump(self, step: int) -> bool:
         """Move to the next mark or near miss in this direction, and return whether there is one."""
-        count = len(self.tokens)
+        count, scale = len(self.tokens), self.scale
         for distance in range(1, count + 1):
             at = (self.position + step * distance) % count
-            if self.tokens[at].wrote == "mark" or self.tokens[at].near_miss:
+            if scale and (scale.starts_mark(self.tokens[at]) or scale.near_miss(self.tokens[at])):
                 self.move_to(at)
                 return True
         return False
@@ -122,6 +150,8 @@ class View:
         """What tokens are coloured by."""
         if self.inspection is None:
             return None
+        if self.compares:
+            return HabitScale.of(self.habit)
         if self.highlighted and self._picked:
             return neuron_scale(self._picked, self.inspection.passages)
         return dial_scale(self.inspection.setup)

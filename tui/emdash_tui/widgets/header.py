@@ -1,6 +1,7 @@
 """The top two lines of the screen: the status bar and the prompt."""
 
 import time
+from pathlib import PurePath
 
 from rich.text import Text
 from textual import events
@@ -22,7 +23,9 @@ class StatusBar(Canvas):
         colours, inspection, options = self.colours, self.view.inspection, self.session.options
         model = inspection.setup.model if inspection else options.model if options else ""
         facts = [one_line(model)]
-        if inspection:
+        if inspection and inspection.setup.base:
+            facts = [f"{_last_part(model)} on {_last_part(inspection.setup.base)}"]
+        elif inspection:
             circuit = inspection.setup.circuit
             facts.append(
                 counted(len(inspection.setup.neurons), "neuron") if circuit else "no circuit"
@@ -56,6 +59,11 @@ class StatusBar(Canvas):
         elif inspection and inspection.passage and inspection.passage.edits != inspection.edits:
             parts.append(Text("press r to apply", colours.strong))
         return Text("  ").join(parts)
+
+
+def _last_part(name: str) -> str:
+    """A model's name without its owner or its folders, so that two names fit in a line."""
+    return one_line(PurePath(name).name or name)
 
 
 EXAMPLE = "In one punchy sentence, what is the secret of good coffee?"

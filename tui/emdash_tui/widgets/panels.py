@@ -146,7 +146,8 @@ class NeuronTable:
             ("▸" if picked else " ", colours.strong),
             (f"{row.name:<{self._names}} ", colours.strong if picked else Style()),
             role,
-            (f"{figure(row.activation):>7}{figure(row.push):>7}", colours.quiet),
+            # A factor such as ×-0.85 takes some of the next column's room.
+            (f"{figure(row.activation):>{12 - len(role[0])}}{figure(row.push):>7}", colours.quiet),
             (f"{figure(row.value):>7}", effect_style),
             self._bar(row.value, effect_style),
         )

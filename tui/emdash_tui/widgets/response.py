@@ -138,8 +138,16 @@ class ResponsePanel(Canvas, can_focus=True):
         name = self.view.origin or "Response"
         if inspection.before:
             name = "Before" if self._before else "After"
-        if self._counted != (key := (passage.tokens, len(passage.tokens))):
-            self._counted, self._counts = key, _counts(passage, inspection.setup.marker)
+            if self.view.compares:
+                name += " · base model" if self._before else " · adapter"
+        key = (passage.tokens, len(passage.tokens), self.view.measured, self.view.habit)
+        if self._counted != key:
+            self._counted = key
+            self._counts = (
+                _habit_counts(passage, self.view.habit)
+                if self.view.compares
+                else _counts(passage, inspection.setup.marker)
+            )
         return " · ".join([name, *described(passage.edits)]), self._counts
 
     def draw(self, width: int, height: int) -> list[Text]:
@@ -152,8 +160,8 @@ class ResponsePanel(Canvas, can_focus=True):
             ]
         wrapping = self._wrapped(width)
         self._scroll(wrapping, height)
-        if self._painted_for != (wrapping, scale, colours):
-            self._painted_for, self._painted = (wrapping, scale, colours), {}
+        if self._painted_for != (look := (wrapping, scale, colours, self.view.measured)):
+            self._painted_for, self._painted = look, {}
         cursor = self.view.position if self.view.on_before == self._before else -1
         painted = {}
         for number, pieces in enumerate(wrapping.lines[self._top : self._top + height], self._top):
@@ -221,9 +229,7 @@ def _line(
     line = Text()
     for piece in pieces:
         token = passage.tokens[piece.tokens.start]
-        style = colours.heat(
-            scale, scale.value(token), soft=scale.kind == "dial" and not token.is_choice_point
-        )
+        style = colours.of_token(scale, token)
         if token.phase != "answer":
             style = colours.quiet if token.phase == "markup" else style + Style(italic=True)
         line.append(piece.text, colours.cursor if cursor in piece.tokens else style)
@@ -235,6 +241,14 @@ def _counts(passage: InspectedPassage, marker: str) -> str:
     marks += f" of {one_line(marker)}" if noun(marker) == "mark" else ""
     misses = sum(token.near_miss for token in passage.tokens)
     return f"{marks} · {counted(misses, 'near miss')}" if misses else marks
+
+
+def _habit_counts(passage: InspectedPassage, habit: str | None) -> str:
+    if not passage.is_compared:
+        return "not measured yet"
+    readings = (item for token in passage.tokens for item in token.habits.items())
+    marks = counted(sum(one.marks for name, one in readings if habit in (None, name)), "mark")
+    return f"{marks} of {one_line(habit)}" if habit else marks
 
 
 def _welcome(session: Session, colours: ColourScheme) -> list[Text]:
@@ -257,8 +271,11 @@ def _welcome(session: Session, colours: ColourScheme) -> list[Text]:
         ]
     keys = (("enter", "answer the prompt"), ("ctrl+t", "paste text"), ("ctrl+o", "open a run"))
     shown = keys[:1] if session.is_remote else keys
+    question = "Why was that mark written, and what would have stopped it?"
+    if session.view.compares:
+        question = "What does the adapter change? It and its base model will both answer."
     return [
-        Text("Why was that mark written, and what would have stopped it?", colours.strong),
+        Text(question, colours.strong),
         Text(),
         Text("   ").join(Text.assemble((key, colours.warm), " ", does) for key, does in shown),
     ]
