@@ -59,9 +59,9 @@ class AdapterSwitch:
         base = self._load_base()
         owners = _owners_of_weights(base.model)
         sums, logits = _row_sums(owners), self._probe(base)
-        self._attach(base)
+        wrapper = self._attach(base)
         # PEFT warns of some of the very adapters that this check finds.
-        with warnings.catch_warnings(action="ignore"), self._wrapper.disable_adapter():
+        with warnings.catch_warnings(action="ignore"), wrapper.disable_adapter():
             same_logits = torch.allclose(self._probe(base), logits, atol=1e-4)
         self.reloads = not (same_logits and all(map(torch.equal, _row_sums(owners), sums)))
 
@@ -87,7 +87,7 @@ class AdapterSwitch:
         loaded = load_model(base, device=self._device, dtype=self._dtype, unpack=True)
         return replace(loaded, tokenizer=self._tokenizer)
 
-    def _attach(self, base: LoadedModel) -> None:
+    def _attach(self, base: LoadedModel) -> Any:
         assert self._checkpoint.adapter
         self._loaded = None  # if this fails, the model is neither the base nor the adapter
         try:
@@ -98,6 +98,7 @@ class AdapterSwitch:
         except Exception as error:  # damaged files surface as almost any type
             raise BackendError(f"Cannot load {self._checkpoint.name}: {error}") from error
         self._loaded, self._wrapper = base, wrapper
+        return wrapper
 
     @torch.no_grad()
     def _probe(self, loaded: LoadedModel) -> Tensor:

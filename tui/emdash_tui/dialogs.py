@@ -247,8 +247,8 @@ class Help(Dialog[None]):
     ) -> None:
         picked = "habit" if compares else "neuron"
         moving = [(key, does.format(picked)) for key, does in _MOVING]
-        parts = [_keys([*moving, *keys], colours), _terms(colours, compares)]
-        shown = map(Static, [_legend(colours, compares), *parts[:: -1 if compares else 1]])
+        parts = [Static(_keys([*moving, *keys], colours)), Static(_terms(colours, compares))]
+        shown = [Static(_legend(colours, compares)), *parts[:: -1 if compares else 1]]
         below = "the keys" if compares else "a glossary"
         super().__init__("Help", f"↓ for {below}", VerticalScroll(*shown))
 
