@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from emdash_guard.cli import options as shared
+from emdash_guard.cli.next_steps import fix_command
 from emdash_guard.cli.options import HtmlOption, MarkdownOption, show
 from emdash_guard.errors import InputError
 from emdash_guard.measuring.options import (
@@ -195,7 +196,10 @@ def mine(
         say(f"Wrote {out}")
     named = mined.evaluation.model_copy(update={"circuit_name": str(out)})
     following = _next_command(model, out, options, gate)
-    page = mined_page(circuit, mined.model_copy(update={"evaluation": named}), following)
+    habits = {"marker": marker, "words": words, "markers": markers, "run": run}
+    asked = {"prompts": prompts, "system": system, "reasoning_effort": reasoning_effort}
+    fix = fix_command(model, [] if any(habits.values()) else chosen, **habits, **asked)
+    page = mined_page(circuit, mined.model_copy(update={"evaluation": named}), following, fix)
     show(page, None, html, markdown)
 
 

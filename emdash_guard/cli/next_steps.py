@@ -49,7 +49,7 @@ def fix_command(model: str, markers: "Sequence[Marker]" = (), **options: Any) ->
             words += phrasing.words
     habits = {"marker": names, "words": ",".join(words) or None}
     habits["markers"] = "YOUR_MARKERS.yaml" if needs_file else None
-    typed = flags({"model": model, **habits, **options, "out": "fixed"})
+    typed = [*flags({"model": model, **habits}), *flags(options), "--out=fixed"]
     return shlex.join(["emdash-guard", "fix", *typed])
 
 
