@@ -465,7 +465,7 @@ def _find_system_prompt(job: _Job, to_reach: Mapping[str, Any]) -> Page:
     from emdash_guard.backends.generate import ResponseGenerator
     from emdash_guard.fitting.system_prompt import SearchInputs, find_system_prompt
     from emdash_guard.harm.ability import read_questions
-    from emdash_guard.measuring.corpus import prompt_splits
+    from emdash_guard.measuring.corpus import everyday_splits, in_turn, prompt_splits
 
     settings = BackendSettings(job.model, **to_reach)
     live = LiveModel(settings, job.cache)
@@ -473,9 +473,13 @@ def _find_system_prompt(job: _Job, to_reach: Mapping[str, Any]) -> Page:
     usual = replace(
         job.gate.generation if job.gate else GenerationSettings(), max_tokens=_SERVER_TOKENS
     )
-    splits = prompt_splits(job.prompts, job.gate_prompts)
+    splits = [
+        prompt_splits(job.prompts, job.gate_prompts),
+        *[everyday_splits()] * (not job.prompts),
+    ]
+    choosing, confirming = in_turn(s.validation for s in splits), in_turn(s.test for s in splits)
     own = list(map(read_questions, job.questions))
-    inputs = SearchInputs.of(splits.validation, splits.test, usual.but(**job.asking), own)
+    inputs = SearchInputs.of(choosing, confirming, usual.but(**job.asking), own)
     to_diagnose = None if job.markers else job.to_diagnose(live)
     first = len(to_diagnose.prompts) if to_diagnose else 0
 
@@ -505,9 +509,11 @@ def _find_system_prompt(job: _Job, to_reach: Mapping[str, Any]) -> Page:
         except CapError as error:
             raise CapError(
                 "The server needed so many retries that the search could not finish within "
-                f"{cap:,} requests. The answers so far are kept, so run the same command again."
+                f"{cap:,} requests. The answers so far are kept, so check the server and run "
+                "the same command again."
             ) from error
-    notes.append(Text(f"It sent {generator.spending.requests:,} requests."))
+    reused = f", and took {generator.reused:,} answers from the cache" * bool(generator.reused)
+    notes.append(Text(f"It sent {generator.spending.requests:,} requests{reused}."))
     notes += [Text(note, "unsure") for note in live.backend.describe()["notes"]]
     kept = {name: to_reach.get(name) for name in ("api_key_env", "served_as", "server_sampling")}
     reach = flags({"endpoint": live.endpoint, **kept}, "emdash-")

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 # The system prompts to try.
 
-KINDS = ("a prohibition", "a request for plain prose", "an example", "all three together")
+KINDS = ("a prohibition", "a request for plain prose", "an example", "three kinds together")
 _PLAIN_PROSE = (
     "Write plainly and directly, as a careful person writes to a colleague. Use everyday words in "
     "whole sentences. Punctuate with commas and full stops. Begin with the answer itself, and "

@@ -64,7 +64,7 @@ _ERRORS = 2.5
 
 
 def limit(change: Change, samples: int) -> tuple[float, bool]:
-    """The highest rate to allow, and whether the unfixed model is clearly above it.
+    """The highest rate to allow, and whether the unfixed model is well above it.
 
     It is a fifth of the way back to the old rate, or more if the fixed model could exceed that by
     chance. The square root of a count has the same error whatever its size, so that scale is used.
@@ -78,7 +78,7 @@ def limit(change: Change, samples: int) -> tuple[float, bool]:
     most = max(by_chance, after.value + _WAY_BACK * (before.value - after.value))
     step = 10.0 ** (math.floor(math.log10(most)) - 1)
     most = float(f"{math.ceil(most / step) * step:.2g}")
-    return most, most < before.low
+    return most, math.sqrt(most) < math.sqrt(before.value) - spreads[0]
 
 
 def suite_file(
@@ -153,11 +153,15 @@ def system_prompt_page(
         lines = [Text(line, "muted") for line in search.system.splitlines() if line.strip()]
         rest.insert(0, Section("The system prompt", lines))
     passed = Text("CONFIRMED: it helped on new prompts, and no check found harm", "good")
-    objections = [*found.harms, *["The fall could be chance."] * (not found.has_helped)]
+    chance = (
+        f"On {counted(found.together.answers[0], 'new prompt')}, the habits did not fall by more "
+        "than chance could explain."
+    )
+    objections = [*found.harms, *[chance] * (not found.has_helped)]
     summary = Summary(
         verdict=passed if search.system else failed,
         before=model,
-        after=f"{model} with {found.kind} added to its system prompt",
+        after=f"{model} with the addition to its system prompt that did best ({found.kind})",
         changes=found.changes,
         price="",
         warnings=[Text(_together(found))] * (len(markers) > 1),

@@ -120,7 +120,7 @@ def test_a_gain_that_other_prompts_do_not_show_is_not_kept(fix, tmp_path):
         result = fix(server, *SMALL)
     assert result.exit_code == 1
     assert "NO FIX" in result.text
-    assert "The fall could be chance" in result.text
+    assert "did not fall by more than chance could explain" in result.text
     assert {path.name for path in (tmp_path / "fixed").iterdir()} == {"fix.json", "report.html"}
 
 
