@@ -1,16 +1,14 @@
 """Fused experts, plain and MXFP4. Weights are [experts, outputs, inputs]."""
 
-from contextvars import ContextVar
-
 import torch
 from torch.nn import functional
 
-ADAPTERS = ContextVar("adapters", default=None)
+ADAPTERS = None
 """vLLM's `MoELoRAContext` for the layer that is running."""
 
 
 def run_plain(out, hidden, w13, w2, w13_bias, w2_bias, weights, ids, activation, *_):
-    total, adapters = torch.zeros(hidden.shape), ADAPTERS.get()
+    total, adapters = torch.zeros(hidden.shape), ADAPTERS
     for expert in range(len(w13)):
         both = _project(hidden, w13, w13_bias, expert)
         if adapters:

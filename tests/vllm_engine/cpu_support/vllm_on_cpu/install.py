@@ -3,6 +3,7 @@
 import gc
 from dataclasses import replace
 from functools import cache
+from unittest.mock import patch
 
 import torch
 
@@ -50,8 +51,10 @@ def _allow_adapters_on_experts():
 
     class WithAdapters(LoRAExpertsMixin):
         def apply(self, *arguments, **named):
-            experts.ADAPTERS.set(self._lora_context)
-            return super().apply(*arguments, **named)
+            if self._lora_context is None:
+                return super().apply(*arguments, **named)
+            with patch.object(experts, "ADAPTERS", self._lora_context):
+                return super().apply(*arguments, **named)
 
     for name in ("CPUUnquantizedExperts", "CPUExpertsMxfp4"):
         setattr(cpu_moe, name, type(name, (WithAdapters, getattr(cpu_moe, name)), {}))
