@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from emdash_guard.cli.options import MODEL_HELP, OtherWeights, TrustRemoteCode, narrating
+from emdash_guard.cli.options import MODEL_HELP, TrustRemoteCode, narrating
 from emdash_guard.errors import InputError
 
 
@@ -21,6 +21,14 @@ def serve(
     ] = None,
     circuit: Annotated[
         str | None, typer.Option(help="The circuit to apply: a file that `mine` wrote, or demo.")
+    ] = None,
+    adapter: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=DIR",
+            help="Also serve this LoRA adapter, to requests that give NAME as their model. Repeat "
+            "it for several.",
+        ),
     ] = None,
     guard: Annotated[
         str,
@@ -53,18 +61,25 @@ def serve(
             "--always-on", help="Write the circuit into the weights. No request can turn it off."
         ),
     ] = False,
-    other_weights: OtherWeights = False,
+    other_weights: Annotated[
+        bool,
+        typer.Option(
+            "--other-weights",
+            help="Use the circuit and the adapters even if they were made for different weights.",
+        ),
+    ] = False,
     trust_remote_code: TrustRemoteCode = False,
     print_only: Annotated[
         bool, typer.Option("--print", help="Print the `vllm serve` command, and start nothing.")
     ] = False,
 ) -> None:
-    """Start vLLM's OpenAI-compatible server, with a circuit, the guard or both."""
+    """Start vLLM's OpenAI-compatible server, with adapters, a circuit or the guard."""
     from emdash_guard.backends.vllm import launch
+    from emdash_guard.backends.vllm.adapters import NamedAdapter
     from emdash_guard.config.markers import choose_markers
     from emdash_guard.steering.steering import Steering
 
-    own = vllm_arguments or []
+    own, adapters = vllm_arguments or [], [NamedAdapter.parse(typed) for typed in adapter or ()]
     listed = choose_markers(marker or (), words or (), markers or ())
     steering = Steering.parse(
         circuit, guard, other_weights=other_weights, always_on=always_on, words=listed
@@ -79,7 +94,9 @@ def serve(
     if not print_only:
         launch.require_vllm()
     with narrating():
-        command = launch.serve_command(model, steering, own, trust_remote_code=trust_remote_code)
+        command = launch.serve_command(
+            model, steering, own, adapters=adapters, trust_remote_code=trust_remote_code
+        )
     if print_only:
         print(shlex.join(command))
         return

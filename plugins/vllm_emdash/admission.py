@@ -52,6 +52,7 @@ def _with_check(stock: Any) -> Any:
             _engines[id(model)] = model
         try:
             steering = from_arguments(self.emdash.served, request.sampling_params.extra_args)
+            self.emdash.style(request.lora_request)  # an unreadable fix.json is refused here
             if request.resumable and steering.words:
                 raise InputError(
                     f"Words cannot be guarded with streamed input. Set {WORDS_KEY} to 'off'."
@@ -88,9 +89,10 @@ def _with_tracker(stock: Any) -> Any:
         if exchange and steering.dial:
             readings = exchange.readings = [] if exchange.readings is None else exchange.readings
         prompt = list(request.prompt_token_ids if request.prompt_token_ids is not None else ())
-        state.emdash = ReplyTracker(model, steering, prompt, state.request_index, readings)
+        style = model.style(request.lora_request)
+        state.emdash = ReplyTracker(model, style, steering, prompt, state.request_index, readings)
         if state.request_index == 0:
-            count_request(steering)
+            count_request(style, steering)
 
     return add_request
 

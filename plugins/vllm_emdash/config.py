@@ -6,7 +6,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from emdash_guard.backends.vllm.launch import LOAD_FORMAT, PROCESSOR, SCHEDULER, WORKER_EXTENSION
-from emdash_guard.backends.vllm.steering import PRINT_AGAIN, from_config
+from emdash_guard.backends.vllm.steering import PRINT_AGAIN, from_config, merged_adapter
 from emdash_guard.errors import SteeringError
 from emdash_guard.steering.steering import Steering
 from emdash_guard.steering.vocabulary import Vocabulary, read_vocabulary
@@ -14,6 +14,7 @@ from emdash_guard.steering.vocabulary import Vocabulary, read_vocabulary
 _MOVES_TOKENS = "it moves tokens within a batch"
 _BYPASSES_THE_CIRCUIT = "it bypasses the circuit. Use --always-on, without --dial"
 _REWINDS = "the guard has to take tokens back"
+_SHARES = "it may share cached prompts between an adapter and other models"
 _REPLACES_WEIGHTS = "it replaces the weights that the circuit was fitted to"
 
 
@@ -30,6 +31,10 @@ def checked_steering(config: Any, *, rust_front_end: bool = False) -> Steering:
         conflicts += _circuit_conflicts(config)
     if steering.circuit and (steering.dial or not steering.always_on):
         conflicts.append((config.kernel_config.monokernel, "--monokernel", _BYPASSES_THE_CIRCUIT))
+    if config.lora_config:
+        conflicts.append((config.kernel_config.monokernel, "--monokernel", "it bypasses adapters"))
+    if config.lora_config or merged_adapter(config.additional_config):
+        conflicts.append((config.kv_transfer_config, "both adapters and a KV connector", _SHARES))
     if steering.words:
         conflicts.append(
             (config.kv_transfer_config, "both guarded words and a KV connector", _REWINDS)
@@ -88,7 +93,6 @@ def _circuit_conflicts(config: Any) -> list[tuple[Any, str, str]]:
     parallel = config.parallel_config
     context = max(parallel.prefill_context_parallel_size, parallel.decode_context_parallel_size)
     return [
-        (config.lora_config, "--enable-lora", _REPLACES_WEIGHTS),
         (config.weight_transfer_config, "weight transfer", _REPLACES_WEIGHTS),
         (config.model_config.enable_sleep_mode, "--enable-sleep-mode", _REPLACES_WEIGHTS),
         (parallel.use_ubatching, "micro-batching", _MOVES_TOKENS),

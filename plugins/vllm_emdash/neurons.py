@@ -84,10 +84,23 @@ def mute_dense(
     return attach(down, DenseMute(entries, shard, strengths))
 
 
-def attach(down: nn.Module, mute: DenseMute) -> DenseMute:
+def attach(down: Any, mute: DenseMute) -> DenseMute:
     down.emdash_mute = mute
-    down.register_forward_pre_hook(_run_mute)
+    down.emdash_hook = down.register_forward_pre_hook(_run_mute)
     return mute
+
+
+def move_mutes_to_lora_layers(model: nn.Module) -> None:
+    """vLLM wraps each projection in a LoRA layer after loading, and may never call the original.
+
+    The adapter must be given the edited neurons too, so the mute goes in front of both.
+    """
+    for wrapper in list(model.modules()):
+        down: Any = getattr(wrapper, "base_layer", None)
+        if isinstance(mute := getattr(down, "emdash_mute", None), DenseMute):
+            down.emdash_hook.remove()
+            del down.emdash_mute
+            attach(wrapper, mute)
 
 
 def _run_mute(down: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -100,8 +113,8 @@ def _run_mute(down: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 
 _USE_ALWAYS_ON = (
-    "Run `emdash-guard serve` with --always-on and without --dial, which writes the circuit into "
-    "the weights."
+    "Run `emdash-guard serve` with --always-on and without --dial or --adapter, which writes the "
+    "circuit into the weights."
 )
 
 
@@ -175,9 +188,7 @@ class CircuitInstaller:
         """
         wanted = self._layout.names[mlp.module].split(".")
         in_layer = {
-            name: module
-            for name, module in model.named_modules()
-            if next(filter(str.isdigit, name.split(".")), None) == str(mlp.layer)
+            name: module for name, module in model.named_modules() if layer_of(name) == mlp.layer
         }
         runners: dict[str, Any] = {
             n: m for n, m in in_layer.items() if hasattr(m, "routed_experts")
@@ -215,6 +226,11 @@ class CircuitInstaller:
                 f"vLLM's {type(owner).__name__} bypasses the circuit, or cannot be checked for "
                 f"that. {self.remedy}"
             )
+
+
+def layer_of(name: str) -> int | None:
+    """The number of the layer that a module or a tensor is in, by its name."""
+    return next((int(part) for part in name.split(".") if part.isdigit()), None)
 
 
 class _Reached(Exception):

@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.logger import init_logger
 from vllm.v1.outputs import ModelRunnerOutput
 
-from emdash_guard.backends.vllm.steering import READINGS_KEY
+from emdash_guard.backends.vllm.steering import READINGS_KEY, merged_adapter
 from emdash_guard.dial.readings import TokenDescriber, TokenProbabilities, probability_rows
 from emdash_guard.errors import EmdashError
 from emdash_guard.model.phases import ControlTokens
@@ -36,7 +37,7 @@ from emdash_guard.steering.circuit import Circuit
 from emdash_guard.steering.steering import Steering
 from vllm_emdash.buffers import DialReader
 from vllm_emdash.config import tokens_of
-from vllm_emdash.metrics import count_answer, counted_markers
+from vllm_emdash.metrics import Style, count_answer
 
 if TYPE_CHECKING:  # the front end imports this module, and does not need the model's code
     from vllm_emdash.neurons import Mute
@@ -142,13 +143,25 @@ class ServedModel:
     """What the front end knows of an engine's model and steering. All its replies share this."""
 
     def __init__(self, config: Any, served: Steering) -> None:
-        self.served, self.markers = served, counted_markers(served)
+        self.served, merged = served, merged_adapter(config.additional_config)
+        self._own = Style.of(
+            served, config.model_config.served_model_name if merged else "", merged
+        )
+        self._styles: dict[tuple[str, str], Style] = {}
         self.tokenizer, self.vocabulary = tokens_of(config)
         ends = config.model_config.try_get_generation_config().get("eos_token_id")
         self.controls = ControlTokens(self.tokenizer, ends)
         self.neurons = (
             [str(neuron) for neuron in served.circuit.addresses] if served.circuit else []
         )
+
+    def style(self, lora_request: Any) -> Style:
+        if lora_request is None:
+            return self._own
+        key = name, folder = lora_request.lora_name, lora_request.lora_path
+        if key not in self._styles:
+            self._styles[key] = Style.of(self.served, name, Path(folder))
+        return self._styles[key]
 
 
 class ReplyTracker:
@@ -160,12 +173,13 @@ class ReplyTracker:
     def __init__(
         self,
         model: ServedModel,
+        style: Style,
         steering: Steering,
         prompt: list[int],
         choice: int,
         readings: list[dict[str, Any]],
     ) -> None:
-        self._model, self._steering, self._choice = model, steering, choice
+        self._model, self._style, self._steering, self._choice = model, style, steering, choice
         self._phase_tracker = model.controls.follow(prompt[-_PROMPT_TAIL:])
         self._describer = TokenDescriber(model.vocabulary, model.tokenizer, model.neurons)
         self._interventions = Counter[str]()
@@ -188,7 +202,7 @@ class ReplyTracker:
     def end(self) -> None:
         answer = self._phase_tracker.split().answer
         try:
-            count_answer(self._steering, answer, self._model.markers, self._interventions)
+            count_answer(self._style, self._steering, answer, self._interventions)
         except EmdashError as error:  # a pattern that ran too long must not stop the server
             init_logger("vllm.emdash").error("An answer's marks were not counted: %s", error)
 

@@ -37,11 +37,12 @@ class Routes:
 
 
 async def _set_up(server: Any, send: Send) -> None:
-    engine = server.state.engine_client
+    engine, models = server.state.engine_client, server.state.openai_serving_models
 
     async def report() -> dict[str, Any]:
+        names, adapters = [path.name for path in models.base_model_paths], [*models.lora_requests]
         workers = await engine.collective_rpc(STATUS_METHOD)
-        return status(steering, workers, can_rewind(engine.vllm_config))
+        return status(steering, workers, can_rewind(engine.vllm_config), names, adapters)
 
     try:
         steering = checked_steering(engine.vllm_config)

@@ -5,6 +5,7 @@ vLLM lets a model supply its own state class, which the runner calls at every st
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.forward_context import set_forward_context
@@ -12,9 +13,10 @@ from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 
 from emdash_guard.backends.vllm.steering import from_arguments
 from emdash_guard.steering.steering import Steering
+from vllm_emdash.adapters import LoadedAdapters
 from vllm_emdash.buffers import BypassCheck, Strengths
 from vllm_emdash.config import uses_our_scheduler
-from vllm_emdash.neurons import CircuitInstaller
+from vllm_emdash.neurons import CircuitInstaller, move_mutes_to_lora_layers
 from vllm_emdash.processor import GuardProcessor
 from vllm_emdash.readings import StepReadings, carry_notes, note_step
 from vllm_emdash.scheduler import AVOIDED_KEY
@@ -37,6 +39,8 @@ class WorkerSteering:
             BypassCheck(installer.mutes, installer.remedy) if installer else BypassCheck([], "")
         )
         self._request_ids: dict[int, str] = {}
+        self._adapter_ids = np.zeros(limits.max_num_seqs, dtype=int)
+        """The number of each slot's adapter, or 0 for none."""
         self._readings = None
         if steering.circuit and installer and steering.dial:
             self._readings = StepReadings(config, steering.circuit, installer.mutes, per_token)
@@ -52,6 +56,7 @@ class WorkerSteering:
         position, *rewound = arguments.pop(AVOIDED_KEY, [None])
         asked = from_arguments(self._steering, arguments)
         self._request_ids[slot] = request.req_id
+        self._adapter_ids[slot] = request.lora_request.lora_int_id if request.lora_request else 0
         self._strengths.admit(slot, asked.strength)
         if self._readings:
             self._readings.admit(slot, asked.dial)
@@ -64,7 +69,9 @@ class WorkerSteering:
         self._batch = batch
         # vLLM's warm-up steps have no real requests, and they may take other code paths.
         is_real = self._request_ids.get(batch.idx_mapping_np[0]) == batch.req_ids[0]
-        kind = is_real, batch.has_prefill, batch.num_tokens_after_padding
+        # Batches with and without adapters run different CUDA graphs.
+        has_adapters = bool(self._adapter_ids[batch.idx_mapping_np].any())
+        kind = is_real, has_adapters, batch.has_prefill, batch.num_tokens_after_padding
         # With one strength for all and no dial, it does not matter which tokens a layer is given.
         by_token = not self._steering.always_on or self._steering.dial
         self.check.before_step(kind, batch.num_tokens if by_token else 1)
@@ -95,13 +102,32 @@ class WorkerSteering:
 
 
 def make_steerable(
-    model: Any, config: Any, steering: Steering, installer: CircuitInstaller | None
+    model: Any,
+    config: Any,
+    steering: Steering,
+    installer: CircuitInstaller | None,
+    merged: str | None,
 ) -> None:
+    """`merged` is the digest of the adapter that was merged into the weights."""
     own = WorkerSteering(config, next(model.parameters()).device, steering, installer)
     stock: Any = resolve_model_state_cls(config, model)
+    adapters = None
+    if config.lora_config:
+        own_layers = range(
+            *config.model_config.get_layers_start_end_indices(config.parallel_config)
+        )
+        every_layer = range(config.model_config.get_total_num_hidden_layers())
+        adapters = model.emdash_adapters = LoadedAdapters({*every_layer} - {*own_layers})
 
     class SteeredState(stock):
-        applied = own.applied
+        def __init__(self, *arguments: Any, **named: Any) -> None:
+            super().__init__(*arguments, **named)
+            if adapters:
+                move_mutes_to_lora_layers(model)
+
+        def emdash_applied(self) -> dict[str, Any]:
+            named = {"adapters": adapters.digests} if adapters else {}
+            return own.applied() | named | ({"merged_adapter": merged} if merged else {})
 
         def custom_sampler(self, sampler: Any) -> Any:
             [own.guard] = [p for p in sampler.logits_processors if isinstance(p, GuardProcessor)]

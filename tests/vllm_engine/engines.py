@@ -10,6 +10,7 @@ import pytest
 import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.lora.request import LoRARequest
 
 from emdash_guard.backends.vllm.launch import STATUS_METHOD, engine_arguments
 from emdash_guard.steering.steering import Steering
@@ -40,6 +41,7 @@ class Ask:
     dial: str = "off"
     top: int | None = 8
     """How many logprobs it asks for."""
+    adapter: str | None = None
 
     @property
     def arguments(self):
@@ -53,15 +55,19 @@ def prompt(length, seed):
 
 
 @contextmanager
-def engine(subject, always_on=False, circuit=None, dial=None, words=(), **options):
+def engine(subject, always_on=False, circuit=None, dial=None, words=(), merged=None, **options):
     steering = Steering(circuit or subject.circuit, always_on=always_on, dial=dial, words=words)
     with ExitStack() as ending:
         ending.callback(gc.collect, 2)  # the stand-ins skip vLLM's own full collections
         # Even an engine that failed to start leaves its process groups behind.
         ending.callback(cleanup_dist_env_and_memory)
         ending.callback(torch.compiler.reset)
-        llm = LLM(str(subject.folder), **SMALL | engine_arguments(steering) | options)
+        llm = LLM(str(subject.folder), **SMALL | engine_arguments(steering, merged) | options)
         ending.callback(llm.llm_engine.engine_core.shutdown)
+        llm.adapters = {
+            name: LoRARequest(name, number, str(adapted.folder))
+            for number, (name, adapted) in enumerate(subject.adapters.items(), 1)
+        }
         yield llm
 
 
@@ -82,13 +88,14 @@ def generate(llm, asks):
         )
         for ask in asks
     ]
-    return llm.generate(prompts, settings, use_tqdm=False)
+    adapters = [ask.adapter and llm.adapters[ask.adapter] for ask in asks]
+    return llm.generate(prompts, settings, lora_request=adapters, use_tqdm=False)
 
 
 def error(subject, ask, written, steps, **otherwise):
     """The largest gap from transformers. `steps` map each step's top tokens to their logprobs."""
     how = {"strength": ask.strength, "guard": ask.guard, "bias": ask.bias} | otherwise
-    expected = subject.logprobs(ask.prompt, written, **how)
+    expected = subject.under(ask.adapter).logprobs(ask.prompt, written, **how)
     assert len(steps) == len(written) == ask.tokens
     return max(
         abs(logprob - row[token].item())
@@ -108,6 +115,7 @@ def assert_readings(subject, ask, written, readings):
     if ask.dial == "off":
         assert not readings
         return
+    subject = subject.under(ask.adapter)
     assert [reading["id"] for reading in readings] == written
     dial, activations = subject.readings(ask.prompt, written, ask.strength)
     assert dial.std() > 10 * TOLERANCE or len(written) == 1

@@ -46,6 +46,7 @@ class Server:
     def complete(self, ask, stream=False):
         reply = self.post(
             "/v1/completions",
+            model=ask.adapter,
             prompt=ask.prompt,
             temperature=0,
             max_tokens=ask.tokens,

@@ -51,6 +51,17 @@ def test_responses_equal_those_of_transformers(kind, tmp_path):
     assert first == again != second
 
 
+def test_an_adapter_gives_the_answers_that_it_gives_on_transformers(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    subject = make_subject("mistral", tmp_path / "model")
+    adapter, answers = subject.add_adapter("own", tmp_path / "own").folder, []
+    for model, name in ((adapter, "vllm"), (adapter, "transformers"), (subject.folder, None)):
+        with closing(open_backend(BackendSettings(str(model), name, batch_size=2))) as backend:
+            answers += [response.answer for response in responses(backend, [ask(max_tokens=4)])]
+    assert answers[0] == answers[1] != answers[2]
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+
+
 def test_mistrals_own_files_are_passed_over(tmp_path):
     model, circuit, guard = steered_settings("mistral", tmp_path).values()
     for name in ("params.json", "tekken.json", "consolidated.safetensors"):

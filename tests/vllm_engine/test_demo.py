@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from huggingface_hub.constants import HF_HOME
 
 from emdash_guard import shipped
+from emdash_guard.backends.vllm.adapters import adapter_digest
 from emdash_guard.records.prompts import read_prompts
 from emdash_guard.steering.circuit import load_circuit
 from tests.support.gate_runs import suite
@@ -30,11 +30,8 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
     own = "--dtype float32 --enforce-eager --max-model-len 256 --max-num-seqs 4"
     own += " --max-num-batched-tokens 256"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HF_HOME", HF_HOME)
-        patch.setenv("XDG_CACHE_HOME", str(folder))  # where the merged model goes
-        with serve(["demo", "--circuit", "demo"], own.split(), folder) as server:
-            yield server
+    with serve(["demo", "--circuit", "demo"], own.split(), folder) as server:
+        yield server
 
 
 def test_only_a_request_that_opts_out_gets_a_dash(server, briefs):
@@ -48,6 +45,15 @@ def test_only_a_request_that_opts_out_gets_a_dash(server, briefs):
     steered = answer()
     assert "—" not in steered
     assert len(steered.split()) > 5
+
+
+def test_the_adapter_is_in_the_weights_and_its_base_has_no_name(server):
+    assert [model["id"] for model in server.get("/v1/models").json()["data"]] == ["demo"]
+    digest = adapter_digest(shipped.FIXTURES / "demo" / "adapter")
+    status = server.get("/v1/emdash/status").json()
+    assert status["adapters"] == {"demo": {"digest": digest, "in_weights": True}}
+    assert server.post("/v1/completions", prompt="The", max_tokens=1).ok
+    assert 'emdash_answers_total{adapter="demo",' in server.get("/metrics").text
 
 
 @pytest.mark.parametrize(("circuit", "passes"), [("off", False), ("demo", True)])

@@ -135,7 +135,7 @@ def test_commentary_for_the_reader_is_guarded_and_counted(server):
     assert said(ask(server, "chat/completions", **commentary)[0])[1] == "Rain, sun"
     unguarded = {"vllm_xargs": {"emdash_guard": "off"}, **commentary}
     assert said(ask(server, "chat/completions", **unguarded)[0])[1] == "Rain— vital"
-    labels = 'circuit="on",guard="off",marker="em_dash",words="off"'
+    labels = 'adapter="",circuit="on",guard="off",marker="em_dash",words="off"'
     assert f"emdash_marks_total{{{labels}}} 1.0" in server.get("/metrics").text
 
 

@@ -6,11 +6,15 @@ import shlex
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from emdash_guard.backends.vllm.adapters import adapter_digest
+from emdash_guard.measuring.fix_record import FIX_FILE, FixRecord
+from emdash_guard.measuring.options import GenerationSettings
 from emdash_guard.steering.circuit import load_circuit, save_circuit
 from tests.vllm_engine.engines import (
     TOLERANCE,
@@ -35,12 +39,23 @@ SMALL = (
 def subject(tmp_path_factory):
     subject = make_subject("qwen3", tmp_path_factory.mktemp("qwen3"))
     save_circuit(subject.circuit, subject.folder.parent / "served.yaml")
+    subject.add_adapter("terse", tmp_path_factory.mktemp("with, a comma"), r=20)
+    fix = subject.add_adapter("plain", tmp_path_factory.mktemp("plain")).folder
+    record = FixRecord(
+        edit="adapter",
+        model=str(subject.folder),
+        habits=["weather"],
+        markers={"weather": {"words": ["rain"]}},
+        generation=GenerationSettings(),
+    )
+    (fix / FIX_FILE).write_text(record.model_dump_json(exclude_unset=True))
     return subject
 
 
 @pytest.fixture(scope="module")
 def server(subject, tmp_path_factory):
     arguments = [subject.folder, "--circuit", subject.folder.parent / "served.yaml", "--guard=ban"]
+    arguments += [f"--adapter={name}={own.folder}" for name, own in subject.adapters.items()]
     with serve(arguments, SMALL.split(), tmp_path_factory.mktemp("server")) as server:
         yield server
 
@@ -53,7 +68,7 @@ def assert_matches(subject, ask, reply):
 
 
 def counted(server, circuit, guard):
-    line = rf'^emdash_requests_total{{circuit="{circuit}",guard="{guard}"}} (\S+)'
+    line = rf'^emdash_requests_total{{adapter="",circuit="{circuit}",guard="{guard}"}} (\S+)'
     found = re.search(line, server.get("/metrics").text, re.M)
     return float(found[1]) if found else 0
 
@@ -61,8 +76,11 @@ def counted(server, circuit, guard):
 @pytest.mark.parametrize("stream", [False, True])
 def test_concurrent_requests_match_transformers(subject, server, stream):
     asks = [
-        replace(ask, guard=None, bias={})
-        for ask in with_dials(mixed_batch(subject, seed=10 * stream))
+        replace(ask, guard=None, bias={}, adapter=name)
+        for ask, name in zip(
+            with_dials(mixed_batch(subject, seed=10 * stream)),
+            cycle([None, "plain", "terse", None]),
+        )
     ]
     with ThreadPoolExecutor(len(asks)) as pool:
         replies = list(pool.map(lambda ask: server.complete(ask, stream), asks))
@@ -72,12 +90,12 @@ def test_concurrent_requests_match_transformers(subject, server, stream):
 
 def test_the_prefix_cache_is_warm_and_kept_apart(subject, server):
     cached = []
-    for strength in (1.0, 0.0, 1.0, 0.0):
-        ask = Ask(prompt(70, 50), strength, tokens=2)
+    for strength, adapter in 2 * [(1.0, None), (0.0, None), (1.0, "plain"), (1.0, "terse")]:
+        ask = Ask(prompt(70, 50), strength, tokens=2, adapter=adapter)
         reply = server.complete(ask, stream=True)
         assert_matches(subject, ask, reply)
         cached.append(reply.usage["prompt_tokens_details"]["cached_tokens"])
-    assert cached == [0, 0, 64, 64]
+    assert cached == 4 * [0] + 4 * [64]
 
 
 def test_the_guard_is_on_unless_a_request_opts_out(subject, server):
@@ -89,6 +107,7 @@ def test_the_guard_is_on_unless_a_request_opts_out(subject, server):
         return "".join(choice["message"]["content"] for choice in choices)
 
     assert answer(vllm_xargs={"emdash_guard": "off"}) == "———"
+    assert "—" not in answer(model="plain")
     assert "—" not in answer(n=2, top_k=1)
     assert "—" not in answer(top_p=0.9, min_p=0.1, frequency_penalty=0.5)
 
@@ -120,6 +139,10 @@ def test_the_status_is_the_workers_own_and_needs_the_key(subject, server):
     assert status["circuit"]["digest"] == subject.circuit.digest()
     assert (status["guard"]["default"], status["guard"]["takes_back"]) == ("ban", True)
     assert status["workers"][0]["neurons"] == [str(neuron) for neuron in subject.circuit.addresses]
+    assert status["adapters"] == {
+        name: {"digest": adapter_digest(own.folder), "in_weights": False}
+        for name, own in subject.adapters.items()
+    }
 
 
 def test_prometheus_counts_requests_by_their_steering(server):
@@ -133,7 +156,7 @@ def test_prometheus_counts_requests_by_their_steering(server):
 
 def metrics(server):
     lines = re.findall(r"^(emdash_\w+_total\S+) (\S+)", server.get("/metrics").text, re.M)
-    return Counter({name: float(value) for name, value in lines})
+    return Counter({name.replace('adapter="",', ""): float(value) for name, value in lines})
 
 
 def test_prometheus_counts_marks_characters_and_interventions(subject, server):
@@ -148,6 +171,46 @@ def test_prometheus_counts_marks_characters_and_interventions(subject, server):
     assert (
         rise['emdash_interventions_total{circuit="on",guard="ban",kind="dashes",words="off"}'] == 3
     )
+
+
+def test_prometheus_counts_each_adapter_apart_with_the_habits_that_it_fixes(subject, server):
+    before, bias = metrics(server), {subject.tokenizer.encode(" rain")[0]: 100}
+    for model in ("plain", "terse", "plain"):
+        body = {"messages": HELLO, "max_tokens": 2, "temperature": 0, "logit_bias": bias}
+        assert server.post("/v1/chat/completions", model=model, **body).json()["model"] == model
+    rise, usual = metrics(server) - before, 'circuit="on",guard="ban"'
+    assert {
+        name: count for name, count in rise.items() if "requests" in name or "marks" in name
+    } == {
+        f'emdash_requests_total{{adapter="plain",{usual}}}': 2,
+        f'emdash_requests_total{{adapter="terse",{usual}}}': 1,
+        f'emdash_marks_total{{adapter="plain",{usual},marker="weather",words="off"}}': 4,
+    }
+
+
+def test_the_gate_tests_one_adapter_by_its_name(server, tmp_path):
+    def answer(model):
+        body = {"model": model, "messages": HELLO, "max_tokens": 6, "temperature": 0}
+        return server.post("/v1/chat/completions", **body).json()["choices"][0]["message"][
+            "content"
+        ]
+
+    (tmp_path / "a.suite.yaml").write_text(
+        "prompts: [The rain]\nmax_tokens: 6\n"
+        "decoding: {greedy: {temperature: 0}}\n"
+        "tests: [{name: none, share: {marker: em_dash, max: 0}}]\n"
+    )
+    url = f"--emdash-endpoint={server.url}"
+    _, out = run_gate(tmp_path, "--model=plain", url)
+    [row] = map(json.loads, (out / "responses.jsonl").read_text().splitlines())
+    assert row["response"] == answer("plain")
+    assert row["response"] not in (answer("tiny"), answer("terse"))
+    backend = json.loads((out / "run.json").read_text())["backend"]
+    assert backend["served_as"] == "plain"
+    assert "plain" in backend["server_status"]["adapters"]
+    result, _ = run_gate(tmp_path, "--model=plane", url)
+    assert result.returncode == 1
+    assert "`plane` does not exist" in result.stdout
 
 
 def test_each_choice_has_its_own_readings(server):
@@ -167,7 +230,7 @@ def test_a_dial_test_reads_the_same_from_a_server_vllm_and_transformers(subject,
     found = []
     for flags in (
         [*local, "--emdash-backend=transformers"],
-        [*local, "--emdash-backend=vllm"],
+        [*local, "--emdash-backend=vllm", "--emdash-batch-size=4"],
         ["--model=tiny", f"--emdash-endpoint={server.url}", "--emdash-guard=off"],
     ):
         result, out = run_gate(tmp_path, *flags)
@@ -203,7 +266,7 @@ def test_inspect_reads_a_server_as_it_reads_the_weights(subject, server):
 def test_verify_passes_a_sound_server(server):
     result = run(COMMAND, "verify", server.url)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert [line.split()[0] for line in result.stdout.splitlines()] == ["ok"] * 5
+    assert [line.split()[0] for line in result.stdout.splitlines()] == ["ok"] * 8
 
 
 def test_the_command_that_4e998bd_printed(tmp_path, monkeypatch):
@@ -220,5 +283,5 @@ def test_the_command_that_4e998bd_printed(tmp_path, monkeypatch):
             assert_matches(subject, ask, server.complete(ask))
         status = server.get("/v1/emdash/status").json()
     released = json.loads(Path("4e998bd/status.json").read_text())
-    released["guard"]["takes_back"] = True
+    released["guard"]["takes_back"], released["adapters"] = True, {}
     assert status | {"versions": None} == released | {"versions": None}

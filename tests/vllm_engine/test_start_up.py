@@ -30,7 +30,6 @@ def subject(tmp_path_factory):
         ({"load_format": "auto"}, "--load-format emdash"),
         ({"logits_processors": None}, "--logits-processors"),
         ({"additional_config": {}}, "nothing would be steered"),
-        ({"enable_lora": True}, "--enable-lora"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative"),
     ],
 )

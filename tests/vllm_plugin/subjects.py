@@ -2,12 +2,14 @@
 
 import json
 from contextlib import nullcontext
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -38,6 +40,23 @@ class ReferenceModel:
     model: Any
     tokenizer: Any
     circuit: Circuit
+    adapters: dict = field(default_factory=dict)
+
+    def add_adapter(self, name, folder, **settings):
+        """Save a random LoRA with PEFT. Returns the model that has it, with the LoRA's folder."""
+        usual = {"target_modules": "all-linear", "r": 3, "lora_alpha": 2}
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(len(self.adapters))
+            config = LoraConfig(**usual | settings, init_lora_weights=False)
+            adapted = get_peft_model(deepcopy(self.model), config)
+        adapted.peft_config["default"].base_model_name_or_path = str(self.folder)
+        adapted.save_pretrained(folder)
+        model = adapted.merge_and_unload().eval()
+        self.adapters[name] = replace(self, folder=Path(folder), model=model, adapters={})
+        return self.adapters[name]
+
+    def under(self, adapter):
+        return self.adapters[adapter] if adapter else self
 
     def logprobs(self, prompt, written, strength=0.0, guard=None, bias=None, words=()):
         """The distribution that each written token was drawn from, [written, vocabulary].

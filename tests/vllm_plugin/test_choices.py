@@ -70,3 +70,12 @@ def test_the_status_needs_every_neuron_and_the_guard_from_some_worker():
         status(STEERING, [first])
     with pytest.raises(SteeringError, match="guard"):
         status(STEERING, [first, {"neurons": ["L1 N2"], "guard": False}])
+
+
+def test_the_status_needs_each_adapter_from_every_worker():
+    first, second = ({"neurons": [], "guard": True, "adapters": {"a": "1", "b": n}} for n in "23")
+    found = status(Steering(), [first, second], adapters=["a"])["adapters"]
+    assert found == {"a": {"digest": "1", "in_weights": False}}
+    for name in "bc":
+        with pytest.raises(SteeringError, match=f"adapter '{name}'"):
+            status(Steering(), [first, second], adapters=[name])

@@ -5,7 +5,7 @@ from pytest_emdash import session
 
 from emdash_guard.backends import select
 from emdash_guard.backends.base import BackendSettings
-from emdash_guard.backends.endpoint.steering import confirm_steering
+from emdash_guard.backends.endpoint.steering import confirm_steering, served_steering
 from emdash_guard.backends.vllm import launch
 from emdash_guard.errors import BackendError, InputError, SteeringError
 from emdash_guard.model import progress
@@ -111,6 +111,12 @@ def test_a_server_that_ignores_steering_is_never_asked(asked):
         with pytest.raises(SteeringError, match="no status"):
             responses(backend, [ask()])
     assert server.bodies == []
+
+
+def test_a_replaced_adapter_is_another_model_only_under_its_own_name():
+    before, after = (status(adapters={"a": {"digest": digest}}) for digest in "12")
+    assert served_steering(before, "a") != served_steering(after, "a")
+    assert served_steering(before, "base") == served_steering(status(), "base")
 
 
 def test_each_steering_has_its_own_cache_and_a_strength_is_checked():

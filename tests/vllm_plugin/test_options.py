@@ -67,3 +67,11 @@ def test_another_scheduler_is_refused_only_with_the_dial_or_words():
 def test_the_rust_front_end():
     with pytest.raises(SteeringError, match="Rust"):
         checked_steering(config(STEERING, "lora_config", None), rust_front_end=True)
+
+
+@pytest.mark.parametrize("path", ["kv_transfer_config", "kernel_config.monokernel"])
+def test_options_that_would_mix_up_or_bypass_adapters(path):
+    whole = config(Steering(), path, 2)
+    whole.lora_config = 1
+    with pytest.raises(SteeringError, match="adapters"):
+        checked_steering(whole)

@@ -7,7 +7,8 @@ and sends test requests to see that the server does what its status says.
 import uuid
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -38,6 +39,7 @@ _PROMPT = 3 * "The rain did not stop—it only slowed. We waited—not for the s
 _PLAIN_PROMPT = "The rain did not stop"
 _STEPS = 16
 _LEAST_EFFECT = 0.01
+_WATCHED_TOKENS = 8
 
 
 def confirm_steering(steering: Steering, status: Any, url: str) -> None:
@@ -97,6 +99,13 @@ def plugin_status(reply: Any) -> dict[str, Any] | None:
     return reply if isinstance(reply, dict) and {"format", "workers"} <= reply.keys() else None
 
 
+def served_steering(status: dict[str, Any], model: str) -> list[Any]:
+    """The parts of a status that decide what a request for this model gets."""
+    adapter = status.get("adapters", {}).get(model)
+    parts = [status.get(key) for key in ("circuit", "guard", "words")]
+    return [*parts, adapter] if adapter else parts
+
+
 @dataclass(frozen=True)
 class ServerCheck:
     passed: bool
@@ -118,15 +127,29 @@ async def verify(settings: BackendSettings) -> AsyncIterator[ServerCheck]:
             )
         circuit, probe = status["circuit"], _Probe(connection)
         neurons = len(circuit["neurons"]) if circuit else 0
-        yield ServerCheck(True, f"workers: {len(status['workers'])}, steered neurons: {neurons}")
+        adapters = status.get("adapters", {})
+        found = f"workers: {len(status['workers'])}, steered neurons: {neurons}"
+        yield ServerCheck(True, found + f", adapters: {', '.join(adapters)}" * bool(adapters))
         yield await probe.refuses(0 if circuit and circuit["always_on"] else 2)
         await probe.find_the_dash()
         yield await probe.guards(status["guard"])
         if circuit and not circuit["always_on"]:
-            yield await probe.keeps_apart("on", "off")
-            yield await probe.keeps_apart("off", "on")
+            yield await probe.circuit_is_apart("on", "off")
+            yield await probe.circuit_is_apart("off", "on")
+        # No request can reach the base of an adapter that is in the weights.
+        if names := [name for name, adapter in adapters.items() if not adapter["in_weights"]]:
+            for earlier, name in pairwise([None, *names]):
+                yield await probe.adapter_is_apart(name, None, earlier)
+            yield await probe.adapter_is_apart(None, names[0])
     finally:
         await connection.close()
+
+
+class _Setting(NamedTuple):
+    """How a test request is steered. None leaves the choice to the server."""
+
+    circuit: str | None = None
+    adapter: str | None = None
 
 
 class _Probe:
@@ -169,36 +192,58 @@ class _Probe:
         [choice] = await self._complete({}, prompt=text, add_special_tokens=False)
         return int(choice["prompt_token_ids"][-1])
 
-    async def keeps_apart(self, own: str, other: str) -> ServerCheck:
-        """Whether decoding with one setting of the circuit is unaffected by the other setting.
-
-        The other setting fills the prefix cache first. Several steps are then decoded, since on a
-        GPU those run through CUDA graphs, which a prompt's pass does not.
-        """
-        salt = uuid.uuid4().hex
-        await self._scores(other, cache_salt=salt)
-        [choice], decoded = await self._scores(own, cache_salt=salt, max_tokens=_STEPS)
-        prompts = [choice["prompt_token_ids"] + choice["token_ids"][:n] for n in range(_STEPS)]
-        gaps = {}
-        for setting in (own, other):
-            _, fresh = await self._scores(setting, prompt=prompts, cache_salt=uuid.uuid4().hex)
-            gaps[setting] = max(abs(a - b) for a, b in zip(decoded, fresh, strict=True))
+    async def circuit_is_apart(self, own: str, other: str) -> ServerCheck:
+        near, far = await self._gaps([self._dash], _Setting(own), _Setting(other))
         return ServerCheck(
-            gaps[other] > max(2 * gaps[own], _LEAST_EFFECT),
-            f"decoding with the circuit {own}: the dash's logprob is within {gaps[own]:.2g} of a "
-            f"fresh pass with it {own}, and {gaps[other]:.2g} from one with it {other}",
+            far > max(2 * near, _LEAST_EFFECT),
+            f"decoding with the circuit {own}: the dash's logprob is within {near:.2g} of a "
+            f"fresh pass with it {own}, and {far:.2g} from one with it {other}",
         )
 
-    async def _scores(self, setting: str, **fields: Any) -> tuple[list[Any], list[float]]:
+    async def adapter_is_apart(self, own: str | None, *others: str | None) -> ServerCheck:
+        """None is the base model. An adapter may leave dashes alone, so more tokens are watched."""
+        [choice] = await self._complete({})
+        tokens = [*dict.fromkeys([self._dash, *choice["prompt_token_ids"]])][:_WATCHED_TOKENS]
+        settings = [_Setting(adapter=name) for name in dict.fromkeys([own, *others])]
+        near, far = await self._gaps(tokens, *settings)
+        mine, other = (f"'{name}'" if name else "the base model" for name in (own, others[0]))
+        return ServerCheck(
+            far > max(2 * near, _LEAST_EFFECT),
+            f"decoding with {mine}: logprobs are within {near:.2g} of a fresh pass with it, and "
+            f"{far:.2g} from one with {other}",
+        )
+
+    async def _gaps(self, tokens: list[int], own: _Setting, *others: _Setting) -> list[float]:
+        """How far decoding with `own` is from a fresh pass with it, and with the first of `others`.
+
+        The others fill the prefix cache first. Several steps are then decoded, since on a GPU those
+        run through CUDA graphs, which a prompt's pass does not.
+        """
+        salt = uuid.uuid4().hex
+        for other in others:
+            await self._scores(other, tokens, cache_salt=salt)
+        [choice], decoded = await self._scores(own, tokens, cache_salt=salt, max_tokens=_STEPS)
+        prompts = [choice["prompt_token_ids"] + choice["token_ids"][:n] for n in range(_STEPS)]
+        gaps = []
+        for setting in (own, others[0]):
+            salt = uuid.uuid4().hex
+            _, fresh = await self._scores(setting, tokens, prompt=prompts, cache_salt=salt)
+            gaps.append(max(abs(a - b) for a, b in zip(decoded, fresh, strict=True)))
+        return gaps
+
+    async def _scores(
+        self, setting: _Setting, tokens: list[int], **fields: Any
+    ) -> tuple[list[Any], list[float]]:
         choices = await self._complete(
-            {CIRCUIT_KEY: setting, GUARD_KEY: "off"},
+            {GUARD_KEY: "off"} | ({CIRCUIT_KEY: setting.circuit} if setting.circuit else {}),
+            model=setting.adapter,
             logprobs=1,
-            logprob_token_ids=[self._dash],
+            logprob_token_ids=tokens,
             return_tokens_as_token_ids=True,
             **fields,
         )
         steps = [step for choice in choices for step in choice["logprobs"]["top_logprobs"]]
-        return choices, [step[f"token_id:{self._dash}"] for step in steps]
+        return choices, [step[f"token_id:{token}"] for step in steps for token in tokens]
 
     async def _complete(self, arguments: dict[str, Any], **fields: Any) -> list[Any]:
         body = {"prompt": _PROMPT, "max_tokens": 1, "temperature": 0, "ignore_eos": True}

@@ -37,7 +37,8 @@ class Engine:
             **checkpoint_arguments(checkpoint),
         }
         options |= {"max_num_seqs": settings.batch_size} if settings.batch_size else {}
-        options |= engine_arguments(steering) if steering.circuit or steering.guards else {}
+        if steering.circuit or steering.guards or checkpoint.adapter:
+            options |= engine_arguments(steering, checkpoint.adapter)
         try:
             from vllm import LLM
 

@@ -7,14 +7,12 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-from platformdirs import user_cache_path
-from safetensors import SafetensorError
-
+from emdash_guard.backends.vllm.adapters import NamedAdapter, loadable, lora_arguments
 from emdash_guard.backends.vllm.steering import as_config
-from emdash_guard.errors import BackendError, InputError
+from emdash_guard.errors import BackendError, InputError, SteeringError
 from emdash_guard.model.checkpoint import Checkpoint, find_checkpoint, locate
 from emdash_guard.model.placement import place
 from emdash_guard.steering.steering import Steering
@@ -74,35 +72,19 @@ def environment(own: Sequence[str] = ()) -> dict[str, str]:
     return defaults | dict(os.environ)
 
 
-def merged(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
-    """The checkpoint with any adapter merged into its base. The result is cached on disk."""
-    if checkpoint.adapter is None:
-        return checkpoint
-    folder = user_cache_path("emdash-guard") / "merged" / f"{checkpoint.content_digest()}-{dtype}"
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():
-                from emdash_guard.model.saving import new_folder, save_checkpoint
-
-                with new_folder(folder) as draft:
-                    save_checkpoint(checkpoint, draft, dtype)
-    except (OSError, SafetensorError) as error:
-        raise BackendError(f"Cannot write the merged {checkpoint.name}: {error}") from error
-    return replace(checkpoint, base=folder, adapter=None)
-
-
 def prepare(checkpoint: Checkpoint, steering: Steering, dtype: str) -> tuple[Checkpoint, Steering]:
     """Check that the circuit fits, and return the checkpoint and the steering for the workers.
 
     The circuit is given the fingerprint of the files to be served, so a worker refuses any others.
     """
+    if steering.lora:
+        raise SteeringError("vLLM cannot apply an adapter that is only in memory. Save it first.")
     if (circuit := steering.circuit) is None:
-        return merged(checkpoint, dtype), steering
+        return loadable(checkpoint, dtype), steering
     from emdash_guard.steering.circuit import require_steerable
 
     shape = require_steerable(circuit, checkpoint, other_weights=steering.other_weights)
-    served = merged(checkpoint, dtype)
+    served = loadable(checkpoint, dtype)
     tied = {"shape": shape, "fingerprint": served.fingerprint(), "evidence": {}}
     return served, replace(steering, circuit=circuit.model_copy(update=tied))
 
@@ -113,17 +95,22 @@ def checkpoint_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     # vLLM prefers Mistral's own files, which name other tensors and have no chat template.
     if any((checkpoint.base / name).exists() for name in ("params.json", "tekken.json")):
         arguments |= {"config_format": "hf", "tokenizer_mode": "hf"}
+    if checkpoint.tokenizer != checkpoint.base:
+        arguments["tokenizer"] = str(checkpoint.tokenizer.resolve())
     return arguments
 
 
-def engine_arguments(steering: Steering) -> dict[str, Any]:
-    """Keyword arguments for `vllm.LLM`. The plugin refuses to start if one is missing."""
+def engine_arguments(steering: Steering, adapter: Path | None = None) -> dict[str, Any]:
+    """Keyword arguments for `vllm.LLM`. The plugin refuses to start if one is missing.
+
+    `adapter` is merged into the weights as they load.
+    """
     return {
         "load_format": LOAD_FORMAT,
         "logits_processors": [PROCESSOR],
         "worker_extension_cls": WORKER_EXTENSION,
         "scheduler_cls": SCHEDULER,
-        "additional_config": as_config(steering),
+        "additional_config": as_config(steering, adapter),
     }
 
 
@@ -137,7 +124,7 @@ def check_own_arguments(own: Sequence[str], steering: Steering) -> None:
     """Refuse a user's vLLM argument that would replace one that the plugin needs."""
     for name in engine_arguments(Steering()):
         is_needed = name != "scheduler_cls" or steering.words or steering.dial
-        if is_needed and _flag(name) in map(_flag, own):
+        if is_needed and _flag(name) in _flags(own):
             raise InputError(
                 f"Steering needs {_flag(name)}, and giving it again would replace it. "
                 "Use --print, and add your own value to the command by hand."
@@ -145,18 +132,27 @@ def check_own_arguments(own: Sequence[str], steering: Steering) -> None:
 
 
 def serve_command(
-    model: str, steering: Steering, own: Sequence[str] = (), *, trust_remote_code: bool = False
+    model: str,
+    steering: Steering,
+    own: Sequence[str] = (),
+    *,
+    adapters: Sequence[NamedAdapter] = (),
+    trust_remote_code: bool = False,
 ) -> list[str]:
     """`vllm serve` with the plugin on, followed by the user's `own` arguments."""
-    given = set(map(_flag, own))
+    given = _flags(own)
+    if adapters and "--lora-modules" in given:
+        raise InputError("--lora-modules would replace each --adapter. Give all with --adapter.")
     trusted = trust_remote_code or "--trust-remote-code" in given
     checkpoint = find_checkpoint(model, trust_remote_code=trusted)
+    loras = lora_arguments(adapters, checkpoint, other_weights=steering.other_weights)
     served, steering = prepare(checkpoint, steering, place().dtype)
     source = str(served.base if checkpoint.adapter else locate(model))
     command = ["vllm", "serve", source]
     if source != model and "--served-model-name" not in given:
         command += ["--served-model-name", model, *([] if checkpoint.adapter else [source])]
-    for name, value in (checkpoint_arguments(served) | engine_arguments(steering)).items():
+    arguments = checkpoint_arguments(served) | loras | engine_arguments(steering, served.adapter)
+    for name, value in arguments.items():
         if _flag(name) not in given:
             command += [_flag(name), *_flag_values(value)]
     if max(len(word.encode()) for word in command) > _LONGEST_ARGUMENT:
@@ -171,12 +167,15 @@ def _flag_values(value: Any) -> list[str]:
     """A keyword argument's value, as the words that follow its flag on a command line."""
     if isinstance(value, dict):
         return [json.dumps(value, separators=(",", ":"))]
-    return [] if value is True else value if isinstance(value, list) else [value]
+    return [] if value is True else value if isinstance(value, list) else [str(value)]
 
 
 def _has_any(own: Sequence[str], names: Sequence[str]) -> bool:
-    flags = (_flag(word) for word in own if word.startswith("-"))
-    return not set(map(_flag, names)).isdisjoint(flags)
+    return not _flags(own).isdisjoint(map(_flag, names))
+
+
+def _flags(own: Sequence[str]) -> set[str]:
+    return {_flag(word) for word in own if word.startswith("-")}
 
 
 def _flag(argument: str) -> str:

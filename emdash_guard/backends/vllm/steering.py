@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -42,37 +43,53 @@ class _ConfigEntry(BaseModel):
     dial: str | None = None
     words: str | None = None
     """The guarded words, compressed so that thousands of them fit on a command line."""
+    adapter: Path | None = None
+    """The folder of an adapter to merge into the weights."""
 
 
-def as_config(steering: Steering) -> dict[str, Any]:
+def as_config(steering: Steering, adapter: Path | None = None) -> dict[str, Any]:
     """An engine's `additional_config`. Its guard applies to requests that do not choose one."""
     circuit, always_on, guard = steering.circuit, steering.always_on, steering.guard
     words = _packed(steering.words) if steering.words else None
     entry = _ConfigEntry(
-        circuit=circuit, always_on=always_on, guard=guard, dial=steering.dial, words=words
+        circuit=circuit,
+        always_on=always_on,
+        guard=guard,
+        dial=steering.dial,
+        words=words,
+        adapter=adapter and adapter.resolve(),
     )
     return {CONFIG_KEY: entry.model_dump(mode="json", exclude_none=True)}
 
 
 def from_config(additional_config: Any) -> Steering:
+    entry = _entry(additional_config)
+    guard = None if entry.guard is None else parse_guard(entry.guard)
+    words = _unpacked(entry.words) if entry.words else ()
+    return Steering(
+        entry.circuit, guard=guard, always_on=entry.always_on, words=words, dial=entry.dial
+    )
+
+
+def merged_adapter(additional_config: Any) -> Path | None:
+    """The folder of the adapter that the engine merges into its weights, if there is one."""
+    return _entry(additional_config).adapter
+
+
+def _entry(additional_config: Any) -> _ConfigEntry:
     if not isinstance(additional_config, dict) or CONFIG_KEY not in additional_config:
         raise SteeringError(
             f"--additional-config has no '{CONFIG_KEY}' entry, so nothing would be steered. "
             f"{PRINT_AGAIN}"
         )
     try:
-        entry = _ConfigEntry.model_validate(additional_config[CONFIG_KEY])
+        return _ConfigEntry.model_validate(additional_config[CONFIG_KEY])
     except ValidationError as error:
         first = error.errors()[0]
         raise SteeringError(
             f"The '{CONFIG_KEY}' entry of --additional-config cannot be read by emdash-guard "
             f"{__version__} ({'.'.join(map(str, first['loc']))}: {first['msg']}). {PRINT_AGAIN}"
         ) from error
-    guard = None if entry.guard is None else parse_guard(entry.guard)
-    words = _unpacked(entry.words) if entry.words else ()
-    return Steering(
-        entry.circuit, guard=guard, always_on=entry.always_on, words=words, dial=entry.dial
-    )
 
 
 def _packed(markers: Sequence[Marker]) -> str:
@@ -141,6 +158,7 @@ def cache_salt(steering: Steering, own_salt: str | None) -> str | None:
     """A salt that keeps each strength's cached prompts apart from those of the others.
 
     Unsteered requests get one too, so that no client can choose a salt that matches a steered one.
+    vLLM itself keeps the prompts of different adapters apart.
     """
     if steering.circuit is None:
         return own_salt
