@@ -46,6 +46,7 @@ from emdash_guard.backends.endpoint.steering import (
     plugin_status,
     require_dial,
     served_dial,
+    served_steering,
 )
 from emdash_guard.backends.vllm.steering import DIAL_KEY, STATUS_PATH, as_arguments
 from emdash_guard.errors import BackendError, RequestError
@@ -109,7 +110,8 @@ class ServedModel:
     def __init__(self, settings: BackendSettings) -> None:
         self._settings = settings
         self._arguments = as_arguments(settings.steering)
-        self._name = ""
+        self.name = ""
+        """The server's own name for the model, once it is connected."""
         self._answered_as: set[str] = set()
         self._caveats: set[str] = set()
         self._is_anthropic = False
@@ -119,10 +121,10 @@ class ServedModel:
         """By a control request's key, the error that it got, or None if the server took it."""
 
     def describe(self) -> dict[str, Any]:
-        aliases = sorted(name for name in self._answered_as if not same_model(name, self._name))
+        aliases = sorted(name for name in self._answered_as if not same_model(name, self.name))
         alias_notes = [f"The server answered as {name!r}." for name in aliases]
         return {
-            "served_as": ", ".join(sorted(self._answered_as)) or self._name or None,
+            "served_as": ", ".join(sorted(self._answered_as)) or self.name or None,
             "refused_parameters": self._dialect.refused_parameters,
             **({"reasoning_switch": False} if self._is_anthropic else {}),
             "notes": [*alias_notes, *self._dialect.notes(), *sorted(self._caveats)],
@@ -134,7 +136,7 @@ class ServedModel:
         self._one_control = asyncio.Lock()
         self._allowances.begin_batch()
         self._unanswered: set[str] = set()
-        self._name = self._name or await self._served_name(example)
+        self.name = self.name or await self._served_name(example)
 
     async def answer(self, request: Request) -> Response:
         """A failure that this prompt caused becomes the response's fault. Any other is raised."""
@@ -232,7 +234,7 @@ class ServedModel:
         while True:
             sent = dialect.body(request, budget) | steering
             try:
-                data = await self._connection.post(path, {"model": self._name, **prompt, **sent})
+                data = await self._connection.post(path, {"model": self.name, **prompt, **sent})
             except Refusal as refusal:
                 # The list of refused parameters only grows, so this loop ends.
                 dialect = dialect.after(request, sent, refusal.body)
@@ -252,9 +254,9 @@ class ServedModel:
             raise ExchangeError(connection.url, what) from None
         name, fingerprint = completion.model, completion.system_fingerprint
         if name and name not in self._answered_as:
-            if not (answers_for(self._name, name) or self._is_accepted(name)):
+            if not (answers_for(self.name, name) or self._is_accepted(name)):
                 raise connection.failure(
-                    f"was asked for '{self._name}' and answered with "
+                    f"was asked for '{self.name}' and answered with "
                     f"{connection.quote(name)}. If that is the same model, name it with "
                     "--emdash-served-as."
                 )
@@ -413,7 +415,7 @@ class EndpointBackend(Backend):
         """Note how the server was steering, since a restart may change that and keep the name."""
         if self._status is None:
             return response
-        steering = digest([self._status.get(key) for key in ("circuit", "guard", "words")])
+        steering = digest(served_steering(self._status, self._model.name))
         return replace(response, details={**response.details, _STEERING: steering[:16]})
 
     async def _run(
