@@ -5,7 +5,7 @@ torch is imported only when something must be generated, so that a cached run st
 
 import gc
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -26,6 +26,7 @@ from emdash_guard.steering.guard.modes import RULES
 from emdash_guard.steering.steering import UNSTEERED, Steering
 
 if TYPE_CHECKING:
+    from emdash_guard.model.decoding import Observer
     from emdash_guard.steering.decoding import SteeredDecoder
 
 _FULL_BATCH = 128
@@ -266,11 +267,14 @@ class StudiedBackend(LoadedBackend):
         super().__init__(decoder)
         self._model_key = files.model_key() if files else None
 
-    def with_steering(self, steering: Steering) -> "StudiedBackend":
+    def with_steering(
+        self, steering: Steering, watchers: "Sequence[Callable[[], Observer]]" = ()
+    ) -> "StudiedBackend":
         circuit, other = steering.circuit, copy(self)
         # A gate run must not find these responses unless it would accept the circuit too.
         is_foreign = circuit is not None and circuit.fingerprint != self._loaded.fingerprint
-        other._decoder = self._decoder.with_steering(replace(steering, other_weights=is_foreign))
+        steering = replace(steering, other_weights=is_foreign)
+        other._decoder = self._decoder.with_steering(steering, watchers)
         return other
 
     def identity(self) -> str | None:

@@ -103,7 +103,7 @@ def literal_prompts(marker: Marker, documents: Sequence[Document]) -> dict[str, 
     """Prompts to quote marks from these answers, and to define the words among them, by task."""
     words = sum((document.count_by_word(marker) for document in documents), Counter[str]())
     tasks = {
-        "quote": [_QUOTE.format(text) for text in dict.fromkeys(_passages(marker, documents))],
+        "quote": [_QUOTE.format(text) for text in dict.fromkeys(passages_with(marker, documents))],
         "define": [_DEFINE.format(word) for word, _ in words.most_common() if not marker.spellings],
     }
     return {task: prompts[:_ASKED] for task, prompts in tasks.items() if prompts}
@@ -121,7 +121,7 @@ def literal_use(marker: Marker, before: Sequence[str], after: Sequence[str]) -> 
     )
 
 
-def _passages(marker: Marker, documents: Sequence[Document]) -> Iterator[str]:
+def passages_with(marker: Marker, documents: Sequence[Document]) -> Iterator[str]:
     """Each answer's first mark, with a few words on either side."""
     for document in documents:
         for start, end in document.spans(marker)[:1]:

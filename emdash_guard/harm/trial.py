@@ -54,7 +54,7 @@ _EXAMPLES = 4
 # a few minutes on a CPU.
 _SHIPPED_PROMPTS, _SHIPPED_OF_EACH_KIND, _SHIPPED_PASSAGE_TOKENS = 48, 3, 80
 _PROMPTS_PER_GREEDY, _USUAL_GREEDY = 4, 24
-_LITERAL_TOKENS = 32
+_LITERAL_TOKENS, _LITERAL_IN_ALL, _FEWEST_LITERAL = 32, 60, 2
 _FIRST_PROMPTS = 16
 """However short a time limit is, this many prompts are sampled."""
 
@@ -203,7 +203,7 @@ class Trial:
         return Evaluation(
             model=model,
             base=model,
-            edit="circuit",
+            edit="adapter" if steering.lora else "circuit",
             harm=harm,
             responses=len(sampled),
             passages=len(self._meter),
@@ -306,7 +306,12 @@ class Trial:
         """The prompts that call for each marker. A model that only continues text gets none."""
         is_chat = self.sampled.transcripts[0].request.format == "chat"
         documents = self.sampled.documents if is_chat else []
-        return {marker.name: literal_prompts(marker, documents) for marker in self.studied.markers}
+        found = {marker.name: literal_prompts(marker, documents) for marker in self.studied.markers}
+        each = max(_LITERAL_IN_ALL // max(sum(map(len, found.values())), 1), _FEWEST_LITERAL)
+        return {
+            name: {task: prompts[:each] for task, prompts in tasks.items()}
+            for name, tasks in found.items()
+        }
 
     def _literal_uses(self, marker: Marker, after: _Side) -> dict[str, LiteralUse]:
         return {

@@ -1,4 +1,4 @@
-"""The settings of `mine`, and keeping to its time limit. Nothing here imports torch."""
+"""The settings of `mine` and `fix`, and keeping to a time limit. Nothing here imports torch."""
 
 import math
 import time
@@ -99,6 +99,20 @@ class Options:
         return self.size or (100 if self.ranking is Ranking.EFFECT else PUBLISHED_SIZE)
 
 
+@dataclass(frozen=True)
+class FixOptions:
+    """The settings of `fix`. Each means what it does in `Options`."""
+
+    prompts: Path | None = None
+    text: Path | None = None
+    gate_prompts: frozenset[str] = frozenset()
+    generation: GenerationSettings = BRIEF
+    budget: float | None = None
+    questions: tuple[Path, ...] = ()
+    target: float = 0.95
+    layers: int | None = None
+
+
 PUBLISHED_SIZE = 25
 """How many neurons the `push` and `gap` rankings mute by default."""
 
@@ -145,6 +159,10 @@ class Clock:
         return self._end < math.inf
 
     @property
+    def seconds_left(self) -> float:
+        return self._end - time.monotonic()
+
+    @property
     def cut_short(self) -> list[str]:
         """The stages that left work undone."""
         return list(dict.fromkeys(stage.name for stage in self._stopped))
@@ -158,6 +176,11 @@ class Clock:
         """Whether work this long would run over by a fifth now, but would fit in a new run."""
         is_late = time.monotonic() + seconds > self._end + self._seconds / 5
         return is_late and seconds <= self._seconds
+
+    def seconds_for(self, stage: Stage) -> float:
+        """The time until the stage must stop."""
+        self.begin(stage)
+        return self._deadlines[stage] - time.monotonic()
 
     def has_begun(self, stage: Stage) -> bool:
         return stage in self._deadlines

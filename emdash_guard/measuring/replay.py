@@ -7,12 +7,11 @@ residual stream that enters them is kept, so that later passes skip the layers b
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -31,6 +30,8 @@ from emdash_guard.steering.hooks import Reader
 # This size keeps them near 1 GB.
 _TOKENS_PER_BATCH = 512
 _CONTEXT_TOKENS = 12_288
+ONE_COLUMN = torch.zeros(1, dtype=torch.long)
+"""For a pass whose logits are not wanted."""
 
 
 @dataclass(frozen=True)
@@ -91,27 +92,31 @@ class Replay:
 
     def hidden(self) -> Tensor:
         """The last hidden states at the chosen positions, without the cost of their logits."""
-        return self.forward(head=False)[1]
+        return self.forward(columns=ONE_COLUMN)[1]
 
     def forward(
-        self, where: Tensor | None = None, also: Tensor | None = None, *, head: bool = True
+        self, where: Tensor | None = None, also: Tensor | None = None, columns: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The logits, and the hidden states that they come from.
 
         `also` takes the hidden states of an earlier pass, and their logits are appended.
+        `columns` limits the logits to those tokens.
         """
         model, kept = self._studied.loaded.model, []
-        chosen = self.where if where is None else where
+        chosen, head = self.where if where is None else where, model.get_output_embeddings()
 
         def choose(_: Any, args: tuple[Tensor, ...]) -> Tensor:
             hidden = args[0][chosen.to(args[0].device)]
             kept.append(hidden.detach())
-            hidden = hidden if head else hidden[:1]
             return (hidden if also is None else torch.cat([hidden, also.to(hidden)]))[None]
 
         tokens = self.tokens.to(model.device)
-        with model.get_output_embeddings().register_forward_pre_hook(choose), self._from_top():
-            inputs = self._context.before(tokens) if self._context else {"use_cache": False}
+        inputs = self._context.before(tokens) if self._context else {"use_cache": False}
+        with ExitStack() as hooks:
+            hooks.enter_context(head.register_forward_pre_hook(choose))
+            hooks.enter_context(self._from_top())
+            if columns is not None:
+                hooks.enter_context(only_columns(head, columns))
             logits = model(input_ids=tokens, **inputs).logits
         return logits[0].float(), kept[0]
 
@@ -126,7 +131,7 @@ class Replay:
             if self._stream is not None:
                 stream = deepcopy(self._stream)
                 for block in below:
-                    hooks.enter_context(patch.object(block, "forward", lambda *_, **__: stream))
+                    hooks.enter_context(forwarding(block, lambda *_, **__: stream))
             elif below:
                 hooks.enter_context(below[-1].register_forward_hook(keep))
                 hooks.callback(self._forget_below)
@@ -134,6 +139,30 @@ class Replay:
 
     def _forget_below(self) -> None:
         self._context = self._context and self._context.without_layers_below(self._top)
+
+
+@contextmanager
+def forwarding(module: torch.nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Give one module another forward pass. A model on several GPUs has set one already."""
+    own = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if own:
+            vars(module)["forward"] = own
+
+
+def only_columns(head: Any, columns: Tensor) -> AbstractContextManager[None]:
+    """Make a model's output layer compute the logits of these tokens alone."""
+
+    def forward(hidden: Tensor) -> Tensor:
+        rows = columns.to(head.weight.device)
+        bias = None if head.bias is None else head.bias[rows]
+        return torch.nn.functional.linear(hidden.to(rows.device), head.weight[rows], bias)
+
+    return forwarding(head, forward)
 
 
 def replays(
@@ -196,8 +225,8 @@ class Head:
         self._replay.hidden()
 
     @torch.no_grad()
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._replay.forward(also=hidden)[0][1:]
+    def logits(self, hidden: Tensor, columns: Tensor | None = None) -> Tensor:
+        return self._replay.forward(also=hidden, columns=columns)[0][1:]
 
     def drop_layers(self) -> None:
         """Free the weights that the head does not need. The model cannot run after this."""

@@ -6,7 +6,7 @@ the markers that are being studied. A cached one may lack some, which a replay t
 
 import codecs
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -21,7 +21,7 @@ from emdash_guard.measuring.options import GenerationSettings
 from emdash_guard.measuring.replay import Excerpt, replays
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.model import progress
-from emdash_guard.model.decoding import distribution
+from emdash_guard.model.decoding import Observer, distribution
 from emdash_guard.model.phases import Phase
 from emdash_guard.model.request import DEFAULT_SAMPLING, Request, Response, Sampling
 from emdash_guard.records.prompts import Message, Prompt
@@ -125,11 +125,15 @@ def in_batches(studied: StudiedModel, items: Sequence[T]) -> Iterator[list[T]]:
 
 
 def respond(
-    studied: StudiedModel, requests: Sequence[Request], steering: Steering = UNSTEERED
+    studied: StudiedModel,
+    requests: Sequence[Request],
+    steering: Steering = UNSTEERED,
+    watchers: Sequence[Callable[[], Observer]] = (),
 ) -> list[Transcript]:
-    """A transcript for each request. Only what the cache lacks is generated."""
+    """A transcript for each request. Only what the cache lacks is generated, and watched."""
     folder = studied.cache[0].path.parent if studied.cache else None
-    with closing(ResponseGenerator(studied.backend.with_steering(steering), folder)) as generator:
+    backend = studied.backend.with_steering(steering, watchers)
+    with closing(ResponseGenerator(backend, folder)) as generator:
         responses = generator.respond(requests)
         answers = [_answer(studied, *pair) for pair in zip(requests, responses, strict=True)]
         recorded = [_recorded(*pair) for pair in zip(responses, answers, strict=True)]
@@ -196,7 +200,7 @@ def _transcript(
     probabilities: Probabilities,
 ) -> Transcript:
     tokens, positions = answer.tokens, list(answer.positions)
-    pieces = _pieces(studied, answer)
+    pieces = pieces_of(studied, answer)
     marks = {m.name: _marks(studied, m, answer, pieces, probabilities) for m in studied.markers}
     prompt_tokens = len(tokens) - (response.tokens or 0)
     return Transcript(
@@ -204,7 +208,7 @@ def _transcript(
     )
 
 
-def _pieces(studied: StudiedModel, answer: Excerpt) -> list[str]:
+def pieces_of(studied: StudiedModel, answer: Excerpt) -> list[str]:
     """The text of each of the answer's tokens."""
     characters, spelling = (
         codecs.getincrementaldecoder("utf-8")("replace"),
@@ -215,7 +219,7 @@ def _pieces(studied: StudiedModel, answer: Excerpt) -> list[str]:
 
 def inside_marks(studied: StudiedModel, transcript: Transcript) -> set[int]:
     """The positions that decided any token of a written mark."""
-    pieces = _pieces(studied, transcript.whole_answer())
+    pieces = pieces_of(studied, transcript.whole_answer())
     document, ends = Document("".join(pieces)), list(accumulate(map(len, pieces)))
     spans = (span for marker in studied.markers for span in document.spans(marker))
     steps = (slice(bisect_right(ends, start), bisect_left(ends, end) + 1) for start, end in spans)

@@ -85,9 +85,13 @@ class Layout:
         found: nn.Module = self.model.get_submodule(self.names[module].rpartition(".")[0])
         return found
 
+    def mixers(self, layer: int) -> list[nn.Module]:
+        """The parts of a block that look at other positions: attention, or what stands in for it."""
+        return list(filter(_mixes_tokens, self.blocks[layer].children()))
+
     def attention_output(self, layer: int) -> nn.Module | None:
         """The projection that a layer's attention, or what stands in for it, writes through."""
-        mixer = next(filter(_mixes_tokens, self.blocks[layer].children()), nn.Module())
+        mixer = next(iter(self.mixers(layer)), nn.Module())
         outputs = [part for part in mixer.modules() if linear_sizes(part)[1] == self._hidden]
         named = [part for part in outputs if _OUTPUT_NAME.search(self.names[part])]
         return named[-1] if named else None

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 _SMALLEST = 2**16
 # A packed copy doubles the weights' memory, so only a small model gets one.
 _MOST_PACKED_BYTES = 3 * 2**29
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 Packed = Mapping[nn.Module, Tensor]
 _in_use: ContextVar[Packed | None] = ContextVar("packed_weights", default=None)
@@ -34,6 +35,8 @@ class OneDnnLinear(nn.Linear):
             weight = (_in_use.get() or {}).get(self, self.weight)
             output: Tensor = linear(input.contiguous(), weight, self.bias, "none", [], "")
             return output
+        if not _HAS_AVX512:  # Without it, converting the tensors costs more than oneDNN gains.
+            return super().forward(input)
         rows = input.reshape(-1, self.in_features).to_mkldnn()
         return super().forward(rows).to_dense().reshape(*input.shape[:-1], self.out_features)
 

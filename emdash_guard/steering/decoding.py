@@ -212,11 +212,17 @@ class SteeredDecoder:
         self._known_layout = layout
         self._expected_tokens = _expected_tokens(decoder.loaded.tokenizer)
         self._guard: Callable[[], Observer] | None = None
+        self._watchers: Sequence[Callable[[], Observer]] = ()
 
-    def with_steering(self, steering: Steering) -> "SteeredDecoder":
-        """A copy that steers differently. It is far quicker to make than a new one."""
+    def with_steering(
+        self, steering: Steering, watchers: Sequence[Callable[[], Observer]] = ()
+    ) -> "SteeredDecoder":
+        """A copy that steers differently. It is far quicker to make than a new one.
+
+        `watchers` make observers that only read, so that the responses stay the same.
+        """
         other = copy(self)
-        other.steering, other._guard = steering, None
+        other.steering, other._guard, other._watchers = steering, None, watchers
         return other
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Response]]:
@@ -264,6 +270,7 @@ class SteeredDecoder:
         loaded, steering = self.decoder.loaded, self.steering
         if self.tracked is not None:
             yield partial(TokenProbabilities, self.tracked)
+        yield from self._watchers
         if steering.guards:
             self._guard = self._guard or guarding(loaded, steering.guard, steering.words)
             yield self._guard
