@@ -30,10 +30,13 @@ def write_suites(folder: Path) -> None:
         dozen += part[:UNCUT_PER_SET]
     rate = {"rate": {"marker": "em_dash", "max": 0.35}, "prompts": dozen}
     tests = [{"name": "cut", **rate}, {"name": "uncut", **rate, "reasoning_tokens": UNCUT_TOKENS}]
+    share = next(test for test in suite["tests"] if test["name"] == "conversational share")
+    served = [share | {"name": "as served", "reasoning_tokens": UNCUT_TOKENS}]
     for name, changes in {
         "1-default": {},
         "2-off": {"reasoning_effort": "none"},
         "3-uncut": {"tests": tests},
+        "4-uncut-conversational": {"tests": served},
     }.items():
         (folder / f"{name}.suite.yaml").write_text(yaml.safe_dump(suite | changes), "utf-8")
 

@@ -30,8 +30,6 @@ if TYPE_CHECKING:
 
 _SERVER_TOKENS = 256
 _DIAGNOSIS_SHARE, _MOST_DIAGNOSED = 0.2, 120
-_TOKENS_IN_A_FIT = 160_000
-"""About how many tokens a model could write in the time that its plan gives."""
 _USUAL_RANK = 16
 """The highest that vLLM serves by default."""
 _SPARE_REQUESTS = 0.1
@@ -343,7 +341,7 @@ def _fit_adapter(
     if job.out and checkpoint.adapter and job.out.resolve() == checkpoint.adapter.resolve():
         raise InputError(f"{job.out} is the model to fix. Name a new folder in --out.")
 
-    from emdash_guard.fitting.fix import Fixer, plan
+    from emdash_guard.fitting.fix import TOKENS_IN_A_FIT, Fixer, plan
     from emdash_guard.measuring.studied_model import load_studied_model
     from emdash_guard.model.saving import own_tokenizer
     from emdash_guard.report.evaluation import adapter_page, aimed_changes
@@ -359,16 +357,16 @@ def _fit_adapter(
     markers, notes = list(job.markers), list[Text]()
     if not markers:
         share = _DIAGNOSIS_SHARE * (1 if minutes is None else minutes / planned.minutes)
-        markers, notes = _diagnose_weights(job, to_load, share * _TOKENS_IN_A_FIT)
+        markers, notes = _diagnose_weights(job, to_load, share * TOKENS_IN_A_FIT)
 
     announce(f"Loading {job.model}")
     studied = load_studied_model(checkpoint, markers, cache=job.cache, **placing)
-    lora, fitted = fixer.fix(studied, job.model)
+    lora, fitted = fixer.fix(studied, job.model, earlier.rank)
     whole, name = earlier + lora, model_argument(out)
     sides = {"model": name, "base": job.model, "edit": "adapter"}
     evaluation = fitted.evaluation.model_copy(update=sides)
 
-    generation = options.generation
+    generation = fixer.options.generation
     if not studied.loaded.tokenizer.chat_template:
         generation = generation.but(format="raw")
     prompts = fixer.held_out_prompts[: evaluation.responses]
@@ -382,7 +380,7 @@ def _fit_adapter(
         is_on_adapter=bool(checkpoint.adapter),
         habits=[marker.name for marker in markers],
         markers=definitions_of(markers),
-        generation=options.generation,
+        generation=fixer.options.generation,
         figures=fitted.held_out() | fitted.model_dump(exclude={"evaluation"}),
     )
     with new_fix(out, record, force=job.force) as folder:
@@ -465,7 +463,7 @@ def _find_system_prompt(job: _Job, to_reach: Mapping[str, Any]) -> Page:
     from emdash_guard.backends.generate import ResponseGenerator
     from emdash_guard.fitting.system_prompt import SearchInputs, find_system_prompt
     from emdash_guard.harm.ability import read_questions
-    from emdash_guard.measuring.corpus import everyday_splits, in_turn, prompt_splits
+    from emdash_guard.measuring.corpus import fixing_splits
 
     settings = BackendSettings(job.model, **to_reach)
     live = LiveModel(settings, job.cache)
@@ -473,13 +471,9 @@ def _find_system_prompt(job: _Job, to_reach: Mapping[str, Any]) -> Page:
     usual = replace(
         job.gate.generation if job.gate else GenerationSettings(), max_tokens=_SERVER_TOKENS
     )
-    splits = [
-        prompt_splits(job.prompts, job.gate_prompts),
-        *[everyday_splits()] * (not job.prompts),
-    ]
-    choosing, confirming = in_turn(s.validation for s in splits), in_turn(s.test for s in splits)
+    splits = fixing_splits(job.prompts, job.gate_prompts)
     own = list(map(read_questions, job.questions))
-    inputs = SearchInputs.of(choosing, confirming, usual.but(**job.asking), own)
+    inputs = SearchInputs.of(splits.validation, splits.test, usual.but(**job.asking), own)
     to_diagnose = None if job.markers else job.to_diagnose(live)
     first = len(to_diagnose.prompts) if to_diagnose else 0
 

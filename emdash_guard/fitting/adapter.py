@@ -7,15 +7,14 @@ model's own answers stays within the budget.
 """
 
 import math
-import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from emdash_guard.errors import SteeringError
-from emdash_guard.fitting.examples import Batch, Examples, Kind
+from emdash_guard.fitting.examples import Batch, Batches, Kind
 from emdash_guard.measuring.snapshots import TopLayers
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.model import progress
@@ -25,7 +24,7 @@ from emdash_guard.steering.lora import Lora
 
 ROWS = 256
 """The positions in one step."""
-K = dict(rate=2.5e-3, rate_a=1.5, avoid=0, sharp=1, sens=10.0, left=3.0, margin_w=0.03, margin=4.0, certain=0.3, quoted=2.5,
+K = dict(balance=.5, rate=2.5e-3, rate_a=1.5, avoid=0, sharp=1, sens=10.0, left=3.0, margin_w=0.03, margin=4.0, certain=0.3, quoted=2.5,
   first=6.0, second=8.0, made_up=0.6, use=0.7, most=3.0, text=1.5, temp=0.7, hp=4, wd=0.0)
 
 
@@ -35,6 +34,7 @@ class AdapterState:
 
     factors: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     pressure: float = 1.0
+    is_at_budget: bool = False
 
 
 def adapted_layers(studied: StudiedModel, layers: TopLayers, top: int) -> list[nn.Module]:
@@ -56,16 +56,19 @@ class Trainer:
         self._whole = torch.tensor(studied.all_mark_tokens, dtype=torch.long)
 
     def train(
-        self, examples: Examples, state: AdapterState, steps: int, kl: float, seconds: float
+        self, batches: Batches, state: AdapterState, schedule: Iterable[float], kl: float
     ) -> AdapterState:
-        """Go on from `state`, for this many steps or seconds. `kl` is the budget."""
-        begun, generator = time.monotonic(), torch.Generator().manual_seed(len(examples.totals))
-        batches, kinds, totals = examples.batches(), examples.kinds, torch.tensor(examples.totals)
+        """Go on from `state`. `schedule` gives each step the share that is done. `kl` is the budget."""
+        kinds, generator = batches.kinds, torch.Generator().manual_seed(len(batches.kinds))
+        totals = torch.tensor([each.total for each in batches.labels])
+        markers = torch.tensor([each.marker for each in batches.labels])
+        sizes = torch.bincount(markers, totals * (kinds != Kind.MADE_UP)).clamp(min=1e-3)
         usual = torch.ones(len(kinds))
         usual[kinds == Kind.TEXT] = K["text"]
         usual[kinds == Kind.QUOTED_MARK] = 5
         usual[kinds == Kind.MADE_UP] = 0.2
         interest = torch.where(kinds == Kind.MADE_UP, K["made_up"], 1.0)
+        interest *= (sizes.max() / sizes).pow(K["balance"]).clamp(max=3)[markers]
         left = totals / 4
 
         def chances() -> Tensor:
@@ -80,10 +83,7 @@ class Trainer:
         ]
         optimiser = torch.optim.Adam(groups, betas=(0.8, 0.97), eps=1e-12)
         pressure, own = state.pressure, torch.zeros(2, 2)
-        for step in range(steps):
-            done = max(step / steps, (time.monotonic() - begun) / seconds if step else 0)
-            if done >= 1:
-                break
+        for step, done in enumerate(schedule):
             drawn = chances()
             positions = torch.multinomial(drawn, min(ROWS, len(drawn)), generator=generator)
             batch = batches.of(positions)
@@ -101,9 +101,9 @@ class Trainer:
             if done > .15: pressure *= math.exp(0.04 * max(min(1 - float(spent[0]) / (K["use"] * kl), 1), -1))
             pressure = min(max(pressure, 0.02), K["most"])
             progress.update(f"Training the adapter: {done:.0%} done")
-            if step % 50 == 49 or step == steps - 1: print(f"[{step} p={pressure:.2f} own={spent[0]:.4f} text={spent[1]:.4f} left={left[kinds<2].sum()/totals[kinds<2].sum():.3f}]", end=" ")
+            if step % 50 == 49: print(f"[{step} p={pressure:.2f} own={spent[0]:.4f} text={spent[1]:.4f} left={left[kinds<2].sum()/totals[kinds<2].sum():.3f}]", end=" ")
         factors = {name: (a.detach(), b.detach()) for name, (a, b) in lora.factors.items()}
-        return AdapterState(factors, pressure)
+        return AdapterState(factors, pressure, pressure < K["most"])
 
     @torch.no_grad()
     def _gradient(
@@ -113,8 +113,9 @@ class Trainer:
         hazards, kinds, device = batch.hazards, batch.kinds, logits.device
         written = batch.snapshots.written.contiguous()
         is_whole = torch.isin(batch.columns, self._whole).to(device)
-        # Ordinary text need not keep a mark's probability, except where it has that mark.
-        is_free = (kinds == Kind.TEXT) & ~torch.isin(written, self._whole).to(device)
+        # Text and reasoning need not keep a mark's probability, except where they have that mark.
+        is_free = (kinds == Kind.TEXT) | ((kinds == Kind.ANSWER) & ~batch.is_labelled)
+        is_free &= ~torch.isin(written, self._whole).to(device)
         before, after = (
             x.masked_fill(is_free[:, None] & is_whole, -1e4).log_softmax(-1)
             for x in (batch.unedited, logits)

@@ -5,9 +5,9 @@ to quote a mark show the adapter what to leave alone. Made-up answers lead up to
 since the model writes most phrases too seldom for its own answers to cover them.
 """
 
+import math
 import random
 import re
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from emdash_guard.errors import RequestError
-from emdash_guard.fitting.hazards import Hazards, Steps, labels_of, replacements_in
+from emdash_guard.fitting.hazards import Hazards, Labelled, Steps, labels_of, replacements_in
 from emdash_guard.harm.removal import passages_with
 from emdash_guard.markers.document import Document
 from emdash_guard.measuring.corpus import TextSample, in_turn
@@ -32,7 +32,7 @@ from emdash_guard.records.prompts import Prompt
 _ROWS, _LEAST_CHANCE = 256, 0.002
 _PASSAGE_TOKENS = 56
 _LEAD_IN_TOKENS, _MADE_UP_TOKENS = 5, 96
-_PROMPTS_KEPT = 3
+_PROMPTS_KEPT, _PROMPT_TOKENS = 2, 128
 # `evaluate` asks in other words, so that it does not test what was trained.
 _TO_QUOTE = (
     "Copy this word for word: {}",
@@ -61,6 +61,7 @@ class Batch:
 
     snapshots: Snapshots
     kinds: Tensor
+    is_labelled: Tensor
     columns: Tensor
     hazards: Tensor
     unedited: Tensor
@@ -77,59 +78,57 @@ class Examples:
         names = {marker.name for marker in markers}
         others = {s.name: s for marker in markers for s in marker.substitutes if s.name not in names}
         self._substitutes = [Hazards(s, tokenizer, studied.vocabulary) for s in others.values()]
-        self._answers: list[tuple[Transcript, Steps]] = []
-        self._new: list[tuple[Snapshots, Tensor]] = []
+        self._answers: list[Steps] = []
+        self._prompts: list[Sequence[int]] = []
         self._snapshots: list[Snapshots] = []
         self._hidden: list[Tensor] = []
         self._places: list[tuple[int, int]] = []
         """Each position's part of `_snapshots` and `_hidden`, and its row there."""
         self._kinds: list[Kind] = []
-        self._labels: list[Mapping[int, float] | None] = []
-        """The exceptions to `Hazards.anywhere`. None where no token has a hazard."""
+        self._labels: list[Labelled] = []
+        self._unlabelled: list[tuple[Steps, list[int]]] = []
+        """Answers, with each step's position. They wait until the hazards are better known."""
         self._gaps: list[tuple[Steps, list[float]]] = []
         self._random = random.Random(0)
-        self.totals: list[float] = []
-        """At each position, the probability that the unedited model sets out on a mark."""
         self.replacements: dict[str, int] = {}
         """Each word that has taken the place of marks, with its first token."""
 
     @property
-    def kinds(self) -> Tensor:
-        return torch.tensor(self._kinds)
+    def comes_near_marks(self) -> bool:
+        """Whether any answer has a mark, or a step at which one was likely to begin."""
+        first = set(self._first.tolist())
+        is_likely = any(first & each.keys() for steps in self._answers for each in steps.choices)
+        return is_likely or Kind.MARK in self._kinds
 
     def add_answers(self, answers: Sequence[Transcript], snapshots: Sequence[Snapshots]) -> None:
         """`snapshots` has those of each whole response."""
-        choices = self._store(snapshots)
-        read = []
-        for answer, own in zip(answers, choices, strict=True):
+        known = len(self._answers)
+        for answer, own in zip(answers, self._store(snapshots), strict=True):
             rows = [at + 1 - answer.prompt_tokens for at in answer.answer_positions]
             steps = self._steps(answer.prompt, answer.whole_answer(), [own[row] for row in rows])
-            read.append((steps, rows, len(own)))
-            self._answers.append((answer, steps))
-        for hazards in (*self._hazards, *self._substitutes):
-            hazards.learn([steps for steps, _, _ in read])
-        for done, (steps, rows, length) in enumerate(read):
-            progress.update(f"Finding where marks could come: {done} of {len(read)} answers done")
             marks = (mark for marker in self._studied.markers for mark in steps.marks(marker))
             marked = {rows[step] for mark in marks for step in mark}
-            kinds = [Kind.MARK if row in marked else Kind.ANSWER for row in range(length)]
-            self._gaps.append((steps, self._label(kinds, steps, rows)))
-        self.replacements |= replacements_in(self._gaps, self._studied.markers)
+            kinds = [Kind.MARK if row in marked else Kind.ANSWER for row in range(len(own))]
+            self._add(kinds, steps, rows)
+            self._answers.append(steps)
+            self._prompts.append(answer.tokens[: answer.prompt_tokens])
+        for hazards in (*self._hazards, *self._substitutes):
+            hazards.learn(self._answers[known:])
 
     def add_text(self, passages: Sequence[TextSample]) -> None:
         """Add ordinary text, and a few prompts, whose tokens an adapter changes too."""
         loaded = self._studied.loaded
         most = min(_PASSAGE_TOKENS, loaded.context or _PASSAGE_TOKENS)
         texts = [loaded.tokenizer.encode(each.text, verbose=False)[:most] for each in passages]
-        texts += [t.tokens[: t.prompt_tokens][:512] for t, _ in self._answers[:_PROMPTS_KEPT]]
+        texts += [prompt[-_PROMPT_TOKENS:] for prompt in self._prompts[-_PROMPTS_KEPT:]]
         excerpts = [Excerpt(tokens, range(len(tokens) - 1)) for tokens in texts if len(tokens) > 1]
         for choices in self._store(self._layers.read(excerpts)):
-            self._label([Kind.TEXT] * len(choices))
+            self._add([Kind.TEXT] * len(choices))
 
     def add_quotations(self, generation: GenerationSettings, count: int) -> None:
         """Add requests to quote or define marks, with answers that do so."""
         markers, choose = self._studied.markers, self._random.choice
-        documents = [steps.document for _, steps in self._answers]
+        documents = [steps.document for steps in self._answers]
         found = in_turn(list(dict.fromkeys(passages_with(m, documents))) for m in markers)
         listed = [word for m in markers if m.phrasing for word in m.phrasing.words]
         found += self._random.sample(listed, min(len(listed), count // 4))
@@ -146,30 +145,36 @@ class Examples:
         for steps in self._read_written(written, generation):
             marked = {step for marker in markers for mark in steps.marks(marker) for step in mark}
             rows = range(len(steps.tokens))
-            self._label([Kind.QUOTED_MARK if row in marked else Kind.QUOTATION for row in rows])
+            self._add([Kind.QUOTED_MARK if row in marked else Kind.QUOTATION for row in rows])
 
     def add_phrases(self, generation: GenerationSettings, tokens: int) -> None:
         """Add about this many tokens of made-up answers, for the likeliest listed phrases."""
+        phrases = [each for hazards in self._hazards for each in hazards.lead_ups()]
+        weights = [math.sqrt(each.expected) for each in phrases]
+        count = min(tokens // (_LEAD_IN_TOKENS + 4), len(phrases))
         written, text = [], ""
-        for transcript, piece in self._lead_ups(tokens):
-            text += piece
-            if len(text) > 4 * _MADE_UP_TOKENS:
-                written.append((transcript.prompt, text.lstrip()))
+        for left, phrase in enumerate(self._random.choices(phrases, weights, k=count) if count else (), 1 - count):
+            chances = [place.chance for place in phrase.places]
+            [(answer, step, _)] = self._random.choices(phrase.places, chances)
+            lead_in = answer.text(range(max(step - _LEAD_IN_TOKENS, 0), step))
+            text += re.sub(r"^\S+", "", lead_in) + phrase.rest + "."
+            if len(text) > 4 * _MADE_UP_TOKENS or not left:
+                written.append((answer.prompt, text.lstrip()))
                 text = ""
-        written += [(self._answers[0][0].prompt, text.lstrip())] if text else []
         read = self._read_written(written, generation)
         for hazards in self._hazards:
-            hazards.learn(read)
+            hazards.learn(read, made_up=True)
         for steps in read:
-            self._label([Kind.MADE_UP] * len(steps.tokens), steps, range(len(steps.tokens)))
+            self._add([Kind.MADE_UP] * len(steps.tokens), steps, range(len(steps.tokens)))
 
     @torch.no_grad()
     def batches(self) -> "Batches":
         """The means to make batches from the positions that are here now."""
+        self._label()
         anywhere, held = self._by_token(self._hazards), self._by_token(self._substitutes, cues=True)
         held[list(self.replacements.values())] = 1
         parts = self._snapshots, self._hidden, self._places
-        return Batches(self._layers, *parts, self.kinds, self._labels, anywhere, held)
+        return Batches(self._layers, *parts, torch.tensor(self._kinds), self._labels, anywhere, held)
 
     def _by_token(self, every: Sequence[Hazards], *, cues: bool = False) -> Tensor:
         found = torch.zeros(len(self._studied.loaded.model.get_output_embeddings().weight))
@@ -209,18 +214,24 @@ class Examples:
         tokens = {t for hazards in self._hazards for t in (*hazards.anywhere, *hazards.cues)}
         return torch.tensor(sorted(tokens), dtype=torch.long)
 
-    def _label(
+    def _add(
         self, kinds: Sequence[Kind], steps: Steps | None = None, rows: Sequence[int] = ()
-    ) -> list[float]:
-        """Label one text's positions. `rows` are those of `steps`, whose totals are returned."""
-        labels: list[Mapping[int, float] | None] = [None] * len(kinds)
-        totals = [0.0] * len(kinds)
-        for row, found in zip(rows, labels_of(self._hazards, steps) if steps else (), strict=True):
-            labels[row], totals[row] = found
+    ) -> None:
+        """Add one text's positions. Only those in `rows`, which are `steps`, will have hazards."""
+        if steps:
+            self._unlabelled.append((steps, [len(self._kinds) + row for row in rows]))
         self._kinds += kinds
-        self._labels += labels
-        self.totals += totals
-        return [totals[row] for row in rows]
+        self._labels += [Labelled()] * len(kinds)
+
+    def _label(self) -> None:
+        waiting, self._unlabelled = self._unlabelled, []
+        for done, (steps, positions) in enumerate(waiting):
+            progress.update(f"Finding where marks could come: {done} of {len(waiting)} answers done")
+            for at, found in zip(positions, labels_of(self._hazards, steps), strict=True):
+                self._labels[at] = found
+            if self._kinds[positions[0]] != Kind.MADE_UP:
+                self._gaps.append((steps, [self._labels[at].total for at in positions]))
+        self.replacements |= replacements_in(self._gaps, self._studied.markers)
 
     def _steps(
         self, prompt: str, answer: Excerpt, choices: Sequence[Mapping[int, float]]
@@ -249,29 +260,6 @@ class Examples:
         choices = self._store(self._layers.read(excerpts))
         return list(map(self._steps, prompts, excerpts, choices))
 
-    def _lead_ups(self, tokens: int) -> Iterator[tuple[Transcript, str]]:
-        """The start of each listed phrase, after a few words on which the model might begin it."""
-        phrases = [phrase for hazards in self._hazards for phrase in hazards.phrases()]
-        wanted = {token for token, _ in phrases}
-        places: dict[int, list[tuple[float, int, int]]] = defaultdict(list)
-        for number, (_, steps) in enumerate(self._answers):
-            for step, choices in enumerate(steps.choices):
-                for token in choices.keys() & wanted:
-                    places[token].append((choices[token], number, step))
-        uses = Counter(token for token, _ in phrases)
-        mass = {token: sum(chance for chance, _, _ in found) for token, found in places.items()}
-        phrases = [phrase for phrase in phrases if phrase[0] in places]
-        phrases.sort(key=lambda phrase: -mass[phrase[0]] / uses[phrase[0]])
-        count = min(tokens // (_LEAD_IN_TOKENS + 4), 3 * len(phrases))
-        chosen = [phrases[number % len(phrases)] for number in range(count)]
-        self._random.shuffle(chosen)
-        for token, text in chosen:
-            weights = [chance for chance, _, _ in places[token]]
-            [(_, number, step)] = self._random.choices(places[token], weights)
-            transcript, steps = self._answers[number]
-            lead_in = steps.text(range(max(step - _LEAD_IN_TOKENS, 0), step))
-            yield transcript, re.sub(r"^\S+", "", lead_in) + text + " it."
-
 
 @dataclass(frozen=True)
 class Batches:
@@ -280,7 +268,7 @@ class Batches:
     hidden: Sequence[Tensor]
     places: Sequence[tuple[int, int]]
     kinds: Tensor
-    labels: Sequence[Mapping[int, float] | None]
+    labels: Sequence[Labelled]
     anywhere: Tensor
     held: Tensor
     """By token: how far it belongs to a substitute, which must not gain from a mark's loss."""
@@ -289,7 +277,7 @@ class Batches:
     def of(self, positions: Tensor) -> Batch:
         places = [self.places[at] for at in positions.tolist()]
         snapshots = Snapshots.joined([self.snapshots[part][row : row + 1] for part, row in places])
-        labels = [self.labels[at] for at in positions.tolist()]
+        labels = [self.labels[at].labels for at in positions.tolist()]
         cells = [(row, *cell) for row, own in enumerate(labels) if own for cell in own.items()]
         rows, tokens, values = (torch.tensor([cell[at] for cell in cells]) for at in range(3))
         known = [snapshots.likeliest.flatten(), snapshots.written, self.anywhere.nonzero()[:, 0]]
@@ -302,4 +290,4 @@ class Batches:
         hazards, held = hazards.to(unedited), self.held[columns].to(unedited)
         total = (unedited.softmax(-1) * hazards).sum(-1, keepdim=True)
         kinds = self.kinds[positions].to(unedited.device)
-        return Batch(snapshots, kinds, columns, hazards.maximum(total * held), unedited)
+        return Batch(snapshots, kinds, is_open[:, 0].to(kinds.device), columns, hazards.maximum(total * held), unedited)

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from wordfreq import zipf_frequency
 
@@ -31,6 +31,8 @@ _AFTER_WORDS = (0.1, 0.4, 0.7)
 """How likely a phrase is to go on after one, two or more words, where no answer has shown it."""
 _COMMON_ZIPF = 4.0
 _PRIOR_WEIGHT = 0.5
+_WELL_KNOWN = 4
+"""After this many visits, the answers themselves show how a phrase ends."""
 _MOST_TAILS, _MOST_CHECKED, _AFTER_A_MARK = 2, 40, 24
 
 
@@ -69,6 +71,24 @@ Labels = dict[tuple[int, int], float]
 """Hazards by step and token. They take the place of `Hazards.anywhere`."""
 
 
+class Place(NamedTuple):
+    """A step of an answer, and the probability that some token had there."""
+
+    answer: Steps
+    step: int
+    chance: float
+
+
+class LeadUp(NamedTuple):
+    """A listed phrase that the model began, or nearly did, but has seldom finished."""
+
+    expected: float
+    """Roughly how many times the answers so far might have had it."""
+    places: Sequence[Place]
+    rest: str
+    """The text that would finish it from any of those places."""
+
+
 @dataclass(eq=False)
 class _Node:
     """The first few tokens of one or more listed entries."""
@@ -81,15 +101,19 @@ class _Node:
     visits: int = 0
     chance: float = 0.0
     """The probability of its last token, summed over the visits to its parent."""
+    places: list[Place] = field(default_factory=list)
+    """Where the model's own answers might have had that token."""
     hazard: float = 0.0
+
+    def onward(self, child: "_Node") -> float:
+        """The probability of going on to this child."""
+        guess = _PRIOR_WEIGHT * child.prior / len(self.children)
+        return (child.chance + guess) / (self.visits + _PRIOR_WEIGHT)
 
     def estimate(self) -> float:
         """Set the hazard of this node and of all below it."""
-        onward = sum(
-            (child.chance + _PRIOR_WEIGHT * child.prior / len(self.children)) * child.estimate()
-            for child in self.children.values()
-        )
-        self.hazard = 1.0 if self.is_end else min(onward / (self.visits + _PRIOR_WEIGHT), 1.0)
+        onward = sum(self.onward(child) * child.estimate() for child in self.children.values())
+        self.hazard = 1.0 if self.is_end else min(onward, 1.0)
         return self.hazard
 
 
@@ -125,46 +149,48 @@ class Hazards:
         first = self._root.children.items()
         return {token: node.hazard for token, node in first if node.hazard >= _NEGLIGIBLE}
 
-    def learn(self, answers: Sequence[Steps]) -> None:
+    def learn(self, answers: Sequence[Steps], *, made_up: bool = False) -> None:
         """Estimate the hazards again, from these answers and all earlier ones."""
-        self._answers += answers
         for answer in answers:
             for mark in answer.marks(self._marker):
                 # A model can spell a word with other tokens than the tokenizer does.
                 if self._is_listed(answer, mark):
                     self._add(answer.tokens[mark.start : mark.stop])
         for answer in answers:
-            for choices, begun in zip(answer.choices, self._begun(answer), strict=True):
-                for node in begun:
+            for step, begun in enumerate(self._begun(answer)):
+                for node in (self._root, *begun):
                     node.visits += 1
-                    for token in choices.keys() & node.children.keys():
-                        node.children[token].chance += choices[token]
+                    for token, chance in answer.choices[step].items():
+                        if child := node.children.get(token):
+                            child.chance += chance
+                            child.places += [Place(answer, step, chance)] * (not made_up)
         self._root.estimate()
-        self._cues = {} if self._marker.spellings else dict(self._learn_cues())
+        if not (made_up or self._marker.spellings):
+            self._answers += answers
+            self._cues = dict(self._stand_ins()) | dict(self._learn_cues())
 
     @property
     def cues(self) -> dict[int, float]:
         """The hazards of the tokens that make a mark only at some places."""
         return {token: cue.hazard for token, cue in self._cues.items()}
 
-    def phrases(self) -> Iterator[tuple[int, str]]:
-        """Each listed phrase's first token and its text, without its last word.
+    def lead_ups(self) -> Iterator[LeadUp]:
+        """Each listed phrase, from the last of its tokens that the model has found likely."""
 
-        Phrases that differ only in that word come once.
-        """
-        for token, first in self._root.children.items():
-            if not self._vocabulary.label(token).startswith(" "):
-                continue
-            stems = {text.rpartition(" ")[0] for text in self._texts(token, first)}
-            yield from ((token, stem) for stem in sorted(stems) if stem and stem[2:].islower())
+        def below(node: _Node, so_far: LeadUp) -> Iterator[LeadUp]:
+            for token, child in node.children.items():
+                own = self._vocabulary.label(token)
+                if child.places and not child.is_end:
+                    reached = LeadUp(sum(place.chance for place in child.places), child.places, own)
+                else:
+                    expected = so_far.expected * node.onward(child)
+                    reached = LeadUp(expected, so_far.places, so_far.rest + own)
+                if not child.is_end:
+                    yield from below(child, reached)
+                elif reached.places and node.visits < _WELL_KNOWN:
+                    yield reached
 
-    def _texts(self, token: int, node: _Node) -> Iterator[str]:
-        own = self._vocabulary.label(token)
-        if node.is_end:
-            yield own
-            return
-        for child, below in node.children.items():
-            yield from (own + text for text in self._texts(child, below))
+        return below(self._root, LeadUp(0, (), ""))
 
     def label(self, answer: Steps) -> tuple[Labels, set[int]]:
         """The answer's hazards, and the steps at which it is too late to avoid a mark."""
@@ -224,6 +250,20 @@ class Hazards:
                 if start < len(before) + len(piece) and end > len(before):
                     return not self._is_asked_for(answer, text[start:end])
         return False
+
+    def _stand_ins(self) -> Iterator[tuple[int, _Cue]]:
+        """The tokens that would have been a whole mark too, such as "Absolutely" for "Sure"."""
+        tried: set[int] = set()
+        for answer in self._answers:
+            for mark in answer.marks(self._marker):
+                if self._is_listed(answer, mark):
+                    continue
+                after = answer.document.text[answer.starts[mark.stop] :][:_AFTER_A_MARK]
+                for token in answer.choices[mark.start].keys() - tried:
+                    tails = [self._vocabulary.label(token) + after]
+                    if self._could_mark(answer, mark.start, token, tails):
+                        tried.add(token)
+                        yield token, _Cue(tails, _COMMITTED)
 
     def _learn_cues(self) -> Iterator[tuple[int, _Cue]]:
         """A cue's hazard is how often it was part of a mark, out of the times that it could be."""
@@ -290,24 +330,32 @@ def _tokenized(entries: Sequence[str], tokenizer: Any) -> Iterator[list[int]]:
                 yield tokens[len(known) :]
 
 
-def labels_of(
-    every: Sequence[Hazards], answer: Steps
-) -> Iterator[tuple[dict[int, float] | None, float]]:
-    """For several markers together: each step's labels, and its total hazard.
+class Labelled(NamedTuple):
+    """One step, for several markers together."""
 
-    The labels are None where it is too late to avoid a mark.
-    """
+    labels: dict[int, float] | None = None
+    """Hazards by token. None where it is too late to avoid a mark."""
+    total: float = 0.0
+    """The probability that the unedited model sets out on a mark."""
+    marker: int = 0
+    """The index of the marker that has most of that."""
+
+
+def labels_of(every: Sequence[Hazards], answer: Steps) -> Iterator[Labelled]:
     found, anywhere = [each.label(answer) for each in every], [each.anywhere for each in every]
     late = set[int]().union(*(steps for _, steps in found))
-    by_step: dict[int, dict[int, float]] = defaultdict(dict)
+    by_step: dict[int, dict[int, tuple[float, int]]] = defaultdict(dict)
     for step, token in set[tuple[int, int]]().union(*(labels for labels, _ in found)):
         by_step[step][token] = max(
-            labels.get((step, token), usual.get(token, 0))
-            for (labels, _), usual in zip(found, anywhere, strict=True)
+            (labels.get((step, token), anywhere[marker].get(token, 0)), marker)
+            for marker, (labels, _) in enumerate(found)
         )
     for step, choices in enumerate(answer.choices):
-        total = sum(chance * by_step[step].get(token, 0) for token, chance in choices.items())
-        yield (None, 0.0) if step in late else (by_step[step], total)
+        totals = [0.0] * len(every)
+        for token, (hazard, marker) in by_step[step].items():
+            totals[marker] += hazard * choices.get(token, 0)
+        labels = {token: hazard for token, (hazard, _) in by_step[step].items()}
+        yield Labelled() if step in late else Labelled(labels, sum(totals), totals.index(max(totals)))
 
 
 # What takes the place of marks.

@@ -82,7 +82,19 @@ def prompt_splits(path: Path | None = None, without: Collection[str] = ()) -> Sp
     return Splits(train, validation, test, is_shipped)
 
 
-def everyday_splits() -> Splits[Prompt]:
+def fixing_splits(path: Path | None = None, without: Collection[str] = ()) -> Splits[Prompt]:
+    """The user's prompts, or else two everyday requests to each of the briefs that `mine` uses."""
+    own = prompt_splits(path, without)
+    if path:
+        return own
+    thirds = []
+    for everyday, briefs in zip(_everyday_splits().thirds, own.thirds, strict=True):
+        kept = [prompt for prompt in everyday if prompt.text not in without]
+        thirds.append(in_turn([kept[::2], kept[1::2], briefs]))
+    return Splits(*thirds, is_shipped=True)
+
+
+def _everyday_splits() -> Splits[Prompt]:
     """Requests for essays, explanations, advice, stories and business writing.
 
     Any stretch of a split has the same mix of them, with as few repeated forms as can be.

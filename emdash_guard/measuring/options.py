@@ -134,6 +134,7 @@ class Stage(NamedTuple):
 
     So the time that one stage saves or overruns is spread over those after it.
     """
+    round: int = 0
 
 
 SAMPLING = Stage("sampling", 0.24)
@@ -143,12 +144,14 @@ HELD_OUT_TEXT = Stage("reading held-out text", 0.24)
 ORDINARY_TEXT = Stage("reading ordinary text", 0.22)
 FITTING = Stage("fitting", 0.4)
 CHECKING = Stage("answering held-out prompts and questions", 0.9)
+_FEWEST_STEPS = 20
 
 
 class Clock:
     """Tells each stage when to stop. Without `minutes`, no stage is ever cut short."""
 
     def __init__(self, minutes: float | None = None) -> None:
+        self.minutes = minutes
         self._seconds = math.inf if minutes is None else 60 * minutes
         self._end = time.monotonic() + self._seconds
         self._deadlines: dict[Stage, float] = {}
@@ -177,11 +180,6 @@ class Clock:
         is_late = time.monotonic() + seconds > self._end + self._seconds / 5
         return is_late and seconds <= self._seconds
 
-    def seconds_for(self, stage: Stage) -> float:
-        """The time until the stage must stop."""
-        self.begin(stage)
-        return self._deadlines[stage] - time.monotonic()
-
     def has_begun(self, stage: Stage) -> bool:
         return stage in self._deadlines
 
@@ -205,3 +203,31 @@ class Clock:
             begun = time.monotonic()
             yield item
             took = time.monotonic() - begun
+
+    def portions(self, stage: Stage, items: Sequence[T], least: int) -> Iterator[Sequence[T]]:
+        """Yield `least` items, and then as many more as there is time for, in one batch."""
+        if not self.is_limited:
+            yield items
+            return
+        self.begin(stage)
+        begun = time.monotonic()
+        yield items[:least]
+        now = time.monotonic()
+        more = int(least * (self._deadlines[stage] - now) / max(now - begun, 1e-3))
+        more = more if more >= least / 2 else 0
+        if least + more < len(items):
+            self._stopped.append(stage)
+        if rest := items[least : least + more]:
+            yield rest
+
+    def progress(self, stage: Stage, steps: int) -> Iterator[float]:
+        """Before each step, the share of the stage that is done, in steps or else in time."""
+        self.begin(stage)
+        begun = time.monotonic()
+        seconds = max(self._deadlines[stage] - begun, 1e-3)
+        for step in range(steps):
+            in_time = (time.monotonic() - begun) / seconds
+            if in_time >= 1 and step >= _FEWEST_STEPS:
+                self._stopped.append(stage)
+                return
+            yield max(step / steps, min(in_time, step / _FEWEST_STEPS))

@@ -180,7 +180,7 @@ def replays(
     model = studied.loaded.model
     apart = ModelRunner(model).keeps_context and all(e.positions[0] for e in waiting.values())
     order = sorted(waiting, key=lambda index: -len(_span(waiting[index], apart)))
-    longest = max((excerpt.positions[0] for excerpt in waiting.values()), default=0)
+    longest = max((excerpt.positions[0] for excerpt in waiting.values()), default=1)
     size = max(1, _CONTEXT_TOKENS // longest if apart else len(order))
     for group in (order[at : at + size] for at in range(0, len(order), size)):
         context, done = None, 0

@@ -1,0 +1,292 @@
+"""Fitting an adapter from start to finish: what each round samples and trains, and what it costs."""
+
+import base64
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+
+import torch
+from safetensors.torch import load, save
+
+from emdash_guard.errors import InputError
+from emdash_guard.fitting.adapter import AdapterState, Trainer, adapted_layers
+from emdash_guard.fitting.examples import Examples
+from emdash_guard.fitting.loop import Fitter, fit_in_rounds
+from emdash_guard.harm.divergence import Budget
+from emdash_guard.harm.outcome import Fitted
+from emdash_guard.harm.trial import Trial, TrialInputs
+from emdash_guard.measuring.corpus import (
+    Splits,
+    TextSample,
+    fixing_splits,
+    in_rounds,
+    text_splits,
+)
+from emdash_guard.measuring.options import Clock, FixOptions, GenerationSettings, Stage
+from emdash_guard.measuring.replay import lowest_replayed
+from emdash_guard.measuring.snapshots import Snapshots, TopLayers
+from emdash_guard.measuring.studied_model import StudiedModel
+from emdash_guard.measuring.transcripts import Transcript, in_batches, request_for, respond
+from emdash_guard.model.checkpoint import Checkpoint
+from emdash_guard.model.digests import digest
+from emdash_guard.model.layout import empty_model
+from emdash_guard.model.loading import read_config
+from emdash_guard.model.onednn import use_onednn
+from emdash_guard.model.placement import place
+from emdash_guard.model.progress import announce
+from emdash_guard.model.request import Request, Response
+from emdash_guard.records.prompts import Prompt
+from emdash_guard.steering.lora import Lora
+from emdash_guard.steering.steering import Steering
+
+_RANK, _LEAST_RANK = 16, 8
+"""vLLM serves ranks up to 16 by default, so a fix leaves room for a small adapter under it."""
+_FEWEST_LAYERS = 4
+_ANSWERS = 136
+_LENGTHS = (0.5, 1.5, 0.5, 0.5, 0.5, 1.5, 0.5)
+"""The training answers' lengths in turn, as multiples of `max_tokens`. Short ones vary more."""
+_WHOLE_ANSWER_TOKENS = 256
+_PASSAGES, _QUOTATIONS, _PHRASE_TOKENS = 22, 18, 2000
+"""How much of each is added with the answers of one round."""
+_GPU_WORK = 4
+"""A GPU samples and trains this many times as much, since that takes it little longer."""
+
+
+@dataclass(frozen=True)
+class _Round:
+    steps: int
+    sampling: float
+    training: float
+    """These two are the stages' shares of the time that is left. The verdict gets the rest."""
+
+
+_ROUNDS = (_Round(90, 0.12, 0.08), _Round(90, 0.13, 0.11), _Round(200, 0.16, 0.25))
+
+
+class Fixer:
+    """Reads the prompts and text at once, so that a mistake in them shows before a model loads."""
+
+    def __init__(self, options: FixOptions, clock: Clock | None = None) -> None:
+        self.options, self._clock = options, clock or Clock()
+        self._prompts = fixing_splits(options.prompts, options.gate_prompts)
+        self._text = text_splits(options.text)
+        self._held_out = TrialInputs.of(
+            self._prompts, self._text, options.generation, options.questions
+        )
+
+    @property
+    def held_out_prompts(self) -> Sequence[Prompt]:
+        return self._held_out.prompts
+
+    def fix(self, studied: StudiedModel, model_name: str, beside: int = 0) -> tuple[Lora, Fitted]:
+        """One adapter for all of the markers. `beside` is the rank of one that it is added to."""
+        generation = self.options.generation
+        if any(marker.at_ending for marker in studied.markers):
+            generation = generation.but(max_tokens=max(generation.max_tokens, _WHOLE_ANSWER_TOKENS))
+        self.options = replace(self.options, generation=generation)
+        rank = _RANK - beside if _RANK - beside >= _LEAST_RANK else _RANK
+        fitter = AdapterFitter(studied, self.options, self._prompts, self._text, rank, self._clock)
+        held_out = replace(self._held_out, generation=generation)
+        trial = Trial(studied, held_out, self.options.budget, lowest_replayed(studied, fitter.top))
+        steering, fitted = fit_in_rounds(fitter, trial, model_name, self._clock)
+        fitter.forget_progress()
+        assert steering.lora
+        return steering.lora, fitted
+
+
+class AdapterFitter(Fitter):
+    """Each round's adapter is kept in the cache, so a run that was killed goes on from there."""
+
+    noun = "adapter"
+
+    def __init__(
+        self,
+        studied: StudiedModel,
+        options: FixOptions,
+        prompts: Splits[Prompt],
+        text: Splits[TextSample],
+        rank: int,
+        clock: Clock,
+    ) -> None:
+        self._studied, self._options, self._clock = studied, options, clock
+        self._passages = chain.from_iterable(in_rounds(text.train, 1))
+        self._prompts, self.target = [*prompts.train, *prompts.validation], options.target
+        shape = studied.layout.shape
+        # Where only attention is adapted, each layer holds less.
+        count = options.layers or max(_FEWEST_LAYERS, math.ceil(shape.layers / (4 - bool(shape.experts))))
+        self.top = max(shape.layers - count, 0)
+        self._layers = TopLayers(studied, self.top)
+        modules = adapted_layers(studied, self._layers, self.top)
+        self._trainer = Trainer(studied, self._layers, modules, rank)
+        self._examples = Examples(studied, self._layers)
+        self._work = 1 if studied.loaded.model.device.type == "cpu" else _GPU_WORK
+        self._state = AdapterState()
+        self._asked = self._extras_at = 0
+        self._unread: list[tuple[Transcript, Snapshots | None]] = []
+        """The answers that are not among the examples yet."""
+        markers = [(marker.name, marker.fingerprint) for marker in studied.markers]
+        settings = replace(options, gate_prompts=frozenset()), rank, clock.minutes
+        self._key = digest(["fixing", studied.cache and studied.cache[1], settings, markers, prompts, text])
+
+    def sample(self, number: int, steering: Steering) -> Sequence[Transcript]:
+        saved, clock = self._saved(number), self._clock
+        end = saved.details["asked"] if saved else self._asked + self._work * _ANSWERS
+        requests = list(map(self._request, range(self._asked, end)))
+        stage = Stage("sampling", _ROUNDS[number].sampling, number)
+        answers: list[Transcript] = []
+        with self._layers.recording() as recorder:
+            for batch in [requests] if saved else clock.portions(stage, requests, self._least):
+                answers += respond(self._studied, batch, steering, [recorder.observer])
+        recorded = recorder.snapshots()
+        self._unread += [(t, recorded.get(tuple(t.tokens))) for t in answers if t.answer_positions]
+        self._asked += len(answers)
+        if not number and not saved:
+            self._read_answers()
+            self._require_hazards(len(answers))
+        return answers
+
+    def fit(self, number: int, budget: Budget) -> None:
+        if saved := self._saved(number):
+            announce(f"Going on from round {number + 1} of an earlier run")
+            self._restore(saved)
+            return
+        self._read_answers()
+        self._add_extras()
+        batches = self._examples.batches()
+        announce(f"Round {number + 1}: training the adapter")
+        steps, stage = self._work * _ROUNDS[number].steps, Stage("training", _ROUNDS[number].training, number)
+        progress = self._clock.progress(stage, steps)
+        self._state = self._trainer.train(batches, self._state, progress, budget.limit)
+        self.replacements = list(self._examples.replacements)
+        self._save(number)
+
+    def why_stop(self, rounds: int, budget: Budget) -> str | None:
+        if rounds < len(_ROUNDS):
+            return None
+        if self._clock.cut_short:
+            return "the time ran out. Raise --minutes"
+        if self._state.is_at_budget:
+            return "it used up the damage budget. A larger --budget would allow more"
+        return f"its {rounds} rounds were done. More --layers or --prompts may remove more"
+
+    def steering(self, strength: float = 1.0) -> Steering:
+        return Steering(lora=Lora(self._state.factors).scaled(strength))
+
+    def describe(self, strength: float) -> str:
+        return "The adapter" + f" at {strength:.0%} of the fitted strength" * (strength < 1)
+
+    def forget_progress(self) -> None:
+        if self._studied.cache:
+            self._studied.cache[0].discard(self._key, time.time())
+
+    @property
+    def _least(self) -> int:
+        return len(next(in_batches(self._studied, range(self._work * _ANSWERS))))
+
+    def _request(self, at: int) -> Request:
+        generation, (lap, index) = self._options.generation, divmod(at, len(self._prompts))
+        # A mark at the ending shows only in an answer that is long enough to end.
+        is_whole = any(marker.at_ending for marker in self._studied.markers)
+        length = math.ceil(generation.max_tokens * (1 if is_whole else _LENGTHS[at % len(_LENGTHS)]))
+        return request_for(self._studied, self._prompts[index], generation.but(max_tokens=length), lap)
+
+    def _read_answers(self) -> None:
+        """A response that came from the cache was not watched, so it is read now."""
+        unread, self._unread = self._unread, []
+        cached = iter(self._layers.read([t.whole_response() for t, seen in unread if seen is None]))
+        snapshots = [next(cached) if seen is None else seen for _, seen in unread]
+        self._examples.add_answers([answer for answer, _ in unread], snapshots)
+
+    def _require_hazards(self, answers: int) -> None:
+        if not self._examples.comes_near_marks:
+            names = " or ".join(marker.name for marker in self._studied.markers)
+            raise InputError(
+                f"In {answers:,} answers, the model never came near writing {names}, so there is "
+                "nothing to remove. Give --prompts that bring the habit out."
+            )
+
+    def _add_extras(self) -> None:
+        """Add the other kinds of example, in proportion to the answers."""
+        announce("Reading ordinary text, quotations and listed phrases")
+        share, self._extras_at = (self._asked - self._extras_at) / _ANSWERS, self._asked
+        generation, examples = self._options.generation, self._examples
+        examples.add_text(list(islice(self._passages, math.ceil(share * _PASSAGES))))
+        examples.add_quotations(generation, math.ceil(share * _QUOTATIONS))
+        examples.add_phrases(generation, math.ceil(share * _PHRASE_TOKENS))
+
+    def _saved(self, number: int) -> Response | None:
+        cache = self._studied.cache
+        return cache[0].get(self._key, [str(number)]).get(str(number)) if cache else None
+
+    def _save(self, number: int) -> None:
+        if self._studied.cache:
+            tensors = {
+                f"{side} {name}": factor.cpu().contiguous()
+                for name, pair in self._state.factors.items()
+                for side, factor in zip("AB", pair, strict=True)
+            }
+            details = vars(self._state) | {
+                "factors": base64.b64encode(save(tensors)).decode(),
+                "asked": self._asked,
+                "replacements": self.replacements,
+            }
+            self._studied.cache[0].put(self._key, str(number), Response("", details=details))
+
+    def _restore(self, saved: Response) -> None:
+        details = saved.details
+        tensors = load(base64.b64decode(details["factors"]))
+        names = sorted({key.partition(" ")[2] for key in tensors})
+        factors = {name: (tensors[f"A {name}"], tensors[f"B {name}"]) for name in names}
+        self._state = AdapterState(factors, details["pressure"], details["is_at_budget"])
+        self.replacements = details["replacements"]
+
+
+# The plan. The constants were fitted to the runs in docs/results.md, none of which had a GPU.
+
+TOKENS_IN_A_FIT = 110_000
+"""About how many tokens a model could write in the time that `fix` takes."""
+_OPERATIONS_PER_WEIGHT, _OPERATIONS_PER_TOKEN = 2.45, 0.43e9
+_GPU_PASSES, _GPU_SECONDS_PER_LAYER = 4000, 0.002
+"""A GPU's time goes mostly on starting each layer of each forward pass."""
+_OTHER_GIGABYTES, _GIGABYTES_PER_ROOT_WEIGHT = 2.5, 4e-5
+
+
+@dataclass(frozen=True)
+class Plan:
+    minutes: float
+    gigabytes: float
+    device: str
+
+
+def plan(checkpoint: Checkpoint, options: FixOptions, *, device: str, dtype: str) -> Plan:
+    """A rough estimate, from the model's size and the speed of one product. It loads no weights."""
+    placement, config = place(device, dtype), read_config(checkpoint)
+    model, text = empty_model(config), config.get_text_config(decoder=True)
+    weights = sum(weight.numel() for weight in model.parameters())
+    in_experts = sum(weight.numel() for weight in model.parameters() if weight.ndim == 3)
+    experts = max((len(weight) for weight in model.parameters() if weight.ndim == 3), default=1)
+    unused = in_experts * (1 - min((getattr(text, "num_experts_per_tok", None) or experts) / experts, 1))
+    length = options.generation.max_tokens / GenerationSettings.max_tokens
+    tokens = TOKENS_IN_A_FIT * (1 + length) / 2
+    kind: torch.dtype = getattr(torch, placement.dtype)
+    if placement.kind == "cpu":
+        operations = _OPERATIONS_PER_WEIGHT * (weights - unused) + _OPERATIONS_PER_TOKEN
+        seconds = tokens * operations / _operations_per_second(kind)
+    else:
+        seconds = _GPU_PASSES * length * text.num_hidden_layers * _GPU_SECONDS_PER_LAYER
+    working = _OTHER_GIGABYTES + _GIGABYTES_PER_ROOT_WEIGHT * math.sqrt(weights)
+    return Plan(seconds / 60, weights * kind.itemsize / 1e9 + working, placement.device)
+
+
+@torch.no_grad()
+def _operations_per_second(kind: torch.dtype) -> float:
+    layer, rows = torch.nn.Linear(1024, 1024, dtype=kind), torch.ones(256, 1024, dtype=kind)
+    use_onednn(layer)
+    times = []
+    for _ in range(8):
+        begun = time.perf_counter()
+        layer(rows)
+        times.append(time.perf_counter() - begun)
+    return 2 * len(rows) * layer.weight.numel() / min(times)

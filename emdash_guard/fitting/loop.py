@@ -1,0 +1,167 @@
+"""The loop that `mine` and `fix` share: sample, fit, sample the edited model, fit again, confirm.
+
+The two commands differ only in their `Fitter`, which makes a circuit or an adapter.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Hashable, Mapping, Sequence
+
+from emdash_guard.errors import SteeringError
+from emdash_guard.harm.divergence import Budget
+from emdash_guard.harm.outcome import Ability, Evaluation, Fitted, Harm, Writing
+from emdash_guard.harm.trial import Trial
+from emdash_guard.measuring.answers import marks_written
+from emdash_guard.measuring.contrast import FEWEST_MARKS
+from emdash_guard.measuring.options import Clock
+from emdash_guard.measuring.studied_model import StudiedModel
+from emdash_guard.measuring.transcripts import Transcript
+from emdash_guard.model.progress import announce
+from emdash_guard.steering.steering import UNSTEERED, Steering
+
+_MOST_TRIES = 6
+_STEP_BACK = 0.7
+"""An edit that harms the answers is tried again at this share of its strength."""
+
+
+class Fitter(ABC):
+    """Fits one kind of edit. Rounds are numbered from 0."""
+
+    noun: str
+    target: float
+    replacements: Collection[str] = ()
+    """The words that took a habit's place, and are now held down too."""
+
+    @abstractmethod
+    def sample(self, number: int, steering: Steering) -> Sequence[Transcript]:
+        """Sample this round's training answers. In the first round, raise if they are no use."""
+
+    @abstractmethod
+    def fit(self, number: int, budget: Budget) -> None:
+        """Fit the edit to the answers of every round so far."""
+
+    @abstractmethod
+    def why_stop(self, rounds: int, budget: Budget) -> str | None:
+        """Why another round would not help, after this many. It ends "Fitting stopped because"."""
+
+    @abstractmethod
+    def steering(self, strength: float = 1.0) -> Steering | None:
+        """The edit so far, or a milder one. None if nothing is left of it."""
+
+    @abstractmethod
+    def describe(self, strength: float) -> str:
+        """That edit, as the subject of a sentence."""
+
+    def finished(self, steering: Steering) -> Steering:
+        """The same edit in the form in which it is saved."""
+        return steering
+
+
+def fit_in_rounds(
+    fitter: Fitter, trial: Trial, model_name: str, clock: Clock
+) -> tuple[Steering, Fitted]:
+    """The strongest edit that does not fail the harm verdict, and how it came about."""
+    studied, rounds = trial.studied, 1
+    announce("Round 1: sampling the model")
+    first = fitter.sample(0, UNSTEERED)
+    budget = trial.read_text(clock)
+    fitter.fit(0, budget)
+    while not (stopped := fitter.why_stop(rounds, budget)):
+        announce(f"Round {rounds + 1}: sampling the edited model")
+        known = len(fitter.replacements)
+        removed = _removed(studied, first, fitter.sample(rounds, fitter.steering() or UNSTEERED))
+        if removed:
+            shares = ", ".join(f"{name} {max(share, 0):.0%}" for name, share in removed.items())
+            announce(f"Removed so far, in the training answers: {shares}")
+        fitter.fit(rounds, budget)
+        rounds += 1
+        is_reached = bool(removed) and min(removed.values()) >= fitter.target
+        if is_reached and len(fitter.replacements) == known:
+            stopped = "it reached its target on the training prompts"
+            break
+    steering, evaluation, rejected = _harmless(fitter, trial, model_name, clock)
+    stopped = f"a stronger {fitter.noun} harmed the model" if rejected else stopped
+    return steering, Fitted(
+        evaluation=evaluation,
+        stopped=stopped,
+        cut_short=clock.cut_short,
+        rejected=rejected,
+        rounds=rounds,
+        left=_left(evaluation, fitter.target, marks_written(studied, first), stopped),
+        replacements=list(fitter.replacements),
+    )
+
+
+def _removed(
+    studied: StudiedModel, before: Sequence[Transcript], after: Sequence[Transcript]
+) -> dict[str, float]:
+    """How far the rate fell, for each marker that the unedited model wrote."""
+    old_size, new_size = (sum(len(t.answer) for t in side) for side in (before, after))
+    old, new = marks_written(studied, before), marks_written(studied, after)
+    return {
+        name: 1 - (new[name] / new_size) / (marks / old_size)
+        for name, marks in old.items()
+        if marks and new_size
+    }
+
+
+def _harmless(
+    fitter: Fitter, trial: Trial, model_name: str, clock: Clock
+) -> tuple[Steering, Evaluation, list[str]]:
+    """Make the edit milder until it no longer fails. A sentence on each failure is returned too.
+
+    A check that has failed once must then pass. Otherwise the tries would end as soon as the same
+    harm was merely too faint to prove.
+    """
+    rejected: list[str] = []
+    failed: set[Hashable] = set()
+    strength, reasons = 1.0, list[str]()
+    while len(rejected) < _MOST_TRIES and (steering := fitter.steering(strength)):
+        measured = _, divergence = trial.divergence(steering)
+        if divergence.status == "fail":
+            # The KL grows with the square of an edit's strength.
+            factor = min(max(0.95 * math.sqrt(divergence.budget / divergence.spent), 0.3), 0.95)
+            reasons = [divergence.reason]
+        else:
+            trial.keep_to(clock, steering := fitter.finished(steering))
+            evaluation = trial.evaluate(model_name, steering, measured=measured)
+            factor, reasons = _STEP_BACK, _objections(evaluation.harm, failed)
+            if not reasons:
+                return steering, evaluation, rejected
+        rejected.append(f"{fitter.describe(strength)} failed. {' '.join(reasons)}")
+        announce(rejected[-1])
+        strength *= factor
+    names = " and ".join(marker.name for marker in trial.studied.markers)
+    raise SteeringError(
+        f"No {fitter.noun} was written, because each of the {len(rejected)} that were tried for "
+        f"{names} harmed the model. The mildest failed for this reason: {' '.join(reasons)} Try "
+        "other --layers, a lower --target, or fewer habits."
+    )
+
+
+def _objections(harm: Harm, failed: set[Hashable]) -> list[str]:
+    """The reasons to reject an edit. `failed` holds the checks that earlier ones failed."""
+    checks: dict[Hashable, Ability | Writing] = {(c.name, c.decoding): c for c in harm.writing}
+    checks |= {each.name: each for each in harm.ability if not each.part_of}
+    failed |= {key for key, check in checks.items() if check.status == "fail"}
+    unproven = [c.reason for key, c in checks.items() if key in failed and c.status != "pass"]
+    return list(dict.fromkeys([*harm.reasons("fail"), *unproven]))
+
+
+def _left(
+    evaluation: Evaluation, target: float, trained_on: Mapping[str, int], stopped: str
+) -> dict[str, str]:
+    """Why each habit that is still in the held-out answers missed the target."""
+    left = {}
+    for habit in evaluation.circuit.markers:
+        if not habit.marks or (habit.suppression and habit.suppression.value >= target):
+            continue
+        if (marks := trained_on[habit.marker]) < FEWEST_MARKS:
+            why = (
+                f"The first training answers had only {marks} of its marks to learn from. Give "
+                "--prompts that bring it out."
+            )
+        else:
+            why = f"Fitting stopped because {stopped}."
+        left[habit.marker] = f"It fell by less than the target of {target:.0%}. {why}"
+    return left
