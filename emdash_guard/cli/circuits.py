@@ -82,7 +82,8 @@ def mine(
         int | None,
         typer.Option(
             min=1,
-            help="The most neurons to use. The default is 100, or 25 with --ranking push or gap.",
+            help="The most neurons to use. The default is 100, and doubles in each later round. "
+            "It is 25 with --ranking push or gap.",
         ),
     ] = None,
     budget: shared.Budget = None,

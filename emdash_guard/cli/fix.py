@@ -265,11 +265,9 @@ class _Job:
             own = prompt_splits(self.prompts)
             prompts = [*own.train, *own.validation][:_MOST_DIAGNOSED]
         given = {name: value for name, value in self.asking.items() if value is not None}
-        return Questions(
-            [prompt for prompt in prompts if not is_raw or len(prompt.turns) == 1],
-            is_raw=is_raw,
-            **{"max_tokens": live.usual_max_tokens} | given,
-        )
+        given.setdefault("max_tokens", live.usual_max_tokens)
+        prompts = [prompt for prompt in prompts if not is_raw or len(prompt.turns) == 1]
+        return Questions(prompts, is_raw=is_raw, **given)
 
 
 class _NoFixError(Exception):

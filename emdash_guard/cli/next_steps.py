@@ -35,9 +35,9 @@ def model_argument(folder: Path) -> str:
     return f"./{folder}" if str(folder).casefold() in ("demo", *SHORT_NAMES) else operand(folder)
 
 
-def fix_command(model: str, markers: "Sequence[Marker]" = (), **options: Any) -> str:
+def fix_command(model: str, markers: "Sequence[Marker]" = (), /, **options: Any) -> str:
     """A marker of the user's own is given by its words if they are few, and else needs its file."""
-    names, words, needs_file = [], [], False
+    names, words, needs_file = [], list[str](), False
     for marker in markers:
         phrasing = marker.phrasing
         if marker is BUILT_IN.get(marker.name) or marker.spellings or phrasing is None:

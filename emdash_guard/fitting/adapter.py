@@ -1,9 +1,9 @@
 """Training a low-rank adapter that lowers the hazards and changes little else.
 
-At each position, the target is the unedited distribution with every token's probability multiplied
-by 1 minus its hazard. The loss is the KL divergence from that target, plus two penalties on what is
-left of the hazards. Their weight, the *pressure*, rises and falls so that the change to the
-model's own answers stays within the budget.
+At each position, the target is the unedited distribution, with each token made less likely by its
+hazard. The loss is the KL divergence from that target, plus two penalties on what is left of the
+hazards. Their weight, the *pressure*, rises and falls so that the change to the model's own answers
+stays within the budget.
 """
 
 import math
@@ -22,10 +22,30 @@ from emdash_guard.model.mlps import DenseMlp, linear_sizes
 from emdash_guard.model.request import DEFAULT_SAMPLING
 from emdash_guard.steering.lora import Lora
 
-ROWS = 256
+_ROWS = 256
 """The positions in one step."""
-K = dict(balance=.5, rate=2.5e-3, rate_a=1.5, avoid=0, sharp=1, sens=10.0, left=3.0, margin_w=0.03, margin=4.0, certain=0.3, quoted=2.5,
-  first=6.0, second=8.0, made_up=0.6, use=0.7, most=3.0, text=1.5, temp=0.7, hp=4, wd=0.0)
+_RATES = (1.5, 0.025)
+"""The learning rates of A and B, before `Trainer._rates` scales them to each layer."""
+_WARM_UP_STEPS, _DECAY = 4, 1.6
+
+# How often a position is drawn, where a position of an answer that has no hazard counts 1.
+_USUAL = {Kind.TEXT: 1.0, Kind.QUOTED_MARK: 5.0, Kind.MADE_UP: 0.2}
+_FOR_HAZARD, _FOR_LEFT, _FOR_MADE_UP = 6.0, 16.0, 1.5
+_MOST_FOR_RARITY = 3.0
+
+# The loss.
+_SHARPNESS = 2.5
+"""The target multiplies each token's probability by 1 minus its hazard, to this power."""
+_LEFT_WEIGHT = 1.5
+_MARGIN, _MARGIN_WEIGHT = 4.0, 0.035
+"""A mark's own token should fall by this many nats, so that it stays out in other contexts too."""
+_CERTAIN_WEIGHT, _QUOTED_WEIGHT = 0.3, 2.5
+"""The weights of a position at which a mark can no longer be avoided, and of a quoted mark."""
+_DRIFT_WEIGHT = 0.2
+
+_BUDGET_SHARE = 0.7
+"""The KL to aim at. On text that was not trained on, it comes out about a third higher."""
+_PRESSURES, _PRESSURE_RATE = (0.02, 12.0), 0.04
 
 
 @dataclass
@@ -33,7 +53,7 @@ class AdapterState:
     """All that training carries from one round to the next."""
 
     factors: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    pressure: float = 1.0
+    pressure: float = 2.0
     is_at_budget: bool = False
 
 
@@ -47,6 +67,30 @@ def adapted_layers(studied: StudiedModel, layers: TopLayers, top: int) -> list[n
     return found
 
 
+class _Sampler:
+    """Draws the positions of each step, favouring those at which a mark is still likely."""
+
+    def __init__(self, batches: Batches) -> None:
+        kinds = batches.kinds
+        totals = torch.tensor([each.total for each in batches.labels])
+        markers = torch.tensor([each.marker for each in batches.labels])
+        self._generator = torch.Generator().manual_seed(len(kinds))
+        self._usual = torch.tensor([_USUAL.get(kind, 1.0) for kind in Kind])[kinds]
+        self._hazard = _FOR_HAZARD * totals.clamp(max=0.5).sqrt()
+        # A rare habit's positions count more, so that a common one does not crowd it out.
+        sizes = torch.bincount(markers, totals * (kinds != Kind.MADE_UP)).clamp(min=1e-3)
+        self._interest = (sizes.max() / sizes).sqrt().clamp(max=_MOST_FOR_RARITY)[markers]
+        self._interest[kinds == Kind.MADE_UP] *= _FOR_MADE_UP
+        self.left = totals / 4
+        """At each position, the hazard that was left when it was last drawn."""
+
+    def draw(self) -> tuple[Tensor, Tensor]:
+        """Some positions, and the weight with which each one was drawn."""
+        weights = self._usual + self._interest * (self._hazard + _FOR_LEFT * self.left.sqrt())
+        positions = torch.multinomial(weights, min(_ROWS, len(weights)), generator=self._generator)
+        return positions, weights[positions]
+
+
 class Trainer:
     def __init__(
         self, studied: StudiedModel, layers: TopLayers, modules: Sequence[nn.Module], rank: int
@@ -58,23 +102,9 @@ class Trainer:
     def train(
         self, batches: Batches, state: AdapterState, schedule: Iterable[float], kl: float
     ) -> AdapterState:
-        """Go on from `state`. `schedule` gives each step the share that is done. `kl` is the budget."""
-        kinds, generator = batches.kinds, torch.Generator().manual_seed(len(batches.kinds))
-        totals = torch.tensor([each.total for each in batches.labels])
-        markers = torch.tensor([each.marker for each in batches.labels])
-        sizes = torch.bincount(markers, totals * (kinds != Kind.MADE_UP)).clamp(min=1e-3)
-        usual = torch.ones(len(kinds))
-        usual[kinds == Kind.TEXT] = K["text"]
-        usual[kinds == Kind.QUOTED_MARK] = 5
-        usual[kinds == Kind.MADE_UP] = 0.2
-        interest = torch.where(kinds == Kind.MADE_UP, K["made_up"], 1.0)
-        interest *= (sizes.max() / sizes).pow(K["balance"]).clamp(max=3)[markers]
-        left = totals / 4
-
-        def chances() -> Tensor:
-            return usual + interest * (K["first"] * totals.clamp(max=.5).sqrt() + K["second"] * 2 * left.sqrt())
-
-        rates = self._rates(batches.of(torch.multinomial(usual, min(ROWS, len(usual)), generator=generator)))
+        """Go on from `state`. `schedule` gives the share that is done, and `kl` is the budget."""
+        sampler, model = _Sampler(batches), self._studied.loaded.model
+        rates = self._rates(batches.of(sampler.draw()[0]))
         lora = Lora(self._copied(state.factors or self._new_factors()))
         groups = [
             {"params": [factor], "rate": rate}
@@ -82,28 +112,30 @@ class Trainer:
             for factor, rate in zip(pair, rates[name], strict=True)
         ]
         optimiser = torch.optim.Adam(groups, betas=(0.8, 0.97), eps=1e-12)
-        pressure, own = state.pressure, torch.zeros(2, 2)
+        pressure, recent = state.pressure, torch.zeros(2)
         for step, done in enumerate(schedule):
-            drawn = chances()
-            positions = torch.multinomial(drawn, min(ROWS, len(drawn)), generator=generator)
+            progress.update(f"Training the adapter: {done:.0%} done")
+            positions, drawn = sampler.draw()
             batch = batches.of(positions)
-            with lora.applied(self._studied.loaded.model), torch.enable_grad():
+            with lora.applied(model), torch.enable_grad():
                 logits, _ = self._layers.forward(batch.snapshots, batch.columns)
-            gradient, left[positions], divergence = self._gradient(batch, logits.detach(), pressure)
+            gradient, sampler.left[positions], divergence = self._gradient(batch, logits, pressure)
             logits.backward(gradient)
             for group in optimiser.param_groups:
-                group["lr"] = group["rate"] * min((step + 1) / 4, 1, 1.6 * (1 - done))
+                pace = min((step + 1) / _WARM_UP_STEPS, 1, _DECAY * (1 - done))
+                group["lr"] = group["rate"] * pace
             optimiser.step()
             optimiser.zero_grad()
-            weights = torch.stack([kinds[positions] == Kind.ANSWER, kinds[positions] == Kind.TEXT]) / drawn[positions]
-            own = 0.9 * own + torch.stack([weights @ divergence, weights.sum(1)])
-            spent = own[0] / own[1].clamp(min=1e-9)
-            if done > .15: pressure *= math.exp(0.04 * max(min(1 - float(spent[0]) / (K["use"] * kl), 1), -1))
-            pressure = min(max(pressure, 0.02), K["most"])
-            progress.update(f"Training the adapter: {done:.0%} done")
-            if step % 50 == 49: print(f"[{step} p={pressure:.2f} own={spent[0]:.4f} text={spent[1]:.4f} left={left[kinds<2].sum()/totals[kinds<2].sum():.3f}]", end=" ")
+            weights = (batches.kinds[positions] == Kind.ANSWER) / drawn
+            recent = 0.9 * recent + torch.stack([weights @ divergence, weights.sum()])
+            spent = float(recent[0] / recent[1].clamp(min=1e-9)) / max(_BUDGET_SHARE * kl, 1e-9)
+            if step > 2 * _WARM_UP_STEPS:
+                pressure *= math.exp(_PRESSURE_RATE * max(1 - spent, -1))
+                pressure = min(max(pressure, _PRESSURES[0]), _PRESSURES[1])
         factors = {name: (a.detach(), b.detach()) for name, (a, b) in lora.factors.items()}
-        return AdapterState(factors, pressure, pressure < K["most"])
+        if not all(b.isfinite().all() for _, b in factors.values()):
+            raise SteeringError("Training gave numbers that are not finite. Try --dtype float32.")
+        return AdapterState(factors, pressure, is_at_budget=pressure < 0.9 * _PRESSURES[1])
 
     @torch.no_grad()
     def _gradient(
@@ -121,28 +153,35 @@ class Trainer:
             for x in (batch.unedited, logits)
         )
         unedited, edited, change = before.exp(), after.exp(), after - before
-        total = (unedited * hazards).sum(-1)
-        target = unedited * (1.0001 - hazards) ** K['sharp']
+
+        target = unedited * (1.0001 - hazards) ** _SHARPNESS
         target /= target.sum(-1, keepdim=True)
         is_quoted = (kinds == Kind.QUOTED_MARK).float()
         target *= 1 - is_quoted[:, None] / 2
         target[range(len(target)), torch.searchsorted(batch.columns, written)] += is_quoted / 2
 
-        sampled = (after / K["temp"]).softmax(-1)
+        sampled = (after / DEFAULT_SAMPLING.temperature).softmax(-1)
         left = (sampled * hazards).sum(-1, keepdim=True)
         fall = change - (target * change).sum(-1, keepdim=True)
-        short = torch.sigmoid(fall + K["margin"] * hazards + 2 * unedited)
-        short *= hazards ** K["hp"] * unedited.sqrt()
-        penalties = K["left"] * sampled * (hazards - left)
-        penalties += K["margin_w"] * (short - target * short.sum(-1, keepdim=True))
-        weights = 1 - total * (1 - K["certain"]) + is_quoted * (K["quoted"] - 1)
-        gradient = (edited - target + pressure * penalties) * weights[:, None] / len(logits)
+        short = (
+            torch.sigmoid(fall + _MARGIN * hazards + 2 * unedited) * hazards**3 * unedited.sqrt()
+        )
+        penalties = _LEFT_WEIGHT * sampled * (hazards - left)
+        penalties += _MARGIN_WEIGHT * (short - target * short.sum(-1, keepdim=True))
+        weights = 1 - (unedited * hazards).sum(-1) * (1 - _CERTAIN_WEIGHT)
+        weights += is_quoted * (_QUOTED_WEIGHT - 1)
+        gradient = (edited - target + pressure * penalties) * weights[:, None]
+
+        # A position's own KL holds only its few likely tokens, so the others are held here.
+        common = unedited.mean(0).sqrt() * ~is_whole * (hazards.amax(0) < 0.3)
+        common /= common.sum().clamp(min=1e-12)
+        drift = logits - batch.unedited
+        gradient += _DRIFT_WEIGHT * common * (drift - (drift @ common)[:, None])
 
         others, rest = unedited * ~is_whole, (edited * ~is_whole).sum(-1).clamp(min=1e-12)
         mass = others.sum(-1).clamp(min=1e-12)
         divergence = -(others * change).sum(-1) - mass * (mass / rest).log()
-        if K['avoid']: left = 2 * (sampled * (hazards - left).clamp(min=0)).sum(-1, keepdim=True) + .1*left
-        return gradient, left[:, 0].cpu(), divergence.cpu()
+        return gradient / len(logits), left[:, 0].cpu(), divergence.cpu()
 
     def _new_factors(self) -> dict[str, tuple[Tensor, Tensor]]:
         generator, factors = torch.Generator().manual_seed(0), {}
@@ -152,7 +191,9 @@ class Trainer:
             factors[name] = first, torch.zeros(outputs, self._rank)
         return factors
 
-    def _copied(self, factors: dict[str, tuple[Tensor, Tensor]]) -> dict[str, tuple[Tensor, Tensor]]:
+    def _copied(
+        self, factors: dict[str, tuple[Tensor, Tensor]]
+    ) -> dict[str, tuple[Tensor, Tensor]]:
         """Trainable copies, each on its layer's device."""
 
         def near(factor: Tensor, name: str) -> Tensor:
@@ -173,6 +214,7 @@ class Trainer:
             logits.log_softmax(-1).gather(1, drawn.to(logits.device)).sum().backward()
         rates = {}
         for name, (a, b) in lora.factors.items():
+            assert b.grad is not None
             effect = float(b.grad.norm()) * math.sqrt(len(b) / len(logits))
-            rates[name] = K["rate_a"] / a.shape[1], K["rate"] * K["sens"] / effect if effect else 0.0
+            rates[name] = _RATES[0] / a.shape[1], _RATES[1] / effect if effect else 0.0
         return rates

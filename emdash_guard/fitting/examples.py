@@ -8,7 +8,7 @@ since the model writes most phrases too seldom for its own answers to cover them
 import math
 import random
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -30,7 +30,7 @@ from emdash_guard.model.request import DEFAULT_SAMPLING
 from emdash_guard.records.prompts import Prompt
 
 _ROWS, _LEAST_CHANCE = 256, 0.002
-_PASSAGE_TOKENS = 56
+_PASSAGE_TOKENS = 80
 _LEAD_IN_TOKENS, _MADE_UP_TOKENS = 5, 96
 _PROMPTS_KEPT, _PROMPT_TOKENS = 2, 128
 # `evaluate` asks in other words, so that it does not test what was trained.
@@ -76,7 +76,9 @@ class Examples:
         tokenizer, markers = studied.loaded.tokenizer, studied.markers
         self._hazards = [Hazards(marker, tokenizer, studied.vocabulary) for marker in markers]
         names = {marker.name for marker in markers}
-        others = {s.name: s for marker in markers for s in marker.substitutes if s.name not in names}
+        others = {
+            s.name: s for marker in markers for s in marker.substitutes if s.name not in names
+        }
         self._substitutes = [Hazards(s, tokenizer, studied.vocabulary) for s in others.values()]
         self._answers: list[Steps] = []
         self._prompts: list[Sequence[int]] = []
@@ -153,7 +155,9 @@ class Examples:
         weights = [math.sqrt(each.expected) for each in phrases]
         count = min(tokens // (_LEAD_IN_TOKENS + 4), len(phrases))
         written, text = [], ""
-        for left, phrase in enumerate(self._random.choices(phrases, weights, k=count) if count else (), 1 - count):
+        for left, phrase in enumerate(
+            self._random.choices(phrases, weights, k=count) if count else (), 1 - count
+        ):
             chances = [place.chance for place in phrase.places]
             [(answer, step, _)] = self._random.choices(phrase.places, chances)
             lead_in = answer.text(range(max(step - _LEAD_IN_TOKENS, 0), step))
@@ -174,7 +178,9 @@ class Examples:
         anywhere, held = self._by_token(self._hazards), self._by_token(self._substitutes, cues=True)
         held[list(self.replacements.values())] = 1
         parts = self._snapshots, self._hidden, self._places
-        return Batches(self._layers, *parts, torch.tensor(self._kinds), self._labels, anywhere, held)
+        return Batches(
+            self._layers, *parts, torch.tensor(self._kinds), self._labels, anywhere, held
+        )
 
     def _by_token(self, every: Sequence[Hazards], *, cues: bool = False) -> Tensor:
         found = torch.zeros(len(self._studied.loaded.model.get_output_embeddings().weight))
@@ -226,16 +232,16 @@ class Examples:
     def _label(self) -> None:
         waiting, self._unlabelled = self._unlabelled, []
         for done, (steps, positions) in enumerate(waiting):
-            progress.update(f"Finding where marks could come: {done} of {len(waiting)} answers done")
+            progress.update(
+                f"Finding where marks could come: {done} of {len(waiting)} answers done"
+            )
             for at, found in zip(positions, labels_of(self._hazards, steps), strict=True):
                 self._labels[at] = found
             if self._kinds[positions[0]] != Kind.MADE_UP:
                 self._gaps.append((steps, [self._labels[at].total for at in positions]))
         self.replacements |= replacements_in(self._gaps, self._studied.markers)
 
-    def _steps(
-        self, prompt: str, answer: Excerpt, choices: Sequence[Mapping[int, float]]
-    ) -> Steps:
+    def _steps(self, prompt: str, answer: Excerpt, choices: Sequence[Mapping[int, float]]) -> Steps:
         tokens = [answer.tokens[at + 1] for at in answer.positions]
         return Steps(prompt, tokens, pieces_of(self._studied, answer), choices)
 
@@ -290,4 +296,11 @@ class Batches:
         hazards, held = hazards.to(unedited), self.held[columns].to(unedited)
         total = (unedited.softmax(-1) * hazards).sum(-1, keepdim=True)
         kinds = self.kinds[positions].to(unedited.device)
-        return Batch(snapshots, kinds, is_open[:, 0].to(kinds.device), columns, hazards.maximum(total * held), unedited)
+        return Batch(
+            snapshots,
+            kinds,
+            is_open[:, 0].to(kinds.device),
+            columns,
+            hazards.maximum(total * held),
+            unedited,
+        )

@@ -1,4 +1,4 @@
-"""Fitting an adapter from start to finish: what each round samples and trains, and what it costs."""
+"""Fitting an adapter from start to finish: what each round samples and trains, and the plan."""
 
 import base64
 import math
@@ -44,11 +44,12 @@ from emdash_guard.steering.steering import Steering
 _RANK, _LEAST_RANK = 16, 8
 """vLLM serves ranks up to 16 by default, so a fix leaves room for a small adapter under it."""
 _FEWEST_LAYERS = 4
-_ANSWERS = 136
-_LENGTHS = (0.5, 1.5, 0.5, 0.5, 0.5, 1.5, 0.5)
-"""The training answers' lengths in turn, as multiples of `max_tokens`. Short ones vary more."""
+_ANSWERS = 180
+_LENGTHS = (0.5, 1.5, 0.125, 0.5, 0.125, 0.5, 0.5)
+"""The training answers' lengths in turn, as multiples of `max_tokens`. Short ones vary more,
+and the shortest are a cheap way to see many openings."""
 _WHOLE_ANSWER_TOKENS = 256
-_PASSAGES, _QUOTATIONS, _PHRASE_TOKENS = 22, 18, 2000
+_PASSAGES, _QUOTATIONS, _PHRASE_TOKENS = 48, 18, 2500
 """How much of each is added with the answers of one round."""
 _GPU_WORK = 4
 """A GPU samples and trains this many times as much, since that takes it little longer."""
@@ -62,7 +63,7 @@ class _Round:
     """These two are the stages' shares of the time that is left. The verdict gets the rest."""
 
 
-_ROUNDS = (_Round(90, 0.12, 0.08), _Round(90, 0.13, 0.11), _Round(200, 0.16, 0.25))
+_ROUNDS = (_Round(70, 0.11, 0.06), _Round(80, 0.13, 0.09), _Round(190, 0.17, 0.27))
 
 
 class Fixer:
@@ -111,11 +112,13 @@ class AdapterFitter(Fitter):
         clock: Clock,
     ) -> None:
         self._studied, self._options, self._clock = studied, options, clock
-        self._passages = chain.from_iterable(in_rounds(text.train, 1))
+        self._passages = chain.from_iterable(in_rounds([*text.train, *text.validation], 1))
         self._prompts, self.target = [*prompts.train, *prompts.validation], options.target
         shape = studied.layout.shape
         # Where only attention is adapted, each layer holds less.
-        count = options.layers or max(_FEWEST_LAYERS, math.ceil(shape.layers / (4 - bool(shape.experts))))
+        count = options.layers or max(
+            _FEWEST_LAYERS, math.ceil(shape.layers / (4 - bool(shape.experts)))
+        )
         self.top = max(shape.layers - count, 0)
         self._layers = TopLayers(studied, self.top)
         modules = adapted_layers(studied, self._layers, self.top)
@@ -128,7 +131,9 @@ class AdapterFitter(Fitter):
         """The answers that are not among the examples yet."""
         markers = [(marker.name, marker.fingerprint) for marker in studied.markers]
         settings = replace(options, gate_prompts=frozenset()), rank, clock.minutes
-        self._key = digest(["fixing", studied.cache and studied.cache[1], settings, markers, prompts, text])
+        self._key = digest(
+            ["fixing", studied.cache and studied.cache[1], settings, markers, prompts, text]
+        )
 
     def sample(self, number: int, steering: Steering) -> Sequence[Transcript]:
         saved, clock = self._saved(number), self._clock
@@ -156,7 +161,10 @@ class AdapterFitter(Fitter):
         self._add_extras()
         batches = self._examples.batches()
         announce(f"Round {number + 1}: training the adapter")
-        steps, stage = self._work * _ROUNDS[number].steps, Stage("training", _ROUNDS[number].training, number)
+        steps, stage = (
+            self._work * _ROUNDS[number].steps,
+            Stage("training", _ROUNDS[number].training, number),
+        )
         progress = self._clock.progress(stage, steps)
         self._state = self._trainer.train(batches, self._state, progress, budget.limit)
         self.replacements = list(self._examples.replacements)
@@ -189,8 +197,12 @@ class AdapterFitter(Fitter):
         generation, (lap, index) = self._options.generation, divmod(at, len(self._prompts))
         # A mark at the ending shows only in an answer that is long enough to end.
         is_whole = any(marker.at_ending for marker in self._studied.markers)
-        length = math.ceil(generation.max_tokens * (1 if is_whole else _LENGTHS[at % len(_LENGTHS)]))
-        return request_for(self._studied, self._prompts[index], generation.but(max_tokens=length), lap)
+        length = math.ceil(
+            generation.max_tokens * (1 if is_whole else _LENGTHS[at % len(_LENGTHS)])
+        )
+        return request_for(
+            self._studied, self._prompts[index], generation.but(max_tokens=length), lap
+        )
 
     def _read_answers(self) -> None:
         """A response that came from the cache was not watched, so it is read now."""
@@ -267,7 +279,9 @@ def plan(checkpoint: Checkpoint, options: FixOptions, *, device: str, dtype: str
     weights = sum(weight.numel() for weight in model.parameters())
     in_experts = sum(weight.numel() for weight in model.parameters() if weight.ndim == 3)
     experts = max((len(weight) for weight in model.parameters() if weight.ndim == 3), default=1)
-    unused = in_experts * (1 - min((getattr(text, "num_experts_per_tok", None) or experts) / experts, 1))
+    unused = in_experts * (
+        1 - min((getattr(text, "num_experts_per_tok", None) or experts) / experts, 1)
+    )
     length = options.generation.max_tokens / GenerationSettings.max_tokens
     tokens = TOKENS_IN_A_FIT * (1 + length) / 2
     kind: torch.dtype = getattr(torch, placement.dtype)

@@ -29,6 +29,8 @@ class HabitBatch:
     """Whether a mark was written there, or had a probability above the threshold."""
     written_is_mark: Tensor
     """Whether a mark of several tokens began there. The written token then stands for the mark."""
+    sampled: Tensor
+    """The mark's probability when the answer was sampled, which may have been under an edit."""
     unsteered: Tensor = field(default_factory=lambda: torch.empty(0))
     """The log-odds of a mark at each counted position, from the first pass."""
 
@@ -77,7 +79,8 @@ class HabitReplay:
         A mark of several tokens is seen only where it was written. So one that had a chance of 1
         in 10 is weighted by 10, to stand for the places where it was as likely and not written.
         """
-        seen = torch.where(batch.written_is_mark[batch.counted], batch.unsteered.sigmoid(), 1)
+        chance = batch.unsteered.sigmoid().maximum(batch.sampled[batch.counted])
+        seen = torch.where(batch.written_is_mark[batch.counted], chance, 1)
         return 1 / (seen.clamp(min=THRESHOLD) * self._totals[batch.marker[batch.counted]])
 
     def size(self, batch: HabitBatch) -> Tensor:
@@ -120,9 +123,8 @@ class HabitReplay:
         likeliest, marker = torch.tensor(chances).max(-1)
         whole = torch.tensor(self._studied.all_mark_tokens, dtype=torch.long)
         written_is_mark = torch.tensor(own) & ~torch.isin(replay.written, whole)
-        return HabitBatch(
-            replay, marker, written_is_mark | (likeliest >= THRESHOLD), written_is_mark
-        )
+        counted = written_is_mark | (likeliest >= THRESHOLD)
+        return HabitBatch(replay, marker, counted, written_is_mark, likeliest)
 
 
 def _up_to_last_chance(transcript: Transcript, dial: MarkChoice) -> Excerpt:

@@ -199,7 +199,9 @@ class Hazards:
         for step, begun in enumerate(self._begun(answer)):
             choices = answer.choices[step]
             options: dict[int, tuple[float, Sequence[str]]] = {
-                token: (cue.hazard, cue.tails) for token in choices if (cue := self._cues.get(token))
+                token: (cue.hazard, cue.tails)
+                for token in choices
+                if (cue := self._cues.get(token))
             }
             first = ((token, self._root.children[token]) for token in choices if token in anywhere)
             for token, node in (*first, *(pair for at in begun for pair in at.children.items())):
@@ -218,7 +220,9 @@ class Hazards:
         node, spelt = self._root, list(map(self._vocabulary.spelling, tokens))
         for at, token in enumerate(tokens):
             if token not in node.children:
-                before, tail = (b"".join(x).decode(errors="replace") for x in (spelt[:at], spelt[at:]))
+                before, tail = (
+                    b"".join(x).decode(errors="replace") for x in (spelt[:at], spelt[at:])
+                )
                 node.children[token] = _Node(tail, _prior(before, tail))
             node = node.children[token]
         node.is_end, node.tail = True, spelt[-1].decode(errors="replace")
@@ -355,7 +359,9 @@ def labels_of(every: Sequence[Hazards], answer: Steps) -> Iterator[Labelled]:
         for token, (hazard, marker) in by_step[step].items():
             totals[marker] += hazard * choices.get(token, 0)
         labels = {token: hazard for token, (hazard, _) in by_step[step].items()}
-        yield Labelled() if step in late else Labelled(labels, sum(totals), totals.index(max(totals)))
+        yield (
+            Labelled() if step in late else Labelled(labels, sum(totals), totals.index(max(totals)))
+        )
 
 
 # What takes the place of marks.

@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from torch import Tensor
 from emdash_guard.config.markers import definitions_of
 from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.fitting.habit import HabitReplay
+from emdash_guard.fitting.loop import Fitter, fit_in_rounds
 from emdash_guard.fitting.neurons import Fit, Step, best_step, has_levelled_off, is_finished, scaled
 from emdash_guard.harm.divergence import Budget
-from emdash_guard.harm.outcome import Ability, Fitted, Harm, Writing
+from emdash_guard.harm.outcome import Fitted
 from emdash_guard.harm.trial import Trial, TrialInputs
 from emdash_guard.measuring.answers import (
     Answers,
@@ -26,9 +28,17 @@ from emdash_guard.measuring.answers import (
     sample_answers,
 )
 from emdash_guard.measuring.contrast import FEWEST_MARKS, UNLIKELY, Decisions, MarkChoice
-from emdash_guard.measuring.corpus import pair_splits, prompt_splits, text_splits
+from emdash_guard.measuring.corpus import (
+    Pair,
+    Splits,
+    TextSample,
+    pair_splits,
+    prompt_splits,
+    text_splits,
+)
 from emdash_guard.measuring.options import (
     FITTING,
+    ORDINARY_TEXT,
     Clock,
     Options,
     Ranking,
@@ -36,28 +46,20 @@ from emdash_guard.measuring.options import (
 )
 from emdash_guard.measuring.replay import best, lowest_replayed, positions_in, read_neurons
 from emdash_guard.measuring.studied_model import StudiedModel
+from emdash_guard.measuring.transcripts import Transcript, generate
 from emdash_guard.model.digests import digest
 from emdash_guard.model.progress import announce
 from emdash_guard.model.request import Response
-from emdash_guard.steering.circuit import Circuit, CircuitNeuron, Dial, edit_of
+from emdash_guard.records.prompts import Prompt
+from emdash_guard.steering.circuit import Circuit, CircuitNeuron, Dial
 from emdash_guard.steering.hooks import dial_reading
 from emdash_guard.steering.steering import Steering
 
 _FEWEST_LAYERS = 4
-_MOST_TRIES = 6
-_STEP_BACK = 0.7
-"""A circuit that harms the answers is tried again at this share of its strength."""
-
-
-@dataclass(frozen=True)
-class _Found:
-    """The neurons that fitting or ranking found, the most effective first."""
-
-    entries: list[CircuitNeuron]
-    habits: tuple[HabitReplay, HabitReplay] | None
-    """The replays of the model's training and validation answers, if fitting made them."""
-    steps: Sequence[Step] = ()
-    stopped: str = "this ranking takes a fixed number of neurons"
+_MOST_ROUNDS, _LEAST_GAIN = 3, 0.03
+"""A round is followed by another only if it removed this much more than the one before."""
+_TIME_FOR_A_ROUND = 1.5
+"""Under a time limit, another round needs this multiple of the time that the last one took."""
 
 
 class Miner:
@@ -65,168 +67,142 @@ class Miner:
 
     def __init__(self, options: Options, clock: Clock | None = None) -> None:
         self._options, self._clock = options, clock or Clock()
-        self._prompts = prompt_splits(options.prompts, options.gate_prompts)
-        self._text = text_splits(options.text)
-        self._pairs = pair_splits(options.pairs) if options.source is Source.PAIRS else None
-        self._held_out = TrialInputs.of(
-            self._prompts, self._text, options.generation, options.questions
+        prompts, text = (
+            prompt_splits(options.prompts, options.gate_prompts),
+            text_splits(options.text),
         )
+        pairs = pair_splits(options.pairs) if options.source is Source.PAIRS else None
+        self._inputs = _Inputs(prompts, text, pairs)
+        self._held_out = TrialInputs.of(prompts, text, options.generation, options.questions)
 
     def mine(
         self, studied: StudiedModel, model_name: str, dial: MarkChoice
     ) -> tuple[Circuit, Fitted]:
         """Find one circuit for all of the markers. Its dial reads the one that `dial` names."""
-        options, layers = self._options, studied.layout.shape.layers
-        announce("Sampling responses")
-        samples = 1 if self._pairs else options.samples
-        answers = sample_answers(studied, self._prompts, options.generation, samples, self._clock)
-        if not self._pairs:
-            require_marks(studied, answers, self._clock)
-        is_fitted = options.ranking is Ranking.EFFECT
+        fitter = CircuitFitter(dial, model_name, self._options, self._inputs, self._clock)
+        trial = Trial(studied, self._held_out, self._options.budget, fitter.top)
+        steering, mined = fit_in_rounds(fitter, trial, model_name, self._clock)
+        assert steering.circuit
+        if FITTING.name not in self._clock.cut_short:
+            fitter.forget_progress()
+        return steering.circuit.model_copy(update={"evidence": fitter.evidence(mined)}), mined
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    prompts: Splits[Prompt]
+    text: Splits[TextSample]
+    pairs: Splits[Pair] | None
+
+
+class CircuitFitter(Fitter):
+    """Each step is kept in the cache, so a run that was killed goes on from there."""
+
+    noun = "circuit"
+
+    def __init__(
+        self, dial: MarkChoice, model_name: str, options: Options, inputs: _Inputs, clock: Clock
+    ) -> None:
+        self._dial, self._model_name, self._options = dial, model_name, options
+        self._inputs, self._clock, self.target = inputs, clock, options.target
+        studied = self._studied = dial.studied
+        layers = studied.layout.shape.layers
         searched = options.layers or max(_FEWEST_LAYERS, math.ceil(layers / 3))
-        lowest = max(0, layers - searched) if is_fitted else 0
-        trial = Trial(studied, self._held_out, options.budget, lowest_replayed(studied, lowest))
-        budget = trial.read_text(self._clock)
-        found = self._fit(dial, answers, lowest, budget) if is_fitted else self._rank(dial, answers)
-        circuit, mined = self._harmless(trial, dial, model_name, answers, found)
-        if studied.cache and FITTING.name not in self._clock.cut_short:
-            studied.cache[0].discard(self._progress_key(studied), time.time())
-        evidence = self._evidence(dial, answers, found, mined)
-        return circuit.model_copy(update={"evidence": evidence}), mined
-
-    def _harmless(
-        self, trial: Trial, dial: MarkChoice, model_name: str, answers: Answers, found: _Found
-    ) -> tuple[Circuit, Fitted]:
-        """The circuit that was found, made milder until it no longer fails the harm verdict.
-
-        A check that has failed once must then pass. Otherwise the tries would end as soon as the
-        same harm was merely too faint to prove.
-        """
-        rejected: list[str] = []
-        failed: set[Hashable] = set()
-        strength, reasons = 1.0, list[str]()
-        while len(rejected) < _MOST_TRIES and (entries := self._milder(found.entries, strength)):
-            measured = _, divergence = trial.divergence(Steering.of(edit_of(entries)))
-            if divergence.status == "fail":
-                # The KL grows with the square of an edit's strength.
-                factor = min(max(0.9 * math.sqrt(divergence.budget / divergence.spent), 0.3), 0.9)
-                reasons = [divergence.reason]
-            else:
-                circuit = self._circuit(dial, model_name, entries, answers, found)
-                trial.keep_to(self._clock, steering := Steering(circuit))
-                evaluation = trial.evaluate(model_name, steering, measured=measured)
-                factor, reasons = _STEP_BACK, _objections(evaluation.harm, failed)
-                if not reasons:
-                    stopped = "a stronger circuit harmed the model" if rejected else found.stopped
-                    return circuit, Fitted(
-                        evaluation=evaluation,
-                        stopped=stopped,
-                        cut_short=self._clock.cut_short,
-                        rejected=rejected,
-                    )
-            at = f" at {strength:.0%} of the fitted strength" * (strength < 1 and self._scales)
-            rejected.append(f"A circuit of {len(entries)} neurons{at} failed. {' '.join(reasons)}")
-            announce(rejected[-1])
-            strength *= factor
-        raise SteeringError(
-            f"No circuit was written, because each of the {len(rejected)} that were tried for "
-            f"{_names(trial.studied)} harmed the model. The mildest failed for this reason: "
-            f"{' '.join(reasons)} Try other --layers, a lower --target, or fewer habits."
+        self._lowest = max(0, layers - searched) if options.ranking is Ranking.EFFECT else 0
+        self.top = lowest_replayed(studied, self._lowest)
+        self._answers: list[Answers] = []
+        """Those of each round. The first are the unedited model's."""
+        self._steps: list[list[Step]] = []
+        self._entries: list[CircuitNeuron] = []
+        """The circuit so far, the most effective neuron first."""
+        self._habits: tuple[HabitReplay, HabitReplay] | None = None
+        self._round_begun = time.monotonic()
+        # The key omits the time limit, so that a longer run can go on from a shorter one's steps.
+        markers = [(marker.name, marker.fingerprint) for marker in studied.markers]
+        settings = replace(options, gate_prompts=frozenset())
+        self._key = digest(
+            ["mining", studied.cache and studied.cache[1], settings, markers, inputs]
         )
 
-    @property
-    def _scales(self) -> bool:
-        return self._options.ranking is Ranking.EFFECT and not self._options.mute_only
-
-    def _milder(self, entries: Sequence[CircuitNeuron], strength: float) -> list[CircuitNeuron]:
-        """Every neuron changed less or, where neurons may only be muted, the strongest of them."""
-        if not self._scales:
-            return list(entries[: int(len(entries) * strength)])
-        return [scaled(each.neuron, strength * ((each.scale or 0) - 1)) for each in entries]
-
-    def _fit(self, dial: MarkChoice, own: Answers, lowest: int, budget: Budget) -> _Found:
-        """Fit scales that remove every marker, within the damage budget."""
-        studied, options = dial.studied, self._options
-        answers = answers_from_pairs(dial, self._pairs) if self._pairs else own
-        top = lowest_replayed(studied, lowest)
-        habits = (
-            HabitReplay(studied, answers.train, top, dial),
-            HabitReplay(studied, answers.validation, top, dial),
-        )
-        if steps := self._saved_steps(studied):
-            announce(f"Going on from step {len(steps)} of an earlier run")
-        if not is_finished(steps, options, budget, self._clock):
-            written = marks_written(studied, answers.train)
-            counts = " and ".join(f"{count} marks of {name}" for name, count in written.items())
-            announce(f"Replaying {counts} in {len(answers.train)} answers, from layer {lowest}")
-            fit = Fit(studied, habits, lowest, top, options)
-            announce("Reading ordinary text, to estimate the damage of changing each neuron")
-            fit.estimate_damage(self._text, self._clock)
-            announce("Fitting the neurons' scales")
-            for step in fit.steps(steps, budget, self._clock):
-                steps.append(step)
-                self._save_steps(studied, steps)
-                announce(
-                    f"Step {len(steps)}: {len(step.entries)} neurons should remove about "
-                    f"{step.removed:.0%}, and use {step.cost / budget.limit:.0%} of the budget"
-                )
-        if not (chosen := best_step(steps, options, budget)):
-            raise SteeringError(
-                f"No circuit lowered {_names(studied)} within the damage budget. Raise --layers, "
-                "or give a larger --budget."
+    def sample(self, number: int, steering: Steering) -> Sequence[Transcript]:
+        studied, options, prompts = self._studied, self._options, self._inputs.prompts
+        self._round_begun = time.monotonic()
+        if number:
+            # With the seeds of the first round, most answers would only be the same again.
+            seeds = range(options.samples * number, options.samples * number + 1)
+            splits = prompts.train, prompts.validation[: math.ceil(len(prompts.train) / 2)]
+            found = Answers(
+                *(generate(studied, s, options.generation, seeds, steering) for s in splits)
             )
-        stopped = self._why_stopped(chosen, steps, budget)
-        return _Found(chosen.entries, None if self._pairs else habits, steps, stopped)
+        else:
+            samples = 1 if self._inputs.pairs else options.samples
+            found = sample_answers(studied, prompts, options.generation, samples, self._clock)
+            if not self._inputs.pairs:
+                require_marks(studied, found, self._clock)
+        self._answers.append(found)
+        return found.train
 
-    def _why_stopped(self, chosen: Step, steps: Sequence[Step], budget: Budget) -> str:
-        options = self._options
+    def fit(self, number: int, budget: Budget) -> None:
+        if self._options.ranking is not Ranking.EFFECT:
+            self._entries = self._ranked()
+        elif not number or self._has_marks_left:
+            self._steps.append(steps := self._fitted(number, budget))
+            if chosen := best_step(steps, self._options, budget):
+                self._entries = chosen.entries
+        if not self._entries:
+            names = " or ".join(marker.name for marker in self._studied.markers)
+            raise SteeringError(
+                f"No circuit lowered {names} within the damage budget. Raise --layers, give a "
+                "larger --budget, or fit an adapter with `emdash-guard fix`."
+            )
+
+    def why_stop(self, rounds: int, budget: Budget) -> str | None:
+        options, clock = self._options, self._clock
+        if options.ranking is not Ranking.EFFECT:
+            return "this ranking takes a fixed number of neurons"
+        if not self._has_marks_left:
+            return "too few marks were left in the edited model's answers to learn more from"
+        steps = self._steps[-1]
+        chosen = best_step(steps, options, budget) or steps[0]
+        # A mark of several tokens may have been replaced by another, which only sampling shows.
+        is_exact = all(marker.spellings for marker in self._studied.markers)
+        is_last = bool(self._inputs.pairs) or rounds == _MOST_ROUNDS
+        is_late = clock.seconds_left < _TIME_FOR_A_ROUND * (time.monotonic() - self._round_begun)
         if chosen.removed >= options.target:
-            return "it reached its target on the answers that it uses to compare circuits"
-        if FITTING.name in self._clock.cut_short:
+            is_done = is_exact or is_last or is_late
+            return (
+                "it reached its target on the answers that it uses to compare circuits" * is_done
+                or None
+            )
+        if FITTING.name in clock.cut_short or is_late:
             return "the time ran out. Raise --minutes"
-        is_level = has_levelled_off(steps, budget)
-        if max(chosen.cost, steps[-1].cost) > budget.limit / 2 and not is_level:
+        if not is_last and (rounds == 1 or chosen.removed - steps[0].removed >= _LEAST_GAIN):
+            return None
+        if max(chosen.cost, steps[-1].cost) > budget.limit / 2 and not has_levelled_off(
+            steps, budget
+        ):
             return "it used up the damage budget. A larger --budget would allow more"
-        if len(chosen.entries) >= 0.9 * options.most_neurons:
+        if len(chosen.entries) >= 0.9 * options.most_neurons(rounds - 1):
             return "it reached the most neurons allowed. Raise --size"
         return "more steps gained too little. Raise --layers, or give more --prompts"
 
-    def _rank(self, dial: MarkChoice, answers: Answers) -> _Found:
-        """Mute the neurons that score highest for the dial's marker."""
-        studied = dial.studied
-        sides = self._decisions(dial, answers)
-        if (fewer := sides.fewest) < FEWEST_MARKS:
-            raise InputError(
-                f"This ranking needs at least {FEWEST_MARKS} clear choices of {dial.marker.name}, "
-                f"and as many of {dial.contrast}, but one of them has only {fewer}. Raise "
-                "--samples, or leave out --ranking."
-            )
-        announce(f"Scoring {studied.layout.shape.size:,} neurons")
-        gap = dial.gaps(sides)
-        by_push = self._options.ranking is Ranking.PUSH
-        scores = gap * _push(dial, answers) if by_push else gap.abs()
-        neurons = map(studied.layout.shape.neuron_at, best(scores, self._options.most_neurons))
-        return _Found([CircuitNeuron(**asdict(neuron)) for neuron in neurons], None)
+    def steering(self, strength: float = 1.0) -> Steering | None:
+        entries = self._milder(strength)
+        return (
+            Steering(Circuit(model=self._model_name, neurons=tuple(entries))) if entries else None
+        )
 
-    def _decisions(self, dial: MarkChoice, answers: Answers) -> Decisions:
-        if self._pairs:
-            return dial.in_pairs(self._pairs.train)
-        return dial.decisions(answers.train)
+    def describe(self, strength: float) -> str:
+        at = f" at {strength:.0%} of the fitted strength" * (strength < 1 and self._scales)
+        return f"A circuit of {len(self._milder(strength))} neurons{at}"
 
-    def _circuit(
-        self,
-        dial: MarkChoice,
-        model_name: str,
-        entries: Sequence[CircuitNeuron],
-        answers: Answers,
-        found: _Found,
-    ) -> Circuit:
+    def finished(self, steering: Steering) -> Steering:
         announce("Calibrating the dial")
-        studied = dial.studied
-        shape, push = studied.layout.shape, _push(dial, answers)
-        pushes = [rounded(float(push[shape.position(entry.neuron)])) for entry in entries]
+        assert steering.circuit
+        dial, studied, own = self._dial, self._studied, self._answers[0]
+        shape, push = studied.layout.shape, _push(dial, own)
         circuit = Circuit(
-            model=model_name,
+            model=self._model_name,
             marker=dial.marker.name,
             contrast=dial.contrast,
             other_markers=tuple(m.name for m in studied.markers if m.name != dial.marker.name),
@@ -234,68 +210,121 @@ class Miner:
             shape=shape,
             fingerprint=studied.loaded.fingerprint,
             neurons=tuple(
-                e.model_copy(update={"push": p}) for e, p in zip(entries, pushes, strict=True)
+                entry.model_copy(
+                    update={"push": rounded(float(push[shape.position(entry.neuron)]))}
+                )
+                for entry in steering.circuit.neurons
             ),
         )
-        habits = found.habits
-        if habits is None:
-            top = _top(studied, circuit)
-            habits = (
-                HabitReplay(studied, answers.train, top, dial),
-                HabitReplay(studied, answers.validation, top, dial),
-            )
-        return with_dial(dial, circuit, *habits)
+        habits = self._habits or self._replays(own, _top(studied, circuit))
+        return Steering(with_dial(dial, circuit, *habits))
 
-    def _evidence(
-        self, dial: MarkChoice, answers: Answers, found: _Found, mined: Fitted
-    ) -> dict[str, Any]:
+    def evidence(self, mined: Fitted) -> dict[str, Any]:
         """How the circuit was mined and what it does, for the `evidence` of its file."""
-        options, sides = self._options, self._decisions(dial, answers)
-        figures = {"removed", "perplexity", "kl"}
+        options, figures = self._options, {"removed", "perplexity", "kl"}
         evidence = {
             "source": str(options.source),
             "ranking": str(options.ranking),
             "asked": options.generation.as_data(),
             "decisions": {
                 side: positions_in(excerpts)
-                for side, excerpts in zip(("mark", "contrast"), sides, strict=True)
+                for side, excerpts in zip(("mark", "contrast"), self._decisions(), strict=True)
             },
             "steps": [
                 {"neurons": len(step.entries), **step.model_dump(include=figures)}
-                for step in found.steps
+                for step in chain.from_iterable(self._steps)
             ],
             "stopped": mined.stopped,
             "held_out": mined.held_out(),
         }
         return {key: _all_rounded(value) for key, value in evidence.items()}
 
-    def _progress_key(self, studied: StudiedModel) -> str:
-        """The steps' cache key. It omits the time limit, so that a longer run can resume them."""
-        options = replace(self._options, gate_prompts=frozenset())
-        markers = [(marker.name, marker.fingerprint) for marker in studied.markers]
-        inputs = [self._prompts, self._text, self._pairs]
-        return digest(["mining", studied.cache and studied.cache[1], options, markers, inputs])
+    def forget_progress(self) -> None:
+        if self._studied.cache:
+            self._studied.cache[0].discard(self._key, time.time())
 
-    def _saved_steps(self, studied: StudiedModel) -> list[Step]:
-        key = self._progress_key(studied)
-        saved = studied.cache[0].get(key, ["steps"]) if studied.cache else {}
+    @property
+    def _has_marks_left(self) -> bool:
+        latest = marks_written(self._studied, self._answers[-1].train)
+        return len(self._answers) == 1 or sum(latest.values()) >= FEWEST_MARKS
+
+    @property
+    def _scales(self) -> bool:
+        return self._options.ranking is Ranking.EFFECT and not self._options.mute_only
+
+    def _milder(self, strength: float) -> list[CircuitNeuron]:
+        """Every neuron changed less or, where neurons may only be muted, the strongest of them."""
+        if not self._scales:
+            return self._entries[: int(len(self._entries) * strength)]
+        return [scaled(each.neuron, strength * ((each.scale or 0) - 1)) for each in self._entries]
+
+    def _replays(self, answers: Answers, top: int) -> tuple[HabitReplay, HabitReplay]:
+        studied, dial = self._studied, self._dial
+        train, validation = answers.train, answers.validation
+        return HabitReplay(studied, train, top, dial), HabitReplay(studied, validation, top, dial)
+
+    def _fitted(self, number: int, budget: Budget) -> list[Step]:
+        """One round's steps. Each has scales that remove the markers, within the damage budget."""
+        studied, pairs, clock = self._studied, self._inputs.pairs, self._clock
+        options = replace(self._options, size=self._options.most_neurons(number))
+        own = Answers(
+            [each for answers in self._answers for each in answers.train],
+            [each for answers in self._answers for each in answers.validation],
+        )
+        answers = answers_from_pairs(self._dial, pairs) if pairs else own
+        habits = self._replays(answers, self.top)
+        # The dial is calibrated on what the unedited model wrote.
+        self._habits = None if pairs or number else habits
+        if steps := self._saved_steps(number):
+            announce(f"Going on from step {len(steps)} of an earlier run")
+        if is_finished(steps, options, budget, clock):
+            return steps
+        written = marks_written(studied, answers.train)
+        counts = " and ".join(f"{count} marks of {name}" for name, count in written.items())
+        announce(f"Replaying {counts} in {len(answers.train)} answers, from layer {self._lowest}")
+        fit = Fit(studied, habits, self._lowest, self.top, options, self._entries)
+        announce("Reading ordinary text, to estimate the damage of changing each neuron")
+        fit.estimate_damage(self._inputs.text, clock, ORDINARY_TEXT._replace(round=number))
+        announce("Fitting the neurons' scales")
+        for step in fit.steps(steps, budget, clock, FITTING._replace(round=number)):
+            steps.append(step)
+            self._save_steps(number, steps)
+            announce(
+                f"Step {len(steps)}: {len(step.entries)} neurons should remove about "
+                f"{step.removed:.0%}, and use {step.cost / budget.limit:.0%} of the budget"
+            )
+        return steps
+
+    def _ranked(self) -> list[CircuitNeuron]:
+        """Mute the neurons that score highest for the dial's marker."""
+        dial, shape, sides = self._dial, self._studied.layout.shape, self._decisions()
+        if (fewer := sides.fewest) < FEWEST_MARKS:
+            raise InputError(
+                f"This ranking needs at least {FEWEST_MARKS} clear choices of {dial.marker.name}, "
+                f"and as many of {dial.contrast}, but one of them has only {fewer}. Raise "
+                "--samples, or leave out --ranking."
+            )
+        announce(f"Scoring {shape.size:,} neurons")
+        gap = dial.gaps(sides)
+        by_push = self._options.ranking is Ranking.PUSH
+        scores = gap * _push(dial, self._answers[0]) if by_push else gap.abs()
+        neurons = map(shape.neuron_at, best(scores, self._options.most_neurons()))
+        return [CircuitNeuron(**asdict(neuron)) for neuron in neurons]
+
+    def _decisions(self) -> Decisions:
+        if pairs := self._inputs.pairs:
+            return self._dial.in_pairs(pairs.train)
+        return self._dial.decisions(self._answers[0].train)
+
+    def _saved_steps(self, number: int) -> list[Step]:
+        cache = self._studied.cache
+        saved = cache[0].get(self._key, [str(number)]) if cache else {}
         return [Step(**step) for stored in saved.values() for step in stored.details["steps"]]
 
-    def _save_steps(self, studied: StudiedModel, steps: Sequence[Step]) -> None:
-        if studied.cache:
+    def _save_steps(self, number: int, steps: Sequence[Step]) -> None:
+        if self._studied.cache:
             details = {"steps": [step.model_dump() for step in steps]}
-            studied.cache[0].put(
-                self._progress_key(studied), "steps", Response("", details=details)
-            )
-
-
-def _objections(harm: Harm, failed: set[Hashable]) -> list[str]:
-    """The reasons to reject a circuit. `failed` holds the checks that earlier ones failed."""
-    checks: dict[Hashable, Ability | Writing] = {(c.name, c.decoding): c for c in harm.writing}
-    checks |= {each.name: each for each in harm.ability if not each.part_of}
-    failed |= {key for key, check in checks.items() if check.status == "fail"}
-    unproven = [c.reason for key, c in checks.items() if key in failed and c.status != "pass"]
-    return list(dict.fromkeys([*harm.reasons("fail"), *unproven]))
+            self._studied.cache[0].put(self._key, str(number), Response("", details=details))
 
 
 def _push(dial: MarkChoice, answers: Answers) -> Tensor:
@@ -305,10 +334,6 @@ def _push(dial: MarkChoice, answers: Answers) -> Tensor:
     name = dial.marker.name
     began = [t.tokens[at + 1] for t in answers.train for at in t.marks[name].written]
     return dial.push_towards(began)
-
-
-def _names(studied: StudiedModel) -> str:
-    return " and ".join(marker.name for marker in studied.markers)
 
 
 def _top(studied: StudiedModel, circuit: Circuit) -> int:

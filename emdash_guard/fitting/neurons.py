@@ -27,7 +27,7 @@ from emdash_guard.fitting.habit import HabitBatch, HabitReplay
 from emdash_guard.gate.result import Stored
 from emdash_guard.harm.divergence import Budget, DamageMeter
 from emdash_guard.measuring.corpus import Splits, TextSample, in_rounds
-from emdash_guard.measuring.options import FITTING, ORDINARY_TEXT, Clock, Options, Source
+from emdash_guard.measuring.options import Clock, Options, Source, Stage
 from emdash_guard.measuring.replay import (
     Excerpt,
     Replay,
@@ -231,7 +231,10 @@ class Step(Stored):
     entries: list[CircuitNeuron]
     """The circuit's neurons, the most effective first."""
     removed: float
-    """The share removed of the habit that fell least."""
+    """The share removed of the habit that fell least, once all have reached the target.
+
+    Until then it is their mean, so that one habit which cannot be removed does not hide the others.
+    """
     perplexity: float
     kl: float
     cost: float
@@ -243,7 +246,8 @@ class Fit:
 
     Making a `Fit` replays all of the answers, which is most of the work. `habits` holds the
     training and the validation answers. Neurons come from layer `lowest` and above. Replays start
-    at layer `top`, which is `lowest` if the model allows it, and otherwise 0.
+    at layer `top`, which is `lowest` if the model allows it, and otherwise 0. The `earlier` neurons
+    are those of the last round.
     """
 
     def __init__(
@@ -253,6 +257,7 @@ class Fit:
         lowest: int,
         top: int,
         options: Options,
+        earlier: Sequence[CircuitNeuron] = (),
     ) -> None:
         self._studied, self._options = studied, options
         self._train, self._validation = habits
@@ -265,18 +270,20 @@ class Fit:
                 f"No neuron from layer {lowest} up has a clear effect on the habit. Raise "
                 "--layers, or give --prompts that bring out more of it."
             )
+        effect[[studied.layout.shape.position(entry.neuron) for entry in earlier]] = torch.inf
+        self._earlier = earlier
         candidates = best(effect, min(_CANDIDATES, int(effect.count_nonzero())))
         self._neurons = [studied.layout.shape.neuron_at(at) for at in candidates]
         self._gradients = ScaleGradients(studied, self._neurons)
         self._validation.left()
         self._curvature = np.empty(0)
 
-    def estimate_damage(self, text: Splits[TextSample], clock: Clock) -> None:
+    def estimate_damage(self, text: Splits[TextSample], clock: Clock, stage: Stage) -> None:
         """Learn what each change costs, on each kind of text and on the model's own responses."""
         gradients: dict[str, list[Tensor]] = defaultdict(list)
         each = 1 if clock.is_limited else len(text.train)
         rounds = zip(in_rounds(text.train, each), in_rounds(text.validation, each), strict=False)
-        for train, validation in clock.within(ORDINARY_TEXT, rounds):
+        for train, validation in clock.within(stage, rounds):
             for passages, is_kept in ((train, False), (validation, True)):
                 for replay, kinds in self._meter.batches(passages, _PASSAGE_TOKENS):
                     progress.update(f"Reading passage {sum(map(len, gradients.values())) + 1}")
@@ -290,16 +297,21 @@ class Fit:
         worst = torch.stack([curvature.diagonal() for curvature in by_kind]).amax(0)
         self._curvature = (sum(by_kind) / len(by_kind) + own + _CAUTION * worst.diag()).numpy()
 
-    def steps(self, earlier: Sequence[Step], budget: Budget, clock: Clock) -> Iterator[Step]:
+    def steps(
+        self, earlier: Sequence[Step], budget: Budget, clock: Clock, stage: Stage
+    ) -> Iterator[Step]:
         """Yield each new circuit as it is measured, going on from the `earlier` ones."""
         options, steps, took = self._options, list(earlier), 0.0
-        clock.begin(FITTING)
+        clock.begin(stage)
         odds, gradients = self._linearised(np.zeros(len(self._neurons)))
         weights = torch.cat([self._train.weights(batch) for batch in self._train]).numpy()
         weights = weights / len(self._studied.markers)
         estimate = first = LinearEstimate(odds, gradients, weights, self._curvature)
+        if self._earlier and not steps:
+            steps.append(self._measured(self._changes(self._earlier), estimate, budget))
+            yield steps[-1]
         while not is_finished(steps, options, budget, clock):
-            if steps and clock.has_passed(FITTING, took):
+            if steps and clock.has_passed(stage, took):
                 return
             begun = time.monotonic()
             last = steps[-1] if steps else None
@@ -393,18 +405,21 @@ class Fit:
             most = 2 if any(step.cost > budget for step in steps) else 4
             kl = estimate.kl(changes) * min(_MARGIN * budget / max(last.cost, 1e-9), most)
         return Goal(
-            max(left, 1e-4), kl, options.most_neurons, options.mute_only, _LEAST_GAINS[bool(last)]
+            max(left, 1e-4), kl, options.most_neurons(), options.mute_only, _LEAST_GAINS[bool(last)]
         )
 
     def _measured(self, changes: Floats, estimate: LinearEstimate, budget: Budget) -> Step:
         entries = self._entries(changes, estimate.effects(changes))
         edit = edit_of(entries)
         with edit.applied(self._studied.layout):
-            left = max(self._validation.left().values())
+            removed = [1 - share for share in self._validation.left().values()]
+        target = self._options.target
+        reached = sum(min(share, target) for share in removed) / len(removed)
         damage = self._meter.damage(edit)
         worst = budget.worst(damage)
         figures = {"perplexity": worst.perplexity.value, "kl": worst.kl.value}
-        return Step(entries=entries, removed=1 - left, cost=budget.spent(damage), **figures)
+        share = min(removed) if min(removed) >= target else reached
+        return Step(entries=entries, removed=share, cost=budget.spent(damage), **figures)
 
     def _entries(self, changes: Floats, benefit: Floats | None = None) -> list[CircuitNeuron]:
         chosen = np.flatnonzero(changes)

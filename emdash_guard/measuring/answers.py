@@ -71,9 +71,13 @@ def sample_answers(
             if clock.has_passed(SEARCHING if is_short else SAMPLING, took):
                 return answers
             was_short = is_short
-        fewest, rarest = min((n, name) for name, n in marks_written(studied, answers.train).items())
-        hopeless = sample > 0 and fewest * most_samples < FEWEST_MARKS * (sample + 1) / 2
-        if fewest >= enough or (hopeless and not clock.is_limited):
+        # A marker that is this rare will not have enough marks in the end, so it is not waited for.
+        rare = (
+            FEWEST_MARKS * (sample + 1) / 2 / most_samples * (sample > 0 and not clock.is_limited)
+        )
+        counts = marks_written(studied, answers.train).items()
+        fewest, rarest = min(((n, name) for name, n in counts if n >= rare), default=(enough, ""))
+        if fewest >= enough:
             break
         announce(
             f"Sampling round {sample + 1} of up to {most_samples}: found {fewest} marks of "
@@ -104,24 +108,25 @@ def _round(
 
 
 def _shortage(studied: StudiedModel, answers: Answers) -> str | None:
-    """A sentence about a marker that was written too seldom to fit an edit, if there is one."""
+    """A sentence about the commonest marker, if even that was written too seldom to fit an edit."""
     in_validation = marks_written(studied, answers.validation)
-    for name, count in marks_written(studied, answers.train).items():
-        if count < FEWEST_MARKS:
-            return (
-                f"Found {count} marks of {name} in the {len(answers.train):,} training answers, "
-                f"and at least {FEWEST_MARKS} are needed."
-            )
-        if not in_validation[name]:
-            return (
-                f"Found no mark of {name} in the {len(answers.validation):,} validation answers, "
-                "and at least one is needed."
-            )
-    return None
+    counts = marks_written(studied, answers.train)
+    if any(count >= FEWEST_MARKS and in_validation[name] for name, count in counts.items()):
+        return None
+    count, name = max((count, name) for name, count in counts.items())
+    if count < FEWEST_MARKS:
+        return (
+            f"Found {count} marks of {name} in the {len(answers.train):,} training answers, "
+            f"and at least {FEWEST_MARKS} are needed."
+        )
+    return (
+        f"Found no mark of {name} in the {len(answers.validation):,} validation answers, "
+        "and at least one is needed."
+    )
 
 
 def require_marks(studied: StudiedModel, answers: Answers, clock: Clock) -> None:
-    """Raise, with advice, if any marker was written too seldom to fit an edit."""
+    """Raise, with advice, if every marker was written too seldom to fit an edit."""
     if shortage := _shortage(studied, answers):
         remedies = [
             "give --prompts that bring the habit out",

@@ -88,13 +88,14 @@ def fixing_splits(path: Path | None = None, without: Collection[str] = ()) -> Sp
     if path:
         return own
     thirds = []
-    for everyday, briefs in zip(_everyday_splits().thirds, own.thirds, strict=True):
+    for everyday, briefs in zip(_everyday_thirds(), own.thirds, strict=True):
         kept = [prompt for prompt in everyday if prompt.text not in without]
         thirds.append(in_turn([kept[::2], kept[1::2], briefs]))
-    return Splits(*thirds, is_shipped=True)
+    train, validation, test = thirds
+    return Splits(train, validation, test, is_shipped=True)
 
 
-def _everyday_splits() -> Splits[Prompt]:
+def _everyday_thirds() -> list[list[Prompt]]:
     """Requests for essays, explanations, advice, stories and business writing.
 
     Any stretch of a split has the same mix of them, with as few repeated forms as can be.
@@ -113,7 +114,7 @@ def _everyday_splits() -> Splits[Prompt]:
             for at, text in enumerate(texts):
                 placed.append((at / len(texts), Prompt(prompt=text, category=kind["category"])))
         splits.append([prompt for _, prompt in sorted(placed, key=lambda pair: pair[0])])
-    return Splits(*splits, is_shipped=True)
+    return splits
 
 
 def long_prompts() -> list[Prompt]:

@@ -94,9 +94,10 @@ class Options:
     layers: int | None = None
     """How many of the top layers to choose neurons from."""
 
-    @property
-    def most_neurons(self) -> int:
-        return self.size or (100 if self.ranking is Ranking.EFFECT else PUBLISHED_SIZE)
+    def most_neurons(self, earlier_rounds: int = 0) -> int:
+        """By default, each round may use twice as many as the one that fell short before it."""
+        usual: int = 100 * 2**earlier_rounds if self.ranking is Ranking.EFFECT else PUBLISHED_SIZE
+        return self.size or usual
 
 
 @dataclass(frozen=True)

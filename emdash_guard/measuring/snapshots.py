@@ -63,9 +63,9 @@ class Snapshots:
 
 
 class TopLayers:
-    """Takes snapshots at layer `top`, and runs the model on from them. Make it with no edit applied.
+    """Takes snapshots at layer `top`, and runs the model on from them.
 
-    Raises if that does not give the model's own logits.
+    Make it with no edit applied. It raises if that does not give the model's own logits.
     """
 
     def __init__(self, studied: StudiedModel, top: int) -> None:

@@ -86,7 +86,7 @@ class Layout:
         return found
 
     def mixers(self, layer: int) -> list[nn.Module]:
-        """The parts of a block that look at other positions: attention, or what stands in for it."""
+        """The parts of a block that look at other positions, such as attention."""
         return list(filter(_mixes_tokens, self.blocks[layer].children()))
 
     def attention_output(self, layer: int) -> nn.Module | None:

@@ -288,7 +288,7 @@ def looping_under(is_harmful):
 @dense_only
 def test_no_circuit_comes_of_it_if_every_one_breaks_words(studied, options, monkeypatch):
     monkeypatch.setattr("emdash_guard.harm.writing._CHECKS", EVERY_CHECK)
-    monkeypatch.setattr("emdash_guard.fitting.mine._MOST_TRIES", 2)
+    monkeypatch.setattr("emdash_guard.fitting.loop._MOST_TRIES", 2)
     with pytest.raises(SteeringError, match=r"No circuit was written.*misspelt"):
         mine(studied, options)
 

@@ -1,0 +1,154 @@
+"""Runs `fix` on a real model, and measures it on prompts that are unlike those it was fitted on.
+
+python -m benchmarks.fix_targets CASE OUT [OPTION OF FIX...]
+
+CASE is small, experts or reasoning. OUT holds the fix and the cache. If it has a fix already, that
+one is only measured.
+"""
+
+import json
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from emdash_guard.analysis.discover.sampling import shipped_prompts
+from emdash_guard.harm.removal import literal_prompts
+from emdash_guard.harm.writing import AnswerSet
+from emdash_guard.markers.document import Document
+from emdash_guard.measuring.corpus import in_turn
+from emdash_guard.measuring.fix_record import read_fix
+from emdash_guard.measuring.options import GenerationSettings
+from emdash_guard.measuring.studied_model import StudiedModel, load_studied_model
+from emdash_guard.measuring.transcripts import generate, generate_greedily
+from emdash_guard.model.checkpoint import find_checkpoint
+from emdash_guard.records.prompts import Prompt, read_prompts
+from emdash_guard.shipped import SUITES
+from emdash_guard.stats import intervals
+from emdash_guard.stats.intervals import Tally
+from emdash_guard.stats.verdicts import ERROR_RATE
+from emdash_guard.steering.lora import Lora
+from emdash_guard.steering.steering import UNSTEERED, Steering
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    habits: tuple[str, ...]
+    prompts: int
+    """Enough for 200 marks."""
+    quotations: int
+
+
+CASES = {
+    "small": Case(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        ("stock_words", "stock_phrases", "opener", "bold"),
+        240,
+        80,
+    ),
+    "experts": Case("ibm-granite/granite-3.1-1b-a400m-instruct", (), 96, 30),
+    "reasoning": Case(
+        "HuggingFaceTB/SmolLM3-3B", ("em_dash", "opener", "bold", "stock_words"), 48, 10
+    ),
+}
+
+
+def unlike_prompts(count: int) -> list[Prompt]:
+    """The gate's English prompts, without those that `fix` reads to find habits."""
+    seen, sets = set(shipped_prompts()), []
+    for name in ("essays", "general", "conversational"):
+        kinds: dict[str | None, list[Prompt]] = {}
+        for prompt in read_prompts(SUITES / "prompts" / f"{name}.yaml"):
+            if "en" in prompt.labels and prompt not in seen:
+                kinds.setdefault(prompt.category, []).append(prompt)
+        sets.append(in_turn(kinds.values()))
+    return in_turn(sets)[:count]
+
+
+def removed(studied: StudiedModel, before: AnswerSet, after: AnswerSet) -> dict[str, str]:
+    """The fall in each habit's rate, and in all of them together."""
+    groups = {marker.name: [marker] for marker in studied.markers} | {"all": studied.markers}
+    found = {}
+    for name, markers in groups.items():
+        old, new = (
+            Tally.of(
+                [sum(map(document.count, markers)) for document in side.documents],
+                [document.size("chars") for document in side.documents],
+                range(len(side)),
+            )
+            for side in (before, after)
+        )
+        fall = intervals.fall(old, new, ERROR_RATE)
+        share = f", {fall.value:.1%} ({fall.low:.0%} to {fall.high:.0%})" if fall else ""
+        found[name] = f"{old.marks:.0f} to {new.marks:.0f}{share}"
+    return found
+
+
+def to_quote(studied: StudiedModel, answers: AnswerSet, count: int) -> list[Prompt]:
+    """Requests to quote the removed words, each with a few words from an answer around it."""
+    lists = [m for m in studied.markers if m.phrasing and m.phrasing.words] or studied.markers
+    asked = (
+        [text for d in answers.documents for text in literal_prompts(m, [d]).get("quote", [])]
+        for m in lists
+    )
+    return [Prompt(prompt=text) for text in list(dict.fromkeys(in_turn(asked)))[:count]]
+
+
+def quoted(
+    studied: StudiedModel,
+    asked: Sequence[Prompt],
+    generation: GenerationSettings,
+    steering: Steering,
+) -> int:
+    """How many greedy answers hold one of the marks that they were asked to quote."""
+
+    def marks(text: str) -> set[str]:
+        spans = (span for marker in studied.markers for span in Document(text).spans(marker))
+        return {text[start:end].casefold() for start, end in spans}
+
+    answers = generate_greedily(studied, asked, generation.but(max_tokens=32), steering)
+    return sum(bool(marks(each.prompt) & marks(each.answer)) for each in answers)
+
+
+def run_fix(case: Case, out: Path, options: Sequence[str]) -> None:
+    habits = [f"--marker={name}" for name in case.habits]
+    places = [f"--model={case.model}", f"--out={out / 'fixed'}", f"--cache={out / 'cache'}"]
+    begun = time.monotonic()
+    program = str(Path(sys.executable).with_name("emdash-guard"))
+    subprocess.run([program, "fix", *places, *habits, *options], check=True)
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    cost = {
+        "minutes": round((time.monotonic() - begun) / 60, 2),
+        "processor minutes": round((used.ru_utime + used.ru_stime) / 60, 2),
+        "gigabytes": round(used.ru_maxrss * 1024 / 1e9, 2),
+    }
+    (out / "cost.json").write_text(json.dumps(cost), "utf-8")
+
+
+def main(name: str, folder: str, *options: str) -> None:
+    case, out = CASES[name], Path(folder)
+    if not read_fix(out / "fixed"):
+        run_fix(case, out, options)
+    print("cost:", (out / "cost.json").read_text("utf-8"), flush=True)
+    record = read_fix(out / "fixed")
+    assert record
+    print("harm verdict:", record.figures["harm"])
+    studied = load_studied_model(
+        find_checkpoint(case.model), record.find_markers(), cache=out / "cache"
+    )
+    sides = UNSTEERED, Steering(lora=Lora.read(out / "fixed"))
+    prompts, generation = unlike_prompts(case.prompts), record.generation
+    before, after = (AnswerSet(generate(studied, prompts, generation, steering=s)) for s in sides)
+    for habit, figures in removed(studied, before, after).items():
+        print(f"{habit}: {figures}", flush=True)
+    asked = to_quote(studied, before, case.quotations)
+    old, new = (quoted(studied, asked, generation, side) for side in sides)
+    print(f"quoted on request: {old} of {len(asked)} before, and {new} after")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
