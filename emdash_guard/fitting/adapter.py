@@ -43,8 +43,8 @@ _CERTAIN_WEIGHT, _QUOTED_WEIGHT = 0.3, 2.5
 """The weights of a position at which a mark can no longer be avoided, and of a quoted mark."""
 _DRIFT_WEIGHT = 0.2
 
-_BUDGET_SHARE = 0.7
-"""The KL to aim at. On text that was not trained on, it comes out about a third higher."""
+_BUDGET_SHARE = 0.75
+"""The KL to aim at. On text that was not trained on, it comes out higher."""
 _PRESSURES, _PRESSURE_RATE = (0.02, 12.0), 0.04
 
 

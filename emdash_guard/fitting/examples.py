@@ -29,7 +29,7 @@ from emdash_guard.model import progress
 from emdash_guard.model.request import DEFAULT_SAMPLING
 from emdash_guard.records.prompts import Prompt
 
-_ROWS, _LEAST_CHANCE = 256, 0.002
+_ROWS, _LEAST_CHANCE, _LEAST_SHARE = 256, 0.002, 0.01
 _PASSAGE_TOKENS = 80
 _LEAD_IN_TOKENS, _MADE_UP_TOKENS = 5, 96
 _PROMPTS_KEPT, _PROMPT_TOKENS = 2, 128
@@ -88,9 +88,10 @@ class Examples:
         """Each position's part of `_snapshots` and `_hidden`, and its row there."""
         self._kinds: list[Kind] = []
         self._labels: list[Labelled] = []
-        self._unlabelled: list[tuple[Steps, list[int]]] = []
-        """Answers, with each step's position. They wait until the hazards are better known."""
-        self._gaps: list[tuple[Steps, list[float]]] = []
+        self._to_label: list[tuple[Steps, list[int]]] = []
+        """Each answer that has hazards, with the position of each of its steps."""
+        self._labelled, self._known = 0, set[int]()
+        """How many of those have been labelled, and the tokens that could then begin a mark."""
         self._random = random.Random(0)
         self.replacements: dict[str, int] = {}
         """Each word that has taken the place of marks, with its first token."""
@@ -203,10 +204,12 @@ class Examples:
             logits, hidden = self._layers.forward(part, columns)
             best = (logits / DEFAULT_SAMPLING.temperature).softmax(-1).cpu()
             chances, places = best.topk(part.likeliest.shape[1])
-            rows = zip(columns[places].tolist(), chances.tolist(), strict=True)
+            # If the likeliest token is removed, a far less likely one can take its place.
+            least = (_LEAST_SHARE * chances[:, 1:].sum(-1)).clamp(max=_LEAST_CHANCE)
+            rows = zip(columns[places].tolist(), chances.tolist(), least.tolist(), strict=True)
             choices += [
-                {token: p for token, p in zip(*row, strict=True) if p >= _LEAST_CHANCE}
-                for row in rows
+                {token: p for token, p in zip(tokens, own, strict=True) if p >= floor}
+                for tokens, own, floor in rows
             ]
             self._places += [(len(self._snapshots), row) for row in range(len(part))]
             self._snapshots.append(Snapshots(part.states, part.tokens, columns[places]))
@@ -225,21 +228,23 @@ class Examples:
     ) -> None:
         """Add one text's positions. Only those in `rows`, which are `steps`, will have hazards."""
         if steps:
-            self._unlabelled.append((steps, [len(self._kinds) + row for row in rows]))
+            self._to_label.append((steps, [len(self._kinds) + row for row in rows]))
         self._kinds += kinds
         self._labels += [Labelled()] * len(kinds)
 
     def _label(self) -> None:
-        waiting, self._unlabelled = self._unlabelled, []
-        for done, (steps, positions) in enumerate(waiting):
-            progress.update(
-                f"Finding where marks could come: {done} of {len(waiting)} answers done"
-            )
-            for at, found in zip(positions, labels_of(self._hazards, steps), strict=True):
-                self._labels[at] = found
+        """Label the new answers, and those in which a newly found token was among the choices."""
+        first, gaps = set(self._first.tolist()), []
+        new, total = first - self._known, len(self._to_label)
+        for done, (steps, positions) in enumerate(self._to_label):
+            progress.update(f"Finding where marks could come: {done} of {total} answers done")
+            if done >= self._labelled or any(not new.isdisjoint(each) for each in steps.choices):
+                for at, found in zip(positions, labels_of(self._hazards, steps), strict=True):
+                    self._labels[at] = found
             if self._kinds[positions[0]] != Kind.MADE_UP:
-                self._gaps.append((steps, [self._labels[at].total for at in positions]))
-        self.replacements |= replacements_in(self._gaps, self._studied.markers)
+                gaps.append((steps, [self._labels[at].total for at in positions]))
+        self._labelled, self._known = total, first
+        self.replacements |= replacements_in(gaps, self._studied.markers)
 
     def _steps(self, prompt: str, answer: Excerpt, choices: Sequence[Mapping[int, float]]) -> Steps:
         tokens = [answer.tokens[at + 1] for at in answer.positions]

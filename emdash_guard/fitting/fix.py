@@ -185,6 +185,10 @@ class AdapterFitter(Fitter):
     def describe(self, strength: float) -> str:
         return "The adapter" + f" at {strength:.0%} of the fitted strength" * (strength < 1)
 
+    def finished(self, steering: Steering) -> Steering:
+        vars(self).pop("_examples", None)  # The verdict needs their memory.
+        return steering
+
     def forget_progress(self) -> None:
         if self._studied.cache:
             self._studied.cache[0].discard(self._key, time.time())

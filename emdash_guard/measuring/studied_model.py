@@ -23,6 +23,7 @@ from emdash_guard.steering.steering import UNSTEERED
 from emdash_guard.steering.vocabulary import read_vocabulary
 
 _EM_DASH = (BUILT_IN["em_dash"],)
+_LEAST_CACHE_BYTES = 0.8e9
 
 
 class StudiedModel:
@@ -31,7 +32,9 @@ class StudiedModel:
     def __init__(self, loaded: LoadedModel, markers: Sequence[Marker] = _EM_DASH) -> None:
         self.loaded = loaded
         loaded.model.requires_grad_(False)
-        self.decoder = Decoder(loaded)
+        # Fitting needs memory too, so a small model's batches are kept near its own size.
+        size = sum(weight.nbytes for weight in loaded.model.parameters())
+        self.decoder = Decoder(loaded, cache_bytes=max(size, _LEAST_CACHE_BYTES))
         self.vocabulary = read_vocabulary(loaded.tokenizer)
         self._look_for(markers)
         self.cache: tuple[ResponseCache, str] | None = None

@@ -8,6 +8,7 @@ that tie with the last one inside `top_p` are all kept, where transformers keeps
 """
 
 import gc
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
@@ -112,8 +113,11 @@ class Observer:
 class Decoder:
     """Generates from one model. After running out of memory it keeps to the smaller batch."""
 
-    def __init__(self, loaded: LoadedModel, batch_size: int | None = None) -> None:
-        self.loaded = loaded
+    def __init__(
+        self, loaded: LoadedModel, batch_size: int | None = None, cache_bytes: float = math.inf
+    ) -> None:
+        """`cache_bytes` lowers the limit on a batch's keys and values on a CPU."""
+        self.loaded, self._cache_bytes = loaded, cache_bytes
         self.batch_size = batch_size
         self._controls = ControlTokens(
             loaded.tokenizer, loaded.model.generation_config.eos_token_id
@@ -134,7 +138,7 @@ class Decoder:
             waiting = []
             for sequences in groups.values():
                 # Similar lengths need little padding, and a prompt's samples stay together.
-                sequences.sort(key=lambda sequence: (-len(sequence.known), sequence.known))
+                sequences.sort(key=lambda s: (-s.request.max_tokens, -len(s.known), s.known))
                 for sequence in self._schedule(sequences, observer):
                     if sequence.finished:
                         yield sequence
@@ -193,7 +197,8 @@ class Decoder:
         most = _MOST_ROWS
         if self.loaded.model.device.type == "cpu":
             length = max(sequence.expected_length for sequence in waiting[:most])
-            most = max(1, min(most, _CPU_CACHE_BYTES // (length * self._cache_bytes_per_token())))
+            room = int(min(self._cache_bytes, _CPU_CACHE_BYTES))
+            most = max(1, min(most, room // (length * self._cache_bytes_per_token())))
         batches = -(-len(waiting) // most)
         return -(-len(waiting) // batches)
 
