@@ -364,7 +364,7 @@ def _fit_adapter(
     sides = {"model": name, "base": job.model, "edit": "adapter"}
     evaluation = fitted.evaluation.model_copy(update=sides)
 
-    generation = fixer.options.generation
+    generation = options.generation
     if not studied.loaded.tokenizer.chat_template:
         generation = generation.but(format="raw")
     prompts = fixer.held_out_prompts[: evaluation.responses]
@@ -378,7 +378,7 @@ def _fit_adapter(
         is_on_adapter=bool(checkpoint.adapter),
         habits=[marker.name for marker in markers],
         markers=definitions_of(markers),
-        generation=fixer.options.generation,
+        generation=options.generation,
         figures=fitted.held_out() | fitted.model_dump(exclude={"evaluation"}),
     )
     with new_fix(out, record, force=job.force) as folder:

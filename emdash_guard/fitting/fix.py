@@ -48,7 +48,6 @@ _ANSWERS = 180
 _LENGTHS = (0.5, 1.5, 0.125, 0.5, 0.125, 0.5, 0.5)
 """The training answers' lengths in turn, as multiples of `max_tokens`. Short ones vary more,
 and the shortest are a cheap way to see many openings."""
-_WHOLE_ANSWER_TOKENS = 256
 _PASSAGES, _QUOTATIONS, _PHRASE_TOKENS = 48, 18, 2500
 """How much of each is added with the answers of one round."""
 _GPU_WORK = 4
@@ -70,7 +69,7 @@ class Fixer:
     """Reads the prompts and text at once, so that a mistake in them shows before a model loads."""
 
     def __init__(self, options: FixOptions, clock: Clock | None = None) -> None:
-        self.options, self._clock = options, clock or Clock()
+        self._options, self._clock = options, clock or Clock()
         self._prompts = fixing_splits(options.prompts, options.gate_prompts)
         self._text = text_splits(options.text)
         self._held_out = TrialInputs.of(
@@ -83,14 +82,10 @@ class Fixer:
 
     def fix(self, studied: StudiedModel, model_name: str, beside: int = 0) -> tuple[Lora, Fitted]:
         """One adapter for all of the markers. `beside` is the rank of one that it is added to."""
-        generation = self.options.generation
-        if any(marker.at_ending for marker in studied.markers):
-            generation = generation.but(max_tokens=max(generation.max_tokens, _WHOLE_ANSWER_TOKENS))
-        self.options = replace(self.options, generation=generation)
         rank = _RANK - beside if _RANK - beside >= _LEAST_RANK else _RANK
-        fitter = AdapterFitter(studied, self.options, self._prompts, self._text, rank, self._clock)
-        held_out = replace(self._held_out, generation=generation)
-        trial = Trial(studied, held_out, self.options.budget, lowest_replayed(studied, fitter.top))
+        fitter = AdapterFitter(studied, self._options, self._prompts, self._text, rank, self._clock)
+        top = lowest_replayed(studied, fitter.top)
+        trial = Trial(studied, self._held_out, self._options.budget, top)
         steering, fitted = fit_in_rounds(fitter, trial, model_name, self._clock)
         fitter.forget_progress()
         assert steering.lora
@@ -199,14 +194,11 @@ class AdapterFitter(Fitter):
 
     def _request(self, at: int) -> Request:
         generation, (lap, index) = self._options.generation, divmod(at, len(self._prompts))
+        share = _LENGTHS[at % len(_LENGTHS)]
         # A mark at the ending shows only in an answer that is long enough to end.
-        is_whole = any(marker.at_ending for marker in self._studied.markers)
-        length = math.ceil(
-            generation.max_tokens * (1 if is_whole else _LENGTHS[at % len(_LENGTHS)])
-        )
-        return request_for(
-            self._studied, self._prompts[index], generation.but(max_tokens=length), lap
-        )
+        share *= 2 if share > 1 and any(m.at_ending for m in self._studied.markers) else 1
+        generation = generation.but(max_tokens=math.ceil(share * generation.max_tokens))
+        return request_for(self._studied, self._prompts[index], generation, lap)
 
     def _read_answers(self) -> None:
         """A response that came from the cache was not watched, so it is read now."""

@@ -96,7 +96,7 @@ def fixing_splits(path: Path | None = None, without: Collection[str] = ()) -> Sp
 
 
 def _everyday_thirds() -> list[list[Prompt]]:
-    """Requests for essays, explanations, advice, stories and business writing.
+    """Requests for essays, explanations, advice, stories, business writing and conversation.
 
     Any stretch of a split has the same mix of them, with as few repeated forms as can be.
     """
