@@ -19,6 +19,7 @@ from emdash_guard.analysis.discover.sampling import shipped_prompts
 from emdash_guard.harm.removal import literal_prompts
 from emdash_guard.harm.writing import AnswerSet
 from emdash_guard.markers.document import Document
+from emdash_guard.markers.marker import Marker
 from emdash_guard.measuring.corpus import in_turn
 from emdash_guard.measuring.fix_record import read_fix
 from emdash_guard.measuring.options import GenerationSettings
@@ -28,7 +29,7 @@ from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.records.prompts import Prompt, read_prompts
 from emdash_guard.shipped import SUITES
 from emdash_guard.stats import intervals
-from emdash_guard.stats.intervals import Tally
+from emdash_guard.stats.intervals import Estimate, Tally
 from emdash_guard.stats.verdicts import ERROR_RATE
 from emdash_guard.steering.lora import Lora
 from emdash_guard.steering.steering import UNSTEERED, Steering
@@ -69,23 +70,19 @@ def unlike_prompts(count: int) -> list[Prompt]:
     return in_turn(sets)[:count]
 
 
-def removed(studied: StudiedModel, before: AnswerSet, after: AnswerSet) -> dict[str, str]:
-    """The fall in each habit's rate, and in all of them together."""
-    groups = {marker.name: [marker] for marker in studied.markers} | {"all": studied.markers}
-    found = {}
-    for name, markers in groups.items():
-        old, new = (
-            Tally.of(
-                [sum(map(document.count, markers)) for document in side.documents],
-                [document.size("chars") for document in side.documents],
-                range(len(side)),
-            )
-            for side in (before, after)
+def fall(
+    markers: Sequence[Marker], before: AnswerSet, after: AnswerSet
+) -> tuple[tuple[int, int], Estimate | None]:
+    """The marks of these habits together on each side, and the fall in their rate."""
+    old, new = (
+        Tally.of(
+            [sum(map(document.count, markers)) for document in side.documents],
+            [document.size("chars") for document in side.documents],
+            range(len(side)),
         )
-        fall = intervals.fall(old, new, ERROR_RATE)
-        share = f", {fall.value:.1%} ({fall.low:.0%} to {fall.high:.0%})" if fall else ""
-        found[name] = f"{old.marks:.0f} to {new.marks:.0f}{share}"
-    return found
+        for side in (before, after)
+    )
+    return (round(old.marks), round(new.marks)), intervals.fall(old, new, ERROR_RATE)
 
 
 def to_quote(studied: StudiedModel, answers: AnswerSet, count: int) -> list[Prompt]:
@@ -143,8 +140,11 @@ def main(name: str, folder: str, *options: str) -> None:
     sides = UNSTEERED, Steering(lora=Lora.read(out / "fixed"))
     prompts, generation = unlike_prompts(case.prompts), record.generation
     before, after = (AnswerSet(generate(studied, prompts, generation, steering=s)) for s in sides)
-    for habit, figures in removed(studied, before, after).items():
-        print(f"{habit}: {figures}", flush=True)
+    groups = {marker.name: [marker] for marker in studied.markers} | {"all": studied.markers}
+    for habit, markers in groups.items():
+        (old, new), share = fall(markers, before, after)
+        removed = f", {share.value:.1%} ({share.low:.0%} to {share.high:.0%})" if share else ""
+        print(f"{habit}: {old} to {new}{removed}", flush=True)
     asked = to_quote(studied, before, case.quotations)
     old, new = (quoted(studied, asked, generation, side) for side in sides)
     print(f"quoted on request: {old} of {len(asked)} before, and {new} after")

@@ -31,7 +31,7 @@ _WARM_UP_STEPS, _DECAY = 4, 1.6
 # How often a position is drawn, where a position of an answer that has no hazard counts 1.
 _USUAL = {Kind.TEXT: 1.0, Kind.QUOTED_MARK: 5.0, Kind.MADE_UP: 0.2}
 _FOR_HAZARD, _FOR_LEFT, _FOR_MADE_UP = 6.0, 16.0, 1.5
-_MOST_FOR_RARITY = 3.0
+_MOST_FOR_RARITY, _FOR_OPENING = 3.0, 2.0
 
 # The loss.
 _SHARPNESS = 2.5
@@ -43,8 +43,8 @@ _CERTAIN_WEIGHT, _QUOTED_WEIGHT = 0.3, 2.5
 """The weights of a position at which a mark can no longer be avoided, and of a quoted mark."""
 _DRIFT_WEIGHT = 0.2
 
-_BUDGET_SHARE = 0.75
-"""The KL to aim at. On text that was not trained on, it comes out higher."""
+_BUDGET_SHARE = 0.85
+"""The KL to aim at. The rest is a margin, since the verdict reads other text."""
 _PRESSURES, _PRESSURE_RATE = (0.02, 12.0), 0.04
 
 
@@ -81,6 +81,9 @@ class _Sampler:
         sizes = torch.bincount(markers, totals * (kinds != Kind.MADE_UP)).clamp(min=1e-3)
         self._interest = (sizes.max() / sizes).sqrt().clamp(max=_MOST_FOR_RARITY)[markers]
         self._interest[kinds == Kind.MADE_UP] *= _FOR_MADE_UP
+        # An answer has only one first token, and several habits turn on it.
+        is_opening = torch.tensor([each.is_opening for each in batches.labels])
+        self._interest[is_opening & (kinds != Kind.MADE_UP)] *= _FOR_OPENING
         self.left = totals / 4
         """At each position, the hazard that was left when it was last drawn."""
 

@@ -50,6 +50,8 @@ _LENGTHS = (0.5, 1.5, 0.125, 0.5, 0.125, 0.5, 0.5)
 and the shortest are a cheap way to see many openings."""
 _PASSAGES, _QUOTATIONS, _PHRASE_TOKENS = 48, 18, 2500
 """How much of each is added with the answers of one round."""
+_HELD_OUT_PROMPTS = 96
+"""With fewer, most habits are too rare for their fall to be shown."""
 _GPU_WORK = 4
 """A GPU samples and trains this many times as much, since that takes it little longer."""
 
@@ -75,6 +77,8 @@ class Fixer:
         self._held_out = TrialInputs.of(
             self._prompts, self._text, options.generation, options.questions
         )
+        if self._prompts.is_shipped:
+            self._held_out = replace(self._held_out, prompts=self._prompts.test[:_HELD_OUT_PROMPTS])
 
     @property
     def held_out_prompts(self) -> Sequence[Prompt]:
@@ -171,7 +175,7 @@ class AdapterFitter(Fitter):
         if self._clock.cut_short:
             return "the time ran out. Raise --minutes"
         if self._state.is_at_budget:
-            return "it used up the damage budget. A larger --budget would allow more"
+            return "it came near the damage budget. A larger --budget would allow more"
         return f"its {rounds} rounds were done. More --layers or --prompts may remove more"
 
     def steering(self, strength: float = 1.0) -> Steering:

@@ -33,7 +33,13 @@ _COMMON_ZIPF = 4.0
 _PRIOR_WEIGHT = 0.5
 _WELL_KNOWN = 4
 """After this many visits, the answers themselves show how a phrase ends."""
-_MOST_TAILS, _MOST_CHECKED, _AFTER_A_MARK = 2, 40, 24
+_MOST_CHECKED, _AFTER_A_MARK, _ANY_WORD = 40, 24, "lamp"
+_IN_MOST_MARKS = 0.6
+_WHERE_IT_LED, _WHERE_IT_DID_NOT = 0.6, 0.3
+"""A written cue has at least the first hazard if a mark came of it, and else this share of its own.
+
+So the adapter learns which commas begin a list of three, and leaves the others alone.
+"""
 
 
 @dataclass(frozen=True)
@@ -211,7 +217,15 @@ class Hazards:
                 is_possible = token not in choices or self._could_mark(answer, step, token, tails)
                 labels[step, token] = hazard * is_possible
         late: set[int] = set()
-        for mark in answer.marks(self._marker):
+        marks = answer.marks(self._marker)
+        marked = {step for mark in marks for step in mark}
+        for step, token in enumerate(answer.tokens):
+            if token in self._cues and (hazard := labels.get((step, token), 0)) < _COMMITTED:
+                weaker = hazard * _WHERE_IT_DID_NOT
+                labels[step, token] = max(hazard, _WHERE_IT_LED) if step in marked else weaker
+        for mark in marks:
+            if cued := [step for step in mark if answer.tokens[step] in self._cues]:
+                labels[cued[-1], answer.tokens[cued[-1]]] = 1.0
             if not self._is_asked_for(answer, answer.text(mark)):
                 late.update(_label_written(answer, mark, labels))
         return labels, late
@@ -271,28 +285,39 @@ class Hazards:
 
     def _learn_cues(self) -> Iterator[tuple[int, _Cue]]:
         """A cue's hazard is how often it was part of a mark, out of the times that it could be."""
-        tails: dict[int, list[str]] = defaultdict(list)
+        inside: dict[int, list[tuple[Steps, int, str]]] = defaultdict(list)
         outside: dict[int, list[tuple[Steps, int]]] = defaultdict(list)
+        count = 0
         for answer in self._answers:
             marks, text = answer.marks(self._marker), answer.document.text
+            count += len(marks)
             for mark in (each for each in marks if not self._is_listed(answer, each)):
                 end = answer.starts[mark.stop] + _AFTER_A_MARK
                 for step in mark:
-                    tails[answer.tokens[step]].append(text[answer.starts[step] : end])
-            inside = {step for mark in marks for step in mark}
+                    tail = text[answer.starts[step] : end]
+                    inside[answer.tokens[step]].append((answer, step, tail))
+            marked = {step for mark in marks for step in mark}
             for step, token in enumerate(answer.tokens):
-                if step not in inside:
+                if step not in marked:
                     outside[token].append((answer, step))
-        for token, found in tails.items():
-            if len(found) == 1:
+        for token, found in inside.items():
+            examples = found[0], found[-1]
+            is_usual = len(found) >= max(count * _IN_MOST_MARKS, _WELL_KNOWN)
+            if len(found) == 1 or not (is_usual or any(self._is_needed(*e) for e in examples)):
                 continue
-            kept, others = [found[0], found[-1]][:_MOST_TAILS], outside[token]
+            tails, others = [tail for *_, tail in examples], outside[token]
             checked = others[:: len(others) // _MOST_CHECKED + 1]
-            possible = sum(self._could_mark(*place, token, kept) for place in checked)
+            possible = sum(self._could_mark(*place, token, tails) for place in checked)
             missed = possible * len(others) / max(len(checked), 1)
             # One mark is left out, since a token that was seen a few times may be there by chance.
             if (hazard := (len(found) - 1) / (len(found) + missed)) >= _NEGLIGIBLE:
-                yield token, _Cue(kept, hazard)
+                yield token, _Cue(tails, hazard)
+
+    def _is_needed(self, answer: Steps, step: int, tail: str) -> bool:
+        """Whether a mark needs this token. A list of three needs its commas, and not its items."""
+        piece = answer.pieces[step]
+        other = " " * piece.startswith(" ") + _ANY_WORD + tail[len(piece) :]
+        return not self._could_mark(answer, step, answer.tokens[step], [other])
 
 
 def _prior(before: str, rest: str) -> float:
@@ -343,6 +368,7 @@ class Labelled(NamedTuple):
     """The probability that the unedited model sets out on a mark."""
     marker: int = 0
     """The index of the marker that has most of that."""
+    is_opening: bool = False
 
 
 def labels_of(every: Sequence[Hazards], answer: Steps) -> Iterator[Labelled]:
@@ -360,7 +386,9 @@ def labels_of(every: Sequence[Hazards], answer: Steps) -> Iterator[Labelled]:
             totals[marker] += hazard * choices.get(token, 0)
         labels = {token: hazard for token, (hazard, _) in by_step[step].items()}
         yield (
-            Labelled() if step in late else Labelled(labels, sum(totals), totals.index(max(totals)))
+            Labelled()
+            if step in late
+            else Labelled(labels, sum(totals), totals.index(max(totals)), not step)
         )
 
 

@@ -156,12 +156,12 @@ def _left(
     for habit in evaluation.circuit.markers:
         if not habit.marks or (habit.suppression and habit.suppression.value >= target):
             continue
-        if (marks := trained_on[habit.marker]) < FEWEST_MARKS:
+        if trained_on[habit.marker] < FEWEST_MARKS:
             why = (
-                f"The first training answers had only {marks} of its marks to learn from. Give "
-                "--prompts that bring it out."
+                f"The first training answers had fewer than {FEWEST_MARKS} marks to learn from. "
+                "Give --prompts that bring out more."
             )
         else:
             why = f"Fitting stopped because {stopped}."
-        left[habit.marker] = f"It fell by less than the target of {target:.0%}. {why}"
+        left[habit.marker] = f"the fall was less than the target of {target:.0%}. {why}"
     return left

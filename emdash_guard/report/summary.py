@@ -114,8 +114,13 @@ class Summary:
 
     def _fell_short(self) -> Iterator[Block]:
         labels = {change.marker: label_of(change) for change in self.changes}
-        if reasons := self.unfixed:
-            yield Points([Point(labels.get(m, m), why, "unsure") for m, why in reasons.items()])
+        by_reason: dict[str, list[str]] = {}
+        for marker, why in (self.unfixed or {}).items():
+            by_reason.setdefault(why, []).append(labels.get(marker, marker))
+        if by_reason:
+            yield Points(
+                [Point("; ".join(names), why, "unsure") for why, names in by_reason.items()]
+            )
 
     def _examples(self) -> Iterator[Block]:
         if self.examples or self.examples_note:
