@@ -1,6 +1,7 @@
 """On one GPU or two, every tensor is where CUDA needs it. The GPUs are pretended."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,6 +20,7 @@ from emdash_guard.api import GuardLogitsProcessor, steer
 from emdash_guard.backends.base import BackendSettings
 from emdash_guard.backends.select import open_backend
 from emdash_guard.cli.app import app
+from emdash_guard.fitting import fix
 from emdash_guard.markers.marker import custom_marker
 from emdash_guard.model import loading
 from emdash_guard.model.layout import Layout
@@ -133,6 +135,15 @@ def test_mining_and_evaluating(habit_model, on_gpus, prompts, tmp_path):
     assert json.loads(on_gpus(2, lambda: command("evaluate", *options, "--budget=50%")))
     against = [f"--against={habit_model.folder}", "--budget=50%"]
     assert json.loads(on_gpus(2, lambda: command("evaluate", *options, *against)))
+
+
+@pytest.mark.usefixtures("toy_checks")
+def test_fixing(habit_model, on_gpus, prompts, tmp_path, monkeypatch):
+    monkeypatch.setattr(fix, "_ANSWERS", 3)
+    monkeypatch.setattr(fix, "_ROUNDS", [replace(each, steps=1) for each in fix._ROUNDS[:2]])
+    options = [*habit_model.options, f"--prompts={prompts}", f"--cache={tmp_path}", "--device=cpu"]
+    options += ["--marker=em_dash", "--words=oak", "--budget=50%", f"--out={tmp_path / 'fixed'}"]
+    assert "To check that" in on_gpus(2, lambda: command("fix", *options))
 
 
 @pytest.mark.parametrize("name", ["inspect", "probe", "patch", "entropy"])

@@ -359,7 +359,8 @@ def _fit_adapter(
 
     announce(f"Loading {job.model}")
     studied = load_studied_model(checkpoint, markers, cache=job.cache, **placing)
-    lora, fitted = fixer.fix(studied, job.model, earlier.rank)
+    with shared.returning_memory():
+        lora, fitted = fixer.fix(studied, job.model, earlier.rank)
     whole, name = earlier + lora, model_argument(out)
     sides = {"model": name, "base": job.model, "edit": "adapter"}
     evaluation = fitted.evaluation.model_copy(update=sides)

@@ -1,6 +1,9 @@
 """What several commands share: their common options, and how they show progress and results."""
 
+import ctypes
 import os
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -130,6 +133,23 @@ def share_of(flag: str, typed: str) -> float:
 def use_huge_pages() -> None:
     """Logits are large and short-lived. Huge pages halve the cost of each on a Linux CPU."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+@contextmanager
+def returning_memory() -> Iterator[None]:
+    """Give freed memory back to Linux each second. glibc would keep gigabytes between tensors."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+    ended = threading.Event()
+
+    def work() -> None:
+        while trim and not ended.wait(1):
+            trim(0)
+
+    threading.Thread(target=work, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 @contextmanager

@@ -29,7 +29,7 @@ _RATES = (1.5, 0.025)
 _WARM_UP_STEPS, _DECAY = 4, 1.6
 
 # How often a position is drawn, where a position of an answer that has no hazard counts 1.
-_USUAL = {Kind.TEXT: 1.0, Kind.QUOTED_MARK: 5.0, Kind.MADE_UP: 0.2}
+_USUAL = {Kind.SHORT_TASK: 4.0, Kind.QUOTED_MARK: 5.0, Kind.MADE_UP: 0.2}
 _FOR_HAZARD, _FOR_LEFT, _FOR_MADE_UP = 6.0, 16.0, 1.5
 _MOST_FOR_RARITY, _FOR_OPENING = 3.0, 2.0
 

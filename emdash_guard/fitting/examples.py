@@ -1,6 +1,6 @@
 """The positions that an adapter is trained on, each with the hazards of its next token.
 
-Most come from the model's own answers. Three more kinds are made here. Ordinary text and requests
+Most come from the model's own answers. More are made here. Ordinary text, short tasks and requests
 to quote a mark show the adapter what to leave alone. Made-up answers lead up to each listed phrase,
 since the model writes most phrases too seldom for its own answers to cover them.
 """
@@ -27,7 +27,7 @@ from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.measuring.transcripts import Transcript, pieces_of, request_for
 from emdash_guard.model import progress
 from emdash_guard.model.request import DEFAULT_SAMPLING
-from emdash_guard.records.prompts import Prompt
+from emdash_guard.records.prompts import Message, Prompt
 
 _ROWS, _LEAST_CHANCE, _LEAST_SHARE = 256, 0.002, 0.01
 _PASSAGE_TOKENS = 80
@@ -53,6 +53,7 @@ class Kind(IntEnum):
     TEXT = 3
     QUOTATION = 4
     QUOTED_MARK = 5
+    SHORT_TASK = 6
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,18 @@ class Examples:
         excerpts = [Excerpt(tokens, range(len(tokens) - 1)) for tokens in texts if len(tokens) > 1]
         for choices in self._store(self._layers.read(excerpts)):
             self._add([Kind.TEXT] * len(choices))
+
+    def add_tasks(self, generation: GenerationSettings, tasks: Sequence[Sequence[Message]]) -> None:
+        """Add conversations, each from its first answer on."""
+        excerpts = []
+        for *turns, last in tasks:
+            first = self._written(Prompt(messages=tuple(turns[:1])), last.content, generation)
+            whole = self._written(Prompt(messages=tuple(turns)), last.content, generation)
+            if first and whole:
+                start = min(first.positions[0], whole.positions[0])
+                excerpts.append(Excerpt(whole.tokens, range(start, len(whole.tokens) - 1)))
+        for choices in self._store(self._layers.read(excerpts)):
+            self._add([Kind.SHORT_TASK] * len(choices))
 
     def add_quotations(self, generation: GenerationSettings, count: int) -> None:
         """Add requests to quote or define marks, with answers that do so."""
@@ -253,23 +266,28 @@ class Examples:
     def _read_written(
         self, written: Sequence[tuple[str, str]], generation: GenerationSettings
     ) -> list[Steps]:
-        """Store each prompt's given answer, as if the model had written it with no reasoning."""
-        studied, excerpts, prompts = self._studied, [], []
-        for prompt, answer in written:
-            try:
-                sequence = studied.decoder.begin(
-                    request_for(studied, Prompt(prompt=prompt), generation)
-                )
-            except RequestError:  # It is too long for the model's context.
-                continue
-            before = [*sequence.known, *sequence.lead_in()]
-            after = studied.loaded.tokenizer.encode(answer, add_special_tokens=False)
-            tokens = [*before, *after][: studied.loaded.context]
-            if len(tokens) > len(before):
-                excerpts.append(Excerpt(tokens, range(len(before) - 1, len(tokens) - 1)))
-                prompts.append(prompt)
-        choices = self._store(self._layers.read(excerpts))
-        return list(map(self._steps, prompts, excerpts, choices))
+        """Store each prompt's given answer."""
+        made = (
+            (text, self._written(Prompt(prompt=text), said, generation)) for text, said in written
+        )
+        kept = [(prompt, excerpt) for prompt, excerpt in made if excerpt]
+        choices = self._store(self._layers.read([excerpt for _, excerpt in kept]))
+        return [self._steps(*pair, own) for pair, own in zip(kept, choices, strict=True)]
+
+    def _written(
+        self, prompt: Prompt, answer: str, generation: GenerationSettings
+    ) -> Excerpt | None:
+        """An answer as if the model had written it with no reasoning. None if it has no room."""
+        studied = self._studied
+        try:
+            sequence = studied.decoder.begin(request_for(studied, prompt, generation))
+        except RequestError:
+            return None
+        before = [*sequence.known, *sequence.lead_in()]
+        after = studied.loaded.tokenizer.encode(answer, add_special_tokens=False)
+        tokens = [*before, *after][: studied.loaded.context]
+        positions = range(len(before) - 1, len(tokens) - 1)
+        return Excerpt(tokens, positions) if positions else None
 
 
 @dataclass(frozen=True)

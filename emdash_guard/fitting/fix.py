@@ -20,6 +20,7 @@ from emdash_guard.harm.trial import Trial, TrialInputs
 from emdash_guard.measuring.corpus import (
     Splits,
     TextSample,
+    exchanges,
     fixing_splits,
     in_rounds,
     text_splits,
@@ -48,7 +49,7 @@ _ANSWERS = 180
 _LENGTHS = (0.5, 1.5, 0.125, 0.5, 0.125, 0.5, 0.5)
 """The training answers' lengths in turn, as multiples of `max_tokens`. Short ones vary more,
 and the shortest are a cheap way to see many openings."""
-_PASSAGES, _QUOTATIONS, _PHRASE_TOKENS = 48, 18, 2500
+_PASSAGES, _TASKS, _QUOTATIONS, _PHRASE_TOKENS = 48, 6, 18, 2500
 """How much of each is added with the answers of one round."""
 _HELD_OUT_PROMPTS = 96
 """With fewer, most habits are too rare for their fall to be shown."""
@@ -111,6 +112,7 @@ class AdapterFitter(Fitter):
         clock: Clock,
     ) -> None:
         self._studied, self._options, self._clock = studied, options, clock
+        self._tasks = iter(exchanges())
         self._passages = chain.from_iterable(in_rounds([*text.train, *text.validation], 1))
         self._prompts, self.target = [*prompts.train, *prompts.validation], options.target
         shape = studied.layout.shape
@@ -221,10 +223,11 @@ class AdapterFitter(Fitter):
 
     def _add_extras(self) -> None:
         """Add the other kinds of example, in proportion to the answers."""
-        announce("Reading ordinary text, quotations and listed phrases")
+        announce("Reading ordinary text, short tasks, quotations and listed phrases")
         share, self._extras_at = (self._asked - self._extras_at) / _ANSWERS, self._asked
         generation, examples = self._options.generation, self._examples
         examples.add_text(list(islice(self._passages, math.ceil(share * _PASSAGES))))
+        examples.add_tasks(generation, list(islice(self._tasks, math.ceil(share * _TASKS))))
         examples.add_quotations(generation, math.ceil(share * _QUOTATIONS))
         examples.add_phrases(generation, math.ceil(share * _PHRASE_TOKENS))
 

@@ -14,7 +14,7 @@ from emdash_guard import shipped
 from emdash_guard.config.yaml_file import load_yaml
 from emdash_guard.errors import InputError
 from emdash_guard.records.formats import RECORD_SUFFIXES, read_records
-from emdash_guard.records.prompts import Prompt, read_prompts
+from emdash_guard.records.prompts import Message, Prompt, read_prompts
 from emdash_guard.records.responses import read_responses
 
 FEWEST = 9
@@ -115,6 +115,18 @@ def _everyday_thirds() -> list[list[Prompt]]:
                 placed.append((at / len(texts), Prompt(prompt=text, category=kind["category"])))
         splits.append([prompt for _, prompt in sorted(placed, key=lambda pair: pair[0])])
     return splits
+
+
+def exchanges() -> list[list[Message]]:
+    """Conversations of short tasks with short answers. Each ends on an answer."""
+    return [
+        [
+            turn
+            for subject, answer in task["answers"].items()
+            for turn in (Message("user", task["ask"].format(subject)), Message("assistant", answer))
+        ]
+        for task in load_yaml(_SHIPPED / "exchanges.yaml").validate(list[dict[str, Any]])
+    ]
 
 
 def long_prompts() -> list[Prompt]:

@@ -99,8 +99,9 @@ def test_bold_is_penalised_where_it_opens_and_may_still_be_closed(learnt, answer
 
 
 def test_a_list_of_three_is_penalised_on_its_commas_and_not_on_its_items(learnt, answer, tokenizer):
-    triad, plain = answer("It is fast, cheap, and safe."), answer("Well, it is fast and safe.")
-    hazards = learnt("triad", [triad] * 4 + [plain] * 12)
+    triad, plain = answer("It is fast, cheap, and safe."), answer("It is fast, but it is safe.")
+    others = ["It is red, wet, and cold.", "We are tall, thin, and old."]
+    hazards = learnt("triad", [triad, *map(answer, others)] * 2 + [plain] * 12)
     assert {tokenizer.decode([token]) for token in hazards.cues} == {",", " and"}
     assert written(hazards, triad) == [(",", 0.6), (",", 0.6), (" and", 1.0), (" safe", None)]
     assert all(hazard < 0.3 for _, hazard in written(hazards, plain))

@@ -177,6 +177,17 @@ def test_several_markers_share_a_circuit_that_carries_their_definitions(habit_mo
 
 
 @dense_only
+def test_a_habit_that_is_out_of_reach_leaves_the_rest_and_points_to_fix(habit_model, tmp_path):
+    flags = ["--marker=emoji", "--marker=em_dash", "--dial=em_dash", "--size=2", "--samples=2"]
+    said = run("mine", *habit_model.options, *flags, "--budget=10%", "--out", tmp_path / "c.yaml")
+    before, after = held_out_dashes(load_circuit(tmp_path / "c.yaml"))
+    assert 0 < after < before
+    words = " ".join(said.stdout.split())
+    assert "rounds of sampling the model" in words
+    assert "emdash-guard fix --model" in words
+
+
+@dense_only
 def test_the_order_of_the_markers_changes_nothing_once_the_dial_is_named(habit_model, tmp_path):
     (tmp_path / "own.yaml").write_text("markers: {tree: {words: [oak]}}")
     common = [*habit_model.options, f"--markers={tmp_path / 'own.yaml'}", "--dial=em_dash"]

@@ -35,6 +35,20 @@ def save_mxfp4(folder):
     return folder
 
 
+def pack_experts(folder):
+    """Round a saved gpt-oss's experts to MXFP4, so that a trained model keeps its habits."""
+    tensors, levels = stored_tensors(folder), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        blocks = tensors.pop(name).transpose(1, 2).unflatten(2, (-1, 32))
+        powers = (blocks.abs().amax(-1) / levels[-1]).log2().ceil()
+        scaled = blocks / 2 ** powers[..., None]
+        codes = (scaled.abs()[..., None] - levels).abs().argmin(-1) + 8 * (scaled < 0)
+        tensors[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte().contiguous()
+        tensors[f"{name}_scales"] = (powers + 127).byte().contiguous()
+    save_file(tensors, folder / "model.safetensors")
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+
+
 def dequantised(folder):
     """The model that `save_mxfp4`'s files stand for."""
     stored, model = stored_tensors(folder), tiny_model("gpt_oss")
