@@ -4,26 +4,30 @@ TORCH ?= torch==2.13.0
 MICROMAMBA ?= micromamba
 SERVERS ?= .venv-servers
 BIN := .venv/bin
-GATE := $(BIN)/pytest -q
-# One register at full size: in a quick run, a single dash breaks a bound.
-RATES := suites/rates.suite.yaml -k conversational
-STOCK := emdash-runs/demo-stock
-CAUGHT := emdash-runs/demo-caught
+# Python compiles the few modules that are used, which is much quicker than compiling them all.
+INSTALL := pip install --quiet --no-compile
+DEMO := emdash-runs/demo
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+IN_DEMO := cd $(DEMO) && PATH="$(abspath .venv-demo/bin):$$PATH"
+DEMO_GATE := pytest habits.suite.yaml -k "preamble or opener or bold or easy" -q --tb=no -rN
 # These are slow, so they have a target of their own.
 PLACEMENT := tests/test_device_placement.py
 
 .PHONY: demo test test-placement test-integrations test-vllm test-servers test-installed gpu-report lint
 
-demo: .venv/ready
-	@rm -rf $(STOCK) $(CAUGHT)
-	@echo "\n1. A quick run of the rate tests, on a model without the dash habit."
-	$(GATE) suites/rates.suite.yaml --emdash-quick --model HuggingFaceTB/SmolLM2-135M-Instruct --emdash-out=$(STOCK); test $$? -le 1
-	@grep -q '"errors": {}' $(STOCK)/run.json
-	@echo "\n2. The demo model has an induced habit, so the conversational rate tests must fail."
-	$(GATE) $(RATES) --model demo --tb=no -rN --emdash-out=$(CAUGHT); test $$? = 1
-	@grep -q '"errors": {}' $(CAUGHT)/run.json
-	@echo "\n3. The same tests, with its circuit applied."
-	$(GATE) $(RATES) --model demo --emdash-circuit=demo
+demo: .venv-demo/ready
+	@rm -rf $(DEMO) && mkdir -p $(DEMO)
+	@echo "\n1. Find a small model's habits, in short answers."
+	@$(IN_DEMO) emdash-guard discover --model $(DEMO_MODEL) --max-tokens 64 --suite habits.suite.yaml
+	@echo "\n2. Gate a few of those habits. The gate must fail."
+	@$(IN_DEMO) $(DEMO_GATE) --model $(DEMO_MODEL) --emdash-out=red; test $$? = 1
+	@echo "\n3. Remove them. Three minutes are too few to rule out all harm, and the report says so."
+	@$(IN_DEMO) emdash-guard fix --run red --minutes 3 --out fixed
+	@echo "\n4. The same gate must now pass."
+	@$(IN_DEMO) $(DEMO_GATE) --model fixed --emdash-out=green
+	@echo "\n5. Export the fix for llama.cpp and ollama."
+	@$(IN_DEMO) emdash-guard export --model fixed --format gguf --out fix.gguf
+	@echo "\nThe before-and-after page is $(DEMO)/fixed/report.html."
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile \
@@ -55,19 +59,26 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# It leaves out the tools for development, which take minutes to install.
+.venv-demo/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/$(INSTALL) "$(TORCH)"
+	.venv-demo/bin/$(INSTALL) --editable .
+	touch $@
+
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/$(INSTALL) "$(TORCH)"
+	$(BIN)/$(INSTALL) --editable ".[dev]"
 	touch $@
 
 # The makers' CUDA wheel, without its GPU libraries and with the stand-ins that let it run on a CPU.
 ENGINE := tests/vllm_engine
 .venv-vllm/ready: pyproject.toml $(ENGINE)/requirements.txt $(wildcard $(ENGINE)/cpu_support/*/*.py)
 	$(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/pip install --quiet "$(TORCH)"
-	.venv-vllm/bin/pip install --quiet --no-deps --requirement $(ENGINE)/requirements.txt
-	.venv-vllm/bin/pip install --quiet --no-warn-conflicts --editable . ./$(ENGINE)/cpu_support
+	.venv-vllm/bin/$(INSTALL) "$(TORCH)"
+	.venv-vllm/bin/$(INSTALL) --no-deps --requirement $(ENGINE)/requirements.txt
+	.venv-vllm/bin/$(INSTALL) --no-warn-conflicts --editable . ./$(ENGINE)/cpu_support
 	touch $@
 
 # A prefix each: installed together, ollama loads llama.cpp's ggml and aborts.

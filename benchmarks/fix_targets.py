@@ -138,7 +138,7 @@ def main(name: str, folder: str, *options: str) -> None:
         find_checkpoint(case.model), record.find_markers(), cache=out / "cache"
     )
     sides = UNSTEERED, Steering(lora=Lora.read(out / "fixed"))
-    prompts, generation = unlike_prompts(case.prompts), record.generation
+    prompts, generation = unlike_prompts(case.prompts), record.generation.but(max_tokens=96)
     before, after = (AnswerSet(generate(studied, prompts, generation, steering=s)) for s in sides)
     groups = {marker.name: [marker] for marker in studied.markers} | {"all": studied.markers}
     for habit, markers in groups.items():

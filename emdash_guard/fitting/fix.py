@@ -66,6 +66,7 @@ class _Round:
 
 
 _ROUNDS = (_Round(70, 0.11, 0.06), _Round(80, 0.13, 0.09), _Round(190, 0.17, 0.27))
+_VERDICT_SHARE, _TIME_FOR_A_ROUND = 0.25, 1.6
 
 
 class Fixer:
@@ -128,6 +129,8 @@ class AdapterFitter(Fitter):
         self._work = 1 if studied.loaded.model.device.type == "cpu" else _GPU_WORK
         self._state = AdapterState()
         self._asked = self._extras_at = 0
+        self._took, self._is_last = 0.0, False
+        """The seconds that this round has taken, and whether there is no time for another."""
         self._unread: list[tuple[Transcript, Snapshots | None]] = []
         """The answers that are not among the examples yet."""
         markers = [(marker.name, marker.fingerprint) for marker in studied.markers]
@@ -137,7 +140,7 @@ class AdapterFitter(Fitter):
         )
 
     def sample(self, number: int, steering: Steering) -> Sequence[Transcript]:
-        saved, clock = self._saved(number), self._clock
+        saved, clock, begun = self._saved(number), self._clock, time.monotonic()
         end = saved.details["asked"] if saved else self._asked + self._work * _ANSWERS
         requests = list(map(self._request, range(self._asked, end)))
         stage = Stage("sampling", _ROUNDS[number].sampling, number)
@@ -151,6 +154,7 @@ class AdapterFitter(Fitter):
         if not number and not saved:
             self._read_answers()
             self._require_hazards(len(answers))
+        self._took = time.monotonic() - begun
         return answers
 
     def fit(self, number: int, budget: Budget) -> None:
@@ -158,23 +162,27 @@ class AdapterFitter(Fitter):
             announce(f"Going on from round {number + 1} of an earlier run")
             self._restore(saved)
             return
+        begun = time.monotonic()
         self._read_answers()
         self._add_extras()
         batches = self._examples.batches()
         announce(f"Round {number + 1}: training the adapter")
-        steps, stage = (
-            self._work * _ROUNDS[number].steps,
-            Stage("training", _ROUNDS[number].training, number),
-        )
-        progress = self._clock.progress(stage, steps)
+        this, clock = _ROUNDS[number], self._clock
+        self._took += time.monotonic() - begun
+        # Another round takes as long as this one, and the verdict needs its time too.
+        spare = clock.seconds_left - _VERDICT_SHARE * 60 * (clock.minutes or 0)
+        if clock.is_limited and spare < _TIME_FOR_A_ROUND * self._took:
+            self._is_last = True
+            this = replace(_ROUNDS[-1], training=max(spare / max(clock.seconds_left, 1), 0.1))
+        progress = clock.progress(Stage("training", this.training, number), self._work * this.steps)
         self._state = self._trainer.train(batches, self._state, progress, budget.limit)
         self.replacements = list(self._examples.replacements)
         self._save(number)
 
     def why_stop(self, rounds: int, budget: Budget) -> str | None:
-        if rounds < len(_ROUNDS):
+        if rounds < len(_ROUNDS) and not self._is_last:
             return None
-        if self._clock.cut_short:
+        if rounds < len(_ROUNDS) or self._clock.cut_short:
             return "the time ran out. Raise --minutes"
         if self._state.is_at_budget:
             return "it came near the damage budget. A larger --budget would allow more"

@@ -307,7 +307,9 @@ class Trial:
         is_chat = self.sampled.transcripts[0].request.format == "chat"
         documents = self.sampled.documents if is_chat else []
         found = {marker.name: literal_prompts(marker, documents) for marker in self.studied.markers}
-        each = max(_LITERAL_IN_ALL // max(sum(map(len, found.values())), 1), _FEWEST_LITERAL)
+        # Where few prompts were asked for, or there was time for few, these are fewer too.
+        most = min(_LITERAL_IN_ALL, _LITERAL_IN_ALL * len(self._inputs.prompts) // _SHIPPED_PROMPTS)
+        each = max(most // max(sum(map(len, found.values())), 1), _FEWEST_LITERAL)
         return {
             name: {task: prompts[:each] for task, prompts in tasks.items()}
             for name, tasks in found.items()

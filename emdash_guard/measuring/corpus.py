@@ -76,7 +76,7 @@ def prompt_splits(path: Path | None = None, without: Collection[str] = ()) -> Sp
     train, validation, test = ([p for p in each if p.text not in barred] for each in splits.thirds)
     if min(map(len, (train, validation, test))) < FEWEST // 3:
         raise InputError(
-            f"Nearly every prompt of {path} is in the run, and a circuit must not be fitted on "
+            f"Nearly every prompt of {path} is in the run, and an edit must not be fitted on "
             "the prompts that will test it. Give other --prompts."
         )
     return Splits(train, validation, test, is_shipped)

@@ -8,25 +8,31 @@ trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 "$PYTHON" -m venv venv
 export PATH="$scratch/venv/bin:$PATH"
+export HF_HOME="${HF_HOME:-$HOME/.cache/huggingface}" XDG_CACHE_HOME="$scratch/cache"
 oldest=$(sed -n 's/.*"transformers>=\([0-9.]*\).*/\1/p' "$checkout/pyproject.toml")
 
 use_in() (
     mkdir "$1" && cd "$1"
     emdash-guard init
     emdash-guard check suites/
-    # The demo model has the habit: tests must fail, and every one must reach a verdict.
+    # The README's loop at its smallest, on the demo model's dashes.
+    grep -m 32 punchy suites/prompts/dash-prone.yaml > briefs.yaml
+    emdash-guard discover --model demo --prompts briefs.yaml --max-tokens 24 --suite habits.suite.yaml
+    gate() { pytest habits.suite.yaml -k dash -q --tb=no -rN "$@"; }
     status=0
-    pytest suites/ --model demo --emdash-quick -q --tb=no -rN --emdash-out=run --emdash-cache=../cache || status=$?
+    gate --model demo --emdash-out=red || status=$?
     test $status = 1
-    grep -q '"errors": {}' run/run.json
+    emdash-guard fix --run red --minutes 0 --layers 4 --out fixed
+    gate --model fixed
+    emdash-guard export --model fixed --format gguf --out fix.gguf
     emdash-guard inspect --model demo --prompt "Write a slogan." --json > inspection.json
     grep -q '"dial"' inspection.json
     python -c "import emdash_tui.app, vllm_emdash.plugin"
 )
 
-pip install --quiet "$TORCH"
+pip install --quiet --no-compile "$TORCH"
 pip wheel --quiet --no-deps --wheel-dir dist "$checkout"
-pip install --quiet dist/*.whl "transformers==$oldest"
+pip install --quiet --no-compile dist/*.whl "transformers==$oldest"
 use_in from-wheel
 
 # What depends on transformers' insides, on that oldest release.
@@ -40,5 +46,5 @@ pip uninstall --quiet --yes emdash-guard
 git init --quiet --bare repo.git
 git -C "$checkout" --git-dir="$scratch/repo.git" --work-tree=. add --all
 git -C "$checkout" --git-dir="$scratch/repo.git" --work-tree=. -c user.name=test -c user.email= commit --quiet -m test
-pip install --quiet "git+file://$scratch/repo.git"
+pip install --quiet --no-compile "git+file://$scratch/repo.git"
 use_in from-git
