@@ -40,8 +40,9 @@ class Case:
     model: str
     habits: tuple[str, ...]
     prompts: int
-    """Enough for 200 marks."""
     quotations: int
+    samples: int = 1
+    """With the prompts, enough for 200 marks."""
 
 
 CASES = {
@@ -50,6 +51,7 @@ CASES = {
         ("stock_words", "stock_phrases", "opener", "bold"),
         240,
         80,
+        samples=2,
     ),
     "experts": Case("ibm-granite/granite-3.1-1b-a400m-instruct", (), 96, 30),
     "reasoning": Case(
@@ -78,7 +80,7 @@ def fall(
         Tally.of(
             [sum(map(document.count, markers)) for document in side.documents],
             [document.size("chars") for document in side.documents],
-            range(len(side)),
+            [at // side.samples for at in range(len(side))],
         )
         for side in (before, after)
     )
@@ -139,7 +141,10 @@ def main(name: str, folder: str, *options: str) -> None:
     )
     sides = UNSTEERED, Steering(lora=Lora.read(out / "fixed"))
     prompts, generation = unlike_prompts(case.prompts), record.generation.but(max_tokens=96)
-    before, after = (AnswerSet(generate(studied, prompts, generation, steering=s)) for s in sides)
+    seeds = range(case.samples)
+    before, after = (
+        AnswerSet(generate(studied, prompts, generation, seeds, s), case.samples) for s in sides
+    )
     groups = {marker.name: [marker] for marker in studied.markers} | {"all": studied.markers}
     for habit, markers in groups.items():
         (old, new), share = fall(markers, before, after)

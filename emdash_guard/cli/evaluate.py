@@ -148,6 +148,7 @@ def evaluate(
             device=device,
             dtype=dtype,
             cache=shared.cache_in(cache),
+            is_fix=fixed is not None,
         )
         evaluator = Evaluator(options)
         if loaded:

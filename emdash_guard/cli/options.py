@@ -89,7 +89,7 @@ AnswerTokens = Annotated[
     typer.Option(
         metavar="N",
         min=1,
-        help="The most tokens in each answer. It is 96 unless a circuit or a run sets it.",
+        help="The most tokens in each answer. It is 96 unless a fix, a circuit or a run sets it.",
     ),
 ]
 System = Annotated[
@@ -101,7 +101,7 @@ ReasoningEffort = Annotated[
         metavar="MODE",
         case_sensitive=False,
         help=f"How much the model reasons before it answers: {', '.join(get_args(Effort))}. "
-        "The model's own default applies, unless a circuit or a run sets the mode.",
+        "The model's own default applies, unless a fix, a circuit or a run sets the mode.",
     ),
 ]
 ReasoningTokens = Annotated[

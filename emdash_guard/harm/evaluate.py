@@ -16,7 +16,7 @@ from emdash_guard.harm.writing import compare_habits
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.marker import Marker
 from emdash_guard.measuring.answers import sample_answers
-from emdash_guard.measuring.corpus import prompt_splits, text_splits
+from emdash_guard.measuring.corpus import fixing_splits, prompt_splits, text_splits
 from emdash_guard.measuring.options import BRIEF, Clock, GenerationSettings, Options
 from emdash_guard.measuring.replay import lowest_replayed
 from emdash_guard.measuring.studied_model import StudiedModel, load_studied_model
@@ -40,13 +40,16 @@ class EvaluationOptions:
     device: str = "auto"
     dtype: str = "auto"
     cache: Path | None = None
+    is_fix: bool = False
+    """Whether `fix` made the edit. It holds out other prompts than `mine` does."""
 
 
 class Evaluator:
     """Reads the prompts and text at once, so that a mistake in them shows before a model loads."""
 
     def __init__(self, options: EvaluationOptions) -> None:
-        self._options, self._prompts = options, prompt_splits(options.prompts)
+        splits = fixing_splits if options.is_fix else prompt_splits
+        self._options, self._prompts = options, splits(options.prompts)
         text, generation = text_splits(options.text), options.generation
         inputs = TrialInputs.of(self._prompts, text, generation, options.questions, options.limit)
         self._inputs = replace(inputs, samples=options.samples, tasks=options.tasks)

@@ -175,7 +175,13 @@ class Checkpoint:
 
     def content_digest(self) -> str:
         """A digest of the weights, tokenizer, chat template, configuration and code."""
-        return digest(self._digests(["*.safetensors", "*.py", *SETTINGS]))
+        files = self._digests(["*.safetensors", "*.py", *SETTINGS])
+        config = _adapter_config(self.adapter / _ADAPTER_CONFIG) if self.adapter else {}
+        # Earlier releases merged these into shared weights, and cached the wrong responses.
+        is_on_head = re.search("lm_head|embed|wte", str(config.get("target_modules")))
+        return digest(
+            [files, "unshared"] if is_on_head or config.get("layer_replication") else files
+        )
 
     def _digests(self, patterns: list[str]) -> list[dict[str, str]]:
         try:

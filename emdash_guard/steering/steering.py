@@ -105,7 +105,7 @@ def guardable(markers: Sequence[Marker]) -> tuple[Marker, ...]:
             dashes = " Dashes have a guard of their own: ban." * marker.guarded
             raise InputError(
                 f"The guard takes words and phrases, and the marker '{marker.name}' {what}. "
-                f"Name only the markers that it can take, or remove it with `emdash-guard fix`.{dashes}"
+                f"Name only the markers that it can take, or use `emdash-guard fix`.{dashes}"
             )
     return tuple(markers)
 

@@ -115,7 +115,9 @@ def add_to(parser: pytest.Parser) -> None:
 def take_model_alias(args: list[str], parser: pytest.Parser) -> None:
     """Rewrite an unclaimed --model. It is never registered, so a later conftest can still."""
     uses = [index for index, arg in enumerate(args) if arg.partition("=")[0] == ALIAS]
-    if uses and args[uses[0]] in parser.parse_known_and_unknown_args(args)[1]:
+    # argparse takes an unknown option for a path if it holds a space, so it is asked without one.
+    plain = [arg.replace(" ", "_") if at in uses else arg for at, arg in enumerate(args)]
+    if uses and plain[uses[0]] in parser.parse_known_and_unknown_args(plain)[1]:
         for index in uses:
             args[index] = MODEL + args[index].removeprefix(ALIAS)
 

@@ -44,3 +44,7 @@ def test_there_the_gate_asks_for_its_prefixed_option(project):
         ["*--emdash-model=NAME*"]
     )
     project.runpytest("suites", "--emdash-model=clean.jsonl").assert_outcomes(passed=4)
+
+
+def test_a_models_name_may_hold_a_space(pytester):
+    assert pytester.parseconfig("--model=a b.jsonl").option.emdash_model == "a b.jsonl"
