@@ -165,18 +165,19 @@ class Examples:
 
     def add_phrases(self, generation: GenerationSettings, tokens: int) -> None:
         """Add about this many tokens of made-up answers, for the likeliest listed phrases."""
-        phrases = [each for hazards in self._hazards for each in hazards.lead_ups()]
+        phrases = [
+            each for hazards in self._hazards for each in hazards.lead_ups() if each.expected
+        ]
         weights = [math.sqrt(each.expected) for each in phrases]
         count = min(tokens // (_LEAD_IN_TOKENS + 4), len(phrases))
+        chosen = self._random.choices(phrases, weights, k=count) if count else []
         written, text = [], ""
-        for left, phrase in enumerate(
-            self._random.choices(phrases, weights, k=count) if count else (), 1 - count
-        ):
+        for number, phrase in enumerate(chosen, 1):
             chances = [place.chance for place in phrase.places]
             [(answer, step, _)] = self._random.choices(phrase.places, chances)
             lead_in = answer.text(range(max(step - _LEAD_IN_TOKENS, 0), step))
             text += re.sub(r"^\S+", "", lead_in) + phrase.rest + "."
-            if len(text) > 4 * _MADE_UP_TOKENS or not left:
+            if len(text) > 4 * _MADE_UP_TOKENS or number == count:
                 written.append((answer.prompt, text.lstrip()))
                 text = ""
         read = self._read_written(written, generation)
