@@ -69,7 +69,8 @@ def test_commands_parse(words):
 @pytest.mark.parametrize("words", command_lines("pytest"), ids=" ".join)
 def test_pytest_commands_parse(words, pytester):
     for path in pytester.parseconfig(*words).option.file_or_dir:
-        assert (ROOT / path).exists() or f"```yaml\n# {path}\n" in MANUAL
+        is_made = f"```yaml\n# {path}\n" in MANUAL or f"--suite {path}\n" in MANUAL
+        assert (ROOT / path).exists() or is_made
 
 
 def test_scripts_and_make_targets_exist():

@@ -185,7 +185,10 @@ class AdapterFitter(Fitter):
         if rounds < len(_ROUNDS) or self._clock.cut_short:
             return "the time ran out. Raise --minutes"
         if self._state.is_at_budget:
-            return "it came near the damage budget. A larger --budget would allow more"
+            return (
+                "it came near the damage budget on the training answers. A larger --budget would "
+                "allow more"
+            )
         return f"its {rounds} rounds were done. More --layers or --prompts may remove more"
 
     def steering(self, strength: float = 1.0) -> Steering:
