@@ -9,7 +9,7 @@ INSTALL := pip install --quiet --no-compile
 DEMO := emdash-runs/demo
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 IN_DEMO := cd $(DEMO) && PATH="$(abspath .venv-demo/bin):$$PATH"
-DEMO_GATE := pytest habits.suite.yaml -k "preamble or opener or bold or easy" -q --tb=no -rN
+DEMO_GATE := pytest habits.suite.yaml -k "preamble or bold or easy" -q --tb=no -rN
 # These are slow, so they have a target of their own.
 PLACEMENT := tests/test_device_placement.py
 

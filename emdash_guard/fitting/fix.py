@@ -269,7 +269,7 @@ class AdapterFitter(Fitter):
         self.replacements = details["replacements"]
 
 
-# The plan. The constants were fitted to the runs in docs/results.md, none of which had a GPU.
+# The plan. Its constants come from runs on a CPU, and those for a GPU are guesses.
 
 TOKENS_IN_A_FIT = 110_000
 """About how many tokens a model could write in the time that `fix` takes."""
