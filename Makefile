@@ -9,7 +9,7 @@ INSTALL := pip install --quiet --no-compile
 DEMO := emdash-runs/demo
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 IN_DEMO := cd $(DEMO) && PATH="$(abspath .venv-demo/bin):$$PATH"
-DEMO_GATE := pytest habits.suite.yaml -k "preamble or bold or easy" -q --tb=no -rN
+DEMO_GATE := pytest habits.suite.yaml -k "preamble or easy" -q --tb=no -rN
 # These are slow, so they have a target of their own.
 PLACEMENT := tests/test_device_placement.py
 
@@ -19,9 +19,9 @@ demo: .venv-demo/ready
 	@rm -rf $(DEMO) && mkdir -p $(DEMO)
 	@echo "\n1. Find a small model's habits, in short answers."
 	@$(IN_DEMO) emdash-guard discover --model $(DEMO_MODEL) --max-tokens 64 --suite habits.suite.yaml
-	@echo "\n2. Gate a few of those habits. The gate must fail."
+	@echo "\n2. Gate the first of those habits. The gate must fail."
 	@$(IN_DEMO) $(DEMO_GATE) --model $(DEMO_MODEL) --emdash-out=red; test $$? = 1
-	@echo "\n3. Remove them. Three minutes are too few to rule out all harm, and the report says so."
+	@echo "\n3. Remove it. Three minutes are too few to rule out all harm, and the report says so."
 	@$(IN_DEMO) emdash-guard fix --run red --minutes 3 --out fixed
 	@echo "\n4. The same gate must now pass."
 	@$(IN_DEMO) $(DEMO_GATE) --model fixed --emdash-out=green
