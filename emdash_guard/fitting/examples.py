@@ -110,8 +110,7 @@ class Examples:
         for answer, own in zip(answers, self._store(snapshots), strict=True):
             rows = [at + 1 - answer.prompt_tokens for at in answer.answer_positions]
             steps = self._steps(answer.prompt, answer.whole_answer(), [own[row] for row in rows])
-            marks = (mark for marker in self._studied.markers for mark in steps.marks(marker))
-            marked = {rows[step] for mark in marks for step in mark}
+            marked = {rows[step] for step in steps.marked(self._studied.markers)}
             kinds = [Kind.MARK if row in marked else Kind.ANSWER for row in range(len(own))]
             self._add(kinds, steps, rows)
             self._answers.append(steps)
@@ -159,7 +158,7 @@ class Examples:
                 text = choose(_DEFINITIONS).format(cased, document.text)
             written.append((asked, text))
         for steps in self._read_written(written, generation):
-            marked = {step for marker in markers for mark in steps.marks(marker) for step in mark}
+            marked = steps.marked(markers)
             rows = range(len(steps.tokens))
             self._add([Kind.QUOTED_MARK if row in marked else Kind.QUOTATION for row in rows])
 
@@ -211,10 +210,11 @@ class Examples:
         if not snapshots:
             return []
         whole, choices = Snapshots.joined(snapshots), list[dict[int, float]]()
+        first = self._first
         for start in range(0, len(whole), _ROWS):
             progress.update(f"Replaying the top layers: {start:,} of {len(whole):,} tokens done")
             part = whole[start : start + _ROWS]
-            columns = torch.cat([part.likeliest.flatten(), part.written, self._first]).unique()
+            columns = torch.cat([part.likeliest.flatten(), part.written, first]).unique()
             logits, hidden = self._layers.forward(part, columns)
             best = (logits / DEFAULT_SAMPLING.temperature).softmax(-1).cpu()
             chances, places = best.topk(part.likeliest.shape[1])

@@ -69,6 +69,10 @@ class Steps:
             for start, end in self.document.spans(marker)
         ]
 
+    def marked(self, markers: Iterable[Marker]) -> set[int]:
+        """The steps that wrote any part of any of these markers' marks."""
+        return {step for marker in markers for mark in self.marks(marker) for step in mark}
+
     def text(self, steps: range) -> str:
         return self.document.text[self.starts[steps.start] : self.starts[steps.stop]]
 
@@ -410,7 +414,7 @@ def replacements_in(
     gains: dict[tuple[str, int], dict[int, float]] = defaultdict(dict)
     for number, (answer, totals) in enumerate(answers):
         text = answer.document.text
-        marked = {step for marker in markers for mark in answer.marks(marker) for step in mark}
+        marked = answer.marked(markers)
         for step, total in enumerate(totals):
             start = answer.starts[step]
             is_word_start = not step or text[start : start + 1].isspace()

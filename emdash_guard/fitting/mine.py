@@ -169,11 +169,8 @@ class CircuitFitter(Fitter):
         is_last = bool(self._inputs.pairs) or rounds == _MOST_ROUNDS
         is_late = clock.seconds_left < _TIME_FOR_A_ROUND * (time.monotonic() - self._round_begun)
         if chosen.removed >= options.target:
-            is_done = is_exact or is_last or is_late
-            return (
-                "it reached its target on the answers that it uses to compare circuits" * is_done
-                or None
-            )
+            reached = "it reached its target on the answers that it uses to compare circuits"
+            return reached if is_exact or is_last or is_late else None
         if FITTING.name in clock.cut_short or is_late:
             return "the time ran out. Raise --minutes"
         if not is_last and (rounds == 1 or chosen.removed - steps[0].removed >= _LEAST_GAIN):
