@@ -25,21 +25,22 @@ def habit_circuit(habit_model):
     from typer.testing import CliRunner
 
     from emdash_guard.cli.app import app
-    from tests.support.habit_models import toy_verdict
+    from tests.support.habit_models import use_toy_verdict
 
     out = habit_model.folder.parent / "circuit.yaml"
     arguments = ["mine", *habit_model.options, f"--out={out}", "--budget=10%"]
     if "gpt_oss" in str(habit_model.folder):
         # So small a model's turns are fragile, and a fitted circuit can be refused for that.
         arguments += ["--ranking=push", "--size=10"]
-    with toy_verdict():
+    with pytest.MonkeyPatch.context() as patch:
+        use_toy_verdict(patch)
         CliRunner().invoke(app, arguments, catch_exceptions=False)
     return out
 
 
 @pytest.fixture
-def toy_checks():
-    from tests.support.habit_models import toy_verdict
+def toy_checks(monkeypatch):
+    """It shares the test's `monkeypatch`, so that patches of the same name are undone in order."""
+    from tests.support.habit_models import use_toy_verdict
 
-    with toy_verdict():
-        yield
+    use_toy_verdict(monkeypatch)

@@ -2,11 +2,9 @@
 
 import json
 import random
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
 import torch
 
 from emdash_guard.harm import ability, writing
@@ -34,8 +32,7 @@ class HabitModel:
         return [*files, "--max-tokens=24", f"--cache={self.folder.parent}"]
 
 
-@contextmanager
-def toy_verdict():
+def use_toy_verdict(patch):
     """The harm verdict as it suits these models, which know eight words and can answer no question.
 
     They have nothing to write in a dash's place but stray letters, so a circuit that removes their
@@ -43,10 +40,8 @@ def toy_verdict():
     """
     few = ability.quick_set(5)
     checks = [check for check in writing._CHECKS if check.name != "broken words"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ability, "quick_set", lambda limit: few)
-        patch.setattr(writing, "_CHECKS", checks)
-        yield
+    patch.setattr(ability, "quick_set", lambda limit: few)
+    patch.setattr(writing, "_CHECKS", checks)
 
 
 def _sentence(rng, mood):
