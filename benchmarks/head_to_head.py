@@ -32,7 +32,7 @@ from emdash_guard.measuring.contrast import MarkChoice
 from emdash_guard.measuring.corpus import fixing_splits, text_splits
 from emdash_guard.measuring.options import BRIEF, Clock, GenerationSettings, Options
 from emdash_guard.measuring.studied_model import StudiedModel, load_studied_model
-from emdash_guard.measuring.transcripts import Transcript, generate
+from emdash_guard.measuring.transcripts import Transcript, generate, meant_to_fall
 from emdash_guard.model.checkpoint import find_checkpoint
 from emdash_guard.steering.lora import Lora
 from emdash_guard.steering.steering import UNSTEERED, Steering
@@ -119,13 +119,10 @@ class Comparison:
 
     def ban(self) -> Iterator[Entry]:
         """Every listed word that is one token, and every token that began a mark in training."""
-        began = {
-            t.tokens[at + 1] for t in self._training for m in t.marks.values() for at in m.written
-        }
         model = self._merged(Lora({}))
         head = model.loaded.model.lm_head
         head.bias = torch.nn.Parameter(torch.zeros(len(head.weight)), requires_grad=False)
-        head.bias[sorted({*began, *self._base.all_mark_tokens})] = -100
+        head.bias[meant_to_fall(self._base, self._training)] = -100
         yield Entry("a token ban", model=model)
 
     def prompt(self) -> Iterator[Entry]:

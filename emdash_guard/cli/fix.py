@@ -18,6 +18,7 @@ from emdash_guard.errors import EmdashError, InputError
 from emdash_guard.measuring.options import BRIEF, Clock, GenerationSettings
 from emdash_guard.model.progress import announce
 from emdash_guard.report.blocks import Block, Command, Page, Section, Text
+from emdash_guard.steering.lora import USUAL_RANK
 
 if TYPE_CHECKING:
     from emdash_guard.analysis.discover.sampling import LiveModel, Questions
@@ -30,8 +31,6 @@ if TYPE_CHECKING:
 
 _SERVER_TOKENS = 256
 _DIAGNOSIS_SHARE, _MOST_DIAGNOSED = 0.2, 120
-_USUAL_RANK = 16
-"""The highest that vLLM serves by default."""
 _SPARE_REQUESTS = 0.1
 """The share of --max-requests that is kept for retries, and for finding out how a server works."""
 
@@ -430,7 +429,7 @@ def _adapter_notes(job: _Job, rank: int, *, is_sum: bool) -> list[Text]:
     notes = []
     if is_sum:
         notes.append(Text(f"The new adapter includes {job.model}, so use it in place of that one."))
-    if rank > _USUAL_RANK:
+    if rank > USUAL_RANK:
         flag = f"--max-lora-rank {rank}"
         notes.append(Text(f"Its rank is {rank}, so `vllm serve` needs {flag}.", "unsure"))
     return notes

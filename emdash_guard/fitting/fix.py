@@ -3,9 +3,10 @@
 import base64
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
+from typing import Any
 
 import torch
 from safetensors.torch import load, save
@@ -13,7 +14,7 @@ from safetensors.torch import load, save
 from emdash_guard.errors import InputError
 from emdash_guard.fitting.adapter import AdapterState, Trainer, adapted_layers
 from emdash_guard.fitting.examples import Examples
-from emdash_guard.fitting.loop import Fitter, fit_in_rounds
+from emdash_guard.fitting.loop import Fitter, SavedRounds, fit_in_rounds
 from emdash_guard.harm.divergence import Budget
 from emdash_guard.harm.outcome import Fitted
 from emdash_guard.harm.trial import Trial, TrialInputs
@@ -31,19 +32,18 @@ from emdash_guard.measuring.snapshots import Snapshots, TopLayers
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.measuring.transcripts import Transcript, in_batches, request_for, respond
 from emdash_guard.model.checkpoint import Checkpoint
-from emdash_guard.model.digests import digest
 from emdash_guard.model.layout import empty_model
 from emdash_guard.model.loading import read_config
 from emdash_guard.model.onednn import use_onednn
 from emdash_guard.model.placement import place
 from emdash_guard.model.progress import announce
-from emdash_guard.model.request import Request, Response
+from emdash_guard.model.request import Request
 from emdash_guard.records.prompts import Prompt
-from emdash_guard.steering.lora import Lora
+from emdash_guard.steering.lora import USUAL_RANK, Lora
 from emdash_guard.steering.steering import Steering
 
-_RANK, _LEAST_RANK = 16, 8
-"""vLLM serves ranks up to 16 by default, so a fix leaves room for a small adapter under it."""
+_LEAST_RANK = 8
+"""A fix leaves room for a small adapter under it, so long as it keeps this rank itself."""
 _FEWEST_LAYERS = 4
 _ANSWERS = 180
 _LENGTHS = (0.5, 1.5, 0.125, 0.5, 0.125, 0.5, 0.5)
@@ -88,19 +88,17 @@ class Fixer:
 
     def fix(self, studied: StudiedModel, model_name: str, beside: int = 0) -> tuple[Lora, Fitted]:
         """One adapter for all of the markers. `beside` is the rank of one that it is added to."""
-        rank = _RANK - beside if _RANK - beside >= _LEAST_RANK else _RANK
+        rank = USUAL_RANK - beside if USUAL_RANK - beside >= _LEAST_RANK else USUAL_RANK
         fitter = AdapterFitter(studied, self._options, self._prompts, self._text, rank, self._clock)
         top = lowest_replayed(studied, fitter.top)
         trial = Trial(studied, self._held_out, self._options.budget, top)
         steering, fitted = fit_in_rounds(fitter, trial, model_name, self._clock)
-        fitter.forget_progress()
+        fitter.saved.forget()
         assert steering.lora
         return steering.lora, fitted
 
 
 class AdapterFitter(Fitter):
-    """Each round's adapter is kept in the cache, so a run that was killed goes on from there."""
-
     noun = "adapter"
 
     def __init__(
@@ -133,15 +131,11 @@ class AdapterFitter(Fitter):
         """The seconds that this round has taken, and whether there is no time for another."""
         self._unread: list[tuple[Transcript, Snapshots | None]] = []
         """The answers that are not among the examples yet."""
-        markers = [(marker.name, marker.fingerprint) for marker in studied.markers]
-        settings = replace(options, gate_prompts=frozenset()), rank, clock.minutes
-        self._key = digest(
-            ["fixing", studied.cache and studied.cache[1], settings, markers, prompts, text]
-        )
+        self.saved = SavedRounds(studied, options, rank, clock.minutes, prompts, text)
 
     def sample(self, number: int, steering: Steering) -> Sequence[Transcript]:
-        saved, clock, begun = self._saved(number), self._clock, time.monotonic()
-        end = saved.details["asked"] if saved else self._asked + self._work * _ANSWERS
+        saved, clock, begun = self.saved.get(number), self._clock, time.monotonic()
+        end = saved["asked"] if saved else self._asked + self._work * _ANSWERS
         requests = list(map(self._request, range(self._asked, end)))
         stage = Stage("sampling", _ROUNDS[number].sampling, number)
         answers: list[Transcript] = []
@@ -158,7 +152,7 @@ class AdapterFitter(Fitter):
         return answers
 
     def fit(self, number: int, budget: Budget) -> None:
-        if saved := self._saved(number):
+        if saved := self.saved.get(number):
             announce(f"Going on from round {number + 1} of an earlier run")
             self._restore(saved)
             return
@@ -201,10 +195,6 @@ class AdapterFitter(Fitter):
         vars(self).pop("_examples", None)  # The verdict needs their memory.
         return steering
 
-    def forget_progress(self) -> None:
-        if self._studied.cache:
-            self._studied.cache[0].discard(self._key, time.time())
-
     @property
     def _least(self) -> int:
         return len(next(in_batches(self._studied, range(self._work * _ANSWERS))))
@@ -242,31 +232,25 @@ class AdapterFitter(Fitter):
         examples.add_quotations(generation, math.ceil(share * _QUOTATIONS))
         examples.add_phrases(generation, math.ceil(share * _PHRASE_TOKENS))
 
-    def _saved(self, number: int) -> Response | None:
-        cache = self._studied.cache
-        return cache[0].get(self._key, [str(number)]).get(str(number)) if cache else None
-
     def _save(self, number: int) -> None:
-        if self._studied.cache:
-            tensors = {
-                f"{side} {name}": factor.cpu().contiguous()
-                for name, pair in self._state.factors.items()
-                for side, factor in zip("AB", pair, strict=True)
-            }
-            details = vars(self._state) | {
-                "factors": base64.b64encode(save(tensors)).decode(),
-                "asked": self._asked,
-                "replacements": self.replacements,
-            }
-            self._studied.cache[0].put(self._key, str(number), Response("", details=details))
+        tensors = {
+            f"{side} {name}": factor.cpu().contiguous()
+            for name, pair in self._state.factors.items()
+            for side, factor in zip("AB", pair, strict=True)
+        }
+        details = vars(self._state) | {
+            "factors": base64.b64encode(save(tensors)).decode(),
+            "asked": self._asked,
+            "replacements": self.replacements,
+        }
+        self.saved.put(number, details)
 
-    def _restore(self, saved: Response) -> None:
-        details = saved.details
-        tensors = load(base64.b64decode(details["factors"]))
+    def _restore(self, saved: Mapping[str, Any]) -> None:
+        tensors = load(base64.b64decode(saved["factors"]))
         names = sorted({key.partition(" ")[2] for key in tensors})
         factors = {name: (tensors[f"A {name}"], tensors[f"B {name}"]) for name in names}
-        self._state = AdapterState(factors, details["pressure"], details["is_at_budget"])
-        self.replacements = details["replacements"]
+        self._state = AdapterState(factors, saved["pressure"], saved["is_at_budget"])
+        self.replacements = saved["replacements"]
 
 
 # The plan. Its constants come from runs on a CPU, and those for a GPU are guesses.

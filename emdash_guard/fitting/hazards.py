@@ -9,7 +9,6 @@ place, so a dash in code or a "Sure" in mid-answer has no hazard.
 """
 
 import re
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ from typing import Any, NamedTuple
 
 from wordfreq import zipf_frequency
 
-from emdash_guard.markers.document import Document
+from emdash_guard.markers.document import Document, marked_tokens
 from emdash_guard.markers.marker import Marker
 from emdash_guard.markers.words import fold
 from emdash_guard.steering.vocabulary import Vocabulary
@@ -63,11 +62,7 @@ class Steps:
 
     def marks(self, marker: Marker) -> list[range]:
         """The steps that wrote each mark."""
-        ends = self.starts[1:]
-        return [
-            range(bisect_right(ends, start), bisect_left(ends, end) + 1)
-            for start, end in self.document.spans(marker)
-        ]
+        return marked_tokens(self.document, marker, self.starts[1:])
 
     def marked(self, markers: Iterable[Marker]) -> set[int]:
         """The steps that wrote any part of any of these markers' marks."""
@@ -264,8 +259,8 @@ class Hazards:
     def _could_mark(self, answer: Steps, step: int, token: int, tails: Iterable[str]) -> bool:
         """Whether the marker finds a mark at this step, if the answer goes on with a tail."""
         before, piece = answer.text(range(step)), self._vocabulary.spelling(token)
-        if not piece.isascii() and "\ufffd" in piece.decode(errors="replace"):
-            return True  # It is only part of a character, so there is no text to ask about.
+        if _is_part_of_a_character(piece):
+            return True  # There is no text to ask about.
         for tail in tails:
             text = before + tail
             for start, end in Document(text).spans(self._marker):
@@ -283,7 +278,8 @@ class Hazards:
                 after = answer.document.text[answer.starts[mark.stop] :][:_AFTER_A_MARK]
                 for token in answer.choices[mark.start].keys() - tried:
                     tails = [self._vocabulary.label(token) + after]
-                    if self._could_mark(answer, mark.start, token, tails):
+                    is_text = not _is_part_of_a_character(self._vocabulary.spelling(token))
+                    if is_text and self._could_mark(answer, mark.start, token, tails):
                         tried.add(token)
                         yield token, _Cue(tails, _COMMITTED)
 
@@ -322,6 +318,10 @@ class Hazards:
         piece = answer.pieces[step]
         other = " " * piece.startswith(" ") + _ANY_WORD + tail[len(piece) :]
         return not self._could_mark(answer, step, answer.tokens[step], [other])
+
+
+def _is_part_of_a_character(piece: bytes) -> bool:
+    return not piece.isascii() and "\ufffd" in piece.decode(errors="replace")
 
 
 def _prior(before: str, rest: str) -> float:

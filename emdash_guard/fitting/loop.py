@@ -4,8 +4,11 @@ The two commands differ only in their `Fitter`, which makes a circuit or an adap
 """
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.harm.divergence import Budget
@@ -13,10 +16,12 @@ from emdash_guard.harm.outcome import Ability, Evaluation, Fitted, Harm, Writing
 from emdash_guard.harm.trial import Trial
 from emdash_guard.measuring.answers import marks_written
 from emdash_guard.measuring.contrast import FEWEST_MARKS
-from emdash_guard.measuring.options import Clock
+from emdash_guard.measuring.options import Clock, FixOptions, Options
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.measuring.transcripts import Transcript
+from emdash_guard.model.digests import digest
 from emdash_guard.model.progress import announce
+from emdash_guard.model.request import Response
 from emdash_guard.steering.steering import UNSTEERED, Steering
 
 _MOST_TRIES = 6
@@ -55,6 +60,29 @@ class Fitter(ABC):
     def finished(self, steering: Steering) -> Steering:
         """The same edit in the form in which it is saved."""
         return steering
+
+
+class SavedRounds:
+    """What each round has fitted. It is in the cache, so a run that was killed goes on from it."""
+
+    def __init__(self, studied: StudiedModel, options: Options | FixOptions, *inputs: Any) -> None:
+        self._cache, model = studied.cache or (None, None)
+        markers = [(marker.name, marker.fingerprint) for marker in studied.markers]
+        settings = replace(options, gate_prompts=frozenset())
+        self._key = digest(["fitting", model, settings, markers, *inputs])
+
+    def get(self, number: int) -> Mapping[str, Any]:
+        """It is empty if the round was not saved."""
+        found = self._cache.get(self._key, [str(number)]) if self._cache else {}
+        return found[str(number)].details if found else {}
+
+    def put(self, number: int, details: dict[str, Any]) -> None:
+        if self._cache:
+            self._cache.put(self._key, str(number), Response("", details=details))
+
+    def forget(self) -> None:
+        if self._cache:
+            self._cache.discard(self._key, time.time())
 
 
 def fit_in_rounds(

@@ -15,7 +15,7 @@ from torch import Tensor
 from emdash_guard.config.markers import definitions_of
 from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.fitting.habit import HabitReplay
-from emdash_guard.fitting.loop import Fitter, fit_in_rounds
+from emdash_guard.fitting.loop import Fitter, SavedRounds, fit_in_rounds
 from emdash_guard.fitting.neurons import Fit, Step, best_step, has_levelled_off, is_finished, scaled
 from emdash_guard.harm.divergence import Budget
 from emdash_guard.harm.outcome import Fitted
@@ -47,9 +47,7 @@ from emdash_guard.measuring.options import (
 from emdash_guard.measuring.replay import best, lowest_replayed, positions_in, read_neurons
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.measuring.transcripts import Transcript, generate
-from emdash_guard.model.digests import digest
 from emdash_guard.model.progress import announce
-from emdash_guard.model.request import Response
 from emdash_guard.records.prompts import Prompt
 from emdash_guard.steering.circuit import Circuit, CircuitNeuron, Dial
 from emdash_guard.steering.hooks import dial_reading
@@ -84,7 +82,7 @@ class Miner:
         steering, mined = fit_in_rounds(fitter, trial, model_name, self._clock)
         assert steering.circuit
         if FITTING.name not in self._clock.cut_short:
-            fitter.forget_progress()
+            fitter.saved.forget()
         return steering.circuit.model_copy(update={"evidence": fitter.evidence(mined)}), mined
 
 
@@ -96,8 +94,6 @@ class _Inputs:
 
 
 class CircuitFitter(Fitter):
-    """Each step is kept in the cache, so a run that was killed goes on from there."""
-
     noun = "circuit"
 
     def __init__(
@@ -117,12 +113,8 @@ class CircuitFitter(Fitter):
         """The circuit so far, the most effective neuron first."""
         self._habits: tuple[HabitReplay, HabitReplay] | None = None
         self._round_begun = time.monotonic()
-        # The key omits the time limit, so that a longer run can go on from a shorter one's steps.
-        markers = [(marker.name, marker.fingerprint) for marker in studied.markers]
-        settings = replace(options, gate_prompts=frozenset())
-        self._key = digest(
-            ["mining", studied.cache and studied.cache[1], settings, markers, inputs]
-        )
+        # The time limit is left out, so that a longer run can go on from a shorter one's steps.
+        self.saved = SavedRounds(studied, options, inputs)
 
     def sample(self, number: int, steering: Steering) -> Sequence[Transcript]:
         studied, options, prompts = self._studied, self._options, self._inputs.prompts
@@ -236,10 +228,6 @@ class CircuitFitter(Fitter):
         }
         return {key: _all_rounded(value) for key, value in evidence.items()}
 
-    def forget_progress(self) -> None:
-        if self._studied.cache:
-            self._studied.cache[0].discard(self._key, time.time())
-
     @property
     def _has_marks_left(self) -> bool:
         latest = marks_written(self._studied, self._answers[-1].train)
@@ -272,7 +260,7 @@ class CircuitFitter(Fitter):
         habits = self._replays(answers, self.top)
         # The dial is calibrated on what the unedited model wrote.
         self._habits = None if pairs or number else habits
-        if steps := self._saved_steps(number):
+        if steps := [Step(**step) for step in self.saved.get(number).get("steps", ())]:
             announce(f"Going on from step {len(steps)} of an earlier run")
         if is_finished(steps, options, budget, clock):
             return steps
@@ -285,7 +273,7 @@ class CircuitFitter(Fitter):
         announce("Fitting the neurons' scales")
         for step in fit.steps(steps, budget, clock, FITTING._replace(round=number)):
             steps.append(step)
-            self._save_steps(number, steps)
+            self.saved.put(number, {"steps": [each.model_dump() for each in steps]})
             announce(
                 f"Step {len(steps)}: {len(step.entries)} neurons should remove about "
                 f"{step.removed:.0%}, and use {step.cost / budget.limit:.0%} of the budget"
@@ -312,16 +300,6 @@ class CircuitFitter(Fitter):
         if pairs := self._inputs.pairs:
             return self._dial.in_pairs(pairs.train)
         return self._dial.decisions(self._answers[0].train)
-
-    def _saved_steps(self, number: int) -> list[Step]:
-        cache = self._studied.cache
-        saved = cache[0].get(self._key, [str(number)]) if cache else {}
-        return [Step(**step) for stored in saved.values() for step in stored.details["steps"]]
-
-    def _save_steps(self, number: int, steps: Sequence[Step]) -> None:
-        if self._studied.cache:
-            details = {"steps": [step.model_dump() for step in steps]}
-            self._studied.cache[0].put(self._key, str(number), Response("", details=details))
 
 
 def _push(dial: MarkChoice, answers: Answers) -> Tensor:

@@ -23,9 +23,16 @@ from emdash_guard.harm.outcome import (
     Status,
 )
 from emdash_guard.measuring.corpus import PASSAGE_TOKENS, TextSample
-from emdash_guard.measuring.replay import Excerpt, Head, Replay, positions_in, replays
+from emdash_guard.measuring.replay import (
+    Excerpt,
+    Head,
+    Replay,
+    passage_excerpts,
+    positions_in,
+    replays,
+)
 from emdash_guard.measuring.studied_model import StudiedModel
-from emdash_guard.measuring.transcripts import Transcript, inside_marks
+from emdash_guard.measuring.transcripts import Transcript, inside_marks, meant_to_fall
 from emdash_guard.model import progress
 from emdash_guard.model.loading import require_room
 from emdash_guard.stats.intervals import Estimate
@@ -117,12 +124,9 @@ class DamageMeter:
             away = [at for at in every if at not in marked and tokens[at + 1] not in whole]
             if away and positions_in(excerpts) < _OWN_POSITIONS and len(excerpts) < _OWN_ANSWERS:
                 excerpts.append(Excerpt(tokens, away))
-        began = {
-            t.tokens[at + 1] for t in transcripts for m in t.marks.values() for at in m.written
-        }
         if excerpts:
             hidden, kinds = _read(studied, excerpts), [OWN_ANSWERS] * len(excerpts)
-            self._add(_Group(excerpts, kinds, hidden, sorted(whole | began), None))
+            self._add(_Group(excerpts, kinds, hidden, meant_to_fall(studied, transcripts), None))
 
     def rounded(self) -> list[Rounded]:
         found = ((bits, [group.rounded[bits] for group in self._groups]) for bits in self._bits)
@@ -136,10 +140,7 @@ class DamageMeter:
         return self._summary(figures, self._figures(edit, _FAINT, None) if has_floor else None)
 
     def _excerpts(self, passages: Sequence[TextSample], most: int) -> list[Excerpt]:
-        loaded = self._studied.loaded
-        most = min(most, loaded.context or most)
-        encoded = (loaded.tokenizer.encode(each.text, verbose=False)[:most] for each in passages)
-        return [Excerpt(tokens, range(len(tokens) - 1)) for tokens in encoded]
+        return passage_excerpts(self._studied, (each.text for each in passages), most)
 
     def _add(self, group: _Group) -> None:
         found = []
@@ -166,7 +167,7 @@ class DamageMeter:
 
     @torch.no_grad()
     def _compare(self, group: _Group, changed: Sequence[Tensor], head: Head) -> list[Tensor]:
-        """`_divergence` for each changed version of the group's hidden states."""
+        """`compare_predictions` for each changed version of the group's hidden states."""
         parts: list[list[Tensor]] = [[] for _ in changed]
         written = group.written
         for start in range(0, len(written), _LOGIT_ROWS):
@@ -174,7 +175,7 @@ class DamageMeter:
             before = self.head.logits(group.hidden[rows]).log_softmax(-1)
             for part, hidden in zip(parts, changed, strict=True):
                 after = head.logits(hidden[rows]).to(before.device).log_softmax(-1)
-                part.append(_divergence(before, after, written[rows], group.marks))
+                part.append(compare_predictions(before, after, written[rows], group.marks))
         return [torch.cat(part, 1) for part in parts]
 
     def _summary(self, figures: Sequence[Tensor], faint: Sequence[Tensor] | None = None) -> Damage:
@@ -240,7 +241,9 @@ def _hidden(batches: Iterable[Replay]) -> Tensor:
     return torch.cat([found[index] for index in sorted(found)])
 
 
-def _divergence(before: Tensor, after: Tensor, written: Tensor, marks: Sequence[int]) -> Tensor:
+def compare_predictions(
+    before: Tensor, after: Tensor, written: Tensor, marks: Sequence[int]
+) -> Tensor:
     """Three rows: the added loss at each position, the KL, and whether the top token is the same.
 
     `before` and `after` are log-probabilities. An edit is meant to change whether a mark comes

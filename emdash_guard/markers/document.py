@@ -1,7 +1,7 @@
 """One answer with its marks and its size, and the token that decides each mark."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -103,6 +103,12 @@ def is_answer(document: Document, marker: Marker) -> bool:
 # The token at which a model commits to each mark, which is where steering has to act.
 
 _CONTENT_WORD = re.compile(r"\S*\w{4}")
+
+
+def marked_tokens(document: Document, marker: Marker, ends: Sequence[int]) -> list[range]:
+    """The tokens that wrote each mark. `ends` has the place in the text where each token ends."""
+    spans = document.spans(marker)
+    return [range(bisect_right(ends, start), bisect_left(ends, end) + 1) for start, end in spans]
 
 
 def deciding_offset(text: str, start: int, end: int) -> int:

@@ -47,6 +47,14 @@ def positions_in(excerpts: Sequence[Excerpt]) -> int:
     return sum(len(excerpt.positions) for excerpt in excerpts)
 
 
+def passage_excerpts(studied: StudiedModel, texts: Iterable[str], most: int) -> list[Excerpt]:
+    """Every position of each text's first `most` tokens."""
+    loaded = studied.loaded
+    most = min(most, loaded.context or most)
+    encoded = (loaded.tokenizer.encode(text, verbose=False)[:most] for text in texts)
+    return [Excerpt(tokens, range(len(tokens) - 1)) for tokens in encoded]
+
+
 class Replay:
     """A batch of excerpts, padded on the right, where padding cannot affect them.
 

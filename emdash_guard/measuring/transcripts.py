@@ -5,7 +5,6 @@ the markers that are being studied. A cached one may lack some, which a replay t
 """
 
 import codecs
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from emdash_guard.backends.generate import ResponseGenerator
-from emdash_guard.markers.document import Document, deciding_tokens
+from emdash_guard.markers.document import Document, deciding_tokens, marked_tokens
 from emdash_guard.markers.marker import Marker
 from emdash_guard.measuring.options import GenerationSettings
 from emdash_guard.measuring.replay import Excerpt, replays
@@ -221,10 +220,15 @@ def inside_marks(studied: StudiedModel, transcript: Transcript) -> set[int]:
     """The positions that decided any token of a written mark."""
     pieces = pieces_of(studied, transcript.whole_answer())
     document, ends = Document("".join(pieces)), list(accumulate(map(len, pieces)))
-    spans = (span for marker in studied.markers for span in document.spans(marker))
-    steps = (slice(bisect_right(ends, start), bisect_left(ends, end) + 1) for start, end in spans)
-    inside = {at for step in steps for at in transcript.answer_positions[step]}
+    found = (mark for marker in studied.markers for mark in marked_tokens(document, marker, ends))
+    inside = {transcript.answer_positions[step] for mark in found for step in mark}
     return inside.union(*(marks.written for marks in transcript.marks.values()))
+
+
+def meant_to_fall(studied: StudiedModel, transcripts: Sequence[Transcript]) -> list[int]:
+    """The tokens that are a mark by themselves, or that began one in these answers."""
+    began = (t.tokens[at + 1] for t in transcripts for m in t.marks.values() for at in m.written)
+    return sorted({*studied.all_mark_tokens, *began})
 
 
 def _marks(
