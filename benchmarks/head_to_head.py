@@ -149,20 +149,19 @@ class Comparison:
 
 
 def verdict(name: str, rows: dict[str, dict[str, float]]) -> str:
-    """Compare a method with the mildest strength of `fix` that removes at least as much."""
+    """Compare a method with the strength of `fix` whose removal is nearest to its own."""
     own = rows[name]
-    fixes = {
-        n: r for n, r in rows.items() if n.startswith("fix") and r["removed"] >= own["removed"]
-    }
-    if not fixes:
-        return f"{name} removes more than fix does."
-    fix = min(fixes, key=lambda each: fixes[each]["worst KL"])
+    fixes = (each for each in rows if each.startswith("fix"))
+    fix = min(fixes, key=lambda each: abs(rows[each]["removed"] - own["removed"]))
     signs = {"worst KL": -1, "right": 1, "quoted": 1}
-    worse = [key for key, sign in signs.items() if sign * (fixes[fix][key] - own[key]) < 0]
+    worse = [key for key, sign in signs.items() if sign * (rows[fix][key] - own[key]) < 0]
     outcome = (
         f"is worse on {' and '.join(worse)}" if worse else "is no worse on any measure of harm"
     )
-    return f"Against {name}, {fix} removes at least as much, and {outcome}."
+    return (
+        f"Against {name}, which removes {own['removed']:.0%}, {fix} removes "
+        f"{rows[fix]['removed']:.0%} and {outcome}."
+    )
 
 
 def main(folder: str, *methods: str) -> None:

@@ -91,6 +91,12 @@ def test_an_opener_counts_only_at_the_opening_and_so_does_its_stand_in(learnt, a
     assert written(hazards, answer("It is blue.\nSure! It is.")) == []
 
 
+def test_the_first_bytes_of_an_emoji_are_no_stand_in(learnt, answer, tokenizer):
+    part = tokenizer.encode("🦩")[0]
+    assert "\ufffd" in tokenizer.decode([part])
+    assert part not in learnt("opener", [answer("Sure! It is blue.", Sure=["🦩"])] * 3).cues
+
+
 def test_bold_is_penalised_where_it_opens_and_may_still_be_closed(learnt, answer):
     bold = answer("Use **the map** today.")
     [opening, *rest] = written(learnt("bold", [bold] * 20), bold)
