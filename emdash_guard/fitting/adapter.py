@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.fitting.examples import Batch, Batches, Kind
-from emdash_guard.harm.divergence import compare_predictions
 from emdash_guard.measuring.snapshots import TopLayers
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.model import progress
@@ -31,7 +30,7 @@ _WARM_UP_STEPS, _DECAY = 4, 1.6
 
 # How often a position is drawn, where a position of an answer that has no hazard counts 1.
 _USUAL = {Kind.SHORT_TASK: 4.0, Kind.QUOTED_MARK: 5.0, Kind.MADE_UP: 0.2}
-_FOR_HAZARD, _FOR_LEFT, _FOR_MADE_UP, _FOR_TEXT = 6.0, 16.0, 1.5, 1.5
+_FOR_HAZARD, _FOR_LEFT, _FOR_MADE_UP = 6.0, 16.0, 1.5
 _MOST_FOR_RARITY, _FOR_OPENING = 3.0, 2.0
 
 # The loss.
@@ -79,15 +78,13 @@ class _Sampler:
         self._usual = torch.tensor([_USUAL.get(kind, 1.0) for kind in Kind])[kinds]
         self._hazard = _FOR_HAZARD * totals.clamp(max=0.5).sqrt()
         # A rare habit's positions count more, so that a common one does not crowd it out.
-        is_own = (kinds == Kind.ANSWER) | (kinds == Kind.MARK)
-        sizes = torch.bincount(markers, totals * is_own).clamp(min=1e-3)
+        sizes = torch.bincount(markers, totals * (kinds != Kind.MADE_UP)).clamp(min=1e-3)
         self._interest = (sizes.max() / sizes).sqrt().clamp(max=_MOST_FOR_RARITY)[markers]
         self._interest[kinds == Kind.MADE_UP] *= _FOR_MADE_UP
-        self._interest[kinds == Kind.TEXT] = _FOR_TEXT
         # An answer has only one first token, and several habits turn on it.
         is_opening = torch.tensor([each.is_opening for each in batches.labels])
         self._interest[is_opening & (kinds != Kind.MADE_UP)] *= _FOR_OPENING
-        self.left = totals * (kinds != Kind.TEXT) / 4
+        self.left = totals / 4
         """At each position, the hazard that was left when it was last drawn."""
 
     def draw(self) -> tuple[Tensor, Tensor]:
@@ -95,15 +92,6 @@ class _Sampler:
         weights = self._usual + self._interest * (self._hazard + _FOR_LEFT * self.left.sqrt())
         positions = torch.multinomial(weights, min(_ROWS, len(weights)), generator=self._generator)
         return positions, weights[positions]
-
-
-@torch.no_grad()
-def _divergence(batch: Batch, logits: Tensor, meant: Tensor) -> Tensor:
-    """The KL at each position, as the harm verdict measures it."""
-    before, after = batch.unedited.log_softmax(-1), logits.log_softmax(-1)
-    written = torch.searchsorted(batch.columns, batch.snapshots.written.contiguous())
-    marks = torch.isin(batch.columns, meant).nonzero()[:, 0].tolist()
-    return compare_predictions(before, after, written, marks)[1].float()
 
 
 class Trainer:
@@ -134,8 +122,7 @@ class Trainer:
             batch = batches.of(positions)
             with lora.applied(model), torch.enable_grad():
                 logits, _ = self._layers.forward(batch.snapshots, batch.columns)
-            gradient, sampler.left[positions] = self._gradient(batch, logits, pressure)
-            divergence = _divergence(batch, logits, batches.meant)
+            gradient, sampler.left[positions], divergence = self._gradient(batch, logits, pressure)
             logits.backward(gradient)
             for group in optimiser.param_groups:
                 pace = min((step + 1) / _WARM_UP_STEPS, 1, _DECAY * (1 - done))
@@ -154,8 +141,10 @@ class Trainer:
         return AdapterState(factors, pressure, is_at_budget=pressure < 0.9 * _PRESSURES[1])
 
     @torch.no_grad()
-    def _gradient(self, batch: Batch, logits: Tensor, pressure: float) -> tuple[Tensor, Tensor]:
-        """The loss's gradient, and at each position the hazard that is left."""
+    def _gradient(
+        self, batch: Batch, logits: Tensor, pressure: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss's gradient, and at each position the hazard that is left and the KL."""
         hazards, kinds, device = batch.hazards, batch.kinds, logits.device
         written = batch.snapshots.written.contiguous()
         is_whole = torch.isin(batch.columns, self._whole).to(device)
@@ -191,7 +180,11 @@ class Trainer:
         common /= common.sum().clamp(min=1e-12)
         drift = logits - batch.unedited
         gradient += _DRIFT_WEIGHT * common * (drift - (drift @ common)[:, None])
-        return gradient / len(logits), left[:, 0].cpu()
+
+        others, rest = unedited * ~is_whole, (edited * ~is_whole).sum(-1).clamp(min=1e-12)
+        mass = others.sum(-1).clamp(min=1e-12)
+        divergence = -(others * change).sum(-1) - mass * (mass / rest).log()
+        return gradient / len(logits), left[:, 0].cpu(), divergence.cpu()
 
     def _new_factors(self) -> dict[str, tuple[Tensor, Tensor]]:
         generator, factors = torch.Generator().manual_seed(0), {}
