@@ -55,6 +55,8 @@ _HELD_OUT_PROMPTS = 96
 """With fewer, most habits are too rare for their fall to be shown."""
 _GPU_WORK = 4
 """A GPU samples and trains this many times as much, since that takes it little longer."""
+_EXPERTS_WORK = 2
+"""The same for a mixture of experts on a CPU, where only attention is adapted and learns slowly."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,8 @@ class AdapterFitter(Fitter):
         modules = adapted_layers(studied, self._layers, self.top)
         self._trainer = Trainer(studied, self._layers, modules, rank)
         self._examples = Examples(studied, self._layers)
-        self._work = 1 if studied.loaded.model.device.type == "cpu" else _GPU_WORK
+        on_cpu = _EXPERTS_WORK if shape.experts else 1
+        self._work = on_cpu if studied.loaded.model.device.type == "cpu" else _GPU_WORK
         self._state = AdapterState()
         self._asked = self._extras_at = 0
         self._took, self._is_last = 0.0, False
@@ -258,6 +261,8 @@ class AdapterFitter(Fitter):
 TOKENS_IN_A_FIT = 110_000
 """About how many tokens a model could write in the time that `fix` takes."""
 _OPERATIONS_PER_WEIGHT, _OPERATIONS_PER_TOKEN = 2.45, 0.43e9
+_SLOWER_WITH_EXPERTS = 2.5
+"""A mixture of experts does more work, and multiplies fewer rows at a time."""
 _GPU_PASSES, _GPU_SECONDS_PER_LAYER = 4000, 0.002
 """A GPU's time goes mostly on starting each layer of each forward pass."""
 _OTHER_GIGABYTES, _GIGABYTES_PER_ROOT_WEIGHT = 2.5, 4e-5
@@ -286,6 +291,7 @@ def plan(checkpoint: Checkpoint, options: FixOptions, *, device: str, dtype: str
     if placement.kind == "cpu":
         operations = _OPERATIONS_PER_WEIGHT * (weights - unused) + _OPERATIONS_PER_TOKEN
         seconds = tokens * operations / _operations_per_second(kind)
+        seconds *= _SLOWER_WITH_EXPERTS if in_experts else 1
     else:
         seconds = _GPU_PASSES * length * text.num_hidden_layers * _GPU_SECONDS_PER_LAYER
     working = _OTHER_GIGABYTES + _GIGABYTES_PER_ROOT_WEIGHT * math.sqrt(weights)

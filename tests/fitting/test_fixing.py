@@ -34,6 +34,7 @@ dense_only = pytest.mark.parametrize("habit_model", ["llama"], indirect=True)
 def _less_work(monkeypatch):
     monkeypatch.setattr(fixing, "_ANSWERS", 42)
     monkeypatch.setattr(fixing, "_GPU_WORK", 1)
+    monkeypatch.setattr(fixing, "_EXPERTS_WORK", 1)
     monkeypatch.setattr(fixing, "_ROUNDS", [replace(each, steps=40) for each in fixing._ROUNDS])
 
 
