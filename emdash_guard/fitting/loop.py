@@ -66,7 +66,8 @@ class SavedRounds:
     """What each round has fitted. It is in the cache, so a run that was killed goes on from it."""
 
     def __init__(self, studied: StudiedModel, options: Options | FixOptions, *inputs: Any) -> None:
-        self._cache, model = studied.cache or (None, None)
+        self._cache = studied.cache[0] if studied.cache else None
+        model = studied.cache and studied.cache[1]
         markers = [(marker.name, marker.fingerprint) for marker in studied.markers]
         settings = replace(options, gate_prompts=frozenset())
         self._key = digest(["fitting", model, settings, markers, *inputs])

@@ -92,6 +92,10 @@ class DamageMeter:
         """The number of passages."""
         return sum(kind != OWN_ANSWERS for group in self._groups for kind in group.kinds)
 
+    def round_only_for_the_budget(self) -> None:
+        """Leave out the roundings that only the report shows. Call it before adding any text."""
+        self._bits = [bits for bits in self._bits if bits == _BUDGET_BITS]
+
     def batches(
         self, passages: Sequence[TextSample], most: int
     ) -> Iterator[tuple[Replay, list[str]]]:

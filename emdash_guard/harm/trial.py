@@ -134,10 +134,11 @@ class Trial:
         inputs, clock = self._inputs, clock or Clock()
         clock.begin(HELD_OUT_TEXT)
         if clock.is_limited:
+            self._meter.round_only_for_the_budget()
             own = replace(inputs, prompts=inputs.prompts[:_FIRST_PROMPTS]).sample(self.studied)
         else:
             own = self.sampled
-        announce("Reading held-out text, also with the weights rounded to 8, 6 and 4 bits")
+        announce("Reading held-out text, also with the weights rounded")
         self._meter.add_answers(own.transcripts[:: own.samples])
         each = 1 if clock.is_limited else len(inputs.passages)
         for batch in clock.within(HELD_OUT_TEXT, in_rounds(inputs.passages, each)):

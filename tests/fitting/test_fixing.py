@@ -140,6 +140,7 @@ def test_within_a_tight_budget_it_writes_what_it_can_and_says_what_is_left(fix):
 def test_with_no_time_it_still_writes_an_adapter_and_says_what_it_cut(fix):
     _, fitted = fix(clock=Clock(0))
     assert {"sampling", "training"} < set(fitted.cut_short)
+    assert [each.bits for each in fitted.evaluation.harm.divergence.rounded] == [6]
     assert marks(fitted)["em_dash"][1] < marks(fitted)["em_dash"][0]
 
 
