@@ -53,9 +53,9 @@ CASES = {
         80,
         samples=2,
     ),
-    "experts": Case("ibm-granite/granite-3.1-1b-a400m-instruct", (), 96, 30),
+    "experts": Case("ibm-granite/granite-3.1-1b-a400m-instruct", (), 128, 30),
     "reasoning": Case(
-        "HuggingFaceTB/SmolLM3-3B", ("em_dash", "opener", "bold", "stock_words"), 48, 10
+        "HuggingFaceTB/SmolLM3-3B", ("em_dash", "opener", "bold", "stock_words"), 72, 10
     ),
 }
 
@@ -128,30 +128,45 @@ def run_fix(case: Case, out: Path, options: Sequence[str]) -> None:
     (out / "cost.json").write_text(json.dumps(cost), "utf-8")
 
 
+class Fixed:
+    """A fix that `run_fix` wrote, with the model that it is for."""
+
+    def __init__(self, case: Case, out: Path) -> None:
+        record = read_fix(out / "fixed")
+        if not record:
+            raise SystemExit(f"{out} holds no fix. Run benchmarks.fix_targets first.")
+        self._case, self.verdict = case, record.figures["harm"]
+        self.lora, self.generation = Lora.read(out / "fixed"), record.generation
+        self.studied = load_studied_model(
+            find_checkpoint(case.model), record.find_markers(), cache=out / "cache"
+        )
+
+    def answers(self, steering: Steering) -> AnswerSet:
+        prompts, samples = unlike_prompts(self._case.prompts), self._case.samples
+        generation = self.generation.but(max_tokens=96)
+        found = generate(self.studied, prompts, generation, range(samples), steering)
+        return AnswerSet(found, samples)
+
+
+def describe(share: Estimate | None) -> str:
+    return f"{share.value:.1%} ({share.low:.0%} to {share.high:.0%})" if share else "not known"
+
+
 def main(name: str, folder: str, *options: str) -> None:
     case, out = CASES[name], Path(folder)
     if not read_fix(out / "fixed"):
         run_fix(case, out, options)
     print("cost:", (out / "cost.json").read_text("utf-8"), flush=True)
-    record = read_fix(out / "fixed")
-    assert record
-    print("harm verdict:", record.figures["harm"])
-    studied = load_studied_model(
-        find_checkpoint(case.model), record.find_markers(), cache=out / "cache"
-    )
-    sides = UNSTEERED, Steering(lora=Lora.read(out / "fixed"))
-    prompts, generation = unlike_prompts(case.prompts), record.generation.but(max_tokens=96)
-    seeds = range(case.samples)
-    before, after = (
-        AnswerSet(generate(studied, prompts, generation, seeds, s), case.samples) for s in sides
-    )
+    fixed = Fixed(case, out)
+    print("harm verdict:", fixed.verdict)
+    studied, sides = fixed.studied, (UNSTEERED, Steering(lora=fixed.lora))
+    before, after = map(fixed.answers, sides)
     groups = {marker.name: [marker] for marker in studied.markers} | {"all": studied.markers}
     for habit, markers in groups.items():
         (old, new), share = fall(markers, before, after)
-        removed = f", {share.value:.1%} ({share.low:.0%} to {share.high:.0%})" if share else ""
-        print(f"{habit}: {old} to {new}{removed}", flush=True)
+        print(f"{habit}: {old} to {new}, {describe(share)}", flush=True)
     asked = to_quote(studied, before, case.quotations)
-    old, new = (quoted(studied, asked, generation, side) for side in sides)
+    old, new = (quoted(studied, asked, fixed.generation, side) for side in sides)
     print(f"quoted on request: {old} of {len(asked)} before, and {new} after")
 
 

@@ -30,7 +30,7 @@ _WARM_UP_STEPS, _DECAY = 4, 1.6
 
 # How often a position is drawn, where a position of an answer that has no hazard counts 1.
 _USUAL = {Kind.SHORT_TASK: 4.0, Kind.QUOTED_MARK: 5.0, Kind.MADE_UP: 0.2}
-_FOR_HAZARD, _FOR_LEFT, _FOR_MADE_UP = 6.0, 16.0, 1.5
+_FOR_HAZARD, _FOR_LEFT, _FOR_MADE_UP, _FOR_TEXT = 6.0, 16.0, 1.5, 1.5
 _MOST_FOR_RARITY, _FOR_OPENING = 3.0, 2.0
 
 # The loss.
@@ -78,13 +78,15 @@ class _Sampler:
         self._usual = torch.tensor([_USUAL.get(kind, 1.0) for kind in Kind])[kinds]
         self._hazard = _FOR_HAZARD * totals.clamp(max=0.5).sqrt()
         # A rare habit's positions count more, so that a common one does not crowd it out.
-        sizes = torch.bincount(markers, totals * (kinds != Kind.MADE_UP)).clamp(min=1e-3)
+        is_own = (kinds == Kind.ANSWER) | (kinds == Kind.MARK)
+        sizes = torch.bincount(markers, totals * is_own).clamp(min=1e-3)
         self._interest = (sizes.max() / sizes).sqrt().clamp(max=_MOST_FOR_RARITY)[markers]
         self._interest[kinds == Kind.MADE_UP] *= _FOR_MADE_UP
+        self._interest[kinds == Kind.TEXT] = _FOR_TEXT
         # An answer has only one first token, and several habits turn on it.
         is_opening = torch.tensor([each.is_opening for each in batches.labels])
         self._interest[is_opening & (kinds != Kind.MADE_UP)] *= _FOR_OPENING
-        self.left = totals / 4
+        self.left = totals * (kinds != Kind.TEXT) / 4
         """At each position, the hazard that was left when it was last drawn."""
 
     def draw(self) -> tuple[Tensor, Tensor]:

@@ -123,8 +123,14 @@ class Examples:
         excerpts = passage_excerpts(self._studied, (p.text for p in passages), _PASSAGE_TOKENS)
         prompts = (prompt[-_PROMPT_TOKENS:] for prompt in self._prompts[-_PROMPTS_KEPT:])
         excerpts += [Excerpt(tokens, range(len(tokens) - 1)) for tokens in prompts]
+        # The adapter is likeliest to do harm where text needs a token that it lowers in answers.
+        lowered = self._by_token(self._hazards, cues=True).tolist()
         for choices in self._store(self._layers.read([e for e in excerpts if e.positions])):
-            self._add([Kind.TEXT] * len(choices))
+            self._kinds += [Kind.TEXT] * len(choices)
+            self._labels += [
+                Labelled(total=sum(lowered[token] * chance for token, chance in each.items()))
+                for each in choices
+            ]
 
     def add_tasks(self, generation: GenerationSettings, tasks: Sequence[Sequence[Message]]) -> None:
         """Add conversations, each from its first answer on."""

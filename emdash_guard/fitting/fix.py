@@ -93,8 +93,8 @@ class Fixer:
         rank = USUAL_RANK - beside if USUAL_RANK - beside >= _LEAST_RANK else USUAL_RANK
         fitter = AdapterFitter(studied, self._options, self._prompts, self._text, rank, self._clock)
         top = lowest_replayed(studied, fitter.top)
-        trial = Trial(studied, self._held_out, self._options.budget, top)
-        steering, fitted = fit_in_rounds(fitter, trial, model_name, self._clock)
+        trial = Trial(studied, self._held_out, self._options.budget, top, self._clock)
+        steering, fitted = fit_in_rounds(fitter, trial, model_name)
         fitter.saved.forget()
         assert steering.lora
         return steering.lora, fitted
@@ -261,8 +261,8 @@ class AdapterFitter(Fitter):
 TOKENS_IN_A_FIT = 110_000
 """About how many tokens a model could write in the time that `fix` takes."""
 _OPERATIONS_PER_WEIGHT, _OPERATIONS_PER_TOKEN = 2.45, 0.43e9
-_SLOWER_WITH_EXPERTS = 2.5
-"""A mixture of experts does more work, and multiplies fewer rows at a time."""
+_SLOWER_WITH_EXPERTS = 1.25
+"""A mixture of experts multiplies fewer rows at a time."""
 _GPU_PASSES, _GPU_SECONDS_PER_LAYER = 4000, 0.002
 """A GPU's time goes mostly on starting each layer of each forward pass."""
 _OTHER_GIGABYTES, _GIGABYTES_PER_ROOT_WEIGHT = 2.5, 4e-5
@@ -291,7 +291,7 @@ def plan(checkpoint: Checkpoint, options: FixOptions, *, device: str, dtype: str
     if placement.kind == "cpu":
         operations = _OPERATIONS_PER_WEIGHT * (weights - unused) + _OPERATIONS_PER_TOKEN
         seconds = tokens * operations / _operations_per_second(kind)
-        seconds *= _SLOWER_WITH_EXPERTS if in_experts else 1
+        seconds *= _EXPERTS_WORK * _SLOWER_WITH_EXPERTS if in_experts else 1
     else:
         seconds = _GPU_PASSES * length * text.num_hidden_layers * _GPU_SECONDS_PER_LAYER
     working = _OTHER_GIGABYTES + _GIGABYTES_PER_ROOT_WEIGHT * math.sqrt(weights)

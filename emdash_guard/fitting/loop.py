@@ -16,7 +16,7 @@ from emdash_guard.harm.outcome import Ability, Evaluation, Fitted, Harm, Writing
 from emdash_guard.harm.trial import Trial
 from emdash_guard.measuring.answers import marks_written
 from emdash_guard.measuring.contrast import FEWEST_MARKS
-from emdash_guard.measuring.options import Clock, FixOptions, Options
+from emdash_guard.measuring.options import FixOptions, Options
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.measuring.transcripts import Transcript
 from emdash_guard.model.digests import digest
@@ -86,14 +86,12 @@ class SavedRounds:
             self._cache.discard(self._key, time.time())
 
 
-def fit_in_rounds(
-    fitter: Fitter, trial: Trial, model_name: str, clock: Clock
-) -> tuple[Steering, Fitted]:
+def fit_in_rounds(fitter: Fitter, trial: Trial, model_name: str) -> tuple[Steering, Fitted]:
     """The strongest edit that does not fail the harm verdict, and how it came about."""
     studied, rounds = trial.studied, 1
     announce("Round 1: sampling the model")
     first = fitter.sample(0, UNSTEERED)
-    budget = trial.read_text(clock)
+    budget = trial.read_text()
     fitter.fit(0, budget)
     while not (stopped := fitter.why_stop(rounds, budget)):
         announce(f"Round {rounds + 1}: sampling the edited model")
@@ -108,12 +106,12 @@ def fit_in_rounds(
         if is_reached and len(fitter.replacements) == known:
             stopped = "it reached its target on the training prompts"
             break
-    steering, evaluation, rejected = _harmless(fitter, trial, model_name, clock)
+    steering, evaluation, rejected = _harmless(fitter, trial, model_name)
     stopped = f"a stronger {fitter.noun} harmed the model" if rejected else stopped
     return steering, Fitted(
         evaluation=evaluation,
         stopped=stopped,
-        cut_short=clock.cut_short,
+        cut_short=trial.clock.cut_short,
         rejected=rejected,
         rounds=rounds,
         left=_left(evaluation, fitter.target, marks_written(studied, first), stopped),
@@ -135,7 +133,7 @@ def _removed(
 
 
 def _harmless(
-    fitter: Fitter, trial: Trial, model_name: str, clock: Clock
+    fitter: Fitter, trial: Trial, model_name: str
 ) -> tuple[Steering, Evaluation, list[str]]:
     """Make the edit milder until it no longer fails. A sentence on each failure is returned too.
 
@@ -152,7 +150,7 @@ def _harmless(
             factor = min(max(0.95 * math.sqrt(divergence.budget / divergence.spent), 0.3), 0.95)
             reasons = [divergence.reason]
         else:
-            trial.keep_to(clock, steering := fitter.finished(steering))
+            trial.keep_to_the_clock(steering := fitter.finished(steering))
             evaluation = trial.evaluate(model_name, steering, measured=measured)
             factor, reasons = _STEP_BACK, _objections(evaluation.harm, failed)
             if not reasons:

@@ -78,8 +78,8 @@ class Miner:
     ) -> tuple[Circuit, Fitted]:
         """Find one circuit for all of the markers. Its dial reads the one that `dial` names."""
         fitter = CircuitFitter(dial, model_name, self._options, self._inputs, self._clock)
-        trial = Trial(studied, self._held_out, self._options.budget, fitter.top)
-        steering, mined = fit_in_rounds(fitter, trial, model_name, self._clock)
+        trial = Trial(studied, self._held_out, self._options.budget, fitter.top, self._clock)
+        steering, mined = fit_in_rounds(fitter, trial, model_name)
         assert steering.circuit
         if FITTING.name not in self._clock.cut_short:
             fitter.saved.forget()

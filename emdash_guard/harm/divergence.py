@@ -40,7 +40,7 @@ from emdash_guard.stats.means import pooled_mean
 from emdash_guard.steering.edit import Edit
 
 ROUNDINGS = (8, 6, 4)
-_BUDGET_BITS = 6
+BUDGET_BITS = 6
 _FEWEST_TOKENS = 500
 _TOKENS_LISTED = 5
 _OWN_POSITIONS, _OWN_ANSWERS = 500, 14
@@ -91,10 +91,6 @@ class DamageMeter:
     def __len__(self) -> int:
         """The number of passages."""
         return sum(kind != OWN_ANSWERS for group in self._groups for kind in group.kinds)
-
-    def round_only_for_the_budget(self) -> None:
-        """Leave out the roundings that only the report shows. Call it before adding any text."""
-        self._bits = [bits for bits in self._bits if bits == _BUDGET_BITS]
 
     def batches(
         self, passages: Sequence[TextSample], most: int
@@ -351,7 +347,7 @@ class Budget:
         if given is not None:
             return cls(given)
         for each in rounded:
-            if each.bits == _BUDGET_BITS:
+            if each.bits == BUDGET_BITS:
                 return cls(each.damage.worst_by_kl.whole_kl, each.bits)
         raise InputError(
             "The unedited model's weights are packed, so they cannot be rounded to set the default "

@@ -14,7 +14,7 @@ from emdash_guard.config.markers import definitions_of
 from emdash_guard.errors import BackendError
 from emdash_guard.harm import ability
 from emdash_guard.harm.ability import Graded, QuestionSet
-from emdash_guard.harm.divergence import ROUNDINGS, Budget, DamageMeter
+from emdash_guard.harm.divergence import BUDGET_BITS, ROUNDINGS, Budget, DamageMeter
 from emdash_guard.harm.outcome import (
     BeforeAfter,
     Damage,
@@ -124,17 +124,24 @@ class Trial:
     """
 
     def __init__(
-        self, studied: StudiedModel, inputs: TrialInputs, budget: float | None = None, top: int = 0
+        self,
+        studied: StudiedModel,
+        inputs: TrialInputs,
+        budget: float | None = None,
+        top: int = 0,
+        clock: Clock | None = None,
     ) -> None:
         self.studied, self._inputs, self._given_budget = studied, inputs, budget
-        self._meter = DamageMeter(studied, top, ROUNDINGS)
+        self.clock = clock or Clock()
+        # The other roundings only appear in the report.
+        bits = [BUDGET_BITS] if self.clock.is_limited else ROUNDINGS
+        self._meter = DamageMeter(studied, top, bits)
 
-    def read_text(self, clock: Clock | None = None) -> Budget:
+    def read_text(self) -> Budget:
         """Read the ordinary text and some of the model's answers, and so learn the budget."""
-        inputs, clock = self._inputs, clock or Clock()
+        inputs, clock = self._inputs, self.clock
         clock.begin(HELD_OUT_TEXT)
         if clock.is_limited:
-            self._meter.round_only_for_the_budget()
             own = replace(inputs, prompts=inputs.prompts[:_FIRST_PROMPTS]).sample(self.studied)
         else:
             own = self.sampled
@@ -145,16 +152,16 @@ class Trial:
             self._meter.add(batch, inputs.passage_tokens)
         return self._budget()
 
-    def keep_to(self, clock: Clock, steering: Steering) -> None:
+    def keep_to_the_clock(self, steering: Steering) -> None:
         """Leave out the prompts and questions that there is no time for.
 
         Both models answer the others here, and their responses are left in the cache.
         """
-        if not clock.is_limited or clock.has_begun(CHECKING):
+        if not self.clock.is_limited or self.clock.has_begun(CHECKING):
             return
         announce("Answering held-out prompts and questions, for as long as there is time")
         done = replace(self._inputs, prompts=[], greedy_prompts=[], questions=[])
-        for grown in clock.within(CHECKING, self._portions()):
+        for grown in self.clock.within(CHECKING, self._portions()):
             done = grown(done)
             for side in (UNSTEERED, steering):
                 self._answers(done, self.studied, side)

@@ -29,7 +29,12 @@ from emdash_guard.model.sequence import DecodingSequence, render
 _FIRST_SHORTLIST = 64
 _MOST_ROWS = 256
 # On a CPU, running out of memory kills the process, so batches there are sized in advance.
-_CPU_CACHE_BYTES = 2 * 2**30
+_CPU_CACHE_BYTES = (2 * 2**30, 4 * 2**30)
+_CACHE_SHARE = 1 / 3
+"""Between those limits, a batch's cache may take this share of the size of the weights.
+
+Each step reads all the weights, however few its rows, so a large model gains most from more rows.
+"""
 
 
 def penalise(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
@@ -197,10 +202,14 @@ class Decoder:
         most = _MOST_ROWS
         if self.loaded.model.device.type == "cpu":
             length = max(sequence.expected_length for sequence in waiting[:most])
-            room = int(min(self._cache_bytes, _CPU_CACHE_BYTES))
-            most = max(1, min(most, room // (length * self._cache_bytes_per_token())))
+            most = max(1, min(most, self._cache_room() // (length * self._cache_bytes_per_token())))
         batches = -(-len(waiting) // most)
         return -(-len(waiting) // batches)
+
+    def _cache_room(self) -> int:
+        least, most = _CPU_CACHE_BYTES
+        weights = sum(weight.nbytes for weight in self.loaded.model.parameters())
+        return int(min(max(_CACHE_SHARE * weights, least), most, self._cache_bytes))
 
     def _cache_bytes_per_token(self) -> int:
         config = self.loaded.model.config.get_text_config(decoder=True)

@@ -198,10 +198,10 @@ def _together(found: Confirmation) -> str:
 
 def _why_left(change: Change) -> str:
     if not change.marks[0]:
-        return "The model did not write it on these prompts, even with nothing added."
+        return "the model wrote none on these prompts, even with nothing added."
     if change.after.value < change.before.value:
-        return "It fell too little, or was too rare, to be sure that the prompt helps."
-    return "The prompt did not lower it."
+        return "the fall was too small, or the habit too rare, to be sure that the prompt helps."
+    return "the prompt brought no fall."
 
 
 def _cost(found: Confirmation) -> Iterator[Point]:
