@@ -8,11 +8,12 @@ import torch
 
 from emdash_guard.errors import InputError
 from emdash_guard.fitting import fix as fixing
-from emdash_guard.fitting.adapter import Trainer
+from emdash_guard.fitting.adapter import Trainer, _Sampler
+from emdash_guard.fitting.examples import Examples
 from emdash_guard.fitting.fix import Fixer, plan
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.marker import custom_marker
-from emdash_guard.measuring.corpus import fixing_splits
+from emdash_guard.measuring.corpus import TextSample, fixing_splits
 from emdash_guard.measuring.options import Clock, FixOptions, GenerationSettings
 from emdash_guard.measuring.replay import replays
 from emdash_guard.measuring.snapshots import TopLayers
@@ -88,6 +89,20 @@ def test_the_shipped_prompts_that_test_a_fix_are_not_trained_on_and_nor_are_a_ga
     assert len({p.text for third in splits.thirds for p in third}) == sum(map(len, splits.thirds))
     barred = {prompt.text for prompt in splits.train[:3]}
     assert not barred & {prompt.text for prompt in fixing_splits(without=barred).train}
+
+
+@dense_only
+def test_training_favours_the_places_where_ordinary_text_needs_a_mark(habit_model):
+    studied = load_studied_model(find_checkpoint(str(habit_model.folder)), [DASH])
+    examples = Examples(studied, TopLayers(studied, 1))
+    examples.add_text([TextSample("toy", "calm, sun fog. bold—oak rim.")] * 200)
+    batches = examples.batches()
+    every, drawn = torch.arange(len(batches.kinds)), _Sampler(batches).draw()[0]
+    first = studied.loaded.tokenizer.encode("—", add_special_tokens=False)[0]
+    usual, share = (
+        (batches.of(at).snapshots.written == first).float().mean() for at in (every, drawn)
+    )
+    assert share > 2 * usual > 0
 
 
 @dense_only

@@ -7,6 +7,7 @@ import torch
 from transformers import generation
 
 from emdash_guard.errors import BackendError, RequestError
+from emdash_guard.model import decoding
 from emdash_guard.model.decoding import Decoder, Observer, distribution, draw
 from emdash_guard.model.loading import LoadedModel
 from emdash_guard.model.request import Sampling
@@ -129,6 +130,20 @@ def test_prompts_are_read_once_and_finished_rows_leave_at_once():
     assert batches == [1, 3, 3, 6, 6, 6]
     list(stream)
     assert batches[6:] == [3, 3, 3]
+
+
+@pytest.mark.parametrize(("share", "rows"), [(0, 1), (1000, 3)])
+def test_larger_weights_allow_a_cpu_larger_batches_up_to_a_limit(share, rows, monkeypatch):
+    decoder, batches = Decoder(tiny()), []
+    requests = [ask(PROMPTS[0], sampling=WARM, sample=i, max_tokens=2) for i in range(6)]
+    one_row = decoder.begin(requests[0]).expected_length * decoder._cache_bytes_per_token()
+    monkeypatch.setattr(decoding, "_CPU_CACHE_BYTES", (one_row, 3 * one_row))
+    monkeypatch.setattr(decoding, "_CACHE_SHARE", share)
+    decoder.loaded.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: batches.append(len(inputs[0]))
+    )
+    rows_of(decoder, requests)
+    assert max(batches) == rows
 
 
 def test_running_out_of_memory_halves_the_batch_and_repeats_nothing():
