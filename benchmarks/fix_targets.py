@@ -55,7 +55,7 @@ CASES = {
     ),
     "experts": Case("ibm-granite/granite-3.1-1b-a400m-instruct", (), 128, 30),
     "reasoning": Case(
-        "HuggingFaceTB/SmolLM3-3B", ("em_dash", "opener", "bold", "stock_words"), 72, 10
+        "HuggingFaceTB/SmolLM3-3B", ("em_dash", "opener", "bold", "stock_words"), 104, 10
     ),
 }
 

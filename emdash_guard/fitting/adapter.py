@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.fitting.examples import Batch, Batches, Kind
+from emdash_guard.harm.divergence import compare_predictions
 from emdash_guard.measuring.snapshots import TopLayers
 from emdash_guard.measuring.studied_model import StudiedModel
 from emdash_guard.model import progress
@@ -43,7 +44,7 @@ _CERTAIN_WEIGHT, _QUOTED_WEIGHT = 0.3, 2.5
 """The weights of a position at which a mark can no longer be avoided, and of a quoted mark."""
 _DRIFT_WEIGHT = 0.2
 
-_BUDGET_SHARE = 0.85
+_BUDGET_SHARE = 0.7
 """The KL to aim at. The rest is a margin, since the verdict reads other text."""
 _PRESSURES, _PRESSURE_RATE = (0.02, 12.0), 0.04
 
@@ -96,6 +97,25 @@ class _Sampler:
         return positions, weights[positions]
 
 
+@torch.no_grad()
+def _divergence(batch: Batch, logits: Tensor, meant: Tensor) -> tuple[Tensor, Tensor]:
+    """Each position's KL as the harm verdict measures it, and the chance that it would count there.
+
+    The verdict reads the unedited model's answers, and skips their marks. So a position counts only
+    as far as that model would have written no mark. Otherwise each mark that the edited model
+    avoids would look like harm, and later rounds would undo the earlier ones.
+    """
+    before, after = batch.unedited.log_softmax(-1), logits.log_softmax(-1)
+    unmarked = 1 - (before.exp() * batch.hazards).sum(-1)
+    counted = (batch.kinds == Kind.ANSWER) | ((batch.kinds == Kind.MARK) & batch.is_labelled)
+    is_meant = torch.isin(batch.columns, meant)
+    written = torch.searchsorted(batch.columns, batch.snapshots.written.contiguous())
+    written[batch.kinds.cpu() == Kind.MARK] = is_meant.int().argmin()  # any token but a mark's
+    marks = is_meant.nonzero()[:, 0].tolist()
+    divergence = compare_predictions(before, after, written, marks)[1].float()
+    return divergence, (unmarked * counted).cpu()
+
+
 class Trainer:
     def __init__(
         self, studied: StudiedModel, layers: TopLayers, modules: Sequence[nn.Module], rank: int
@@ -124,14 +144,15 @@ class Trainer:
             batch = batches.of(positions)
             with lora.applied(model), torch.enable_grad():
                 logits, _ = self._layers.forward(batch.snapshots, batch.columns)
-            gradient, sampler.left[positions], divergence = self._gradient(batch, logits, pressure)
+            gradient, sampler.left[positions] = self._gradient(batch, logits, pressure)
+            divergence, counted = _divergence(batch, logits, batches.meant)
             logits.backward(gradient)
             for group in optimiser.param_groups:
                 pace = min((step + 1) / _WARM_UP_STEPS, 1, _DECAY * (1 - done))
                 group["lr"] = group["rate"] * pace
             optimiser.step()
             optimiser.zero_grad()
-            weights = (batches.kinds[positions] == Kind.ANSWER) / drawn
+            weights = counted / drawn
             recent = 0.9 * recent + torch.stack([weights @ divergence, weights.sum()])
             spent = float(recent[0] / recent[1].clamp(min=1e-9)) / max(_BUDGET_SHARE * kl, 1e-9)
             if step > 2 * _WARM_UP_STEPS:
@@ -143,10 +164,8 @@ class Trainer:
         return AdapterState(factors, pressure, is_at_budget=pressure < 0.9 * _PRESSURES[1])
 
     @torch.no_grad()
-    def _gradient(
-        self, batch: Batch, logits: Tensor, pressure: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The loss's gradient, and at each position the hazard that is left and the KL."""
+    def _gradient(self, batch: Batch, logits: Tensor, pressure: float) -> tuple[Tensor, Tensor]:
+        """The loss's gradient, and at each position the hazard that is left."""
         hazards, kinds, device = batch.hazards, batch.kinds, logits.device
         written = batch.snapshots.written.contiguous()
         is_whole = torch.isin(batch.columns, self._whole).to(device)
@@ -182,11 +201,7 @@ class Trainer:
         common /= common.sum().clamp(min=1e-12)
         drift = logits - batch.unedited
         gradient += _DRIFT_WEIGHT * common * (drift - (drift @ common)[:, None])
-
-        others, rest = unedited * ~is_whole, (edited * ~is_whole).sum(-1).clamp(min=1e-12)
-        mass = others.sum(-1).clamp(min=1e-12)
-        divergence = -(others * change).sum(-1) - mass * (mass / rest).log()
-        return gradient / len(logits), left[:, 0].cpu(), divergence.cpu()
+        return gradient / len(logits), left[:, 0].cpu()
 
     def _new_factors(self) -> dict[str, tuple[Tensor, Tensor]]:
         generator, factors = torch.Generator().manual_seed(0), {}

@@ -24,7 +24,7 @@ from emdash_guard.measuring.options import GenerationSettings
 from emdash_guard.measuring.replay import Excerpt, passage_excerpts
 from emdash_guard.measuring.snapshots import Snapshots, TopLayers
 from emdash_guard.measuring.studied_model import StudiedModel
-from emdash_guard.measuring.transcripts import Transcript, pieces_of, request_for
+from emdash_guard.measuring.transcripts import Transcript, meant_to_fall, pieces_of, request_for
 from emdash_guard.model import progress
 from emdash_guard.model.request import DEFAULT_SAMPLING
 from emdash_guard.records.prompts import Message, Prompt
@@ -33,6 +33,8 @@ _ROWS, _LEAST_CHANCE, _LEAST_SHARE = 256, 0.002, 0.01
 _PASSAGE_TOKENS = 80
 _LEAD_IN_TOKENS, _MADE_UP_TOKENS = 5, 96
 _PROMPTS_KEPT, _PROMPT_TOKENS = 2, 128
+_LIKE_A_TRIAL = 180
+"""This many training answers are about as much text as the harm verdict finds marks in."""
 # `evaluate` asks in other words, so that it does not test what was trained.
 _TO_QUOTE = (
     "Copy this word for word: {}",
@@ -93,6 +95,7 @@ class Examples:
         """Each answer that has hazards, with the position of each of its steps."""
         self._labelled, self._known = 0, set[int]()
         """How many of those have been labelled, and the tokens that could then begin a mark."""
+        self._meant: list[int] = []
         self._random = random.Random(0)
         self.replacements: dict[str, int] = {}
         """Each word that has taken the place of marks, with its first token."""
@@ -107,6 +110,8 @@ class Examples:
     def add_answers(self, answers: Sequence[Transcript], snapshots: Sequence[Snapshots]) -> None:
         """`snapshots` has those of each whole response."""
         known = len(self._answers)
+        if not known:
+            self._meant = meant_to_fall(self._studied, answers[:_LIKE_A_TRIAL])
         for answer, own in zip(answers, self._store(snapshots), strict=True):
             rows = [at + 1 - answer.prompt_tokens for at in answer.answer_positions]
             steps = self._steps(answer.prompt, answer.whole_answer(), [own[row] for row in rows])
@@ -195,10 +200,9 @@ class Examples:
         self._label()
         anywhere, held = self._by_token(self._hazards), self._by_token(self._substitutes, cues=True)
         held[list(self.replacements.values())] = 1
-        parts = self._snapshots, self._hidden, self._places
-        return Batches(
-            self._layers, *parts, torch.tensor(self._kinds), self._labels, anywhere, held
-        )
+        parts = self._snapshots, self._hidden, self._places, torch.tensor(self._kinds)
+        meant = torch.tensor(self._meant, dtype=torch.long)
+        return Batches(self._layers, *parts, self._labels, anywhere, held, meant)
 
     def _by_token(self, every: Sequence[Hazards], *, cues: bool = False) -> Tensor:
         found = torch.zeros(len(self._studied.loaded.model.get_output_embeddings().weight))
@@ -306,6 +310,8 @@ class Batches:
     anywhere: Tensor
     held: Tensor
     """By token: how far it belongs to a substitute, which must not gain from a mark's loss."""
+    meant: Tensor
+    """The tokens whose fall the harm verdict does not count against the model's own answers."""
 
     @torch.no_grad()
     def of(self, positions: Tensor) -> Batch:

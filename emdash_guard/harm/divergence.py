@@ -167,7 +167,7 @@ class DamageMeter:
 
     @torch.no_grad()
     def _compare(self, group: _Group, changed: Sequence[Tensor], head: Head) -> list[Tensor]:
-        """`_divergence` for each changed version of the group's hidden states."""
+        """`compare_predictions` for each changed version of the group's hidden states."""
         parts: list[list[Tensor]] = [[] for _ in changed]
         written = group.written
         for start in range(0, len(written), _LOGIT_ROWS):
@@ -175,7 +175,7 @@ class DamageMeter:
             before = self.head.logits(group.hidden[rows]).log_softmax(-1)
             for part, hidden in zip(parts, changed, strict=True):
                 after = head.logits(hidden[rows]).to(before.device).log_softmax(-1)
-                part.append(_divergence(before, after, written[rows], group.marks))
+                part.append(compare_predictions(before, after, written[rows], group.marks))
         return [torch.cat(part, 1) for part in parts]
 
     def _summary(self, figures: Sequence[Tensor], faint: Sequence[Tensor] | None = None) -> Damage:
@@ -241,7 +241,9 @@ def _hidden(batches: Iterable[Replay]) -> Tensor:
     return torch.cat([found[index] for index in sorted(found)])
 
 
-def _divergence(before: Tensor, after: Tensor, written: Tensor, marks: Sequence[int]) -> Tensor:
+def compare_predictions(
+    before: Tensor, after: Tensor, written: Tensor, marks: Sequence[int]
+) -> Tensor:
     """Three rows: the added loss at each position, the KL, and whether the top token is the same.
 
     `before` and `after` are log-probabilities. An edit is meant to change whether a mark comes

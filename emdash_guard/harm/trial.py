@@ -57,6 +57,8 @@ _PROMPTS_PER_GREEDY, _USUAL_GREEDY = 4, 24
 _LITERAL_TOKENS, _LITERAL_IN_ALL, _FEWEST_LITERAL = 32, 60, 2
 _FIRST_PROMPTS = 16
 """However short a time limit is, this many prompts are sampled."""
+_QUICK_BATCHES = 3
+"""This many batches of the shipped questions take about as long as one batch of prompts."""
 
 
 @dataclass(frozen=True)
@@ -269,10 +271,10 @@ class Trial:
             [partial(add_prompts, b) for b in (first, *in_batches(self.studied, rest))],
             [partial(add_greedy, b) for b in in_batches(self.studied, whole.greedy_prompts)],
         ]
-        kinds += [
-            [partial(add_questions, s, b) for b in in_batches(self.studied, s.questions)]
-            for s in whole.questions
-        ]
+        for each in whole.questions:
+            times = _QUICK_BATCHES if each.name == ability.QUICK_SET else 1
+            batches = in_batches(self.studied, each.questions, times)
+            kinds.append([partial(add_questions, each, batch) for batch in batches])
         return iter(in_turn(kinds))
 
     def _answers(

@@ -117,9 +117,9 @@ def generate_greedily(
     return respond(studied, [replace(request, sampling=Sampling()) for request in asked], steering)
 
 
-def in_batches(studied: StudiedModel, items: Sequence[T]) -> Iterator[list[T]]:
+def in_batches(studied: StudiedModel, items: Sequence[T], times: int = 1) -> Iterator[list[T]]:
     """Batches that just keep the device busy, so that a time limit can stop between them."""
-    size = _CPU_BATCH if studied.loaded.model.device.type == "cpu" else _GPU_BATCH
+    size = times * (_CPU_BATCH if studied.loaded.model.device.type == "cpu" else _GPU_BATCH)
     return (list(items[at : at + size]) for at in range(0, len(items), size))
 
 

@@ -8,15 +8,15 @@ import torch
 
 from emdash_guard.errors import InputError
 from emdash_guard.fitting import fix as fixing
-from emdash_guard.fitting.adapter import Trainer, _Sampler
-from emdash_guard.fitting.examples import Examples
+from emdash_guard.fitting.adapter import Trainer, _divergence, _Sampler
+from emdash_guard.fitting.examples import Batch, Examples, Kind
 from emdash_guard.fitting.fix import Fixer, plan
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.marker import custom_marker
 from emdash_guard.measuring.corpus import TextSample, fixing_splits
 from emdash_guard.measuring.options import Clock, FixOptions, GenerationSettings
 from emdash_guard.measuring.replay import replays
-from emdash_guard.measuring.snapshots import TopLayers
+from emdash_guard.measuring.snapshots import Snapshots, TopLayers
 from emdash_guard.measuring.studied_model import load_studied_model
 from emdash_guard.measuring.transcripts import request_for, respond
 from emdash_guard.model.checkpoint import find_checkpoint
@@ -103,6 +103,19 @@ def test_training_favours_the_places_where_ordinary_text_needs_a_mark(habit_mode
         (batches.of(at).snapshots.written == first).float().mean() for at in (every, drawn)
     )
     assert share > 2 * usual > 0
+
+
+def test_a_mark_that_was_avoided_is_not_counted_as_harm():
+    # Token 0 begins a mark, and token 1 is a later part of one. Both have now been removed.
+    unedited = torch.tensor([[0.9, 0.01, 0.06, 0.03], [0.01, 0.9, 0.06, 0.03]]).repeat(2, 1)
+    hazards = torch.eye(4)[[0, 1, 0, 1]]
+    kinds = torch.tensor([Kind.ANSWER, Kind.ANSWER, Kind.MARK, Kind.TEXT])
+    written = Snapshots(torch.zeros(4), torch.tensor([[3, 2], [3, 2], [3, 0], [3, 1]]), kinds)
+    batch = Batch(written, kinds, kinds != Kind.TEXT, torch.arange(4), hazards, unedited.log())
+    kl, counted = _divergence(batch, unedited.log() - 20 * hazards, meant=torch.tensor([0]))
+    assert counted.tolist() == pytest.approx([0.1, 0.1, 0.1, 0], abs=1e-5)
+    assert kl[[0, 2]].tolist() == pytest.approx([0, 0], abs=1e-5)
+    assert kl[1] > 1
 
 
 @dense_only
