@@ -27,6 +27,8 @@ from emdash_guard.steering.steering import UNSTEERED, Steering
 _MOST_TRIES = 6
 _STEP_BACK = 0.7
 """An edit that harms the answers is tried again at this share of its strength."""
+_SMALL_STEPS_BACK = (0.85, 0.7)
+"""These shares are tried if an edit loses a few too many right answers to pass."""
 
 
 class Fitter(ABC):
@@ -107,7 +109,7 @@ def fit_in_rounds(fitter: Fitter, trial: Trial, model_name: str) -> tuple[Steeri
             stopped = "it reached its target on the training prompts"
             break
     steering, evaluation, rejected = _harmless(fitter, trial, model_name)
-    stopped = f"a stronger {fitter.noun} harmed the model" if rejected else stopped
+    stopped = f"a stronger {fitter.noun} did not pass the harm verdict" if rejected else stopped
     return steering, Fitted(
         evaluation=evaluation,
         stopped=stopped,
@@ -149,13 +151,15 @@ def _harmless(
             # The KL grows with the square of an edit's strength.
             factor = min(max(0.95 * math.sqrt(divergence.budget / divergence.spent), 0.3), 0.95)
             reasons = [divergence.reason]
+        elif milder := _step_to_a_pass(fitter, trial, strength):
+            factor, reasons = milder
         else:
             trial.keep_to_the_clock(steering := fitter.finished(steering))
             evaluation = trial.evaluate(model_name, steering, measured=measured)
             factor, reasons = _STEP_BACK, _objections(evaluation.harm, failed)
             if not reasons:
                 return steering, evaluation, rejected
-        rejected.append(f"{fitter.describe(strength)} failed. {' '.join(reasons)}")
+        rejected.append(f"{fitter.describe(strength)} did not pass. {' '.join(reasons)}")
         announce(rejected[-1])
         strength *= factor
     names = " and ".join(marker.name for marker in trial.studied.markers)
@@ -164,6 +168,23 @@ def _harmless(
         f"{names} harmed the model. The mildest failed for this reason: {' '.join(reasons)} Try "
         "other --layers, a lower --target, or fewer habits."
     )
+
+
+def _step_to_a_pass(
+    fitter: Fitter, trial: Trial, strength: float
+) -> tuple[float, list[str]] | None:
+    """The share of this strength that passes on right answers, and why the whole does not.
+
+    None if the whole passes, or if no small step helps. The edit then keeps its strength.
+    """
+    whole = fitter.steering(strength)
+    if trial.clock.is_limited or not whole or not (doubts := trial.doubts(whole)):
+        return None
+    for share in _SMALL_STEPS_BACK:
+        milder = fitter.steering(share * strength)
+        if milder and not trial.doubts(milder):
+            return share, [each.reason for each in doubts]
+    return None
 
 
 def _objections(harm: Harm, failed: set[Hashable]) -> list[str]:

@@ -16,6 +16,7 @@ from emdash_guard.harm import ability
 from emdash_guard.harm.ability import Graded, QuestionSet
 from emdash_guard.harm.divergence import BUDGET_BITS, ROUNDINGS, Budget, DamageMeter
 from emdash_guard.harm.outcome import (
+    Ability,
     BeforeAfter,
     Damage,
     Divergence,
@@ -181,6 +182,16 @@ class Trial:
         announce("Reading the text with the edit")
         damage = self._meter.damage(steering.edit, edited)
         return damage, self._budget().judge(damage, self._meter.rounded())
+
+    def doubts(self, steering: Steering) -> list[Ability]:
+        """The sets of questions that would pass, but for the answers that this edit changes."""
+        before, found = self._before.graded, []
+        announce("Answering the questions with the edit")
+        for each, (name, old) in zip(self._inputs.questions, before, strict=False):
+            if ability.compare(name, old, old)[0].status == "pass":
+                new = ability.answer(self.studied, each, self._inputs.generation, steering)
+                found.append(ability.compare(name, old, new)[0])
+        return [each for each in found if each.status != "pass"]
 
     def evaluate(
         self,

@@ -579,7 +579,7 @@ def _fitting(fitted: Fitted) -> Iterator[Block]:
         yield Text(f"To keep to --minutes, it cut these short: {', '.join(fitted.cut_short)}.")
     if fitted.rejected:
         edits = f"{fitted.evaluation.edit}s"
-        yield Text(f"It stepped back from stronger {edits} that failed the same checks:")
+        yield Text(f"It stepped back from stronger {edits} that did not pass the same checks:")
         yield Points([Point("", sentence) for sentence in fitted.rejected])
 
 

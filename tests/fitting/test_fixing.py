@@ -11,6 +11,7 @@ from emdash_guard.fitting import fix as fixing
 from emdash_guard.fitting.adapter import Trainer, _divergence, _Sampler
 from emdash_guard.fitting.examples import Batch, Examples, Kind
 from emdash_guard.fitting.fix import Fixer, plan
+from emdash_guard.harm.ability import Graded
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.marker import custom_marker
 from emdash_guard.measuring.corpus import TextSample, fixing_splits
@@ -116,6 +117,29 @@ def test_a_mark_that_was_avoided_is_not_counted_as_harm():
     assert counted.tolist() == pytest.approx([0.1, 0.1, 0.1, 0], abs=1e-5)
     assert kl[[0, 2]].tolist() == pytest.approx([0, 0], abs=1e-5)
     assert kl[1] > 1
+
+
+@dense_only
+@pytest.mark.parametrize(("harmless", "strength"), [(1, 1), (0.9, 0.85), (0.5, 1)])
+def test_it_steps_back_a_little_only_if_that_lets_the_right_answers_pass(
+    fix, monkeypatch, harmless, strength
+):
+    sizes = []
+
+    def answer(studied, questions, generation, steering):
+        """Five answers in 200 are lost above some strength, which is too few to prove harm."""
+        if steering.lora:
+            sizes.append(sum(float((b @ a).norm()) for a, b in steering.lora.factors.values()))
+        lost = 5 * bool(steering.lora and sizes[-1] > 1.001 * harmless * sizes[0])
+        return [Graded(str(number), "", number >= lost) for number in range(200)]
+
+    monkeypatch.setattr("emdash_guard.harm.ability.answer", answer)
+    monkeypatch.setattr("emdash_guard.harm.writing._CHECKS", [])
+    monkeypatch.setattr(fixing, "_ROUNDS", fixing._ROUNDS[:1])
+    _, fitted = fix(budget=10)
+    assert sizes[-1] / sizes[0] == pytest.approx(strength, abs=1e-3)
+    assert fitted.evaluation.harm.ability[0].status == ("pass" if harmless > 0.7 else "not shown")
+    assert ["5 lost" in sentence for sentence in fitted.rejected] == [True] * (strength < 1)
 
 
 @dense_only
