@@ -33,8 +33,7 @@ class StudiedModel:
         self.loaded = loaded
         loaded.model.requires_grad_(False)
         # Fitting needs memory too, so a small model's batches are kept near its own size.
-        size = sum(weight.nbytes for weight in loaded.model.parameters())
-        self.decoder = Decoder(loaded, cache_bytes=max(size, _LEAST_CACHE_BYTES))
+        self.decoder = Decoder(loaded, cache_bytes=max(loaded.weight_bytes, _LEAST_CACHE_BYTES))
         self.vocabulary = read_vocabulary(loaded.tokenizer)
         self._look_for(markers)
         self.cache: tuple[ResponseCache, str] | None = None

@@ -208,8 +208,8 @@ class Decoder:
 
     def _cache_room(self) -> int:
         least, most = _CPU_CACHE_BYTES
-        weights = sum(weight.nbytes for weight in self.loaded.model.parameters())
-        return int(min(max(_CACHE_SHARE * weights, least), most, self._cache_bytes))
+        share = _CACHE_SHARE * self.loaded.weight_bytes
+        return int(min(max(share, least), most, self._cache_bytes))
 
     def _cache_bytes_per_token(self) -> int:
         config = self.loaded.model.config.get_text_config(decoder=True)

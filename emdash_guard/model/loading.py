@@ -57,6 +57,10 @@ class LoadedModel:
         config = self.model.config.get_text_config(decoder=True)
         return getattr(config, "max_position_embeddings", None)
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.model.parameters())
+
 
 def load_model(
     model: str | Checkpoint,
