@@ -14,16 +14,19 @@ from safetensors.torch import load, save
 from emdash_guard.errors import InputError
 from emdash_guard.fitting.adapter import AdapterState, Trainer, adapted_layers
 from emdash_guard.fitting.examples import Examples
-from emdash_guard.fitting.loop import Fitter, SavedRounds, fit_in_rounds
+from emdash_guard.fitting.loop import OUT_OF_TIME, Fitter, SavedRounds, fit_in_rounds
 from emdash_guard.harm.divergence import Budget
 from emdash_guard.harm.outcome import Fitted
 from emdash_guard.harm.trial import Trial, TrialInputs
+from emdash_guard.markers.document import Document
+from emdash_guard.markers.marker import Marker
 from emdash_guard.measuring.corpus import (
     Splits,
     TextSample,
     exchanges,
     fixing_splits,
     in_rounds,
+    in_turn,
     text_splits,
 )
 from emdash_guard.measuring.options import Clock, FixOptions, GenerationSettings, Stage
@@ -51,6 +54,7 @@ _LENGTHS = (0.5, 1.5, 0.125, 0.5, 0.125, 0.5, 0.5)
 and the shortest are a cheap way to see many openings."""
 _PASSAGES, _TASKS, _QUOTATIONS, _PHRASE_TOKENS = 48, 6, 18, 2500
 """How much of each is added with the answers of one round."""
+_FORMATTED_ANSWERS = 12
 _HELD_OUT_PROMPTS = 96
 """With fewer, most habits are too rare for their fall to be shown."""
 _GPU_WORK = 4
@@ -100,6 +104,17 @@ class Fixer:
         return steering.lora, fitted
 
 
+def _marked_early(passages: Sequence[TextSample], markers: Sequence[Marker]) -> list[TextSample]:
+    """The kinds of text take turns, but every second passage has a mark while there are any.
+
+    Only those show where text needs a mark, and a fit may end before it has read every passage.
+    """
+    every = list(chain.from_iterable(in_rounds(passages, 1)))
+    documents = {passage: Document(passage.text) for passage in every}
+    marked = in_turn([p for p in every if documents[p].count(marker)] for marker in markers)
+    return list(dict.fromkeys(in_turn([marked, every])))
+
+
 class AdapterFitter(Fitter):
     noun = "adapter"
 
@@ -114,7 +129,7 @@ class AdapterFitter(Fitter):
     ) -> None:
         self._studied, self._options, self._clock = studied, options, clock
         self._tasks = iter(exchanges())
-        self._passages = chain.from_iterable(in_rounds([*text.train, *text.validation], 1))
+        self._passages = iter(_marked_early([*text.train, *text.validation], studied.markers))
         self._prompts, self.target = [*prompts.train, *prompts.validation], options.target
         shape = studied.layout.shape
         # Where only attention is adapted, each layer holds less.
@@ -180,7 +195,7 @@ class AdapterFitter(Fitter):
         if rounds < len(_ROUNDS) and not self._is_last:
             return None
         if rounds < len(_ROUNDS) or self._clock.cut_short:
-            return "the time ran out. Raise --minutes"
+            return OUT_OF_TIME
         if self._state.is_at_budget:
             return (
                 "it came near the damage budget on the training answers. A larger --budget would "
@@ -228,9 +243,10 @@ class AdapterFitter(Fitter):
     def _add_extras(self) -> None:
         """Add the other kinds of example, in proportion to the answers."""
         announce("Reading ordinary text, short tasks, quotations and listed phrases")
-        share, self._extras_at = (self._asked - self._extras_at) / _ANSWERS, self._asked
         generation, examples = self._options.generation, self._examples
-        examples.add_text(list(islice(self._passages, math.ceil(share * _PASSAGES))))
+        formatted = [] if self._extras_at else examples.formatted_answers(_FORMATTED_ANSWERS)
+        share, self._extras_at = (self._asked - self._extras_at) / _ANSWERS, self._asked
+        examples.add_text([*islice(self._passages, math.ceil(share * _PASSAGES)), *formatted])
         examples.add_tasks(generation, list(islice(self._tasks, math.ceil(share * _TASKS))))
         examples.add_quotations(generation, math.ceil(share * _QUOTATIONS))
         examples.add_phrases(generation, math.ceil(share * _PHRASE_TOKENS))

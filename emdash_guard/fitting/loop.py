@@ -3,7 +3,6 @@
 The two commands differ only in their `Fitter`, which makes a circuit or an adapter.
 """
 
-import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -24,6 +23,7 @@ from emdash_guard.model.progress import announce
 from emdash_guard.model.request import Response
 from emdash_guard.steering.steering import UNSTEERED, Steering
 
+OUT_OF_TIME = "the time ran out. Raise --minutes"
 _MOST_TRIES = 6
 _STEP_BACK = 0.7
 """An edit that harms the answers is tried again at this share of its strength."""
@@ -109,7 +109,9 @@ def fit_in_rounds(fitter: Fitter, trial: Trial, model_name: str) -> tuple[Steeri
             stopped = "it reached its target on the training prompts"
             break
     steering, evaluation, rejected = _harmless(fitter, trial, model_name)
-    stopped = f"a stronger {fitter.noun} did not pass the harm verdict" if rejected else stopped
+    if rejected:
+        also = f", and {stopped}" if stopped == OUT_OF_TIME else ""
+        stopped = f"a stronger {fitter.noun} did not pass the harm verdict{also}"
     return steering, Fitted(
         evaluation=evaluation,
         stopped=stopped,
@@ -148,8 +150,10 @@ def _harmless(
     while len(rejected) < _MOST_TRIES and (steering := fitter.steering(strength)):
         measured = _, divergence = trial.divergence(steering)
         if divergence.status == "fail":
-            # The KL grows with the square of an edit's strength.
-            factor = min(max(0.95 * math.sqrt(divergence.budget / divergence.spent), 0.3), 0.95)
+            # The KL grows with the square of an edit's strength. A user's own budget also bounds
+            # the rise in perplexity, which may grow only in proportion to it.
+            power = 1 if rejected and not divergence.budget_bits else 0.5
+            factor = min(max(0.95 * (divergence.budget / divergence.spent) ** power, 0.3), 0.95)
             reasons = [divergence.reason]
         elif milder := _step_to_a_pass(fitter, trial, strength):
             factor, reasons = milder

@@ -15,7 +15,7 @@ from torch import Tensor
 from emdash_guard.config.markers import definitions_of
 from emdash_guard.errors import InputError, SteeringError
 from emdash_guard.fitting.habit import HabitReplay
-from emdash_guard.fitting.loop import Fitter, SavedRounds, fit_in_rounds
+from emdash_guard.fitting.loop import OUT_OF_TIME, Fitter, SavedRounds, fit_in_rounds
 from emdash_guard.fitting.neurons import Fit, Step, best_step, has_levelled_off, is_finished, scaled
 from emdash_guard.harm.divergence import Budget
 from emdash_guard.harm.outcome import Fitted
@@ -164,7 +164,7 @@ class CircuitFitter(Fitter):
             reached = "it reached its target on the answers that it uses to compare circuits"
             return reached if is_exact or is_last or is_late else None
         if FITTING.name in clock.cut_short or is_late:
-            return "the time ran out. Raise --minutes"
+            return OUT_OF_TIME
         if not is_last and (rounds == 1 or chosen.removed - steps[0].removed >= _LEAST_GAIN):
             return None
         if max(chosen.cost, steps[-1].cost) > budget.limit / 2 and not has_levelled_off(

@@ -14,7 +14,7 @@ from emdash_guard.fitting.fix import Fixer, plan
 from emdash_guard.harm.ability import Graded
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.marker import custom_marker
-from emdash_guard.measuring.corpus import TextSample, fixing_splits
+from emdash_guard.measuring.corpus import TextSample, fixing_splits, text_splits
 from emdash_guard.measuring.options import Clock, FixOptions, GenerationSettings
 from emdash_guard.measuring.replay import replays
 from emdash_guard.measuring.snapshots import Snapshots, TopLayers
@@ -106,6 +106,35 @@ def test_training_favours_the_places_where_ordinary_text_needs_a_mark(habit_mode
     assert share > 2 * usual > 0
 
 
+def test_the_first_round_reads_every_kind_of_text_and_the_few_passages_that_have_bold():
+    text = text_splits()
+    passages = [*text.train, *text.validation]
+    ordered = fixing._marked_early(passages, [BUILT_IN["triad"], BUILT_IN["bold"], DASH])
+    assert len(ordered) == len(passages)
+    assert set(ordered) == set(passages)
+    first = ordered[: fixing._PASSAGES]
+    assert {each.kind for each in first} == {each.kind for each in passages}
+    bold = {each for each in passages if each.kind == "formatted" and "**" in each.text}
+    assert bold
+    assert bold <= set(first)
+
+
+@dense_only
+def test_the_first_answers_with_unwanted_formatting_are_also_read_as_text(fix, monkeypatch):
+    # The tiny model writes no Markdown, so its dash stands in for that.
+    monkeypatch.setattr("emdash_guard.fitting.examples.FORMATTING", (DASH.name,))
+    add_text, rounds = Examples.add_text, []
+
+    def watched(self, passages):
+        rounds.append([each.text for each in passages if each.kind == "formatted"])
+        add_text(self, passages)
+
+    monkeypatch.setattr(Examples, "add_text", watched)
+    fix()
+    assert {"—" in text for text in rounds[0]} == {True}
+    assert rounds[1] == []
+
+
 def test_a_mark_that_was_avoided_is_not_counted_as_harm():
     # Token 0 begins a mark, and token 1 is a later part of one. Both have now been removed.
     unedited = torch.tensor([[0.9, 0.01, 0.06, 0.03], [0.01, 0.9, 0.06, 0.03]]).repeat(2, 1)
@@ -194,6 +223,13 @@ def test_with_no_time_it_still_writes_an_adapter_and_says_what_it_cut(fix):
     assert {"sampling", "training"} < set(fitted.cut_short)
     assert [each.bits for each in fitted.evaluation.harm.divergence.rounded] == [6]
     assert marks(fitted)["em_dash"][1] < marks(fitted)["em_dash"][0]
+
+
+@dense_only
+def test_an_adapter_that_was_scaled_down_still_says_that_the_time_ran_out(fix):
+    _, fitted = fix(clock=Clock(0), budget=1e-4)
+    assert fitted.rounds == 1
+    assert "did not pass the harm verdict, and the time ran out" in fitted.left["em_dash"]
 
 
 @dense_only
