@@ -18,7 +18,6 @@ from torch import Tensor
 from emdash_guard.errors import RequestError
 from emdash_guard.fitting.hazards import Hazards, Labelled, Steps, labels_of, replacements_in
 from emdash_guard.harm.removal import passages_with
-from emdash_guard.markers.built_in import FORMATTING
 from emdash_guard.markers.document import Document
 from emdash_guard.measuring.corpus import TextSample, in_turn
 from emdash_guard.measuring.options import GenerationSettings
@@ -137,16 +136,6 @@ class Examples:
                 Labelled(total=sum(lowered[token] * chance for token, chance in each.items()))
                 for each in choices
             ]
-
-    def formatted_answers(self, count: int) -> list[TextSample]:
-        """The first answers that have the formatting to be removed, as passages of text.
-
-        Ordinary text has little of it. Without these, an adapter learns to drop it from documents.
-        """
-        markers = [marker for marker in self._studied.markers if marker.name in FORMATTING]
-        documents = [steps.document for steps in self._answers]
-        texts = in_turn([each.text for each in documents if each.count(m)] for m in markers)
-        return [TextSample("formatted", text) for text in list(dict.fromkeys(texts))[:count]]
 
     def add_tasks(self, generation: GenerationSettings, tasks: Sequence[Sequence[Message]]) -> None:
         """Add conversations, each from its first answer on."""

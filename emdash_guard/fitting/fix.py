@@ -54,7 +54,6 @@ _LENGTHS = (0.5, 1.5, 0.125, 0.5, 0.125, 0.5, 0.5)
 and the shortest are a cheap way to see many openings."""
 _PASSAGES, _TASKS, _QUOTATIONS, _PHRASE_TOKENS = 48, 6, 18, 2500
 """How much of each is added with the answers of one round."""
-_FORMATTED_ANSWERS = 12
 _HELD_OUT_PROMPTS = 96
 """With fewer, most habits are too rare for their fall to be shown."""
 _GPU_WORK = 4
@@ -107,7 +106,7 @@ class Fixer:
 def _marked_early(passages: Sequence[TextSample], markers: Sequence[Marker]) -> list[TextSample]:
     """The kinds of text take turns, but every second passage has a mark while there are any.
 
-    Only those show where text needs a mark, and a fit may end before it has read every passage.
+    Only those show an adapter where ordinary text needs a mark.
     """
     every = list(chain.from_iterable(in_rounds(passages, 1)))
     documents = {passage: Document(passage.text) for passage in every}
@@ -129,7 +128,9 @@ class AdapterFitter(Fitter):
     ) -> None:
         self._studied, self._options, self._clock = studied, options, clock
         self._tasks = iter(exchanges())
-        self._passages = iter(_marked_early([*text.train, *text.validation], studied.markers))
+        # Under a time limit, the fit may end long before it has read every passage.
+        early = studied.markers if clock.is_limited else ()
+        self._passages = iter(_marked_early([*text.train, *text.validation], early))
         self._prompts, self.target = [*prompts.train, *prompts.validation], options.target
         shape = studied.layout.shape
         # Where only attention is adapted, each layer holds less.
@@ -243,10 +244,9 @@ class AdapterFitter(Fitter):
     def _add_extras(self) -> None:
         """Add the other kinds of example, in proportion to the answers."""
         announce("Reading ordinary text, short tasks, quotations and listed phrases")
-        generation, examples = self._options.generation, self._examples
-        formatted = [] if self._extras_at else examples.formatted_answers(_FORMATTED_ANSWERS)
         share, self._extras_at = (self._asked - self._extras_at) / _ANSWERS, self._asked
-        examples.add_text([*islice(self._passages, math.ceil(share * _PASSAGES)), *formatted])
+        generation, examples = self._options.generation, self._examples
+        examples.add_text(list(islice(self._passages, math.ceil(share * _PASSAGES))))
         examples.add_tasks(generation, list(islice(self._tasks, math.ceil(share * _TASKS))))
         examples.add_quotations(generation, math.ceil(share * _QUOTATIONS))
         examples.add_phrases(generation, math.ceil(share * _PHRASE_TOKENS))

@@ -106,7 +106,7 @@ def test_training_favours_the_places_where_ordinary_text_needs_a_mark(habit_mode
     assert share > 2 * usual > 0
 
 
-def test_the_first_round_reads_every_kind_of_text_and_the_few_passages_that_have_bold():
+def test_a_fit_of_one_round_reads_every_kind_of_text_and_the_few_passages_that_have_bold():
     text = text_splits()
     passages = [*text.train, *text.validation]
     ordered = fixing._marked_early(passages, [BUILT_IN["triad"], BUILT_IN["bold"], DASH])
@@ -117,22 +117,6 @@ def test_the_first_round_reads_every_kind_of_text_and_the_few_passages_that_have
     bold = {each for each in passages if each.kind == "formatted" and "**" in each.text}
     assert bold
     assert bold <= set(first)
-
-
-@dense_only
-def test_the_first_answers_with_unwanted_formatting_are_also_read_as_text(fix, monkeypatch):
-    # The tiny model writes no Markdown, so its dash stands in for that.
-    monkeypatch.setattr("emdash_guard.fitting.examples.FORMATTING", (DASH.name,))
-    add_text, rounds = Examples.add_text, []
-
-    def watched(self, passages):
-        rounds.append([each.text for each in passages if each.kind == "formatted"])
-        add_text(self, passages)
-
-    monkeypatch.setattr(Examples, "add_text", watched)
-    fix()
-    assert {"—" in text for text in rounds[0]} == {True}
-    assert rounds[1] == []
 
 
 def test_a_mark_that_was_avoided_is_not_counted_as_harm():
