@@ -18,6 +18,7 @@ from torch import Tensor
 from emdash_guard.errors import RequestError
 from emdash_guard.fitting.hazards import Hazards, Labelled, Steps, labels_of, replacements_in
 from emdash_guard.harm.removal import passages_with
+from emdash_guard.markers.built_in import FORMATTING
 from emdash_guard.markers.document import Document
 from emdash_guard.measuring.corpus import TextSample, in_turn
 from emdash_guard.measuring.options import GenerationSettings
@@ -136,6 +137,13 @@ class Examples:
                 Labelled(total=sum(lowered[token] * chance for token, chance in each.items()))
                 for each in choices
             ]
+
+    def formatted_answers(self) -> list[TextSample]:
+        """The answers that have the formatting to be removed, as passages of text."""
+        markers = [marker for marker in self._studied.markers if marker.name in FORMATTING]
+        documents = [steps.document for steps in self._answers]
+        texts = in_turn([each.text for each in documents if each.count(m)] for m in markers)
+        return [TextSample("formatted", text) for text in dict.fromkeys(texts)]
 
     def add_tasks(self, generation: GenerationSettings, tasks: Sequence[Sequence[Message]]) -> None:
         """Add conversations, each from its first answer on."""

@@ -13,11 +13,12 @@ from safetensors.torch import load, save
 
 from emdash_guard.errors import InputError
 from emdash_guard.fitting.adapter import AdapterState, Trainer, adapted_layers
-from emdash_guard.fitting.examples import Examples
+from emdash_guard.fitting.examples import Batches, Examples
 from emdash_guard.fitting.loop import OUT_OF_TIME, Fitter, SavedRounds, fit_in_rounds
 from emdash_guard.harm.divergence import Budget
 from emdash_guard.harm.outcome import Fitted
 from emdash_guard.harm.trial import Trial, TrialInputs
+from emdash_guard.markers.built_in import FORMATTING
 from emdash_guard.markers.document import Document
 from emdash_guard.markers.marker import Marker
 from emdash_guard.measuring.corpus import (
@@ -71,6 +72,8 @@ class _Round:
 
 
 _ROUNDS = (_Round(70, 0.11, 0.06), _Round(80, 0.13, 0.09), _Round(190, 0.17, 0.27))
+_SPARING_TEXT = _Round(70, 0, 0.2)
+"""The further training of an adapter that changes documents too much. It samples nothing."""
 _VERDICT_SHARE, _TIME_FOR_A_ROUND = 0.25, 1.6
 
 
@@ -148,6 +151,7 @@ class AdapterFitter(Fitter):
         self._asked = self._extras_at = 0
         self._took, self._is_last = 0.0, False
         """The seconds that this round has taken, and whether there is no time for another."""
+        self._can_spare_text = any(marker.name in FORMATTING for marker in studied.markers)
         self._unread: list[tuple[Transcript, Snapshots | None]] = []
         """The answers that are not among the examples yet."""
         self.saved = SavedRounds(studied, options, rank, clock.minutes, prompts, text)
@@ -187,10 +191,30 @@ class AdapterFitter(Fitter):
         if clock.is_limited and spare < _TIME_FOR_A_ROUND * self._took:
             self._is_last = True
             this = replace(_ROUNDS[-1], training=max(spare / max(clock.seconds_left, 1), 0.1))
-        progress = clock.progress(Stage("training", this.training, number), self._work * this.steps)
-        self._state = self._trainer.train(batches, self._state, progress, budget.limit)
-        self.replacements = list(self._examples.replacements)
-        self._save(number)
+        self._train(number, this, batches, budget)
+
+    def spare_text(self, budget: Budget) -> bool:
+        """Train on, with the model's formatted answers as documents that must stay as they are.
+
+        Ordinary text has little formatting, so an adapter may learn to drop it everywhere. Most
+        adapters stay within the budget all the same, and for them this would only remove less.
+        """
+        if not self._can_spare_text or self._clock.seconds_left <= 0:
+            return False
+        self._can_spare_text, number = False, len(_ROUNDS)
+        if saved := self.saved.get(number):
+            self._restore(saved)
+            return True
+        if self._unread:  # Every round came from an earlier run.
+            self._read_answers()
+            self._add_extras()
+        count = math.ceil(_PASSAGES * min(self._asked / _ANSWERS, self._work))
+        if not (documents := self._examples.formatted_answers()[:count]):
+            return False
+        announce("The adapter changes ordinary text too much, so it trains on formatted documents")
+        self._examples.add_text(documents)
+        self._train(number, _SPARING_TEXT, self._examples.batches(), budget)
+        return True
 
     def why_stop(self, rounds: int, budget: Budget) -> str | None:
         if rounds < len(_ROUNDS) and not self._is_last:
@@ -250,6 +274,13 @@ class AdapterFitter(Fitter):
         examples.add_tasks(generation, list(islice(self._tasks, math.ceil(share * _TASKS))))
         examples.add_quotations(generation, math.ceil(share * _QUOTATIONS))
         examples.add_phrases(generation, math.ceil(share * _PHRASE_TOKENS))
+
+    def _train(self, number: int, this: _Round, batches: Batches, budget: Budget) -> None:
+        stage = Stage("training", this.training, number)
+        progress = self._clock.progress(stage, self._work * this.steps)
+        self._state = self._trainer.train(batches, self._state, progress, budget.limit)
+        self.replacements = list(self._examples.replacements)
+        self._save(number)
 
     def _save(self, number: int) -> None:
         tensors = {

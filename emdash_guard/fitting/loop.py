@@ -11,7 +11,7 @@ from typing import Any
 
 from emdash_guard.errors import SteeringError
 from emdash_guard.harm.divergence import Budget
-from emdash_guard.harm.outcome import Ability, Evaluation, Fitted, Harm, Writing
+from emdash_guard.harm.outcome import OWN_ANSWERS, Ability, Evaluation, Fitted, Harm, Writing
 from emdash_guard.harm.trial import Trial
 from emdash_guard.measuring.answers import marks_written
 from emdash_guard.measuring.contrast import FEWEST_MARKS
@@ -58,6 +58,10 @@ class Fitter(ABC):
     @abstractmethod
     def describe(self, strength: float) -> str:
         """That edit, as the subject of a sentence."""
+
+    def spare_text(self, budget: Budget) -> bool:
+        """Refit an edit that changes ordinary text too much. False if there is no way to."""
+        return False
 
     def finished(self, steering: Steering) -> Steering:
         """The same edit in the form in which it is saved."""
@@ -108,7 +112,7 @@ def fit_in_rounds(fitter: Fitter, trial: Trial, model_name: str) -> tuple[Steeri
         if is_reached and len(fitter.replacements) == known:
             stopped = "it reached its target on the training prompts"
             break
-    steering, evaluation, rejected = _harmless(fitter, trial, model_name)
+    steering, evaluation, rejected = _harmless(fitter, trial, budget, model_name)
     if rejected:
         also = f", and {stopped}" if stopped == OUT_OF_TIME else ""
         stopped = f"a stronger {fitter.noun} did not pass the harm verdict{also}"
@@ -137,7 +141,7 @@ def _removed(
 
 
 def _harmless(
-    fitter: Fitter, trial: Trial, model_name: str
+    fitter: Fitter, trial: Trial, budget: Budget, model_name: str
 ) -> tuple[Steering, Evaluation, list[str]]:
     """Make the edit milder until it no longer fails. A sentence on each failure is returned too.
 
@@ -146,10 +150,16 @@ def _harmless(
     """
     rejected: list[str] = []
     failed: set[Hashable] = set()
-    strength, reasons = 1.0, list[str]()
+    strength, reasons, notes = 1.0, list[str](), list[str]()
     while len(rejected) < _MOST_TRIES and (steering := fitter.steering(strength)):
         measured = _, divergence = trial.divergence(steering)
         if divergence.status == "fail":
+            if not rejected and divergence.worst_kind != OWN_ANSWERS and fitter.spare_text(budget):
+                notes.append(
+                    f"The {fitter.noun} did not pass at first, so it was trained further to leave "
+                    f"documents alone. This was the first result: {divergence.reason}"
+                )
+                continue
             # The KL grows with the square of an edit's strength. A user's own budget also bounds
             # the rise in perplexity, which may grow only in proportion to it.
             power = 1 if rejected and not divergence.budget_bits else 0.5
@@ -162,7 +172,8 @@ def _harmless(
             evaluation = trial.evaluate(model_name, steering, measured=measured)
             factor, reasons = _STEP_BACK, _objections(evaluation.harm, failed)
             if not reasons:
-                return steering, evaluation, rejected
+                notes += evaluation.notes
+                return steering, evaluation.model_copy(update={"notes": notes}), rejected
         rejected.append(f"{fitter.describe(strength)} did not pass. {' '.join(reasons)}")
         announce(rejected[-1])
         strength *= factor

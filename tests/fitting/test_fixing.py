@@ -12,6 +12,8 @@ from emdash_guard.fitting.adapter import Trainer, _divergence, _Sampler
 from emdash_guard.fitting.examples import Batch, Examples, Kind
 from emdash_guard.fitting.fix import Fixer, plan
 from emdash_guard.harm.ability import Graded
+from emdash_guard.harm.outcome import OWN_ANSWERS
+from emdash_guard.harm.trial import Trial
 from emdash_guard.markers.built_in import BUILT_IN
 from emdash_guard.markers.marker import custom_marker
 from emdash_guard.measuring.corpus import TextSample, fixing_splits, text_splits
@@ -232,6 +234,64 @@ def test_a_killed_run_goes_on_from_its_last_round(fix, tmp_path, monkeypatch):
     _, fitted = fix(cache=tmp_path)
     assert started[2] == started[1] is not None
     assert marks(fitted)["em_dash"][1] < marks(fitted)["em_dash"][0] / 4
+
+
+@pytest.fixture
+def too_changed(monkeypatch):
+    """Makes the next verdict on KL fail on the kind of text that is put in the list."""
+    # The tiny model writes no Markdown, so its dash stands in for that.
+    for module in ("examples", "fix"):
+        monkeypatch.setattr(f"emdash_guard.fitting.{module}.FORMATTING", (DASH.name,))
+    measure, kinds = Trial.divergence, []
+
+    def divergence(self, *edit):
+        damage, found = measure(self, *edit)
+        if kinds:
+            failure = {"status": "fail", "worst_kind": kinds.pop(), "spent": 2 * found.budget}
+            found = found.model_copy(update=failure)
+        return damage, found
+
+    monkeypatch.setattr(Trial, "divergence", divergence)
+    return kinds
+
+
+@dense_only
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_an_adapter_that_changes_documents_trains_on_them_and_keeps_its_strength(
+    fix, too_changed, is_killed, tmp_path, monkeypatch
+):
+    add_text, read = Examples.add_text, []
+
+    def watched(self, passages):
+        if {each.kind for each in passages} == {"formatted"}:
+            read.append([each.text for each in passages])
+            if is_killed and len(read) == 1:
+                too_changed.append("formatted")
+                raise KeyboardInterrupt
+        add_text(self, passages)
+
+    monkeypatch.setattr(Examples, "add_text", watched)
+    too_changed.append("formatted")
+    if is_killed:
+        with pytest.raises(KeyboardInterrupt):
+            fix(cache=tmp_path)
+    _, fitted = fix(cache=tmp_path)
+    assert len(read) == 1 + is_killed
+    assert {"—" in text for text in read[-1]} == {True}
+    assert fitted.rejected == []
+    assert "trained further to leave documents alone" in fitted.evaluation.notes[0]
+    assert marks(fitted)["em_dash"][1] < marks(fitted)["em_dash"][0] / 4
+
+
+@dense_only
+@pytest.mark.parametrize(("kinds", "notes"), [([OWN_ANSWERS], 0), (["formatted"] * 2, 1)])
+def test_where_training_on_documents_cannot_help_the_adapter_is_scaled_down(
+    fix, too_changed, kinds, notes
+):
+    too_changed += kinds
+    _, fitted = fix()
+    assert len(fitted.rejected) == 1
+    assert len(fitted.evaluation.notes) == notes
 
 
 def test_the_plan_loads_no_weights_and_grows_with_the_model(tmp_path, monkeypatch):
