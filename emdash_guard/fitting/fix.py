@@ -202,7 +202,8 @@ class AdapterFitter(Fitter):
         if not self._can_spare_text or self._clock.seconds_left <= 0:
             return False
         self._can_spare_text, number = False, len(_ROUNDS)
-        if saved := self.saved.get(number):
+        # A run that goes on after a kill may have had time for more rounds than the first.
+        if (saved := self.saved.get(number)).get("asked") == self._asked:
             self._restore(saved)
             return True
         if self._unread:  # Every round came from an earlier run.
