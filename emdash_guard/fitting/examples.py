@@ -18,8 +18,8 @@ from torch import Tensor
 from emdash_guard.errors import RequestError
 from emdash_guard.fitting.hazards import Hazards, Labelled, Steps, labels_of, replacements_in
 from emdash_guard.harm.removal import passages_with
-from emdash_guard.markers.built_in import FORMATTING
 from emdash_guard.markers.document import Document
+from emdash_guard.markers.marker import Marker
 from emdash_guard.measuring.corpus import TextSample, in_turn
 from emdash_guard.measuring.options import GenerationSettings
 from emdash_guard.measuring.replay import Excerpt, passage_excerpts
@@ -138,9 +138,8 @@ class Examples:
                 for each in choices
             ]
 
-    def formatted_answers(self) -> list[TextSample]:
-        """The answers that have the formatting to be removed, as passages of text."""
-        markers = [marker for marker in self._studied.markers if marker.name in FORMATTING]
+    def formatted_answers(self, markers: Sequence[Marker]) -> list[TextSample]:
+        """The answers that have any of this formatting, as passages of text."""
         documents = [steps.document for steps in self._answers]
         texts = in_turn([each.text for each in documents if each.count(m)] for m in markers)
         return [TextSample("formatted", text) for text in dict.fromkeys(texts)]

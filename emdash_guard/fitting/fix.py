@@ -151,7 +151,6 @@ class AdapterFitter(Fitter):
         self._asked = self._extras_at = 0
         self._took, self._is_last = 0.0, False
         """The seconds that this round has taken, and whether there is no time for another."""
-        self._can_spare_text = any(marker.name in FORMATTING for marker in studied.markers)
         self._unread: list[tuple[Transcript, Snapshots | None]] = []
         """The answers that are not among the examples yet."""
         self.saved = SavedRounds(studied, options, rank, clock.minutes, prompts, text)
@@ -199,9 +198,10 @@ class AdapterFitter(Fitter):
         Ordinary text has little formatting, so an adapter may learn to drop it everywhere. Most
         adapters stay within the budget all the same, and for them this would only remove less.
         """
-        if not self._can_spare_text or self._clock.seconds_left <= 0:
+        formatting = [marker for marker in self._studied.markers if marker.name in FORMATTING]
+        if not formatting or self._clock.seconds_left <= 0:
             return False
-        self._can_spare_text, number = False, len(_ROUNDS)
+        number = len(_ROUNDS)
         # A run that goes on after a kill may have had time for more rounds than the first.
         if (saved := self.saved.get(number)).get("asked") == self._asked:
             self._restore(saved)
@@ -210,7 +210,7 @@ class AdapterFitter(Fitter):
             self._read_answers()
             self._add_extras()
         count = math.ceil(_PASSAGES * min(self._asked / _ANSWERS, self._work))
-        if not (documents := self._examples.formatted_answers()[:count]):
+        if not (documents := self._examples.formatted_answers(formatting)[:count]):
             return False
         announce("The adapter changes ordinary text too much, so it trains on formatted documents")
         self._examples.add_text(documents)

@@ -154,7 +154,8 @@ def _harmless(
     while len(rejected) < _MOST_TRIES and (steering := fitter.steering(strength)):
         measured = _, divergence = trial.divergence(steering)
         if divergence.status == "fail":
-            if not rejected and divergence.worst_kind != OWN_ANSWERS and fitter.spare_text(budget):
+            is_first_try = not rejected and not notes
+            if is_first_try and divergence.worst_kind != OWN_ANSWERS and fitter.spare_text(budget):
                 notes.append(
                     f"The {fitter.noun} did not pass at first, so it was trained further to leave "
                     f"documents alone. This was the first result: {divergence.reason}"

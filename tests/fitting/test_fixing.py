@@ -240,8 +240,7 @@ def test_a_killed_run_goes_on_from_its_last_round(fix, tmp_path, monkeypatch):
 def too_changed(monkeypatch):
     """Makes the next verdict on KL fail on the kind of text that is put in the list."""
     # The tiny model writes no Markdown, so its dash stands in for that.
-    for module in ("examples", "fix"):
-        monkeypatch.setattr(f"emdash_guard.fitting.{module}.FORMATTING", (DASH.name,))
+    monkeypatch.setattr(fixing, "FORMATTING", (DASH.name,))
     measure, kinds = Trial.divergence, []
 
     def divergence(self, *edit):
